@@ -1,0 +1,1 @@
+"""Programs that run in processes of their own. Each imports only what the contender it runs needs."""

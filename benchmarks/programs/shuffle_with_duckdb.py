@@ -1,0 +1,19 @@
+"""DuckDB's shuffled COPY, with its default threads and memory: shuffle_with_duckdb SOURCE FOLDER"""
+
+import sys
+
+import duckdb
+
+
+def main(source: str, folder: str) -> None:
+    # A missing extension would otherwise be downloaded.
+    settings = {"autoinstall_known_extensions": False, "temp_directory": f"{folder}.spill"}
+    duckdb.connect(config=settings).execute(
+        "COPY (FROM read_parquet($files) ORDER BY random()) TO $folder "
+        "(FORMAT parquet, COMPRESSION zstd, FILE_SIZE_BYTES '64MB')",
+        {"files": f"{source}/*.parquet", "folder": folder},
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

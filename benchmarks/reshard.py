@@ -1,0 +1,33 @@
+"""Resharding each workload with the default options."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from benchmarks.harness.bench import Bench, Contender
+from benchmarks.harness.page_cache import warm
+from benchmarks.harness.process import program, shardtool
+from benchmarks.harness.report import MB, Row, memory_row, time_row
+
+DEFAULT_MEMORY = 1000 * MB
+
+
+def reshard(bench: Bench, workload: str, faster: float) -> Iterator[Row]:
+    source, out = bench.workload(workload), bench.scratch / "out"
+
+    def other(name: str, program_name: str) -> Contender:
+        return Contender(name, program(program_name, source, out), output=out, sync=True, before=lambda: warm(source))
+
+    if workload == "text":
+        others = bench.peer(other("DuckDB", "shuffle_with_duckdb")), other("rewrite in order", "rewrite_parquet")
+    else:
+        others = bench.peer(other("webdataset", "shuffle_with_webdataset")), other("copy", "copy_files")
+    command = shardtool("reshard", source, out, "--world-size", 8)
+    ours, peer, floor = bench.race(Contender("shardtool", command, output=out, before=lambda: warm(source)), *others)
+    yield time_row(f"reshard {workload}", ours, peer, floor, faster=faster)
+    yield memory_row(f"reshard {workload}, memory", ours, peer, limit=DEFAULT_MEMORY + 300 * MB)
+
+
+JOBS = {
+    f"reshard-{workload}": partial(reshard, workload=workload, faster=faster)
+    for workload, faster in [("images", 3), ("captions", 15), ("text", 1)]
+}
