@@ -1,0 +1,43 @@
+"""Even, shuffled shards pinned to nodes, for multi-node training."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shardtool.errors import Error
+
+if TYPE_CHECKING:
+    from shardtool.adapters.torch import Loader
+    from shardtool.adapters.webdataset import decode
+    from shardtool.inspection import inspect
+    from shardtool.planning import plan
+    from shardtool.resharding import reshard
+    from shardtool.runtime.reader import Reader
+    from shardtool.staging import stage
+    from shardtool.verification import verify
+
+__version__ = "0.1.0"
+__all__ = ["Error", "Loader", "Reader", "decode", "inspect", "plan", "reshard", "stage", "verify"]
+
+# Imported on first use, so that `import shardtool` costs no torch, pyarrow or fsspec.
+_HOMES = {
+    "Loader": "shardtool.adapters.torch",
+    "Reader": "shardtool.runtime.reader",
+    "adapters": "shardtool.adapters",
+    "decode": "shardtool.adapters.webdataset",
+    "inspect": "shardtool.inspection",
+    "plan": "shardtool.planning",
+    "reshard": "shardtool.resharding",
+    "stage": "shardtool.staging",
+    "verify": "shardtool.verification",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shardtool' has no attribute {name!r}")
+    module = importlib.import_module(_HOMES[name])
+    return module if name == "adapters" else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The typed, versioned files that shardtool keeps: index, manifest, reader state and staged layout."""

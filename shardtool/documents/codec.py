@@ -1,0 +1,88 @@
+"""Reading and writing JSON documents: version first, then shape, then checksum."""
+
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import msgspec
+
+from shardtool import limits
+from shardtool.errors import BadInput, redact
+from shardtool.storage import Entry, Storage
+from shardtool.storage.transfer import checksum
+
+VERSION = 1
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+Positive = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
+
+
+class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
+    """Defaults are left out, so that a field added later does not change an old document's checksum."""
+
+
+class Document(Record, kw_only=True):
+    KIND: ClassVar[str]
+
+    def check(self) -> None:
+        """Raise ValueError if the fields contradict each other."""
+
+
+D = TypeVar("D", bound=Document)
+
+
+class _Envelope(msgspec.Struct):
+    shardtool: str = ""
+    version: int = 0
+    checksum: str = ""
+
+
+def fingerprint(value: Any) -> str:
+    """A hash of a value that does not depend on spacing or the order of keys."""
+    return checksum(msgspec.json.encode(value, order="sorted"))
+
+
+def encode(document: Document) -> bytes:
+    envelope = msgspec.json.encode(_Envelope(document.KIND, VERSION, fingerprint(document)))
+    return msgspec.json.format(envelope[:-1] + b"," + msgspec.json.encode(document)[1:], indent=1) + b"\n"
+
+
+def decode(data: bytes, kind: type[D], url: str) -> D:
+    url = redact(url)
+    try:
+        envelope = msgspec.json.decode(data, type=_Envelope)
+        if envelope.shardtool != kind.KIND:
+            found = f"a shardtool {envelope.shardtool:.20}" if envelope.shardtool else "some other JSON file"
+            raise BadInput(f"{url} is {found}, not a shardtool {kind.KIND}. Check the path.")
+        if envelope.version > VERSION:
+            raise BadInput(
+                f"{url} has format version {envelope.version}, from a newer shardtool; this one reads up to "
+                f"version {VERSION}. Upgrade shardtool."
+            )
+        if envelope.version < 1:
+            raise ValueError("it has no format version")
+        document = msgspec.json.decode(data, type=kind)
+        document.check()
+        if fingerprint(document) != envelope.checksum:
+            raise ValueError("its contents do not match its checksum")
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise BadInput(
+            f"{url} is damaged or is not a shardtool {kind.KIND} ({error!s:.200}). Restore it or write it again."
+        ) from None
+    return document
+
+
+def read(storage: Storage, entry: Entry, kind: type[D]) -> D:
+    if entry.size > limits.DOCUMENT_BYTES:
+        raise BadInput(f"{redact(entry.url)} has {entry.size:,} bytes, too many for a {kind.KIND}. Check the path.")
+    return decode(storage.read(entry), kind, entry.url)
+
+
+def kind_of(storage: Storage, entry: Entry) -> str | None:
+    """ "index" or "manifest" if the file claims to be one of ours, even a damaged one."""
+    if entry.size > limits.DOCUMENT_BYTES:
+        return None
+    head = storage.read(entry, 0, 256).translate(None, b" \t\r\n")
+    # A tool that sorts keys moves the marker back, behind these.
+    if head.startswith((b'{"shardtool"', b'{"checksum"')):
+        text = head if head.startswith(b'{"shardtool"') else storage.read(entry).translate(None, b" \t\r\n")
+        return next((kind for kind in ("index", "manifest") if f'"shardtool":"{kind}"'.encode() in text), None)
+    return None

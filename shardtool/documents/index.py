@@ -1,0 +1,55 @@
+"""The index: what a dataset holds, so that nothing has to be counted twice."""
+
+from typing import ClassVar
+
+from shardtool.documents.codec import Count, Document, Record
+from shardtool.documents.dataset import Dataset
+
+INDEX_NAME = "index.json"
+MANIFEST_NAME = "manifest.json"
+WORK_FOLDER = ".spill"
+JOB_NAME = f"{WORK_FOLDER}/job.json"
+
+
+class Field(Record, kw_only=True):
+    """A column, a tar field or a JSON key."""
+
+    type: str = ""
+    samples: Count = 0
+    bytes: Count = 0
+
+
+class Skipped(Record, kw_only=True):
+    file: str
+    place: str  # such as "line 7"; empty for the whole file
+    reason: str
+
+
+class Resharding(Record, kw_only=True):
+    """How `reshard` made a dataset."""
+
+    job: str  # a hash of the inputs and options
+    seed: int
+    source_format: str
+    csv_options: dict[str, str] = {}
+    key_column: str = ""
+    order_column: str = ""
+    key_digest: str = ""
+    only_keys: bool = False
+    renamed_keys: Count = 0
+    skipped: list[Skipped] = []
+
+
+class Index(Document, kw_only=True):
+    KIND: ClassVar[str] = "index"
+
+    samples: Count
+    fields: dict[str, Field] = {}
+    classes: list[str] = []
+    resharding: Resharding | None = None
+    dataset: Dataset
+
+    def check(self) -> None:
+        self.dataset.check()
+        if self.samples != self.dataset.rows:
+            raise ValueError("the shards do not add up to the samples")

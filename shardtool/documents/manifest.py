@@ -1,0 +1,166 @@
+"""The manifest: which samples each partition holds, and which partitions each node reads."""
+
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from shardtool import limits
+from shardtool.arguments import Topology
+from shardtool.documents.codec import Count, Document, Positive, Record, fingerprint
+from shardtool.documents.dataset import Dataset
+from shardtool.permutation import Indices
+
+# (dataset, start, stop), in that dataset's own numbering of samples
+Range = tuple[Count, Count, Count]
+Partition = list[Range]
+
+LONGEST_MIX_PERIOD = 100_000
+
+
+def length(partition: Partition) -> int:
+    return sum(stop - start for _, start, stop in partition)
+
+
+class Window(Record, kw_only=True):
+    length: Positive
+    stride: Positive
+
+    def counts(self, sequences: Indices) -> Indices:
+        """The windows in sequences of these lengths."""
+        return np.maximum(0, (sequences - self.length) // self.stride + 1)
+
+
+class Node(Record, kw_only=True):
+    ranks: Positive
+    partitions: list[Count]
+
+
+class Carryover(Record, kw_only=True):
+    """An epoch that another manifest began and this one finishes."""
+
+    state: str  # the fingerprint of the state it stopped in
+    epoch: Count
+    seed: int
+    shuffle: bool
+    partitions: list[Partition]  # the old ones
+    consumed: list[Count]  # from each old partition
+    remaining: list[Count]  # in each new partition
+
+
+class Manifest(Document, kw_only=True):
+    KIND: ClassVar[str] = "manifest"
+
+    order: Literal["feistel-1"]
+    seed: int
+    window: Window | None = None
+    weights: list[Positive] | None = None
+    pins: dict[str, Count] = {}
+    nodes: list[Node]
+    partitions: list[Partition]
+    carryover: Carryover | None = None
+    datasets: list[Dataset]
+
+    @property
+    def topology(self) -> Topology:
+        return Topology(tuple(node.ranks for node in self.nodes))
+
+    def data_identity(self) -> str:
+        """The same wherever the data lies, however it is cut and whichever columns are read."""
+        shards = [[(shard.hash, shard.rows) for shard in dataset.shards] for dataset in self.datasets]
+        return fingerprint([shards, self.window, self.weights])
+
+    def plan_identity(self) -> str:
+        """The same on any topology."""
+        return fingerprint([self.order, self.seed, self.partitions])
+
+    def check(self) -> None:
+        for dataset in self.datasets:
+            dataset.check()
+        sizes = [Numbering(dataset, self.window).samples for dataset in self.datasets]
+        _check_partitions(self.partitions, sizes)
+        count, world = len(self.partitions), self.topology.world_size
+        if sorted(number for node in self.nodes for number in node.partitions) != list(range(count)):
+            raise ValueError("the nodes do not hold each partition once")
+        if world > limits.RANKS or any(len(node.partitions) * world != count * node.ranks for node in self.nodes):
+            raise ValueError("the nodes do not hold partitions in proportion to their ranks")
+        if self.weights is not None:
+            if len(self.weights) != len(sizes) or sum(self.weights) > LONGEST_MIX_PERIOD:
+                raise ValueError("the weights do not fit the datasets")
+            if any(len({dataset for dataset, _, _ in partition}) != len(sizes) for partition in self.partitions):
+                raise ValueError("a partition lacks one of the weighted datasets")
+        if carry := self.carryover:
+            _check_partitions(carry.partitions, sizes)
+            if (len(carry.consumed), len(carry.remaining)) != (len(carry.partitions), count) or self.weights:
+                raise ValueError("the interrupted epoch does not fit the partitions")
+
+
+def _check_partitions(partitions: list[Partition], sizes: list[int]) -> None:
+    if not partitions or not all(partitions):
+        raise ValueError("a partition is empty")
+    covered = [0] * len(sizes)
+    for dataset, start, stop in sorted(each for partition in partitions for each in partition):
+        if dataset >= len(sizes) or start != covered[dataset] or stop <= start:
+            raise ValueError("the partitions overlap or leave samples out")
+        covered[dataset] = stop
+    if covered != sizes:
+        raise ValueError("the partitions do not cover the datasets")
+
+
+def running_totals(counts: Indices | list[int]) -> Indices:
+    """Where each of several runs starts, and then where the last one ends."""
+    totals = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=totals[1:])
+    return totals
+
+
+def find_runs(starts: Indices, numbers: Indices) -> tuple[Indices, Indices]:
+    """For each number, the run that it lies in and its place within that run."""
+    runs = np.searchsorted(starts, numbers, side="right") - 1
+    return runs, numbers - starts[runs]
+
+
+class Numbering:
+    """How a dataset's samples, which are rows or windows of rows, lie in its shards."""
+
+    def __init__(self, dataset: Dataset, window: Window | None) -> None:
+        self.window = window
+        self.row_starts = running_totals([shard.rows for shard in dataset.shards])
+        # A stretch is a shard, or a sequence that may span shards. No sample lies in two stretches.
+        self.stretch_rows = running_totals(dataset.sequences) if window and dataset.sequences else self.row_starts
+        self.windows_need_groups = window is not None and dataset.arrangement == "grouped"
+        if window is None:
+            self.stretch_samples = self.row_starts
+        elif self.windows_need_groups:
+            self.stretch_rows = self.row_starts
+            self.stretch_samples = running_totals([shard.windows for shard in dataset.shards])
+        else:
+            self.stretch_samples = running_totals(window.counts(np.diff(self.stretch_rows)))
+        self.samples = int(self.stretch_samples[-1])
+
+    def shards_of(self, start: int, stop: int) -> range:
+        """The shards that hold the samples from `start` up to `stop`."""
+        stretches, places = find_runs(self.stretch_samples, np.array([start, stop - 1]))
+        if self.window and not self.windows_need_groups:
+            rows = self.stretch_rows[stretches] + places * self.window.stride + [0, self.window.length - 1]
+            stretches = find_runs(self.row_starts, rows)[0]
+        return range(stretches[0], stretches[1] + 1)
+
+
+class Shares:
+    """Which shards each node of a manifest needs."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self.numberings = [Numbering(dataset, manifest.window) for dataset in manifest.datasets]
+
+    def of_node(self, node: int) -> list[tuple[int, int]]:
+        """(dataset, shard) pairs, in order."""
+        partitions = (self._manifest.partitions[number] for number in self._manifest.nodes[node].partitions)
+        return sorted(
+            {
+                (dataset, shard)
+                for partition in partitions
+                for dataset, start, stop in partition
+                for shard in self.numberings[dataset].shards_of(start, stop)
+            }
+        )

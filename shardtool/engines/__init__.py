@@ -1,0 +1,63 @@
+"""Where tasks run: in this process, in worker processes, or on a Ray cluster."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Protocol, TypeVar
+
+from shardtool.arguments import one_of
+
+Context = TypeVar("Context")
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+Report = Callable[[int], None]
+
+RETRIES = 3  # of a task whose worker died
+
+
+class Engine(Protocol):
+    jobs: int
+
+    def map(
+        self,
+        function: Callable[[Context, Task, Report], Result],
+        context: Context,
+        tasks: Sequence[Task],
+        report: Report,
+    ) -> list[Result]:
+        """Results in the order of `tasks`, or the first exception.
+
+        `context` is sent to each worker once. A task may run twice, so it must be repeatable.
+        What it passes to its `Report` reaches `report`.
+        """
+
+
+def check_engine(name: str) -> None:
+    one_of("--engine", name, ("local", "ray"))
+
+
+@contextmanager
+def open_engine(name: str, jobs: int | None) -> Iterator[Engine]:
+    if name == "ray":
+        from shardtool.engines.ray import connected
+
+        with connected(jobs) as engine:
+            yield engine
+    else:
+        from shardtool.engines.processes import ProcessEngine
+
+        yield ProcessEngine(jobs or cores())
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_threads(function: Callable[[Task], Result], tasks: Iterable[Task], threads: int = 16) -> list[Result]:
+    """For work that waits on a network. Results are in order."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return list(pool.map(function, tasks))
+    finally:
+        pool.shutdown(cancel_futures=True)

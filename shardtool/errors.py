@@ -1,0 +1,75 @@
+"""The exceptions that shardtool raises on purpose."""
+
+import errno
+import importlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+_USER_AND_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*[^\s'\".,:;)]|(://[^\s?]*)\?[\w-]+=[^\s'\"]*[^\s'\".,:;)]")
+
+
+def redact(text: str) -> str:
+    """Remove passwords and signed queries from every URL in `text`."""
+    if "://" not in text:
+        return text
+    return _QUERY.sub(lambda match: match[1] or match[2], _USER_AND_PASSWORD.sub("", text))
+
+
+class Error(Exception):
+    """A deliberate refusal. The message names the cause and the way out."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class UsageError(Error):
+    """The arguments are wrong, whatever the data holds."""
+
+
+class BadInput(Error):
+    """The data is at fault, so trying again with the same data cannot help."""
+
+
+class Unreadable(BadInput):
+    """One file is damaged, and `reshard --skip-bad` could leave it out."""
+
+    def __init__(self, url: str, cause: str) -> None:
+        super().__init__(
+            f"{redact(url)} cannot be read: {cause}. Replace the file, or leave it out with `reshard --skip-bad`."
+        )
+        self.url = redact(url)
+        self.cause = cause
+
+    def __reduce__(self) -> tuple[type["Unreadable"], tuple[str, str]]:
+        return Unreadable, (self.url, self.cause)
+
+
+@contextmanager
+def explaining_os_errors(place: str = "") -> Iterator[None]:
+    """Turn the operating system's refusals into `Error`s, naming `place` if the system names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        where = error.filename or place or "a file"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            advice = "Free some disk space and run the command again; finished shards are kept."
+        elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            advice = "Check its permissions, or choose another place."
+        else:
+            advice = "Check the path and run the command again."
+        raise Error(f"Cannot use {where}: {error.strerror}. {advice}") from error
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise Error(f"This needs {error.name}, which is not installed. Run: pip install {extra}") from error

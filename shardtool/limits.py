@@ -1,0 +1,17 @@
+"""Bounds on input, so that a damaged or hostile file is refused before it exhausts the machine."""
+
+SAMPLE_BYTES = 2_000_000_000
+TEXT_RECORD_BYTES = 128 * 2**20
+TAR_HEADER_BYTES = 2**20
+PARQUET_FOOTER_BYTES = 256 * 2**20
+JSON_DEPTH = 200
+BRACE_NAMES = 1_000_000
+SHARDS = 1_000_000
+RANKS = 1_000_000
+BAD_SAMPLES = 100_000  # in one file, before the whole of it counts as bad
+DOCUMENT_BYTES = 2**30
+
+
+def unpacked_bytes(packed_bytes: int) -> int:
+    """How large a compressed file may become."""
+    return max(2**30, 1000 * packed_bytes)

@@ -1,0 +1,131 @@
+"""One way to read and write files anywhere: retried, checked for change, and published whole or not at all."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from shardtool.errors import redact
+from shardtool.storage import urls
+from shardtool.storage.backend import Backend, Backoff, Bytes, Entry, Sink, Transient, Upload, missing, retrying
+from shardtool.storage.local import LocalBackend
+
+__all__ = ["Entry", "Storage"]
+
+_LOCAL = LocalBackend()
+# A client inherited over fork is useless, so each process has its own. Keeping the
+# parent's here stops their finalisers from closing its connections in a child.
+_backends: dict[tuple[int, str, str], Backend] = {}
+_backend_locks: dict[int, threading.Lock] = {}
+
+
+class Storage:
+    """Holds only options, so it can be handed to other processes."""
+
+    def __init__(self, options: Mapping[str, Any] | None = None, *, attempts: int | None = None) -> None:
+        self._options = dict(options or {})
+        self._attempts = attempts
+
+    def impatient(self) -> "Storage":
+        """For cleaning up after a failure, which should not wait out the same fault again."""
+        return Storage(self._options, attempts=2)
+
+    def _backend(self, url: str) -> Backend:
+        scheme = urls.scheme(url)
+        if not scheme:
+            return _LOCAL
+        environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        store = "s3" if scheme in ("s3", "s3a") else url.split("/", 3)[2] + scheme
+        key = os.getpid(), store, repr((self._options, environment))
+        with _backend_locks.setdefault(os.getpid(), threading.Lock()):
+            if key not in _backends:
+                _backends[key] = _connect(url, self._options)
+            return _backends[key]
+
+    def stat(self, url: str) -> Entry | None:
+        """None unless `url` is a file."""
+        return retrying(lambda: self._backend(url).stat(url), self._attempts)
+
+    def entry(self, url: str) -> Entry:
+        if entry := self.stat(url):
+            return entry
+        raise missing(url)
+
+    def walk(self, folder: str) -> list[Entry]:
+        """Every file below a folder, in no particular order."""
+        return retrying(lambda: self._backend(folder).walk(folder), self._attempts)
+
+    def glob(self, pattern: str) -> list[Entry | str]:
+        return retrying(lambda: self._backend(pattern).glob(pattern), self._attempts)
+
+    def receive(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
+        """Feed a byte range to `sink` in pieces. After a fault it carries on where it broke off."""
+        backoff = Backoff(self._attempts)
+
+        def counting_sink(piece: Bytes) -> None:
+            nonlocal start
+            sink(piece)
+            start += len(piece)
+            backoff.failures = 0
+
+        while start < stop:
+            try:
+                self._backend(entry.url).receive(entry, start, stop, counting_sink)
+                if start < stop:
+                    raise Transient(f"{redact(entry.url)}: the response ended early.")
+            except Transient as fault:
+                backoff.wait(fault)
+
+    def read(self, entry: Entry, start: int = 0, stop: int | None = None) -> bytes:
+        pieces: list[Bytes] = []
+        stop = entry.size if stop is None else min(stop, entry.size)
+        if urls.is_local(entry.url):  # in one piece, which joining does not copy
+            _LOCAL.receive(entry, start, stop, pieces.append, stop - start)
+        else:
+            self.receive(entry, start, stop, pieces.append)
+        return b"".join(pieces)
+
+    @contextlib.contextmanager
+    def create(
+        self, url: str, *, scratch: str | None = None, durable: bool = True
+    ) -> Iterator[Callable[[Bytes], None]]:
+        """Yields a write function. The file appears when the block ends without an exception.
+
+        A local file is built in `scratch`, or else beside its final name.
+        """
+        upload: Upload = self._backend(url).upload(url, scratch, durable)
+        try:
+            yield upload.write
+            upload.commit()
+        except BaseException:
+            upload.abort()
+            raise
+
+    def write(self, url: str, data: Bytes, *, scratch: str | None = None, durable: bool = True) -> None:
+        with self.create(url, scratch=scratch, durable=durable) as write:
+            write(data)
+
+    def remove(self, files: Sequence[str]) -> None:
+        """Delete files of one store, ignoring those already gone."""
+        if files:
+            retrying(lambda: self._backend(files[0]).remove(files), self._attempts)
+
+    def tidy(self, folder: str) -> None:
+        """Remove empty folders and unfinished uploads."""
+        self._backend(folder).tidy(folder)
+
+
+def _connect(url: str, options: Mapping[str, Any]) -> Backend:
+    # Imported late: a local job should not wait for fsspec and botocore to load.
+    if urls.scheme(url) in ("s3", "s3a"):
+        from shardtool.storage.s3 import S3Backend
+
+        return S3Backend(url, options)
+    if urls.is_web(url):
+        from shardtool.storage.web import WebBackend
+
+        return WebBackend(url, options)
+    from shardtool.storage.generic import GenericBackend
+
+    return GenericBackend(url, options)

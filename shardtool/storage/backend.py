@@ -1,0 +1,104 @@
+"""What each kind of store must provide, and the retry rule they share."""
+
+import os
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
+
+from shardtool.errors import BadInput, Error, redact
+
+T = TypeVar("T")
+Bytes = bytes | bytearray | memoryview
+Sink = Callable[[Bytes], object]
+
+PIECE_BYTES = 2**20
+_FIRST_DELAY = 0.1
+_LONGEST_DELAY = 10.0
+_ATTEMPTS_TO_CONNECT = 6
+_jitter = random.SystemRandom()
+
+
+class Entry(NamedTuple):
+    """A file as it was when listed."""
+
+    url: str
+    size: int
+    version: str = ""  # an ETag or modification time; reads fail once it differs
+
+
+class Upload(Protocol):
+    """A file that appears whole on `commit`, or not at all."""
+
+    def write(self, data: Bytes) -> None: ...
+
+    def commit(self) -> None: ...
+
+    def abort(self) -> None: ...
+
+
+class Backend(Protocol):
+    """Methods make one attempt and raise `Transient` if another might succeed."""
+
+    def stat(self, url: str) -> Entry | None: ...
+
+    def walk(self, folder: str) -> list[Entry]: ...
+
+    def glob(self, pattern: str) -> list[Entry | str]:
+        """Matching files as entries, and matching folders as URLs."""
+
+    def receive(self, entry: Entry, start: int, stop: int, sink: Sink) -> None: ...
+
+    def upload(self, url: str, scratch: str | None, durable: bool) -> Upload: ...
+
+    def remove(self, urls: Sequence[str]) -> None: ...
+
+    def tidy(self, folder: str) -> None:
+        """Remove what a folder holds besides files: empty folders and unfinished uploads."""
+
+
+class Transient(Error):
+    """A fault of the network or the server that may pass."""
+
+
+class Unreachable(Transient):
+    """No connection could be made. That is more often a wrong address than a passing fault."""
+
+
+class Missing(Error):
+    """No such file."""
+
+
+def missing(url: str) -> Missing:
+    return Missing(f"{redact(url)} does not exist. Check the path.")
+
+
+def changed(url: str) -> BadInput:
+    return BadInput(f"{redact(url)} changed while it was being read. Wait for its writer to finish, then start again.")
+
+
+class Backoff:
+    """Waits between attempts, with jitter because every node stages at the same moment."""
+
+    def __init__(self, attempts: int | None = None) -> None:
+        configured = os.environ.get("SHARDTOOL_ATTEMPTS", "")
+        self._attempts = attempts or (int(configured) if configured.isdecimal() else 10)
+        self.failures = 0
+
+    def wait(self, fault: Transient) -> None:
+        self.failures += 1
+        if self.failures >= min(self._attempts, _ATTEMPTS_TO_CONNECT if isinstance(fault, Unreachable) else 2**31):
+            raise Error(
+                f"{fault} Gave up after {self.failures} attempts. Check the server and the network, "
+                "then run the command again; finished shards are kept."
+            ) from None
+        time.sleep(min(_LONGEST_DELAY, _FIRST_DELAY * 2 ** min(self.failures - 1, 20)) * _jitter.uniform(0.5, 1))
+
+
+def retrying(attempt: Callable[[], T], attempts: int | None = None) -> T:
+    backoff = Backoff(attempts)
+    while True:
+        try:
+            return attempt()
+        except Transient as fault:
+            backoff.wait(fault)

@@ -1,0 +1,211 @@
+"""The local file system."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import glob
+import os
+import stat
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from shardtool.errors import BadInput, explaining_os_errors
+from shardtool.storage.backend import PIECE_BYTES, Bytes, Entry, Sink, changed, missing
+
+PARTIAL_SUFFIX = ".partial"
+_WRITEBACK_BYTES = 8 * 2**20
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
+
+
+def entry_of(path: str, status: os.stat_result) -> Entry:
+    return Entry(path, status.st_size, str(status.st_mtime_ns))
+
+
+def check_unchanged(entry: Entry, descriptor: int) -> None:
+    if entry.version and entry_of(entry.url, os.fstat(descriptor)) != entry:
+        raise changed(entry.url)
+
+
+def try_lock(descriptor: int, *, shared: bool = False, if_unsupported: bool = True) -> bool:
+    """Take a lock that the kernel releases when its holder dies."""
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        # Some cluster file systems are mounted without locks, and NFS cannot lock a folder.
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EBADF):
+            raise
+        return if_unsupported
+    return True
+
+
+def wait_for_lock(descriptor: int, while_waiting: Callable[[], object], *, shared: bool = False) -> None:
+    # Polling, since a thread blocked in flock could not be cancelled.
+    while not try_lock(descriptor, shared=shared):
+        while_waiting()
+        time.sleep(0.05)
+
+
+@contextlib.contextmanager
+def opened_folder(folder: str) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def sync_folder(folder: str) -> None:
+    """Make renames durable. Not every file system can."""
+    with opened_folder(folder) as descriptor:
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+                raise
+
+
+def write_at(descriptor: int, data: Bytes, offset: int, *, write_back: bool = False) -> None:
+    view = memoryview(data).cast("B")
+    start = offset
+    while view:
+        written = os.pwrite(descriptor, view, offset)
+        view, offset = view[written:], offset + written
+    first, last = start // _WRITEBACK_BYTES, offset // _WRITEBACK_BYTES
+    if write_back and last > first and _sync_file_range:
+        # The disk starts now and works beside the CPU, so the final fsync has little left to wait for.
+        span = ctypes.c_int64(first * _WRITEBACK_BYTES), ctypes.c_int64((last - first) * _WRITEBACK_BYTES)
+        _sync_file_range(descriptor, *span, 2)
+
+
+class LocalUpload:
+    """Writes under a temporary name, then renames.
+
+    The temporary name is fixed and locked. So writers of one file take turns, and whatever a
+    killed writer left is taken over by the next.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        scratch: str | None = None,
+        durable: bool = True,
+        while_waiting: Callable[[], object] = lambda: None,
+    ) -> None:
+        self._path = path
+        self._durable = durable
+        self._size = 0
+        folder, name = os.path.split(path)
+        self.temporary = os.path.join(scratch or folder, f".{name}{PARTIAL_SUFFIX}")
+        os.makedirs(folder, exist_ok=True)
+        os.makedirs(scratch or folder, exist_ok=True)
+        self.descriptor = self._open_locked(while_waiting)
+
+    def _open_locked(self, while_waiting: Callable[[], object]) -> int:
+        while True:
+            with contextlib.ExitStack() as on_failure:
+                descriptor = os.open(self.temporary, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+                on_failure.callback(os.close, descriptor)
+                wait_for_lock(descriptor, while_waiting)
+                # The previous holder may have renamed or removed the file that we locked.
+                with contextlib.suppress(FileNotFoundError):
+                    if os.path.samestat(status := os.fstat(descriptor), os.stat(self.temporary)):
+                        if status.st_size:
+                            os.ftruncate(descriptor, 0)
+                        on_failure.pop_all()
+                        return descriptor
+
+    def write(self, data: Bytes) -> None:
+        self.write_at(data, self._size)
+        self._size += memoryview(data).nbytes
+
+    def write_at(self, data: Bytes, offset: int) -> None:
+        with explaining_os_errors(self._path):
+            write_at(self.descriptor, data, offset, write_back=self._durable)
+
+    def commit(self, path: str | None = None) -> None:
+        with explaining_os_errors(self._path):
+            if self._durable:
+                os.fsync(self.descriptor)
+            os.replace(self.temporary, path or self._path)
+            self._close()
+            if self._durable:
+                sync_folder(os.path.dirname(self._path))
+
+    def abort(self) -> None:
+        if self.descriptor >= 0:
+            with contextlib.suppress(OSError):
+                if os.path.samestat(os.fstat(self.descriptor), os.stat(self.temporary)):
+                    os.unlink(self.temporary)
+            self._close()
+
+    def _close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        os.close(descriptor)
+
+
+class LocalBackend:
+    def stat(self, url: str) -> Entry | None:
+        try:
+            status = os.stat(url)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:
+                return None
+            raise
+        return entry_of(url, status) if stat.S_ISREG(status.st_mode) else None
+
+    def walk(self, folder: str) -> list[Entry]:
+        return list(self._walk(folder, ())) if os.path.isdir(folder) else []
+
+    def _walk(self, folder: str, above: tuple[str, ...]) -> Iterator[Entry]:
+        real = os.path.realpath(folder)
+        if real in above:
+            raise BadInput(f"{folder} is a link to a folder that contains it. Remove the link.")
+        with os.scandir(folder) as listing:
+            children = list(listing)
+        for child in children:
+            with contextlib.suppress(FileNotFoundError):
+                if child.is_dir():
+                    yield from self._walk(child.path, (*above, real))
+                elif child.is_file():
+                    yield entry_of(child.path, child.stat())
+                elif child.is_symlink():
+                    # Listed, so that reading it fails by name and its samples are not lost in silence.
+                    yield entry_of(child.path, child.stat(follow_symlinks=False))
+
+    def glob(self, pattern: str) -> list[Entry | str]:
+        paths = glob.glob(pattern, recursive=True)
+        return [self.stat(path) or (path if os.path.isdir(path) else entry_of(path, os.lstat(path))) for path in paths]
+
+    def receive(self, entry: Entry, start: int, stop: int, sink: Sink, piece_bytes: int = PIECE_BYTES) -> None:
+        try:
+            descriptor = os.open(entry.url, os.O_RDONLY)
+        except FileNotFoundError:
+            raise missing(entry.url) from None
+        try:
+            while start < stop:
+                piece = os.pread(descriptor, min(piece_bytes, stop - start), start)
+                if not piece:
+                    raise changed(entry.url)
+                sink(piece)
+                start += len(piece)
+            check_unchanged(entry, descriptor)
+        finally:
+            os.close(descriptor)
+
+    def upload(self, url: str, scratch: str | None, durable: bool) -> LocalUpload:
+        return LocalUpload(url, scratch, durable)
+
+    def remove(self, urls: Sequence[str]) -> None:
+        for url in urls:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(url)
+
+    def tidy(self, folder: str) -> None:
+        for path, _, _ in os.walk(folder, topdown=False):
+            with contextlib.suppress(OSError):
+                os.rmdir(path)

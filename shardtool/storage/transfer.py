@@ -1,0 +1,56 @@
+"""Moving and hashing whole files."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Executor, wait
+
+import xxhash
+
+from shardtool.storage import Storage, urls
+from shardtool.storage.backend import PIECE_BYTES, Bytes, Entry
+
+_RANGE_BYTES = 32 * 2**20
+
+
+def checksum(data: Bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def file_checksum(descriptor: int) -> str:
+    digest = xxhash.xxh3_128()
+    buffer = memoryview(bytearray(PIECE_BYTES // 4))
+    offset = 0
+    while count := os.preadv(descriptor, [buffer], offset):
+        digest.update(buffer[:count])
+        offset += count
+    return digest.hexdigest()
+
+
+def download(storage: Storage, entry: Entry, write_at: Callable[[Bytes, int], None], connections: Executor) -> None:
+    """Copy a file in ranges at once, since one connection to S3 gives under 100 MB/s."""
+
+    def copy(position: int, stop: int) -> None:
+        def sink(piece: Bytes) -> None:
+            nonlocal position
+            if failures:
+                raise failures[0]
+            write_at(piece, position)
+            position += len(piece)
+
+        try:
+            if not failures:
+                storage.receive(entry, position, stop, sink)
+        except BaseException as error:
+            failures.append(error)
+
+    # A web server that ignores Range would send the file once for each.
+    step = max(entry.size, 1) if urls.is_web(entry.url) else _RANGE_BYTES
+    failures: list[BaseException] = []
+    ranges = [connections.submit(copy, start, min(entry.size, start + step)) for start in range(0, entry.size, step)]
+    try:
+        wait(ranges)
+    except BaseException as error:
+        failures.append(error)
+        raise
+    if failures:
+        raise failures[0]

@@ -1,0 +1,92 @@
+"""Arithmetic on locations: absolute local paths, or URLs with a scheme."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable
+from urllib.parse import quote, unquote
+
+from shardtool.errors import redact
+
+_URL = re.compile(r"([a-zA-Z][\w+.:-]*)://([^/]*)(.*)", re.DOTALL)
+_WEB = ("http", "https")
+
+
+def normalize(location: str | os.PathLike[str]) -> str:
+    text = os.fspath(location).removeprefix("file://")
+    if scheme(text):
+        return text.rstrip("/")
+    return os.path.abspath(text if os.path.lexists(text) else os.path.expanduser(text))
+
+
+def scheme(url: str) -> str:
+    """Empty for a local path."""
+    match = _URL.match(url) if url[:1] != "/" else None
+    return match[1].lower() if match else ""
+
+
+def is_local(url: str) -> bool:
+    return not scheme(url)
+
+
+def is_web(url: str) -> bool:
+    return scheme(url) in _WEB
+
+
+def _split(url: str) -> tuple[str, str, str]:
+    """Scheme with host, path and query."""
+    match = _URL.match(url) if url[:1] != "/" else None
+    if not match:
+        return "", url, ""
+    host = f"{match[1]}://{match[2]}"
+    if not is_web(url):
+        return host, match[3] or "/", ""
+    path, mark, query = match[3].partition("?")
+    return host, unquote(path) or "/", mark + query
+
+
+def _assemble(host: str, path: str, query: str) -> str:
+    if not host:
+        return path
+    return host + (quote(path, safe="/=") if is_web(host) else path).rstrip("/") + query
+
+
+def join(url: str, *paths: str) -> str:
+    """A location relative to the folder `url`. A signed query carries over, as a SAS token must."""
+    host, path, query = _split(url)
+    return _assemble(host, posixpath.normpath(posixpath.join(path, *paths)), query)
+
+
+def parent(url: str) -> str:
+    return join(url, "..")
+
+
+def name(url: str) -> str:
+    return _split(url)[1].rpartition("/")[2]
+
+
+def relative(url: str, folder: str) -> str | None:
+    """The path from `folder` to `url`, or None if they are in different stores."""
+    (host, path, _), (folder_host, folder_path, _) = _split(url), _split(folder)
+    if host != folder_host and redact(host) != redact(folder_host):
+        return None
+    if path.startswith(folder_path + "/"):
+        return path[len(folder_path) + 1 :]
+    return posixpath.relpath(path, folder_path)
+
+
+def contains(folder: str, url: str) -> bool:
+    path = relative(url, folder)
+    return path is not None and path != ".." and not path.startswith("../")
+
+
+def resolved(url: str) -> str:
+    """One spelling for all the names of a place."""
+    return os.path.realpath(url) if is_local(url) else redact(url).replace("s3a://", "s3://", 1)
+
+
+def common_folder(folders: Iterable[str]) -> str | None:
+    parts = [_split(folder) for folder in dict.fromkeys(folders)]
+    if len({host for host, _, _ in parts}) != 1:
+        return None
+    return _assemble(parts[0][0], posixpath.commonpath([path for _, path, _ in parts]), parts[0][2])
