@@ -1,0 +1,157 @@
+"""What a format provides, and what it is given to work with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+from shardtool import limits
+from shardtool.documents.index import Field, Skipped
+from shardtool.documents.staged import Arrays
+from shardtool.errors import BadInput, Unreadable, redact
+from shardtool.storage import Entry, Storage
+from shardtool.storage.backend import Bytes
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from shardtool.formats.opening import OpenFile
+
+Write = Callable[[Bytes], None]
+
+# Batches are cut by this alone, never by --memory, so that output cannot depend on that.
+BATCH_BYTES = 4 * 2**20
+RECEIPT_BYTES = 400  # roughly, the head of a staged shard's offset index
+
+
+@dataclass(frozen=True)
+class LooseSample:
+    key: str
+    files: tuple[tuple[str, Entry], ...]  # by field
+    label: int | None
+
+
+@dataclass(frozen=True)
+class DataFile:
+    entry: Entry
+    format: str
+    compression: str = ""
+    constants: Mapping[str, int | str | None] = field(default_factory=dict)
+    hash: str = ""  # checked, where an index gave one
+    row_groups: range | None = None  # read only these
+    first_row: int = 0
+    loose: tuple[LooseSample, ...] = ()  # a bundle of small files that stands in for one shard
+
+    @property
+    def name(self) -> str:
+        return redact(self.entry.url)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read every file of a job."""
+
+    storage: Storage
+    csv_options: Mapping[str, str] = field(default_factory=dict)
+    schema: pa.Schema | None = None  # what a CSV file's cells become
+    columns: list[str] | None = None
+    scratch: str | None = None  # for copies of remote and compressed files
+    thorough: bool = False  # decode everything, even where a footer tells the count
+    references: bool = False  # a local tar's samples may be left where they are
+
+
+@dataclass(frozen=True)
+class Problem:
+    file: str
+    message: str
+    remedy: str = "reshard refuses it."  # what `reshard` will do about it
+    fatal: bool = True
+
+    @classmethod
+    def warning(cls, file: str, message: str, remedy: str) -> Problem:
+        return cls(file, f"{file}: {message}", remedy, fatal=False)
+
+
+@dataclass
+class Findings:
+    """What reading turned up besides samples."""
+
+    tolerant: bool = False
+    skipped: list[Skipped] = field(default_factory=list)
+    ignored: dict[str, int] = field(default_factory=dict)  # things that are not samples, by kind
+    problems: list[Problem] = field(default_factory=list)
+    fields: dict[str, Field] = field(default_factory=dict)
+    renamed_keys: int = 0
+
+    def bad_sample(self, file: DataFile, place: str, reason: str) -> None:
+        if not self.tolerant:
+            raise BadInput(f"{file.name}, {place}: {reason}. Mend it, or leave it out with `reshard --skip-bad`.")
+        if len(self.skipped) >= limits.BAD_SAMPLES:
+            raise Unreadable(file.name, f"over {limits.BAD_SAMPLES:,} of its samples are bad ({place}: {reason})")
+        self.skipped.append(Skipped(file=file.name, place=place, reason=reason))
+
+    def warn(self, file: DataFile, message: str, remedy: str) -> None:
+        self.problems.append(Problem.warning(file.name, message, remedy))
+
+    def ignore(self, kind: str, count: int = 1) -> None:
+        self.ignored[kind] = self.ignored.get(kind, 0) + count
+
+    def count_field(self, name: str, samples: int, size: int) -> None:
+        counts = self.fields.setdefault(name, Field())
+        counts.samples += samples
+        counts.bytes += size
+
+    def add(self, other: Findings) -> None:
+        self.skipped += other.skipped
+        for kind, count in other.ignored.items():
+            self.ignore(kind, count)
+        self.problems += other.problems
+        self.renamed_keys += other.renamed_keys
+        for name, counts in other.fields.items():
+            self.count_field(name, counts.samples, counts.bytes)
+
+
+@dataclass
+class Description:
+    rows: int
+    staged_bytes: int
+    schema: pa.Schema | None = None
+    row_groups: list[tuple[int, int]] = field(default_factory=list)  # rows and bytes of each
+    hash: str = ""
+    key_sketch: list[int] = field(default_factory=list)  # a few hashes that equal keys in two files would share
+
+
+@dataclass
+class Seekable:
+    """A shard made ready for random access."""
+
+    rows: int
+    rewritten: bool  # otherwise the fetched file serves as it is
+    arrays: Arrays
+    fields: list[bytes] = field(default_factory=list)
+
+
+class Format(Protocol):
+    def describe(self, source: OpenFile, findings: Findings) -> Description:
+        """Count a file's samples and note its fields."""
+
+    def batches(self, source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
+        """A file's samples in order, held as the format's kind holds them."""
+
+    def make_seekable(self, source: OpenFile, write: Write) -> Seekable:
+        """Index a file, first copying it through `write` if it cannot be read in place."""
+
+
+class ShardWriter(Protocol):
+    def write(self, batch: pa.RecordBatch) -> None: ...
+
+    def close(self) -> int:
+        """Finish the file, and return the bytes it will take when staged."""
+
+
+class ShardFormat(Format, Protocol):
+    def writer(
+        self, write: Write, schema: pa.Schema, categories: Mapping[str, pa.Array], findings: Findings
+    ) -> ShardWriter:
+        """Output depends only on the samples, not on how they are cut into batches."""

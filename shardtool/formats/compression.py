@@ -1,0 +1,62 @@
+"""Compression of whole files, told by content."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import zlib
+from typing import IO, Any, cast
+
+from shardtool import limits
+from shardtool.errors import Unreadable
+
+DECODING_ERRORS = (EOFError, zlib.error, lzma.LZMAError)
+
+_MAGIC = {
+    "gzip": rb"\x1f\x8b\x08",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd begins with a skippable frame
+    "xz": rb"\xfd7zXZ\x00",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    "lz4": rb"\x04\x22\x4d\x18",
+}
+
+
+def compression_of(head: bytes) -> str:
+    return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), "")
+
+
+def decompressing(file: IO[bytes], compression: str) -> IO[bytes]:
+    """A stream that leaves `file` open. Files joined by `cat` are read to the end."""
+    if compression == "gzip":
+        return cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb"))
+    if compression == "bz2":
+        return bz2.BZ2File(file)
+    if compression == "xz":
+        return lzma.LZMAFile(file)
+    import pyarrow as pa
+
+    return cast(IO[bytes], pa.CompressedInputStream(Borrowed(file), compression))
+
+
+class Borrowed(io.RawIOBase):
+    """Reads from a stream without ever closing it, and refuses one that unpacks beyond the limit."""
+
+    def __init__(self, stream: IO[bytes], url: str = "", packed_bytes: int | None = None) -> None:
+        self._stream = stream
+        self._url = url
+        self._limit = None if packed_bytes is None else limits.unpacked_bytes(packed_bytes)
+        self._total = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.read(len(buffer))
+        self._total += len(data)
+        if self._limit is not None and self._total > self._limit:
+            raise Unreadable(
+                self._url, f"it unpacks to over {self._limit:,} bytes, the limit for its size (decompress it yourself)"
+            )
+        memoryview(buffer).cast("B")[: len(data)] = data
+        return len(data)

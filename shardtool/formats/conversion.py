@@ -1,0 +1,143 @@
+"""Turning one kind of sample into another, without loss or not at all. docs/inputs.md gives the mapping."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from shardtool.errors import BadInput
+from shardtool.formats import Kind, jsonl, tar
+from shardtool.formats.parsing.json_records import parse
+from shardtool.formats.parsing.tar_headers import decode_name
+from shardtool.formats.parsing.tar_members import fields_of, new_member
+from shardtool.formats.parsing.tar_samples import KEY, split_name
+from shardtool.formats.tables import arrays
+from shardtool.formats.tables.shapes import to_batch
+
+Record = Mapping[str, Any]
+
+
+def to_records(batch: pa.RecordBatch, kind: Kind) -> list[dict[str, Any]]:
+    """Samples as the reader would give them."""
+    if kind == "tar":
+        pairs = zip(batch["key"].to_pylist(), batch["data"].to_pylist(), strict=True)
+        return [{KEY: decode_name(key), **fields_of(data)} for key, data in pairs]
+    if kind == "lines":
+        return list(map(parse, batch["line"].to_pylist()))
+    records: list[dict[str, Any]] = batch.to_pylist()
+    return records
+
+
+def convert(
+    batch: pa.RecordBatch, source: Kind, target: Kind, schema: pa.Schema | None, name: str, keys: Sequence[str]
+) -> pa.RecordBatch:
+    """`schema` is that of JSON records. `keys` serve tar samples that have none of their own."""
+    if source == "lines" and target == "tar":
+        lines = batch["line"].to_pylist()
+        return to_tar([{"json": line} for line in lines], name, keys)
+    if source == "table":
+        check_convertible(batch.schema, target, name)
+    records = to_records(batch, source)
+    if target == "tar":
+        return to_tar(records, name, keys)
+    if target == "lines":
+        return to_lines([_as_text(record, name) for record in records] if source == "tar" else records, name)
+    if source == "tar":
+        names = dict.fromkeys(field for record in records for field in record)
+        schema = pa.schema([(field, pa.string() if field == KEY else pa.binary()) for field in names])
+    return to_batch(records, schema, name)
+
+
+def check_convertible(schema: pa.Schema, target: Kind, name: str) -> None:
+    for field in schema:
+        is_bytes = "binary" in str(field.type).partition("<")[0]
+        if target != "table" and not _fits_json(field.type) and not (is_bytes and target == "tar"):
+            raise BadInput(
+                f"{name}: the column {field.name!r} has the type {field.type}, which "
+                f"{'a tar' if target == 'tar' else 'JSON'} cannot hold without loss. Use --format parquet or arrow."
+            )
+
+
+def _fits_json(kind: pa.DataType) -> bool:
+    if types.is_struct(kind) or (arrays.is_listlike(kind) and not types.is_map(kind)):
+        return all(_fits_json(kind.field(number).type) for number in range(kind.num_fields))
+    simple = (
+        types.is_null,
+        types.is_boolean,
+        types.is_integer,
+        types.is_floating,
+        types.is_string,
+        types.is_large_string,
+    )
+    return any(test(kind) for test in simple)
+
+
+def _as_text(record: Record, name: str) -> Record:
+    text = {}
+    for field, value in record.items():
+        try:
+            text[field] = value if field == KEY else value.decode()
+        except UnicodeDecodeError:
+            raise BadInput(
+                f"{name}: the field {field!r} of sample {record[KEY]} is not text, which JSON cannot hold without "
+                "loss. Use --format parquet, arrow or tar."
+            ) from None
+    return text
+
+
+def _check_json(value: Any, field: str, name: str) -> None:
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        for key, item in value.items():
+            _check_json(item, field or key, name)
+    elif isinstance(value, list | tuple):
+        if not set(map(type, value)) <= {int, str}:
+            for item in value:
+                _check_json(item, field, name)
+    elif not (value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))):
+        raise BadInput(
+            f"{name}: the field {field!r} holds {value!r:.40}, which JSON cannot hold without loss. "
+            "Use --format parquet or arrow."
+        )
+
+
+def to_lines(records: Sequence[Record], name: str) -> pa.RecordBatch:
+    for record in records:
+        _check_json(record, "", name)
+    return jsonl.batch_of(list(map(jsonl.encode, records)))
+
+
+def _payload(value: Any, field: str, name: str) -> bytes:
+    if isinstance(value, bytes | bytearray):
+        return bytes(value)
+    if isinstance(value, str):
+        return value.encode(errors="surrogatepass")
+    _check_json(value, field, name)
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def to_tar(records: Sequence[Record], name: str, spare_keys: Sequence[str]) -> pa.RecordBatch:
+    keys, samples, counts = [], [], []
+    for record, spare in zip(records, spare_keys, strict=True):
+        own = record.get(KEY)
+        key = own if isinstance(own, bytes) else str(spare if own is None else own).encode(errors="surrogateescape")
+        members = []
+        for field, value in record.items():
+            if field != KEY and value is not None:
+                member = key + b"." + str(field).encode(errors="surrogateescape")
+                if b"\0" in member or (split_name(member) or [None])[0] != key or str(field).lower() != field:
+                    raise BadInput(
+                        f"{name}: the key {decode_name(key)!r} and the field {field!r} would not be read back from a "
+                        "tar as they are. Keys take no dot, and fields no capitals or slash. Rename them, or use "
+                        "--format parquet."
+                    )
+                members.append(new_member(member, _payload(value, field, name)))
+        if not members:
+            raise BadInput(f"{name}: a sample has only nulls, so a tar would lose it. Use --format parquet or arrow.")
+        keys.append(key)
+        samples.append(b"".join(members))
+        counts.append(len(members))
+    return tar.batch_of(arrays.from_bytes(keys), arrays.from_bytes(samples), np.array(counts, np.int64))

@@ -1,0 +1,152 @@
+"""JSON Lines and JSON arrays. A sample is held as its line, so no value is ever re-encoded."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from shardtool.documents.manifest import running_totals
+from shardtool.errors import Unreadable
+from shardtool.formats.base import RECEIPT_BYTES, Description, Findings, Seekable, Write
+from shardtool.formats.opening import OpenFile
+from shardtool.formats.parsing.json_records import BrokenJson, Chunk, Splitter, parse, parse_record
+from shardtool.formats.tables import arrays
+from shardtool.permutation import Indices
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_INDEX_BYTES_PER_LINE = 8
+ONE_OBJECT = (
+    "It holds one JSON object that looks like a whole table. Write one record a line "
+    '(in pandas, orient="records", lines=True), or an array of records.'
+)
+
+
+def batch_of(lines: list[bytes]) -> pa.RecordBatch:
+    return arrays.record_batch({"line": arrays.from_bytes(lines)})
+
+
+def encode(record: Mapping[str, Any]) -> bytes:
+    return json.dumps(record, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
+
+
+def _chunks(source: OpenFile, splitter: Splitter) -> Iterator[Chunk]:
+    try:
+        for chunk in splitter:
+            yield chunk
+            source.streamed()
+    except BrokenJson as error:
+        raise Unreadable(source.file.name, str(error)) from None
+
+
+def _with_constants(line: bytes, record: dict[str, Any], constants: Mapping[str, Any]) -> bytes:
+    """Put back the fields that Spark moved into folder names, leaving the line's own bytes as they are."""
+    added = {name: value for name, value in constants.items() if name not in record}
+    if not added:
+        return line
+    line = line.rstrip()[:-1] + (b"," if record else b"") + msgspec.json.encode(added)[1:]
+    record |= added
+    return line
+
+
+def records(source: OpenFile, findings: Findings) -> Iterator[tuple[bytes, dict[str, Any], int]]:
+    """Each good line, with its value and its number."""
+    shapes: Counter[tuple[str, ...]] = Counter()
+    constants = source.file.constants
+    count = 0
+    for lines, numbers in _chunks(source, Splitter(source.stream())):
+        for line, number in zip(lines, numbers, strict=True):
+            try:
+                record = parse_record(line)
+            except ValueError as error:
+                findings.bad_sample(source.file, f"line {number}", str(error))
+                continue
+            if constants:
+                line = _with_constants(line, record, constants)
+            shapes[tuple(record)] += 1
+            count += 1
+            yield line, record, number
+        _count_fields(shapes, findings)
+    if count == 1 and _holds_a_table(record):
+        findings.warn(source.file, ONE_OBJECT, "reshard counts it as one sample.")
+
+
+def _holds_a_table(record: dict[str, Any]) -> bool:
+    """Such as `{"data": [...]}`, or what pandas' `to_json` writes by default."""
+    values = record.values()
+    wraps = any(isinstance(value, list) and len(value) > 1 and isinstance(value[0], dict | list) for value in values)
+    return wraps or (bool(values) and all(isinstance(value, dict | list) and len(value) > 1 for value in values))
+
+
+def _count_fields(shapes: Counter[tuple[str, ...]], findings: Findings) -> None:
+    for names, count in shapes.items():
+        for name in names:
+            findings.count_field(name.encode(errors="backslashreplace").decode(), count, 0)
+    shapes.clear()
+
+
+def describe(source: OpenFile, findings: Findings) -> Description:
+    rows = size = 0
+    for line, _, _ in records(source, findings):
+        rows += 1
+        size += len(line) + 1 + _INDEX_BYTES_PER_LINE
+    return Description(rows, size + RECEIPT_BYTES)
+
+
+def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
+    return map(batch_of, arrays.batched((line for line, _, _ in records(source, findings)), len))
+
+
+def make_seekable(source: OpenFile, write: Write) -> Seekable:
+    columns, constants = source.reading.columns, source.file.constants
+    if columns is None and not constants and not source.file.compression:
+        splitter = Splitter(source.stream())
+        lengths = [_lengths(lines) for lines, _ in _chunks(source, splitter)]
+        if splitter.verbatim:
+            return _indexed(lengths, rewritten=False)
+    lengths = []
+    for lines, _ in _chunks(source, Splitter(source.stream())):
+        if constants:
+            lines = [_with_constants(line, parse(line), constants) for line in lines]
+        if columns is not None:
+            lines = [encode({k: v for k, v in parse(line).items() if k in columns}) for line in lines]
+        write(_joined(lines))
+        lengths.append(_lengths(lines))
+    return _indexed(lengths, rewritten=True)
+
+
+def _lengths(lines: Sequence[bytes]) -> Indices:
+    return np.fromiter(map(len, lines), np.int64, len(lines)) + 1
+
+
+def _indexed(lengths: list[Indices], *, rewritten: bool) -> Seekable:
+    starts = running_totals(np.concatenate(lengths) if lengths else [])
+    return Seekable(len(starts) - 1, rewritten, {"starts": starts})
+
+
+def _joined(lines: list[bytes]) -> bytes:
+    return b"\n".join([*lines, b""])
+
+
+class _Writer:
+    def __init__(self, write: Write) -> None:
+        self._write = write
+        self._staged_bytes = RECEIPT_BYTES
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        text = _joined(batch["line"].to_pylist())
+        self._write(text)
+        self._staged_bytes += len(text) + _INDEX_BYTES_PER_LINE * len(batch)
+
+    def close(self) -> int:
+        return self._staged_bytes
+
+
+def writer(write: Write, schema: pa.Schema, categories: Mapping[str, pa.Array], findings: Findings) -> _Writer:
+    return _Writer(write)

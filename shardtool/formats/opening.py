@@ -1,0 +1,146 @@
+"""Turning any file, remote or compressed, into local bytes that a parser can seek in."""
+
+import contextlib
+import io
+import os
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO
+
+from shardtool.engines import Report
+from shardtool.errors import BadInput, Unreadable, explaining_os_errors
+from shardtool.formats.base import DataFile, Reading
+from shardtool.formats.compression import DECODING_ERRORS, Borrowed, decompressing
+from shardtool.storage import urls
+from shardtool.storage.backend import PIECE_BYTES, Bytes
+from shardtool.storage.local import check_unchanged, write_at
+from shardtool.storage.transfer import download, file_checksum
+
+_CONNECTIONS = 4
+
+
+class OpenFile:
+    """Fetches a remote file on first use, once, into a nameless temporary file that no crash can leave behind."""
+
+    def __init__(
+        self, file: DataFile, reading: Reading, report: Report = lambda _: None, copy: IO[bytes] | None = None
+    ) -> None:
+        self.file = file
+        self.reading = reading
+        self._report = report
+        self._reported = 0
+        self._packed = copy
+        self._unpacked: IO[bytes] | None = None
+        self._cleanup = contextlib.ExitStack()
+        self._watched: int | None = None
+
+    def __enter__(self) -> "OpenFile":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._cleanup:
+            # A file that changed under a parser also explains the parser's complaint.
+            if self._watched is not None and (error is None or isinstance(error, Exception)):
+                check_unchanged(self.file.entry, self._watched)
+        if error is None:
+            self.reached(1)
+        elif _is_damage(error):
+            raise Unreadable(self.file.name, str(error).strip().rstrip(".")[:300].replace("\n", " ")) from error
+
+    @property
+    def in_place(self) -> bool:
+        """Whether the file can be read where it lies, without a copy."""
+        return urls.is_local(self.file.entry.url) and not self.file.compression
+
+    def reached(self, fraction: float) -> None:
+        """Report progress through the file."""
+        done = int(fraction * self.file.entry.size)
+        if done > self._reported and self.file.row_groups is None:
+            self._report(done - self._reported)
+            self._reported = done
+
+    def packed(self) -> IO[bytes]:
+        """The file's own bytes."""
+        if self._packed is None:
+            if urls.is_local(self.file.entry.url):
+                self._packed = self._cleanup.enter_context(open(self.file.entry.url, "rb", buffering=0))  # noqa: SIM115
+                self._watched = self._packed.fileno()
+            else:
+                self._packed = self._download()
+            if self.file.hash and file_checksum(self._packed.fileno()) != self.file.hash:
+                raise BadInput(
+                    f"{self.file.name} has changed or been damaged since its index was written. "
+                    "Restore it, or name the files themselves and not the index."
+                )
+        self._packed.seek(0)
+        return self._packed
+
+    def stream(self) -> IO[bytes]:
+        """The decompressed bytes, from the start."""
+        stream = self.packed()
+        if self.file.compression:
+            stream = decompressing(stream, self.file.compression)
+        return io.BufferedReader(Borrowed(stream, self.file.name, self.file.entry.size), PIECE_BYTES)
+
+    def streamed(self) -> None:
+        """Report how far `stream` has got."""
+        if self._packed is not None:
+            self.reached(self._packed.tell() / max(1, self.file.entry.size))
+
+    def seekable(self) -> IO[bytes]:
+        """The decompressed bytes, as a real file."""
+        if not self.file.compression:
+            return self.packed()
+        if self._unpacked is None:
+            unpacked, stream, size = self._temporary(), self.stream(), 0
+            while piece := stream.read(PIECE_BYTES):
+                self._spool(unpacked, piece, size)
+                size += len(piece)
+                self.streamed()
+            self._unpacked = unpacked
+        self._unpacked.seek(0)
+        return self._unpacked
+
+    def read(self, start: int, stop: int) -> bytes:
+        """A few of the decompressed bytes, without fetching the rest where that is possible."""
+        if self._packed is None and not self.file.compression:
+            return self.reading.storage.read(self.file.entry, start, stop)
+        return os.pread(self.seekable().fileno(), stop - start, start)
+
+    def size(self) -> int:
+        """Of the decompressed bytes."""
+        return os.fstat(self.seekable().fileno()).st_size if self.file.compression else self.file.entry.size
+
+    def _temporary(self) -> IO[bytes]:
+        return self._cleanup.enter_context(tempfile.TemporaryFile(dir=self.reading.scratch, buffering=0))
+
+    def _spool(self, file: IO[bytes], data: Bytes, offset: int) -> None:
+        place = self.reading.scratch or f"{tempfile.gettempdir()} (set TMPDIR to move it)"
+        with explaining_os_errors(f"{place} for a copy of {self.file.name}"):
+            write_at(file.fileno(), data, offset)
+
+    def _download(self) -> IO[bytes]:
+        copy = self._temporary()
+
+        def write(piece: Bytes, offset: int) -> None:
+            self._spool(copy, piece, offset)
+            self._reported += len(piece)
+            self._report(len(piece))
+
+        connections = ThreadPoolExecutor(_CONNECTIONS)
+        try:
+            download(self.reading.storage, self.file.entry, write, connections)
+        finally:
+            connections.shutdown(wait=False, cancel_futures=True)
+        return copy
+
+
+def _is_damage(error: BaseException) -> bool:
+    """Decoders complain in many ways. Only the operating system's own errors carry a number."""
+    if isinstance(error, OSError):
+        return error.errno is None
+    arrow = sys.modules.get("pyarrow")
+    if arrow and isinstance(error, arrow.ArrowException):
+        return not isinstance(error, MemoryError)
+    return isinstance(error, (*DECODING_ERRORS, UnicodeDecodeError))

@@ -1,0 +1,120 @@
+"""Parquet."""
+
+from collections.abc import Iterator, Mapping
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardtool import limits
+from shardtool.errors import BadInput, Unreadable
+from shardtool.formats.base import BATCH_BYTES, Description, Findings, Seekable, Write
+from shardtool.formats.opening import OpenFile
+from shardtool.formats.tables import arrays, reading
+from shardtool.formats.tables.casting import Categories
+from shardtool.formats.tables.writing import Output, TableWriter
+
+_MAGIC = b"PAR1"
+_TRAILER_BYTES = 8
+_MOST_BATCH_ROWS = 65_536
+_LONG_VALUE_BYTES = 128
+
+
+def _footer(source: OpenFile) -> pq.ParquetFile:
+    size = source.size()
+    tail = source.read(max(0, size - min(2**16, max(2048, size // 64))), size)
+    if size < len(_MAGIC) + _TRAILER_BYTES or not tail.endswith(_MAGIC):
+        cause = "it is encrypted" if tail.endswith(b"PARE") else "it is cut short, since it has no Parquet footer"
+        raise Unreadable(source.file.name, cause)
+    length = int.from_bytes(tail[-_TRAILER_BYTES : -len(_MAGIC)], "little") + _TRAILER_BYTES
+    if length > min(size, limits.PARQUET_FOOTER_BYTES):
+        raise Unreadable(source.file.name, f"its footer claims {length:,} bytes, more than the file or the limit")
+    if length > len(tail):
+        tail = source.read(size - length, size - len(tail)) + tail
+    return pq.ParquetFile(pa.BufferReader(_MAGIC + tail[-length:]))
+
+
+def describe(source: OpenFile, findings: Findings) -> Description:
+    if source.reading.thorough:
+        source.packed()  # fetched once, for the footer too
+    footer = _footer(source)
+    schema = reading.schema_with_constants(source.file, footer.schema_arrow)
+    if source.reading.thorough:
+        return reading.measure(source.file, schema, batches(source, findings), findings)
+    # The footer's own total is 0 in some writers' files.
+    groups = map(footer.metadata.row_group, range(footer.num_row_groups))
+    sizes = [(max(0, group.num_rows), max(0, group.total_byte_size)) for group in groups]
+    return Description(sum(rows for rows, _ in sizes), sum(size for _, size in sizes), schema, sizes)
+
+
+def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
+    # With a buffer and no read-ahead, pages stream through and a giant row group needs no more memory.
+    file = pq.ParquetFile(source.seekable(), buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+    groups = range(file.num_row_groups) if source.file.row_groups is None else source.file.row_groups
+    expected = sum(file.metadata.row_group(number).num_rows for number in groups)
+    names, wanted = file.schema_arrow.names, source.reading.columns
+    # pyarrow reads a dotted name as a path, and a file with none of the columns still has rows.
+    columns = (
+        None if wanted is None or any("." in name for name in names) else [n for n in names if n in wanted] or None
+    )
+    # Arrow cannot read nested dictionaries across row groups.
+    nested_dictionary = any(field.type.num_fields and "dictionary<" in str(field.type) for field in file.schema_arrow)
+    rows, batch_rows = 0, 8
+    for run in [[number] for number in groups] if nested_dictionary else [list(groups)] * bool(groups):
+        for batch in file.iter_batches(batch_rows, run, columns, use_threads=False):
+            rows += len(batch)
+            # A footer cannot tell how large decoded rows are, so batches start small and grow.
+            row_bytes = max(1, batch.get_total_buffer_size() // max(1, len(batch)))
+            batch_rows = max(1, min(4 * batch_rows, BATCH_BYTES // row_bytes, _MOST_BATCH_ROWS))
+            file.reader.set_batch_size(batch_rows)
+            source.reached(rows / max(1, expected))
+            yield reading.with_constants(source.file, batch)
+    if rows != expected:
+        raise Unreadable(source.file.name, f"its footer promises {expected:,} rows, but it holds {rows:,}")
+
+
+def make_seekable(source: OpenFile, write: Write) -> Seekable:
+    return reading.write_staged(source, batches(source, Findings()), write)
+
+
+def check_writable(schema: pa.Schema) -> None:
+    for field in schema:
+        try:
+            pq.ParquetWriter(pa.BufferOutputStream(), pa.schema([field])).close()
+        except (pa.ArrowException, OSError) as error:
+            raise BadInput(
+                f"Parquet cannot hold the column {field.name!r}, of type {field.type} ({error}). Use --format arrow."
+            ) from None
+
+
+class _Writer(TableWriter):
+    def __init__(self, write: Write, schema: pa.Schema, categories: Mapping[str, pa.Array], findings: Findings) -> None:
+        super().__init__(schema, findings)
+        self._output = Output(write)
+        self._categories = categories
+        self._file: pq.ParquetWriter | None = None
+
+    def _open(self, first: pa.RecordBatch) -> pq.ParquetWriter:
+        # Dictionaries and statistics of long, all-different values cost time and save nothing.
+        long = {
+            field.name
+            for field, column in zip(self._schema, first.columns, strict=True)
+            if arrays.is_byteslike(field.type) and arrays.value_sizes(column).mean() > _LONG_VALUE_BYTES
+        }
+        empty = pa.BufferOutputStream()
+        pq.ParquetWriter(empty, self._schema).close()
+        leaves = pq.read_metadata(pa.BufferReader(empty.getvalue())).schema
+        short = [path for path in (leaves.column(n).path for n in range(len(leaves))) if path not in long]
+        return pq.ParquetWriter(
+            self._output, self._schema, compression="zstd", use_dictionary=short, write_statistics=short
+        )
+
+    def _write_group(self, batch: pa.RecordBatch) -> None:
+        self._file = self._file or self._open(batch)
+        self._file.write_batch(self._restored(batch, Categories(self._categories)), row_group_size=len(batch))
+
+    def _finish(self) -> None:
+        if self._file:
+            self._file.close()
+
+
+writer = _Writer

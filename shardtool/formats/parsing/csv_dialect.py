@@ -1,0 +1,152 @@
+"""Working out how a CSV file is laid out, and refusing to guess where two readings fit."""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardtool.errors import BadInput, UsageError
+
+OPTIONS = ("delimiter", "encoding", "skip_rows", "header", "decimal", "quote")
+_DELIMITERS = ",\t;|"
+_SPELLED = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
+_ROWS_EXAMINED = 200
+_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
+
+
+def check_options(given: Mapping[str, Any] | None) -> dict[str, str]:
+    options = {key.replace("-", "_"): str(value) for key, value in (given or {}).items()}
+    for key, value in options.items():
+        if key not in OPTIONS:
+            raise UsageError(f"There is no --csv-option {key}. Choose from {', '.join(OPTIONS)}.")
+        value = options[key] = _SPELLED.get(value, value.lower() if key == "header" else value)
+        valid, wanted = {
+            "delimiter": (len(value) == 1 and value not in '"\r\n', "one character, or tab"),
+            "encoding": (key == "encoding" and _is_encoding(value), "an encoding such as cp1252"),
+            "skip_rows": (value.isdecimal() and len(value) < 10, "a number of lines"),
+            "header": (value in ("true", "false"), "true or false"),
+            "decimal": (value in (".", ","), "a point or a comma"),
+            "quote": (value in ("none", '"', "'"), "a quotation mark, or none"),
+        }[key]
+        if not valid:
+            raise UsageError(f"--csv-option {key} must be {wanted}, not {value!r}.")
+    return options
+
+
+def _is_encoding(name: str) -> bool:
+    try:
+        return codecs.lookup(name)._is_text_encoding
+    except (LookupError, ValueError):
+        return False
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    quote: str
+    skip_lines: int
+    has_header: bool
+    names: list[str]  # empty where the header has no name
+
+    def reader(self, lines: Any) -> Any:
+        return _reader(lines, self.delimiter, self.quote, strict=True)
+
+
+def _reader(lines: Any, delimiter: str, quote: str, *, strict: bool) -> Any:
+    if quote == "none":
+        return csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE)
+    return csv.reader(lines, delimiter=delimiter, quotechar=quote, strict=strict)
+
+
+def detect(head: str, is_whole: bool, name: str, options: Mapping[str, str]) -> Dialect:
+    lines = io.StringIO(head, newline="").readlines()
+    skip, quote, delimiter = int(options.get("skip_rows", 0)), options.get("quote", '"'), options.get("delimiter")
+    if hint := re.fullmatch(r'"?sep=(.)"?\s*', "".join(lines[skip : skip + 1])):  # Excel's own hint
+        skip, delimiter = skip + 1, delimiter or hint[1]
+
+    def rows_under(candidate: str) -> list[tuple[int, list[str]]]:
+        """Rows that are not empty, each with the number of lines before it."""
+        reader = _reader(lines[skip:], candidate, quote, strict=False)
+        rows, before = [], skip
+        for row in itertools.islice(reader, _ROWS_EXAMINED):
+            if any(cell.strip() for cell in row):
+                rows.append((before, row))
+            before = skip + reader.line_num
+        return rows[:-1] if len(rows) > 1 and not is_whole else rows
+
+    delimiter = delimiter or _choose_delimiter({each: rows_under(each) for each in _DELIMITERS}, name)
+    rows = rows_under(delimiter)
+    if not rows:
+        return Dialect(delimiter, quote, skip, False, [])
+    before, first = rows[0]
+    if options.get("header") == "false":
+        return Dialect(delimiter, quote, before, False, [""] * len(first))
+    if "skip_rows" not in options:
+        _refuse_title(rows, name)
+    numbered = first == [str(number) for number in range(len(first))]  # pandas' default names
+    if "header" not in options and not numbered and _looks_like_data(rows):
+        raise BadInput(
+            f"{name}: the first row, {delimiter.join(first)!r:.60}, looks like data and not column names. "
+            "Pass --csv-option header=false, or header=true if it is a header."
+        )
+    named = [cell for cell in first if cell]
+    if len(set(named)) < len(named):
+        raise BadInput(
+            f"{name}: two columns are named {Counter(named).most_common(1)[0][0]!r}. Rename one, or number the "
+            f"columns with --csv-option skip_rows={before + 1} --csv-option header=false."
+        )
+    return Dialect(delimiter, quote, before, True, first)
+
+
+def _usual_width(rows: list[tuple[int, list[str]]]) -> tuple[int, float]:
+    width, count = Counter(len(row) for _, row in rows).most_common(1)[0] if rows else (0, 0)
+    return width, count / max(1, len(rows))
+
+
+def _choose_delimiter(candidates: Mapping[str, list[tuple[int, list[str]]]], name: str) -> str:
+    scores = {}
+    for delimiter, rows in candidates.items():
+        width, share = _usual_width(rows)
+        heads_it = bool(rows) and len(rows[0][1]) == width
+        if width > 1 and (heads_it or share > 0.5):
+            # Quotation marks left inside cells show that the cut fell within quoted ones.
+            clean = not any('"' in cell for _, row in rows[:2] for cell in row)
+            scores[delimiter] = (heads_it, share, clean)
+    best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
+    if "\t" in best or (not best and ".tsv" in name.lower()):
+        return "\t"
+    if len(best) > 1:
+        raise BadInput(
+            f"{name}: both {best[0]!r} and {best[1]!r} could separate its columns. "
+            f"Pass --csv-option 'delimiter={best[0]}' or 'delimiter={best[1]}'."
+        )
+    if best:
+        return best[0]
+    return next((each for each, rows in candidates.items() if rows and len(rows[0][1]) > 1), ",")
+
+
+def _refuse_title(rows: list[tuple[int, list[str]]], name: str) -> None:
+    width = _usual_width(rows[1:] or rows)[0]
+
+    def is_title(row: list[str]) -> bool:
+        return width > 1 and (len(row) < width or (bool(row[0]) and not any(row[1:])))
+
+    header = next(((before, row) for before, row in rows if not is_title(row)), None)
+    # A short header above longer rows is a ragged file, which is reported line by line.
+    if header and header != rows[0] and (len(rows) > 2 or not any(rows[0][1][1:])):
+        raise BadInput(
+            f"{name}: line {rows[0][0] + 1}, {rows[0][1][0]!r:.60}, looks like a title above the header, since later "
+            f"rows have {width} cells. Pass --csv-option skip_rows={header[0]}, or skip_rows=0 if it is the header."
+        )
+
+
+def _looks_like_data(rows: list[tuple[int, list[str]]]) -> bool:
+    """Every column of numbers begins with a number too. Years as column names are the usual false alarm."""
+    columns = itertools.zip_longest(*(row for _, row in rows), fillvalue="")
+    numeric = [column[0] for column in columns if len(column) > 1 and all(map(_NUMBER.fullmatch, column[1:]))]
+    return bool(numeric) and all(map(_NUMBER.fullmatch, numeric))

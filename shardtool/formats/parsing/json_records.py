@@ -1,0 +1,200 @@
+"""Splitting JSON text into records, each one line of UTF-8, without re-encoding any value."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+import msgspec
+
+from shardtool import limits
+from shardtool.formats.base import BATCH_BYTES
+from shardtool.formats.parsing.text import encoding_of
+
+# Records, and the line on which each begins
+Chunk = tuple[list[bytes], Sequence[int]]
+
+_decode = msgspec.json.Decoder().decode
+_STRING = re.compile(rb'"(?:[^"\\]+|\\.)*(?:"|\\?$)', re.DOTALL)
+_BRACKET = re.compile(rb"[\[\]{}]")
+_SPACE = re.compile(r"[ \t\r\n]*")
+_LINE_BREAK = re.compile(rb"[\r\n][ \t\r\n]*")
+_SPREAD_OVER_LINES = re.compile(rb"\s*(\[|\{[ \t]*[\r\n])")
+
+
+class BrokenJson(Exception):
+    pass
+
+
+def parse(record: bytes) -> Any:
+    try:
+        return _decode(record)
+    except msgspec.DecodeError:
+        # Python's own json writes NaN, Infinity and lone surrogates, so files hold them.
+        return json.loads(record.decode())
+
+
+def parse_record(record: bytes) -> dict[str, Any]:
+    """Raises ValueError, saying why, unless `record` is one JSON object."""
+    if len(record) > 2 * limits.JSON_DEPTH and record.count(b"[") + record.count(b"{") > limits.JSON_DEPTH:
+        _check_depth(record)
+    try:
+        value = parse(record)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON ({error.msg} at character {error.pos + 1})") from None
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 (save the file as UTF-8)") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"it holds {record[:30].decode(errors='replace')}, but a sample must be a JSON object")
+    return value
+
+
+def _check_depth(record: bytes) -> None:
+    depth = 0
+    for bracket in _BRACKET.finditer(_STRING.sub(b"", record)):
+        depth += 1 if bracket[0] in b"[{" else -1
+        if depth > limits.JSON_DEPTH:
+            raise ValueError(f"it is nested deeper than the limit of {limits.JSON_DEPTH} levels")
+
+
+class Splitter:
+    """Reads JSON Lines, a JSON array of records, or indented records one after another."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._pieces = self._utf8_pieces(stream)
+        self.verbatim = True  # so far, the file is exactly the records with a newline after each
+
+    def __iter__(self) -> Iterator[Chunk]:
+        first = next(self._pieces, b"")
+        return self._values(first) if _SPREAD_OVER_LINES.match(first) else self._lines(first)
+
+    def _utf8_pieces(self, stream: IO[bytes]) -> Iterator[bytes]:
+        piece = stream.read(BATCH_BYTES)
+        encoding = encoding_of(piece)
+        self.verbatim &= encoding == "utf-8"
+        decoder = None if encoding.startswith("utf-8") else codecs.getincrementaldecoder(encoding)()
+        while piece:
+            yield (
+                decoder.decode(piece).encode()
+                if decoder
+                else piece.removeprefix(codecs.BOM_UTF8 * (encoding == "utf-8-sig"))
+            )
+            piece, encoding = stream.read(BATCH_BYTES), ""
+        if decoder:
+            decoder.decode(b"", final=True)
+
+    def _lines(self, piece: bytes) -> Iterator[Chunk]:
+        unfinished: list[bytes] = []
+        number = 1
+        while piece or unfinished:
+            head, newline, tail = (piece or b"\n").rpartition(b"\n")
+            length = sum(map(len, unfinished)) + (piece.find(b"\n") if newline else len(piece))
+            if length > limits.TEXT_RECORD_BYTES:
+                raise BrokenJson(f"line {number:,} is over the limit of {limits.TEXT_RECORD_BYTES:,} bytes")
+            if newline:
+                text = b"".join([*unfinished, head])
+                lines = text.split(b"\n")
+                yield self._cleaned(text, lines, range(number, number + len(lines)))
+                unfinished, number = [], number + len(lines)
+            if tail:
+                unfinished.append(tail)
+            piece = next(self._pieces, b"")
+
+    def _cleaned(self, text: bytes, lines: list[bytes], numbers: range) -> Chunk:
+        if b"\r" not in text and text[:1] == b"{" and text.count(b"\n{") == len(lines) - 1:
+            return lines, numbers
+        # Files joined by `cat` have a byte order mark at each seam.
+        kept = {n: line.rstrip(b"\r").removeprefix(codecs.BOM_UTF8) for n, line in zip(numbers, lines, strict=True)}
+        kept = {n: line for n, line in kept.items() if line.strip()}
+        self.verbatim &= list(kept.values()) == lines
+        return list(kept.values()), list(kept)
+
+    def _values(self, first: bytes) -> Iterator[Chunk]:
+        self.verbatim = False
+        text = _TextWindow(first, self._pieces)
+        records: list[bytes] = []
+        numbers: list[int] = []
+        size = 0
+        in_array = text.skip("[")
+        closed = in_array and text.skip("]")
+        while not closed and text.peek():
+            numbers.append(text.line)
+            records.append(_LINE_BREAK.sub(b"", text.value()))
+            size += len(records[-1])
+            if size > BATCH_BYTES:
+                yield records, numbers
+                records, numbers, size = [], [], 0
+            if in_array and not text.skip(","):
+                closed = text.skip("]")
+                break
+        if text.peek():
+            raise BrokenJson(f"line {text.line:,} has {text.peek()!r} where the array should go on or the file end")
+        if in_array and not closed:
+            raise BrokenJson("it is cut short inside its array")
+        yield records, numbers
+
+
+class _TextWindow:
+    """Steps through JSON values with the standard decoder, holding little more than the current one."""
+
+    def __init__(self, first: bytes, rest: Iterator[bytes]) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")()
+        self._scan = json.JSONDecoder().raw_decode
+        self._rest = rest
+        self._text = self._decoder.decode(first)
+        self._at = 0
+        self.line = 1
+
+    def _grow(self) -> bool:
+        """Double what is held, so that a long value is not parsed over and over."""
+        pieces = [self._text[self._at :]]
+        for piece in self._rest:
+            pieces.append(self._decoder.decode(piece))
+            if sum(map(len, pieces[1:])) >= len(pieces[0]):
+                break
+        if len(pieces) == 1:
+            self._decoder.decode(b"", final=True)
+            return False
+        self._text, self._at = "".join(pieces), 0
+        return True
+
+    def _advance(self, stop: int) -> None:
+        self.line += self._text.count("\n", self._at, stop)
+        self._at = stop
+
+    def peek(self) -> str:
+        """The next character that is not a space. Empty at the end."""
+        while True:
+            self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._grow():
+                return self._text[self._at : self._at + 1]
+
+    def skip(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def value(self) -> bytes:
+        while True:
+            try:
+                stop = self._scan(self._text, self._at)[1]
+            except json.JSONDecodeError as error:
+                line = self.line + self._text.count("\n", self._at, error.pos)
+                may_go_on = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
+                if may_go_on and len(self._text) - self._at > limits.TEXT_RECORD_BYTES:
+                    raise BrokenJson(
+                        f"line {self.line:,} is over the limit of {limits.TEXT_RECORD_BYTES:,} bytes"
+                    ) from None
+                if may_go_on and self._grow():
+                    continue
+                raise BrokenJson(f"line {line:,} is not valid JSON ({error.msg})") from None
+            except RecursionError:
+                raise BrokenJson(
+                    f"line {self.line:,} is nested deeper than the limit of {limits.JSON_DEPTH} levels"
+                ) from None
+            except ValueError as error:
+                raise BrokenJson(f"line {self.line:,} is not valid JSON ({error!s:.60})") from None
+            record = self._text[self._at : stop]
+            self._advance(stop)
+            return record.encode()

@@ -1,0 +1,168 @@
+"""Walking a tar's headers. `tarfile` is 40 times slower, and takes most cut files for whole ones."""
+
+import struct
+from collections.abc import Callable, Iterator
+from zlib import adler32
+
+from shardtool import limits
+
+BLOCK = 512
+END_OF_ARCHIVE = bytes(2 * BLOCK)
+
+FILE, HARD_LINK, SYMBOLIC_LINK, SPARSE = b"0", b"1", b"2", b"S"
+BOUNDARY = b"end"  # yielded between archives that were joined by `cat`
+
+# kind, name, link target, offset of the first header, offset of the data, size of the data
+Member = tuple[bytes, bytes, bytes, int, int, int]
+ReadAt = Callable[[int, int], bytes]  # (count, offset)
+
+_FIELDS = struct.Struct("100s24x12s12x8sc188xB")  # name, size, checksum, kind, first byte of the prefix
+_ZEROS = bytes(BLOCK)
+_EXTENSIONS = (b"x", b"X", b"g", b"L", b"K")
+_WITHOUT_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")
+_SMALLEST_WINDOW, _LARGEST_WINDOW = 4096, 2**20
+
+
+class BrokenTar(Exception):
+    pass
+
+
+def is_header(block: bytes) -> bool:
+    if len(block) < BLOCK:
+        return False
+    rest = block[:148] + b" " * 8 + block[156:BLOCK]
+    try:
+        # Some old writers summed signed bytes.
+        return _number(block[148:156]) in (sum(rest), sum(struct.unpack("512b", rest)))
+    except ValueError:
+        return False
+
+
+def _number(field: bytes) -> int:
+    if field[0] == 0x80:  # GNU's base 256, for sizes over 8 GB
+        return int.from_bytes(field[1:], "big")
+    digits = field.partition(b"\0")[0].strip() or b"0"
+    if not digits.isdigit():
+        raise ValueError(field)
+    return int(digits, 8)
+
+
+def members(read_at: ReadAt, total: int) -> Iterator[Member]:
+    """Every member, with its long names and PAX records applied."""
+    window, window_start, window_stop, window_size = b"", 0, 0, _SMALLEST_WINDOW
+    offset = first_header = zero_bytes = 0
+    overrides: dict[bytes, bytes] = {}
+    unpack = _FIELDS.unpack_from
+    while offset < total:
+        if offset + BLOCK > window_stop:
+            # Read far ahead among small members, but not through large ones.
+            near = offset - window_stop < _SMALLEST_WINDOW
+            window_size = min(_LARGEST_WINDOW, 2 * window_size) if near else _SMALLEST_WINDOW
+            window = read_at(window_size, offset)
+            window_start, window_stop = offset, offset + len(window)
+            if len(window) < BLOCK:
+                if zero_bytes and not any(window):
+                    break
+                raise BrokenTar(f"it is cut short inside the header at byte {offset:,}")
+        at = offset - window_start
+        block = window[at : at + BLOCK]
+        if block == _ZEROS:
+            if first_header != offset:
+                raise BrokenTar(f"the extended header at byte {first_header:,} has no member")
+            step = len(window) - len(window) % BLOCK if not at and window.count(0) == len(window) else BLOCK
+            zero_bytes += step
+            offset = first_header = offset + step
+            continue
+        if zero_bytes:
+            if zero_bytes < len(END_OF_ARCHIVE):
+                raise BrokenTar(f"the header at byte {offset - BLOCK:,} has been overwritten with zeros")
+            zero_bytes = 0
+            yield BOUNDARY, b"", b"", offset, offset, 0
+
+        name, size_field, sum_field, kind, has_prefix = unpack(block)
+        try:
+            # The low half of Adler-32 is the sum of the bytes, modulo 65,521, at C speed.
+            size = int(size_field.rstrip(b"\0"), 8)
+            if (adler32(block) & 0xFFFF) - (adler32(sum_field) & 0xFFFF) + 256 != int(sum_field[:6], 8) or size < 0:
+                raise ValueError
+        except ValueError:
+            size = _careful_size(block, offset)
+        data = offset + BLOCK
+        name = name.partition(b"\0")[0]
+        if has_prefix and block[257:263] == b"ustar\0":
+            name = block[345:500].partition(b"\0")[0] + b"/" + name
+        link = b""
+        if kind != FILE or overrides:
+            if kind in _EXTENSIONS:
+                if data + size - first_header > limits.TAR_HEADER_BYTES:
+                    raise BrokenTar(
+                        f"the header at byte {offset:,} is over the limit of {limits.TAR_HEADER_BYTES:,} bytes"
+                    )
+                body = window[at + BLOCK : at + BLOCK + size] if data + size <= window_stop else read_at(size, data)
+                if len(body) < size:
+                    raise BrokenTar(f"it is cut short inside the header at byte {offset:,}")
+                stands_alone = kind == b"g" and first_header == offset
+                if kind != b"g":
+                    overrides |= _extension(kind, body, offset)
+                offset = data + size + -size % BLOCK
+                if stands_alone:
+                    first_header = offset
+                continue
+            name = overrides.get(b"path", name)
+            link = overrides.get(b"linkpath") or block[157:257].partition(b"\0")[0]
+            size = int(overrides.get(b"size", size))
+            if kind == b"\0" and name.endswith(b"/"):
+                kind = b"5"
+            if kind in _WITHOUT_DATA:
+                size = 0
+            if kind == SPARSE or b"sparse" in overrides:
+                raise BrokenTar(f"{show(name)} is stored as a sparse file (pack it again without --sparse)")
+            if kind in (b"\0", b"7"):
+                kind = FILE
+            overrides = {}
+        offset = data + size + -size % BLOCK
+        if size > limits.SAMPLE_BYTES:
+            raise BrokenTar(f"{show(name)} has {size:,} bytes, over the limit of {limits.SAMPLE_BYTES:,} for a sample")
+        if offset > total:
+            raise BrokenTar(f"it is cut short inside {show(name)}")
+        yield kind, name, link, first_header, data, size
+        first_header = offset
+    if not zero_bytes:
+        raise BrokenTar("it is cut short, since it lacks the blocks that end an archive")
+
+
+def _careful_size(block: bytes, offset: int) -> int:
+    try:
+        if is_header(block):
+            return _number(block[124:136])
+    except ValueError:
+        pass
+    raise BrokenTar(f"the header at byte {offset:,} is damaged")
+
+
+def _extension(kind: bytes, body: bytes, offset: int) -> dict[bytes, bytes]:
+    if kind in (b"L", b"K"):
+        return {b"path" if kind == b"L" else b"linkpath": body.partition(b"\0")[0]}
+    records = {}
+    at = 0
+    while at < len(body) and body[at]:
+        digits = body[at : at + 12].partition(b" ")[0]
+        stop = at + int(digits) if digits.isdigit() else 0
+        key, equals, value = body[at + len(digits) + 1 : stop].partition(b"=")
+        value = value[:-1]
+        if not equals or stop > len(body) or (key == b"size" and not (value.isdigit() and len(value) < 20)):
+            raise BrokenTar(f"the PAX header at byte {offset:,} is damaged")
+        if key in (b"path", b"linkpath", b"size"):
+            records[key] = value
+        elif key.startswith(b"GNU.sparse."):
+            records[b"sparse"] = value
+        at = stop
+    return records
+
+
+def decode_name(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
+
+
+def show(name: bytes) -> str:
+    return name[:200].decode("utf-8", "backslashreplace")

@@ -1,0 +1,248 @@
+"""Grouping a tar's members into samples, by WebDataset's rule: the key ends at the first dot of the base name."""
+
+import enum
+import posixpath
+import re
+from array import array
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from shardtool import limits
+from shardtool.documents.manifest import running_totals
+from shardtool.formats.parsing.tar_headers import (
+    BLOCK,
+    BOUNDARY,
+    FILE,
+    HARD_LINK,
+    SYMBOLIC_LINK,
+    ReadAt,
+    decode_name,
+    members,
+    show,
+)
+from shardtool.permutation import Indices
+
+KEY = "__key__"
+
+_METADATA = re.compile(rb"__[^/]*__(/|$)|(.*/)?__MACOSX/", re.DOTALL)
+_LONGEST_LINK_CHAIN = 40
+_SKETCH_SIZE = 32
+
+
+class Oddity(enum.Enum):
+    """Things that other readers get wrong."""
+
+    SCATTERED = enum.auto()
+    JOINED = enum.auto()
+    HIDDEN = enum.auto()
+    LINK = enum.auto()
+    DANGLING = enum.auto()
+
+
+def split_name(name: bytes) -> tuple[bytes, bytes] | None:
+    """Key and field, or None for a file that belongs to no sample."""
+    base = name.rfind(b"/") + 1
+    dot = name.find(b".", base)
+    if dot <= base or (b"__" in name and _METADATA.match(name)):
+        return None
+    return name[:dot], name[dot + 1 :]
+
+
+def field_name(field: bytes) -> str:
+    return decode_name(field).lower()
+
+
+def spans(starts: Indices, counts: Indices) -> Indices:
+    """The numbers in several ranges, one range after another."""
+    totals = running_totals(counts)
+    return np.repeat(starts - totals[:-1], counts) + np.arange(totals[-1])
+
+
+@dataclass
+class Listing:
+    """Where every sample lies. Arrays, not objects, since one tar may hold millions."""
+
+    field_names: list[str]
+    keys: NDArray[np.uint8]
+    key_starts: Indices  # by sample, and one more
+    first_member: Indices  # by sample, and one more
+    fields: Indices  # this and the rest by member
+    headers: Indices
+    offsets: Indices
+    sizes: Indices
+    linked_names: dict[int, bytes]  # by header offset: members whose data is another member's
+    ignored: int
+    oddities: Counter[Oddity]
+    key_sketch: list[int]  # the smallest hashes of keys
+
+    def __len__(self) -> int:
+        return len(self.first_member) - 1
+
+    def key(self, sample: int) -> bytes:
+        return self.keys[self.key_starts[sample] : self.key_starts[sample + 1]].tobytes()
+
+    def owners(self) -> Indices:
+        """The sample of each member."""
+        return np.repeat(np.arange(len(self)), np.diff(self.first_member))
+
+    def select(self, samples: Indices, chosen: Indices, counts: Indices) -> None:
+        """Keep the keys of `samples`, giving each its next `counts` of the `chosen` members."""
+        lengths = np.diff(self.key_starts)[samples]
+        self.keys, self.key_starts = self.keys[spans(self.key_starts[samples], lengths)], running_totals(lengths)
+        self.first_member = running_totals(counts)
+        self.fields, self.headers = self.fields[chosen], self.headers[chosen]
+        self.offsets, self.sizes = self.offsets[chosen], self.sizes[chosen]
+
+    def keep(self, wanted: NDArray[np.bool_], *, even_if_empty: bool = False) -> None:
+        """Keep the `wanted` members, and the samples that still have any."""
+        counts = np.bincount(self.owners()[wanted], minlength=len(self))
+        samples = np.arange(len(self)) if even_if_empty else np.flatnonzero(counts)
+        self.select(samples, np.flatnonzero(wanted), counts[samples])
+
+    def byte_ranges(self) -> tuple[Indices, Indices, NDArray[np.bool_]]:
+        """Each sample's start and length, and whether that one range is all of it."""
+        stops = self.offsets + self.sizes + -self.sizes % BLOCK
+        follows = np.ones(len(stops), np.bool_)
+        follows[1:] = self.headers[1:] == stops[:-1]
+        firsts = self.first_member[:-1]
+        follows[firsts] = True
+        lengths = stops - self.headers
+        if self.linked_names:
+            linked = np.isin(self.headers, list(self.linked_names))
+            follows &= ~linked
+            lengths[linked] = self.sizes[linked] + 2 * BLOCK
+        return self.headers[firsts], np.add.reduceat(lengths, firsts), np.logical_and.reduceat(follows, firsts)
+
+
+def list_samples(read_at: ReadAt, total: int, bad_sample: Callable[[str, str], None]) -> Listing:
+    """Raises BrokenTar if the file is damaged. Tells `bad_sample` the place and reason of each sample left out."""
+    listing, key_hashes = _list_runs(read_at, total)
+    ascending = np.sort(key_hashes)
+    listing.key_sketch = [*key_hashes[:1].tolist(), *ascending[:_SKETCH_SIZE].tolist()]
+    if repeats := int((ascending[1:] == ascending[:-1]).sum()):
+        listing.oddities[Oddity.SCATTERED] = repeats
+        _join_scattered(listing, key_hashes)
+    if listing.linked_names:
+        _resolve_links(listing, read_at, total)
+    if len(listing):
+        _drop_bad_samples(listing, bad_sample)
+    return listing
+
+
+def _list_runs(read_at: ReadAt, total: int) -> tuple[Listing, NDArray[np.uint64]]:
+    """Treats each run of neighbours with one key as a sample."""
+    keys, key_starts, first_member, key_hashes = bytearray(), array("q", [0]), array("q"), array("Q")
+    fields, headers, offsets, sizes = array("q"), array("q"), array("q"), array("q")
+    numbers: dict[bytes, int] = {}
+    names: dict[str, int] = {}
+    linked_names = {}
+    ignored = 0
+    oddities: Counter[Oddity] = Counter()
+    archive, last_key = 0, None
+    for kind, name, _, header, offset, size in members(read_at, total):
+        if kind == BOUNDARY:
+            archive, last_key = archive + 1, None
+            oddities[Oddity.JOINED] += 1
+            continue
+        parts = split_name(name)
+        if parts is None or (kind != FILE and kind not in (HARD_LINK, SYMBOLIC_LINK)):
+            ignored += 1
+            if kind == FILE and name.rpartition(b"/")[2].startswith(b"."):
+                oddities[Oddity.HIDDEN] += 1
+            continue
+        key, field = parts
+        if kind != FILE:
+            linked_names[header] = name
+        if key != last_key:
+            last_key = key
+            keys += key
+            key_starts.append(len(keys))
+            first_member.append(len(fields))
+            key_hashes.append(xxh3_64_intdigest(key, archive))
+        if field not in numbers:
+            numbers[field] = names.setdefault(field_name(field), len(names))
+        fields.append(numbers[field])
+        headers.append(header)
+        offsets.append(offset)
+        sizes.append(size)
+    first_member.append(len(fields))
+    listing = Listing(
+        list(names),
+        np.frombuffer(keys, np.uint8),
+        np.asarray(key_starts),
+        np.asarray(first_member),
+        np.asarray(fields),
+        np.asarray(headers),
+        np.asarray(offsets),
+        np.asarray(sizes),
+        linked_names,
+        ignored,
+        oddities,
+        [],
+    )
+    return listing, np.asarray(key_hashes)
+
+
+def _join_scattered(listing: Listing, key_hashes: NDArray[np.uint64]) -> None:
+    """Plain `tar cf` writes a sample's files wherever the folder lists them."""
+    _, first_runs, distinct = np.unique(key_hashes, return_index=True, return_inverse=True)
+    leaders = first_runs[distinct]
+    for run in np.flatnonzero(leaders != np.arange(len(leaders))).tolist():
+        if listing.key(run) != listing.key(leaders[run]):  # equal hashes alone prove nothing
+            leaders[run] = run
+    owners = leaders[listing.owners()]
+    samples, counts = np.unique(owners, return_counts=True)
+    listing.select(samples, np.argsort(owners, kind="stable"), counts)
+
+
+def _resolve_links(listing: Listing, read_at: ReadAt, total: int) -> None:
+    """A link and its target may land in different shards, so each link gets the bytes."""
+    targets: dict[tuple[int, bytes], tuple[int, bytes] | tuple[int, int]] = {}
+    links = {}
+    archive = 0
+    for kind, name, link, header, offset, size in members(read_at, total):
+        archive += kind == BOUNDARY
+        path = archive, posixpath.normpath(name)
+        if kind == FILE:
+            targets[path] = offset, size
+        elif kind in (HARD_LINK, SYMBOLIC_LINK):
+            folder = posixpath.dirname(name) if kind == SYMBOLIC_LINK else b""
+            target = archive, posixpath.normpath(posixpath.join(folder, link))
+            links[header] = targets[path] = targets.get(target, target)
+    found = np.ones(len(listing.headers), np.bool_)
+    for member in np.flatnonzero(np.isin(listing.headers, list(listing.linked_names))).tolist():
+        first, second = links[int(listing.headers[member])]
+        for _ in range(_LONGEST_LINK_CHAIN):
+            if isinstance(second, bytes):
+                first, second = targets.get((first, second), (first, second))
+        if isinstance(second, bytes):
+            found[member] = False
+            listing.oddities[Oddity.DANGLING] += 1
+        else:
+            listing.oddities[Oddity.LINK] += 1
+            listing.offsets[member], listing.sizes[member] = first, second
+    if not found.all():
+        listing.keep(found)
+
+
+def _drop_bad_samples(listing: Listing, bad_sample: Callable[[str, str], None]) -> None:
+    owners, width = listing.owners(), len(listing.field_names)
+    pairs = np.sort(owners * width + listing.fields)
+    repeats = pairs[1:][pairs[1:] == pairs[:-1]].tolist()
+    if KEY in listing.field_names:
+        repeats += pairs[pairs % width == listing.field_names.index(KEY)].tolist()
+    reasons = {}
+    for pair in repeats:
+        name = listing.key(pair // width) + b"." + listing.field_names[pair % width].encode(errors="surrogateescape")
+        reasons[pair // width] = f"{show(name)} is there twice (case is ignored)"
+    for sample in np.flatnonzero(listing.byte_ranges()[1] > limits.SAMPLE_BYTES).tolist():
+        reasons[sample] = f"it is over the limit of {limits.SAMPLE_BYTES:,} bytes"
+    for sample, reason in sorted(reasons.items()):
+        bad_sample(f"sample {show(listing.key(sample))}", reason)
+    if reasons:
+        listing.keep(~np.isin(owners, list(reasons)))

@@ -1,0 +1,1 @@
+"""Random access to staged shards."""

@@ -1,0 +1,69 @@
+"""Read-only memory maps that hold no file open.
+
+Python's mmap keeps a descriptor for each map, and a node may have more shards than it may open files.
+"""
+
+import ctypes
+import mmap
+import os
+import resource
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_FAILED = ctypes.c_void_p(-1).value
+
+
+class Mapped:
+    def __init__(self, descriptor: int) -> None:
+        self._size = os.fstat(descriptor).st_size
+        self._address = 0
+        # Slices of `bytes` are bytes, and it stays mapped for as long as anything views it.
+        self.bytes: Any = b""
+        if self._size:
+            self._address = _libc.mmap(None, self._size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+            if self._address == _FAILED:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            self.bytes = (ctypes.c_char * self._size).from_address(self._address)
+            weakref.finalize(self.bytes, _libc.munmap, self._address, self._size).atexit = False
+
+    @classmethod
+    def open(cls, path: str) -> "Mapped":
+        with open(path, "rb", buffering=0) as file:
+            return cls(file.fileno())
+
+    def expect_random_access(self) -> None:
+        """Turn off read-ahead, which on a cold cache reads up to 15 times the bytes needed."""
+        _libc.madvise(self._address, self._size, mmap.MADV_RANDOM)
+
+    def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
+        for start, stop in ranges:
+            start -= start % mmap.PAGESIZE
+            if 0 <= start < stop <= self._size:
+                _libc.madvise(self._address + start, stop - start, mmap.MADV_WILLNEED)
+
+    def release(self) -> None:
+        """Give the pages read so far back to the page cache."""
+        _libc.madvise(self._address, self._size, mmap.MADV_DONTNEED)
+
+
+class DiskWatch:
+    """Tells whether reads are reaching the disk. Prefetching is vital then, and only a cost otherwise."""
+
+    _QUIET_CHECKS = 64
+
+    def __init__(self) -> None:
+        self._reads = -1
+        self._quiet = 0
+
+    def is_cold(self) -> bool:
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        reads = usage.ru_inblock + usage.ru_majflt
+        self._quiet = self._quiet + 1 if reads == self._reads else 0
+        self._reads = reads
+        return self._quiet < self._QUIET_CHECKS

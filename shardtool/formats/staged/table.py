@@ -1,0 +1,117 @@
+"""Reading chosen rows of a staged Arrow file."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardtool.documents.manifest import find_runs
+from shardtool.documents.staged import StagedShard
+from shardtool.formats.staged.mapping import Mapped
+from shardtool.formats.staged.rows import Sample, StagedRows, Unrepresentable
+from shardtool.formats.tables import arrays
+from shardtool.permutation import Indices
+
+
+def open_ipc(mapped: Mapped) -> Any:
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    opener = pa.ipc.open_file if mapped.bytes[:6] == b"ARROW1" else pa.ipc.open_stream
+    return opener(pa.py_buffer(mapped.bytes), options=options)
+
+
+class TableRows(StagedRows):
+    def __init__(self, shard: StagedShard, as_numpy: bool) -> None:
+        super().__init__(shard)
+        self._as_numpy = as_numpy
+        self._starts = self.array("starts").copy()
+        self._file = open_ipc(self._data)
+        self._names = self._file.schema.names
+        is_stream = isinstance(self._file, pa.RecordBatchReader)
+        self._batches: dict[int, pa.RecordBatch] = dict(enumerate(self._file)) if is_stream else {}
+
+    def _gather(self, rows: Indices) -> tuple[pa.RecordBatch, Indices]:
+        """The rows in stored order, and where each of `rows` went."""
+        self._check_whole()
+        order = np.argsort(rows)
+        numbers, places = find_runs(self._starts, rows[order])
+        indices = arrays.from_numpy(places)
+        pieces = []
+        # One take for each record batch: a take across batches would first copy whole columns.
+        for start, stop in itertools.pairwise([0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(rows)]):
+            number = int(numbers[start])
+            if number not in self._batches:
+                self._batches[number] = self._file.get_batch(number)
+            batch = self._batches[number]
+            pieces.append(batch.slice(places[start], 1) if stop - start == 1 else batch.take(indices[start:stop]))
+        return pa.concat_batches(pieces) if len(pieces) > 1 else pieces[0], np.argsort(order)
+
+    def _values(self, name: str, column: pa.Array) -> list[Any]:
+        try:
+            if self._as_numpy and (values := _numpy_lists(column)) is not None:
+                return values
+            plain: list[Any] = column.to_pylist()
+        except (OverflowError, ValueError) as error:
+            raise Unrepresentable(
+                f"the column {name!r} ({column.type}) has a value that Python cannot hold: {error}"
+            ) from None
+        return plain
+
+    def take(self, rows: Indices, chunk_size: int) -> Iterator[list[Sample]]:
+        for first in range(0, len(rows), chunk_size):
+            batch, places = self._gather(rows[first : first + chunk_size])
+            samples: list[Sample] = [{} for _ in range(len(batch))]
+            for name, column in zip(self._names, batch.columns, strict=True):
+                for sample, value in zip(samples, self._values(name, column), strict=True):
+                    sample[name] = value
+            yield [samples[place] for place in places.tolist()]
+
+    def columns(self, rows: Indices) -> dict[str, Any]:
+        batch, places = self._gather(rows)
+        columns: dict[str, Any] = {}
+        for name, column in zip(self._names, batch.take(arrays.from_numpy(places)).columns, strict=True):
+            block = _numpy_block(column) if self._as_numpy else None
+            columns[name] = self._values(name, column) if block is None else block
+        return columns
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return arrays.is_listlike(kind) and not pa.types.is_map(kind)
+
+
+def _numpy_block(array: pa.Array) -> NDArray[Any] | None:
+    """Numbers, or lists of them that all have one shape, as a single writable array."""
+    kind = array.type
+    if array.null_count:
+        return None
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        return arrays.to_numpy(array).copy()
+    if _is_list(kind):
+        offsets, items = arrays.list_items(array)
+        width = int(offsets[-1]) // max(1, len(array))
+        if (np.diff(offsets) == width).all() and (block := _numpy_block(items)) is not None:
+            return block.reshape(len(array), width, *block.shape[1:])
+    return None
+
+
+def _holds_numbers(kind: pa.DataType) -> bool:
+    if _is_list(kind):
+        return _holds_numbers(kind.value_type)
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+def _numpy_lists(column: pa.Array) -> list[Any] | None:
+    """An array for each row of a numeric list column. A row with nulls or of ragged shape stays a list."""
+    if not _is_list(column.type) or not _holds_numbers(column.type):
+        return None
+    offsets, items = arrays.list_items(column)
+    bounds = itertools.pairwise(offsets.tolist())
+    if not column.null_count and not _is_list(items.type) and (block := _numpy_block(items)) is not None:
+        return [block[start:stop] for start, stop in bounds]
+    values: list[Any] = []
+    for row, (start, stop) in enumerate(bounds):
+        block = _numpy_block(items[start:stop]) if column[row].is_valid else None
+        values.append(column[row].as_py() if block is None else block)
+    return values

@@ -1,0 +1,1 @@
+"""Work on Arrow data that every table format shares."""

@@ -1,0 +1,108 @@
+"""What the Parquet and Arrow writers share."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+
+from shardtool.formats.base import RECEIPT_BYTES, Findings, Write
+from shardtool.formats.tables import arrays
+from shardtool.formats.tables.casting import Categories, conform
+
+ROW_GROUP_BYTES = 16 * 2**20
+_SMALLEST_ROW_BYTES = 16  # so that a group has at most 2**20 rows
+
+
+class Output:
+    """A write function as the file that pyarrow expects."""
+
+    closed = False
+
+    def __init__(self, write: Write) -> None:
+        self._write = write
+        self._failed = False
+
+    def write(self, data: bytes) -> None:
+        # A writer that is dropped after a failure still tries to add its footer.
+        if not self._failed:
+            self._failed = True
+            self._write(data)
+            self._failed = False
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class RowGroups:
+    """Cuts rows into groups by their sizes alone, whatever batches they arrive in."""
+
+    def __init__(self, emit: Callable[[pa.Table], None], limit: int = ROW_GROUP_BYTES) -> None:
+        self._emit = emit
+        self._limit = limit
+        self._pending: list[pa.RecordBatch] = []
+        self._size = 0
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        totals = np.cumsum(np.maximum(arrays.row_sizes(batch), _SMALLEST_ROW_BYTES))
+        while len(totals):
+            count = min(len(totals), int(np.searchsorted(totals, self._limit - self._size)) + 1)
+            self._pending.append(batch.slice(0, count))
+            self._size += int(totals[count - 1])
+            batch, totals = batch.slice(count), totals[count:] - totals[count - 1]
+            if self._size >= self._limit:
+                self.flush()
+
+    def flush(self) -> None:
+        if self._pending:
+            table, self._pending, self._size = pa.Table.from_batches(self._pending), [], 0
+            self._emit(table)
+
+
+def staged_overhead(schema: pa.Schema) -> int:
+    """The schema is stored twice, and each column's buffers are described and padded."""
+    return int(RECEIPT_BYTES + 2 * schema.serialize().size + 80 * len(schema))
+
+
+def count_columns(batch: pa.RecordBatch, findings: Findings) -> int:
+    total = 0
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        size = int(arrays.value_sizes(column).sum())
+        findings.count_field(name, len(column) - column.null_count, size)
+        total += size
+    return total
+
+
+class TableWriter:
+    """A shard of plain rows, written group by group with its real types restored."""
+
+    def __init__(self, schema: pa.Schema, findings: Findings) -> None:
+        self._schema = schema
+        self._findings = findings
+        self._staged_bytes = staged_overhead(schema)
+        self._groups = RowGroups(self._emit)
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        self._groups.add(batch)
+
+    def close(self) -> int:
+        self._groups.flush()
+        self._finish()
+        return self._staged_bytes
+
+    def _emit(self, table: pa.Table) -> None:
+        # Page boundaries, and so the bytes written, would otherwise depend on the chunks.
+        for batch in table.combine_chunks().to_batches():
+            self._staged_bytes += count_columns(batch, self._findings)
+            self._write_group(batch)
+
+    def _restored(self, batch: pa.RecordBatch, categories: Categories) -> pa.RecordBatch:
+        return conform(batch, self._schema, "The output", categories)
+
+    def _write_group(self, batch: pa.RecordBatch) -> None:
+        raise NotImplementedError
+
+    def _finish(self) -> None:
+        raise NotImplementedError

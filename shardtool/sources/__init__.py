@@ -1,0 +1,1 @@
+"""Finding files, telling their formats, counting their samples and reporting their problems."""

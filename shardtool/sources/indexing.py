@@ -1,0 +1,81 @@
+"""Building the index of files that were never resharded."""
+
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from shardtool.documents.dataset import Dataset, Shard
+from shardtool.documents.index import Field, Index
+from shardtool.errors import BadInput, redact
+from shardtool.formats.base import Findings
+from shardtool.sources.finding import Source, refuse_fatal
+from shardtool.sources.survey import Survey, refuse_wrapped_table
+from shardtool.storage import urls
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+def check_indexable(source: Source) -> str:
+    """Returns the dataset's root."""
+    if source.format == "files":
+        raise BadInput(
+            f"{redact(source.root or '')} holds loose files, not shards. Pack them with `shardtool reshard` first."
+        )
+    if source.root is None:
+        raise BadInput("The files of one dataset must lie in one store. Join them with `shardtool reshard` first.")
+    return source.root
+
+
+def fields_of(findings: Findings, schema: "pa.Schema | None", rows: int) -> dict[str, Field]:
+    if schema is None:
+        return dict(sorted(findings.fields.items()))
+    # Footers count no values.
+    return {
+        column.name: msgspec.structs.replace(
+            findings.fields.get(column.name, Field(samples=0 if findings.fields else rows)), type=str(column.type)
+        )
+        for column in schema
+    }
+
+
+def schema_text(schema: "pa.Schema | None") -> str:
+    if schema is None:
+        return ""
+    from shardtool.formats.tables.schemas import encode_schema
+
+    return encode_schema(schema)
+
+
+def index_of(source: Source, surveyed: Survey, csv_options: dict[str, str]) -> Index:
+    """From a thorough survey. Its dataset's root is absolute."""
+    root = check_indexable(source)
+    refuse_fatal(surveyed.findings.problems)
+    refuse_wrapped_table(source, surveyed.findings)
+    shards = []
+    for file, description in zip(source.files, surveyed.descriptions, strict=True):
+        path = urls.relative(file.entry.url, root) or ""
+        if path.encode(errors="replace").decode() != path:
+            raise BadInput(f"The name of {file.name!r} is not UTF-8. Rename the file, or use `shardtool reshard`.")
+        if description and description.rows:
+            shards.append(
+                Shard(
+                    path=path,
+                    bytes=file.entry.size,
+                    rows=description.rows,
+                    hash=description.hash,
+                    staged_bytes=description.staged_bytes,
+                    constants=dict(file.constants) or None,
+                )
+            )
+    dataset = Dataset(
+        root=redact(root),
+        format=source.format,  # type: ignore[arg-type]
+        arrangement="source",
+        schema=schema_text(surveyed.schema),
+        csv_options=csv_options if source.format == "csv" else {},
+        shards=shards,
+    )
+    return Index(
+        samples=dataset.rows, fields=fields_of(surveyed.findings, surveyed.schema, dataset.rows), dataset=dataset
+    )

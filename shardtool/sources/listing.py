@@ -1,0 +1,207 @@
+"""Expanding what the user named (files, folders, globs, brace patterns, indexes) into files."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardtool import limits
+from shardtool.documents import codec
+from shardtool.documents.dataset import Dataset, Shard
+from shardtool.documents.index import INDEX_NAME, JOB_NAME, MANIFEST_NAME, Index
+from shardtool.documents.manifest import Manifest
+from shardtool.engines import in_threads
+from shardtool.errors import BadInput, Error, UsageError, redact
+from shardtool.formats.base import Problem
+from shardtool.storage import Entry, Storage, urls
+
+_DIGITS = re.compile(r"([0-9]+)")
+_BRACES = re.compile(r"\{[^{}]*(?:,|\.\.)[^{}]*\}")
+_NUMBER_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.(-?\d+))?\}")
+_SINGLE_LOOKUPS = 32  # beyond this, one listing is cheaper than a request for each file
+
+
+@dataclass(frozen=True)
+class Listed:
+    entry: Entry
+    root: str  # the folder that was named, or the last one before a wildcard
+    named: bool = False  # one by one, so never taken for clutter
+    shard: Shard | None = None  # what an index says of it
+
+    @property
+    def path(self) -> str:
+        return urls.relative(self.entry.url, self.root) or urls.name(self.entry.url)
+
+
+@dataclass
+class Listing:
+    files: list[Listed] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)  # those taken with all that is in them
+    indexes: list[tuple[Index, str]] = field(default_factory=list)  # each with its dataset's root
+    problems: list[Problem] = field(default_factory=list)
+
+
+def natural_key(text: str) -> list[Any]:
+    """Puts 2 before 10."""
+    parts: list[Any] = _DIGITS.split(text)
+    parts[1::2] = [(int(digits), digits) for digits in parts[1::2]]
+    return parts
+
+
+def look_up(storage: Storage, files: Sequence[str]) -> list[Entry | None]:
+    if not files or urls.is_local(files[0]):
+        return list(map(storage.stat, files))
+    if len(files) > _SINGLE_LOOKUPS and not urls.is_web(files[0]):
+        folders = dict.fromkeys(map(urls.parent, files))
+        if len(folders) == 1:
+            try:
+                present = {entry.url: entry for entry in storage.walk(*folders)}
+                return [present.get(url) for url in files]
+            except Error:
+                pass  # a role may be allowed to read but not to list
+    return in_threads(storage.stat, files)
+
+
+def shard_entries(storage: Storage, dataset: Dataset, root: str, problems: list[Problem]) -> list[Entry | None]:
+    """The files of an indexed dataset. One that is missing or has another size is None, and a problem."""
+    files = [urls.join(root, shard.path) for shard in dataset.shards]
+    entries = look_up(storage, files)
+    for number, (url, shard, entry) in enumerate(zip(files, dataset.shards, entries, strict=True)):
+        if entry is None or entry.size != shard.bytes:
+            fault = "is missing" if entry is None else f"has changed: it has {entry.size:,} bytes, not {shard.bytes:,}"
+            problems.append(Problem(redact(url), f"{redact(url)} {fault}. Restore it, or write the index again."))
+            entries[number] = None
+    return entries
+
+
+def manifest_at(storage: Storage, url: str) -> Manifest | None:
+    entry = storage.stat(url) if _may_be_document(url) else None
+    if entry and (urls.name(url) == MANIFEST_NAME or codec.kind_of(storage, entry) == "manifest"):
+        return codec.read(storage, entry, Manifest)
+    return None
+
+
+def list_files(locations: Sequence[str], storage: Storage) -> Listing:
+    listing = Listing()
+    for location in map(urls.normalize, locations):
+        if not _add_literal(listing, location, storage) and not _add_pattern(listing, location, storage):
+            raise Error(f"{redact(location)} matches no files. Check the path.")
+    return listing
+
+
+def _add_literal(listing: Listing, url: str, storage: Storage) -> bool:
+    if entry := storage.stat(url):
+        kind = codec.kind_of(storage, entry) if _may_be_document(url) else None
+        if kind == "manifest":
+            raise UsageError(f"{redact(url)} is a manifest, not data. Name its dataset, or use `plan --from`.")
+        if kind == "index":
+            _add_index(listing, entry, storage)
+        else:
+            listing.files.append(Listed(entry, urls.parent(url), named=True))
+        return True
+    entry = storage.stat(urls.join(url, INDEX_NAME))
+    # A damaged index no longer says what it is, but the shards beside it do.
+    if entry and (codec.kind_of(storage, entry) == "index" or storage.stat(urls.join(url, MANIFEST_NAME))):
+        listing.folders.append(url)
+        _add_index(listing, entry, storage)
+        return True
+    entries = storage.walk(url)
+    _add_folder(listing, url, entries, url)
+    if entries and urls.name(url) == "shards" and storage.stat(urls.join(urls.parent(url), JOB_NAME)):
+        raise _unfinished(urls.parent(url))
+    return bool(entries)
+
+
+def _may_be_document(url: str) -> bool:
+    return not re.search(r"\.(tar|parquet|arrow|jsonl|csv|gz|jpg|png)$", urls.name(url))
+
+
+def _unfinished(folder: str) -> BadInput:
+    return BadInput(f"{redact(folder)} holds an unfinished reshard. Run that `shardtool reshard` again to complete it.")
+
+
+def _add_index(listing: Listing, entry: Entry, storage: Storage) -> None:
+    index = codec.read(storage, entry, Index)
+    root = index.dataset.locate(storage, entry.url)
+    listing.indexes.append((index, root))
+    entries = shard_entries(storage, index.dataset, root, listing.problems)
+    for shard, found in zip(index.dataset.shards, entries, strict=True):
+        if found:
+            listing.files.append(Listed(found, root, named=True, shard=shard))
+
+
+def _add_folder(listing: Listing, folder: str, entries: list[Entry], root: str) -> None:
+    for entry in entries:
+        if entry.url.endswith("/" + JOB_NAME):
+            raise _unfinished(urls.parent(urls.parent(entry.url)))
+    if entries:
+        listing.folders.append(folder)
+        listing.files += [Listed(entry, root) for entry in sorted(entries, key=lambda entry: natural_key(entry.url))]
+
+
+def _add_pattern(listing: Listing, pattern: str, storage: Storage) -> bool:
+    wildcard = r"[*\[]" if urls.is_web(pattern) else r"[*?\[]"
+    special = re.search(rf"{wildcard}|\{{", pattern)
+    if not special:
+        return False
+    root = pattern[: special.start()].rpartition("/")[0] or "/"
+    names = _expand_braces(pattern)
+    before = len(listing.files)
+    if re.search(wildcard, pattern):
+        for name in names:
+            _add_glob(listing, name, root, storage)
+        return len(listing.files) > before
+    missing = []
+    for name, entry in zip(names, look_up(storage, names), strict=True):
+        if entry:
+            listing.files.append(Listed(entry, root, named=True))
+        elif entries := [] if "." in urls.name(name) else storage.walk(name):
+            _add_folder(listing, name, entries, root)
+        else:
+            missing.append(redact(name))
+    if missing:
+        more = f", nor do {len(missing) - 1:,} more" if len(missing) > 1 else ""
+        message = f"{missing[0]} does not exist{more}. Restore it, or narrow the pattern {redact(pattern)}."
+        listing.problems.append(Problem(missing[0], message))
+    return len(listing.files) > before
+
+
+def _add_glob(listing: Listing, pattern: str, root: str, storage: Storage) -> None:
+    matches = storage.glob(re.sub(r"\*\*(?=[^/*])", "**/*", pattern))
+    if "**" in pattern:
+        listing.folders.append(root)
+    seen: set[str] = set()
+    for match in sorted(matches, key=lambda match: natural_key(match if isinstance(match, str) else match.url)):
+        entries = storage.walk(match) if isinstance(match, str) else [match]
+        # `**` matches a folder and also each file in it.
+        entries = [entry for entry in entries if entry.url not in seen]
+        seen.update(entry.url for entry in entries)
+        if isinstance(match, str):
+            _add_folder(listing, match, entries, root)
+        else:
+            listing.files += [Listed(entry, root) for entry in entries]
+
+
+def _expand_braces(pattern: str) -> list[str]:
+    import braceexpand
+
+    if not _BRACES.search(pattern):
+        return [pattern]
+    # Counted first, because the library builds each range as a list.
+    ranges = [(match[1][:30], match[2][:30], (match[3] or "1")[:30]) for match in _NUMBER_RANGE.finditer(pattern)]
+    count = math.prod(abs(int(last) - int(first)) // max(1, abs(int(step))) + 1 for first, last, step in ranges)
+    count *= math.prod(group.count(",") + 1 for group in re.findall(r"\{[^{}]*\}", pattern))
+    names = []
+    try:
+        for name in braceexpand.braceexpand(pattern, escape=False) if count <= limits.BRACE_NAMES else ():
+            names.append(name)
+            if len(names) > limits.BRACE_NAMES:
+                break
+    except (ValueError, RecursionError):
+        raise UsageError(
+            f"The braces in {redact(pattern)} do not pair up. Write them as in x-{{000..099}}.tar."
+        ) from None
+    if max(count, len(names)) > limits.BRACE_NAMES:
+        raise BadInput(f"{redact(pattern)} names more than the limit of {limits.BRACE_NAMES:,} files. Narrow it.")
+    return names

@@ -1,0 +1,88 @@
+"""Telling a file's format by its content. Its name decides only where content cannot."""
+
+import contextlib
+import io
+import re
+from typing import NamedTuple
+
+from shardtool.formats.compression import DECODING_ERRORS, compression_of, decompressing
+from shardtool.formats.parsing.tar_headers import BLOCK, is_header
+from shardtool.formats.parsing.text import encoding_of
+from shardtool.storage import Entry, Storage, urls
+
+DOCUMENT = "document"  # a manifest or index of our own
+
+_BY_EXTENSION = {
+    **dict.fromkeys(["tar", "tgz", "tzst", "txz", "tbz2"], "tar"),
+    **dict.fromkeys(["parquet", "pq", "parq"], "parquet"),
+    **dict.fromkeys(["arrow", "arrows", "feather", "ipc"], "arrow"),
+    **dict.fromkeys(["jsonl", "ndjson", "jsonlines", "json"], "jsonl"),
+    **dict.fromkeys(["csv", "tsv", "tab", "psv"], "csv"),
+}
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2|lz4)$")
+_LARGEST_PACKED_HEAD = 2**21  # bzip2 yields nothing before the end of a 900 kB block
+
+
+class Sniffed(NamedTuple):
+    format: str | None
+    compression: str = ""
+    is_text: bool = False
+
+
+def extension(url: str) -> str:
+    """In lower case, and without that of a compression."""
+    _, dot, last = _COMPRESSED.sub("", urls.name(url).lower()).rpartition(".")
+    return last if dot else ""
+
+
+def format_by_name(url: str) -> str | None:
+    return _BY_EXTENSION.get(extension(url))
+
+
+def packing_of(head: bytes) -> str:
+    """A tar may begin with any bytes, since it begins with a name."""
+    return "" if is_header(head) else compression_of(head)
+
+
+def sniff(storage: Storage, entry: Entry) -> Sniffed:
+    head = storage.read(entry, 0, BLOCK)
+    if compression := packing_of(head):
+        packed = head
+        while len(head := _unpacked_head(packed, compression)) < BLOCK and len(packed) < min(
+            entry.size, _LARGEST_PACKED_HEAD
+        ):
+            packed += storage.read(entry, len(packed), 16 * len(packed))
+    text = head.decode(encoding_of(head), "replace")
+    is_text = not re.search(r"[\0-\x08\x0e-\x1a]", text)
+    named = format_by_name(entry.url)
+    return Sniffed(_format_by_content(head, text if is_text else None, named) or named, compression, is_text)
+
+
+def _unpacked_head(packed: bytes, compression: str) -> bytes:
+    with contextlib.suppress(OSError, ValueError, *DECODING_ERRORS):
+        return decompressing(io.BytesIO(packed), compression).read(BLOCK)
+    return b""
+
+
+def _format_by_content(head: bytes, text: str | None, named: str | None) -> str | None:
+    if is_header(head):
+        return "tar"
+    if text is None:
+        if head.startswith((b"PAR1", b"PARE")):
+            return "parquet"
+        is_stream = head.startswith(b"\xff\xff\xff\xff") and 0 < int.from_bytes(head[8:12], "little") <= 64
+        return "arrow" if head.startswith(b"ARROW1\0\0") or is_stream else None
+    if re.match(r'\s*\{\s*"shardtool":\s*"(index|manifest)",\s*"version"', text):
+        return DOCUMENT
+    if re.match(r'\s*(\[\s*)?\{\s*("|\})', text):
+        return "jsonl"
+    # Text under the name of a binary format is an error page or a git-lfs pointer, unless it is laid out as a table.
+    return "csv" if named not in (None, "csv") and looks_like_table(text) else None
+
+
+def looks_like_table(text: str) -> bool:
+    lines = text.splitlines()[:-1][:3]
+    counts = ({line.count(delimiter) for line in lines} for delimiter in ",\t;|")
+    return (
+        len(lines) > 1 and text.lstrip()[:1] not in "<[{" and any(len(each) == 1 and 0 not in each for each in counts)
+    )

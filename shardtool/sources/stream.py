@@ -1,0 +1,95 @@
+"""A source's samples as batches of the kind that an output format holds. `reshard` and `verify` read alike."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from shardtool.documents.index import Skipped
+from shardtool.engines import Engine, Report
+from shardtool.errors import Unreadable
+from shardtool.formats import KINDS, Kind, format_named, jsonl
+from shardtool.formats.base import DataFile, Description, Findings, Reading
+from shardtool.formats.opening import OpenFile
+from shardtool.formats.tables.casting import Categories, conform
+from shardtool.formats.tables.schemas import plain
+from shardtool.progress import ProgressCallback
+from shardtool.sources.finding import Source, refuse_fatal
+from shardtool.sources.survey import SKIPPABLE, Survey, survey
+
+
+@dataclass(frozen=True)
+class Stream:
+    reading: Reading  # its schema is the source's, for tables and for JSON that becomes a table
+    kind: Kind
+    target: Kind
+    skip_bad: bool
+
+    def batches(
+        self, file: DataFile, findings: Findings, categories: Categories, report: Report
+    ) -> Iterator[pa.RecordBatch]:
+        """Still of the source's kind. Tables have the common schema, in plain types."""
+        read = format_named(file.format).batches
+        schema = plain(self.reading.schema) if self.kind == "table" and self.reading.schema is not None else None
+        found = Findings(tolerant=self.skip_bad)
+        started = False
+        try:
+            with OpenFile(file, self.reading, report) as source:
+                # A file is left out whole or not at all. A tar is checked before its first sample anyway.
+                for _ in read(source, Findings(tolerant=True)) if self.skip_bad and self.kind != "tar" else ():
+                    pass
+                for batch in filter(len, read(source, found)):
+                    started = True
+                    yield batch if schema is None else conform(batch, schema, file.name, categories)
+        except Unreadable as error:
+            if started or not self.skip_bad:
+                raise
+            found = Findings(skipped=[Skipped(file=file.name, place="", reason=error.cause)])
+        findings.add(found)
+
+    def converted(self, batch: pa.RecordBatch, name: str, source_number: int, first_row: int) -> pa.RecordBatch:
+        if self.kind == self.target:
+            return batch
+        from shardtool.formats.conversion import convert
+
+        keys = spare_keys(source_number, first_row, len(batch)) if self.target == "tar" else []
+        return convert(batch, self.kind, self.target, self.reading.schema, name, keys)
+
+
+def spare_keys(source_number: int, first_row: int, count: int) -> list[str]:
+    return [f"{source_number:05d}-{row:09d}" for row in range(first_row, first_row + count)]
+
+
+def open_stream(
+    source: Source, reading: Reading, target: Kind, skip_bad: bool, engine: Engine, progress: ProgressCallback | None
+) -> tuple[Stream, Survey | None]:
+    """Surveys the source first if its samples need a common schema."""
+    kind = KINDS[source.format]
+    if kind != "table" and (kind, target) != ("lines", "table"):
+        return Stream(reading, kind, target, skip_bad), None
+    surveyed = survey(source, reading, engine, progress, _describe_json if kind == "lines" else None)
+    problems = surveyed.findings.problems
+    if surveyed.schema is not None and skip_bad:
+        problems = [problem for problem in problems if problem.remedy != SKIPPABLE]
+    refuse_fatal(problems)
+    if kind == "table" and target != "table":
+        from shardtool.formats.conversion import check_convertible
+
+        check_convertible(plain(surveyed.schema), target, source.files[0].name)
+    return Stream(dataclasses.replace(reading, schema=surveyed.schema), kind, target, skip_bad), surveyed
+
+
+def _describe_json(source: OpenFile, findings: Findings) -> Description:
+    from shardtool.formats.tables.shapes import Shape
+
+    shape = Shape()
+    sizes = (
+        shape.add_record(record, f"{source.file.name}, line {n}") for _, record, n in jsonl.records(source, findings)
+    )
+    description = Description(0, 0)
+    for size in sizes:
+        description.rows += 1
+        description.staged_bytes += size
+    description.schema = shape.schema()
+    return description

@@ -1,0 +1,192 @@
+"""Counting the samples of many files, and finding what is wrong with them."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+from shardtool.engines import Engine, Report, in_threads
+from shardtool.errors import BadInput, Unreadable
+from shardtool.formats import format_named
+from shardtool.formats.base import DataFile, Description, Findings, Problem, Reading
+from shardtool.formats.jsonl import ONE_OBJECT
+from shardtool.formats.opening import OpenFile
+from shardtool.progress import Meter, ProgressCallback
+from shardtool.sources.finding import Source
+from shardtool.storage import urls
+from shardtool.storage.transfer import file_checksum
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+T = TypeVar("T")
+Describe = Callable[[OpenFile, Findings], Description]
+
+SKIPPABLE = "reshard refuses it, or leaves it out with --skip-bad."
+_LISTED_PER_FILE = 3
+_WORTH_PROCESSES = 32 * 2**20
+
+
+@dataclass
+class Survey:
+    descriptions: list[Description | None]  # None for a file that cannot be read
+    findings: Findings
+    schema: pa.Schema | None
+
+    @property
+    def rows(self) -> int:
+        return sum(description.rows for description in self.descriptions if description)
+
+
+def default_jobs(jobs: int | None, total_bytes: int, locations: Sequence[str]) -> int | None:
+    """Small jobs stay in this process, as must those on fsspec's in-memory store."""
+    if any(urls.scheme(location) == "memory" for location in locations):
+        return 1
+    return 1 if jobs is None and total_bytes < _WORTH_PROCESSES else jobs
+
+
+def in_batches(items: Sequence[T], sizes: Sequence[int], target: int) -> list[list[T]]:
+    """Runs of neighbours of at most `target` bytes, or single larger items."""
+    batches: list[list[T]] = []
+    room = -1
+    for item, size in zip(items, sizes, strict=True):
+        if size > room:
+            batches.append([])
+            room = target
+        batches[-1].append(item)
+        room -= size
+    return batches
+
+
+def survey(
+    source: Source,
+    reading: Reading,
+    engine: Engine,
+    progress: ProgressCallback | None,
+    describe: Describe | None = None,
+) -> Survey:
+    """Never raises for bad data: every fault becomes a problem, so that one run finds them all."""
+    meter = Meter(progress, "Scanning", source.bytes)
+    context = reading, describe or format_named(source.format).describe
+    if source.format == "parquet" and not reading.thorough and not any(file.compression for file in source.files):
+        threads = 1 if urls.is_local(source.files[0].entry.url) else 16  # only footers are read
+        outcomes = in_threads(lambda file: _describe_files(context, [file], meter.advance), source.files, threads)
+    else:
+        tasks = in_batches(source.files, [file.entry.size for file in source.files], source.bytes // (8 * engine.jobs))
+        outcomes = engine.map(_describe_files, context, tasks, meter.advance)
+    meter.finish()
+    descriptions = [description for described, _ in outcomes for description in described]
+    findings = Findings()
+    findings.add(source.findings)
+    for _, found in outcomes:
+        findings.add(found)
+    described = [(file, each) for file, each in zip(source.files, descriptions, strict=True) if each]
+    schema = _common_schema(source, described, findings)
+    findings.problems += _dataset_problems(source, described, findings)
+    return Survey(descriptions, findings, schema)
+
+
+def _describe_files(
+    context: tuple[Reading, Describe], files: list[DataFile], report: Report
+) -> tuple[list[Description | None], Findings]:
+    reading, describe = context
+    descriptions: list[Description | None] = []
+    findings = Findings()
+    for file in files:
+        found = Findings(tolerant=True)
+        try:
+            with OpenFile(file, reading, report) as source:
+                description = describe(source, found)
+                if reading.thorough and not file.loose:
+                    description.hash = file.hash or file_checksum(source.packed().fileno())
+        except BadInput as error:
+            problem = Problem(file.name, str(error))
+            findings.problems.append(
+                dataclasses.replace(problem, remedy=SKIPPABLE) if isinstance(error, Unreadable) else problem
+            )
+            descriptions.append(None)
+            continue
+        for skipped in found.skipped[:_LISTED_PER_FILE]:
+            others = (
+                f" The file has {len(found.skipped):,} bad samples." if len(found.skipped) > _LISTED_PER_FILE else ""
+            )
+            message = (
+                f"{file.name}, {skipped.place}: {skipped.reason}.{others} Mend it, or leave it out with `reshard "
+                "--skip-bad`."
+            )
+            found.problems.append(Problem(file.name, message, SKIPPABLE))
+        found.skipped = []
+        findings.add(found)
+        descriptions.append(description)
+    return descriptions, findings
+
+
+def _common_schema(
+    source: Source, described: list[tuple[DataFile, Description]], findings: Findings
+) -> pa.Schema | None:
+    # A file without rows has no values to lose, and often has only placeholder types.
+    typed = [(file, each.schema) for file, each in described if each.schema is not None and each.rows]
+    if not typed:
+        return None
+    from shardtool.formats import csv
+    from shardtool.formats.tables.schemas import unify
+
+    schemas = [schema for _, schema in typed]
+    if source.format == "csv":
+        schemas = csv.settle(schemas)
+    names = [file.name for file, _ in typed]
+    before = len(findings.problems)
+    common = unify(
+        zip(names, schemas, strict=True), lambda name, message: findings.problems.append(Problem(name, message))
+    )
+    differing = [name for name, schema in zip(names, schemas, strict=True) if not schema.equals(schemas[0])]
+    if differing and len(findings.problems) == before:
+        message = f"Its columns differ from those of {names[0]} ({len(differing):,} of the files differ)."
+        findings.problems.append(
+            Problem.warning(differing[0], message, "reshard widens all to one schema, without loss.")
+        )
+    return common
+
+
+def _dataset_problems(
+    source: Source, described: list[tuple[DataFile, Description]], findings: Findings
+) -> Iterator[Problem]:
+    rows = sum(description.rows for _, description in described)
+    first = source.files[0].name
+    if not rows and not any(problem.fatal for problem in findings.problems):
+        yield Problem(
+            first, f"There are no samples in {first}{' or the other files' * (len(source.files) > 1)}. Check the path."
+        )
+    if rows and source.format != "files":
+        for file in itertools.islice((file for file, each in described if not each.rows), _LISTED_PER_FILE):
+            yield Problem.warning(file.name, "It has no samples.", "reshard skips it.")
+    owners: dict[int, DataFile] = {}
+    for file, description in described:
+        if other := next((owners[key] for key in description.key_sketch if key in owners), None):
+            remedy = "reshard keeps both samples, and makes keys unique within each shard."
+            yield Problem.warning(file.name, f"It has keys that {other.name} has too.", remedy)
+            break
+        owners |= dict.fromkeys(description.key_sketch, file)
+    yield from field_name_problems(source, findings)
+
+
+def field_name_problems(source: Source, findings: Findings) -> Iterator[Problem]:
+    unique = [name for name, counts in findings.fields.items() if counts.samples == 1 and "." in name]
+    if source.format == "tar" and len(unique) > 2 and len(unique) > 0.8 * len(findings.fields):
+        yield Problem.warning(
+            source.files[0].name,
+            f"Nearly every field name is unique, such as {unique[0]!r}. A key ends at the first dot, so files with "
+            "dots "
+            "in their names have merged into one sample. Unpack the tar and reshard the folder.",
+            "reshard keeps webdataset's grouping.",
+        )
+
+
+def refuse_wrapped_table(source: Source, findings: Findings) -> None:
+    """One such file among many is a sample like any other, but alone it is surely a mistake."""
+    for problem in findings.problems if len(source.files) == 1 else ():
+        if problem.message.endswith(ONE_OBJECT) and source.files[0].name.lower().endswith(".json"):
+            raise BadInput(problem.message)
