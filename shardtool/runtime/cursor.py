@@ -1,0 +1,111 @@
+"""Where a reader is in its run, and the rules for saving and restoring that."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from shardtool.arguments import whole_number
+from shardtool.documents.codec import fingerprint
+from shardtool.documents.manifest import Manifest
+from shardtool.documents.state import Pace, State, parse_state
+from shardtool.errors import Error
+
+
+class Step(NamedTuple):
+    """All that a worker process needs to read one batch."""
+
+    epoch: int
+    consumed: int  # before this step, by all ranks together
+    carried: bool = False  # in an epoch that was begun under another manifest
+
+
+def layout_of(manifest: Manifest) -> str:
+    return fingerprint([node.partitions for node in manifest.nodes])[:16]
+
+
+class Cursor:
+    def __init__(self, manifest: Manifest, name: str, shuffle: bool) -> None:
+        self._manifest = manifest
+        self._name = name
+        self.state = State(
+            data=manifest.data_identity(), plan=manifest.plan_identity(), shuffle=shuffle, epoch=0, consumed=0
+        )
+        self.loaded = False  # the next iteration carries on from `state`
+        self._epoch_is_set = False  # and may not move on to the next epoch
+        self._finished = False
+        self._iteration = 0
+
+    @property
+    def step(self) -> Step:
+        return Step(self.state.epoch, self.state.consumed, self.state.carryover is not None)
+
+    def _rewind(self, epoch: int) -> None:
+        self.state = msgspec.structs.replace(self.state, epoch=epoch, consumed=0, pace=None, carryover=None)
+        self.loaded = self._finished = False
+
+    def set_epoch(self, epoch: int) -> None:
+        epoch = whole_number("The epoch", epoch, least=0)
+        # Frameworks call this after restoring, so it must not undo the restore.
+        if not (self.loaded and epoch == self.state.epoch):
+            self._rewind(epoch)
+        self._epoch_is_set = True
+
+    def load(self, fields: Any) -> None:
+        state, carryover = parse_state(fields), self._manifest.carryover
+        if state.data != self.state.data:
+            raise Error(
+                f"The state was saved with other data, weights or windows than {self._name} has. "
+                "Use the manifest it was saved with, or start without it."
+            )
+        if state.shuffle != self.state.shuffle:
+            raise Error(f"The state was saved with shuffle={state.shuffle}. Give the Reader the same.")
+        if carryover and state.identity == carryover.state:
+            state = msgspec.structs.replace(
+                state, plan=self.state.plan, consumed=0, pace=None, carryover=carryover.state
+            )
+        if state.plan != self.state.plan or state.carryover not in (None, carryover and carryover.state):
+            raise self._misfit(f"The state was saved with other partitions or another seed than {self._name} has.")
+        if state.pace is None and state.consumed % len(self._manifest.partitions):
+            raise Error("The state is damaged: its position fits no step. Pass what state_dict() returned.")
+        self.state, self.loaded, self._epoch_is_set = state, True, False
+        self._iteration += 1
+
+    def _misfit(self, cause: str) -> Error:
+        return Error(
+            f"{cause} Save it as state.json and run: shardtool plan --from OLD_MANIFEST -o new-manifest.json "
+            f"{self._manifest.topology.flags} --resume state.json"
+        )
+
+    def check_pace(self, pace: Pace, epoch_samples: int) -> None:
+        saved = self.state.pace
+        if self.loaded and saved not in (None, pace) and saved and self.state.consumed < epoch_samples:
+            raise self._misfit(
+                f"The state was saved with batch size {saved.batch_size} and a global batch of "
+                f"{saved.global_batch_size}, "
+                f"which {len(self._manifest.partitions)} partitions cannot share evenly, so it loads only under the "
+                "same batch size and topology."
+            )
+
+    def start(self, steps_left: int) -> Step:
+        """Where the next iteration begins, given the steps that are left after `step`."""
+        if self.loaded and (steps_left or self._epoch_is_set):
+            return self.step
+        return Step(self.state.epoch + (self.loaded or self._finished), 0)
+
+    def begin(self, start: Step) -> int:
+        """Returns a token for `advance`."""
+        if start != self.step:
+            self._rewind(start.epoch)
+        self._finished = False
+        self.loaded = False
+        self._iteration += 1
+        return self._iteration
+
+    def advance(self, iteration: int, to: Step, pace: Pace, finished: bool) -> None:
+        """Called before a batch is yielded, because frameworks stop at `len` and never resume the generator."""
+        if iteration == self._iteration:
+            carryover = self._manifest.carryover
+            self.state.epoch, self.state.consumed = to.epoch, to.consumed
+            self.state.carryover = carryover.state if carryover and to.carried else None
+            self.state.pace = pace if pace.global_batch_size % len(self._manifest.partitions) else None
+            self._finished = finished
