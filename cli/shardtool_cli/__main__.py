@@ -1,0 +1,3 @@
+from shardtool_cli.main import main
+
+main()

@@ -1,0 +1,69 @@
+"""`shardtool inspect`"""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import shardtool
+from shardtool_cli import options
+from shardtool_cli.running import fail, run
+
+if TYPE_CHECKING:
+    from shardtool.inspection import Inspection
+    from shardtool_cli.output import Screen
+
+
+def inspect(
+    sources: Annotated[
+        list[str], typer.Argument(metavar="SRC...", help="Files, folders, patterns, a dataset or a manifest.")
+    ],
+    nodes: options.Nodes = None,
+    ranks_per_node: options.RanksPerNode = None,
+    world_size: options.WorldSize = None,
+    batch_size: Annotated[int | None, typer.Option(metavar="B", help="Samples a step on each rank.")] = None,
+    save_index: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Keep the counts and hashes, for `plan`.")
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 on any problem or unequal steps.")] = False,
+    epoch: Annotated[int | None, typer.Option(metavar="E", help="The epoch of --step. Default: 0.")] = None,
+    step: Annotated[int | None, typer.Option(metavar="K", help="List the samples of this step of a manifest.")] = None,
+    jobs: options.Jobs = None,
+    engine: options.Engine = "local",
+    storage_option: options.StorageOption = None,
+    csv_option: options.CsvOption = None,
+    json: options.Json = False,
+) -> None:
+    """Describe a dataset, list its problems and say whether DDP would hang.
+
+    \b
+    Examples:
+      shardtool inspect s3://b/raw --nodes 4 --ranks-per-node 8 --batch-size 32
+      shardtool inspect manifest.json --batch-size 32 --epoch 2 --step 1500
+    """
+    result = run(
+        lambda progress: shardtool.inspect(
+            *sources,
+            nodes=nodes,
+            ranks_per_node=ranks_per_node,
+            world_size=world_size,
+            batch_size=batch_size,
+            save_index=save_index,
+            epoch=epoch,
+            step=step,
+            jobs=jobs,
+            engine=engine,
+            storage_options=options.storage_options(storage_option),
+            csv_options=options.pairs("--csv-option", csv_option),
+            progress=progress,
+        ),
+        _render,
+        json,
+    )
+    if strict and result.objection:
+        fail(result.objection)
+
+
+def _render(screen: "Screen", result: "Inspection") -> None:
+    from shardtool_cli.inspection_view import render
+
+    render(screen, result)

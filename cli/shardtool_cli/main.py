@@ -1,0 +1,44 @@
+"""Registers the commands."""
+
+from typing import Annotated
+
+import typer
+
+import shardtool
+from shardtool_cli import inspect, plan, reshard, stage, verify
+
+app = typer.Typer(
+    name="shardtool",
+    no_args_is_help=True,
+    rich_markup_mode=None,  # plain help takes half the time to print, and can be searched
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (inspect.inspect, reshard.reshard, plan.plan, stage.stage, verify.verify):
+    app.command(no_args_is_help=True)(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"shardtool {shardtool.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Prepare data for multi-node training: even, shuffled shards, pinned to nodes.
+
+    \b
+    Example:
+      shardtool inspect s3://b/raw --nodes 4 --ranks-per-node 8 --batch-size 32
+      shardtool reshard s3://b/raw s3://b/even --nodes 4 --ranks-per-node 8
+      shardtool stage s3://b/even/manifest.json --to /nvme/data  # on each node
+    """
+
+
+def main() -> None:
+    app(prog_name="shardtool")

@@ -1,0 +1,53 @@
+"""Flags that several commands share."""
+
+import contextlib
+import json
+from typing import Annotated, Any
+
+import typer
+
+from shardtool.errors import UsageError
+
+Nodes = Annotated[int | None, typer.Option(metavar="N", help="Machines that will train.")]
+RanksPerNode = Annotated[
+    str | None, typer.Option(metavar="R", help="Processes on each, or a list such as 8,8,4. Default: 1.")
+]
+WorldSize = Annotated[int | None, typer.Option(metavar="W", help="Processes in all. Alone, it means one node.")]
+Jobs = Annotated[int | None, typer.Option(metavar="J", help="Worker processes. Default: one for each core.")]
+Engine = Annotated[str, typer.Option(metavar="local|ray", help="Where the work runs.")]
+Node = Annotated[str | None, typer.Option(metavar="I|staged", help="This machine's node. Default: ask the launcher.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+StorageOption = Annotated[
+    list[str] | None, typer.Option(metavar="KEY=VALUE", help="An fsspec option, such as anon=true. Repeatable.")
+]
+CsvOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY=VALUE", help="One of delimiter, encoding, skip_rows, header, decimal or quote. Repeatable."
+    ),
+]
+
+_ALWAYS_TEXT = ("key", "secret", "password", "username", "account_key", "account_name", "sas_token")
+
+
+def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
+    if any("=" not in each[1:] for each in given or ()):
+        raise UsageError(f"{flag} takes KEY=VALUE.")  # the value is not shown, since it may be a secret
+    return dict(each.split("=", 1) for each in given or ())
+
+
+def storage_options(given: list[str] | None) -> dict[str, Any]:
+    """Values are read as JSON where they can be, and `a.b=c` nests."""
+    options: dict[str, Any] = {}
+    for key, text in pairs("--storage-option", given).items():
+        *parents, name = key.split(".")
+        value: Any = text
+        if name not in _ALWAYS_TEXT and "headers" not in parents:
+            with contextlib.suppress(ValueError):
+                value = json.loads(text.lower() if text in ("True", "False") else text)
+        level = options
+        for parent in parents:
+            if not isinstance(level := level.setdefault(parent, {}), dict):
+                raise UsageError(f"--storage-option {parent} is given both as a value and as a group. Give one.")
+        level[name] = value
+    return options

@@ -1,0 +1,135 @@
+"""`shardtool plan`"""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import shardtool
+from shardtool_cli import options
+from shardtool_cli.running import run
+
+if TYPE_CHECKING:
+    from shardtool.planning import Planned
+    from shardtool_cli.output import Screen
+
+_NODES_SHOWN = 12
+
+
+def plan(
+    output: Annotated[str, typer.Option("-o", "--output", metavar="FILE", help="The manifest to write.")],
+    datasets: Annotated[
+        list[str] | None, typer.Argument(metavar="DATASET...", help="Datasets, folders, patterns or saved indexes.")
+    ] = None,
+    nodes: options.Nodes = None,
+    ranks_per_node: options.RanksPerNode = None,
+    world_size: options.WorldSize = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="SEED", help="Seeds the dealing and every epoch. Default: 0.")
+    ] = None,
+    disk: Annotated[str | None, typer.Option(metavar="SIZE", help="Refuse a plan that needs more on any node.")] = None,
+    columns: Annotated[str | None, typer.Option(metavar="A,B", help="Stage only these columns or fields.")] = None,
+    weights: Annotated[
+        str | None, typer.Option(metavar="0.7,0.3", help="Mix the datasets in these proportions.")
+    ] = None,
+    pin: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB=RANK", help="Send matching shards to a rank. Repeatable.")
+    ] = None,
+    window: Annotated[int | None, typer.Option(metavar="L", help="Make each sample L consecutive rows.")] = None,
+    stride: Annotated[
+        int | None, typer.Option(metavar="S", help="Rows from one window to the next. Default: 1.")
+    ] = None,
+    previous: Annotated[
+        str | None, typer.Option("--from", metavar="OLD", help="Fit this manifest to other nodes.")
+    ] = None,
+    lost: Annotated[
+        list[int] | None, typer.Option(metavar="NODE", help="A node of OLD that is gone. Repeatable.")
+    ] = None,
+    resume: Annotated[
+        str | None, typer.Option(metavar="STATE.json", help="Finish the epoch that this state stopped in.")
+    ] = None,
+    storage_option: options.StorageOption = None,
+    csv_option: options.CsvOption = None,
+    json: options.Json = False,
+) -> None:
+    """Write a manifest that pins datasets to nodes.
+
+    \b
+    Examples:
+      shardtool plan s3://b/even -o plan.json --nodes 8 --ranks-per-node 4
+      shardtool plan --from plan.json -o new.json --nodes 7 --ranks-per-node 4 \\
+          --lost 2 --resume state.json
+    """
+    run(
+        lambda progress: shardtool.plan(
+            *(datasets or []),
+            output=output,
+            nodes=nodes,
+            ranks_per_node=ranks_per_node,
+            world_size=world_size,
+            seed=seed,
+            disk=disk,
+            columns=columns,
+            weights=weights,
+            pin=pin,
+            window=window,
+            stride=stride,
+            previous=previous,
+            lost=lost,
+            resume=resume,
+            storage_options=options.storage_options(storage_option),
+            csv_options=options.pairs("--csv-option", csv_option),
+            progress=progress,
+        ),
+        lambda screen, result: _render(screen, result, output),
+        json,
+    )
+
+
+def _render(screen: "Screen", result: "Planned", output: str) -> None:
+    from shardtool.arguments import counted, format_size
+    from shardtool_cli.output import quoted
+
+    ranks = f"{counted(result.world_size, 'rank')} on {counted(len(result.nodes), 'node')}"
+    screen.line(
+        ("Planned ", "green"), f"{counted(result.samples, 'sample')} in {counted(result.shards, 'shard')} for {ranks}."
+    )
+    header = ["node", "ranks", "samples", "shards", "to fetch", "on disk", "was node", "to move"]
+    width = len(header) if result.moved_bytes is not None else len(header) - 2
+    rows = [
+        [
+            *(f"{count:,}" for count in (node.node, node.ranks, node.samples, node.shards)),
+            *map(format_size, (node.fetch_bytes, node.disk_bytes)),
+            "new" if node.previous_node is None else str(node.previous_node),
+            format_size(node.moved_bytes or 0),
+        ][:width]
+        for node in result.nodes[:_NODES_SHOWN]
+    ]
+    screen.table(header[:width], rows)
+    if len(result.nodes) > _NODES_SHOWN:
+        fullest = format_size(max(node.disk_bytes for node in result.nodes))
+        screen.line(
+            (
+                f"... and {len(result.nodes) - _NODES_SHOWN:,} more, which --json lists. The fullest holds {fullest}.",
+                "dim",
+            )
+        )
+    if result.shared_bytes:
+        screen.line(f"Some shards serve more than one node, so {format_size(result.shared_bytes)} is fetched twice.")
+    if result.padding:
+        screen.line(
+            f"Uneven partitions cost {counted(result.padding, 'sample')} of padding an epoch "
+            f"({result.padding / result.samples:.1%})."
+        )
+    if result.short_groups:
+        screen.line(f"Left out, as shorter than the window: {counted(result.short_groups, 'group')}.")
+    if result.moved_bytes is not None:
+        partitions = "kept, so old states still load" if result.kept_partitions else "recut"
+        screen.line(f"The partitions are {partitions}. To move: {format_size(result.moved_bytes)}.")
+    if result.remaining_samples is not None:
+        screen.line(
+            f"The interrupted epoch has {counted(result.remaining_samples, 'sample')} left, and "
+            f"{result.remaining_padding:,} of padding."
+        )
+    screen.next_command(
+        f"shardtool stage {quoted(output)} --to DIR", "Next, on each node" if len(result.nodes) > 1 else "Next"
+    )

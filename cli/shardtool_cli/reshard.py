@@ -1,0 +1,112 @@
+"""`shardtool reshard`"""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import shardtool
+from shardtool_cli import options
+from shardtool_cli.running import run
+
+if TYPE_CHECKING:
+    from shardtool.resharding import Resharded
+    from shardtool_cli.output import Screen
+
+
+def reshard(
+    locations: Annotated[
+        list[str], typer.Argument(metavar="SRC... DST", help="Files, folders or patterns, then a new folder.")
+    ],
+    nodes: options.Nodes = None,
+    ranks_per_node: options.RanksPerNode = None,
+    world_size: options.WorldSize = None,
+    shards: Annotated[
+        int | None, typer.Option(metavar="K", help="The number of shards: a multiple of the ranks.")
+    ] = None,
+    shard_size: Annotated[str | None, typer.Option(metavar="SIZE", help="Or their size. Default: 256MB.")] = None,
+    seed: Annotated[int, typer.Option(metavar="SEED", help="Seeds the shuffle and the manifest.")] = 0,
+    no_shuffle: Annotated[bool, typer.Option("--no-shuffle", help="Keep the order of the source.")] = False,
+    format: Annotated[
+        str | None, typer.Option(metavar="F", help="tar, parquet, arrow or jsonl. Default: the source's.")
+    ] = None,
+    align_by: Annotated[str | None, typer.Option(metavar="COL", help="Place each sample by this key alone.")] = None,
+    only_keys: Annotated[str | None, typer.Option(metavar="FILE", help="Keep only these keys, one a line.")] = None,
+    group_by: Annotated[str | None, typer.Option(metavar="COL", help="Keep rows that share a value together.")] = None,
+    order_by: Annotated[str | None, typer.Option(metavar="COL", help="Sort the rows of each group.")] = None,
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Leave unreadable samples and files out, and list them.")
+    ] = False,
+    jobs: options.Jobs = None,
+    memory: Annotated[str, typer.Option(metavar="SIZE", help="For all workers together; with Ray, for each.")] = "1GB",
+    spill: Annotated[str | None, typer.Option(metavar="DIR", help="For temporary data. Default: DST/.spill.")] = None,
+    engine: options.Engine = "local",
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace what an earlier reshard wrote to DST.")
+    ] = False,
+    storage_option: options.StorageOption = None,
+    csv_option: options.CsvOption = None,
+    json: options.Json = False,
+) -> None:
+    """Rewrite a dataset as even, shuffled shards, with a manifest.
+
+    \b
+    Example:
+      shardtool reshard s3://b/raw s3://b/even --nodes 4 --ranks-per-node 8
+    """
+    run(
+        lambda progress: shardtool.reshard(
+            *locations,
+            nodes=nodes,
+            ranks_per_node=ranks_per_node,
+            world_size=world_size,
+            shards=shards,
+            shard_size=shard_size,
+            seed=seed,
+            shuffle=not no_shuffle,
+            format=format,
+            align_by=align_by,
+            only_keys=only_keys,
+            group_by=group_by,
+            order_by=order_by,
+            skip_bad=skip_bad,
+            jobs=jobs,
+            memory=memory,
+            spill=spill,
+            engine=engine,
+            overwrite=overwrite,
+            storage_options=options.storage_options(storage_option),
+            csv_options=options.pairs("--csv-option", csv_option),
+            progress=progress,
+        ),
+        lambda screen, result: _render(screen, result, locations[-1]),
+        json,
+    )
+
+
+def _render(screen: "Screen", result: "Resharded", destination: str) -> None:
+    from shardtool.arguments import counted, format_size
+    from shardtool_cli.output import quoted
+
+    what = (
+        f"{counted(result.samples, 'sample')} in {counted(result.shards, f'{result.format} shard')} "
+        f"({format_size(result.bytes)})"
+    )
+    screen.line(
+        ("Wrote " if result.rounds else "Already done: ", "green"), f"{what}, for {counted(result.world_size, 'rank')}."
+    )
+    if result.rounds and result.reused_shards:
+        screen.line(f"Kept {counted(result.reused_shards, 'shard')} from the interrupted run.")
+    if result.padding >= result.world_size:
+        screen.line(
+            f"Whole groups leave the ranks uneven, which costs {counted(result.padding, 'sample')} of padding an epoch."
+        )
+    if result.key_digest:
+        screen.line(f"Key digest: {result.key_digest}")
+    if result.renamed_keys:
+        screen.line(f"Renamed {counted(result.renamed_keys, 'key')} that collided within a shard.")
+    for kind, count in result.ignored.items():
+        screen.line(f"Skipped {kind}: {count:,}")
+    left_out = [f"{each.file}{each.place and ', '}{each.place}: {each.reason}" for each in result.skipped]
+    screen.some(("Left out ", "yellow"), left_out)
+    label = "Next, on each node" if result.nodes > 1 else "Next"
+    screen.next_command(f"shardtool stage {quoted(destination, 'manifest.json')} --to DIR", label)

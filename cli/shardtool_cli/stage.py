@@ -1,0 +1,73 @@
+"""`shardtool stage`"""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import shardtool
+from shardtool.errors import redact
+from shardtool_cli import options
+from shardtool_cli.running import run
+
+if TYPE_CHECKING:
+    from shardtool.staging import Staged
+    from shardtool_cli.output import Screen
+
+
+def stage(
+    manifests: Annotated[
+        list[str], typer.Argument(metavar="MANIFEST...", help="Manifests that reshard or plan wrote.")
+    ],
+    to: Annotated[str, typer.Option(metavar="DIR", help="A folder on this machine's own disk.")],
+    node: options.Node = None,
+    jobs: Annotated[int | None, typer.Option(metavar="J", help="Requests at once. Default: 32.")] = None,
+    link: Annotated[bool, typer.Option("--link", help="Use seekable local files where they are.")] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Hash what is there, and fetch again what is damaged.")
+    ] = False,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Remove staged files that these manifests don't need.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")] = False,
+    storage_option: options.StorageOption = None,
+    json: options.Json = False,
+) -> None:
+    """Put this node's share on its disk, verified and seekable.
+
+    \b
+    Example:
+      shardtool stage s3://b/even/manifest.json --to /nvme/data
+    """
+    run(
+        lambda progress: shardtool.stage(
+            *manifests,
+            to=to,
+            node=node,
+            jobs=jobs,
+            link=link,
+            verify=verify,
+            prune=prune,
+            dry_run=dry_run,
+            storage_options=options.storage_options(storage_option),
+            progress=progress,
+        ),
+        lambda screen, result: _render(screen, result, manifests[0], to),
+        json,
+    )
+
+
+def _render(screen: "Screen", result: "Staged", manifest: str, folder: str) -> None:
+    from shardtool.arguments import counted, format_size
+
+    share = f"node {result.node}: {counted(result.shards, 'shard')}, {format_size(result.disk_bytes)} on disk"
+    screen.some(("Damaged: ", "yellow"), result.damaged)
+    if result.pruned_files:
+        verb = "Would prune" if result.dry_run else "Pruned"
+        screen.line(f"{verb} {counted(result.pruned_files, 'file')} ({format_size(result.pruned_bytes)}).")
+    if result.dry_run:
+        screen.line(f"Would stage {share}, fetching {format_size(result.needed_bytes)}.")
+        screen.next_command("the same command without --dry-run")
+        return
+    linked = f", linked {counted(result.linked_shards, 'shard')}" if result.linked_shards else ""
+    screen.line(("Staged ", "green"), f"{share}. Fetched {format_size(result.fetched_bytes)}{linked}.")
+    screen.next_command(f"shardtool.Reader({redact(manifest)!r}, local={folder!r}, batch_size=32)", "Next, in Python")

@@ -1,0 +1,73 @@
+"""`shardtool verify`"""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import shardtool
+from shardtool.errors import redact
+from shardtool_cli import options
+from shardtool_cli.running import fail, run
+
+if TYPE_CHECKING:
+    from shardtool.verification import Verified
+    from shardtool_cli.output import Screen
+
+
+def verify(
+    target: Annotated[str, typer.Argument(metavar="DATASET|MANIFEST", help="What to check.")],
+    against: Annotated[
+        list[str] | None, typer.Option(metavar="SRC", help="Prove that it has each of these samples once. Repeatable.")
+    ] = None,
+    local: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Check the manifest's staged files in this folder.")
+    ] = None,
+    node: options.Node = None,
+    jobs: options.Jobs = None,
+    storage_option: options.StorageOption = None,
+    csv_option: options.CsvOption = None,
+    json: options.Json = False,
+) -> None:
+    """Check sizes, hashes and counts, and prove that nothing was lost.
+
+    \b
+    Examples:
+      shardtool verify s3://b/even --against s3://b/raw
+      shardtool verify s3://b/even/manifest.json --local /nvme/data
+    """
+    result = run(
+        lambda progress: shardtool.verify(
+            target,
+            against=against,
+            local=local,
+            node=node,
+            jobs=jobs,
+            storage_options=options.storage_options(storage_option),
+            csv_options=options.pairs("--csv-option", csv_option),
+            progress=progress,
+        ),
+        lambda screen, result: _render(screen, result, target, local),
+        json,
+    )
+    if result.problems:
+        more = f" There are {len(result.problems):,} problems in all." if len(result.problems) > 1 else ""
+        fail(result.problems[0].message + more)
+
+
+def _render(screen: "Screen", result: "Verified", target: str, local: str | None) -> None:
+    from shardtool.arguments import counted
+    from shardtool_cli.output import quoted
+
+    if result.problems:
+        screen.some(("Problem: ", "red"), [problem.message for problem in result.problems], most=100)
+        return
+    screen.line(("Verified ", "green"), f"{counted(result.samples, 'sample')} in {counted(result.shards, 'shard')}.")
+    if result.digest:
+        skipped = (
+            f", but for the {result.skipped:,} bad samples or files that the index lists" if result.skipped else ""
+        )
+        screen.line(f"Each sample of the source is there exactly once{skipped} (digest {result.digest}).")
+    if local is None:
+        screen.next_command(f"shardtool stage {quoted(target)} --to DIR")
+    else:
+        screen.next_command(f"shardtool.Reader({redact(target)!r}, local={local!r}, batch_size=32)", "Next, in Python")

@@ -1,0 +1,86 @@
+"""Inspecting a manifest: its steps, and the samples of any one of them."""
+
+import functools
+import shlex
+from collections.abc import Iterator
+
+import numpy as np
+
+from shardtool.documents.dataset import Dataset
+from shardtool.documents.groups import read_group_lengths
+from shardtool.documents.manifest import Manifest, find_runs
+from shardtool.errors import UsageError, redact
+from shardtool.inspection.results import Inspection, Spread, Steps, StepSample
+from shardtool.permutation import Indices
+from shardtool.runtime.launchers import Place
+from shardtool.runtime.order import Order, by_value, dataset_starts
+from shardtool.runtime.rows import RowFinder
+from shardtool.runtime.schedule import Schedule
+from shardtool.storage import Storage
+
+
+def _schedules(manifest: Manifest, batch_size: int) -> Iterator[Schedule]:
+    order, world, rank = Order(manifest, shuffle=True), manifest.topology.world_size, 0
+    for number, node in enumerate(manifest.nodes):
+        for local_rank in range(node.ranks):
+            yield Schedule(manifest, order, Place(number, local_rank, node.ranks, world, rank), batch_size, "pad")
+            rank += 1
+
+
+def _group_lengths(storage: Storage, dataset: Dataset, url: str, shard: int) -> Indices:
+    return read_group_lengths(storage, dataset.locate(storage, url), dataset.shards[shard])
+
+
+def _step_samples(
+    manifest: Manifest, url: str, storage: Storage, batch_size: int, epoch: int, step: int
+) -> list[StepSample]:
+    draws = [each.draws(epoch, step * each.global_batch_size, 1) for each in _schedules(manifest, batch_size)]
+    datasets, samples = find_runs(dataset_starts(manifest), np.concatenate([each.ids[0] for each in draws]))
+    shards, rows = np.empty_like(samples), np.empty_like(samples)
+    for number, places in by_value(datasets):
+        dataset = manifest.datasets[number]
+        finder = RowFinder(dataset, manifest.window, functools.partial(_group_lengths, storage, dataset, url))
+        shards[places], rows[places] = finder.shard_rows(finder.first_rows(samples[places]))
+    padding = np.concatenate([each.padding[0] for each in draws])
+    return [
+        StepSample(place // batch_size, dataset, manifest.datasets[dataset].shards[shard].path, row, pads)
+        for place, (dataset, shard, row, pads) in enumerate(
+            zip(datasets.tolist(), shards.tolist(), rows.tolist(), padding.tolist(), strict=True)
+        )
+    ]
+
+
+def inspect_manifest(
+    manifest: Manifest,
+    location: str,
+    url: str,
+    storage: Storage,
+    batch_size: int | None,
+    epoch: int | None,
+    step: int | None,
+) -> Inspection:
+    shards = [shard for dataset in manifest.datasets for shard in dataset.shards]
+    samples, world = int(dataset_starts(manifest)[-1]), manifest.topology.world_size
+    steps = listed = None
+    if batch_size is not None:
+        count = next(_schedules(manifest, batch_size)).steps()
+        steps = Steps(batch_size, [count] * world, hangs=False, padding=count * world * batch_size - samples)
+        if step is not None:
+            if step >= count:
+                raise UsageError(f"There is no step {step}: an epoch has {count:,} steps, counted from 0.")
+            listed = _step_samples(manifest, url, storage, batch_size, epoch or 0, step)
+    return Inspection(
+        kind="manifest",
+        format="+".join(dict.fromkeys(dataset.format for dataset in manifest.datasets)),
+        arrangement="+".join(dict.fromkeys(dataset.arrangement for dataset in manifest.datasets)),
+        shards=len(shards),
+        samples=samples,
+        bytes=sum(shard.bytes for shard in shards),
+        shard_samples=Spread.of([shard.rows for shard in shards]),
+        shard_bytes=Spread.of([shard.bytes for shard in shards]),
+        problems=[],
+        next_command=f"shardtool stage {shlex.quote(redact(location))} --to DIR",
+        topology=manifest.topology.flags,
+        steps=steps,
+        step_samples=listed,
+    )

@@ -1,0 +1,88 @@
+"""What `inspect` returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from shardtool.arguments import counted
+from shardtool.documents.index import Field, Skipped
+from shardtool.formats.base import Problem
+
+_BINS = 6
+
+
+@dataclass(frozen=True)
+class Bin:
+    least: int
+    most: int
+    shards: int
+
+
+@dataclass(frozen=True)
+class Spread:
+    least: int
+    median: int
+    most: int
+    histogram: list[Bin]
+
+    @classmethod
+    def of(cls, values: Sequence[int]) -> "Spread":
+        ordered = np.sort(np.array(values or [0]))
+        least, most = int(ordered[0]), int(ordered[-1])
+        width = (most - least) // _BINS + 1
+        counts = np.bincount((ordered - least) // width).tolist() if values else []
+        bins = [Bin(least + n * width, min(most, least + (n + 1) * width - 1), count) for n, count in enumerate(counts)]
+        return cls(least, int(ordered[len(ordered) // 2]), most, bins)
+
+
+@dataclass(frozen=True)
+class Steps:
+    batch_size: int
+    per_rank: list[int]
+    hangs: bool  # ranks differ, so DDP waits for ever after the fewest
+    padding: int = 0  # samples that a manifest repeats in each epoch
+
+
+@dataclass(frozen=True)
+class StepSample:
+    rank: int
+    dataset: int
+    shard: str
+    row: int
+    padding: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection:
+    kind: str  # "files", "dataset" or "manifest"
+    format: str
+    shards: int
+    samples: int
+    bytes: int
+    shard_samples: Spread
+    shard_bytes: Spread
+    problems: list[Problem]
+    next_command: str | None
+    arrangement: str = "source"
+    fields: dict[str, Field] = field(default_factory=dict)
+    ignored: dict[str, int] = field(default_factory=dict)
+    classes: list[str] = field(default_factory=list)
+    key_digest: str | None = None
+    skipped: list[Skipped] = field(default_factory=list)
+    topology: str | None = None
+    steps: Steps | None = None
+    step_samples: list[StepSample] | None = None
+    saved_index: str | None = None
+
+    @property
+    def objection(self) -> str | None:
+        """Why a strict inspection fails."""
+        if self.problems:
+            return f"{self.problems[0].message} ({counted(len(self.problems), 'problem')} in all.)"
+        if self.steps and self.steps.hangs:
+            return (
+                f"Ranks would take {min(self.steps.per_rank):,} to {max(self.steps.per_rank):,} steps, so DDP would "
+                "hang."
+            )
+        return None

@@ -1,0 +1,1 @@
+"""Dividing samples among ranks. `reshard` and `plan` share it, so that they write the same manifests."""

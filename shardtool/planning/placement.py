@@ -1,0 +1,79 @@
+"""Pins and weights, as the user gives them and as a manifest holds them."""
+
+import fnmatch
+import math
+import re
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+from shardtool.arguments import comma_list, whole_number
+from shardtool.documents.dataset import Dataset
+from shardtool.documents.manifest import LONGEST_MIX_PERIOD
+from shardtool.errors import BadInput, UsageError
+
+Pins = Mapping[str, int] | Sequence[str] | str
+
+
+def parse_pins(given: Pins | None) -> dict[str, int]:
+    if isinstance(given, Mapping):
+        pairs: list[tuple[str, Any]] = list(given.items())
+    else:
+        pairs = [pin.rpartition("=")[::2] for pin in ([given] if isinstance(given, str) else given or ())]
+    pins: dict[str, int] = {}
+    for pattern, text in pairs:
+        if not pattern:
+            raise UsageError(f"--pin takes GLOB=RANK, such as 'eu/*=0', not {text!r}.")
+        rank = whole_number(f"The rank of --pin {pattern}", text, least=0)
+        if pins.setdefault(pattern, rank) != rank:
+            raise UsageError(
+                f"--pin {pattern} is in conflict with itself: it names ranks {pins[pattern]} and {rank}. Give one."
+            )
+    return pins
+
+
+def pinned_shards(pins: Mapping[str, int], datasets: Sequence[Dataset], ranks: int) -> dict[tuple[int, int], int]:
+    owners: dict[tuple[int, int], str] = {}
+    paths = (
+        {(d, s): shard.path for d, dataset in enumerate(datasets) for s, shard in enumerate(dataset.shards)}
+        if pins
+        else {}
+    )
+    for pattern, rank in pins.items():
+        if rank >= ranks:
+            raise UsageError(f"--pin {pattern}={rank} names no rank: there are only 0 to {ranks - 1}.")
+        matches = re.compile(fnmatch.translate(pattern)).match
+        found = [place for place, path in paths.items() if path == pattern or matches(path)]
+        if not found:
+            raise BadInput(f"--pin {pattern} matches no shard. Paths are within the dataset, such as {paths[0, 0]}.")
+        for place in found:
+            if pins[other := owners.setdefault(place, pattern)] != rank:
+                raise BadInput(
+                    f"--pin {other}={pins[other]} and --pin {pattern}={rank} conflict over {paths[place]}. Narrow "
+                    "one of them."
+                )
+    return {place: pins[pattern] for place, pattern in owners.items()}
+
+
+def parse_weights(given: str | Sequence[float], count: int) -> list[int]:
+    """Whole numbers in the same proportions: exactly if their sum can stay within the period, else the nearest."""
+    parts = comma_list(given)
+    if len(parts) != count:
+        raise UsageError(f"--weights has {len(parts)} values for {count} datasets. Give one for each.")
+    try:
+        weights = [Fraction(float(Fraction(part) if "/" in str(part) else part)) for part in parts]
+    except (ValueError, TypeError, OverflowError, ZeroDivisionError):
+        weights = []
+    if not weights or min(weights) <= 0:
+        raise UsageError(f"--weights must be positive numbers, not {given!r}. To give a dataset none, leave it out.")
+    total = sum(weights)
+    shares = [(weight / total).limit_denominator(LONGEST_MIX_PERIOD) for weight in weights]
+    period = math.lcm(*(share.denominator for share in shares))
+    if period > LONGEST_MIX_PERIOD or sum(shares) != 1:
+        shares, period = [weight / total for weight in weights], LONGEST_MIX_PERIOD - count
+    whole = [round(share * period) for share in shares]
+    if min(whole) == 0:
+        raise UsageError(
+            f"--weights {given!r} has one under 1/{LONGEST_MIX_PERIOD:,} of the total. Raise it, or leave it out."
+        )
+    return whole

@@ -1,0 +1,120 @@
+"""Making every range of hashes small enough to sort in memory, and reading it back in order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from shardtool.documents.codec import fingerprint
+from shardtool.engines import Engine, Report
+from shardtool.formats.tables import arrays
+from shardtool.progress import Meter, ProgressCallback
+from shardtool.resharding import ordering
+from shardtool.resharding.budget import Budget
+from shardtool.resharding.spill import Bucket, Piece, Spill, by_hash, into_buckets, rows_of, size_of
+from shardtool.sources.survey import in_batches
+
+_SLICE_BYTES = 2**20  # small enough to be hashed and written while still in the CPU's cache
+_PROBES_PER_RUN = 64
+
+
+@dataclass(frozen=True)
+class Sorter:
+    spill: Spill
+    schema: pa.Schema
+    budget: Budget
+
+    def fits(self, bucket: Bucket) -> bool:
+        return size_of(bucket) <= self.budget.run_bytes or len(bucket) == 1
+
+    def runs(self, bucket: Bucket) -> list[Bucket]:
+        """Groups of pieces that each fit in memory."""
+        return in_batches(bucket, [piece.length for piece in bucket], self.budget.run_bytes)
+
+    def read(self, pieces: Bucket) -> pa.RecordBatch:
+        return self.spill.read(pieces, self.schema)
+
+    def in_order(self, buckets: list[Bucket], start: int, stop: int) -> Iterator[pa.RecordBatch]:
+        """The samples from position `start` up to `stop`, counted from the first bucket."""
+        for bucket in buckets:
+            if start < rows_of(bucket) and stop > 0:
+                yield from (self._sort if self.fits(bucket) else self._sort_giant)(bucket, max(0, start), stop)
+            start, stop = start - rows_of(bucket), stop - rows_of(bucket)
+
+    def _sort(self, bucket: Bucket, start: int, stop: int) -> Iterator[pa.RecordBatch]:
+        batch = self.read(bucket)
+        places = ordering.sorted_places(batch)[start:stop]
+        for part in arrays.slices_by_size(arrays.to_numpy(batch[ordering.SIZE])[places], _SLICE_BYTES):
+            yield batch.take(arrays.from_numpy(places[part]))
+
+    def _sort_giant(self, bucket: Bucket, start: int, stop: int) -> Iterator[pa.RecordBatch]:
+        """One group larger than memory has a single hash, so it is cut at rows sampled from it."""
+        names = [name for name in ordering.SORT_COLUMNS if name in self.schema.names]
+        probes = []
+        for run in self.runs(bucket):
+            keys = self.read(run).select(names)
+            spread = np.unique(np.linspace(0, len(keys) - 1, _PROBES_PER_RUN).astype(np.int64))
+            probes.append(keys.take(arrays.from_numpy(ordering.sorted_places(keys)[spread])))
+        sample = pa.concat_batches(probes)
+        count = min(len(sample), max(2, self.budget.fan_out(size_of(bucket))))
+        splitters = sample.take(
+            arrays.from_numpy(ordering.sorted_places(sample)[np.arange(1, count) * len(sample) // count])
+        )
+        pieces = []
+        for run in self.runs(bucket):
+            batch = self.read(run)
+            # The sort is stable, so a splitter lands just before the row it was copied from.
+            places = ordering.sorted_places(pa.concat_batches([splitters, batch.select(names)])) - len(splitters)
+            parts = [part[part >= 0] for part in np.split(places, np.flatnonzero(places < 0))]
+            pieces += self.spill.write(fingerprint([run, start, stop]), batch, parts)
+        del batch
+        yield from self.in_order(into_buckets(pieces), start, stop)
+
+
+@dataclass(frozen=True)
+class _Split:
+    pieces: Bucket
+    parts: int
+    least_hash: int
+    most_hash: int
+
+
+def _split(context: tuple[Sorter, frozenset[str]], task: _Split, report: Report) -> list[Piece]:
+    sorter, finished = context
+    name = fingerprint(task)
+
+    def work() -> list[Piece]:
+        batch = sorter.read(task.pieces)
+        return sorter.spill.write(name, batch, by_hash(batch, task.parts, task.least_hash, task.most_hash))
+
+    pieces = sorter.spill.once(name, name in finished, list[Piece], work)
+    report(size_of(task.pieces))
+    return pieces
+
+
+def _splits(sorter: Sorter, bucket: Bucket) -> list[_Split]:
+    least, most = min(piece.least_hash for piece in bucket), max(piece.most_hash for piece in bucket)
+    if sorter.fits(bucket) or least == most:
+        return []
+    return [_Split(run, max(2, sorter.budget.fan_out(size_of(bucket))), least, most) for run in sorter.runs(bucket)]
+
+
+def split_until_small(
+    sorter: Sorter, buckets: list[Bucket], engine: Engine, progress: ProgressCallback | None
+) -> tuple[list[Bucket], int]:
+    """Also returns how many rounds of spilling there were, the first included."""
+    rounds = 1
+    while any(plans := [_splits(sorter, bucket) for bucket in buckets]):
+        rounds += 1
+        tasks = [task for plan in plans for task in plan]
+        meter = Meter(progress, f"Splitting, round {rounds}", sum(size_of(task.pieces) for task in tasks))
+        results = iter(engine.map(_split, (sorter, sorter.spill.finished()), tasks, meter.advance))
+        before = {piece.file for bucket in buckets for piece in bucket}
+        buckets = [
+            smaller
+            for bucket, plan in zip(buckets, plans, strict=True)
+            for smaller in (into_buckets([piece for _ in plan for piece in next(results)]) if plan else [bucket])
+        ]
+        sorter.spill.remove(before - {piece.file for bucket in buckets for piece in bucket})
+    return buckets, rounds

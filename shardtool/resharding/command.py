@@ -1,0 +1,224 @@
+"""The `reshard` function: its arguments, its life cycle and its result."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardtool import arguments
+from shardtool.arguments import Location, RanksPerNode, parse_size, whole_number
+from shardtool.documents.codec import fingerprint
+from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, Skipped
+from shardtool.documents.manifest import length
+from shardtool.engines import check_engine, cores, open_engine
+from shardtool.errors import BadInput, Error, UsageError, explaining_os_errors, redact
+from shardtool.formats.base import Findings
+from shardtool.formats.parsing.csv_dialect import check_options
+from shardtool.progress import ProgressCallback
+from shardtool.resharding.budget import jobs_that_fit
+from shardtool.resharding.destination import Destination, Superseded
+from shardtool.resharding.inputs import FileInput, Input, IterableInput, Setting
+from shardtool.resharding.key_file import KeyFile
+from shardtool.resharding.options import DEFAULT_SHARD_SIZE, Options
+from shardtool.resharding.passes import Outcome, Passes, manifest_of
+from shardtool.resharding.spill import Spill, SpillLost
+from shardtool.sources.finding import find, refuse_fatal
+from shardtool.sources.survey import default_jobs
+from shardtool.storage import Storage, urls
+
+
+@dataclass(frozen=True)
+class Resharded:
+    dataset: str
+    manifest: str
+    index: str
+    format: str
+    samples: int
+    shards: int
+    bytes: int
+    nodes: int
+    world_size: int
+    padding: int  # samples that each epoch repeats because partitions differ
+    key_digest: str | None
+    renamed_keys: int
+    skipped: list[Skipped]
+    ignored: dict[str, int]  # things in the source that are not samples
+    reused_shards: int  # finished by an earlier run
+    rounds: int  # of spilling; 0 if there was nothing left to do
+    warnings: list[str]
+
+
+@explaining_os_errors()
+def reshard(
+    *locations: Any,
+    dst: Location | None = None,
+    nodes: int | None = None,
+    ranks_per_node: RanksPerNode | None = None,
+    world_size: int | None = None,
+    shards: int | None = None,
+    shard_size: int | str | None = None,
+    seed: int = 0,
+    shuffle: bool = True,
+    format: str | None = None,
+    align_by: str | None = None,
+    only_keys: Location | None = None,
+    group_by: str | None = None,
+    order_by: str | None = None,
+    skip_bad: bool = False,
+    jobs: int | None = None,
+    memory: int | str = "1GB",
+    spill: Location | None = None,
+    engine: str = "local",
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    csv_options: Mapping[str, Any] | None = None,
+    progress: ProgressCallback | None = None,
+) -> Resharded:
+    """Rewrite sources as even, shuffled shards: `reshard(SRC, ..., DST, world_size=8)`.
+
+    A source is a path, URL or pattern, a list of those, or one iterable of dicts.
+    """
+    sources = list(locations if dst is not None else locations[:-1])
+    if not sources:
+        raise UsageError("reshard needs a source and then a destination: reshard SRC... DST.")
+    (root,) = map(urls.normalize, arguments.location_list("DST", [locations[-1] if dst is None else dst]))
+    options = Options(
+        arguments.topology(nodes, ranks_per_node, world_size),
+        None if shards is None else whole_number("--shards", shards),
+        None
+        if shards is not None and shard_size is None
+        else parse_size("--shard-size", DEFAULT_SHARD_SIZE if shard_size is None else shard_size),
+        whole_number("--seed", seed, least=-(2**63)),
+        bool(shuffle),
+        format,
+        align_by,
+        None if only_keys is None else os.fspath(only_keys),
+        group_by,
+        order_by,
+        bool(skip_bad),
+        check_options(csv_options),
+    )
+    check_engine(engine)
+    memory = parse_size("--memory", memory)
+    jobs = None if jobs is None else whole_number("--jobs", jobs)
+    storage = Storage(storage_options)
+    destination = Destination(storage, root, None if spill is None else urls.normalize(spill), overwrite)
+
+    source = _open_input(sources, options, storage, destination)
+    key_file = KeyFile(storage, options.only_keys) if options.only_keys else None
+    options = dataclasses.replace(
+        options,
+        format=source.format,
+        only_keys=key_file.keys.identity if key_file else None,
+        csv_options={**(source.source.csv_options if isinstance(source, FileInput) else {}), **options.csv_options},
+    )
+    warnings = []
+    if engine == "local":
+        places = [root, os.fspath(spill or root), *(entry.url for entry in source.entries[:1])]
+        wanted = default_jobs(jobs, source.bytes if source.identity else 2**62, places) or cores()
+        jobs = jobs_that_fit(memory, wanted)
+        if jobs < wanted:
+            warnings.append(f"--memory allowed {jobs} of {wanted} jobs. Give each about 200 MB to use them all.")
+
+    job = fingerprint([options, source.identity])
+    with destination.locked():
+        if index := destination.examine(job if source.identity else None, job):
+            outcome = Outcome(index, Findings(), reused_shards=len(index.dataset.shards))
+        else:
+            with open_engine(engine, jobs) as running:
+                spilled = Spill(storage, destination.spill_folder(job))
+                setting = Setting(
+                    options, key_file.keys if key_file else None, spilled, running, memory, engine == "local", progress
+                )
+                outcome = _run(source, setting, key_file, destination, job)
+        destination.clean_up(job)
+    return _result(outcome, options, root, warnings)
+
+
+def _open_input(sources: list[Any], options: Options, storage: Storage, destination: Destination) -> Input:
+    first = sources[0]
+    names_files = isinstance(first, str | os.PathLike) or (
+        isinstance(first, list | tuple) and first and isinstance(first[0], str | os.PathLike)
+    )
+    if len(sources) == 1 and not names_files:
+        if isinstance(first, Mapping) or not (isinstance(first, Iterable) or hasattr(first, "__getitem__")):
+            raise UsageError(
+                f"A {type(first).__name__} is not a source. Pass paths, or one iterable of dicts, such as one split."
+            )
+        destination.refuse_overlap([], [])
+        return IterableInput(first, options.format)
+    locations = arguments.location_list("SRC", sources)
+    destination.refuse_overlap(list(map(urls.normalize, locations)), [])
+    source = find(locations, storage)
+    listing = source.listing
+    # Resolving a million loose files would take long, and their folders tell the same.
+    files = (
+        [file.entry.url for file in listing.files]
+        if source.format != "files"
+        else list({urls.parent(f.entry.url) for f in listing.files})
+    )
+    destination.refuse_overlap(listing.folders, files)
+    refuse_fatal(source.findings.problems)
+    return FileInput(source, locations[0], options.format)
+
+
+def _run(source: Input, setting: Setting, key_file: KeyFile | None, destination: Destination, job: str) -> Outcome:
+    claim = destination.claim(job)
+
+    def attempt() -> Outcome:
+        if urls.is_local(setting.spill.folder):
+            os.makedirs(setting.spill.folder, exist_ok=True)
+        intake = source.read(setting)
+        # Only now is an iterable known. Another run may also have finished here since the first look.
+        whole_job = fingerprint([job, intake.content]) if intake.content else job
+        if index := destination.examine(whole_job, job, restarted=False):
+            return Outcome(index, intake.findings, reused_shards=len(index.dataset.shards))
+        return Passes(source, intake, setting, key_file).write(
+            destination, dataclasses.replace(claim, job=whole_job), whole_job
+        )
+
+    try:
+        try:
+            return attempt()
+        except SpillLost:
+            claim.check()
+            destination.remove_work_in(setting.spill.folder)
+            if not source.identity:
+                raise
+            return attempt()
+    except Superseded:
+        raise
+    except BaseException as error:
+        with contextlib.suppress(Error, OSError):
+            destination.abandon(claim, for_good=isinstance(error, BadInput) or not source.identity)
+        raise
+
+
+def _result(outcome: Outcome, options: Options, root: str, warnings: list[str]) -> Resharded:
+    index, made = outcome.index, outcome.index.resharding
+    assert made
+    lengths = list(map(length, manifest_of(index, options).partitions))
+    notes = dict.fromkeys(
+        f"{problem.message} {problem.remedy}" for problem in outcome.findings.problems if not problem.fatal
+    )
+    return Resharded(
+        dataset=redact(root),
+        manifest=redact(urls.join(root, MANIFEST_NAME)),
+        index=redact(urls.join(root, INDEX_NAME)),
+        format=index.dataset.format,
+        samples=index.samples,
+        shards=len(index.dataset.shards),
+        bytes=sum(shard.bytes for shard in index.dataset.shards),
+        nodes=options.topology.nodes,
+        world_size=len(lengths),
+        padding=max(lengths) * len(lengths) - index.samples,
+        key_digest=made.key_digest or None,
+        renamed_keys=made.renamed_keys,
+        skipped=made.skipped,
+        ignored=dict(outcome.findings.ignored),
+        reused_shards=outcome.reused_shards,
+        rounds=outcome.rounds,
+        warnings=[*notes, *warnings] if outcome.rounds else [],
+    )

@@ -1,0 +1,134 @@
+"""The two kinds of input, files and Python iterables, behind one method."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from shardtool.documents.codec import fingerprint
+from shardtool.engines import Engine
+from shardtool.errors import redact
+from shardtool.formats import KINDS
+from shardtool.formats.base import Findings, Reading
+from shardtool.progress import ProgressCallback
+from shardtool.resharding.budget import Budget
+from shardtool.resharding.options import Options
+from shardtool.resharding.scatter import Scattered, Scattering, scatter
+from shardtool.resharding.spill import Spill
+from shardtool.sources.finding import Source
+from shardtool.sources.keys import KeySet
+from shardtool.sources.stream import open_stream
+from shardtool.storage import Entry, urls
+
+_DEFAULT_FORMATS = {"csv": "parquet", "files": "tar"}
+_TYPICAL_COMPRESSION = 4
+_REFERENCE_SHARE = 12  # a reference takes about 80 bytes, and a tar sample at least 1,024
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What reading needs besides the input."""
+
+    options: Options
+    wanted_keys: KeySet | None
+    spill: Spill
+    engine: Engine
+    memory: int
+    memory_is_shared: bool
+    progress: ProgressCallback | None
+
+    def scattering(self, data_bytes: int | None) -> tuple[Scattering, Budget]:
+        jobs = self.engine.jobs
+        budget = Budget.of(
+            self.memory, jobs if self.memory_is_shared else 1, jobs, not urls.is_local(self.spill.folder), data_bytes
+        )
+        fan_out = budget.fan_out(data_bytes) if self.options.shuffle else 1
+        return Scattering(self.options, self.wanted_keys, self.spill, budget.run_bytes, fan_out), budget
+
+
+@dataclass
+class Intake:
+    """An input, once it has been read."""
+
+    parts: list[Scattered]
+    budget: Budget
+    schema: pa.Schema | None = None  # as declared, with dictionaries and metadata
+    findings: Findings = field(default_factory=Findings)
+    content: str = ""  # a hash of samples that no listing identifies
+
+
+class FileInput:
+    def __init__(self, source: Source, name: str, format_name: str | None) -> None:
+        self.source = source
+        self.name = redact(name)
+        self.source_format = source.format
+        self.format = format_name or _DEFAULT_FORMATS.get(source.format, source.format)
+        self.names = [file.name for file in source.files]
+        self.entries = [file.entry for file in source.files]
+        self.classes = source.classes
+        self.bytes = source.bytes
+        listed = (
+            entry for file in source.files for entry in [e for s in file.loose for _, e in s.files] or [file.entry]
+        )
+        self.identity: str | None = fingerprint([(os.fsencode(redact(e.url)), e.size, e.version) for e in listed])
+
+    def read(self, setting: Setting) -> Intake:
+        spill, options, files = setting.spill, setting.options, self.source.files
+        reading = Reading(
+            spill.storage,
+            options.csv_options,
+            scratch=spill.folder if urls.is_local(spill.folder) and os.path.isdir(spill.folder) else None,
+            references=self.source_format == self.format == "tar"
+            and not (options.key_column not in (None, "__key__") or options.order_by),
+        )
+        stream, surveyed = open_stream(
+            self.source, reading, KINDS[self.format], options.skip_bad, setting.engine, setting.progress
+        )
+        if surveyed:
+            estimate = sum(each.staged_bytes + 32 * each.rows for each in surveyed.descriptions if each)
+        else:
+            estimate = sum(
+                file.entry.size // _REFERENCE_SHARE
+                if reading.references and urls.is_local(file.entry.url) and not file.compression
+                else file.entry.size * (_TYPICAL_COMPRESSION if file.compression else 1)
+                for file in files
+            )
+        schema = surveyed.schema if surveyed and stream.target == "table" else None
+        check_writable(self.format, schema)
+        job, budget = setting.scattering(estimate)
+        parts = scatter(job, stream, files, surveyed, budget, setting.engine, setting.progress)
+        findings = Findings(problems=(surveyed or self.source).findings.problems, ignored=self.source.findings.ignored)
+        return Intake(parts, budget, schema, findings)
+
+
+class IterableInput:
+    source_format = "python"
+    identity = None
+    bytes = 0
+
+    def __init__(self, samples: Iterable[Any], format_name: str | None) -> None:
+        self._samples = samples
+        self.name = "The Python source"
+        self.format = format_name or "parquet"
+        self.names = ["the Python source"]
+        self.entries: list[Entry] = []
+        self.classes: list[str] = []
+
+    def read(self, setting: Setting) -> Intake:
+        from shardtool.resharding.iterables import scatter_iterable
+
+        job, budget = setting.scattering(None)
+        part, schema, content = scatter_iterable(job, self._samples, KINDS[self.format], setting.progress)
+        return Intake([part], budget, schema if KINDS[self.format] == "table" else None, content=content)
+
+
+Input = FileInput | IterableInput
+
+
+def check_writable(format_name: str, schema: pa.Schema | None) -> None:
+    if format_name == "parquet" and schema is not None:
+        from shardtool.formats import parquet
+
+        parquet.check_writable(schema)

@@ -1,0 +1,45 @@
+"""The file of agreed keys that --only-keys names."""
+
+import io
+from collections.abc import Iterator
+
+import numpy as np
+
+from shardtool.errors import BadInput
+from shardtool.formats.base import DataFile, Reading
+from shardtool.formats.opening import OpenFile
+from shardtool.formats.parsing.text import encoding_of
+from shardtool.formats.tables.arrays import batched
+from shardtool.permutation import Indices
+from shardtool.sources import keys
+from shardtool.sources.sniffing import sniff
+from shardtool.storage import Storage, urls
+
+
+class KeyFile:
+    def __init__(self, storage: Storage, location: str) -> None:
+        entry = storage.entry(urls.normalize(location))
+        self._file = DataFile(entry, "", sniff(storage, entry).compression)
+        self._reading = Reading(storage)
+        hashes = list(map(keys.hash_keys, self._batches()))
+        if not hashes:
+            raise BadInput(f"{self._file.name} has no keys. Write one key a line.")
+        self.keys = keys.KeySet(np.concatenate(hashes))
+
+    def _batches(self) -> Iterator[list[bytes]]:
+        with OpenFile(self._file, self._reading) as source:
+            encoding = encoding_of(source.stream().read(8))
+            lines = (line.rstrip("\n") for line in io.TextIOWrapper(source.stream(), encoding, "surrogateescape"))
+            yield from batched((line.encode(errors="surrogateescape") for line in lines if line.strip()), len)
+
+    def missing(self, found: Indices, column: str) -> BadInput:
+        absent = np.ones(len(self.keys), np.bool_)
+        absent[found] = False
+        examples: list[str] = []
+        for batch in self._batches():
+            lacking = np.flatnonzero(absent[self.keys.places(keys.hash_keys(batch))])
+            examples += [repr(batch[n][:80].decode(errors="replace")) for n in lacking[: 3 - len(examples)]]
+        return BadInput(
+            f"{absent.sum():,} of the keys in {self._file.name} are missing from {column!r} in the data, such as "
+            f"{', '.join(examples)}. Both parties must hold every agreed key: correct the file or the data."
+        )

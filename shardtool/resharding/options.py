@@ -1,0 +1,77 @@
+"""The options that decide what `reshard` writes."""
+
+from dataclasses import dataclass
+
+from shardtool import limits
+from shardtool.arguments import Topology, one_of, whole_number
+from shardtool.documents.dataset import Arrangement
+from shardtool.errors import BadInput, UsageError
+from shardtool.formats import SHARD_FORMATS
+
+DEFAULT_SHARD_SIZE = "256MB"
+
+
+@dataclass(frozen=True)
+class Options:
+    topology: Topology
+    shards: int | None
+    shard_size: int | None  # None where `shards` is given
+    seed: int
+    shuffle: bool
+    format: str | None
+    align_by: str | None
+    only_keys: str | None  # a hash of the keys
+    group_by: str | None
+    order_by: str | None
+    skip_bad: bool
+    csv_options: dict[str, str]
+
+    def __post_init__(self) -> None:
+        world = self.topology.world_size
+        if self.format is not None:
+            one_of("--format", self.format, SHARD_FORMATS)
+        if self.shards is not None and whole_number("--shards", self.shards, most=limits.SHARDS) % world:
+            below, above = self.shards - self.shards % world, self.shards + -self.shards % world
+            choices = f"{below} or {above}" if below else above
+            raise UsageError(f"--shards {self.shards} is not a multiple of the {world} ranks. Use {choices}.")
+        for senseless, reason in (
+            (self.shards and self.shard_size, "--shards and --shard-size both set the number of shards. Give one."),
+            (
+                self.align_by and self.group_by,
+                "--align-by places single samples and --group-by whole groups. Give one.",
+            ),
+            (self.only_keys and not self.align_by, "--only-keys needs --align-by, to name the column of keys."),
+            (self.order_by and not self.group_by, "--order-by orders the rows of a group, so it needs --group-by."),
+            (self.key_column and not self.shuffle, "--align-by and --group-by always shuffle. Leave out --no-shuffle."),
+        ):
+            if senseless:
+                raise UsageError(reason)
+
+    @property
+    def key_column(self) -> str | None:
+        return self.align_by or self.group_by
+
+    @property
+    def arrangement(self) -> Arrangement:
+        if self.key_column:
+            return "aligned" if self.align_by else "grouped"
+        return "shuffled" if self.shuffle else "sequential"
+
+    def shard_count(self, total_bytes: int, units: int, name: str) -> int:
+        """`units` are the samples, or the groups, that cannot be divided."""
+        world = self.topology.world_size
+        if units < (self.shards or world):
+            noun, advice = (
+                ("groups", " (`plan --window` can still share a long group out)") if self.group_by else ("samples", "")
+            )
+            needed = f"{world:,} ranks" if units < world else f"{self.shards:,} shards"
+            raise BadInput(
+                f"{name} has only {units:,} {noun}, fewer than the {needed}. Ask for at most {units:,}{advice}."
+            )
+        if self.shards:
+            return self.shards
+        assert self.shard_size
+        count = world * max(1, min(-(-total_bytes // (self.shard_size * world)), units // world))
+        if count > limits.SHARDS:
+            raise BadInput(f"That makes {count:,} shards, over the limit of {limits.SHARDS:,}. Raise --shard-size.")
+        return count

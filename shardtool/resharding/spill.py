@@ -1,0 +1,138 @@
+"""Samples parked between passes: files of pieces, each piece an Arrow stream of one range of hashes."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest
+
+from shardtool.engines import in_threads
+from shardtool.errors import BadInput, Error, redact
+from shardtool.formats.tables import arrays
+from shardtool.permutation import Indices
+from shardtool.resharding.ordering import HASH
+from shardtool.storage import Entry, Storage, urls
+from shardtool.storage.backend import Missing
+
+T = TypeVar("T")
+
+
+class Piece(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    file: str
+    offset: int
+    length: int
+    checksum: int
+    rows: int
+    part: int  # which of its file's ranges
+    least_hash: int
+    most_hash: int
+
+
+Bucket = list[Piece]  # all the pieces of one range
+
+
+class SpillLost(Error):
+    """Spill is not synced to disk, so a power cut can damage it. It is then made again."""
+
+
+def size_of(pieces: Iterable[Piece]) -> int:
+    return sum(piece.length for piece in pieces)
+
+
+def rows_of(pieces: Iterable[Piece]) -> int:
+    return sum(piece.rows for piece in pieces)
+
+
+def joined(batches: list[pa.RecordBatch], schema: pa.Schema) -> pa.RecordBatch:
+    """Empties `batches`, so that only one copy stays in memory."""
+    if any(not batch.schema.equals(schema) for batch in batches):
+        from shardtool.formats.tables.casting import conform
+
+        batches[:] = [conform(batch, schema, "The source") for batch in batches]
+    result = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+    batches.clear()
+    return result
+
+
+def by_hash(batch: pa.RecordBatch, parts: int, least: int = 0, most: int = 2**64 - 1) -> list[Indices]:
+    """The rows in each of `parts` equal ranges of hashes."""
+    if parts == 1:
+        return [np.arange(len(batch))]
+    numbers = ((arrays.to_numpy(batch[HASH]) - np.uint64(least)) // np.uint64((most - least) // parts + 1)).astype(
+        np.uint16
+    )
+    return np.split(np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers, minlength=parts))[:-1])
+
+
+def into_buckets(pieces: Iterable[Piece]) -> list[Bucket]:
+    ordered = sorted(pieces, key=lambda piece: piece.part)
+    return [list(bucket) for _, bucket in itertools.groupby(ordered, lambda piece: piece.part)]
+
+
+@dataclass(frozen=True)
+class Spill:
+    storage: Storage
+    folder: str
+
+    def write(self, name: str, batch: pa.RecordBatch, parts: Sequence[Indices]) -> list[Piece]:
+        file, offset, pieces = f"{name}.run", 0, []
+        with self.storage.create(urls.join(self.folder, file), durable=False) as write:
+            for number, rows in enumerate(parts):
+                if len(rows):
+                    part = batch if len(rows) == len(batch) else batch.take(arrays.from_numpy(rows))
+                    data, hashes = _serialized(part), arrays.to_numpy(part[HASH])
+                    write(data)
+                    span = int(hashes.min()), int(hashes.max())
+                    pieces.append(Piece(file, offset, len(data), xxh3_64_intdigest(data), len(rows), number, *span))
+                    offset += len(data)
+        return pieces
+
+    def read(self, pieces: Sequence[Piece], schema: pa.Schema) -> pa.RecordBatch:
+        parallel = len(pieces) > 1 and not urls.is_local(self.folder)
+        return joined(
+            in_threads(self._read_piece, pieces, 8) if parallel else list(map(self._read_piece, pieces)), schema
+        )
+
+    def _read_piece(self, piece: Piece) -> pa.RecordBatch:
+        url = urls.join(self.folder, urls.name("/" + piece.file))
+        try:
+            data = self.storage.read(Entry(url, piece.offset + piece.length), piece.offset)
+        except (Missing, BadInput):
+            data = b""
+        if xxh3_64_intdigest(data) != piece.checksum:
+            raise SpillLost(f"{redact(url)} is missing or damaged. Check that every worker sees the same --spill.")
+        return pa.ipc.open_stream(data).read_next_batch()
+
+    def remove(self, files: Iterable[str]) -> None:
+        self.storage.remove([urls.join(self.folder, urls.name("/" + file)) for file in files])
+
+    def finished(self) -> frozenset[str]:
+        """The names of the tasks that have left a receipt."""
+        names = (urls.name(entry.url) for entry in self.storage.walk(self.folder))
+        return frozenset(name.removesuffix(".done") for name in names if name.endswith(".done"))
+
+    def once(self, name: str, is_finished: bool, kind: type[T], work: Callable[[], T]) -> T:
+        """The result of `work`, which is not done again after a restart."""
+        url = urls.join(self.folder, f"{name}.done")
+        if is_finished:
+            try:
+                return msgspec.msgpack.decode(self.storage.read(self.storage.entry(url)), type=kind)
+            except (msgspec.DecodeError, Missing):
+                pass
+        result = work()
+        self.storage.write(url, msgspec.msgpack.encode(result), durable=False)
+        return result
+
+
+def _serialized(batch: pa.RecordBatch) -> memoryview:
+    counter = pa.MockOutputStream()
+    with pa.ipc.new_stream(counter, batch.schema) as stream:
+        stream.write_batch(batch)
+    buffer = pa.allocate_buffer(counter.size())  # sized first, since a growing buffer copies itself
+    with pa.ipc.new_stream(pa.FixedSizeBufferWriter(buffer), batch.schema) as stream:
+        stream.write_batch(batch)
+    return memoryview(buffer).cast("B")

@@ -1,0 +1,187 @@
+"""Fetching shards in parallel, each exactly once however many processes share the folder."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import IO
+
+import xxhash
+
+from shardtool.documents.dataset import Dataset, Shard
+from shardtool.documents.groups import read_group_lengths
+from shardtool.documents.staged import Receipt, StagedShard, encode_offsets
+from shardtool.engines import cores
+from shardtool.errors import BadInput, Error, redact
+from shardtool.formats import format_named
+from shardtool.formats.base import DataFile, Reading, Seekable
+from shardtool.formats.opening import OpenFile
+from shardtool.formats.parsing.tar_headers import BLOCK
+from shardtool.progress import Meter
+from shardtool.sources.sniffing import packing_of
+from shardtool.storage import Entry, Storage, urls
+from shardtool.storage.backend import Bytes
+from shardtool.storage.local import LocalUpload, sync_folder
+from shardtool.storage.transfer import download, file_checksum
+
+SHARDS_AT_ONCE = 16
+_UNPACKED_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A shard that the node needs."""
+
+    dataset: Dataset
+    shard: Shard
+    root: str
+    files: StagedShard
+    link: bool  # use the source in place if it is seekable as it is
+
+    @property
+    def url(self) -> str:
+        return urls.join(self.root, self.shard.path)
+
+    @property
+    def may_be_seekable(self) -> bool:
+        return self.dataset.format in ("tar", "jsonl", "arrow") and self.dataset.columns is None
+
+    def fault(self, thorough: bool) -> str | None:
+        if os.path.islink(self.files.data) and not self.link:
+            return f"{self.files.data} is a link, not a copy"
+        return self.files.fault(thorough=thorough)
+
+
+@dataclass
+class Tally:
+    fetched_bytes: int = 0
+    fetched_shards: int = 0
+    linked_shards: int = 0
+
+
+class _Cancelled(Error):
+    pass
+
+
+class Fetcher:
+    def __init__(self, storage: Storage, connections: int, meter: Meter, thorough: bool) -> None:
+        self._storage = storage
+        self._meter = meter
+        self._thorough = thorough
+        self._shards = ThreadPoolExecutor(min(connections, SHARDS_AT_ONCE))
+        self._connections = ThreadPoolExecutor(connections)
+        self._unpacking = threading.Semaphore(min(cores(), _UNPACKED_AT_ONCE))  # each holds a record batch
+        self._cancelled = threading.Event()
+
+    def fetch(self, wanted: Sequence[Wanted]) -> Tally:
+        futures = [self._shards.submit(self._stage, each) for each in wanted]
+        try:
+            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                future.result()
+        finally:
+            self._cancelled.set()
+            self._shards.shutdown(cancel_futures=True)
+            self._connections.shutdown()
+        tallies = [dataclasses.astuple(future.result()) for future in futures]
+        return Tally(*map(sum, zip(*tallies, strict=True)))
+
+    def _check(self) -> None:
+        if self._cancelled.is_set():
+            raise _Cancelled("Staging was cancelled.")
+
+    def _upload(self, cleanup: contextlib.ExitStack, path: str, durable: bool = True) -> LocalUpload:
+        upload = LocalUpload(path, durable=durable, while_waiting=self._check)
+        cleanup.callback(upload.abort)
+        return upload
+
+    def _stage(self, wanted: Wanted) -> Tally:
+        files = wanted.files
+        with contextlib.ExitStack() as holding:
+            # Holding the unfinished offset index is the lock on the shard.
+            offsets = self._upload(holding, files.offsets)
+            if wanted.fault(self._thorough) is None:
+                self._meter.advance(wanted.shard.bytes)
+                return Tally()
+            self._storage.remove([files.offsets, files.data])
+            with contextlib.ExitStack() as cleanup:
+                receipt, seekable = self._place_data(wanted, cleanup)
+            arrays = dict(seekable.arrays)
+            if wanted.shard.groups_hash:
+                arrays["groups"] = read_group_lengths(self._storage, wanted.root, wanted.shard)
+            for block in encode_offsets(receipt, arrays):
+                offsets.write(block)
+            offsets.commit()
+        return Tally(linked_shards=1) if receipt.linked_version else Tally(wanted.shard.bytes, 1)
+
+    def _place_data(self, wanted: Wanted, cleanup: contextlib.ExitStack) -> tuple[Receipt, Seekable]:
+        shard, files = wanted.shard, wanted.files
+        entry = self._storage.stat(wanted.url)
+        if entry is None:
+            raise BadInput(
+                f"{redact(wanted.url)} is missing. Restore it; a manifest finds its shards relative to itself."
+            )
+        if entry.size != shard.bytes:
+            raise _changed(entry, f"it has {entry.size:,} bytes, not {shard.bytes:,}")
+        raw = None
+        if wanted.link and urls.is_local(entry.url):
+            packed = cleanup.enter_context(open(entry.url, "rb", buffering=0))  # noqa: SIM115
+        else:
+            raw = self._upload(cleanup, os.path.splitext(files.data)[0] + ".raw", durable=wanted.may_be_seekable)
+            self._download(entry, raw)
+            packed = cleanup.enter_context(open(raw.descriptor, "rb", buffering=0, closefd=False))  # noqa: SIM115
+        if file_checksum(packed.fileno()) != shard.hash:
+            raise _changed(entry, "its checksum differs")
+        self._meter.advance(0 if raw else shard.bytes)
+
+        rewritten, digest = self._upload(cleanup, files.data), xxhash.xxh3_128()
+
+        def write(data: Bytes) -> None:
+            self._check()
+            digest.update(data)
+            rewritten.write(data)
+
+        with self._unpacking, self._open(wanted, entry, packed) as source:
+            seekable = format_named(wanted.dataset.format).make_seekable(source, write)
+        if seekable.rows != shard.rows:
+            raise _changed(entry, f"it has {seekable.rows:,} samples, not {shard.rows:,}")
+        receipt = Receipt(rows=shard.rows, data_bytes=shard.bytes, data_hash=shard.hash, fields=seekable.fields)
+        if seekable.rewritten:
+            receipt.data_bytes, receipt.data_hash = os.fstat(rewritten.descriptor).st_size, digest.hexdigest()
+            rewritten.commit()
+        elif raw:
+            raw.commit(files.data)
+        else:
+            receipt.linked_version = entry.version
+            os.symlink(os.path.realpath(entry.url), files.data)
+            sync_folder(os.path.dirname(files.data))
+        return receipt, seekable
+
+    def _download(self, entry: Entry, into: LocalUpload) -> None:
+        def write(piece: Bytes, offset: int) -> None:
+            self._check()
+            into.write_at(piece, offset)
+            self._meter.advance(len(piece))
+
+        download(self._storage, entry, write, self._connections)
+
+    def _open(self, wanted: Wanted, entry: Entry, packed: IO[bytes]) -> OpenFile:
+        dataset, schema = wanted.dataset, None
+        if dataset.format not in ("tar", "jsonl"):
+            from shardtool.formats.tables.schemas import decode_schema
+
+            schema = decode_schema(dataset.schema)
+        compression = packing_of(os.pread(packed.fileno(), BLOCK, 0))
+        file = DataFile(entry, dataset.format, compression, wanted.shard.constants or {})
+        reading = Reading(
+            self._storage, dataset.csv_options, schema, dataset.columns, os.path.dirname(wanted.files.data)
+        )
+        return OpenFile(file, reading, copy=packed)
+
+
+def _changed(entry: Entry, how: str) -> BadInput:
+    return BadInput(
+        f"{redact(entry.url)} has changed or been damaged since it was planned: {how}. Restore it, or plan again."
+    )

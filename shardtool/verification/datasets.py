@@ -1,0 +1,190 @@
+"""Checking a dataset's shards against its index, and its samples against its sources."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from shardtool.documents.dataset import Dataset, Shard
+from shardtool.documents.groups import read_group_lengths
+from shardtool.documents.index import Resharding
+from shardtool.engines import Engine, Report
+from shardtool.errors import BadInput, redact
+from shardtool.formats import KINDS
+from shardtool.formats.base import DataFile, Findings, Problem, Reading
+from shardtool.formats.tables import arrays, schemas
+from shardtool.formats.tables.casting import Categories, conform
+from shardtool.progress import Meter, ProgressCallback
+from shardtool.sources import keys
+from shardtool.sources.finding import Source, refuse_fatal
+from shardtool.sources.listing import shard_entries
+from shardtool.sources.sniffing import sniff
+from shardtool.sources.stream import Stream, open_stream
+from shardtool.storage import Storage, urls
+from shardtool.storage.backend import Missing
+from shardtool.verification.digests import Digest, digest_of
+
+
+@dataclass(frozen=True)
+class _Digesting:
+    stream: Stream
+    schema: pa.Schema | None  # the types that both sides are compared in
+    keys_are_made_up: bool = False
+    key_column: str = ""
+    wanted: keys.KeySet | None = None  # without it, the keys are collected
+    is_wanted: bool = True  # otherwise samples are only counted
+
+
+@dataclass
+class Checked:
+    digest: Digest = field(default_factory=Digest)
+    key_hashes: list[keys.KeyHashes] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
+
+
+def _digest_file(job: _Digesting, task: tuple[int, DataFile], report: Report) -> Checked:
+    (number, file), checked, row = task, Checked(), 0
+    try:
+        for batch in job.stream.batches(file, checked.findings, Categories(), report):
+            converted = job.stream.converted(batch, file.name, number, row)
+            if column := job.key_column:
+                hashes = keys.hash_keys(
+                    keys.as_text(keys.column_of(batch, job.stream.kind, column, file.name, row), column, file.name)
+                )
+                if job.wanted:
+                    converted = converted.filter(arrays.from_numpy(job.wanted.contains(hashes)))
+                else:
+                    checked.key_hashes.append(hashes)
+            if job.schema is not None:
+                # Columns that the schema lacks stay, so that losing one shows.
+                extra = [each for each in converted.schema if each.name not in job.schema.names]
+                converted = conform(converted, pa.schema([*job.schema, *extra]), file.name)
+            row += len(batch)
+            checked.digest.add(
+                digest_of(converted, job.stream.target, job.keys_are_made_up) if job.is_wanted else Digest(len(batch))
+            )
+    except (BadInput, Missing) as error:
+        message = str(error).partition(" Replace the file, or")[0]
+        checked.findings.problems = [Problem(file.name, message, remedy="")]
+    return checked
+
+
+def _digest_files(
+    job: _Digesting, files: Sequence[DataFile], phase: str, engine: Engine, progress: ProgressCallback | None
+) -> list[Checked]:
+    meter = Meter(progress, phase, sum(file.entry.size for file in files))
+    results = engine.map(_digest_file, job, list(enumerate(files)), meter.advance)
+    meter.finish()
+    return results
+
+
+def _total(results: Sequence[Checked]) -> Checked:
+    total = Checked()
+    for each in results:
+        total.digest.add(each.digest)
+        total.key_hashes += each.key_hashes
+        total.findings.problems += [problem for problem in each.findings.problems if problem.fatal]
+        total.findings.skipped += each.findings.skipped
+    return total
+
+
+class DatasetCheck:
+    def __init__(
+        self, dataset: Dataset, root: str, storage: Storage, engine: Engine, progress: ProgressCallback | None
+    ) -> None:
+        self._dataset = dataset
+        self._root = root
+        self._storage = storage
+        self._engine = engine
+        self._progress = progress
+        self._kind = KINDS[dataset.format]
+        self._schema = schemas.decode_schema(dataset.schema) if self._kind == "table" else None
+
+    def shards(self, made: Resharding | None = None, source: Source | None = None) -> Checked:
+        """With a source, the samples are digested so that they can be compared with it."""
+        problems: list[Problem] = []
+        entries = shard_entries(self._storage, self._dataset, self._root, problems)
+        present = [(shard, entry) for shard, entry in zip(self._dataset.shards, entries, strict=True) if entry]
+        is_raw = self._dataset.arrangement == "source"
+        files = [
+            DataFile(
+                entry,
+                self._dataset.format,
+                sniff(self._storage, entry).compression if is_raw else "",
+                shard.constants or {},
+                shard.hash,
+            )
+            for shard, entry in present
+        ]
+        stream = Stream(
+            Reading(self._storage, self._dataset.csv_options, self._schema), self._kind, self._kind, skip_bad=False
+        )
+        key_column = made.key_column if source and made and made.only_keys else ""
+        job = _Digesting(stream, None, self._made_up(source), key_column, is_wanted=source is not None)
+        results = _digest_files(job, files, "Verifying", self._engine, self._progress)
+        for (shard, _), file, result in zip(present, files, results, strict=True):
+            if not any(problem.fatal for problem in result.findings.problems):
+                problems += self._count_problems(shard, file.name, result.digest.samples)
+        total = _total(results)
+        total.findings.problems += problems + ([] if is_raw else self._strays())
+        return total
+
+    def _made_up(self, source: Source | None) -> bool:
+        return source is not None and KINDS[source.format] != "tar"
+
+    def _count_problems(self, shard: Shard, name: str, rows: int) -> list[Problem]:
+        if rows != shard.rows:
+            return [Problem(name, f"{name} has {rows:,} samples, but the index says {shard.rows:,}.")]
+        try:
+            if shard.groups_hash:
+                read_group_lengths(self._storage, self._root, shard)
+        except (BadInput, Missing) as error:
+            return [Problem(name, str(error))]
+        return []
+
+    def _strays(self) -> list[Problem]:
+        if urls.is_web(self._root):
+            return []
+        listed = {urls.join(self._root, shard.path) for shard in self._dataset.shards}
+        strays = (
+            redact(entry.url)
+            for entry in self._storage.walk(urls.join(self._root, "shards"))
+            if entry.url not in listed
+        )
+        return [
+            Problem(name, f"{name} is not in the index, but other readers would take it for a shard. Remove it.")
+            for name in strays
+        ]
+
+    def against(
+        self, source: Source, made: Resharding | None, own: Checked, csv_options: dict[str, str]
+    ) -> list[Problem]:
+        refuse_fatal(source.findings.problems)
+        name, skipped = redact(self._root), made.skipped if made else []
+        reading = Reading(self._storage, {**(made.csv_options if made else self._dataset.csv_options), **csv_options})
+        stream, _ = open_stream(source, reading, self._kind, bool(skipped), self._engine, self._progress)
+        job = _Digesting(stream, self._schema and schemas.plain(self._schema), self._made_up(source))
+        if made and own.key_hashes:
+            hashes = np.concatenate(own.key_hashes)
+            if keys.key_digest([keys.sum_of(hashes)]) != made.key_digest:
+                return [Problem(name, f"The keys of {name} are not those that its index records.")]
+            job = dataclasses.replace(job, key_column=made.key_column, wanted=keys.KeySet(hashes))
+        theirs = _total(_digest_files(job, source.files, "Reading the source", self._engine, self._progress))
+        if theirs.findings.problems:
+            return theirs.findings.problems
+        if len(theirs.findings.skipped) != len(skipped):
+            counts = f"{len(theirs.findings.skipped):,} bad samples or files, but {name} lists {len(skipped):,}"
+            return [Problem(name, f"The source has {counts} as skipped.")]
+        if own.digest.samples != theirs.digest.samples:
+            return [
+                Problem(
+                    name, f"{name} has {own.digest.samples:,} samples, but the source has {theirs.digest.samples:,}."
+                )
+            ]
+        if own.digest != theirs.digest:
+            return [
+                Problem(name, f"{name} has as many samples as the source, but not the same ones: the digests differ.")
+            ]
+        return []

@@ -1,0 +1,74 @@
+"""Settings and fixtures for every test. Nothing here or in any test talks to more than loopback."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.proxy import Proxy
+from tests.support.s3 import S3Server, minio_server, moto_server
+
+_LAUNCHER_VARIABLE = re.compile(
+    r"(SLURM|OMPI|PMI|MPI|SM|AWS|RAY)_.*|((LOCAL|GROUP|NODE)_)?(RANK|WORLD_SIZE)|JOB_COMPLETION_INDEX"
+)
+for name in list(filter(_LAUNCHER_VARIABLE.fullmatch, os.environ)):
+    del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing123",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",  # so that a stray s3:// URL cannot leave the machine
+    HF_HUB_OFFLINE="1",
+    HF_DATASETS_OFFLINE="1",
+    GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",
+)
+
+# `--hypothesis-profile explore` looks for new failures; the default always runs the same examples.
+settings.register_profile(
+    "explore", deadline=None, database=None, max_examples=400, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("seeded", settings.get_profile("explore"), derandomize=True, max_examples=25)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "s3_server" in item.fixturenames:
+            item.add_marker(pytest.mark.s3)
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    """moto's server, or with SHARDTOOL_TEST_S3=minio the `minio` on PATH."""
+    real = os.environ.get("SHARDTOOL_TEST_S3") == "minio"
+    with minio_server(tmp_path_factory.mktemp("minio")) if real else moto_server() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """The server, with this process and its children pointed at it."""
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return s3_server
+
+
+@pytest.fixture
+def proxy(s3, monkeypatch):
+    """Sees, and can break, every request that shardtool makes. The helpers of `s3` go around it."""
+    with Proxy(s3.endpoint) as running:
+        for name, value in S3Server(running.endpoint).environment.items():
+            monkeypatch.setenv(name, value)
+        yield running
+
+
+@pytest.fixture(scope="session")
+def public():
+    """Other projects' sample files, which are not part of this one."""
+    folder = Path(os.environ.get("SHARDTOOL_PUBLIC_FILES", Path(__file__).parents[2] / "shared" / "public"))
+    if not folder.is_dir():
+        pytest.skip(f"{folder} is absent")
+    return folder

@@ -1,0 +1,20 @@
+"""Running the command line as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+
+SHARDTOOL = [sys.executable, "-m", "shardtool_cli"]
+
+
+def run(*arguments, expect=0, env=None, cwd=None):
+    command = [*SHARDTOOL, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **(env or {})}, cwd=cwd)
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == expect, done.stdout + done.stderr
+    return done
+
+
+def run_json(*arguments, **options):
+    return json.loads(run(*arguments, "--json", **options).stdout)
