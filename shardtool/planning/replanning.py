@@ -1,39 +1,46 @@
 """Fitting an existing plan to other nodes while moving as little as possible."""
 
+import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import msgspec
 
 from shardtool.arguments import Topology
-from shardtool.documents.manifest import Carryover, Manifest, Node, Partition, length
+from shardtool.documents.manifest import Carryover, Manifest, Node, Numbering, Partition, length
 from shardtool.documents.state import State
 from shardtool.errors import BadInput, UsageError
 from shardtool.partitioning.cuts import cut, level, merged
 from shardtool.partitioning.dealing import GroupStarts, deal, planned_nodes
+from shardtool.permutation import Indices
 from shardtool.planning.placement import pinned_shards
 from shardtool.runtime.cursor import layout_of
-from shardtool.runtime.order import CarriedOrder
+from shardtool.runtime.order import count_unread
+
+Holding = dict[int, Partition]  # samples of one dataset, by the shard that they lie in
 
 
 def survivors(old: Manifest, topology: Topology, lost: Sequence[int]) -> list[int]:
     """The old number of each new node that has one. Added nodes come after these."""
     for node in lost:
         if node >= len(old.nodes):
-            raise UsageError(f"--lost {node} names no node: the old manifest has 0 to {len(old.nodes) - 1}.")
+            raise UsageError(f"--lost {node} names no node. Choose from the old manifest's 0 to {len(old.nodes) - 1}.")
     return [node for node in range(len(old.nodes)) if node not in lost][: topology.nodes]
 
 
 def replan(old: Manifest, topology: Topology, kept: list[int], group_starts: GroupStarts) -> Manifest:
     count, world = len(old.partitions), topology.world_size
-    if old.pins:
-        pins = pinned_shards(old.pins, old.datasets, world)
-        partitions = deal(old.datasets, world, old.seed, old.window, pins, group_starts)
-    elif all(count * ranks % world == 0 for ranks in topology.ranks):
+    pins = pinned_shards(old.pins, old.datasets, world)
+    if pins and topology == old.topology and kept == list(range(topology.nodes)):
+        return old
+    # A pin names a rank, so its partition can neither be shared nor follow a node that is renumbered.
+    if not pins and all(count * ranks % world == 0 for ranks in topology.ranks):
         return msgspec.structs.replace(old, nodes=_share_partitions(old, topology, kept))
-    else:
-        partitions = _recut(old, topology, kept, group_starts)
-    return msgspec.structs.replace(old, nodes=planned_nodes(topology), partitions=partitions, carryover=None)
+    nodes = planned_nodes(topology)
+    partitions = _recut(old, nodes, kept, pins, group_starts)
+    if not all(partitions):  # a few large groups can leave a node fewer groups than ranks
+        partitions = deal(old.datasets, world, old.seed, old.window, pins, group_starts)
+    return msgspec.structs.replace(old, nodes=nodes, partitions=partitions, carryover=None)
 
 
 def _share_partitions(old: Manifest, topology: Topology, kept: list[int]) -> list[Node]:
@@ -47,66 +54,104 @@ def _share_partitions(old: Manifest, topology: Topology, kept: list[int]) -> lis
     ]
 
 
-def _recut(old: Manifest, topology: Topology, kept: list[int], group_starts: GroupStarts) -> list[Partition]:
-    """Each survivor keeps what it has, up to its new quota. Only the rest changes hands."""
-    nodes = planned_nodes(topology)
-    partitions: list[Partition] = [[] for _ in range(topology.world_size)]
+def _recut(
+    old: Manifest, nodes: list[Node], kept: list[int], pins: dict[tuple[int, int], int], group_starts: GroupStarts
+) -> list[Partition]:
+    """Each dataset is shared out by itself, so that every partition keeps the same mix."""
+    partitions: list[Partition] = [[] for node in nodes for _ in node.partitions]
+    edges = [_shard_edges(old, dataset) for dataset in range(len(old.datasets))]
+    for (dataset, shard), rank in sorted(pins.items()):
+        partitions[rank].append((dataset, edges[dataset][shard], edges[dataset][shard + 1]))
     for dataset in range(len(old.datasets)):
-        starts = None if old.window else group_starts(dataset)
-        held = [
-            merged([r for p in node.partitions for r in old.partitions[p] if r[0] == dataset]) for node in old.nodes
-        ]
-        sizes = level(list(map(length, partitions)), sum(map(length, held)))
+        groups = None if old.window else group_starts(dataset)
+        held = [_holding(old, node, dataset, edges[dataset], pins) for node in old.nodes]
+        loads = list(map(length, partitions))
+        sizes = level(loads, sum(length(_ranges(holding)) for holding in held))
         quotas = [sum(sizes[partition] for partition in node.partitions) for node in nodes]
-        own: list[Partition] = [[] for _ in nodes]
-        for new, was in enumerate(kept):
-            keep = min(quotas[new], length(held[was]))
-            own[new], held[was] = cut(held[was], [keep, length(held[was]) - keep], starts)
-        spare = merged([each for ranges in held for each in ranges])
-        wanted = level([length(ranges) - quota for ranges, quota in zip(own, quotas, strict=True)], length(spare))
-        for node, ranges, taken in zip(nodes, own, cut(spare, wanted, starts), strict=True):
-            ranges = merged(ranges + taken)
-            shares = level([length(partitions[partition]) for partition in node.partitions], length(ranges))
-            for partition, part in zip(node.partitions, cut(ranges, shares, starts), strict=True):
+        for node, ranges in zip(nodes, _exchange(held, kept, quotas, groups), strict=True):
+            shares = level([loads[partition] for partition in node.partitions], length(ranges))
+            for partition, part in zip(node.partitions, cut(ranges, shares, groups), strict=True):
                 partitions[partition] += part
-    return partitions
+    return list(map(merged, partitions))
+
+
+def _shard_edges(manifest: Manifest, dataset: int) -> list[int]:
+    edges: list[int] = Numbering(manifest.datasets[dataset], manifest.window).stretch_samples.tolist()
+    # Aligned datasets must be cut alike, though their shard counts may differ.
+    return [0, edges[-1]] if manifest.datasets[dataset].arrangement == "aligned" else edges
+
+
+def _holding(old: Manifest, node: Node, dataset: int, edges: list[int], pins: Collection[tuple[int, int]]) -> Holding:
+    """Parts of shards come first and so are given up last, since moving one costs the whole shard."""
+    holding: Holding = {}
+    for partition in node.partitions:
+        for _, start, stop in (each for each in old.partitions[partition] if each[0] == dataset):
+            for shard in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop)):
+                if (dataset, shard) not in pins:
+                    holding.setdefault(shard, []).append(
+                        (dataset, max(start, edges[shard]), min(stop, edges[shard + 1]))
+                    )
+    return dict(sorted(holding.items(), key=lambda item: length(item[1]) == edges[item[0] + 1] - edges[item[0]]))
+
+
+def _ranges(holding: Holding) -> Partition:
+    return merged([each for ranges in holding.values() for each in ranges])
+
+
+def _exchange(held: list[Holding], kept: list[int], quotas: list[int], groups: Indices | None) -> list[Partition]:
+    """Each new node's samples: what it had, then what is spare in shards that it has, then what must move."""
+    own: list[Partition] = [[] for _ in quotas]
+
+    def fill(node: int, source: Holding, shards: list[int]) -> None:
+        room = quotas[node] - length(own[node])
+        for shard in shards:
+            size = length(source.get(shard, []))
+            if size and room > 0:
+                taken, source[shard] = cut(source[shard], [min(room, size), max(0, size - room)], groups)
+                own[node] += taken
+                room -= size
+
+    for node, was in enumerate(kept):
+        fill(node, held[was], list(held[was]))
+    spare: Holding = {}
+    for shard, ranges in itertools.chain.from_iterable(holding.items() for holding in held):
+        spare.setdefault(shard, []).extend(ranges)
+    for node, was in enumerate(kept):
+        fill(node, spare, list(held[was]))
+    moving = _ranges(spare)
+    wanted = level([length(ranges) - quota for ranges, quota in zip(own, quotas, strict=True)], length(moving))
+    return [merged(ranges + taken) for ranges, taken in zip(own, cut(moving, wanted, groups), strict=True)]
 
 
 def with_carryover(new: Manifest, old: Manifest, state: State, name: str) -> Manifest:
     """Make `new` finish the epoch in which `state` was saved under `old`."""
     earlier = old.carryover
-    same_partitions = new.plan_identity() == old.plan_identity()
     if earlier and state.identity == earlier.state:  # nothing has been trained since the last replan
         return _counted(new, earlier)
-    if (state.data, state.plan) != (old.data_identity(), old.plan_identity()) or state.carryover not in (
-        None,
-        earlier and earlier.state,
-    ):
-        raise BadInput(f"{name} was not saved under the manifest given to --from. Name the one that the run was using.")
-    if state.pace and state.pace.layout != layout_of(old):
-        raise BadInput(
-            f"{name} was saved on other nodes than the manifest given to --from has. Name the one it was saved under."
-        )
-    if same_partitions and state.pace is None:
+    _check_origin(state, old, name)
+    if new.partitions == old.partitions and state.pace is None:
         return new
-    if old.weights or old.window or old.pins:
-        raise BadInput(
-            "--resume cannot finish an epoch that has weights, windows or pins on other partitions. Choose nodes that "
-            f"share the {len(old.partitions)} old ones evenly, or replan without --resume and start the next epoch."
+    if old.weights:
+        count = len(old.partitions)
+        cause = (
+            f"{name} was saved with a global batch that {count} partitions cannot share evenly. Resume as it was saved"
+            if state.pace
+            else f"these nodes cannot share the {count} old partitions evenly. Choose nodes that can"
         )
-    lengths = list(map(length, old.partitions))
-    consumed = [0] * len(lengths)
-    for node in old.nodes:
-        turns = state.consumed * len(node.partitions) // len(lengths)
-        for place, partition in enumerate(node.partitions):
-            consumed[partition] = min(lengths[partition], -((place - turns) // len(node.partitions)))
+        raise BadInput(
+            f"--resume cannot recut an epoch that has weights, and {cause}, or replan without --resume and start "
+            f"epoch {state.epoch + 1}."
+        )
+    consumed = _consumed_by_partition(state, old)
     if earlier and state.carryover:
-        if state.consumed < len(lengths) * max(earlier.remaining):
+        if not state.consumed:
+            return _counted(new, msgspec.structs.replace(earlier, state=state.identity))
+        if any(read < left for read, left in zip(consumed, earlier.remaining, strict=True)):
             raise BadInput(
-                f"Epoch {state.epoch} has been recut once already. Resume from the state and manifest that it was "
-                "first interrupted in, or replan without --resume and start the next epoch."
+                f"Epoch {state.epoch} has been recut once already. Give --resume the state that it was first "
+                f"interrupted in, or replan without --resume and start epoch {state.epoch + 1}."
             )
-        consumed = lengths
+        consumed = list(map(length, old.partitions))
     carryover = Carryover(
         state=state.identity,
         epoch=state.epoch,
@@ -119,7 +164,31 @@ def with_carryover(new: Manifest, old: Manifest, state: State, name: str) -> Man
     return _counted(new, carryover)
 
 
+def _check_origin(state: State, old: Manifest, name: str) -> None:
+    for fits, difference in (
+        (state.data == old.data_identity(), "other data, weights or windows"),
+        (state.plan == old.plan_identity(), "other partitions or another seed"),
+        (state.carryover in (None, old.carryover and old.carryover.state), "another interrupted epoch"),
+        (state.pace is None or state.pace.layout == layout_of(old), "other nodes"),
+    ):
+        if not fits:
+            raise BadInput(
+                f"{name} was saved with {difference} than the manifest given to --from has. "
+                "Name the manifest that the run was using."
+            )
+    if state.pace is None and state.consumed % len(old.partitions):
+        raise BadInput(f"{name} is damaged: its position fits no step. Pass what state_dict() returned.")
+
+
+def _consumed_by_partition(state: State, old: Manifest) -> list[int]:
+    consumed = [0] * len(old.partitions)
+    for node in old.nodes:
+        turns = state.consumed * len(node.partitions) // len(old.partitions)
+        for place, partition in enumerate(node.partitions):
+            consumed[partition] = min(length(old.partitions[partition]), -((place - turns) // len(node.partitions)))
+    return consumed
+
+
 def _counted(manifest: Manifest, carryover: Carryover) -> Manifest:
-    order = CarriedOrder(manifest, carryover)
-    remaining = [int(order.scan(partition)[-1]) for partition in range(len(manifest.partitions))]
-    return msgspec.structs.replace(manifest, carryover=msgspec.structs.replace(carryover, remaining=remaining))
+    counted = msgspec.structs.replace(carryover, remaining=count_unread(manifest, carryover))
+    return msgspec.structs.replace(manifest, carryover=counted)

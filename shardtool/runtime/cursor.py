@@ -20,7 +20,8 @@ class Step(NamedTuple):
 
 
 def layout_of(manifest: Manifest) -> str:
-    return fingerprint([node.partitions for node in manifest.nodes])[:16]
+    """Which partitions share a node, however the nodes are numbered."""
+    return fingerprint(sorted(node.partitions for node in manifest.nodes))[:16]
 
 
 class Cursor:
@@ -34,6 +35,7 @@ class Cursor:
         self._epoch_is_set = False  # and may not move on to the next epoch
         self._finished = False
         self._iteration = 0
+        self._retired = 0  # iterations up to this one began before the last load, and no longer count
 
     @property
     def step(self) -> Step:
@@ -68,7 +70,7 @@ class Cursor:
         if state.pace is None and state.consumed % len(self._manifest.partitions):
             raise Error("The state is damaged: its position fits no step. Pass what state_dict() returned.")
         self.state, self.loaded, self._epoch_is_set = state, True, False
-        self._iteration += 1
+        self._retired = self._iteration
 
     def _misfit(self, cause: str) -> Error:
         return Error(
@@ -78,12 +80,11 @@ class Cursor:
 
     def check_pace(self, pace: Pace, epoch_samples: int) -> None:
         saved = self.state.pace
-        if self.loaded and saved not in (None, pace) and saved and self.state.consumed < epoch_samples:
+        if self.loaded and saved and saved != pace and self.state.consumed < epoch_samples:
             raise self._misfit(
                 f"The state was saved with batch size {saved.batch_size} and a global batch of "
-                f"{saved.global_batch_size}, "
-                f"which {len(self._manifest.partitions)} partitions cannot share evenly, so it loads only under the "
-                "same batch size and topology."
+                f"{saved.global_batch_size}, which {len(self._manifest.partitions)} partitions cannot share evenly, "
+                "so it loads only under the same batch size and topology."
             )
 
     def start(self, steps_left: int) -> Step:
@@ -103,9 +104,10 @@ class Cursor:
 
     def advance(self, iteration: int, to: Step, pace: Pace, finished: bool) -> None:
         """Called before a batch is yielded, because frameworks stop at `len` and never resume the generator."""
-        if iteration == self._iteration:
+        if iteration > self._retired:
             carryover = self._manifest.carryover
+            if to != self.step:  # an iteration with no steps leaves the position, and so the pace that led there
+                self.state.pace = pace if pace.global_batch_size % len(self._manifest.partitions) else None
             self.state.epoch, self.state.consumed = to.epoch, to.consumed
             self.state.carryover = carryover.state if carryover and to.carried else None
-            self.state.pace = pace if pace.global_batch_size % len(self._manifest.partitions) else None
             self._finished = finished

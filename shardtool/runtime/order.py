@@ -5,6 +5,7 @@ A sample's id is its number in its dataset, plus the samples of all earlier data
 
 from collections.abc import Callable, Iterator
 
+import msgspec
 import numpy as np
 
 from shardtool.documents.manifest import Carryover, Manifest, Numbering, Partition, find_runs, length, running_totals
@@ -63,55 +64,82 @@ class Order:
         return firsts[runs] + places
 
 
+class _Locator:
+    """Finds the partition of a sample, and its place there."""
+
+    def __init__(self, partitions: list[Partition], starts: Indices) -> None:
+        ranges = []
+        for number, partition in enumerate(partitions):
+            place = 0
+            for dataset, start, stop in partition:
+                ranges.append((starts[dataset] + start, number, place))
+                place += stop - start
+        self._firsts, self._partitions, self._places = np.array(sorted(ranges)).T.copy()
+
+    def __call__(self, ids: Indices) -> tuple[Indices, Indices]:
+        ranges, within = find_runs(self._firsts, ids)
+        return self._partitions[ranges], self._places[ranges] + within
+
+
+def count_unread(manifest: Manifest, carryover: Carryover) -> list[int]:
+    """How many samples of each of the manifest's partitions the interrupted epoch had not reached."""
+    old = msgspec.structs.replace(manifest, seed=carryover.seed, partitions=carryover.partitions)
+    order, locate = Order(old, carryover.shuffle), _Locator(manifest.partitions, dataset_starts(manifest))
+    counts = np.zeros(len(manifest.partitions), np.int64)
+    for partition, (consumed, size) in enumerate(zip(carryover.consumed, order.lengths.tolist(), strict=True)):
+        for first in range(consumed, size, _SCAN_BLOCK):
+            ids = order.ids(partition, carryover.epoch, np.arange(first, min(size, first + _SCAN_BLOCK)))
+            counts += np.bincount(locate(ids)[0], minlength=len(counts))
+    return [int(count) for count in counts]
+
+
 class CarriedOrder(Order):
     """The ordinary order, without the samples that were read under an earlier manifest."""
 
     def __init__(self, manifest: Manifest, carryover: Carryover) -> None:
         super().__init__(manifest, carryover.shuffle)
-        self._carryover = carryover
+        self._full_lengths, self.lengths = self.lengths, np.array(carryover.remaining)
         self._ordinary = Order(manifest, carryover.shuffle)
-        self.lengths = np.array(carryover.remaining)
-        self._scans: dict[int, Indices] = {}
-        old = []
-        for partition, ranges in enumerate(carryover.partitions):
-            before = running_totals([stop - start for _, start, stop in ranges])
-            old += [
-                (self._dataset_starts[d] + start, partition, n)
-                for (d, start, _), n in zip(ranges, before, strict=False)
-            ]
-        self._old_starts, self._old_partitions, self._old_places = np.array(sorted(old)).T
-
-    def _unread(self, partition: int, block: int) -> Indices:
-        """The ids still to be read in one block of the partition's ordinary order."""
-        carryover = self._carryover
-        stop = min((block + 1) * _SCAN_BLOCK, self._ordinary.lengths[partition])
-        ids = self._ordinary.ids(partition, carryover.epoch, np.arange(block * _SCAN_BLOCK, stop))
-        runs, places = find_runs(self._old_starts, ids)
-        places += self._old_places[runs]
-
-        def turns_ahead(old: int, some: Indices) -> Indices:
-            key = derive_key(carryover.seed, "epoch", carryover.epoch, old)
-            permutation = Permutation(length(carryover.partitions[old]), key)
-            return (permutation.positions_of(places[some]) if carryover.shuffle else places[some]) - carryover.consumed[
-                old
-            ]
-
-        return ids[map_by_value(self._old_partitions[runs], turns_ahead) >= 0]
-
-    def scan(self, partition: int) -> Indices:
-        """Running totals of unread samples by block, which is all that has to be kept."""
-        if partition not in self._scans:
-            blocks = range(-(-int(self._ordinary.lengths[partition]) // _SCAN_BLOCK))
-            self._scans[partition] = running_totals([len(self._unread(partition, block)) for block in blocks])
-        return self._scans[partition]
+        self._carryover = carryover
+        self._locate_old = _Locator(carryover.partitions, self._dataset_starts)
+        self._old_permutations: dict[int, Permutation] = {}
+        self._totals: dict[int, Indices] = {}
+        self._latest: dict[int, tuple[int, Indices]] = {}  # a block lasts for many batches
 
     def ids(self, partition: int, epoch: int, positions: Indices) -> Indices:
-        totals = self.scan(partition)
-        if totals[-1] != self.lengths[partition]:
-            raise BadInput(
-                "The manifest miscounts the rest of its interrupted epoch. Run `shardtool plan --from` again."
-            )
+        totals = self._scan(partition)
         if not totals[-1]:
             return self._ordinary.ids(partition, epoch, positions)  # padding has to come from somewhere
         blocks, places = find_runs(totals, positions % totals[-1])
         return map_by_value(blocks, lambda block, some: self._unread(partition, block)[places[some]])
+
+    def _scan(self, partition: int) -> Indices:
+        """Running totals of unread samples by block, which is all that has to be kept."""
+        if partition not in self._totals:
+            blocks = range(-(-int(self._full_lengths[partition]) // _SCAN_BLOCK))
+            self._totals[partition] = running_totals([len(self._unread(partition, block)) for block in blocks])
+        if self._totals[partition][-1] != self.lengths[partition]:
+            raise BadInput(
+                f"The manifest says that partition {partition} has {self.lengths[partition]:,} samples left in its "
+                f"interrupted epoch, but it has {self._totals[partition][-1]:,}. Run `shardtool plan --from` again."
+            )
+        return self._totals[partition]
+
+    def _unread(self, partition: int, block: int) -> Indices:
+        """The ids still to be read in one block of the partition's ordinary order."""
+        if partition not in self._latest or self._latest[partition][0] != block:
+            stop = min((block + 1) * _SCAN_BLOCK, self._full_lengths[partition])
+            ids = self._ordinary.ids(partition, self._carryover.epoch, np.arange(block * _SCAN_BLOCK, stop))
+            old_partitions, places = self._locate_old(ids)
+            ahead = map_by_value(old_partitions, lambda old, some: self._turns_ahead(old, places[some]))
+            self._latest[partition] = block, ids[ahead >= 0]
+        return self._latest[partition][1]
+
+    def _turns_ahead(self, old: int, places: Indices) -> Indices:
+        """How long after the interruption these places of an old partition would have been read."""
+        carryover = self._carryover
+        if carryover.shuffle and old not in self._old_permutations:
+            key = derive_key(carryover.seed, "epoch", carryover.epoch, old)
+            self._old_permutations[old] = Permutation(length(carryover.partitions[old]), key)
+        positions = self._old_permutations[old].positions_of(places) if carryover.shuffle else places
+        return positions - carryover.consumed[old]
