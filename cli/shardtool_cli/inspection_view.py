@@ -10,7 +10,7 @@ _WIDTH = 80
 _BAR = 36
 _RANKS_SHOWN = 8
 _RANKS_SAMPLED = 5
-_PROBLEMS_SHOWN = 10
+_PROBLEM_LINES = 18
 
 
 def render(screen: Screen, result: Inspection) -> None:
@@ -25,13 +25,16 @@ def render(screen: Screen, result: Inspection) -> None:
     _facts(screen, result)
     _histogram(screen, result)
     if result.steps:
-        _steps(screen, result, result.steps)
+        _steps(screen, result.steps)
     screen.line()
-    for problem in result.problems[:_PROBLEMS_SHOWN]:
+    # Long messages wrap, so they are counted by the lines that they take.
+    heights = ((len(problem.message) + len(problem.remedy) + 10) // _WIDTH + 1 for problem in result.problems)
+    shown = max(1, sum(total <= _PROBLEM_LINES for total in itertools.accumulate(heights)))
+    for problem in result.problems[:shown]:
         label = ("Problem: ", "red") if problem.fatal else ("Warning: ", "yellow")
         screen.line(label, problem.message, (f" {problem.remedy}", "dim"))
-    if len(result.problems) > _PROBLEMS_SHOWN:
-        screen.line((f"... and {len(result.problems) - _PROBLEMS_SHOWN:,} more problems, which --json lists.", "dim"))
+    if len(result.problems) > shown:
+        screen.line((f"... and {len(result.problems) - shown:,} more problems, which --json lists.", "dim"))
     if not result.problems:
         screen.line("No problems in the files.")
     if result.saved_index:
@@ -79,10 +82,10 @@ def _histogram(screen: Screen, result: Inspection) -> None:
         )
 
 
-def _steps(screen: Screen, result: Inspection, steps: Steps) -> None:
+def _steps(screen: Screen, steps: Steps) -> None:
     per_rank = steps.per_rank
     fewest, most = min(per_rank), max(per_rank)
-    how = "with this manifest" if result.kind == "manifest" else "if whole files are dealt out"
+    how = "with a manifest" if steps.planned else "if whole files are dealt out"
     ranks = list(range(len(per_rank)))
     if len(ranks) > _RANKS_SHOWN:
         ranks.sort(key=per_rank.__getitem__)

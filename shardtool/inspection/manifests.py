@@ -64,7 +64,9 @@ def inspect_manifest(
     steps = listed = None
     if batch_size is not None:
         count = next(_schedules(manifest, batch_size)).steps()
-        steps = Steps(batch_size, [count] * world, hangs=False, padding=count * world * batch_size - samples)
+        steps = Steps(
+            batch_size, [count] * world, hangs=False, planned=True, padding=count * world * batch_size - samples
+        )
         if step is not None:
             if step >= count:
                 raise UsageError(f"There is no step {step}: an epoch has {count:,} steps, counted from 0.")

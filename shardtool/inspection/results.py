@@ -41,6 +41,7 @@ class Steps:
     batch_size: int
     per_rank: list[int]
     hangs: bool  # ranks differ, so DDP waits for ever after the fewest
+    planned: bool = False  # read through a manifest, and not as whole files dealt in turn
     padding: int = 0  # samples that a manifest repeats in each epoch
 
 

@@ -29,6 +29,13 @@ def dealt_whole(counts: Sequence[int], topology: Topology | None, batch_size: in
     return Steps(batch_size, steps, hangs=min(steps) != max(steps))
 
 
+def _padded(counts: Sequence[int], ranks: int, batch_size: int) -> Steps:
+    """The steps under a manifest that gives each rank a run of these shards."""
+    run = len(counts) // ranks
+    steps = -(-max(sum(counts[first : first + run]) for first in range(0, len(counts), run)) // batch_size)
+    return Steps(batch_size, [steps] * ranks, False, planned=True, padding=steps * ranks * batch_size - sum(counts))
+
+
 def _folder_beside(location: str) -> str:
     """A name for DST, which may not lie within the source."""
     folder = re.sub(r"/?[^/]*[*?\[{].*|/?[^/]+\.[a-zA-Z]\w*$", "", location)
@@ -68,6 +75,8 @@ def inspect_index(
 ) -> Inspection:
     shards, made = index.dataset.shards, index.resharding
     steps = dealt_whole([shard.rows for shard in shards], topology, batch_size)
+    if made and topology and len(shards) % topology.world_size == 0:
+        steps = _padded([shard.rows for shard in shards], topology.world_size, batch_size)
     if problems:
         command = None
     elif made is None:

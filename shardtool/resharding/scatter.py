@@ -15,6 +15,7 @@ from shardtool.formats import Kind
 from shardtool.formats.base import DataFile, Findings
 from shardtool.formats.tables import arrays, schemas
 from shardtool.formats.tables.casting import Categories
+from shardtool.permutation import Indices
 from shardtool.progress import Meter, ProgressCallback
 from shardtool.resharding import ordering
 from shardtool.resharding.budget import Budget
@@ -73,12 +74,7 @@ class Scatterer:
         """`original` holds the keys, and `batch` the same samples as they will be written."""
         options = self._job.options
         origin = ordering.origins(source, first_row, len(batch))
-        # Converting a tar adds null columns that depend on the batch, so the tar's own size serves.
-        sized = batch if target == "tar" else original if kind == "tar" else None
-        tags = {
-            ordering.ORIGIN: origin,
-            ordering.SIZE: arrays.row_sizes(batch) if sized is None else arrays.to_numpy(sized["length"]),
-        }
+        tags = {ordering.ORIGIN: origin, ordering.SIZE: _sizes(original, kind, batch, target)}
         columns = {name: arrays.from_numpy(values) for name, values in tags.items()}
         wanted = None
         if column := options.key_column:
@@ -133,6 +129,15 @@ class Scatterer:
         self.result.schema = "" if self._schema is None else schemas.encode_schema(self._schema)
         self.result.categories = {path: pack_array(values) for path, values in self.categories.values.items()}
         return self.result
+
+
+def _sizes(original: pa.RecordBatch, kind: Kind, batch: pa.RecordBatch, target: Kind) -> Indices:
+    """What each sample will take in a shard, before compression."""
+    if target == "lines":
+        return np.diff(arrays.value_offsets(batch["line"])) + 1
+    if "tar" in (kind, target):  # as a table, a tar gains null columns that depend on the batch
+        return arrays.to_numpy((batch if target == "tar" else original)["length"])
+    return arrays.row_sizes(batch)
 
 
 def pack_array(values: pa.Array | None) -> bytes | None:

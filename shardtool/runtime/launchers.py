@@ -22,6 +22,7 @@ class Launch:
     ranks_per_node: int | None = None
     rank: int | None = None
     world_size: int | None = None
+    shape: tuple[int, ...] = ()  # the ranks of every node
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,9 @@ def _slurm() -> Launch | None:
     counts = [int(count) for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", tasks) for _ in range(int(times or 1))]
     local_size = counts[node] if node is not None and node < len(counts) else None
     ranks = _number("SLURM_PROCID"), sum(counts) or _number("SLURM_NTASKS")
-    return Launch("SLURM", node, nodes or len(counts) or None, _number("SLURM_LOCALID"), local_size, *ranks)
+    return Launch(
+        "SLURM", node, nodes or len(counts) or None, _number("SLURM_LOCALID"), local_size, *ranks, tuple(counts)
+    )
 
 
 def _process_group() -> Launch | None:
@@ -117,7 +120,8 @@ def discover() -> Launch:
 
 def _misfit(launch: Launch, plan: Topology, manifest: str, found: str) -> Error:
     nodes = launch.nodes or max(1, (launch.world_size or 1) // (launch.ranks_per_node or launch.world_size or 1))
-    actual = Topology((launch.ranks_per_node or max(1, (launch.world_size or plan.ranks[0] * nodes) // nodes),) * nodes)
+    ranks = launch.ranks_per_node or max(1, (launch.world_size or plan.ranks[0] * nodes) // nodes)
+    actual = Topology(launch.shape or (ranks,) * nodes)
     return Error(
         f"{manifest} was planned for {plan.flags}, but {found}. Launch as planned, or run: "
         f"shardtool plan --from {manifest} -o new-manifest.json {actual.flags}"

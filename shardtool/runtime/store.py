@@ -88,8 +88,13 @@ class _DatasetStore:
         share = min(1, _AHEAD_BYTES / (len(samples) * self._row_bytes))
 
         def chunks(shard: int, places: Indices) -> Iterator[list[Sample]]:
+            size = max(1, int(len(places) * share))
             with self._explaining(shard):
-                yield from self._open(shard).take(rows[places], max(1, int(len(places) * share)))
+                pending = self._open(shard).take(rows[places], size)
+                yield from itertools.islice(pending, (len(places) - 1) // size)
+                last = next(pending)
+            del pending  # nobody asks for more, so this generator never ends, and would keep the shard mapped
+            yield last
 
         return _interleaved(shards, lambda shard, places: itertools.chain.from_iterable(chunks(shard, places)))
 

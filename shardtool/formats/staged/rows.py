@@ -126,6 +126,7 @@ def _with_arrays(sample: Sample) -> Sample:
     for name, value in sample.items():
         if isinstance(value, list) and value and set(map(type, value)) <= {int, float}:
             array = np.array(value)
-            if array.dtype.kind == ("f" if float in map(type, value) else "i"):
+            # Beside a fraction, a large integer would be rounded.
+            if array.dtype.kind == "i" or all(type(number) is float or abs(number) <= 2**53 for number in value):
                 sample[name] = array
     return sample
