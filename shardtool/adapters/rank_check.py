@@ -4,6 +4,7 @@ It goes through the group's key-value store. A collective cannot time out by its
 never joins would be matched with that rank's next gradient exchange.
 """
 
+import contextlib
 import datetime
 import os
 from collections import Counter
@@ -12,10 +13,12 @@ from typing import Any
 import msgspec
 import torch.distributed as dist
 
+from shardtool.arguments import whole_number
 from shardtool.errors import Error
 from shardtool.runtime.reader import Reader
 
 _TIMEOUT_SECONDS = 60
+_TIMEOUT_VARIABLE = "SHARDTOOL_CHECK_SECONDS"
 _OPT_OUT = "If they are meant to differ, as in rank-0-only validation or between parties, pass check_ranks=False."
 
 
@@ -30,10 +33,9 @@ class _View(msgspec.Struct):
 
 def _view(reader: Reader) -> _View:
     try:
-        place = reader.place
+        place, start = reader.place, reader.next_step()
     except Error as error:
         return _View(failure=str(error))
-    start = reader.next_step()
     settings = {
         "manifest": reader.identity[:12],
         "batch size": str(reader.batch_size),
@@ -63,39 +65,63 @@ def _verdict(views: dict[int, _View]) -> str:
         return (
             f"The ranks do not cover the manifest evenly: {readers[most]} of them read as data rank {most} but "
             f"{readers[least]} as data rank {least}, so samples would be lost or repeated. Correct node, local_rank "
-            "and "
-            f"ranks_per_node. {_OPT_OUT}"
+            f"and ranks_per_node. {_OPT_OUT}"
         )
     return ""
+
+
+class _Meeting:
+    """The first rank of the group hears every view and gives the verdict, which is empty if all is well."""
+
+    def __init__(self, ranks: list[int]) -> None:
+        self._ranks = ranks
+        self._rank = dist.get_rank()
+        self._seconds = whole_number(_TIMEOUT_VARIABLE, os.environ.get(_TIMEOUT_VARIABLE) or _TIMEOUT_SECONDS)
+        self._store = dist.distributed_c10d._get_default_store()
+        # torchrun's store outlives a restart, and a job may have many loaders.
+        series = f"shardtool/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{hash(tuple(ranks))}"
+        self._name = f"{series}/{self._store.add(f'{series}/checks-by-{self._rank}', 1)}"
+
+    def verdict(self, view: _View) -> str:
+        try:
+            self._store.set(self._key("view", self._rank), msgspec.json.encode(view).decode())
+            return self._chair() if self._rank == self._ranks[0] else self._listen()
+        except RuntimeError:  # torch's type for a timeout, and for a store that is gone with its process
+            return view.failure or (
+                f"Not every rank began to iterate this Loader within {self._seconds} seconds. {_OPT_OUT} "
+                f"If some are merely slow, raise {_TIMEOUT_VARIABLE}."
+            )
+
+    def _chair(self) -> str:
+        self._wait("view", self._ranks)
+        views = {n: msgspec.json.decode(self._store.get(self._key("view", n)), type=_View) for n in self._ranks}
+        verdict = _verdict(views)
+        self._store.set(self._key("verdict", self._rank), msgspec.json.encode(verdict).decode())
+        # The store may live in this process, which must not end before the others have heard.
+        with contextlib.suppress(RuntimeError):
+            self._wait("heard", self._ranks[1:])
+        return verdict
+
+    def _listen(self) -> str:
+        self._wait("verdict", self._ranks[:1])
+        verdict = msgspec.json.decode(self._store.get(self._key("verdict", self._ranks[0])), type=str)
+        self._store.set(self._key("heard", self._rank), "yes")
+        return verdict
+
+    def _wait(self, topic: str, ranks: list[int]) -> None:
+        if ranks:
+            self._store.wait([self._key(topic, rank) for rank in ranks], datetime.timedelta(seconds=self._seconds))
+
+    def _key(self, topic: str, rank: int) -> str:
+        return f"{self._name}/{topic}-{rank}"
 
 
 def check_ranks(reader: Reader, group: Any) -> None:
     if not (dist.is_available() and dist.is_initialized()):
         return
-    rank, ranks = dist.get_rank(), dist.get_process_group_ranks(group or dist.group.WORLD)
-    if rank not in ranks:
-        raise Error(f"Rank {rank} is not in the process_group that its Loader was given. Pass the group it belongs to.")
-    store = dist.distributed_c10d._get_default_store()
-    name = f"shardtool/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{hash(tuple(ranks))}"
-    name += f"/{store.add(f'{name}/checks-by-{rank}', 1)}"
-    seconds = float(os.environ.get("SHARDTOOL_CHECK_SECONDS") or _TIMEOUT_SECONDS)
-    store.set(f"{name}/{rank}", msgspec.json.encode(_view(reader)).decode())
-    try:
-        if rank == ranks[0]:
-            keys = [f"{name}/{each}" for each in ranks]
-            store.wait(keys, datetime.timedelta(seconds=seconds))
-            views = (msgspec.json.decode(store.get(key), type=_View) for key in keys)
-            verdict = _verdict(dict(zip(ranks, views, strict=True)))
-            store.set(f"{name}/verdict", verdict or "ok")
-            # The store may live in this process, so it must not end before the others have heard.
-            store.wait(
-                [f"{name}/heard-by-{each}" for each in ranks[1:]], datetime.timedelta(seconds=seconds)
-            ) if verdict else None
-        else:
-            store.wait([f"{name}/verdict"], datetime.timedelta(seconds=seconds))
-            verdict = store.get(f"{name}/verdict").decode().removeprefix("ok")
-            store.set(f"{name}/heard-by-{rank}", "")
-    except RuntimeError as error:
-        raise Error(f"Not every rank began to iterate this Loader within {seconds:g} seconds. {_OPT_OUT}") from error
-    if verdict:
+    if dist.get_rank(group) < 0:
+        raise Error(
+            f"Rank {dist.get_rank()} is not in the process_group that its Loader was given. Pass its own group."
+        )
+    if verdict := _Meeting(dist.get_process_group_ranks(group or dist.group.WORLD)).verdict(_view(reader)):
         raise Error(verdict)

@@ -3,14 +3,14 @@
 import contextlib
 import random
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from shardtool.errors import Error, UsageError, require
 from shardtool.permutation import derive_key
 from shardtool.runtime.cursor import Step
-from shardtool.runtime.reader import Reader
+from shardtool.runtime.reader import Reader, dataloader_worker, expect_reader
 
 if TYPE_CHECKING:
     import torch
@@ -42,7 +42,7 @@ class Loader:
                 raise UsageError(
                     f"Loader takes no {name}: the Reader decides that, by batch_size, shuffle and remainder."
                 )
-        self.reader = reader
+        self.reader = expect_reader(reader, "Loader")
         self.sampler = _Steps(reader)
         self._unchecked = check_ranks
         self._process_group = process_group
@@ -69,8 +69,16 @@ class Loader:
     def __len__(self) -> int:
         return len(self.reader)
 
+    def __getitem__(self, index: object) -> NoReturn:
+        raise Error(
+            "A Loader is already split by rank and batched, so it is no dataset. Iterate over it, or give its Reader "
+            "to shardtool.adapters.transformers.Trainer."
+        )
+
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that nothing starts before the first `next`: Lightning calls `set_epoch` after `iter`.
+        if dataloader_worker():
+            raise Error("Every DataLoader worker would repeat this Loader's batches. Give num_workers to the Loader.")
         if self._unchecked:
             from shardtool.adapters.rank_check import check_ranks
 
@@ -111,11 +119,13 @@ class _Batches:
         with _seeded(derive_key(reader.manifest.seed, "augment", step.epoch, step.consumed, reader.place.rank)):
             try:
                 samples = reader.read(step)
+                return [self._collate(samples)] if samples else None
             except Error as error:
-                if torch.utils.data.get_worker_info():
+                if dataloader_worker():
                     return error  # torch would bury the message in a traceback
                 raise
-            return [self._collate(samples)] if samples else None
+            except StopIteration as error:  # torch would take it for the end of the epoch
+                raise RuntimeError("StopIteration (in collate_fn)") from error
 
 
 def _unchanged(batch: Any) -> Any:

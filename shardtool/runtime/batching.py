@@ -40,7 +40,8 @@ class Batcher:
                 continue
             padding = draws.padding[number].tolist()
             if self.transform is not None:
-                batch = list(map(self._transformed, batch, draws.ids[number][wanted[number]].tolist()))
+                ids = draws.ids[number][wanted[number]].tolist()
+                batch = [self._transformed(sample, sample_id) for sample, sample_id in zip(batch, ids, strict=True)]
                 gaps = [place for place, sample in enumerate(batch) if sample is None]
                 if self.remainder == "keep":
                     batch = [sample for sample in batch if sample is not None]
@@ -56,7 +57,10 @@ class Batcher:
             return self.transform(sample)
         except Exception as error:
             shard, row = self.store.origin(sample_id)
-            _annotate(error, f"in transform, on row {row} of {shard}, rank {self.rank}")
+            place = f"in transform, on row {row} of {shard}, rank {self.rank}"
+            if isinstance(error, StopIteration):  # any loop above would take it for the end of the data
+                raise RuntimeError(f"StopIteration ({place})") from error
+            _annotate(error, place)
             raise
 
     def _spares(self, order: Order, step: Step, partitions: list[int], batch: list[Any], count: int) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """One rank's batches."""
 
+import copy
 import functools
 import os
 import shlex
@@ -22,6 +23,12 @@ from shardtool.storage import urls
 
 T = TypeVar("T")
 _SAMPLES_AHEAD = 8192  # the order is cheap only when computed for thousands of positions at once
+
+
+def dataloader_worker() -> Any:
+    """torch's description of this process, if it is a DataLoader's worker."""
+    torch_data = sys.modules.get("torch.utils.data")
+    return torch_data.get_worker_info() if torch_data else None
 
 
 class Reader:
@@ -47,6 +54,8 @@ class Reader:
     ) -> None:
         one_of("remainder", remainder, ("pad", "mask", "drop", "keep"))
         one_of("lists", lists, ("python", "numpy"))
+        if transform is not None and not callable(transform):
+            raise UsageError(f"transform must be a function of one sample, not {transform!r:.60}.")
         self.batch_size = whole_number("batch_size", batch_size)
         self.shuffle = bool(shuffle)
         self.remainder = remainder
@@ -87,8 +96,7 @@ class Reader:
         return self._schedule.steps()
 
     def __iter__(self) -> Iterator[list[Any]]:
-        torch_data = sys.modules.get("torch.utils.data")
-        if torch_data and torch_data.get_worker_info():
+        if dataloader_worker():
             raise Error("Every DataLoader worker would repeat this Reader's batches. Use shardtool.Loader(reader).")
         return self.iterate(self._read_in_order)
 
@@ -124,6 +132,24 @@ class Reader:
     @functools.cached_property
     def identity(self) -> str:
         return StagedFolder.identity(self.manifest)
+
+    @property
+    def sampler(self) -> "Reader":
+        """Where Lightning looks for `set_epoch`."""
+        return self
+
+    def variant(self, *, batch_size: int, remainder: str, transform: Transform | None) -> "Reader":
+        """A reader of the same samples, with a position of its own."""
+        other = copy.copy(self)
+        other.batch_size, other.remainder, other.transform = batch_size, remainder, transform
+        other._cursor, other._drawn = Cursor(self.manifest, self._name, self.shuffle), None
+        for name in ("_schedule", "_carried_schedule"):
+            other.__dict__.pop(name, None)
+        return other
+
+    def steps_done(self) -> int:
+        """Of this epoch, at today's batch size and topology, whichever the position was reached with."""
+        return max(0, len(self) - self._steps_from(self._cursor.step))
 
     def next_step(self) -> Step:
         """Where an iteration would begin now."""
@@ -233,3 +259,9 @@ class Reader:
     @functools.cached_property
     def _store(self) -> Store:
         return Store(self.manifest, self._folder, self._lists == "numpy", self._stage_command(self.place.node))
+
+
+def expect_reader(value: object, taker: str) -> Reader:
+    if not isinstance(value, Reader):
+        raise UsageError(f"{taker} takes a shardtool.Reader, not a {type(value).__name__}.")
+    return value

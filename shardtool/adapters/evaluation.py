@@ -1,0 +1,102 @@
+"""Making the evaluation loop of a Hugging Face Trainer count each sample once.
+
+All ranks must take every step, since each step gathers. So the reader masks its padding, the padding is removed
+before collation, and the ranks gather batches of unequal sizes.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from shardtool.adapters.torch import Collate, Loader
+from shardtool.errors import require
+from shardtool.runtime.batching import PADDING, Transform
+from shardtool.runtime.reader import Reader
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = require("torch", "torch")
+
+
+def evaluation_loader(reader: Reader, batch_size: int, collate_fn: Collate, **options: Any) -> Loader:
+    """Yields each batch with the count of its real samples. `reader` stays as it is: it may be training too."""
+    masked = reader.variant(
+        batch_size=batch_size, remainder="mask", transform=functools.partial(_boxed, reader.transform)
+    )
+    return Loader(masked, collate_fn=functools.partial(_collate_real, collate_fn), **options)
+
+
+def _boxed(transform: Transform | None, sample: Any) -> dict[str, Any] | None:
+    """Masking needs a dict, and a transform may return anything."""
+    sample = sample if transform is None else transform(sample)
+    return None if sample is None else {"sample": sample}
+
+
+def _collate_real(collate: Collate, boxes: list[dict[str, Any]]) -> tuple[Any, int]:
+    real = [box["sample"] for box in boxes if not box[PADDING]]
+    # A rank that has only padding still runs the model, which may be sharded. Its output is discarded.
+    return collate(real or [boxes[0]["sample"]]), len(real)
+
+
+class Evaluation:
+    """Stands in for the evaluation DataLoader."""
+
+    def __init__(self, loader: Loader, accelerator: Any) -> None:
+        self.reader = loader.reader
+        self.samples = 0  # so far, on all ranks
+        self.end_of_dataloader = False  # accelerate reads these two
+        self.remainder = -1
+        self._loader = loader
+        self._accelerator = accelerator
+        self._real = 0  # in this rank's latest batch
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        places = self._from_all(self.reader.place.rank)
+        first_of_peers = places.index(self.reader.place.rank) == self._accelerator.process_index
+        self._loader.set_epoch(0)
+        counted = 0
+        for number, (batch, real) in enumerate(self._loader, 1):
+            self._real, self.end_of_dataloader = real * first_of_peers, number == len(self)
+            counted += self._real
+            yield batch
+        self.samples = sum(self._from_all(counted))
+
+    @contextlib.contextmanager
+    def serving(self, trainer: Any) -> Iterator[None]:
+        args, gradient_state = trainer.args, self._accelerator.gradient_state
+        before = trainer.gather_function, args.average_tokens_across_devices
+        trainer.gather_function = self._gather
+        if self.reader.place.world_size == args.world_size:
+            args.average_tokens_across_devices = False  # discarded outputs must not enter a shared denominator
+        gradient_state._add_dataloader(self)  # batch_eval_metrics asks there for the last batch
+        try:
+            yield
+        finally:
+            gradient_state._remove_dataloader(self)
+            trainer.gather_function, args.average_tokens_across_devices = before
+
+    def _gather(self, data: Any) -> Any:
+        from accelerate.utils import gather_object, recursively_apply
+
+        if isinstance(data, list) and not any(map(torch.is_tensor, data)):
+            return gather_object(data if self._real else [])
+        return recursively_apply(self._gather_rows, data)
+
+    def _gather_rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = torch.atleast_1d(tensor)
+        # Trainer repeats a batch's loss to the full batch size, however few samples it had.
+        if not self._real or tensor.shape == (self.reader.batch_size,):
+            tensor = tensor[: self._real]
+        counts = self._from_all(len(tensor))
+        padded = tensor.new_zeros((max(1, *counts), *tensor.shape[1:]))
+        padded[: len(tensor)] = tensor
+        parts = self._accelerator.gather(padded).split(len(padded))
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+    def _from_all(self, number: int) -> list[int]:
+        return list(self._accelerator.gather(torch.tensor([number], device=self._accelerator.device)).tolist())

@@ -1,0 +1,43 @@
+"""A rank's samples one by one, for libraries that do their own batching."""
+
+import inspect
+import itertools
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from shardtool.errors import Error
+from shardtool.runtime.cursor import Step
+from shardtool.runtime.reader import Reader, dataloader_worker
+
+
+class Samples:
+    """Each call is one iteration of the reader. With `share_steps`, DataLoader workers take the steps in turn."""
+
+    def __init__(self, reader: Reader, share_steps: bool) -> None:
+        self.reader = reader
+        self._share_steps = share_steps
+
+    def __call__(self) -> Iterator[Any]:
+        self._refuse_accelerate()
+        batches = self.reader.iterate(self._own_steps) if dataloader_worker() else self.reader
+        return itertools.chain.from_iterable(batches)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._refuse_accelerate()  # a spawned worker cannot see who started it
+        return self.__dict__
+
+    def _own_steps(self, first: Step, count: int) -> Iterator[list[Any]]:
+        worker = dataloader_worker()
+        for number in range(count):
+            is_own = not self._share_steps or number % worker.num_workers == worker.id
+            yield self.reader.read(self.reader.step_after(first, number)) if is_own else []
+
+    def _refuse_accelerate(self) -> None:
+        """accelerate reads an iterable dataset on rank 0 alone, or keeps a part of each rank's. It has no hook."""
+        callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(inspect.currentframe())}
+        if "accelerate.data_loader" in callers and self.reader.place.world_size > 1:
+            raise Error(
+                "These samples are already split by rank, and accelerate or Trainer would split them again. "
+                "Use shardtool.Loader(reader) or shardtool.adapters.transformers.Trainer."
+            )
