@@ -11,26 +11,31 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
+from shardtool.permutation import Indices
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _FAILED = ctypes.c_void_p(-1).value
+_WORTH_WARMING = 64
 
 
 class Mapped:
     def __init__(self, descriptor: int) -> None:
         self._size = os.fstat(descriptor).st_size
-        self._address = 0
+        self.address = 0
         # Slices of `bytes` are bytes, and it stays mapped for as long as anything views it.
         self.bytes: Any = b""
         if self._size:
-            self._address = _libc.mmap(None, self._size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-            if self._address == _FAILED:
+            self.address = _libc.mmap(None, self._size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+            if self.address == _FAILED:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-            self.bytes = (ctypes.c_char * self._size).from_address(self._address)
-            weakref.finalize(self.bytes, _libc.munmap, self._address, self._size).atexit = False
+            self.bytes = (ctypes.c_char * self._size).from_address(self.address)
+            weakref.finalize(self.bytes, _libc.munmap, self.address, self._size).atexit = False
 
     @classmethod
     def open(cls, path: str) -> "Mapped":
@@ -39,23 +44,30 @@ class Mapped:
 
     def expect_random_access(self) -> None:
         """Turn off read-ahead, which on a cold cache reads up to 15 times the bytes needed."""
-        _libc.madvise(self._address, self._size, mmap.MADV_RANDOM)
+        _libc.madvise(self.address, self._size, mmap.MADV_RANDOM)
 
     def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
         for start, stop in ranges:
             start -= start % mmap.PAGESIZE
             if 0 <= start < stop <= self._size:
-                _libc.madvise(self._address + start, stop - start, mmap.MADV_WILLNEED)
+                _libc.madvise(self.address + start, stop - start, mmap.MADV_WILLNEED)
+
+    def warm(self, starts: Indices, stops: Indices) -> None:
+        """Touch both ends of many small ranges in one go, so that the CPU waits for all its cache misses at once."""
+        if len(starts) >= _WORTH_WARMING and self._size:
+            view = np.frombuffer(self.bytes, np.uint8)
+            view.take(starts, mode="clip")
+            view.take(stops - 1, mode="clip")
 
     def release(self) -> None:
         """Give the pages read so far back to the page cache."""
-        _libc.madvise(self._address, self._size, mmap.MADV_DONTNEED)
+        _libc.madvise(self.address, self._size, mmap.MADV_DONTNEED)
 
 
 class DiskWatch:
     """Tells whether reads are reaching the disk. Prefetching is vital then, and only a cost otherwise."""
 
-    _QUIET_CHECKS = 64
+    _QUIET_CHECKS = 4
 
     def __init__(self) -> None:
         self._reads = -1

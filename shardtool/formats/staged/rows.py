@@ -19,6 +19,9 @@ from shardtool.permutation import Indices
 Sample = dict[str, Any]
 
 _disk = DiskWatch()
+# Freeing one large block teaches glibc to keep freed memory of that order. Otherwise it hands each batch's
+# pages back to the kernel and faults them in again, which costs half as much as copying the samples.
+bytes(16 * 2**20)
 
 
 class Unrepresentable(Exception):
@@ -44,9 +47,9 @@ class StagedRows:
         if os.stat(self._shard.offsets).st_size < len(self._index.bytes):
             raise ValueError("its offset index is cut short")
 
-    def array(self, name: str) -> NDArray[Any]:
+    def array(self, name: str, dtype: str = "<i8") -> NDArray[Any]:
         offset, size = self.receipt.arrays[name]
-        return np.frombuffer(self._index.bytes, "<i8", size // 8, self._arrays_start + offset)
+        return np.frombuffer(self._index.bytes, dtype, size // np.dtype(dtype).itemsize, self._arrays_start + offset)
 
     def _chunks(self, starts: Indices, stops: Indices, size: int) -> Iterator[slice]:
         """Slices of the rows, each fetched from the disk while the one before is being used."""
@@ -76,7 +79,7 @@ class TarRows(StagedRows):
         self._data.expect_random_access()
         self._samples = self.array("samples").reshape(-1, 2)  # first member, start of key
         self._members = self.array("members").reshape(-1, 3)  # field, start, stop
-        self._keys_start = self._arrays_start + self.receipt.arrays["keys"][0]
+        self._keys = self.array("keys", "u1")
         self._names = np.array(list(map(decode_name, self.receipt.fields)), object)
 
     def take(self, rows: Indices, chunk_size: int) -> Iterator[list[Sample]]:
@@ -89,19 +92,27 @@ class TarRows(StagedRows):
         bounds = running_totals(counts)
         owners = np.repeat(np.arange(len(rows)) % chunk_size, counts)
         members = zip(owners.tolist(), self._names[fields].tolist(), starts.tolist(), stops.tolist(), strict=True)
-        keys = zip((first[:, 1] + self._keys_start).tolist(), (after[:, 1] + self._keys_start).tolist(), strict=True)
-        index, data = self._index.bytes, self._data.bytes
+        keys = iter(self._decoded_keys(first[:, 1], after[:, 1]))
+        data, edges = self._data.bytes, bounds.tolist()
         # With --columns a sample may have no member, hence the spare entry.
         for part in self._chunks(np.append(starts, 0)[bounds[:-1]], np.append(stops, 0)[bounds[1:] - 1], chunk_size):
-            samples: list[Sample] = [
-                {KEY: index[start:stop].decode("utf-8", "surrogateescape")}
-                for start, stop in itertools.islice(keys, chunk_size)
-            ]
-            for owner, name, start, stop in itertools.islice(
-                members, bounds[part.start + len(samples)] - bounds[part.start]
-            ):
+            samples: list[Sample] = [{KEY: key} for key in itertools.islice(keys, chunk_size)]
+            own = slice(edges[part.start], edges[part.start + len(samples)])
+            self._data.warm(starts[own], stops[own])
+            for owner, name, start, stop in itertools.islice(members, own.stop - own.start):
                 samples[owner][name] = data[start:stop]
             yield samples
+
+    def _decoded_keys(self, starts: Indices, stops: Indices) -> list[str]:
+        """All in one call, joined by zero bytes."""
+        if not 0 < (stops - starts).min() <= (stops - starts).max() <= len(self._keys):
+            raise ValueError("a key lies outside the index")
+        joined = self._keys.take(spans(starts, stops - starts + 1), mode="clip")
+        joined[np.cumsum(stops - starts + 1) - 1] = 0
+        keys = decode_name(joined[:-1].tobytes()).split("\0")
+        if len(keys) == len(starts):
+            return keys
+        return [decode_name(self._keys[a:b].tobytes()) for a, b in zip(starts, stops, strict=True)]  # one has a zero
 
 
 class LineRows(StagedRows):
@@ -115,6 +126,7 @@ class LineRows(StagedRows):
         self._check_index()
         starts, stops, data = self._starts[rows], self._starts[rows + 1] - 1, self._data.bytes
         for part in self._chunks(starts, stops, chunk_size):
+            self._data.warm(starts[part], stops[part])
             samples = [parse(data[a:b]) for a, b in zip(starts[part].tolist(), stops[part].tolist(), strict=True)]
             yield list(map(_with_arrays, samples)) if self._as_numpy else samples
 

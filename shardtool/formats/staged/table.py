@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from shardtool.documents.manifest import find_runs
 from shardtool.documents.staged import StagedShard
+from shardtool.formats.staged.flat_columns import FlatColumn, is_flat
 from shardtool.formats.staged.mapping import Mapped
 from shardtool.formats.staged.rows import Sample, StagedRows, Unrepresentable
 from shardtool.formats.tables import arrays
@@ -29,24 +30,40 @@ class TableRows(StagedRows):
         self._starts = self.array("starts").copy()
         self._file = open_ipc(self._data)
         self._names = self._file.schema.names
-        is_stream = isinstance(self._file, pa.RecordBatchReader)
-        self._batches: dict[int, pa.RecordBatch] = dict(enumerate(self._file)) if is_stream else {}
+        self._batches: dict[int, pa.RecordBatch] = {}
+        self._flat = {
+            name: FlatColumn(self._data, kind, len(self._starts) - 1)
+            for name, kind in zip(self._names, self._file.schema.types, strict=True)
+            if is_flat(kind)
+        }
+        self._nested = [name for name in self._names if name not in self._flat]
+        for number, batch in enumerate(self._file) if isinstance(self._file, pa.RecordBatchReader) else ():
+            self._note(number, batch)  # a stream has no table of contents
 
-    def _gather(self, rows: Indices) -> tuple[pa.RecordBatch, Indices]:
-        """The rows in stored order, and where each of `rows` went."""
+    def _note(self, number: int, batch: pa.RecordBatch) -> None:
+        self._batches[number] = batch
+        for name, column in self._flat.items():
+            column.note(number, batch[name])
+
+    def _locate(self, rows: Indices) -> tuple[Indices, Indices]:
+        """The record batch of each row, and its place there."""
         self._check_whole()
-        order = np.argsort(rows)
-        numbers, places = find_runs(self._starts, rows[order])
+        numbers, places = find_runs(self._starts, rows)
+        if len(self._batches) < len(self._starts) - 1:
+            for number in set(numbers.tolist()).difference(self._batches):
+                self._note(number, self._file.get_batch(number))
+        return numbers, places
+
+    def _gather(self, names: list[str], numbers: Indices, places: Indices) -> pa.RecordBatch:
+        order = np.argsort(numbers, kind="stable")
+        numbers, places = numbers[order], places[order]
         indices = arrays.from_numpy(places)
         pieces = []
         # One take for each record batch: a take across batches would first copy whole columns.
-        for start, stop in itertools.pairwise([0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(rows)]):
-            number = int(numbers[start])
-            if number not in self._batches:
-                self._batches[number] = self._file.get_batch(number)
-            batch = self._batches[number]
+        for start, stop in itertools.pairwise([0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(order)]):
+            batch = self._batches[int(numbers[start])].select(names)
             pieces.append(batch.slice(places[start], 1) if stop - start == 1 else batch.take(indices[start:stop]))
-        return pa.concat_batches(pieces) if len(pieces) > 1 else pieces[0], np.argsort(order)
+        return pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces).take(arrays.from_numpy(np.argsort(order)))
 
     def _values(self, name: str, column: pa.Array) -> list[Any]:
         try:
@@ -61,17 +78,20 @@ class TableRows(StagedRows):
 
     def take(self, rows: Indices, chunk_size: int) -> Iterator[list[Sample]]:
         for first in range(0, len(rows), chunk_size):
-            batch, places = self._gather(rows[first : first + chunk_size])
-            samples: list[Sample] = [{} for _ in range(len(batch))]
-            for name, column in zip(self._names, batch.columns, strict=True):
-                for sample, value in zip(samples, self._values(name, column), strict=True):
+            numbers, places = self._locate(rows[first : first + chunk_size])
+            nested = self._gather(self._nested, numbers, places) if self._nested else {}
+            blank = dict.fromkeys(self._names)
+            samples: list[Sample] = [blank.copy() for _ in range(len(places))]
+            for name in self._names:
+                flat = self._flat.get(name)
+                values = flat.values(numbers, places) if flat else self._values(name, nested[name])
+                for sample, value in zip(samples, values, strict=True):
                     sample[name] = value
-            yield [samples[place] for place in places.tolist()]
+            yield samples
 
     def columns(self, rows: Indices) -> dict[str, Any]:
-        batch, places = self._gather(rows)
         columns: dict[str, Any] = {}
-        for name, column in zip(self._names, batch.take(arrays.from_numpy(places)).columns, strict=True):
+        for name, column in zip(self._names, self._gather(self._names, *self._locate(rows)).columns, strict=True):
             block = _numpy_block(column) if self._as_numpy else None
             columns[name] = self._values(name, column) if block is None else block
         return columns
