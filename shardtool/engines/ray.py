@@ -1,22 +1,39 @@
 """Tasks on a Ray cluster."""
 
 import contextlib
+import functools
+import importlib
+import itertools
 import logging
 import os
+import re
+import signal
+import socket
+import sys
 import tempfile
+import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from shardtool.engines import RETRIES, Context, Report, Result, Task
-from shardtool.errors import Error, require
+from shardtool.errors import Error, redact, require
+
+Environment = Mapping[str, str | None]  # None unsets a variable
+
+_S3_PLACE = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
+_S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_LOCAL_OPTIONS = {"include_dashboard": False, "num_gpus": 0, "resources": {"TPU": 0}}
+_CONNECT_SECONDS = 10
+_CANCEL_SECONDS = 30
 
 
 class RayEngine:
-    def __init__(self, ray: Any, jobs: int | None, worker_environment: Mapping[str, str]) -> None:
+    def __init__(self, ray: Any, jobs: int | None, environment: Environment) -> None:
         self.jobs = jobs or max(1, int(ray.cluster_resources().get("CPU", 1)))
         self._ray = ray
-        self._environment = worker_environment
+        self._environment = environment
         self._run = ray.remote(max_retries=RETRIES, num_cpus=1)(_run)
 
     def map(
@@ -27,83 +44,155 @@ class RayEngine:
         report: Report,
     ) -> list[Result]:
         ray = self._ray
-        shared = ray.put(context)
+        shared = [ray.put((function, context, self._environment))]  # in a list, or Ray would unpack it for each task
+        waiting = enumerate(tasks)
         results: dict[int, Result] = {}
         running: dict[Any, int] = {}
         try:
             while len(results) < len(tasks):
-                for number in range(len(results) + len(running), min(len(tasks), len(results) + self.jobs)):
-                    running[self._run.remote(function, shared, tasks[number], self._environment)] = number
-                (finished,), _ = ray.wait(list(running))
-                outcome, work = ray.get(finished)
-                if isinstance(outcome, Exception):
-                    raise outcome
-                results[running.pop(finished)] = outcome
-                report(work)
-        except ray.exceptions.RayTaskError:
-            raise
-        except ray.exceptions.RayError as error:
-            raise Error(f"Ray could not finish a task: {error} Run the command again to carry on.") from error
+                for number, task in itertools.islice(waiting, self.jobs - len(running)):
+                    running[self._run.remote(shared, task)] = number
+                ray.wait(list(running))
+                for finished in ray.wait(list(running), num_returns=len(running), timeout=0)[0]:
+                    number = running.pop(finished)
+                    outcome, work = self._outcome(finished)
+                    results[number] = outcome
+                    report(work)
         finally:
-            for task in running:
-                ray.cancel(task, force=True)
-            # The caller may clean up next, so no task may still be writing.
-            ray.wait(list(running), num_returns=len(running), timeout=30) if running else None
+            for unfinished in running:
+                ray.cancel(unfinished, force=True)
+            if running:  # the caller may clean up next, so no task may still be writing
+                ray.wait(list(running), num_returns=len(running), timeout=_CANCEL_SECONDS)
         return [results[number] for number in range(len(tasks))]
 
+    def _outcome(self, finished: Any) -> tuple[Any, int]:
+        failures = self._ray.exceptions
+        try:
+            outcome, work = self._ray.get(finished)
+        except failures.RayTaskError:
+            raise  # a bug, whose traceback is wanted
+        except (failures.WorkerCrashedError, failures.OutOfMemoryError) as error:
+            raise Error(
+                f"A Ray worker died {RETRIES + 1} times on one task. If memory ran out, lower --memory, which is for "
+                "each worker. Finished shards are kept."
+            ) from error
+        except failures.RayError as error:
+            raise Error(f"Ray could not finish a task ({_gist(error)}). Run the command again to carry on.") from error
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome, work
 
-def _run(function: Callable[..., Any], context: Any, task: Any, environment: Mapping[str, str]) -> tuple[Any, int]:
-    os.environ.update(environment)
+
+def _run(shared: list[Any], task: Any) -> tuple[Any, int]:
+    function, context, environment = _unpacked(shared[0])
     work: list[int] = []
     try:
-        return function(context, task, work.append), sum(work)
+        with _environment(environment):
+            return function(context, task, work.append), sum(work)
     except (Error, OSError) as error:
         return error, 0  # returned, because Ray would wrap it in a traceback
+
+
+@functools.lru_cache(maxsize=1)
+def _unpacked(shared: Any) -> Any:
+    return require("ray", "ray").get(shared)
 
 
 @contextlib.contextmanager
 def connected(jobs: int | None) -> Iterator[RayEngine]:
     """Use the caller's Ray session, else join RAY_ADDRESS, else start Ray on this machine."""
     address = os.environ.get("RAY_ADDRESS") or "local"
-    if address == "local":
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # read on import: listen on loopback only
-    ray = require("ray", "ray")
-    if ray.is_initialized():
-        yield RayEngine(ray, jobs, {})
-        return
-    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    environment, own_home = _s3_settings(), os.environ.get("HOME")
     with contextlib.ExitStack() as cleanup:
-        environment = {}
-        try:
-            if address == "local":
-                environment["HOME"] = str(Path.home())  # workers need it back, for ~/.aws
-                with _no_calls_home(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardtool-"))):
-                    ray.init(address="local", include_dashboard=False, num_gpus=0, resources={"TPU": 0}, **quiet)
-            else:
-                ray.init(address=address, **quiet)
-        except ConnectionError as error:
-            raise Error(f"Cannot join Ray at {address}: {error} Correct or unset RAY_ADDRESS.") from error
-        cleanup.callback(ray.shutdown)
+        home = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardtool-")) if address == "local" else None
+        with _environment(_kept_on_this_machine(home) if home else {}):
+            ray = require("ray", "ray")
+            if not ray.is_initialized():
+                cleanup.enter_context(_silenced())
+                _start(ray, address, **(_LOCAL_OPTIONS if home else {}))
+                cleanup.callback(ray.shutdown)
+                if home:
+                    environment["HOME"] = own_home  # workers need it back, for ~/.aws
+        _check_version(ray)
         yield RayEngine(ray, jobs, environment)
 
 
-@contextlib.contextmanager
-def _no_calls_home(home: str) -> Iterator[None]:
-    """Even with usage statistics off, Ray probes cloud metadata servers unless it finds a cluster file in HOME."""
+def _s3_settings() -> dict[str, str | None]:
+    """Workers must reach the same server as the driver. Where it has no keys they use their own, such as a role."""
+    settings: dict[str, str | None] = {name: os.environ[name] for name in _S3_PLACE if name in os.environ}
+    if _S3_KEYS[0] in os.environ:
+        settings |= {name: os.environ.get(name) for name in _S3_KEYS}
+    return settings
+
+
+def _kept_on_this_machine(home: str) -> Environment:
+    # Even with usage statistics off, Ray probes cloud metadata servers unless it finds this file in HOME.
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    settings = {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "PYTHONUSERBASE": _user_base()}
-    before = {name: os.environ.get(name) for name in settings}
-    os.environ.update(settings)
+    return {
+        "HOME": home,
+        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local"),  # for pip's --user
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # read on import, on Linux too: listen on loopback only
+    }
+
+
+def _start(ray: Any, address: str, **options: Any) -> None:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        if place := re.fullmatch(r"([\w.-]+):(\d+)", address):  # Ray itself would keep trying for minutes
+            socket.create_connection((place[1], int(place[2])), _CONNECT_SECONDS).close()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False, **options)
+    except (OSError, ValueError, RuntimeError, OverflowError) as error:
+        if address == "local":
+            raise Error(f"Cannot start Ray on this machine ({_gist(error)}). Use --engine local.") from error
+        raise Error(f"Cannot join Ray at {redact(address)} ({_gist(error)}). Correct or unset RAY_ADDRESS.") from error
+    finally:
+        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray replaces it
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """Ray reports a dead worker on stdout, where it would spoil --json, and has no public switch for that."""
+    worker = vars(sys.modules["ray._private.worker"]) if "ray._private.worker" in sys.modules else {}
+    before, worker["_worker_logs_enabled"] = worker.get("_worker_logs_enabled", True), False
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        worker["_worker_logs_enabled"] = before
 
 
-def _user_base() -> str:
-    """Where `pip install --user` put packages, which Ray's processes must still find under another HOME."""
-    return os.environ.get("PYTHONUSERBASE") or str(Path.home() / ".local")
+def _check_version(ray: Any) -> None:
+    def version() -> str:  # nested, so that it travels as code to a worker that lacks shardtool
+        try:
+            return f"shardtool {importlib.import_module('shardtool').__version__}"
+        except ImportError:
+            return "no shardtool"
+
+    theirs = ray.get(ray.remote(num_cpus=1)(version).remote())
+    if theirs != version():
+        raise Error(f"A Ray worker has {theirs}, but this is {version()}. Install the same on every node.")
+
+
+def _gist(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".:") or type(error).__name__
+
+
+@contextlib.contextmanager
+def _environment(settings: Environment) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    _set(settings)
+    try:
+        yield
+    finally:
+        _set(before)
+
+
+def _set(settings: Environment) -> None:
+    for name, value in settings.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

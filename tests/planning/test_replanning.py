@@ -165,7 +165,7 @@ def test_pinned_shards_stay_with_their_rank_and_the_rest_with_its_node(folder, d
 
 
 def test_a_lost_node_that_never_was_is_refused(folder, datasets):
-    with pytest.raises(shardtool.Error, match="--lost 2 names no node. Choose from the old manifest's 0 to 1"):
+    with pytest.raises(shardtool.Error, match=r"--lost 2 names no node\. Choose from the old manifest's 0 to 1"):
         Run.start(folder, datasets["even"], [1, 1]).replan([1], lost=2)
 
 
