@@ -81,14 +81,13 @@ class Evaluation:
             trainer.gather_function, args.average_tokens_across_devices = before
 
     def _gather(self, data: Any) -> Any:
-        from accelerate.utils import gather_object, recursively_apply
-
+        operations = require("accelerate.utils", "accelerate")
         if isinstance(data, list) and not any(map(torch.is_tensor, data)):
-            return gather_object(data if self._real else [])
-        return recursively_apply(self._gather_rows, data)
+            return operations.gather_object(data if self._real else [])
+        return operations.recursively_apply(self._gather_rows, data)
 
     def _gather_rows(self, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = torch.atleast_1d(tensor)
+        tensor = tensor if tensor.ndim else tensor[None]
         # Trainer repeats a batch's loss to the full batch size, however few samples it had.
         if not self._real or tensor.shape == (self.reader.batch_size,):
             tensor = tensor[: self._real]

@@ -28,6 +28,8 @@ class Loader:
     DataLoader inside.
     """
 
+    batch_sampler = None  # Lightning expects one of whatever has a sampler
+
     def __init__(
         self,
         reader: Reader,

@@ -133,6 +133,8 @@ class Reader:
     def identity(self) -> str:
         return StagedFolder.identity(self.manifest)
 
+    batch_sampler = None  # Lightning expects one of whatever has a sampler
+
     @property
     def sampler(self) -> "Reader":
         """Where Lightning looks for `set_epoch`."""

@@ -1,0 +1,114 @@
+import os
+import pickle
+
+import pytest
+
+import shardtool
+from tests.adapters.job import STARTS, Job, rendezvous, run_all
+from tests.support.data import flat
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("lightning")
+pytestmark = [pytest.mark.frameworks, pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")]
+
+from tests.adapters.programs.lightning_fit import Model, SaveAt, make_trainer, ids_in  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def reports(job):
+    run_all([(job.command("lightning_fit"), {**os.environ, **rendezvous()})])
+    return job.reports()
+
+
+@pytest.mark.parametrize("run", STARTS)
+def test_the_model_sees_the_readers_batches(job, reports, run):
+    assert [report[run] for report in reports] == [job.expected(rank)[STARTS[run] :] for rank in range(2)]
+
+
+def test_the_sanity_check_and_each_validation_see_all_their_batches(job, reports):
+    for rank, report in enumerate(reports):
+        batches = job.expected(rank, epochs=1, shuffle=False)
+        assert report["validations"] == [batches[:2], batches, batches, batches, batches]
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 9}], ids=str)
+@pytest.mark.parametrize(
+    ("hook", "validate_every"),
+    [
+        ("on_train_batch_end", None),
+        ("on_train_batch_end", 3),
+        ("on_validation_end", 1),
+        ("on_train_epoch_start", 3),
+        ("on_train_epoch_end", None),
+        ("on_train_epoch_end", 3),
+    ],
+)
+def test_a_run_may_be_resumed_again_and_again(solo, tmp_path, limit, hook, validate_every):
+    batches, numbers = solo.expected(epochs=3), [(epoch, step) for epoch in range(3) for step in range(3)]
+    done, checkpoint = 0, None
+    while done < 9:
+        folder, model = tmp_path / str(done), Model()
+        options = {"val_check_interval": validate_every, "num_sanity_val_steps": 0, **limit}
+        validation = validate_every and shardtool.Loader(solo.reader())
+        trainer = make_trainer(callbacks=[SaveAt(hook, folder)], **options)
+        trainer.fit(model, shardtool.Loader(solo.reader()), validation, ckpt_path=checkpoint)
+        assert (model.seen, model.numbers) == (batches[done:], numbers[done:])
+        done = min((int(path.stem) for path in folder.iterdir() if int(path.stem) > done), default=9)
+        checkpoint = folder / f"{done}.ckpt"
+
+
+@pytest.mark.parametrize("wrap", [shardtool.Loader, lambda reader: reader], ids=["Loader", "Reader"])
+@pytest.mark.parametrize("steps", [2, 3, 4])
+def test_a_run_that_max_steps_ended_finishes_its_epoch(solo, tmp_path, wrap, steps):
+    first, second = Model(), Model()
+    trainer = make_trainer(max_steps=steps)
+    trainer.fit(first, wrap(solo.reader()))
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    make_trainer(max_epochs=3).fit(second, wrap(solo.reader()), ckpt_path=tmp_path / "last.ckpt")
+    assert first.seen + second.seen == solo.expected(epochs=3)
+
+
+@pytest.mark.parametrize(("before", "after"), [(4, 2), (2, 4)])
+def test_a_resume_with_another_batch_size_carries_on_at_the_same_sample(tmp_path, before, after):
+    job, model = Job.create(tmp_path, world_size=1, samples=16), Model()
+    saving = SaveAt("on_train_batch_end", tmp_path)
+    make_trainer(max_epochs=1, callbacks=[saving]).fit(Model(), shardtool.Loader(job.reader(before)))
+    loaders = shardtool.Loader(job.reader(after)), shardtool.Loader(job.reader())
+    make_trainer(max_epochs=2).fit(model, *loaders, ckpt_path=tmp_path / f"{12 // before}.ckpt")
+    assert flat(model.seen) == flat(job.expected())[12:]
+    assert len(model.validations) == 2
+
+
+@pytest.mark.parametrize("wrap", [shardtool.Loader, lambda reader: reader], ids=["Loader", "Reader"])
+def test_epochs_that_are_cut_short_are_still_reshuffled(solo, wrap):
+    model = Model()
+    make_trainer(max_epochs=2, limit_train_batches=1).fit(model, wrap(solo.reader()))
+    assert model.seen == solo.expected()[::3]
+
+
+@pytest.mark.parametrize("wrap", [shardtool.Loader, lambda reader: reader], ids=["Loader", "Reader"])
+def test_prediction_sees_every_batch(solo, wrap):
+    class Predictor(Model):
+        def predict_step(self, batch):
+            return ids_in(batch).tolist()
+
+    predicted = make_trainer().predict(Predictor(), wrap(solo.reader(remainder="keep")))
+    assert predicted == solo.expected(epochs=1, remainder="keep")
+
+
+def test_the_checkpoints_of_other_loaders_are_left_alone(tmp_path):
+    trainer = make_trainer(max_steps=2)
+    trainer.fit(Model(), torch.utils.data.DataLoader([{"id": number} for number in range(5)]))
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    (callback,) = (each for each in trainer.callbacks if type(each).__name__ == "ExactResume")
+    checkpoint = torch.load(tmp_path / "last.ckpt")
+    callback.on_load_checkpoint(trainer, None, checkpoint)
+    assert checkpoint["loops"] == torch.load(tmp_path / "last.ckpt")["loops"]
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_both_packages_get_a_callback_that_survives_spawning(package):
+    library = pytest.importorskip(package)
+    callbacks = pickle.loads(pickle.dumps(library.Trainer(logger=False).callbacks))
+    (callback,) = (each for each in callbacks if type(each).__name__ == "ExactResume")
+    assert isinstance(callback, library.Callback)

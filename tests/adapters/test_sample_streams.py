@@ -1,0 +1,97 @@
+"""as_iterable_dataset and as_pipeline."""
+
+import itertools
+
+import pytest
+
+import shardtool
+from tests.adapters.job import BATCH_SIZE, STEPS, Job
+from tests.support.data import flat, id_of
+
+torch = pytest.importorskip("torch")
+datasets = pytest.importorskip("datasets")
+pytestmark = pytest.mark.frameworks
+
+
+@pytest.fixture(params=["datasets", "webdataset"])
+def adapt(request):
+    adapter = getattr(shardtool.adapters, request.param)
+    return adapter.as_iterable_dataset if request.param == "datasets" else adapter.as_pipeline
+
+
+def ids(samples):
+    return list(map(id_of, samples))
+
+
+def loaded(samples, **options):
+    return torch.utils.data.DataLoader(samples, batch_size=BATCH_SIZE, collate_fn=ids, **options)
+
+
+def test_each_pass_is_the_readers_next_epoch(job, adapt):
+    samples = adapt(job.reader(local_rank=1))
+    next(iter(samples))
+    assert ids(samples) + ids(samples) == flat(job.expected(1))
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+def test_workers_neither_repeat_nor_lose_samples(job, adapt, options):
+    first, reader = job.reader(local_rank=1), job.reader(local_rank=1)
+    list(itertools.islice(first, 3))
+    reader.load_state_dict(first.state_dict())
+    loader, batches = loaded(adapt(reader), **options), []
+    for epoch in range(2):
+        reader.set_epoch(epoch)
+        batches += loader
+    assert batches == job.expected(1)[3:]
+
+
+def test_a_spawned_worker_reads_and_decodes(tmp_path):
+    tars = Job.create(tmp_path, world_size=1, format="tar")
+    pipeline = shardtool.adapters.webdataset.as_pipeline(tars.reader(transform=shardtool.decode("rgb8")))
+    loader = torch.utils.data.DataLoader(pipeline, BATCH_SIZE, num_workers=1, multiprocessing_context="spawn")
+    assert [batch["id"].tolist() for batch in loader] == tars.expected(epochs=1)
+
+
+def test_only_a_reader_is_taken(adapt):
+    with pytest.raises(shardtool.Error, match=r"takes a shardtool\.Reader, not a str"):
+        adapt("manifest.json")
+
+
+def test_a_pipeline_takes_webdatasets_stages(tmp_path):
+    tars = Job.create(tmp_path, format="tar")
+    pipeline = shardtool.adapters.webdataset.as_pipeline(tars.reader(local_rank=0))
+    batches = pipeline.decode().to_tuple("id", "txt").batched(BATCH_SIZE)
+    assert [numbers.tolist() for numbers, _ in batches] == tars.expected(epochs=1)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+def test_set_epoch_on_a_derived_dataset_reaches_the_reader(job, options):
+    dataset = shardtool.adapters.datasets.as_iterable_dataset(job.reader(local_rank=0))
+    dataset = dataset.map(lambda sample: {"id": -sample["id"]}).with_format("torch")
+    loader = loaded(dataset, **options)
+    for epoch in 0, 3, 1:
+        dataset.set_epoch(epoch)
+        assert [-number for number in flat(loader)] == flat(job.expected(epochs=epoch + 1)[-STEPS:])
+
+
+def test_a_shuffled_dataset_holds_the_same_samples(job):
+    dataset = shardtool.adapters.datasets.as_iterable_dataset(job.reader(local_rank=0))
+    assert sorted(ids(dataset.shuffle(seed=7, buffer_size=5))) == sorted(flat(job.expected(epochs=1)))
+
+
+def test_a_dataset_resumes_from_its_own_state(job):
+    first, second = (shardtool.adapters.datasets.as_iterable_dataset(job.reader(local_rank=0)) for _ in range(2))
+    before = ids(itertools.islice(first, 6))
+    second.load_state_dict(first.state_dict())
+    assert before + ids(second) == flat(job.expected(epochs=1))
+
+
+def test_features_are_applied(job):
+    features = datasets.Features({"id": datasets.Value("string"), "txt": datasets.Value("string")})
+    dataset = shardtool.adapters.datasets.as_iterable_dataset(job.reader(local_rank=0), features)
+    assert next(iter(dataset))["id"] == str(job.expected()[0][0])
+
+
+def test_sharding_a_dataset_again_is_refused(job):
+    with pytest.raises(shardtool.Error, match="already split by rank"):
+        shardtool.adapters.datasets.as_iterable_dataset(job.reader(local_rank=0)).shard(2, 0)

@@ -1,0 +1,123 @@
+import itertools
+import json
+
+import pytest
+
+import shardtool
+from tests.adapters.job import Job
+from tests.support.data import id_of, ids_of
+
+STEPS = 4
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return Job.create(tmp_path_factory.mktemp("job"), samples=29)
+
+
+def run(reader, state=None):
+    """The ids of each step up to the end of epoch 2, and the state after each."""
+    if state:
+        reader.load_state_dict(json.loads(state))
+    batches, states = [], []
+    for epoch in range(reader.epoch, 3):
+        reader.set_epoch(epoch)
+        for batch in reader:
+            batches.append(list(map(id_of, batch)))
+            states.append(json.dumps(reader.state_dict()))
+    return batches, states
+
+
+@pytest.mark.parametrize("remainder", ["pad", "mask", "drop", "keep"])
+@pytest.mark.parametrize("shape", [{"local_rank": 1}, {"local_rank": 0, "ranks_per_node": 2, "batch_size": 7}], ids=str)
+def test_resuming_twice_from_any_steps_gives_the_unbroken_run(job, remainder, shape):
+    options = {"remainder": remainder, **shape}
+    batches, states = run(job.reader(**options))
+    assert batches == job.expected(shape["local_rank"], 3, remainder=remainder, batch_size=shape.get("batch_size", 4))
+    for first, state in enumerate(states, 1):
+        rest, later_states = run(job.reader(**options), state)
+        assert (rest, later_states) == (batches[first:], states[first:])
+        for second, later in enumerate(later_states[:STEPS], first + 1):
+            assert run(job.reader(**options), later)[0] == batches[second:]
+
+
+@pytest.mark.parametrize("done", range(2 * STEPS + 1))
+def test_a_loop_without_set_epoch_resumes_too(job, done):
+    def endless(reader):
+        return itertools.chain.from_iterable(itertools.repeat(reader))
+
+    first, second = job.reader(local_rank=0), job.reader(local_rank=0)
+    before = list(itertools.islice(endless(first), done))
+    second.load_state_dict(first.state_dict())
+    assert second.state_dict() == first.state_dict()
+    assert ids_of(before + list(itertools.islice(endless(second), 3 * STEPS - done))) == job.expected(epochs=3)
+
+
+def test_nothing_before_the_position_is_read(job):
+    read = []
+    reader = job.reader(local_rank=0, transform=lambda sample: read.append(id_of(sample)) or sample)
+    reader.load_state_dict(json.loads(run(job.reader(local_rank=0))[1][-2]))
+    list(reader)
+    assert read == job.expected(epochs=3)[-1]
+
+
+def test_an_abandoned_iteration_advances_nothing(job):
+    reader = job.reader(local_rank=0)
+    next(iter(reader))
+    assert ids_of(reader) == job.expected(epochs=1)
+
+
+def test_only_the_first_iteration_starts_at_the_loaded_position(job):
+    reader = job.reader(local_rank=0)
+    reader.load_state_dict(json.loads(run(job.reader(local_rank=0))[1][1]))
+    assert next(iter(reader)) == reader.batch(0, 2)
+    assert next(iter(reader)) == reader.batch(0, 0)
+
+
+def test_an_epoch_is_finished_once_its_last_batch_is_yielded(job):
+    reader = job.reader(local_rank=0)
+    list(itertools.islice(reader, STEPS))
+    assert next(iter(reader)) == reader.batch(1, 0)
+
+
+def test_another_epoch_discards_the_loaded_position(job):
+    reader = job.reader(local_rank=0)
+    reader.load_state_dict(json.loads(run(job.reader(local_rank=0))[1][1]))
+    reader.set_epoch(1)
+    assert ids_of(reader) == job.expected()[STEPS:]
+
+
+def test_a_peek_inside_the_loop_does_not_stop_the_count(job):
+    reader, states = job.reader(local_rank=0), []
+    for step, _ in enumerate(reader):
+        states.append(json.dumps(reader.state_dict()))
+        if step == 1:
+            next(iter(reader))
+    assert states == run(job.reader(local_rank=0))[1][:STEPS]
+
+
+def test_a_batch_that_failed_is_not_counted(job):
+    bad = job.expected()[2][0]
+    reader = job.reader(local_rank=0, transform=lambda sample: 1 / (id_of(sample) - bad))
+    with pytest.raises(ZeroDivisionError):
+        list(reader)
+    assert run(job.reader(local_rank=0), json.dumps(reader.state_dict()))[0] == job.expected(epochs=3)[2:]
+
+
+def test_a_state_loads_before_the_rank_is_known(job, monkeypatch):
+    reader = job.reader()
+    reader.load_state_dict(json.loads(run(job.reader(local_rank=0))[1][0]))
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert ids_of(reader) == job.expected(1)[1:STEPS]
+
+
+def test_a_state_from_other_data_is_refused(job, tmp_path):
+    state = Job.create(tmp_path, samples=30).reader().state_dict()
+    with pytest.raises(shardtool.Error, match="saved with other data"):
+        job.reader().load_state_dict(state)
+
+
+@pytest.mark.parametrize("state", [None, {}, "state.json", {"version": 1, "epoch": -1}])
+def test_what_is_no_state_is_refused(job, state):
+    with pytest.raises(shardtool.Error, match=r"Pass what state_dict\(\) returned"):
+        job.reader().load_state_dict(state)
