@@ -7,15 +7,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-_USER_AND_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*[^\s'\".,:;)]|(://[^\s?]*)\?[\w-]+=[^\s'\"]*[^\s'\".,:;)]")
+_LOGIN = re.compile(
+    r"(?<=://)[^/\s:]*:[^/\s]*@"  # user and password
+    r"|(?<=://)[^/\s:@\[]+:(?!\d*/)[^\s@]*@"  # a password with a slash, as AWS keys have; digits are a port
+    r"|(?:(?<=http://)|(?<=https://))[^/\s]*@",  # a token. In other schemes this is a container, as in abfs://
+    re.IGNORECASE,
+)
+_QUERY_END = r"[^\s'\"]*[^\s'\".,:;)]"
+_QUERY = re.compile(rf"(https?://[^\s?]*)\?{_QUERY_END}|\?[\w.-]+={_QUERY_END}", re.IGNORECASE)
+
+
+def without_login(text: str) -> str:
+    return _LOGIN.sub("", text) if "@" in text else text
 
 
 def redact(text: str) -> str:
     """Remove passwords and signed queries from every URL in `text`."""
     if "://" not in text:
         return text
-    return _QUERY.sub(lambda match: match[1] or match[2], _USER_AND_PASSWORD.sub("", text))
+    text = without_login(text)
+    return _QUERY.sub(lambda match: match[1] or "", text) if "?" in text else text
 
 
 class Error(Exception):

@@ -10,6 +10,8 @@ from shardtool.storage import Entry, Storage
 from shardtool.storage.transfer import checksum
 
 VERSION = 1
+_GLANCE_BYTES = 2**16
+_SPACES = b" \t\r\n"
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
@@ -71,18 +73,24 @@ def decode(data: bytes, kind: type[D], url: str) -> D:
 
 
 def read(storage: Storage, entry: Entry, kind: type[D]) -> D:
+    name = redact(entry.url)
     if entry.size > limits.DOCUMENT_BYTES:
-        raise BadInput(f"{redact(entry.url)} has {entry.size:,} bytes, too many for a {kind.KIND}. Check the path.")
+        raise BadInput(
+            f"{name} has {entry.size:,} bytes, over the limit of {limits.DOCUMENT_BYTES:,} for a shardtool "
+            f"{kind.KIND}. Check the path."
+        )
+    # A shard that was named by mistake should not be read whole.
+    if entry.size > 256 * _GLANCE_BYTES and not kind_of(storage, entry):
+        raise BadInput(f"{name} is damaged or is not a shardtool {kind.KIND}. Check the path.")
     return decode(storage.read(entry), kind, entry.url)
 
 
 def kind_of(storage: Storage, entry: Entry) -> str | None:
-    """ "index" or "manifest" if the file claims to be one of ours, even a damaged one."""
-    if entry.size > limits.DOCUMENT_BYTES:
+    """The kind, "index" or "manifest", of a file that claims to be one of ours, even a damaged one."""
+    text = storage.read(entry, 0, 256).translate(None, _SPACES)
+    # A tool that sorts keys moves the marker behind these, to near the end.
+    if text.startswith((b'{"carryover"', b'{"checksum"')):
+        text = storage.read(entry, max(0, entry.size - _GLANCE_BYTES)).translate(None, _SPACES)
+    elif not text.startswith(b'{"shardtool"'):
         return None
-    head = storage.read(entry, 0, 256).translate(None, b" \t\r\n")
-    # A tool that sorts keys moves the marker back, behind these.
-    if head.startswith((b'{"shardtool"', b'{"checksum"')):
-        text = head if head.startswith(b'{"shardtool"') else storage.read(entry).translate(None, b" \t\r\n")
-        return next((kind for kind in ("index", "manifest") if f'"shardtool":"{kind}"'.encode() in text), None)
-    return None
+    return next((kind for kind in ("index", "manifest") if f'"shardtool":"{kind}"'.encode() in text), None)

@@ -15,6 +15,8 @@ FormatName = Literal["tar", "parquet", "arrow", "jsonl", "csv"]
 Arrangement = Literal["source", "sequential", "shuffled", "aligned", "grouped"]
 
 _HASH = re.compile(r"[0-9a-f]{32}")
+# fsspec drivers that run programs, unpickle or write caches. A stranger's document may not choose one.
+_ACTIVE_DRIVER = re.compile(r".*::.*|.*cached?|dask|git|reference|generic|asyncwrapper|jupyter|jlab")
 
 
 class Shard(Record, kw_only=True):
@@ -48,15 +50,18 @@ class Dataset(Record, kw_only=True):
         return sum(shard.rows for shard in self.shards)
 
     def check(self) -> None:
-        if not 0 < len(self.shards) <= limits.SHARDS or not 0 < self.rows < 2**62:
+        if len(self.shards) > limits.SHARDS:
+            raise ValueError(f"a dataset has {len(self.shards):,} shards, over the limit of {limits.SHARDS:,}")
+        if not 0 < self.rows < 2**62:
             raise ValueError(f"a dataset has {len(self.shards):,} shards and {self.rows:,} rows")
-        if "\0" in self.root + self.absolute_root or "::" in urls.scheme(self.root) + urls.scheme(self.absolute_root):
-            raise ValueError("a dataset's root is not a plain path or URL")
+        for root in (self.root, self.absolute_root):
+            if "\0" in root or _ACTIVE_DRIVER.fullmatch(urls.scheme(root)):
+                raise ValueError(f"the root {root!r} is not a plain path or URL")
         if self.sequences and sum(self.sequences) != self.rows:
             raise ValueError("the sequences do not add up to the rows")
         for shard in self.shards:
             path = shard.path
-            if not path or path[0] == "/" or "\0" in path or (".." in path and ".." in path.split("/")):
+            if not path.strip("./") or path[0] == "/" or "\0" in path or ".." in path.split("/"):
                 raise ValueError(f"the shard path {path!r} leads outside the dataset")
             if not _HASH.fullmatch(shard.hash) or shard.windows > shard.rows:
                 raise ValueError(f"the entry of {path!r} is malformed")
@@ -72,6 +77,11 @@ class Dataset(Record, kw_only=True):
     def locate(self, storage: Storage, document_url: str) -> str:
         """Where the dataset lies now."""
         root = self.root if urls.scheme(self.root) else urls.join(urls.parent(document_url), self.root)
-        if self.absolute_root not in ("", redact(root)) and not storage.stat(urls.join(root, self.shards[0].path)):
-            return self.absolute_root
-        return root
+        if self.absolute_root in ("", redact(root)):
+            return root
+        # Every resharded dataset has the same file names, so a name alone does not show that this is the one.
+        first = self.shards[0]
+        near = storage.stat(urls.join(root, first.path))
+        if near and near.size == first.bytes:
+            return root
+        return root if near and not storage.stat(urls.join(self.absolute_root, first.path)) else self.absolute_root

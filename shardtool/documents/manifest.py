@@ -77,6 +77,8 @@ class Manifest(Document, kw_only=True):
         for dataset in self.datasets:
             dataset.check()
         sizes = [Numbering(dataset, self.window).samples for dataset in self.datasets]
+        if sum(sizes) >= 2**62:
+            raise ValueError(f"the datasets have {sum(sizes):,} samples")
         _check_partitions(self.partitions, sizes)
         count, world = len(self.partitions), self.topology.world_size
         if sorted(number for node in self.nodes for number in node.partitions) != list(range(count)):

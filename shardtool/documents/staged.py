@@ -1,8 +1,9 @@
 """The layout of a folder that `stage` fills."""
 
+import errno
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -29,6 +30,7 @@ Arrays = Mapping[str, NDArray[Any]]
 class Receipt(msgspec.Struct, kw_only=True):
     """The head of a staged shard's offset index. It is written last, so it shows that the shard is whole."""
 
+    name: str = ""  # of the data file, since shards of one size would otherwise pass for each other
     rows: Count
     data_bytes: Count
     data_hash: str
@@ -92,6 +94,8 @@ class StagedShard(msgspec.Struct, frozen=True):
             receipt, arrays_start = read_receipt(self.offsets)
             if fault := self.data_fault(receipt):
                 return fault
+            if receipt.name != os.path.basename(self.data):
+                return f"{self.offsets} belongs to another shard"
             if receipt.rows != self.rows:
                 return f"{self.offsets} has {receipt.rows:,} rows, not {self.rows:,}"
             if thorough:
@@ -103,6 +107,10 @@ class StagedShard(msgspec.Struct, frozen=True):
                         return f"{self.data} is damaged"
         except FileNotFoundError as error:
             return f"{error.filename} is missing"
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            return f"{error.filename or self.data} cannot be read ({error.strerror})"
         except ValueError as error:
             return f"{self.offsets} {error}"
         return None
@@ -122,7 +130,8 @@ class StagedShard(msgspec.Struct, frozen=True):
 class StagedFolder:
     """Shards are named by content, so manifests and nodes can share a folder."""
 
-    OWN_NAME = re.compile(r"\.?[0-9a-f]{32}\.(tar|jsonl|arrow|idx|raw|json|node-\d+)(\.partial)?")
+    # Users name files by hashes too, and --prune must never take one of theirs for one of these.
+    OWN_NAME = re.compile(r"\.?[0-9a-f]{32}-staged\.(tar|jsonl|arrow|idx|raw|json|node-\d+)(\.partial)?")
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = urls.normalize(path)
@@ -131,7 +140,7 @@ class StagedFolder:
 
     def shard(self, dataset: Dataset, shard: Shard) -> StagedShard:
         recipe = [dataset.schema, dataset.csv_options, dataset.columns, shard.constants, shard.groups_hash]
-        stem = f"{self.shards}/{fingerprint([shard.hash, *recipe]) if any(recipe) else shard.hash}"
+        stem = f"{self.shards}/{fingerprint([shard.hash, *recipe]) if any(recipe) else shard.hash}-staged"
         return StagedShard(f"{stem}.{_EXTENSIONS.get(dataset.format, 'arrow')}", f"{stem}.idx", shard.rows)
 
     @staticmethod
@@ -141,31 +150,42 @@ class StagedFolder:
         return fingerprint([manifest.data_identity(), manifest.plan_identity(), manifest.nodes, recipes])
 
     def marker_path(self, identity: str, node: int) -> str:
-        return f"{self.manifests}/{identity}.node-{node}"
+        return f"{self.manifests}/{identity}-staged.node-{node}"
 
     def staged_nodes(self, identity: str) -> list[int]:
         names = os.listdir(self.manifests) if os.path.isdir(self.manifests) else []
-        found = (re.fullmatch(rf"{identity}\.node-(\d+)", name) for name in names)
+        found = (re.fullmatch(rf"{identity}-staged\.node-(\d+)", name) for name in names)
         return sorted(int(match[1]) for match in found if match)
 
     def copy_path(self, manifest_url: str) -> str:
-        return f"{self.manifests}/{checksum(os.fsencode(redact(manifest_url)))}.json"
+        return f"{self.manifests}/{checksum(os.fsencode(redact(manifest_url)))}-staged.json"
 
-    def load_manifest(self, url: str, storage_options: Mapping[str, Any] | None) -> tuple[Manifest, str]:
-        """The manifest at `url` and its own URL, from this folder's copy when the original is out of reach."""
-        local = Storage()
-        copies = {
-            each: copy for each in (url, urls.join(url, MANIFEST_NAME)) if (copy := local.stat(self.copy_path(each)))
-        }
-        storage = Storage(storage_options).impatient() if copies else Storage(storage_options)
+    def copy_of(self, url: str) -> tuple[Entry, str] | None:
+        """This folder's copy of the manifest that `url` stands for, and the URL of the original."""
+        for original in (url, urls.join(url, MANIFEST_NAME)):
+            if copy := Storage().stat(self.copy_path(original)):
+                return copy, original
+        return None
+
+    def load_manifest(
+        self, url: str, storage_options: Mapping[str, Any] | None, warn: Callable[[str], None] | None = None
+    ) -> tuple[Manifest, str]:
+        """The manifest at `url` and its own URL, from this folder's copy when the original is out of reach.
+
+        A caller that wants to be told of that also waits longer for the original.
+        """
+        copy, storage = self.copy_of(url), Storage(storage_options)
+        if copy and not warn:
+            storage = storage.impatient()
         try:
             entry = find_manifest(storage, url)
             return codec.read(storage, entry, Manifest), entry.url
         except (Error, OSError) as error:
-            if not copies or isinstance(error, BadInput):
+            if not copy or isinstance(error, BadInput):
                 raise
-            original, copy = copies.popitem()
-            return codec.read(local, copy, Manifest), original
+            if warn:
+                warn(f"Used the copy of {redact(url)} in {self.path}, since the original is out of reach: {error}")
+            return codec.read(Storage(), copy[0], Manifest), copy[1]
 
 
 def find_manifest(storage: Storage, url: str) -> Entry:

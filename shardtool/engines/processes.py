@@ -19,9 +19,10 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from shardtool.engines import RETRIES, Context, Report, Result, Task
-from shardtool.errors import Error
+from shardtool.errors import Error, redact
 
 _REPORT_SECONDS = 0.1
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
 class ProcessEngine:
@@ -86,7 +87,12 @@ class _Worker:
         with warnings.catch_warnings():
             # Python warns of our own idle threads. The child uses none of their locks or clients.
             warnings.simplefilter("ignore", DeprecationWarning)
-            self._process.start()
+            # Ctrl-C must not reach the child before it has chosen to ignore it.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+            try:
+                self._process.start()
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         far_end.close()
 
     def begin(self, number: int, tasks: Sequence[Any]) -> None:
@@ -112,6 +118,7 @@ class _Worker:
 def _serve(pipe: Connection, function: Callable[..., Any], context: Any, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     lock = threading.Lock()
     unreported, last_report = 0, 0.0
@@ -124,17 +131,19 @@ def _serve(pipe: Connection, function: Callable[..., Any], context: Any, parent:
                 pipe.send(("progress", unreported))
                 unreported, last_report = 0, time.monotonic()
 
-    with contextlib.suppress(EOFError, BrokenPipeError):
+    with contextlib.suppress(EOFError, ConnectionError):
         while True:
             task = pipe.recv()
             try:
                 result = function(context, task, report)
                 report(0, at_once=True)
                 pipe.send(("done", result))
+            except MemoryError:
+                pipe.send(("error", MemoryError()))
             except (Error, OSError, KeyboardInterrupt) as error:
                 pipe.send(("error", error))
             except Exception:
-                pipe.send(("error", RuntimeError(f"A worker failed:\n{traceback.format_exc()}")))
+                pipe.send(("error", RuntimeError(redact(f"A worker failed:\n{traceback.format_exc()}"))))
 
 
 def _exit_with(parent: int) -> None:

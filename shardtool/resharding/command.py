@@ -1,6 +1,5 @@
 """The `reshard` function: its arguments, its life cycle and its result."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
@@ -13,12 +12,12 @@ from shardtool.documents.codec import fingerprint
 from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, Skipped
 from shardtool.documents.manifest import length
 from shardtool.engines import check_engine, cores, open_engine
-from shardtool.errors import BadInput, Error, UsageError, explaining_os_errors, redact
+from shardtool.errors import BadInput, UsageError, explaining_os_errors, redact
 from shardtool.formats.base import Findings
 from shardtool.formats.parsing.csv_dialect import check_options
 from shardtool.progress import ProgressCallback
 from shardtool.resharding.budget import jobs_that_fit
-from shardtool.resharding.destination import Destination, Superseded
+from shardtool.resharding.destination import Destination
 from shardtool.resharding.inputs import FileInput, Input, IterableInput, Setting
 from shardtool.resharding.key_file import KeyFile
 from shardtool.resharding.options import DEFAULT_SHARD_SIZE, Options
@@ -153,13 +152,7 @@ def _open_input(sources: list[Any], options: Options, storage: Storage, destinat
     destination.refuse_overlap(list(map(urls.normalize, locations)), [])
     source = find(locations, storage)
     listing = source.listing
-    # Resolving a million loose files would take long, and their folders tell the same.
-    files = (
-        [file.entry.url for file in listing.files]
-        if source.format != "files"
-        else list({urls.parent(f.entry.url) for f in listing.files})
-    )
-    destination.refuse_overlap(listing.folders, files)
+    destination.refuse_overlap(listing.folders, [file.entry.url for file in listing.files])
     refuse_fatal(source.findings.problems)
     return FileInput(source, locations[0], options.format)
 
@@ -181,19 +174,18 @@ def _run(source: Input, setting: Setting, key_file: KeyFile | None, destination:
 
     try:
         try:
-            return attempt()
+            outcome = attempt()
         except SpillLost:
             claim.check()
             destination.remove_work_in(setting.spill.folder)
             if not source.identity:
                 raise
-            return attempt()
-    except Superseded:
-        raise
+            outcome = attempt()
+        claim.check()  # a successor may have removed the index, and needs the receipts
     except BaseException as error:
-        with contextlib.suppress(Error, OSError):
-            destination.abandon(claim, for_good=isinstance(error, BadInput) or not source.identity)
+        destination.abandon(claim, for_good=isinstance(error, BadInput | UsageError) or not source.identity)
         raise
+    return outcome
 
 
 def _result(outcome: Outcome, options: Options, root: str, warnings: list[str]) -> Resharded:

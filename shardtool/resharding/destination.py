@@ -2,24 +2,26 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
-
-import msgspec
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from shardtool.documents import codec
 from shardtool.documents.dataset import Shard
-from shardtool.documents.index import INDEX_NAME, JOB_NAME, MANIFEST_NAME, WORK_FOLDER, Field, Index
+from shardtool.documents.index import INDEX_NAME, JOB_NAME, MANIFEST_NAME, WORK_FOLDER, Index
+from shardtool.documents.manifest import Manifest
 from shardtool.engines import in_threads
 from shardtool.errors import BadInput, Error, UsageError, redact
+from shardtool.resharding.claim import Claim, Job, Superseded, Written
+from shardtool.resharding.overlap import OUTPUT_FOLDERS, refuse_overlap
 from shardtool.storage import Entry, Storage, urls
-from shardtool.storage.backend import Bytes, Missing
+from shardtool.storage.backend import Missing
 from shardtool.storage.local import opened_folder, wait_for_lock
+
+__all__ = ["Claim", "Destination", "Written"]
 
 _OUTPUT = re.compile(
     rf"shards/shard-\d+\.(tar|parquet|arrow|jsonl)|groups/shard-\d+\.json|{MANIFEST_NAME}|{INDEX_NAME}"
@@ -27,65 +29,12 @@ _OUTPUT = re.compile(
 _WORK_FILE = re.compile(
     r"[0-9a-f]{32}[\w.-]*\.(run|done)|\.([0-9a-f]{32}[\w.-]*|shard-\d+\.\w+|(job|index|manifest)\.json)\.partial"
 )
-_SPILL_FOLDER = re.compile(r"shardtool-[0-9a-f]{32}")
+_RECEIPT = re.compile(rf"{WORK_FOLDER}/([0-9a-f]{{32}})\.shard-.*\.done")
 _LOCK_SECONDS = 3  # the workers of a killed run hold its lock for a moment longer
 
 
-class Job(codec.Document):
-    """Says that an unfinished run owns DST."""
-
-    KIND: ClassVar[str] = "job"
-
-    job: str
-    owner: str
-    spill: str
-
-
-class Written(msgspec.Struct):
-    shard: Shard
-    fields: dict[str, Field]
-    renamed_keys: int
-
-
-@dataclass(frozen=True)
-class Claim:
-    """The right to write into DST, which a later run can take away. Object stores have no locks."""
-
-    storage: Storage
-    root: str
-    job: str
-    record_text: bytes
-
-    def check(self) -> None:
-        try:
-            current = self.storage.read(Entry(urls.join(self.root, JOB_NAME), len(self.record_text)))
-        except (Missing, BadInput):
-            current = b""
-        if current != self.record_text:
-            raise Superseded(
-                f"Another reshard has taken over {redact(self.root)}, so this one stops. Let that one finish."
-            )
-
-    @contextlib.contextmanager
-    def create(self, path: str) -> Iterator[Callable[[Bytes], None]]:
-        with self.storage.create(urls.join(self.root, path), scratch=urls.join(self.root, WORK_FOLDER)) as write:
-            yield write
-            self.check()
-
-    def write(self, path: str, data: Bytes) -> None:
-        with self.create(path) as write:
-            write(data)
-
-    def receipt_url(self, path: str) -> str:
-        return urls.join(self.root, WORK_FOLDER, f"{self.job}.{urls.name('/' + path)}.done")
-
-    def record(self, written: Written) -> None:
-        """Called before the shard is published, so that no visible shard is ever written again."""
-        self.storage.write(self.receipt_url(written.shard.path), msgspec.json.encode(written))
-
-
-class Superseded(Error):
-    pass
+def _is_work(path: str) -> bool:
+    return bool(_WORK_FILE.fullmatch(path.rpartition("/")[2]))
 
 
 class Destination:
@@ -93,25 +42,18 @@ class Destination:
         self.root = root
         self._storage = storage
         self._work = urls.join(root, WORK_FOLDER)
-        self._spill_parent = spill or self._work
+        self._spill = spill
         self._overwrite = overwrite
         self.name = redact(root)
 
     def refuse_overlap(self, folders: Sequence[str], files: Sequence[str]) -> None:
-        for place, role in ((self.root, "DST"), (self._spill_parent, "--spill")):
-            target = urls.resolved(place)
-            around = [folder for folder in folders if urls.contains(urls.resolved(folder), target)]
-            for source in around or (
-                [] if role == "--spill" else (f for f in files if urls.contains(target, urls.resolved(f)))
-            ):
-                raise BadInput(
-                    f"{role} {redact(place)} overlaps the source {redact(source)}. Choose a separate folder."
-                )
-        if any(urls.contains(urls.join(self.root, name), self._spill_parent) for name in ("shards", "groups")):
-            raise UsageError(f"--spill may not lie among the shards of {self.name}. Choose another folder.")
+        refuse_overlap(self.root, self._spill, folders, files)
 
     def spill_folder(self, job: str) -> str:
-        return urls.join(self._spill_parent, f"shardtool-{codec.fingerprint([job, os.fsencode(self.name)])}")
+        return urls.join(self._spill or self._work, self._spill_name(job))
+
+    def _spill_name(self, job: str) -> str:
+        return f"shardtool-{codec.fingerprint([job, os.fsencode(self.name)])}"
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -156,44 +98,51 @@ class Destination:
         files = self._files()
         record, index = self._read(files.get(JOB_NAME), Job), self._read(files.get(INDEX_NAME), Index)
         unfinished = record is not None and record.job == pending
-        if (
-            index
-            and index.resharding
-            and index.resharding.job == job
-            and ((unfinished and restarted) or not self._overwrite)
-        ):
-            sizes = {path: entry.size for path, entry in files.items()}
-            shards = index.dataset.shards
-            if MANIFEST_NAME in files and all(
-                sizes.get(s.path) == s.bytes and (not s.groups_hash or s.groups_path in files) for s in shards
-            ):
-                return index
-            return None
-        has_dataset = INDEX_NAME in files and (
-            index.resharding is not None if index else codec.kind_of(self._storage, files[INDEX_NAME]) == "index"
-        )
+        if index and index.resharding and index.resharding.job == job:
+            # Receipts are written only once the old index is gone.
+            is_new = record and (not record.replacing or any(map(_RECEIPT.fullmatch, files)))
+            if not self._overwrite or (unfinished and restarted and is_new):
+                return index if _is_whole(index, files) else None
+        has_dataset = self._has_dataset(files, index)
         is_ours = has_dataset or JOB_NAME in files
-        for path in files:
-            if path == JOB_NAME or _WORK_FILE.fullmatch(urls.name("/" + path)) or (is_ours and _OUTPUT.fullmatch(path)):
+        for path in sorted(files):
+            if path == JOB_NAME or _is_work(path) or (is_ours and _OUTPUT.fullmatch(path)):
                 continue
             if _OUTPUT.fullmatch(path) or not (self._overwrite or is_ours):
                 raise BadInput(
                     f"{self.name} already holds {path}, which reshard did not write. Choose a new or empty folder."
                 )
-        if not self._overwrite and ((has_dataset and job) or (JOB_NAME in files and not unfinished)):
-            state = "a dataset made" if has_dataset else "an unfinished reshard"
-            raise BadInput(
-                f"{self.name} holds {state} from other inputs or options. Choose another folder, or pass --overwrite."
-            )
-        return None
+        if self._overwrite:
+            return None
+        if JOB_NAME in files and not unfinished:
+            state = "an unfinished reshard from other inputs or options"
+        elif has_dataset and index and job:
+            state = "a dataset made from other inputs or options"
+        elif has_dataset and not index and JOB_NAME not in files:
+            state = f"a dataset whose {INDEX_NAME} is missing, damaged or from a newer shardtool"
+        else:
+            return None
+        raise BadInput(f"{self.name} holds {state}. Choose another folder, or pass --overwrite.")
+
+    def _has_dataset(self, files: dict[str, Entry], index: Index | None) -> bool:
+        """Whether DST holds what `reshard` made, even if its index has been damaged."""
+        if index:
+            return index.resharding is not None
+        if manifest := self._read(files.get(MANIFEST_NAME), Manifest):
+            return any(each.root == "." and each.arrangement != "source" for each in manifest.datasets)
+        return INDEX_NAME in files and codec.kind_of(self._storage, files[INDEX_NAME]) == "index"
+
+    def _record(self) -> Job | None:
+        entry = self._storage.stat(urls.join(self.root, JOB_NAME))
+        return self._read(entry and entry._replace(version=""), Job)
 
     def claim(self, job: str) -> Claim:
-        before = self._read(self._storage.stat(urls.join(self.root, JOB_NAME)), Job)
-        spill = self.spill_folder(job)
-        if before and before.spill != self._recorded(spill):
-            with contextlib.suppress(Error):
-                self._remove_spill_of(before)
-        text = codec.encode(Job(job=job, owner=secrets.token_hex(16), spill=self._recorded(spill)))
+        before, spill = self._record(), self._recorded(self.spill_folder(job))
+        if before and before.spill != spill:
+            self._remove_spill_of(before)
+        index = self._read(self._storage.stat(urls.join(self.root, INDEX_NAME)), Index)
+        replacing = bool(index and index.resharding and index.resharding.job == job)
+        text = codec.encode(Job(job=job, owner=secrets.token_hex(16), spill=spill, replacing=replacing))
         self._storage.write(urls.join(self.root, JOB_NAME), text)
         return Claim(self._storage, self.root, job, text)
 
@@ -202,79 +151,122 @@ class Destination:
         return (path or "").encode(errors="replace").decode()
 
     def _remove_spill_of(self, record: Job) -> None:
+        if record.spill == self._recorded(own := self.spill_folder(record.job)):
+            self.remove_work_in(own)  # the record has no password
+            return
         folder = record.spill if urls.scheme(record.spill) else urls.join(self.root, record.spill)
-        if _SPILL_FOLDER.fullmatch(urls.name(folder)) and "\0" not in folder:
-            self.remove_work_in(folder)
+        # The name ties the folder to this DST, so a planted record cannot aim at another job's spill.
+        if urls.name(folder) == self._spill_name(record.job) and "\0" not in folder:
+            with contextlib.suppress(Error, OSError):  # it may lie on another machine
+                self.remove_work_in(folder)
 
     def remove_work_in(self, folder: str) -> None:
-        self._storage.remove([e.url for e in self._storage.walk(folder) if _WORK_FILE.fullmatch(urls.name(e.url))])
+        self._storage.remove([entry.url for entry in self._storage.walk(folder) if _is_work(urls.name(entry.url))])
+        self._storage.abort_uploads(folder, _is_work)
         self._storage.tidy(folder)
 
+    def _remove_output(self, files: dict[str, Entry], keep: Container[str] = ()) -> None:
+        """What says that the dataset is whole goes before any shard does."""
+        doomed = {path: entry.url for path, entry in files.items() if _OUTPUT.fullmatch(path) and path not in keep}
+        for name in (INDEX_NAME, MANIFEST_NAME):
+            self._storage.remove([doomed.pop(name)] if name in doomed else [])
+        self._storage.remove(list(doomed.values()))
+
     def finished_shards(self, claim: Claim, paths: Sequence[str]) -> dict[str, Written]:
-        """The shards that this job has already written. Whatever else an earlier run published goes, index first."""
+        """The shards that this job has already written. Whatever else an earlier run published goes."""
         files = self._files()
-
-        def receipt(path: str) -> Written | None:
-            entry = files.get(urls.relative(claim.receipt_url(path), self.root) or "")
-            with contextlib.suppress(msgspec.DecodeError):
-                if (
-                    entry
-                    and (written := msgspec.json.decode(self._storage.read(entry), type=Written)).shard.bytes
-                    == files[path].size
-                ):
-                    return written
-            return None
-
+        present = [path for path in paths if path in files]
+        receipts = in_threads(lambda path: claim.vouched(files[path], files.get(claim.receipt_path(path))), present)
         done = {
-            each.shard.path: each for each in in_threads(receipt, [path for path in paths if path in files]) if each
+            path: each
+            for path, each in zip(present, receipts, strict=True)
+            if each and (not each.shard.groups_hash or each.shard.groups_path in files)
         }
-        keep = {*done, *(each.shard.groups_path for each in done.values() if each.shard.groups_hash)}
-        stale = [path for path in files if _OUTPUT.fullmatch(path) and path not in keep]
-        stale += [
-            path
-            for path in files
-            if re.fullmatch(rf"{WORK_FOLDER}/(?!{claim.job})[0-9a-f]{{32}}\.shard-.*\.done", path)
-        ]
         claim.check()
-        self._storage.remove([files[path].url for path in stale if path == INDEX_NAME])
-        self._storage.remove([files[path].url for path in stale if path != INDEX_NAME])
+        self._remove_output(files, keep=_paths_of(each.shard for each in done.values()))
+        kept = set(map(claim.receipt_path, done))
+        self._storage.remove(
+            [each.url for path, each in files.items() if _RECEIPT.fullmatch(path) and path not in kept]
+        )
         return done
 
     def publish(self, claim: Claim, index: Index, manifest: bytes) -> None:
-        sizes = {path: entry.size for path, entry in self._files().items()}
+        files = self._files()
+        claim.check()
         for shard in index.dataset.shards:
-            if sizes.get(shard.path) != shard.bytes:
-                claim.check()
+            if shard.path not in files or files[shard.path].size != shard.bytes:
                 raise Error(
                     f"{self.name}/{shard.path} is not as it was written. If workers ran on other machines, DST must be "
                     "a store that all of them share. Run the command again."
                 )
+        if index.dataset.rows != index.samples:
+            raise BadInput(
+                f"The shards in {self.name} hold {index.dataset.rows:,} samples, not {index.samples:,}, so an earlier "
+                "run read other data. Run the command again; it will start afresh."
+            )
+        self._remove_output(files, keep=_paths_of(index.dataset.shards))  # late writes of a run that was taken over
         claim.write(MANIFEST_NAME, manifest)
         claim.write(INDEX_NAME, codec.encode(index))
 
     def abandon(self, claim: Claim, *, for_good: bool) -> None:
-        """After a failure. What a rerun can use stays, unless no rerun can succeed with it."""
-        hurried = Destination(self._storage.impatient(), self.root, self._spill_parent, self._overwrite)
-        dataclasses.replace(claim, storage=hurried._storage).check()
-        if for_good:
-            files = hurried._files()
-            if INDEX_NAME not in files:
-                hurried._storage.remove([entry.url for path, entry in files.items() if _OUTPUT.fullmatch(path)])
-            hurried.clean_up(claim.job)
-        for folder in (self.root, self.spill_folder(claim.job)):
-            if not urls.is_local(folder):
-                hurried._storage.tidy(folder)  # an unfinished upload is billed until it is aborted
+        """After a failure. What a rerun can use stays, unless no rerun can succeed with it.
+
+        Raises Superseded if another run has taken over, which then explains the failure.
+        """
+        hurried = Destination(self._storage.impatient(), self.root, self._spill, self._overwrite)
+        try:
+            dataclasses.replace(claim, storage=hurried._storage).check()
+            hurried._leave(claim.job, for_good)
+        except Superseded:
+            with contextlib.suppress(Error, OSError):
+                hurried._withdraw(claim.job)
+            raise
+        except (Error, OSError):
+            pass  # the first failure is the one to report, and a rerun cleans up
+
+    def _leave(self, job: str, for_good: bool) -> None:
+        files, spill = self._files(), self.spill_folder(job)
+        is_published = INDEX_NAME in files or MANIFEST_NAME in files
+        progress = itertools.chain(files, (entry.url for entry in self._storage.walk(spill)))
+        if for_good or not any(path.endswith(".done") for path in progress):
+            if not is_published:
+                self._remove_output(files)
+            self.clean_up(job)
+            return
+        self._abort_uploads()  # they are billed until then
+        self._storage.abort_uploads(spill, _is_work)
+
+    def _withdraw(self, job: str) -> None:
+        """Remove what was spilled after the takeover, unless the successor has a use for it."""
+        record, spill = self._record(), self.spill_folder(job)
+        if record is None:
+            self.remove_work_in(self._work)
+        if record is None or record.spill != self._recorded(spill):
+            self.remove_work_in(spill)
+
+    def _abort_uploads(self) -> None:
+        self._storage.abort_uploads(self.root, lambda path: _OUTPUT.fullmatch(path) or _is_work(path))
 
     def clean_up(self, job: str) -> None:
         """The record goes last, so that a run killed in here still knows what to remove."""
-        entry = self._storage.stat(urls.join(self.root, JOB_NAME))
-        record = self._read(entry, Job)
+        record = self._record()
         if record and record.job != job:
             return
-        if record:
+        if record and not urls.contains(self._work, urls.join(self.root, record.spill)):
             self._remove_spill_of(record)
-        self.remove_work_in(self._work)
-        for folder in ("shards", "groups") if urls.is_local(self.root) else (".",):
+        self._abort_uploads()
+        work = {entry.url for entry in self._storage.walk(self._work)}
+        self._storage.remove([url for url in work if _is_work(urls.name(url))])
+        for folder in OUTPUT_FOLDERS:
             self._storage.tidy(urls.join(self.root, folder))
-        self._storage.remove([entry.url] if entry else [])
+        self._storage.remove(list(work & {urls.join(self.root, JOB_NAME)}))
         self._storage.tidy(self._work)
+
+
+def _paths_of(shards: Iterable[Shard]) -> set[str]:
+    return {path for shard in shards for path in (shard.path, *([shard.groups_path] if shard.groups_hash else []))}
+
+
+def _is_whole(index: Index, files: dict[str, Entry]) -> bool:
+    shards = index.dataset.shards
+    return files.keys() >= {MANIFEST_NAME, *_paths_of(shards)} and all(files[s.path].size == s.bytes for s in shards)

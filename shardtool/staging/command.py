@@ -1,14 +1,16 @@
 """The `stage` function."""
 
+import dataclasses
+import glob
 import os
 import shlex
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardtool.arguments import Location, Locations, format_size, location_list, whole_number
+from shardtool.arguments import Location, Locations, location_list, whole_number
 from shardtool.documents import codec
+from shardtool.documents.index import INDEX_NAME, JOB_NAME
 from shardtool.documents.manifest import Manifest, Shares
 from shardtool.documents.staged import StagedFolder
 from shardtool.engines import cores, in_threads
@@ -16,9 +18,10 @@ from shardtool.errors import Error, UsageError, explaining_os_errors, redact
 from shardtool.progress import Meter, ProgressCallback
 from shardtool.runtime.launchers import find_node
 from shardtool.staging import pruning
-from shardtool.staging.fetching import SHARDS_AT_ONCE, Fetcher, Tally, Wanted
+from shardtool.staging.fetching import Fetcher, Tally, Wanted
+from shardtool.staging.space import shards_at_once
 from shardtool.storage import Storage, urls
-from shardtool.storage.local import PARTIAL_SUFFIX, opened_folder, wait_for_lock
+from shardtool.storage.local import opened_folder, wait_for_lock
 
 _CONNECTIONS = 32
 
@@ -38,6 +41,7 @@ class Staged:
     pruned_files: int
     pruned_bytes: int
     dry_run: bool
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -62,45 +66,31 @@ def stage(
 ) -> Staged:
     """Fetch this node's shards of each manifest into the local folder `to`."""
     folder, storage = StagedFolder(to), Storage(storage_options)
-    if not urls.is_local(folder.path):
-        raise UsageError(f"--to must be a folder on this machine, not {redact(folder.path)}.")
+    _check_folder(folder)
     connections = _CONNECTIONS if jobs is None else whole_number("--jobs", jobs, most=1024)
-    named = [_load(location, folder, node, storage_options) for location in location_list("MANIFEST", manifests)]
-    wanted = {each.files.data: each for one in named for each in _wanted(one, folder, link)}
-    checking = Meter(
-        progress if verify else None, "Verifying", sum(each.shard.staged_bytes for each in wanted.values())
-    )
-
-    def examine(each: Wanted) -> str | None:
-        fault = each.fault(verify)
-        checking.advance(each.shard.staged_bytes)
-        return fault
-
-    def survey() -> tuple[list[Wanted], list[str]]:
-        faults = in_threads(examine, wanted.values(), cores() if verify else 1)
-        missing = [(each, fault) for each, fault in zip(wanted.values(), faults, strict=True) if fault]
-        return [each for each, _ in missing], [fault for each, fault in missing if os.path.exists(each.files.offsets)]
-
+    warnings: list[str] = []
+    named = [_load(each, folder, node, storage_options, warnings) for each in location_list("MANIFEST", manifests)]
+    wanted = list({each.files.data: each for one in named for each in _wanted(one, folder, link)}.values())
     pairs = [(one.manifest, one.node) for one in named]
     tally = Tally()
     if dry_run:
-        spare = _sizes(pruning.unneeded(folder, pairs) if prune else [])
-        missing, damaged = survey()
-        _check_space(folder, missing, freed=sum(spare.values()))
+        spare = pruning.unneeded(folder, pairs) if prune else {}
+        missing, damaged = _survey(wanted, verify, storage, progress)
+        shards_at_once(folder, missing, freed=sum(spare.values()))
     else:
         os.makedirs(folder.path, exist_ok=True)
         with opened_folder(folder.path) as lock:
             # Pruning waits for other stagers, whose shards no marker protects yet.
             wait_for_lock(lock, lambda: None, shared=not prune)
-            spare = _sizes(pruning.unneeded(folder, pairs) if prune else [])
+            spare = pruning.unneeded(folder, pairs) if prune else {}
             storage.remove(list(spare))
             wait_for_lock(lock, lambda: None, shared=True)
             pruning.remove_abandoned(folder)
-            missing, damaged = survey()
-            _check_space(folder, missing)
+            missing, damaged = _survey(wanted, verify, storage, progress)
             if missing:
+                at_once = shards_at_once(folder, missing)
                 meter = Meter(progress, "Fetching", sum(each.shard.bytes for each in missing))
-                tally = Fetcher(storage, connections, meter, verify).fetch(_located(missing, storage))
+                tally = Fetcher(storage, connections, at_once, meter, verify).fetch(missing)
             for one in named:
                 _mark(folder, one, storage)
     return Staged(
@@ -112,16 +102,29 @@ def stage(
         fetched_bytes=tally.fetched_bytes,
         fetched_shards=tally.fetched_shards,
         linked_shards=tally.linked_shards,
-        disk_bytes=sum(each.shard.staged_bytes for each in wanted.values()),
+        disk_bytes=sum(each.shard.staged_bytes for each in wanted),
         damaged=damaged,
         pruned_files=len(spare),
         pruned_bytes=sum(spare.values()),
         dry_run=dry_run,
+        warnings=warnings,
     )
 
 
-def _load(location: str, folder: StagedFolder, node: int | str | None, options: Mapping[str, Any] | None) -> _Named:
-    manifest, url = folder.load_manifest(urls.normalize(location), options)
+def _check_folder(folder: StagedFolder) -> None:
+    if not urls.is_local(folder.path):
+        raise UsageError(f"--to must be a folder on this machine, not {redact(folder.path)}.")
+    if os.path.exists(folder.path) and not os.path.isdir(folder.path):
+        raise Error(f"{folder.path} is a file, but --to must be a folder. Choose another.")
+    is_resharded = os.path.exists(f"{folder.path}/{INDEX_NAME}") and glob.glob("shard-*", root_dir=folder.shards)
+    if is_resharded or os.path.exists(f"{folder.path}/{JOB_NAME}"):
+        raise Error(f"{folder.path} is a dataset, and staged files would land among its shards. Choose another --to.")
+
+
+def _load(
+    location: str, folder: StagedFolder, node: int | str | None, options: Mapping[str, Any] | None, warnings: list[str]
+) -> _Named:
+    manifest, url = folder.load_manifest(urls.normalize(location), options, warnings.append)
     name = shlex.quote(redact(location))
     return _Named(
         url, manifest, find_node(manifest.topology, node, lambda: folder.staged_nodes(folder.identity(manifest)), name)
@@ -137,45 +140,24 @@ def _wanted(named: _Named, folder: StagedFolder, link: bool) -> list[Wanted]:
     ]
 
 
-def _located(missing: list[Wanted], storage: Storage) -> list[Wanted]:
-    roots: dict[int, str] = {}
-    for each in missing:
-        if id(each.dataset) not in roots:
-            roots[id(each.dataset)] = each.dataset.locate(storage, each.root)
-    return [Wanted(each.dataset, each.shard, roots[id(each.dataset)], each.files, each.link) for each in missing]
+def _survey(
+    wanted: list[Wanted], thorough: bool, storage: Storage, progress: ProgressCallback | None
+) -> tuple[list[Wanted], list[str]]:
+    """The shards to fetch, with their true roots, and what was wrong with those that had been staged before."""
+    meter = Meter(progress if thorough else None, "Verifying", sum(each.shard.staged_bytes for each in wanted))
 
+    def examine(each: Wanted) -> tuple[bool, str | None]:
+        was_staged = os.path.exists(each.files.offsets)
+        fault = each.fault(thorough) if was_staged else None
+        meter.advance(each.shard.staged_bytes)
+        return was_staged, fault
 
-def _sizes(paths: list[str]) -> dict[str, int]:
-    return {path: os.lstat(path).st_size for path in paths}
-
-
-def _check_space(folder: StagedFolder, missing: list[Wanted], freed: int = 0) -> None:
-    copied = [each for each in missing if not (each.link and each.may_be_seekable and urls.is_local(each.root))]
-    if not copied:
-        return
-    # A shard that has to be unpacked is held in both forms for a while.
-    packed = sorted(
-        each.shard.bytes
-        for each in copied
-        if not each.may_be_seekable or each.shard.staged_bytes > 2 * each.shard.bytes
-    )
-    needed = sum(each.shard.staged_bytes for each in copied) + sum(packed[-SHARDS_AT_ONCE:])
-    place = folder.path
-    while not os.path.exists(place):
-        place = os.path.dirname(place)
-    free = shutil.disk_usage(place).free + freed
-    if needed > free and needed > free + _reclaimable(folder, copied):
-        raise Error(
-            f"{folder.path} has {format_size(free)} of free space, but this node needs {format_size(needed)}. "
-            "Make room, pass --prune, or plan for more nodes or fewer --columns."
-        )
-
-
-def _reclaimable(folder: StagedFolder, missing: list[Wanted]) -> int:
-    """Space that is taken by damaged copies of these shards, or by another process that is fetching them."""
-    own = {each.files.data for each in missing}
-    entries = Storage().walk(folder.shards)
-    return sum(entry.size for entry in entries if entry.url in own or entry.url.endswith(PARTIAL_SUFFIX))
+    found = in_threads(examine, wanted, cores()) if thorough else list(map(examine, wanted))
+    missing = [each for each, (was_staged, fault) in zip(wanted, found, strict=True) if fault or not was_staged]
+    one_of_each = {id(each.dataset): each for each in missing}
+    roots = {key: each.dataset.locate(storage, each.root) for key, each in one_of_each.items()}
+    located = [dataclasses.replace(each, root=roots[id(each.dataset)]) for each in missing]
+    return located, [fault for _, fault in found if fault]
 
 
 def _mark(folder: StagedFolder, named: _Named, storage: Storage) -> None:

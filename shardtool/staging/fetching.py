@@ -5,7 +5,7 @@ import dataclasses
 import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import IO
 
@@ -28,6 +28,7 @@ from shardtool.storage.local import LocalUpload, sync_folder
 from shardtool.storage.transfer import download, file_checksum
 
 SHARDS_AT_ONCE = 16
+_SECONDS_TO_STOP = 2
 _UNPACKED_AT_ONCE = 8
 
 
@@ -37,7 +38,7 @@ class Wanted:
 
     dataset: Dataset
     shard: Shard
-    root: str
+    root: str  # of the dataset; until it is needed, the manifest's URL stands in
     files: StagedShard
     link: bool  # use the source in place if it is seekable as it is
 
@@ -67,24 +68,28 @@ class _Cancelled(Error):
 
 
 class Fetcher:
-    def __init__(self, storage: Storage, connections: int, meter: Meter, thorough: bool) -> None:
-        self._storage = storage
+    def __init__(self, storage: Storage, connections: int, at_once: int, meter: Meter, thorough: bool) -> None:
+        self._cancelled = threading.Event()
+        self._storage = storage.until(self._cancelled)
         self._meter = meter
         self._thorough = thorough
-        self._shards = ThreadPoolExecutor(min(connections, SHARDS_AT_ONCE))
+        self._shards = ThreadPoolExecutor(min(connections, at_once))
         self._connections = ThreadPoolExecutor(connections)
         self._unpacking = threading.Semaphore(min(cores(), _UNPACKED_AT_ONCE))  # each holds a record batch
-        self._cancelled = threading.Event()
 
     def fetch(self, wanted: Sequence[Wanted]) -> Tally:
-        futures = [self._shards.submit(self._stage, each) for each in wanted]
+        futures: list[Future[Tally]] = []
         try:
+            for each in wanted:
+                futures.append(self._shards.submit(self._stage, each))
             for future in wait(futures, return_when=FIRST_EXCEPTION).done:
                 future.result()
         finally:
             self._cancelled.set()
-            self._shards.shutdown(cancel_futures=True)
-            self._connections.shutdown()
+            self._shards.shutdown(wait=False, cancel_futures=True)
+            # Long enough to remove unfinished files, but a stalled connection must not hold up Ctrl-C.
+            wait([future for future in futures if future.running()], _SECONDS_TO_STOP)
+            self._connections.shutdown(wait=False)
         tallies = [dataclasses.astuple(future.result()) for future in futures]
         return Tally(*map(sum, zip(*tallies, strict=True)))
 
@@ -147,7 +152,10 @@ class Fetcher:
             seekable = format_named(wanted.dataset.format).make_seekable(source, write)
         if seekable.rows != shard.rows:
             raise _changed(entry, f"it has {seekable.rows:,} samples, not {shard.rows:,}")
-        receipt = Receipt(rows=shard.rows, data_bytes=shard.bytes, data_hash=shard.hash, fields=seekable.fields)
+        name = os.path.basename(files.data)
+        receipt = Receipt(
+            name=name, rows=shard.rows, data_bytes=shard.bytes, data_hash=shard.hash, fields=seekable.fields
+        )
         if seekable.rewritten:
             receipt.data_bytes, receipt.data_hash = os.fstat(rewritten.descriptor).st_size, digest.hexdigest()
             rewritten.commit()

@@ -19,8 +19,8 @@ def _own_files(folder: StagedFolder) -> Iterator[str]:
                 yield os.path.join(place, name)
 
 
-def unneeded(folder: StagedFolder, manifests: Sequence[tuple[Manifest, int]]) -> list[str]:
-    """In an order that is safe to stop in: markers, then offset indexes, then data."""
+def unneeded(folder: StagedFolder, manifests: Sequence[tuple[Manifest, int]]) -> dict[str, int]:
+    """Paths and sizes, in an order that is safe to stop in: markers, then offset indexes, then data."""
     needed = set()
     identities = [folder.identity(manifest) for manifest, _ in manifests]
     for (manifest, own_node), identity in zip(manifests, identities, strict=True):
@@ -40,14 +40,19 @@ def unneeded(folder: StagedFolder, manifests: Sequence[tuple[Manifest, int]]) ->
         return False
 
     spare = [path for path in _own_files(folder) if path not in needed and not is_needed_copy(path)]
-    return sorted(spare, key=lambda path: (".node-" not in path[len(folder.path) :], not path.endswith(".idx")))
+    spare.sort(key=lambda path: (".node-" not in os.path.basename(path), not path.endswith(".idx")))
+    sizes = {}
+    for path in spare:
+        with contextlib.suppress(FileNotFoundError):  # a dry run takes no lock
+            sizes[path] = os.lstat(path).st_size
+    return sizes
 
 
 def remove_abandoned(folder: StagedFolder) -> None:
     """Remove the unfinished files of killed processes. A live process holds a lock on its own."""
     for path in _own_files(folder):
         if path.endswith(PARTIAL_SUFFIX):
-            with contextlib.suppress(FileNotFoundError), open(path, "r+b") as file:
+            with contextlib.suppress(FileNotFoundError, PermissionError), open(path, "r+b") as file:
                 if try_lock(file.fileno(), if_unsupported=False) and os.path.samestat(
                     os.fstat(file.fileno()), os.stat(path)
                 ):

@@ -8,7 +8,19 @@ from typing import Any
 
 from shardtool.errors import redact
 from shardtool.storage import urls
-from shardtool.storage.backend import Backend, Backoff, Bytes, Entry, Sink, Transient, Upload, missing, retrying
+from shardtool.storage.backend import (
+    Backend,
+    Backoff,
+    Bytes,
+    Entry,
+    ExclusiveUpload,
+    Multipart,
+    Sink,
+    Transient,
+    Upload,
+    missing,
+    retrying,
+)
 from shardtool.storage.local import LocalBackend
 
 __all__ = ["Entry", "Storage"]
@@ -23,13 +35,24 @@ _backend_locks: dict[int, threading.Lock] = {}
 class Storage:
     """Holds only options, so it can be handed to other processes."""
 
-    def __init__(self, options: Mapping[str, Any] | None = None, *, attempts: int | None = None) -> None:
+    def __init__(
+        self,
+        options: Mapping[str, Any] | None = None,
+        *,
+        attempts: int | None = None,
+        cancelled: threading.Event | None = None,
+    ) -> None:
         self._options = dict(options or {})
         self._attempts = attempts
+        self._cancelled = cancelled
 
     def impatient(self) -> "Storage":
         """For cleaning up after a failure, which should not wait out the same fault again."""
         return Storage(self._options, attempts=2)
+
+    def until(self, cancelled: threading.Event) -> "Storage":
+        """For threads of this process: reads stop retrying once the event is set."""
+        return Storage(self._options, attempts=self._attempts, cancelled=cancelled)
 
     def _backend(self, url: str) -> Backend:
         scheme = urls.scheme(url)
@@ -45,7 +68,7 @@ class Storage:
 
     def stat(self, url: str) -> Entry | None:
         """None unless `url` is a file."""
-        return retrying(lambda: self._backend(url).stat(url), self._attempts)
+        return retrying(lambda: self._backend(url).stat(url), self._attempts, self._cancelled)
 
     def entry(self, url: str) -> Entry:
         if entry := self.stat(url):
@@ -61,7 +84,7 @@ class Storage:
 
     def receive(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
         """Feed a byte range to `sink` in pieces. After a fault it carries on where it broke off."""
-        backoff = Backoff(self._attempts)
+        backoff = Backoff(self._attempts, self._cancelled)
 
         def counting_sink(piece: Bytes) -> None:
             nonlocal start
@@ -88,15 +111,23 @@ class Storage:
 
     @contextlib.contextmanager
     def create(
-        self, url: str, *, scratch: str | None = None, durable: bool = True
+        self, url: str, *, scratch: str | None = None, durable: bool = True, fence: Callable[[], None] | None = None
     ) -> Iterator[Callable[[Bytes], None]]:
         """Yields a write function. The file appears when the block ends without an exception.
 
-        A local file is built in `scratch`, or else beside its final name.
+        A local file is built in `scratch`, or else beside its final name. `fence` raises if the right to
+        publish has been lost.
         """
         upload: Upload = self._backend(url).upload(url, scratch, durable)
         try:
             yield upload.write
+            if fence:
+                fence()
+                # A request can land long after the fence was passed. It must not replace a successor's file then.
+                if isinstance(upload, ExclusiveUpload):
+                    if upload.commit_if_absent():
+                        return
+                    fence()
             upload.commit()
         except BaseException:
             upload.abort()
@@ -112,8 +143,13 @@ class Storage:
             retrying(lambda: self._backend(files[0]).remove(files), self._attempts)
 
     def tidy(self, folder: str) -> None:
-        """Remove empty folders and unfinished uploads."""
+        """Remove empty folders."""
         self._backend(folder).tidy(folder)
+
+    def abort_uploads(self, folder: str, is_own: Callable[[str], object]) -> None:
+        """Abort the unfinished uploads below `folder` whose relative path `is_own` accepts."""
+        if isinstance(backend := self._backend(folder), Multipart):
+            backend.abort_uploads(folder, is_own)
 
 
 def _connect(url: str, options: Mapping[str, Any]) -> Backend:

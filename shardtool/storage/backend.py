@@ -2,9 +2,9 @@
 
 import os
 import random
-import time
+import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from shardtool.errors import BadInput, Error, redact
 
@@ -15,7 +15,7 @@ Sink = Callable[[Bytes], object]
 PIECE_BYTES = 2**20
 _FIRST_DELAY = 0.1
 _LONGEST_DELAY = 10.0
-_ATTEMPTS_TO_CONNECT = 6
+_ATTEMPTS, _ATTEMPTS_TO_CONNECT = 10, 6
 _jitter = random.SystemRandom()
 
 
@@ -37,6 +37,19 @@ class Upload(Protocol):
     def abort(self) -> None: ...
 
 
+@runtime_checkable
+class ExclusiveUpload(Protocol):
+    def commit_if_absent(self) -> bool:
+        """If this returns False, nothing was replaced and `commit` can still be called."""
+
+
+@runtime_checkable
+class Multipart(Protocol):
+    """A store that keeps, and bills, the parts of an upload that was never finished."""
+
+    def abort_uploads(self, folder: str, is_own: Callable[[str], object]) -> None: ...
+
+
 class Backend(Protocol):
     """Methods make one attempt and raise `Transient` if another might succeed."""
 
@@ -54,7 +67,7 @@ class Backend(Protocol):
     def remove(self, urls: Sequence[str]) -> None: ...
 
     def tidy(self, folder: str) -> None:
-        """Remove what a folder holds besides files: empty folders and unfinished uploads."""
+        """Remove empty folders."""
 
 
 class Transient(Error):
@@ -63,6 +76,10 @@ class Transient(Error):
 
 class Unreachable(Transient):
     """No connection could be made. That is more often a wrong address than a passing fault."""
+
+
+class GaveUp(Error):
+    """A fault that might have passed did not."""
 
 
 class Missing(Error):
@@ -80,23 +97,27 @@ def changed(url: str) -> BadInput:
 class Backoff:
     """Waits between attempts, with jitter because every node stages at the same moment."""
 
-    def __init__(self, attempts: int | None = None) -> None:
+    def __init__(self, attempts: int | None = None, cancelled: threading.Event | None = None) -> None:
         configured = os.environ.get("SHARDTOOL_ATTEMPTS", "")
-        self._attempts = attempts or (int(configured) if configured.isdecimal() else 10)
+        self._attempts = attempts or (int(configured) if configured.isdecimal() else None)
+        self._cancelled = cancelled
         self.failures = 0
 
     def wait(self, fault: Transient) -> None:
         self.failures += 1
-        if self.failures >= min(self._attempts, _ATTEMPTS_TO_CONNECT if isinstance(fault, Unreachable) else 2**31):
-            raise Error(
+        usual = _ATTEMPTS_TO_CONNECT if isinstance(fault, Unreachable) else _ATTEMPTS
+        if self.failures >= (self._attempts or usual) or (self._cancelled or threading.Event()).wait(self.delay()):
+            raise GaveUp(
                 f"{fault} Gave up after {self.failures} attempts. Check the server and the network, "
                 "then run the command again; finished shards are kept."
             ) from None
-        time.sleep(min(_LONGEST_DELAY, _FIRST_DELAY * 2 ** min(self.failures - 1, 20)) * _jitter.uniform(0.5, 1))
+
+    def delay(self) -> float:
+        return min(_LONGEST_DELAY, _FIRST_DELAY * 2.0 ** min(self.failures - 1, 20)) * _jitter.uniform(0.5, 1)
 
 
-def retrying(attempt: Callable[[], T], attempts: int | None = None) -> T:
-    backoff = Backoff(attempts)
+def retrying(attempt: Callable[[], T], attempts: int | None = None, cancelled: threading.Event | None = None) -> T:
+    backoff = Backoff(attempts, cancelled)
     while True:
         try:
             return attempt()

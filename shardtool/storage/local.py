@@ -50,11 +50,18 @@ def wait_for_lock(descriptor: int, while_waiting: Callable[[], object], *, share
 
 @contextlib.contextmanager
 def opened_folder(folder: str) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY)
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         yield descriptor
     finally:
-        os.close(descriptor)
+        _unlock_and_close(descriptor)
+
+
+def _unlock_and_close(descriptor: int) -> None:
+    # Closing alone would leave the lock with any process that the caller has forked meanwhile.
+    with contextlib.suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)
 
 
 def sync_folder(folder: str) -> None:
@@ -143,7 +150,7 @@ class LocalUpload:
 
     def _close(self) -> None:
         descriptor, self.descriptor = self.descriptor, -1
-        os.close(descriptor)
+        _unlock_and_close(descriptor)
 
 
 class LocalBackend:

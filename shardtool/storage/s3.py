@@ -6,21 +6,21 @@ because s3fs buffers 50 MiB a read and publishes a truncated object when a write
 
 import asyncio
 import contextlib
-from collections import deque
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import aiohttp
 from botocore import exceptions as boto
 from fsspec.asyn import sync
+from fsspec.utils import glob_translate
 
-from shardtool.errors import Error, redact
-from shardtool.storage import urls
+from shardtool.errors import Error, redact, without_login
 from shardtool.storage.backend import (
     PIECE_BYTES,
-    Bytes,
     Entry,
+    GaveUp,
     Missing,
     Sink,
     Transient,
@@ -30,10 +30,17 @@ from shardtool.storage.backend import (
     retrying,
 )
 from shardtool.storage.generic import GenericBackend
+from shardtool.storage.s3_upload import S3Upload
 
-_PART_BYTES = 8 * 2**20
-_PARTS_IN_FLIGHT = 2
-_PASSING_CODES = {"SlowDown", "RequestTimeout", "InternalError", "IncompleteBody", "BadDigest", "OperationAborted"}
+_PASSING_CODES = {
+    "XAmzContentSHA256Mismatch",
+    "SlowDown",
+    "RequestTimeout",
+    "InternalError",
+    "IncompleteBody",
+    "BadDigest",
+    "OperationAborted",
+}
 _BROKEN_CONNECTION = (
     aiohttp.ClientError,
     asyncio.TimeoutError,
@@ -43,10 +50,12 @@ _BROKEN_CONNECTION = (
     ConnectionError,
     TimeoutError,
 )
+_WILDCARD = re.compile(r"[*?\[]")
+_reached: set[str] = set()  # endpoints that have answered, so that losing one is an outage and not a wrong address
 
 
 def _bucket_and_key(url: str) -> tuple[str, str]:
-    bucket, _, key = url.partition("://")[2].partition("/")
+    bucket, _, key = without_login(url).partition("://")[2].partition("/")
     return bucket.rpartition("@")[2], key
 
 
@@ -54,6 +63,7 @@ class S3Backend(GenericBackend):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
         self.filesystem.retries = 1  # one layer retries, and it is ours
+        self._endpoint = repr((options, os.environ.get("AWS_ENDPOINT_URL_S3"), os.environ.get("AWS_ENDPOINT_URL")))
 
     def _arguments(self, url: str, options: Mapping[str, Any]) -> dict[str, Any]:
         config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 256}
@@ -86,15 +96,18 @@ class S3Backend(GenericBackend):
                 "or pass `--storage-option anon=true` for a public bucket."
             )
         if isinstance(cause, boto.EndpointConnectionError | boto.ConnectTimeoutError):
-            return Unreachable(what)
+            return Transient(what) if self._endpoint in _reached else Unreachable(what)
         if isinstance(cause, _BROKEN_CONNECTION) or type(cause).__name__ == "ResponseParserError":
             return Transient(what)
         return super()._explain(url, error)
 
     def call(self, method: str, url: str, **arguments: Any) -> Any:
         """One request about the bucket of `url`."""
+        bucket = _bucket_and_key(url)[0]
         with self.explaining(url):
-            return self.filesystem.call_s3(method, self.filesystem.req_kw, Bucket=_bucket_and_key(url)[0], **arguments)
+            response = self.filesystem.call_s3(method, self.filesystem.req_kw, Bucket=bucket, **arguments)
+        _reached.add(self._endpoint)
+        return response
 
     def persist(self, method: str, url: str, **arguments: Any) -> Any:
         return retrying(lambda: self.call(method, url, **arguments))
@@ -106,21 +119,45 @@ class S3Backend(GenericBackend):
                 return Entry(url, head["ContentLength"], head.get("ETag", ""))
         return None
 
-    def walk(self, folder: str) -> list[Entry]:
+    def _list(self, folder: str, name_start: str = "", **request: str) -> Iterator[Entry | str]:
+        """Files as entries and, given a Delimiter, folders as URLs. Each page is retried by itself."""
         key = _bucket_and_key(folder)[1]
         prefix = f"{key}/" if key else ""
-        entries: list[Entry] = []
-        after: dict[str, str] = {}
         while True:
-            page = self.persist("list_objects_v2", folder, Prefix=prefix, **after)
-            entries += (
-                Entry(f"{folder}/{item['Key'][len(prefix) :]}", item["Size"], item.get("ETag", ""))
-                for item in page.get("Contents", ())
-                if not item["Key"].endswith("/")
-            )
+            page = self.persist("list_objects_v2", folder, Prefix=prefix + name_start, **request)
+            for item in page.get("Contents", ()):
+                if not item["Key"].endswith("/"):
+                    yield Entry(f"{folder}/{item['Key'][len(prefix) :]}", item["Size"], item.get("ETag", ""))
+            for item in page.get("CommonPrefixes", ()):
+                yield f"{folder}/{item['Prefix'][len(prefix) : -1]}"
             if not page.get("IsTruncated"):
-                return entries
-            after = {"ContinuationToken": page["NextContinuationToken"]}
+                return
+            request["ContinuationToken"] = page["NextContinuationToken"]
+
+    def walk(self, folder: str) -> list[Entry]:
+        return [entry for entry in self._list(folder) if isinstance(entry, Entry)]
+
+    def glob(self, pattern: str) -> list[Entry | str]:
+        """Not fsspec's, which leaves out a folder in silence if listing it fails."""
+        key = _bucket_and_key(pattern)[1]
+        return self._glob(pattern[: len(pattern) - len(key)].rstrip("/"), key)
+
+    def _glob(self, folder: str, pattern: str) -> list[Entry | str]:
+        name, _, below = pattern.partition("/")
+        name_start = _WILDCARD.split(name)[0]
+        if below and name_start == name:
+            return self._glob(f"{folder}/{name}", below)
+        if "**" in name:
+            return self._matching(self._list(folder, name_start), folder, pattern)
+        found = self._matching(self._list(folder, name_start, Delimiter="/"), folder, name)
+        if not below:
+            return found
+        return [match for each in found if isinstance(each, str) for match in self._glob(each, below)]
+
+    def _matching(self, listed: Iterator[Entry | str], folder: str, pattern: str) -> list[Entry | str]:
+        with self.explaining(folder):
+            matches = re.compile(glob_translate(pattern)).match
+        return [each for each in listed if matches((each if isinstance(each, str) else each.url)[len(folder) + 1 :])]
 
     def receive(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
         request = {"Key": _bucket_and_key(entry.url)[1], "Range": f"bytes={start}-{stop - 1}"}
@@ -143,8 +180,9 @@ class S3Backend(GenericBackend):
         finally:
             body.close()
 
-    def upload(self, url: str, scratch: str | None, durable: bool) -> "_Upload":
-        return _Upload(self, url)
+    def upload(self, url: str, scratch: str | None, durable: bool) -> S3Upload:
+        key = _bucket_and_key(url)[1]
+        return S3Upload(lambda method, **arguments: self.call(method, url, Key=key, **arguments))
 
     def remove(self, urls: Sequence[str]) -> None:
         for start in range(0, len(urls), 1000):
@@ -156,15 +194,19 @@ class S3Backend(GenericBackend):
                 if failure.get("Code") != "NoSuchKey":
                     raise Error(f"Cannot delete {failure.get('Key')}: {failure.get('Message')}. Allow s3:DeleteObject.")
 
-    def tidy(self, folder: str) -> None:
-        prefix = _bucket_and_key(urls.join(folder, "_"))[1][:-1]
-        # A role that may write objects is often not allowed to list uploads.
-        with contextlib.suppress(Error):
+    def abort_uploads(self, folder: str, is_own: Callable[[str], object]) -> None:
+        key = _bucket_and_key(folder)[1]
+        prefix = f"{key}/" if key else ""
+        try:
             # MinIO lists uploads only by exact key or for the whole bucket.
             for upload in self._open_uploads(folder, Prefix=prefix) or self._open_uploads(folder):
-                if upload["Key"].startswith(prefix):
+                if upload["Key"].startswith(prefix) and is_own(upload["Key"][len(prefix) :]):
                     with contextlib.suppress(Missing):
                         self.persist("abort_multipart_upload", folder, Key=upload["Key"], UploadId=upload["UploadId"])
+        except GaveUp:
+            raise
+        except Error:
+            pass  # a role that may write objects is often not allowed to list or abort uploads
 
     def _open_uploads(self, url: str, **request: str) -> list[dict[str, str]]:
         uploads: list[dict[str, str]] = []
@@ -174,65 +216,3 @@ class S3Backend(GenericBackend):
             if not page.get("IsTruncated"):
                 return uploads
             request |= {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
-
-
-class _Upload:
-    """One PUT for a small object, and parts sent in the background for a large one."""
-
-    def __init__(self, backend: S3Backend, url: str) -> None:
-        self._backend = backend
-        self._url = url
-        self._target = {"Key": _bucket_and_key(url)[1]}
-        self._buffer = bytearray()
-        self._size = 0
-        self._parts: list[dict[str, Any]] = []
-        self._in_flight: deque[Future[None]] = deque()
-        self._senders = ThreadPoolExecutor(_PARTS_IN_FLIGHT)
-
-    def write(self, data: Bytes) -> None:
-        view = memoryview(data).cast("B")
-        self._size += len(view)
-        while view:
-            # Parts grow, since an object may have only 10,000.
-            room = (_PART_BYTES << (len(self._parts) // 1000)) - len(self._buffer)
-            if not room:
-                self._send_part()
-            self._buffer += view[:room]
-            view = view[room:]
-
-    def _call(self, method: str, **arguments: Any) -> Any:
-        return self._backend.persist(method, self._url, **self._target, **arguments)
-
-    def _send_part(self) -> None:
-        if not self._parts:
-            self._target["UploadId"] = self._call("create_multipart_upload")["UploadId"]
-        if len(self._in_flight) == _PARTS_IN_FLIGHT:
-            self._in_flight.popleft().result()
-        part: dict[str, Any] = {"PartNumber": len(self._parts) + 1}
-        body, self._buffer = bytes(self._buffer), bytearray()
-        self._parts.append(part)
-        self._in_flight.append(
-            self._senders.submit(lambda: part.update(ETag=self._call("upload_part", Body=body, **part)["ETag"]))
-        )
-
-    def commit(self) -> None:
-        if not self._parts:
-            self._call("put_object", Body=bytes(self._buffer))
-            return
-        self._send_part()
-        for sending in self._in_flight:
-            sending.result()
-        self._senders.shutdown()
-        try:
-            self._call("complete_multipart_upload", MultipartUpload={"Parts": self._parts})
-        except Missing:
-            # The first attempt may have succeeded and only its answer been lost.
-            published = retrying(lambda: self._backend.stat(self._url))
-            if published is None or published.size != self._size:
-                raise
-
-    def abort(self) -> None:
-        self._senders.shutdown(wait=False, cancel_futures=True)
-        if "UploadId" in self._target:
-            with contextlib.suppress(Error):
-                self._backend.call("abort_multipart_upload", self._url, **self._target)

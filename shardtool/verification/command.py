@@ -145,8 +145,13 @@ def _verify_datasets(
 def _manifest_problems(storage: Storage, index: Index, root: str) -> list[Problem]:
     url = urls.join(root, MANIFEST_NAME)
     try:
-        if index.resharding:
-            codec.read(storage, storage.entry(url), Manifest)
+        manifest = codec.read(storage, storage.entry(url), Manifest) if index.resharding else None
     except Error as error:
         return [Problem(redact(url), str(error))]
+    if manifest and _hashes(index.dataset) not in map(_hashes, manifest.datasets):
+        return [Problem(redact(url), f"{redact(url)} lists other shards than the index beside it. Plan it again.")]
     return []
+
+
+def _hashes(dataset: Dataset) -> list[str]:
+    return [shard.hash for shard in dataset.shards]

@@ -1,6 +1,7 @@
 """Checking a dataset's shards against its index, and its samples against its sources."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -25,6 +26,8 @@ from shardtool.sources.stream import Stream, open_stream
 from shardtool.storage import Storage, urls
 from shardtool.storage.backend import Missing
 from shardtool.verification.digests import Digest, digest_of
+
+_ADVICE_FOR_RESHARD = re.compile(r" (Replace the file|Mend it|Restore it), or (leave it out|name the files) .*")
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ def _digest_file(job: _Digesting, task: tuple[int, DataFile], report: Report) ->
                 digest_of(converted, job.stream.target, job.keys_are_made_up) if job.is_wanted else Digest(len(batch))
             )
     except (BadInput, Missing) as error:
-        message = str(error).partition(" Replace the file, or")[0]
+        message = _ADVICE_FOR_RESHARD.sub("", str(error))
         checked.findings.problems = [Problem(file.name, message, remedy="")]
     return checked
 

@@ -1,0 +1,84 @@
+"""The right to write into DST, and the receipts that show which shards are finished."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import msgspec
+
+from shardtool.documents import codec
+from shardtool.documents.dataset import Shard
+from shardtool.documents.index import JOB_NAME, WORK_FOLDER, Field
+from shardtool.errors import BadInput, Error, redact
+from shardtool.storage import Entry, Storage, urls
+from shardtool.storage.backend import Bytes, Missing
+
+
+class Job(codec.Document):
+    """Says that an unfinished run owns DST."""
+
+    KIND: ClassVar[str] = "job"
+
+    job: str
+    owner: str
+    spill: str
+    replacing: bool = False  # --overwrite of the same job, so the index in DST may be the old one
+
+
+class Written(msgspec.Struct):
+    shard: Shard
+    fields: dict[str, Field]
+    renamed_keys: int
+
+
+class Superseded(Error):
+    pass
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A later run can take it away, since object stores have no locks."""
+
+    storage: Storage
+    root: str
+    job: str
+    record_text: bytes
+
+    def check(self) -> None:
+        try:
+            current = self.storage.read(Entry(urls.join(self.root, JOB_NAME), len(self.record_text)))
+        except (Missing, BadInput):
+            current = b""
+        if current != self.record_text:
+            raise Superseded(
+                f"Another reshard has taken over {redact(self.root)}, so this one stops. Let that one finish."
+            )
+
+    def create(self, path: str) -> contextlib.AbstractContextManager[Callable[[Bytes], None]]:
+        scratch = urls.join(self.root, WORK_FOLDER)
+        return self.storage.create(urls.join(self.root, path), scratch=scratch, fence=self.check)
+
+    def write(self, path: str, data: Bytes) -> None:
+        with self.create(path) as write:
+            write(data)
+
+    def receipt_path(self, path: str) -> str:
+        return f"{WORK_FOLDER}/{self.job}.{urls.name('/' + path)}.done"
+
+    def record(self, written: Written) -> None:
+        """Called before the shard is published, so that no visible shard is ever written again."""
+        self.storage.write(urls.join(self.root, self.receipt_path(written.shard.path)), msgspec.json.encode(written))
+
+    def finished(self, path: str) -> Written | None:
+        """The receipt of a shard that has been published, perhaps by a worker that died afterwards."""
+        shard = self.storage.stat(urls.join(self.root, path))
+        receipt = shard and self.storage.stat(urls.join(self.root, self.receipt_path(path)))
+        return self.vouched(shard, receipt)
+
+    def vouched(self, shard: Entry | None, receipt: Entry | None) -> Written | None:
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, BadInput, Missing):
+            if shard and receipt:
+                written = msgspec.json.decode(self.storage.read(receipt), type=Written)
+                return written if written.shard.bytes == shard.size else None
+        return None

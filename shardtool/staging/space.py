@@ -1,0 +1,70 @@
+"""Fitting a node's shards, and the room it takes to unpack them, on its disk."""
+
+import contextlib
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Sequence
+
+from shardtool.arguments import format_size
+from shardtool.documents.staged import StagedFolder
+from shardtool.errors import Error
+from shardtool.staging.fetching import SHARDS_AT_ONCE, Wanted
+from shardtool.storage import urls
+from shardtool.storage.local import PARTIAL_SUFFIX
+
+_COMPRESSED = re.compile(r"\.(t?gz|t?zstd?|t?xz|t?bz2|lz4)$", re.IGNORECASE)
+
+
+def shards_at_once(folder: StagedFolder, missing: Sequence[Wanted], freed: int = 0) -> int:
+    """As many as there is room to unpack side by side. Refuses if there is not room for one."""
+    copied = [each for each in missing if _is_rewritten(each) or not _is_read_in_place(each)]
+    if not copied:
+        return SHARDS_AT_ONCE
+    staged = sum(each.shard.staged_bytes for each in copied)
+    passing = sorted(map(_passing_bytes, copied), reverse=True)[:SHARDS_AT_ONCE]
+    place = folder.path
+    while not os.path.exists(place):
+        place = os.path.dirname(place)
+    free = shutil.disk_usage(place).free + freed
+    if staged + sum(passing) <= free:
+        return SHARDS_AT_ONCE
+    room = free + _reclaimable(folder, copied) - staged
+    if fitting := sum(total <= room for total in itertools.accumulate(passing)):
+        return fitting
+    raise Error(
+        f"{folder.path} has {format_size(free)} of free space, but this node needs "
+        f"{format_size(staged + passing[0])}. Make room, pass --prune, or plan for more nodes or fewer --columns."
+    )
+
+
+def _is_read_in_place(wanted: Wanted) -> bool:
+    return wanted.link and urls.is_local(wanted.root)
+
+
+def _is_rewritten(wanted: Wanted) -> bool:
+    """A guess, since only the file's first bytes tell whether it is compressed."""
+    shard = wanted.shard
+    return not wanted.may_be_seekable or bool(_COMPRESSED.search(shard.path)) or shard.staged_bytes > 2 * shard.bytes
+
+
+def _passing_bytes(wanted: Wanted) -> int:
+    """What a shard takes only while it is being staged."""
+    if not _is_rewritten(wanted):
+        return 0
+    fetched = 0 if _is_read_in_place(wanted) else wanted.shard.bytes
+    # A compressed tar is scanned in a temporary copy.
+    is_spooled = wanted.dataset.format == "tar" and wanted.shard.staged_bytes > wanted.shard.bytes
+    return fetched + wanted.shard.staged_bytes * is_spooled
+
+
+def _reclaimable(folder: StagedFolder, missing: Sequence[Wanted]) -> int:
+    """Space that is taken by damaged copies of these shards, or by another process that is fetching them."""
+    names = os.listdir(folder.shards) if os.path.isdir(folder.shards) else []
+    unfinished = [os.path.join(folder.shards, name) for name in names if name.endswith(PARTIAL_SUFFIX)]
+    total = 0
+    for path in [*unfinished, *(path for each in missing for path in (each.files.data, each.files.offsets))]:
+        with contextlib.suppress(FileNotFoundError):
+            total += 512 * os.lstat(path).st_blocks
+    return total
