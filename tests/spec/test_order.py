@@ -1,0 +1,115 @@
+"""The real reader against one that was written from the docs."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+
+import shardtool
+from shardtool.permutation import Permutation, derive_key
+from tests.spec import independent_reader as spec
+from tests.support.cluster import Cluster, epoch_of
+from tests.support.data import flat, id_of, ids_of, make_source, read_shard, read_shards, write_table
+
+TOPOLOGY = {"ranks_per_node": "2,4", "seed": -3}
+
+
+def grouped(folder):
+    write_table(folder / "users/a.parquet", {"id": range(400), "user": [int(n**0.5) for n in range(400)]})
+    return shardtool.reshard(folder / "users", folder / "grouped", world_size=3, group_by="user").dataset
+
+
+def in_order(folder):
+    return shardtool.reshard(make_source(folder / "raw"), folder / "kept", world_size=5, shuffle=False).dataset
+
+
+def three(folder):
+    return [make_source(folder / f"{n}", [size], "jsonl", first=1000 * n) for n, size in enumerate([90, 20, 45])]
+
+
+PLANS = {
+    "long partitions": lambda folder: (make_source(folder / "raw", [6000, 147]), {}),
+    "short partitions": lambda folder: (make_source(folder / "raw", format="tar"), {}),
+    "several datasets": lambda folder: (three(folder), {}),
+    "weights": lambda folder: (three(folder), {"weights": [0.2, 0.45, 0.35]}),
+    "pins": lambda folder: (make_source(folder / "raw"), {"pin": {"part-0*": 4}}),
+    "windows in files": lambda folder: (make_source(folder / "raw"), {"window": 6, "stride": 4}),
+    "windows across shards": lambda folder: (in_order(folder), {"window": 9, "stride": 5}),
+    "windows in groups": lambda folder: (grouped(folder), {"window": 4, "stride": 3}),
+}
+
+
+def by_the_docs(manifest, *arguments, **options):
+    shard = functools.cache(read_shard)
+    batches = spec.batches(manifest, *arguments, **options)
+    return [[([id_of(shard(file)[row]) for file, row in rows], pads) for rows, pads in batch] for batch in batches]
+
+
+def as_read(batches):
+    def ids(sample):
+        return sample["id"] if isinstance(sample["id"], list) else [id_of(sample)]
+
+    return [[(ids(sample), sample.get("__padding__", False)) for sample in batch] for batch in batches]
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_both_readers_agree(tmp_path, name):
+    datasets, options = PLANS[name](tmp_path)
+    manifest = shardtool.plan(datasets, output=tmp_path / "plan.json", **TOPOLOGY, **options).manifest
+    cluster = Cluster(manifest, tmp_path)
+    for remainder, ranks in [("mask", 4), ("drop", 4), ("keep", 4), *[("mask", 6)] * (name != "pins")]:
+        reader = cluster.readers(5, [ranks // 2, ranks], remainder=remainder)[ranks // 2 + 2]
+        expected = by_the_docs(manifest, 2, 1, 2, ranks, 5, remainder)
+        assert expected
+        assert as_read(epoch_of(reader, 2)) == expected
+
+
+def test_both_readers_finish_a_carried_over_epoch_alike(tmp_path):
+    old = shardtool.reshard(make_source(tmp_path / "raw"), tmp_path / "even", nodes=3).manifest
+    reader = Cluster(old, tmp_path / "old").readers(8)[0]
+    reader.set_epoch(1)
+    next(batch for step, batch in enumerate(reader) if step == 9)
+    state = reader.state_dict()
+    reader.load_state_dict(state)
+    assert [[([id_of(s)], False) for s in batch] for batch in reader][:-1] == by_the_docs(
+        old, 1, 0, 0, 1, 8, consumed=state["consumed"]
+    )[:-1]
+    new = shardtool.plan(previous=old, output=tmp_path / "new.json", nodes=2, lost=[1], resume=state).manifest
+    for node, reader in enumerate(Cluster(new, tmp_path / "new").readers(8, remainder="mask")):
+        reader.load_state_dict(state)
+        assert as_read(reader) == by_the_docs(new, 1, node, 0, 1, 8, carried=True)
+
+
+def test_reshard_writes_the_documented_order(tmp_path):
+    source = make_source(tmp_path / "raw", [30, 0, 50])
+    shardtool.reshard(source, tmp_path / "plain", world_size=4, seed=9)
+    assert flat(ids_of(read_shards(tmp_path / "plain"))) == [
+        30 * (n > 0) + row for n, row in spec.reshard_order([30, 0, 50], 9)
+    ]
+    runs = [
+        start // 20 for ((_, start, _),) in json.loads((tmp_path / "plain/manifest.json").read_text())["partitions"]
+    ]
+    assert runs == spec.permuted(range(4), spec.key(9, "runs", 0))
+    shardtool.reshard(source, tmp_path / "aligned", world_size=4, seed=9, align_by="id")
+    assert flat(ids_of(read_shards(tmp_path / "aligned"))) == sorted(
+        range(80), key=lambda n: spec.keyed_place(str(n), 9)
+    )
+
+
+def test_golden_values():
+    """If these change, every stored manifest changes its order."""
+    key = derive_key(7, "epoch", 2, 0)
+    assert key == 0x509501B81E03E5CA
+    assert Permutation(10, key)(np.arange(10)).tolist() == [3, 4, 5, 7, 2, 9, 6, 0, 1, 8]
+    assert Permutation(1024, key)(np.arange(4)).tolist() == [997, 187, 806, 352]
+    assert Permutation(1_025, key)(np.arange(4)).tolist() == [648, 1015, 771, 848]
+    assert Permutation(65_537, key)(np.arange(4)).tolist() == [56585, 10338, 25816, 52313]
+    assert Permutation(1_000_000_000, key)(np.arange(4)).tolist() == [506622416, 4187330, 611678062, 825541733]
+    assert Permutation(1_099_511_627_777, key)(np.arange(4)).tolist() == [
+        317522643693,
+        437594531447,
+        232442701081,
+        504464732958,
+    ]
+    assert spec.reshard_order([3, 3], 0) == [(1, 1), (1, 0), (0, 1), (0, 0), (1, 2), (0, 2)]

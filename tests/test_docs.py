@@ -1,0 +1,103 @@
+"""The README and the manual say what the product does."""
+
+import os
+import re
+import runpy
+import struct
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import pytest
+import typer
+
+import shardtool
+from shardtool_cli.main import app
+from tests.support.command_line import run
+from tests.support.data import UNEVEN, write_tar
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [(language, code) for language, code in found if language in languages]
+
+
+def grey_png(shade):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header, pixels = struct.pack(">IIBBBBB", 8, 8, 8, 0, 0, 0, 0), zlib.compress((b"\0" + bytes([shade] * 8)) * 8)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """What the snippets take for granted: `raw`, resharded as `even`, staged in `local`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    first = 0
+    for part, size in enumerate(UNEVEN):
+        fields = {
+            n: {"txt": b"sample %d" % n, "cls": b"%d" % (n % 10), "png": grey_png(n % 256)}
+            for n in range(first, first + size)
+        }
+        write_tar(
+            f"raw/part-{part}.tar", [(f"{n:06d}.{name}", data) for n in fields for name, data in fields[n].items()]
+        )
+        first += size
+    shardtool.stage(shardtool.reshard("raw", "even", world_size=1).manifest, to="local")
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh", "python")], ids=lambda page: page.name)
+def test_snippets_run(page, workspace):
+    pytest.importorskip("torch")
+    steps = ["import subprocess"]
+    for language, code in blocks(page, "sh", "python"):
+        steps.append(code if language == "python" else f"subprocess.run(['bash', '-ec', {code!r}], check=True)")
+    done = subprocess.run([sys.executable, "-c", "\n".join(steps)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@each_page
+def test_fragments_are_excerpts_from_the_examples(page):
+    def squeezed(code):
+        return "\n".join(line.strip() for line in code.splitlines() if line.strip())
+
+    examples = [squeezed(path.read_text()) for path in ROOT.glob("examples/*.py")]
+    strays = [code for _, code in blocks(page, "py") if not any(squeezed(code) in example for example in examples)]
+    assert strays == []
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+@each_page
+def test_commands_for_clusters_use_real_flags(page):
+    commands = typer.main.get_command(app).commands
+    for _, code in blocks(page, "console"):
+        for name, rest in re.findall(r"^\$ .*?\bshardtool (\w+)(.*)", code.replace("\\\n", ""), re.MULTILINE):
+            known = {flag for parameter in commands[name].params for flag in parameter.opts}
+            assert set(re.findall(r" (--?[a-z][\w-]*)", rest.partition("#")[0])) <= known
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_readme_shows_what_inspect_really_prints(tmp_path):
+    runpy.run_path(str(ROOT / "examples/demo.py"))["write_uneven_tars"](tmp_path / "raw")
+    (shown,) = [code for _, code in blocks(PAGES[0], "console") if code.startswith("$ shardtool inspect")]
+    command, _, output = shown.partition("\n")
+    assert run(*command.split()[2:], cwd=tmp_path, env={"PYTHONUTF8": "1"}).stdout == output
