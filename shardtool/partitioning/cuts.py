@@ -1,7 +1,8 @@
 """Cutting runs of samples into parts."""
 
+import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -16,22 +17,45 @@ def even_cuts(total: int, parts: int) -> list[int]:
 def balanced_cuts(boundaries: Indices, shares: Sequence[int], least: int = 1) -> list[int]:
     """Which of `boundaries` cut them into parts near `shares`, each of at least `least` groups if there are enough.
 
-    Each part aims at its share of what is left, so one giant group does not starve the parts after it.
+    The fullest part sets the padding of every other, so it comes first: it is as small as consecutive parts allow.
     """
-    last = len(boundaries) - 1
+    last, wanted = len(boundaries) - 1, [share for share in shares if share]
+    total, shares_left = int(boundaries[-1] - boundaries[0]), sum(wanted)
+    sizes = [total * share // shares_left for share in wanted]
+
+    def first_from(position: int) -> int:
+        return int(boundaries.searchsorted(position))
+
+    def last_up_to(position: int) -> int:
+        return int(boundaries.searchsorted(position, "right")) - 1
+
+    def cuts_from_the_end(slack: int, find: Callable[[int], int]) -> list[int]:
+        cuts = [last]
+        for size in reversed(sizes):
+            cuts.append(-1 if cuts[-1] < 0 else find(int(boundaries[cuts[-1]]) - max(0, size + slack)))
+        return cuts[::-1]
+
+    slacks = range(int(np.diff(boundaries).max()) + 1)
+    over = bisect.bisect_left(slacks, True, key=lambda slack: cuts_from_the_end(slack, first_from)[0] == 0)
+    under = bisect.bisect_left(slacks, True, key=lambda slack: cuts_from_the_end(-slack, last_up_to)[0] >= 0)
+    # Outside these, the parts that follow a cut would be too full or too empty.
+    earliest, latest = cuts_from_the_end(over, first_from), cuts_from_the_end(-under, last_up_to)
+
     chosen = [0]
-    shares_left, parts_left = sum(shares), sum(share > 0 for share in shares)
-    for share in shares:
-        here = best = chosen[-1]
-        if share:
-            parts_left -= 1
-            target = int(boundaries[here]) + int(boundaries[-1] - boundaries[here]) * share // shares_left
-            above = min(last, max(1, int(np.searchsorted(boundaries, target))))
-            best = above if boundaries[above] - target <= target - boundaries[above - 1] else above - 1
-            best = max(here, min(max(best, here + least), last - parts_left * least))
+    for number, (share, size) in enumerate(zip(wanted, sizes, strict=True), 1):
+        here, start = chosen[-1], int(boundaries[chosen[-1]])
+        target = start + (int(boundaries[-1]) - start) * share // shares_left
+        below, above = last_up_to(target), first_from(target)
+        best = above if boundaries[above] - target <= target - boundaries[below] else below
+        for low, high in (  # each range overrules those before it
+            (first_from(start + size - under), latest[number]),
+            (earliest[number], last_up_to(start + size + over)),
+            (here + least, last - (len(wanted) - number) * least),
+        ):
+            best = min(max(best, low), high)
+        chosen.append(max(here, best))
         shares_left -= share
-        chosen.append(best)
-    return chosen
+    return [chosen[number] for number in itertools.accumulate(map(bool, shares), initial=0)]
 
 
 def level(loads: Sequence[int], amount: int) -> list[int]:
@@ -41,9 +65,17 @@ def level(loads: Sequence[int], amount: int) -> list[int]:
     takers = max(n for n in range(1, len(loads) + 1) if loads[order[n - 1]] * n - totals[n - 1] <= amount)
     height, extra = divmod(totals[takers - 1] + amount, takers)
     shares = [0] * len(loads)
-    for place, number in enumerate(order[:takers]):
+    # What is left over goes to those that take least, which keeps the shares even too.
+    for place, number in enumerate(sorted(order[:takers], key=lambda number: -loads[number])):
         shares[number] = height - loads[number] + (place < extra)
     return shares
+
+
+def even_shares(loads: Sequence[int], amount: int) -> list[int]:
+    """Shares of `amount` that differ by at most one, the larger ones going where the load is least."""
+    each, extra = divmod(amount, len(loads))
+    emptiest = set(sorted(range(len(loads)), key=loads.__getitem__)[:extra])
+    return [each + (number in emptiest) for number in range(len(loads))]
 
 
 def merged(ranges: Sequence[Range]) -> Partition:

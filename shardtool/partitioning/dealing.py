@@ -1,12 +1,13 @@
 """Dealing datasets out to ranks."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from shardtool.arguments import Topology
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.manifest import Node, Numbering, Partition, Window, length
-from shardtool.partitioning.cuts import cut, even_cuts, level, merged
+from shardtool.partitioning.cuts import cut, even_cuts, even_shares, level, merged
 from shardtool.permutation import Indices, shuffled
 
 # The rows at which a dataset's groups start, or None where it may be cut anywhere
@@ -38,9 +39,9 @@ def deal(
         partitions[rank].append((number, starts[number][shard], starts[number][shard + 1]))
     for number, dataset in enumerate(datasets):
         loads = list(map(length, partitions))
-        cuts = None if window or pins else _run_cuts(dataset, starts[number], ranks)
-        if cuts:
-            parts = _deal_runs(number, cuts, loads, seed)
+        runs = None if window or pins else _runs(dataset, starts[number], loads, seed, number)
+        if runs:
+            parts = _longest_to_emptiest([[(number, *run)] for run in runs], loads)
         else:
             count = len(starts[number]) - 1
             # Sequences that share shards stay in order, or every node would fetch every shard.
@@ -48,26 +49,54 @@ def deal(
             free = merged(
                 [(number, starts[number][n], starts[number][n + 1]) for n in order if (number, n) not in pins]
             )
-            parts = cut(free, level(loads, length(free)), None if window else group_starts(number))
+            # Without pins every rank gets its part of every dataset, so that all can draw the same mix.
+            sizes = (level if pins else even_shares)(loads, length(free))
+            parts = cut(free, sizes, None if window else group_starts(number))
         for partition, part in zip(partitions, parts, strict=True):
             partition += part
     return list(map(merged, partitions))
 
 
-def _run_cuts(dataset: Dataset, shard_starts: list[int], ranks: int) -> list[int] | None:
-    """Where to cut a resharded dataset into one run for each rank, if that suits it."""
+def _runs(
+    dataset: Dataset, shard_starts: list[int], loads: list[int], seed: int, number: int
+) -> list[tuple[int, int]] | None:
+    """One run of a resharded dataset for each rank, if that suits it.
+
+    Where runs begin inside shards, neighbours are dealt together, so that few shards serve two nodes.
+    """
+    ranks, shards = len(loads), len(dataset.shards)
+    cuts = even_cuts(shard_starts[-1], ranks)
     if dataset.arrangement == "aligned":  # must not depend on the shard count, which the other party may not share
-        return even_cuts(shard_starts[-1], ranks)
-    if dataset.arrangement != "source" and len(dataset.shards) % ranks == 0:
-        return shard_starts[:: len(dataset.shards) // ranks]
-    return None
+        order = [0]
+        for depth, factor in enumerate(_prime_factors(ranks)):
+            order = _within(order, shuffled(factor, seed, "aligned runs", number, depth))
+    elif dataset.arrangement != "source" and shards % ranks == 0:
+        cuts, order = shard_starts[:: shards // ranks], shuffled(ranks, seed, "runs", number)
+    elif dataset.arrangement in ("shuffled", "sequential") and len(set(loads)) == 1 < math.gcd(shards, ranks):
+        blocks = math.gcd(shards, ranks)  # each is whole shards and whole runs
+        order = _within(shuffled(blocks, seed, "runs", number), range(ranks // blocks))
+    else:
+        return None
+    return [(cuts[run], cuts[run + 1]) for run in order]
 
 
-def _deal_runs(number: int, cuts: list[int], loads: list[int], seed: int) -> list[Partition]:
-    runs = [[(number, cuts[run], cuts[run + 1])] for run in shuffled(len(loads), seed, "runs", number)]
-    if not any(loads):
+def _within(blocks: Sequence[int], places: Sequence[int]) -> list[int]:
+    return [block * len(places) + place for block in blocks for place in places]
+
+
+def _prime_factors(number: int) -> list[int]:
+    """The largest first, so that the small blocks have the sizes that nodes usually have."""
+    factors = []
+    for candidate in range(2, number + 1):
+        while number % candidate == 0:
+            factors.append(candidate)
+            number //= candidate
+    return factors[::-1]
+
+
+def _longest_to_emptiest(runs: list[Partition], loads: list[int]) -> list[Partition]:
+    if len(set(loads)) == 1:
         return runs
-    # The longer runs go to the ranks that have least.
     takers = sorted(range(len(loads)), key=loads.__getitem__)
     given = dict(zip(takers, sorted(runs, key=length, reverse=True), strict=True))
     return [given[rank] for rank in range(len(loads))]
