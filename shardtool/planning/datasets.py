@@ -1,4 +1,4 @@
-"""Loading the datasets to be planned, and narrowing them to columns or windows."""
+"""Loading the datasets to be planned, and counting their windows."""
 
 import functools
 from collections.abc import Sequence
@@ -7,14 +7,16 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
+from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.groups import read_group_lengths
-from shardtool.documents.index import Field, Index
+from shardtool.documents.index import INDEX_NAME
 from shardtool.documents.manifest import Numbering, Window, running_totals
 from shardtool.engines import in_threads, open_engine
-from shardtool.errors import BadInput, redact
+from shardtool.errors import BadInput, Error, redact
 from shardtool.formats.base import Problem, Reading
 from shardtool.permutation import Indices
+from shardtool.planning.footprint import Fields, describe_narrowed
 from shardtool.progress import ProgressCallback
 from shardtool.sources.finding import find, refuse_fatal, sole_index
 from shardtool.sources.indexing import check_indexable, index_of
@@ -22,8 +24,6 @@ from shardtool.sources.listing import list_files
 from shardtool.sources.sniffing import format_by_name
 from shardtool.sources.survey import default_jobs, survey
 from shardtool.storage import Storage, urls
-
-_INDEX_BYTES_PER_SAMPLE = 32
 
 
 @dataclass
@@ -43,6 +43,14 @@ class Located:
         return running_totals(np.concatenate(self.group_lengths)) if self.dataset.arrangement == "grouped" else None
 
 
+@dataclass
+class Loaded:
+    located: Located
+    fields: Fields
+    surveyed: bool  # just now, so its sizes are already those of the chosen columns
+    problems: list[Problem]
+
+
 def as_datasets(locations: list[str], storage: Storage, weighted: bool) -> list[list[str]]:
     """Each location is a dataset, except the files that a shell's wildcard has expanded to."""
     kinds = {
@@ -55,61 +63,71 @@ def as_datasets(locations: list[str], storage: Storage, weighted: bool) -> list[
 
 
 def load(
-    locations: list[str], storage: Storage, csv_options: dict[str, str], progress: ProgressCallback | None
-) -> tuple[Index, str, list[Problem]]:
+    locations: list[str],
+    columns: list[str] | None,
+    storage: Storage,
+    csv_options: dict[str, str],
+    progress: ProgressCallback | None,
+) -> Loaded:
     """Without an index every file is read once, since a manifest names each shard by its content."""
     listing = list_files(locations, storage)
     refuse_fatal(listing.problems)
     if indexed := sole_index(listing, locations):
-        return *indexed, []
+        index, root = indexed
+        return Loaded(Located(index.dataset, root, storage), index.fields, surveyed=False, problems=[])
     source = find(locations, storage, listing)
     refuse_fatal(source.findings.problems)
     root = check_indexable(source)
+    describe = functools.partial(describe_narrowed, columns) if columns else None
     with open_engine("local", default_jobs(None, source.bytes, locations)) as engine:
-        surveyed = survey(source, Reading(storage, csv_options, thorough=True), engine, progress)
-    return index_of(source, surveyed, csv_options), root, surveyed.findings.problems
+        surveyed = survey(source, Reading(storage, csv_options, thorough=True), engine, progress, describe)
+    index = index_of(source, surveyed, csv_options)
+    return Loaded(Located(index.dataset, root, storage), index.fields, True, surveyed.findings.problems)
 
 
-def with_columns(indexes: Sequence[tuple[Index, str]], columns: list[str]) -> list[Dataset]:
-    known = {name: None for index, _ in indexes for name in index.fields}
-    for name in columns:
-        if name not in known and name != "__key__" and all(index.fields for index, _ in indexes):
-            raise BadInput(
-                f"There is no column {name!r} in {redact(indexes[0][1])}. Choose from: {', '.join(list(known)[:50])}."
-            )
-    return [_narrowed(index, root, columns) for index, root in indexes]
+def refuse_overlap(located: Sequence[Located]) -> None:
+    owners: dict[str, Located] = {}
+    for each in located if len(located) > 1 else ():
+        for shard in each.dataset.shards:
+            url = urls.join(each.root, shard.path)
+            if owners.setdefault(urls.resolved(url), each) is not each:
+                raise BadInput(
+                    f"{redact(url)} is named twice, which would repeat its samples. Name it once; --weights can "
+                    "give a dataset more turns."
+                )
 
 
-def _narrowed(index: Index, root: str, columns: list[str]) -> Dataset:
-    dataset = index.dataset
-    own = sorted({name for name in columns if name in index.fields or not index.fields})
-    if not own and dataset.format != "tar":
-        raise BadInput(f"{redact(root)} has none of the columns {', '.join(columns)}. Add one of its own.")
-    total = sum(shard.staged_bytes for shard in dataset.shards)
-    kept = sum(index.fields.get(name, Field()).bytes for name in own)
-    dropped = sum(field.bytes for field in index.fields.values()) - kept
-    if dataset.format == "tar" and index.fields:  # headers are dropped too
-        dropped = total - kept - _INDEX_BYTES_PER_SAMPLE * index.samples * (1 + len(own))
-    share = min(1, 1 - dropped / max(1, total))
-    shards = [
-        msgspec.structs.replace(shard, staged_bytes=max(0, round(shard.staged_bytes * share)))
-        for shard in dataset.shards
-    ]
-    return msgspec.structs.replace(dataset, columns=own, shards=shards)
+def resharded_parent(located: Located) -> str | None:
+    """The dataset whose shards were named as plain files, so that what `reshard` did to them is unknown."""
+    if located.dataset.arrangement != "source" or urls.name(located.root) != "shards":
+        return None
+    folder = urls.parent(located.root)
+    try:
+        entry = located.storage.stat(urls.join(folder, INDEX_NAME))
+        return folder if entry and codec.kind_of(located.storage, entry) == "index" else None
+    except Error:  # a role may be allowed to read the shards alone
+        return None
 
 
 def count_windows(located: Located, window: Window) -> int:
     """Records each grouped shard's windows. Returns how many groups or files are too short to have one."""
     dataset, name = located.dataset, redact(located.root)
+    if parent := resharded_parent(located):
+        raise BadInput(
+            f"{name} was written by `reshard`, and only its index tells whether the rows make sequences for --window. "
+            f"Plan {redact(parent)} instead."
+        )
     if dataset.arrangement == "grouped":
-        counts = [window.counts(lengths) for lengths in located.group_lengths]
+        sequences = located.group_lengths
+        counts = list(map(window.counts, sequences))
         shards = [
             msgspec.structs.replace(shard, windows=int(each.sum()))
             for shard, each in zip(dataset.shards, counts, strict=True)
         ]
         located.dataset = msgspec.structs.replace(dataset, shards=shards)
     elif dataset.arrangement == "source" or dataset.sequences:
-        counts = [np.diff(Numbering(dataset, window).stretch_samples)]
+        sequences = [np.diff(Numbering(dataset, window).stretch_rows)]
+        counts = list(map(window.counts, sequences))
     else:
         raise BadInput(
             f"The rows of {name} are shuffled, so neighbours make no sequence for --window. "
@@ -117,6 +135,8 @@ def count_windows(located: Located, window: Window) -> int:
         )
     if not any(each.any() for each in counts):
         raise BadInput(
-            f"No group or file of {name} has {window.length} rows, so there are no windows. Shorten --window."
+            f"No {'group' if dataset.arrangement == 'grouped' else 'source file'} of {name} has {window.length:,} "
+            f"rows, so there are no windows. The longest has {max(int(each.max()) for each in sequences):,}: shorten "
+            "--window."
         )
     return sum(int((each == 0).sum()) for each in counts)

@@ -1,35 +1,67 @@
-"""Pins and weights, as the user gives them and as a manifest holds them."""
+"""Columns, windows, pins and weights, as the user gives them and as a manifest holds them."""
 
 import fnmatch
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from shardtool.arguments import comma_list, whole_number
+from shardtool.arguments import comma_list, counted, whole_number
 from shardtool.documents.dataset import Dataset
-from shardtool.documents.manifest import LONGEST_MIX_PERIOD
+from shardtool.documents.manifest import LONGEST_MIX_PERIOD, Window
 from shardtool.errors import BadInput, UsageError
 
 Pins = Mapping[str, int] | Sequence[str] | str
 
 
+@dataclass(frozen=True)
+class Choices:
+    seed: int
+    columns: list[str] | None
+    weights: str | Sequence[float] | None  # parsed once the datasets are told apart
+    pins: dict[str, int]
+    window: Window | None
+
+    def __post_init__(self) -> None:
+        if self.pins and self.weights is not None:
+            raise UsageError("--weights gives every rank a part of each dataset, which --pin would undo. Give one.")
+
+
+def parse_columns(given: str | Sequence[str] | None) -> list[str] | None:
+    if given is None:
+        return None
+    names = comma_list(given)
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise UsageError(f"--columns takes names, such as text,label, not {given!r}.")
+    return names
+
+
+def parse_window(length: int | None, stride: int | None) -> Window | None:
+    if length is None:
+        if stride is not None:
+            raise UsageError("--stride is the step between windows, so it needs --window.")
+        return None
+    return Window(
+        length=whole_number("--window", length, most=2**62),
+        stride=whole_number("--stride", 1 if stride is None else stride, most=2**62),
+    )
+
+
 def parse_pins(given: Pins | None) -> dict[str, int]:
     if isinstance(given, Mapping):
-        pairs: list[tuple[str, Any]] = list(given.items())
+        pairs: list[tuple[str, Any]] = [(str(pattern), rank) for pattern, rank in given.items()]
     else:
-        pairs = [pin.rpartition("=")[::2] for pin in ([given] if isinstance(given, str) else given or ())]
+        pairs = [str(pin).rpartition("=")[::2] for pin in ([given] if isinstance(given, str) else given or ())]
     pins: dict[str, int] = {}
     for pattern, text in pairs:
         if not pattern:
             raise UsageError(f"--pin takes GLOB=RANK, such as 'eu/*=0', not {text!r}.")
         rank = whole_number(f"The rank of --pin {pattern}", text, least=0)
         if pins.setdefault(pattern, rank) != rank:
-            raise UsageError(
-                f"--pin {pattern} is in conflict with itself: it names ranks {pins[pattern]} and {rank}. Give one."
-            )
-    return pins
+            raise UsageError(f"--pin {pattern}={pins[pattern]} and --pin {pattern}={rank} conflict. Give one.")
+    return dict(sorted(pins.items()))
 
 
 def pinned_shards(pins: Mapping[str, int], datasets: Sequence[Dataset], ranks: int) -> dict[tuple[int, int], int]:
@@ -41,7 +73,7 @@ def pinned_shards(pins: Mapping[str, int], datasets: Sequence[Dataset], ranks: i
     )
     for pattern, rank in pins.items():
         if rank >= ranks:
-            raise UsageError(f"--pin {pattern}={rank} names no rank: there are only 0 to {ranks - 1}.")
+            raise UsageError(f"--pin {pattern}={rank} names no rank. Choose from 0 to {ranks - 1}.")
         matches = re.compile(fnmatch.translate(pattern)).match
         found = [place for place, path in paths.items() if path == pattern or matches(path)]
         if not found:
@@ -59,7 +91,9 @@ def parse_weights(given: str | Sequence[float], count: int) -> list[int]:
     """Whole numbers in the same proportions: exactly if their sum can stay within the period, else the nearest."""
     parts = comma_list(given)
     if len(parts) != count:
-        raise UsageError(f"--weights has {len(parts)} values for {count} datasets. Give one for each.")
+        raise UsageError(
+            f"--weights has {counted(len(parts), 'value')} for {counted(count, 'dataset')}. Give one each."
+        )
     try:
         weights = [Fraction(float(Fraction(part) if "/" in str(part) else part)) for part in parts]
     except (ValueError, TypeError, OverflowError, ZeroDivisionError):

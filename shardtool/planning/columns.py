@@ -1,0 +1,85 @@
+"""Narrowing datasets to some of their columns."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import msgspec
+
+from shardtool.documents.dataset import Dataset
+from shardtool.errors import BadInput, redact
+from shardtool.formats import tar
+from shardtool.formats.base import DataFile, Findings, Reading
+from shardtool.formats.opening import OpenFile
+from shardtool.formats.parsing.tar_samples import KEY
+from shardtool.permutation import shuffled
+from shardtool.planning.datasets import Loaded, Located
+from shardtool.planning.footprint import Fields, Footprint, Measured, add_file, overhead, sample_lines
+from shardtool.sources.sniffing import sniff
+from shardtool.storage import urls
+
+_SAMPLED_SHARDS = 3
+_NAMES_SHOWN = 50
+
+
+def with_columns(loaded: Sequence[Loaded], columns: list[str]) -> list[Located]:
+    """Each dataset keeps those of `columns` that it has."""
+    narrowed, known = zip(*(_narrowed(each, set(columns)) for each in loaded), strict=True)
+    choices = dict.fromkeys(itertools.chain(*known))
+    if missing := [name for name in columns if name not in choices]:
+        raise BadInput(
+            f"There is no column {missing[0]!r} in {' or '.join(redact(each.root) for each in narrowed)}. "
+            f"Choose from: {', '.join(itertools.islice(choices, _NAMES_SHOWN))}."
+        )
+    for each, names in zip(narrowed, known, strict=True):
+        if set(columns).isdisjoint(names):
+            raise BadInput(
+                f"{redact(each.root)} has none of the columns {', '.join(columns)}. "
+                f"Add one of its own: {', '.join(names[:_NAMES_SHOWN])}."
+            )
+    return list(narrowed)
+
+
+def _narrowed(loaded: Loaded, wanted: set[str]) -> tuple[Located, list[str]]:
+    """Also returns the names to choose from."""
+    located, fields = loaded.located, loaded.fields
+    dataset, shards = located.dataset, located.dataset.shards
+    if not loaded.surveyed:
+        # An index lacks the sizes of JSON fields, and even the names if `reshard` converted or filtered the samples.
+        has_sizes = dataset.schema or any(field.bytes for field in fields.values())
+        measured = _as_indexed(dataset, fields) if has_sizes else _sampled(located, set() if fields else wanted)
+        footprint, fields = Footprint(measured, wanted), fields or measured.fields
+        shards = [msgspec.structs.replace(s, staged_bytes=footprint.of(s.rows, s.staged_bytes)) for s in shards]
+    dataset = msgspec.structs.replace(dataset, columns=sorted(wanted.intersection(fields)), shards=shards)
+    return dataclasses.replace(located, dataset=dataset), [KEY] * (dataset.format == "tar") + list(fields)
+
+
+def _as_indexed(dataset: Dataset, fields: Fields) -> Measured:
+    schema = None
+    if dataset.schema:
+        from shardtool.formats.tables.schemas import decode_schema
+
+        schema = decode_schema(dataset.schema)
+    staged = sum(shard.staged_bytes for shard in dataset.shards) - len(dataset.shards) * overhead(schema, fields)
+    packed = sum(shard.bytes for shard in dataset.shards)
+    return Measured(dataset.format, schema, dict(fields), dataset.rows, staged, packed)
+
+
+def _sampled(located: Located, sought: set[str]) -> Measured:
+    """A few shards, and then as many more as it takes to find the `sought` fields."""
+    storage, dataset = located.storage, located.dataset
+    measured = Measured(dataset.format)
+    for count, number in enumerate(shuffled(len(dataset.shards), "columns")):
+        unseen = sought.difference(measured.fields, [KEY] * (dataset.format == "tar"))
+        if count >= _SAMPLED_SHARDS and not unseen:
+            break
+        shard = dataset.shards[number]
+        entry = storage.entry(urls.join(located.root, shard.path))
+        file = DataFile(entry, dataset.format, sniff(storage, entry).compression, shard.constants or {})
+        with OpenFile(file, Reading(storage)) as source:
+            if dataset.format == "tar":
+                found = Findings()
+                add_file(source, tar.describe(source, found), found.fields, measured)
+            else:
+                sample_lines(source, measured, unseen)
+    return measured

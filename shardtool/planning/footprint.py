@@ -1,0 +1,125 @@
+"""What shards take on disk when only some of their columns are staged."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from shardtool.documents.index import Field
+from shardtool.formats import format_named, jsonl, tar
+from shardtool.formats.base import RECEIPT_BYTES, Description, Findings
+from shardtool.formats.opening import OpenFile
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Fields = Mapping[str, Field]
+
+_SAMPLED_LINES = 2000
+_LINE_BYTES = 10  # a line's offset, braces and end, less the comma that its last field lacks
+_LONG_KEY_BYTES = 100
+
+
+@dataclass
+class Measured:
+    """Some rows of a dataset, with all their columns."""
+
+    format: str
+    schema: pa.Schema | None = None
+    fields: dict[str, Field] = field(default_factory=dict)
+    rows: int = 0
+    bytes: int = 0  # when staged, without what each shard takes once
+    tar_bytes: int = 0
+
+
+class Footprint:
+    """Only the sizes of whole shards are known, so a shard that is large for its rows is taken to be so in every
+    column of varying width."""
+
+    def __init__(self, measured: Measured, columns: Collection[str]) -> None:
+        rows, fields = max(1, measured.rows), measured.fields
+        kept = {name: each for name, each in fields.items() if name in columns}
+        self._once = self._once_kept = RECEIPT_BYTES
+        if measured.format == "tar":  # only payloads are kept, not their headers
+            keys = measured.bytes - measured.tar_bytes - _tar_offsets(rows, fields)
+            fixed = measured.bytes - _bytes_in(fields)
+            fixed_kept = _tar_offsets(rows, kept) + min(max(0, keys), _LONG_KEY_BYTES * rows)
+        elif measured.schema is None:
+            fixed = fixed_kept = _LINE_BYTES * rows
+        else:
+            self._once, self._once_kept = (overhead(measured.schema, names) for names in (fields, kept))
+            even = {column.name for column in measured.schema if _has_fixed_width(column.type)}
+            fixed, fixed_kept = (sum(each[name].bytes for name in even & set(each)) for each in (fields, kept))
+            kept = {name: each for name, each in kept.items() if name not in even}
+        self._fixed, self._fixed_kept = fixed / rows, fixed_kept / rows
+        self._varying_share = _bytes_in(kept) / max(1, measured.bytes - fixed)
+
+    def of(self, rows: int, staged_bytes: int) -> int:
+        """For a shard that takes `staged_bytes` with all its columns."""
+        varying = max(0, staged_bytes - self._once - rows * self._fixed)
+        return round(self._once_kept + rows * self._fixed_kept + varying * self._varying_share)
+
+
+def overhead(schema: pa.Schema | None, names: Collection[str]) -> int:
+    """What a staged shard takes whatever its rows."""
+    if schema is None:
+        return RECEIPT_BYTES
+    import pyarrow as pa
+
+    from shardtool.formats.tables.writing import staged_overhead
+
+    return staged_overhead(pa.schema([column for column in schema if column.name in names]))
+
+
+def describe_narrowed(columns: Collection[str], source: OpenFile, findings: Findings) -> Description:
+    """For `survey`. Unshuffled files can differ widely, so each is measured by itself while it is open."""
+    description = format_named(source.file.format).describe(source, findings)
+    measured = Measured(source.file.format, description.schema)
+    if measured.format == "jsonl":
+        sample_lines(source, measured)
+    else:
+        add_file(source, description, findings.fields, measured)
+    description.staged_bytes = Footprint(measured, columns).of(description.rows, description.staged_bytes)
+    return description
+
+
+def add_file(source: OpenFile, description: Description, fields: Fields, measured: Measured) -> None:
+    Findings(fields=measured.fields).add(Findings(fields=dict(fields)))
+    measured.rows += description.rows
+    measured.bytes += description.staged_bytes - overhead(description.schema, fields)
+    measured.tar_bytes += source.size() if measured.format == "tar" else 0
+
+
+def sample_lines(source: OpenFile, measured: Measured, unseen: Collection[str] = ()) -> None:
+    """The first lines, and the first that has each of the `unseen` fields."""
+    counts, sought = Findings(fields=measured.fields), set(unseen)
+    for number, (line, record, _) in enumerate(jsonl.records(source, Findings(tolerant=True))):
+        if number < _SAMPLED_LINES or not sought.isdisjoint(record):
+            measured.rows += 1
+            measured.bytes += len(line) + _LINE_BYTES - 1
+            for name, value in record.items():
+                counts.count_field(name, 1, len(jsonl.encode({name: value})) - 1)
+            sought.difference_update(record)
+        elif not sought:
+            return
+
+
+def _bytes_in(fields: Fields) -> int:
+    return sum(each.bytes for each in fields.values())
+
+
+def _tar_offsets(rows: int, fields: Fields) -> int:
+    return tar.index_bytes(rows, sum(each.samples for each in fields.values()), 0) - RECEIPT_BYTES
+
+
+def _has_fixed_width(kind: pa.DataType) -> bool:
+    import pyarrow as pa
+
+    kind = getattr(kind, "storage_type", kind)
+    if pa.types.is_fixed_size_list(kind) or pa.types.is_dictionary(kind):
+        return _has_fixed_width(kind.value_type)
+    try:
+        return bool(kind.bit_width)
+    except ValueError:
+        return False
