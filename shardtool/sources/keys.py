@@ -25,12 +25,15 @@ def column_of(batch: pa.RecordBatch, kind: Kind, name: str, file: str, first_row
         if name not in batch.schema.names:
             raise BadInput(f"{file} has no column {name!r}. Choose from: {', '.join(batch.schema.names)}.")
         column = batch[name]
-        absent = column.is_null().to_pylist() if column.null_count else []
+        # pandas writes a missing number as NaN.
+        may_lack = column.null_count or pa.types.is_floating(column.type)
+        gaps = column.is_null(nan_is_null=True) if may_lack else None
+        absent = gaps.to_pylist() if gaps is not None and gaps.true_count else []
     else:
         column = (
             batch["key"].to_pylist() if (kind, name) == ("tar", KEY) else [r.get(name) for r in to_records(batch, kind)]
         )
-        absent = [value is None for value in column]
+        absent = [value is None or value != value for value in column]
     if any(absent):
         hint = f" For a tar, the key is {KEY}." * (kind == "tar")
         raise BadInput(
@@ -67,9 +70,10 @@ def _text(value: Any) -> bytes:
 
 def as_sortable(column: "pa.Array | Sequence[Any]", name: str, file: str) -> pa.Array:
     if isinstance(column, pa.Array):
-        if column.type.num_fields:
+        values = column.storage if isinstance(column.type, pa.BaseExtensionType) else column
+        if values.type.num_fields or pa.types.is_interval(values.type):
             raise BadInput(f"{file}: {name!r} holds {column.type}, which has no order. Choose another column.")
-        return column.storage if isinstance(column.type, pa.BaseExtensionType) else column
+        return values.cast(pa.float32()) if pa.types.is_float16(values.type) else values
     return pa.array([_sortable_bytes(value, name, file) for value in column], pa.large_binary())
 
 
@@ -81,7 +85,7 @@ def _sortable_bytes(value: Any, name: str, file: str) -> bytes:
                 return _sortable_bytes(number_type(value), name, file)
             except ValueError:
                 continue
-    if isinstance(value, int | float) and abs(value) < 2**100:
+    if (isinstance(value, float) and value == value) or (isinstance(value, int) and abs(value) < 2**100):
         (bits,) = struct.unpack(">Q", struct.pack(">d", value + 0.0))
         rounding = value - int(float(value)) if isinstance(value, int) else 0  # nanosecond times exceed a float
         return struct.pack(">BQQ", 0, bits ^ (2**64 - 1 if bits >> 63 else 2**63), rounding + 2**63)

@@ -1,0 +1,206 @@
+"""--align-by: parties that reshard apart get the same keys in the same batches."""
+
+import gzip
+import random
+
+import pyarrow as pa
+import pyarrow.csv
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardtool
+from tests.support.cluster import Cluster, epoch_of
+from tests.support.command_line import run
+from tests.support.data import FORMATS, contents, flat, read_shards, write_table, write_tar
+from tests.support.guarantees import batch_sizes, check_reading, fresh_folder, node_lists, seeds, spread
+
+NAMES = st.text("abcXYZ019_-é中", min_size=1, max_size=8).map("k{}".format)
+
+
+def write_party(folder, keys, format, files=1, column="key", width=1):
+    """Returns the options that align it."""
+    for part in range(files):
+        own, path = keys[part::files], folder / f"part-{part}.{format}"
+        if format == "tar":
+            write_tar(path, [(f"{key}.txt", str(key).ljust(width).encode()) for key in own])
+            continue
+        table = pa.table({f"{column}_note": [f"about {key}".ljust(width) for key in own], column: own})
+        if format == "csv":
+            folder.mkdir(exist_ok=True)
+            pyarrow.csv.write_csv(table, path)
+        else:
+            write_table(path, table)
+    return {"align_by": "__key__" if format == "tar" else column}
+
+
+def keys_in(dataset, column="key"):
+    return [str(sample[column]) for sample in flat(read_shards(dataset))]
+
+
+@given(
+    st.lists(NAMES, min_size=27, max_size=60, unique=True)
+    | st.lists(st.integers(-99, 2**62), min_size=27, unique=True),
+    st.lists(st.sampled_from([*FORMATS, "csv"]), min_size=2, max_size=2),
+    node_lists,
+    batch_sizes,
+    seeds,
+    st.booleans(),
+)
+def test_two_parties_get_the_same_keys_in_the_same_batches(keys, formats, ranks, batch_size, seed, other_topology):
+    agreed = keys[:-8]
+    holdings = [
+        (keys[:-4], "customer", 1, 1),
+        (random.Random(seed).sample(agreed + keys[-4:], len(keys) - 4), "id", 3, 2),
+    ]
+    seen, digests = [], []
+    with fresh_folder() as folder:
+        (folder / "keys.txt").write_text("".join(f"{key}\n" for key in agreed), "utf-8")
+        for format, (own, column, files, shards) in zip(formats, holdings, strict=True):
+            home = folder / column
+            home.mkdir()
+            options = write_party(home / "raw", own, format, files, column)
+            topology = {"world_size": 5} if other_topology else {"ranks_per_node": ranks}
+            options |= {"shards": shards * topology.get("world_size", sum(ranks)), "only_keys": folder / "keys.txt"}
+            made = shardtool.reshard(home / "raw", home / "even", seed=seed, **topology, **options)
+            assert spread(map(len, read_shards(made.dataset))) <= 1
+            planned = shardtool.plan(made.dataset, output=home / "plan.json", ranks_per_node=ranks, seed=seed)
+
+            def key_of(sample, name=options["align_by"]):
+                return str(sample[name])
+
+            assert spread(map(len, check_reading(planned, home, batch_size, list(map(str, agreed)), key_of))) <= 1
+            readers = Cluster(planned.manifest if other_topology else made.manifest, home).readers(batch_size)
+            seen.append([[list(map(key_of, b)) for b in epoch_of(r, epoch)] for r in readers for epoch in (0, 5)])
+            digests.append(made.key_digest)
+    assert seen[0] == seen[1]
+    assert digests[0] == digests[1] is not None
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_memory_and_jobs_change_no_byte(tmp_path, format):
+    options = write_party(tmp_path / "raw", list(range(1500)), format, files=3, width=300) | {"nodes": 3}
+    shardtool.reshard(tmp_path / "raw", tmp_path / "ample", jobs=2 if format == "tar" else 1, **options)
+    tight = shardtool.reshard(tmp_path / "raw", tmp_path / "tight", memory="100kB", **options)
+    assert contents(tmp_path / "tight") == contents(tmp_path / "ample")
+    assert tight.rounds > 1 or format == "tar"  # whose samples stay in their files
+
+
+def test_the_seed_moves_the_keys_and_only_other_keys_change_the_digest(tmp_path):
+    def aligned(name, keys, **options):
+        made = shardtool.reshard([{"key": key} for key in keys], tmp_path / name, nodes=2, align_by="key", **options)
+        return keys_in(made.dataset), made.key_digest
+
+    order, digest = aligned("first", range(50))
+    other_order, same_digest = aligned("seed", range(50), seed=1)
+    assert list(map(str, range(50))) != order != other_order and digest == same_digest
+    assert aligned("as-text", map(str, reversed(range(50)))) == (order, digest)
+    assert aligned("as-floats", map(float, range(50)))[1] == digest
+    assert aligned("one-changed", range(1, 51))[1] != digest
+    assert digest in run("inspect", tmp_path / "first").stdout
+
+
+@pytest.mark.parametrize("kind", ["large_string", "binary", "dictionary", "uint8", "jsonl"])
+def test_a_key_is_its_text_whatever_its_type(tmp_path, kind):
+    texts = pa.array(map(str, range(40)))
+    typed = texts.dictionary_encode() if kind == "dictionary" else texts.cast("int64" if kind == "jsonl" else kind)
+    sources = [
+        write_table(tmp_path / "plain.parquet", {"key": texts, "n": range(40)}),
+        write_table(tmp_path / f"typed.{'jsonl' if kind == 'jsonl' else 'arrow'}", {"key": typed, "n": range(40)}),
+    ]
+    first, second = (shardtool.reshard(each, f"{each}-even", nodes=2, align_by="key").dataset for each in sources)
+    assert keys_in(first, "n") == keys_in(second, "n")
+
+
+def test_a_csv_key_keeps_its_leading_zeros(tmp_path):
+    keys = [f"{n:04d}" for n in range(30)]
+    (tmp_path / "a.csv").write_text("key,n\n" + "".join(f"{key},1\n" for key in keys))
+    first = shardtool.reshard(tmp_path / "a.csv", tmp_path / "a", nodes=2, align_by="key")
+    second = shardtool.reshard([{"key": key} for key in keys], tmp_path / "b", nodes=2, align_by="key")
+    assert keys_in(first.dataset) == keys_in(second.dataset)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"a b\nc\n\xc3\xa9",
+        b"\xef\xbb\xbfa b\r\nc\r\n\r\n\xc3\xa9\r\nc\r\n",
+        "a b\r\nc\r\né\r\n".encode("utf-16"),
+        gzip.compress("é\nc\na b\n".encode(), mtime=0),
+    ],
+    ids=["plain", "spreadsheet", "utf-16", "gzip"],
+)
+def test_the_key_file_may_come_from_any_tool(tmp_path, data):
+    (tmp_path / "keys.txt").write_bytes(data)
+    options = write_party(tmp_path / "raw", ["a", "a b", "b", "c", "é"], "parquet")
+    made = shardtool.reshard(tmp_path / "raw", tmp_path / "even", nodes=1, only_keys=tmp_path / "keys.txt", **options)
+    assert sorted(keys_in(made.dataset)) == ["a b", "c", "é"]
+
+
+def refusal(tmp_path, **options):
+    with pytest.raises(shardtool.Error) as caught:
+        shardtool.reshard(tmp_path / "raw", tmp_path / "even", nodes=1, **options)
+    assert not contents(tmp_path / "even")
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        ("a\nx\nb\n", ["1 of the keys in", "keys.txt", "missing", "such as 'x'."]),
+        ("w\nx\ny\nz\n", ["4 of the keys in", "such as 'w', 'x', 'y'."]),
+        ("", ["keys.txt has no keys"]),
+        ("\n\n", ["keys.txt has no keys"]),
+        (None, ["keys.txt"]),
+    ],
+)
+def test_agreed_keys_must_all_be_there(tmp_path, lines, words):
+    if lines is not None:
+        (tmp_path / "keys.txt").write_text(lines)
+    options = write_party(tmp_path / "raw", ["a", "b", "c"], "jsonl")
+    message = refusal(tmp_path, only_keys=tmp_path / "keys.txt", **options)
+    assert all(word in message for word in words), message
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_duplicate_key_is_refused_with_both_places(tmp_path, format):
+    message = refusal(tmp_path, **write_party(tmp_path / "raw", ["a", "b", "c", "d", "e", "c"], format, files=2))
+    assert "'c' is a duplicate" in message
+    assert f"part-0.{format} (sample 1) and " in message and f"part-1.{format} (sample 2)" in message
+
+
+def test_a_duplicate_does_not_hide_a_missing_key_or_overflow_memory(tmp_path):
+    (tmp_path / "keys.txt").write_text("a\nb\n")
+    options = write_party(tmp_path / "raw", ["a"] * 2000, "parquet", width=300)
+    assert "'a' is a duplicate" in refusal(tmp_path, only_keys=tmp_path / "keys.txt", memory="100kB", **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "message"),
+    [
+        ("a.parquet", ["a", None], "'key' is null or missing in sample 1"),
+        ("a.jsonl", ["a", "b", None], "'key' is null or missing in sample 2"),
+        ("a.arrow", [1.0, float("nan")], "'key' is null or missing in sample 1"),
+        ("a.parquet", [[1], [2]], "cannot serve as keys"),
+        ("a.jsonl", [{"a": 1}, {"a": 2}], "cannot serve as keys"),
+    ],
+)
+def test_a_sample_without_a_usable_key_is_refused(tmp_path, name, values, message):
+    write_table(tmp_path / "raw" / name, {"key": values})
+    found = refusal(tmp_path, align_by="key")
+    assert message in found and name in found
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "message"),
+    [
+        ("parquet", {"align_by": "id"}, "no column 'id'. Choose from: key_note, key"),
+        ("tar", {"align_by": "key"}, "For a tar, the key is __key__"),
+        ("parquet", {"align_by": "key", "group_by": "key"}, "Give one"),
+        ("parquet", {"align_by": "key", "shuffle": False}, "Leave out --no-shuffle"),
+        ("parquet", {"only_keys": "keys.txt"}, "--only-keys needs --align-by"),
+    ],
+)
+def test_options_that_cannot_align_are_refused(tmp_path, format, options, message):
+    write_party(tmp_path / "raw", ["a", "b"], format)
+    assert message in refusal(tmp_path, **options)
