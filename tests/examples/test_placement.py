@@ -1,0 +1,43 @@
+"""The examples of alignment, windows and weights."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def printed_by(example, folder):
+    done = subprocess.run([sys.executable, EXAMPLES / example], capture_output=True, text=True, cwd=folder)
+    assert done.returncode == 0, done.stderr
+    assert not list(folder.iterdir())
+    return done.stdout
+
+
+def figures(text):
+    """The numbers of each `label: 1 2 3` line."""
+    return {label: list(map(float, rest.split())) for label, rest in re.findall(r"(.*): (.*)", text)}
+
+
+def test_two_parties_learn_only_when_their_rows_are_aligned(tmp_path):
+    losses = figures(printed_by("vertical_federated.py", tmp_path))
+    aligned, unaligned = losses["aligned loss by epoch"], losses["unaligned loss by epoch"]
+    assert aligned == sorted(aligned, reverse=True) and aligned[-1] < 0.02 * aligned[0]
+    assert min(unaligned) > 0.9 * max(unaligned) > aligned[0]
+
+
+def test_a_forecast_from_windows_beats_repeating_the_last_value(tmp_path):
+    found = figures(printed_by("forecast_windows.py", tmp_path))
+    assert found["windows by node"] == [1120, 1120] and found["sensors too short for a window"] == [1]
+    assert found["epoch 3 loss"][0] < 0.005  # the noise alone accounts for 0.0025
+    assert found["loss of repeating the last value"][0] > 0.2
+
+
+def test_a_mix_follows_its_weights_and_new_ones_fetch_nothing(tmp_path):
+    text = printed_by("weighted_mix.py", tmp_path)
+    first, second = map(int, re.findall(r"fetched (\d+) bytes", text))
+    assert first > second == 0
+    counts = [tuple(map(int, pair)) for pair in re.findall(r"(\d+) drawn, (\d+) different", text)]
+    assert counts[:4] == [(700, 700), (300, 100), (700, 900), (300, 100)]
+    assert counts[4:] == [(250, 250), (750, 100), (250, 500), (750, 100)]
