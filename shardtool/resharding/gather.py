@@ -22,7 +22,7 @@ from shardtool.permutation import Indices, Words
 from shardtool.progress import Meter
 from shardtool.resharding import ordering
 from shardtool.resharding.buckets import Sorter
-from shardtool.resharding.destination import Claim, Written
+from shardtool.resharding.claim import Claim, Written
 from shardtool.resharding.references import Sources
 from shardtool.resharding.spill import Bucket, rows_of
 from shardtool.storage import Entry
@@ -75,14 +75,15 @@ def gather(
 
 
 def _run(job: Gathering, task: _Task, report: Report) -> list[Written]:
-    counts = [rows for _, rows in task.shards]
-    batches = job.sorter.in_order(task.buckets, task.start, task.start + sum(counts))
-    return [
-        _write_shard(job, path, rows, (batch for _, batch in share), report)
-        for (path, rows), (_, share) in zip(
-            task.shards, itertools.groupby(_numbered(batches, counts), lambda pair: pair[0]), strict=True
-        )
-    ]
+    # A worker that died on this task may have finished some of its shards.
+    written = list(filter(None, itertools.takewhile(bool, (job.claim.finished(path) for path, _ in task.shards))))
+    start = task.start + sum(each.shard.rows for each in written)
+    if shards := task.shards[len(written) :]:
+        counts = [rows for _, rows in shards]
+        numbered = _numbered(job.sorter.in_order(task.buckets, start, start + sum(counts)), counts)
+        for (path, rows), (_, share) in zip(shards, itertools.groupby(numbered, lambda pair: pair[0]), strict=True):
+            written.append(_write_shard(job, path, rows, (batch for _, batch in share), report))
+    return written
 
 
 def _numbered(batches: Iterator[pa.RecordBatch], counts: list[int]) -> Iterator[tuple[int, pa.RecordBatch]]:

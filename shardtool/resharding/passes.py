@@ -22,7 +22,8 @@ from shardtool.partitioning.dealing import deal, planned_nodes
 from shardtool.progress import Meter
 from shardtool.resharding import census, ordering
 from shardtool.resharding.buckets import Sorter, split_until_small
-from shardtool.resharding.destination import Claim, Destination, Written
+from shardtool.resharding.claim import Claim, Written
+from shardtool.resharding.destination import Destination
 from shardtool.resharding.gather import Gathering, gather, shard_paths
 from shardtool.resharding.inputs import FileInput, Input, Intake, Setting, check_writable
 from shardtool.resharding.key_file import KeyFile
