@@ -4,11 +4,13 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from shardtool.adapters.samples import Samples
+from shardtool.adapters.samples import Samples, callers
 from shardtool.errors import Error, require
 from shardtool.runtime.reader import Reader, dataloader_worker, expect_reader
 
 datasets = require("datasets", "datasets")
+
+_SPLIT_AGAIN = "These samples are already split by rank. Use the dataset without `shard` or `split_dataset_by_node`."
 
 
 def as_iterable_dataset(reader: Reader, features: Any = None) -> Any:
@@ -30,6 +32,9 @@ class _Source(datasets.iterable_dataset.ExamplesIterable):  # type: ignore[name-
         self._epoch = 0
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
+        # `split_dataset_by_node` wraps a source of one shard in this class, and tells the source nothing.
+        if any(type(caller).__name__ == "StepExamplesIterable" and caller.step > 1 for caller in callers("datasets")):
+            raise Error(_SPLIT_AGAIN)
         if self._epoch:
             self._reader.set_epoch(self._epoch)
         yield from super().__iter__()
@@ -48,5 +53,5 @@ class _Source(datasets.iterable_dataset.ExamplesIterable):  # type: ignore[name-
 
     def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "_Source":
         if index or (num_shards > 1 and not dataloader_worker()):
-            raise Error("These samples are already split by rank. Use the dataset without sharding it again.")
+            raise Error(_SPLIT_AGAIN)
         return copy.copy(self)

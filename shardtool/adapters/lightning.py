@@ -10,12 +10,35 @@ training data.
 
 import functools
 import importlib
+import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardtool.runtime.reader import Reader
 
 
 class _Hooks:
     package: str
+    _between_steps: dict[str, Any] | None = None  # the reader's state, before it delivered the batch in hand
+
+    def _note_state(self, trainer: Any, *_: Any, **__: Any) -> None:
+        reader = _training_reader(trainer)
+        self._between_steps = None if reader is None else reader.state_dict()
+
+    on_train_epoch_start = on_train_batch_end = _note_state
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        """One that is saved within a step, as on an exception, must not count the batch that was never trained on."""
+        if self._between_steps is None:
+            return
+        loop = checkpoint["loops"]["fit_loop"]
+        batches = loop["epoch_loop.batch_progress"]
+        if batches["current"]["ready"] > batches["current"]["processed"]:
+            loop["state_dict"]["combined_loader"] = [self._between_steps]
+            batches["is_last_batch"] = False
+            for counters in batches["total"], batches["current"]:
+                counters.update(ready=counters["processed"], started=counters["processed"])
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         loop = checkpoint.get("loops", {}).get("fit_loop", {})
@@ -34,9 +57,9 @@ class _Hooks:
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         """Under another global batch size, the same position is another number of batches into the epoch."""
-        reader = getattr(trainer.train_dataloader, "reader", trainer.train_dataloader)
-        batches = trainer.fit_loop.epoch_loop.batch_progress
-        if trainer.fit_loop.restarting and _is_reader(reader) and batches.current.ready and not batches.is_last_batch:
+        self._note_state(trainer)
+        reader, batches = _training_reader(trainer), trainer.fit_loop.epoch_loop.batch_progress
+        if reader is not None and trainer.fit_loop.restarting and batches.current.ready and not batches.is_last_batch:
             shift = reader.steps_done() - batches.current.processed
             for name, count in batches.current.state_dict().items():
                 setattr(batches.current, name, count + shift)
@@ -49,10 +72,11 @@ def _is_readers_state(state: Any) -> bool:
     return isinstance(state, Mapping) and {"data", "plan", "epoch", "consumed"} <= state.keys()
 
 
-def _is_reader(value: Any) -> bool:
-    from shardtool.runtime.reader import Reader
-
-    return isinstance(value, Reader)
+def _training_reader(trainer: Any) -> "Reader | None":
+    # Other people's programs run this too, and should not pay for importing the reader.
+    module = sys.modules.get("shardtool.runtime.reader")
+    reader = getattr(trainer.train_dataloader, "reader", trainer.train_dataloader)
+    return reader if module and isinstance(reader, module.Reader) else None
 
 
 @functools.cache

@@ -11,6 +11,12 @@ from shardtool.runtime.cursor import Step
 from shardtool.runtime.reader import Reader, dataloader_worker
 
 
+def callers(package: str) -> list[Any]:
+    """The `self`, or None, of each call on the stack that is in `package`."""
+    modules = ((frame, frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return [frame.f_locals.get("self") for frame, module in modules if f"{module}.".startswith(f"{package}.")]
+
+
 class Samples:
     """Each call is one iteration of the reader. With `share_steps`, DataLoader workers take the steps in turn."""
 
@@ -35,8 +41,7 @@ class Samples:
 
     def _refuse_accelerate(self) -> None:
         """accelerate reads an iterable dataset on rank 0 alone, or keeps a part of each rank's. It has no hook."""
-        callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(inspect.currentframe())}
-        if "accelerate.data_loader" in callers and self.reader.place.world_size > 1:
+        if callers("accelerate.data_loader") and self.reader.place.world_size > 1:
             raise Error(
                 "These samples are already split by rank, and accelerate or Trainer would split them again. "
                 "Use shardtool.Loader(reader) or shardtool.adapters.transformers.Trainer."

@@ -172,7 +172,7 @@ class Reader:
             if batch is not None:
                 delivered = True
                 yield batch
-        if not delivered and not first.consumed:
+        if not delivered and not first.consumed and not first.carried:
             raise self._batcher().all_skipped()
 
     def step_after(self, step: Step, count: int) -> Step:

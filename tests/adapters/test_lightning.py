@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("lightning")
 pytestmark = [pytest.mark.frameworks, pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")]
 
-from tests.adapters.programs.lightning_fit import Model, SaveAt, make_trainer, ids_in  # noqa: E402
+from tests.adapters.programs.lightning_fit import Model, SaveAt, ids_in, make_trainer  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +66,25 @@ def test_a_run_that_max_steps_ended_finishes_its_epoch(solo, tmp_path, wrap, ste
     trainer.save_checkpoint(tmp_path / "last.ckpt")
     make_trainer(max_epochs=3).fit(second, wrap(solo.reader()), ckpt_path=tmp_path / "last.ckpt")
     assert first.seen + second.seen == solo.expected(epochs=3)
+
+
+@pytest.mark.parametrize("failing", [0, 1, 2, 3, 5])
+def test_a_step_that_failed_is_taken_again(solo, tmp_path, failing):
+    class Failing(Model):
+        def training_step(self, batch, number):
+            if self.global_step == failing:
+                raise MemoryError
+            return super().training_step(batch, number)
+
+    def fit(model, hook, resume=None):
+        trainer = make_trainer(max_epochs=3, callbacks=[SaveAt(hook, tmp_path)])
+        trainer.fit(model, shardtool.Loader(solo.reader()), ckpt_path=resume and tmp_path / resume)
+        return model.seen
+
+    with pytest.raises(MemoryError):
+        fit(Failing(), "on_exception")
+    assert fit(Model(), "on_train_batch_end", f"{failing}.ckpt") == solo.expected(epochs=3)[failing:]
+    assert fit(Model(), "on_train_batch_end", f"{failing + 2}.ckpt") == solo.expected(epochs=3)[failing + 2 :]
 
 
 @pytest.mark.parametrize(("before", "after"), [(4, 2), (2, 4)])

@@ -92,6 +92,12 @@ def test_features_are_applied(job):
     assert next(iter(dataset))["id"] == str(job.expected()[0][0])
 
 
-def test_sharding_a_dataset_again_is_refused(job):
+def test_splitting_a_dataset_again_is_refused(job):
+    from datasets.distributed import split_dataset_by_node
+
+    dataset = shardtool.adapters.datasets.as_iterable_dataset(job.reader(local_rank=0))
     with pytest.raises(shardtool.Error, match="already split by rank"):
-        shardtool.adapters.datasets.as_iterable_dataset(job.reader(local_rank=0)).shard(2, 0)
+        dataset.shard(2, 0)
+    with pytest.raises(shardtool.Error, match="already split by rank"):
+        list(split_dataset_by_node(dataset.map(dict), rank=0, world_size=2))
+    assert ids(split_dataset_by_node(dataset, rank=0, world_size=1)) == flat(job.expected(epochs=1))
