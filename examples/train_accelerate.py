@@ -1,0 +1,37 @@
+"""Trains with accelerate, and carries on from its checkpoint if there is one.
+
+    torchrun --nproc-per-node 2 examples/train_accelerate.py even/manifest.json local
+
+make_tokens.py shows how to prepare the data.
+"""
+
+import os
+import sys
+
+import torch
+from accelerate import Accelerator
+from tiny_lm import TinyLM
+
+import shardtool
+
+manifest, local = sys.argv[1:]
+accelerator = Accelerator(cpu=not torch.cuda.is_available())
+model = TinyLM()
+model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=3e-3))
+
+loader = shardtool.Loader(shardtool.Reader(manifest, local=local, batch_size=16, lists="numpy"))
+accelerator.register_for_checkpointing(loader)
+if os.path.isdir("checkpoint"):
+    accelerator.load_state("checkpoint")
+
+for epoch in range(loader.epoch, 3):
+    loader.set_epoch(epoch)
+    for step, batch in enumerate(loader, 1):
+        loss = model(batch["input_ids"].to(accelerator.device)).mean()
+        accelerator.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 10 == 0:
+            accelerator.save_state("checkpoint")
+            accelerator.print(f"epoch {epoch}: loss {loss.item():.4f}")
+accelerator.end_training()
