@@ -14,9 +14,7 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    sources: Annotated[
-        list[str], typer.Argument(metavar="SRC...", help="Files, folders, patterns, a dataset or a manifest.")
-    ],
+    sources: Annotated[list[str], typer.Argument(metavar="SRC...", hidden=True)],
     nodes: options.Nodes = None,
     ranks_per_node: options.RanksPerNode = None,
     world_size: options.WorldSize = None,
@@ -33,7 +31,9 @@ def inspect(
     csv_option: options.CsvOption = None,
     json: options.Json = False,
 ) -> None:
-    """Describe a dataset, list its problems and say whether DDP would hang.
+    """Describe data, list its problems and predict a DDP hang.
+
+    SRC is a file, folder, glob, brace pattern, dataset, saved index or manifest, local or at a URL.
 
     \b
     Examples:

@@ -1,11 +1,19 @@
 """Registers the commands."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import shardtool
 from shardtool_cli import inspect, plan, reshard, stage, verify
+
+
+class _Command(TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """As the arguments spell themselves. Some typer versions add braces and dots of their own."""
+        return [*(each.metavar or "" for each in self.params if each.param_type_name == "argument"), "[OPTIONS]"]
+
 
 app = typer.Typer(
     name="shardtool",
@@ -15,7 +23,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (inspect.inspect, reshard.reshard, plan.plan, stage.stage, verify.verify):
-    app.command(no_args_is_help=True)(command)
+    app.command(cls=_Command, no_args_is_help=True)(command)
 
 
 def _print_version(asked: bool) -> None:

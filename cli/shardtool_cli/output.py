@@ -13,6 +13,7 @@ from shardtool.errors import redact
 Span = str | tuple[str, str]  # text, or text and a rich style
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_COMMAND = re.compile(r": shardtool[ .]")
 _SHOWN = 5
 
 
@@ -30,7 +31,7 @@ def print_json(result: Any) -> None:
 
 
 class Screen:
-    """Lines are never wrapped, so that paths and commands can be copied and searched for."""
+    """Only prose on a terminal is wrapped, so that commands can be copied and logs searched."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -38,7 +39,7 @@ class Screen:
         if stream.isatty():
             from rich.console import Console
 
-            self._console = Console(file=stream, soft_wrap=True, highlight=False)
+            self._console = Console(file=stream, highlight=False)
         self.has_blocks = (stream.encoding or "").lower().startswith("utf")
 
     def line(self, *spans: Span) -> None:
@@ -50,7 +51,8 @@ class Screen:
         if self._console:
             from rich.text import Text
 
-            self._console.print(Text.assemble(*pairs))
+            text = Text.assemble(*pairs)
+            self._console.print(text, soft_wrap=bool(_COMMAND.search(text.plain)))
         else:
             print("".join(text for text, _ in pairs).rstrip(), file=self._stream)
 

@@ -17,9 +17,7 @@ _NODES_SHOWN = 12
 
 def plan(
     output: Annotated[str, typer.Option("-o", "--output", metavar="FILE", help="The manifest to write.")],
-    datasets: Annotated[
-        list[str] | None, typer.Argument(metavar="DATASET...", help="Datasets, folders, patterns or saved indexes.")
-    ] = None,
+    datasets: Annotated[list[str] | None, typer.Argument(metavar="DATASET...", hidden=True)] = None,
     nodes: options.Nodes = None,
     ranks_per_node: options.RanksPerNode = None,
     world_size: options.WorldSize = None,
@@ -52,6 +50,8 @@ def plan(
     json: options.Json = False,
 ) -> None:
     """Write a manifest that pins datasets to nodes.
+
+    DATASET is a resharded dataset, a saved index, or a folder or pattern of shards.
 
     \b
     Examples:
@@ -115,7 +115,7 @@ def _render(screen: "Screen", result: "Planned", output: str) -> None:
         )
     if result.shared_bytes:
         screen.line(f"Some shards serve more than one node, so {format_size(result.shared_bytes)} is fetched twice.")
-    if result.padding:
+    if result.padding >= result.partitions:  # less is only rounding
         screen.line(
             f"Uneven partitions cost {counted(result.padding, 'sample')} of padding an epoch "
             f"({result.padding / result.samples:.1%})."

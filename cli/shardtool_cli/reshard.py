@@ -14,9 +14,7 @@ if TYPE_CHECKING:
 
 
 def reshard(
-    locations: Annotated[
-        list[str], typer.Argument(metavar="SRC... DST", help="Files, folders or patterns, then a new folder.")
-    ],
+    locations: Annotated[list[str], typer.Argument(metavar="SRC... DST", hidden=True)],
     nodes: options.Nodes = None,
     ranks_per_node: options.RanksPerNode = None,
     world_size: options.WorldSize = None,
@@ -48,6 +46,8 @@ def reshard(
     json: options.Json = False,
 ) -> None:
     """Rewrite a dataset as even, shuffled shards, with a manifest.
+
+    SRC is a file, folder, glob, brace pattern or dataset, local or at a URL. DST is a new folder.
 
     \b
     Example:

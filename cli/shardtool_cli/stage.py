@@ -15,9 +15,7 @@ if TYPE_CHECKING:
 
 
 def stage(
-    manifests: Annotated[
-        list[str], typer.Argument(metavar="MANIFEST...", help="Manifests that reshard or plan wrote.")
-    ],
+    manifests: Annotated[list[str], typer.Argument(metavar="MANIFEST...", hidden=True)],
     to: Annotated[str, typer.Option(metavar="DIR", help="A folder on this machine's own disk.")],
     node: options.Node = None,
     jobs: Annotated[int | None, typer.Option(metavar="J", help="Requests at once. Default: 32.")] = None,
@@ -33,6 +31,8 @@ def stage(
     json: options.Json = False,
 ) -> None:
     """Put this node's share on its disk, verified and seekable.
+
+    MANIFEST is one that reshard or plan wrote. Several can share a folder.
 
     \b
     Example:

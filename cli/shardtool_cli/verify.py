@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def verify(
-    target: Annotated[str, typer.Argument(metavar="DATASET|MANIFEST", help="What to check.")],
+    target: Annotated[str, typer.Argument(metavar="DATASET|MANIFEST", hidden=True)],
     against: Annotated[
         list[str] | None, typer.Option(metavar="SRC", help="Prove that it has each of these samples once. Repeatable.")
     ] = None,
