@@ -39,6 +39,7 @@ class DataFile:
     compression: str = ""
     constants: Mapping[str, int | str | None] = field(default_factory=dict)
     hash: str = ""  # checked, where an index gave one
+    fault: str = ""  # why it cannot be read, where its first bytes already told
     row_groups: range | None = None  # read only these
     first_row: int = 0
     loose: tuple[LooseSample, ...] = ()  # a bundle of small files that stands in for one shard

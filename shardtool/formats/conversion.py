@@ -1,5 +1,6 @@
 """Turning one kind of sample into another, without loss or not at all. docs/inputs.md gives the mapping."""
 
+import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,7 @@ from shardtool.formats.parsing.tar_headers import decode_name
 from shardtool.formats.parsing.tar_members import fields_of, new_member
 from shardtool.formats.parsing.tar_samples import KEY, split_name
 from shardtool.formats.tables import arrays
-from shardtool.formats.tables.shapes import to_batch
+from shardtool.formats.tables.shapes import is_text, to_batch
 
 Record = Mapping[str, Any]
 
@@ -48,6 +49,8 @@ def convert(
         return to_lines([_as_text(record, name) for record in records] if source == "tar" else records, name)
     if source == "tar":
         names = dict.fromkeys(field for record in records for field in record)
+        for field in itertools.filterfalse(is_text, names):
+            raise BadInput(f"{name}: the field name {field!r} is not UTF-8, as a column's must be. Keep it as a tar.")
         schema = pa.schema([(field, pa.string() if field == KEY else pa.binary()) for field in names])
     return to_batch(records, schema, name)
 

@@ -60,25 +60,29 @@ def _text_batches(source: OpenFile, findings: Findings) -> Iterator[tuple[Dialec
 
 
 def _rows(source: OpenFile, dialect: Dialect, lines: Iterator[str], findings: Findings) -> Iterator[list[str]]:
-    reader = dialect.reader(itertools.islice(lines, dialect.skip_lines, None))
+    reader = dialect.syntax.reader(itertools.islice(lines, dialect.skip_lines, None), strict=True)
     width, line = len(dialect.names), dialect.skip_lines + 1
+    # One column's name may also be one of its values.
+    later_names = dialect.names[1:] if dialect.has_header and any(dialect.names[1:]) else None
     try:
         for number, row in enumerate(reader):
             if number == 0 and dialect.has_header:
                 pass
-            elif len(row) == width and (width == 1 or any(row)):
-                yield row
-            elif not "".join(row).strip():
+            elif not row or (width > 1 and not row[0].strip() and not "".join(row).strip()):
                 findings.ignore("empty rows")
+            elif row[1:] == later_names and row[0].lstrip("\ufeff").strip('"') == dialect.names[0]:
+                findings.ignore("repeated header rows")  # files joined by `cat`
+            elif len(row) == width:
+                yield row
             else:
-                reason = f"it has {len(row)} cells, not {width}, with --csv-option delimiter={dialect.delimiter!r}"
-                findings.bad_sample(source.file, f"line {line}", reason)
+                option = f"--csv-option delimiter={dialect.syntax.delimiter!r}"
+                findings.bad_sample(source.file, f"line {line}", f"it has {len(row)} cells, not {width}, with {option}")
             line = dialect.skip_lines + reader.line_num + 1
     except csv.Error as error:
         raise Unreadable(
             source.file.name,
-            f"the quoting of line {line} is broken ({error}); if its quotation marks are only text, "
-            "pass --csv-option quote=none",
+            f"the quoting of line {line} is broken ({error}); pass --csv-option quote=none if its quotation marks are "
+            "only text, or --csv-option escape=backslash if Spark wrote it",
         ) from None
 
 
@@ -96,11 +100,13 @@ class _Column:
         self.surviving = csv_types.ALL
         self.could_be_thousands = True
         self.values = self.text_bytes = 0
+        self.near_miss = csv_types.NearMiss()
 
     def add(self, cells: pa.Array) -> None:
         values = csv_types.values(cells)
         self.surviving = csv_types.surviving(values, self.surviving)
         self.could_be_thousands &= csv_types.COMMA in self.surviving and csv_types.could_be_thousands(values)
+        self.near_miss.add(values, are_typed=bool(self.surviving))
         self.values += len(values)
         self.text_bytes += len(arrays.value_bytes(cells))
 
@@ -125,9 +131,9 @@ def _decimal_mark(source: OpenFile, dialect: Dialect, columns: dict[str, _Column
     )
     points = any(column.needs_point for column in columns.values())
     unsure = all(columns[name].could_be_thousands for name in commas)
-    if dialect.delimiter == ";" and not points and not unsure:
+    if dialect.syntax.delimiter == ";" and not points and not unsure:
         return ","
-    if dialect.delimiter == "," and (points or unsure):
+    if dialect.syntax.delimiter == "," and (points or unsure):
         findings.warn(source.file, advice, "reshard keeps the column as text.")
         return "."
     raise BadInput(f"{source.file.name}: {advice}")
@@ -148,6 +154,9 @@ def describe(source: OpenFile, findings: Findings) -> Description:
         surviving = (column.surviving - {"float", csv_types.COMMA}) | (
             {"float"} if as_float in column.surviving else set()
         )
+        if cell := column.near_miss.example:
+            message = f"The column {name!r} is mostly numbers, but a cell such as {cell!r:.40} is not a plain one."
+            findings.warn(source.file, message, "reshard keeps the column as text.")
         fields.append(pa.field(name, pa.string(), metadata={_SURVIVING: ",".join(sorted(surviving))}))
         size = 8 * rows if surviving and column.values else column.text_bytes + 4 * rows
         findings.count_field(name, column.values if surviving else rows, size)

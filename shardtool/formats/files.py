@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -36,6 +37,11 @@ def _fault(sample: LooseSample) -> str | None:
         return f"{' and '.join(urls.name(entry.url) for _, entry in sample.files)} hold one field twice"
     if sum(size for _, size in sizes) > limits.SAMPLE_BYTES:
         return f"it is over the limit of {limits.SAMPLE_BYTES:,} bytes"
+    for _, entry in sample.files:
+        if urls.is_local(entry.url) and not os.access(entry.url, os.R_OK):
+            return (
+                f"{entry.url} cannot be read ({'permission denied' if os.path.exists(entry.url) else 'a broken link'})"
+            )
     return None
 
 
@@ -76,9 +82,8 @@ def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
     packed = map(pack, samples) if urls.is_local(source.file.entry.url) else in_threads(pack, samples)
     keys, contents, counts = [], [], []
     for sample, outcome in zip(samples, packed, strict=True):
-        if _accept(sample, outcome if isinstance(outcome, str) else None, source, findings) and isinstance(
-            outcome, bytes
-        ):
+        fault = outcome if isinstance(outcome, str) else None
+        if _accept(sample, fault, source, findings) and isinstance(outcome, bytes):
             keys.append(_encoded(sample.key))
             contents.append(outcome)
             counts.append(len(_sizes(sample)))

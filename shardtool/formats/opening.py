@@ -36,6 +36,8 @@ class OpenFile:
         self._watched: int | None = None
 
     def __enter__(self) -> "OpenFile":
+        if self.file.fault:
+            raise Unreadable(self.file.name, self.file.fault)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -38,12 +38,15 @@ def describe(source: OpenFile, findings: Findings) -> Description:
         source.packed()  # fetched once, for the footer too
     footer = _footer(source)
     schema = reading.schema_with_constants(source.file, footer.schema_arrow)
-    if source.reading.thorough:
-        return reading.measure(source.file, schema, batches(source, findings), findings)
-    # The footer's own total is 0 in some writers' files.
     groups = map(footer.metadata.row_group, range(footer.num_row_groups))
     sizes = [(max(0, group.num_rows), max(0, group.total_byte_size)) for group in groups]
-    return Description(sum(rows for rows, _ in sizes), sum(size for _, size in sizes), schema, sizes)
+    total = sum(rows for rows, _ in sizes)
+    if total != footer.metadata.num_rows:
+        message = f"Its footer says {footer.metadata.num_rows:,} rows, but its row groups hold {total:,}."
+        findings.warn(source.file, message, "reshard trusts the row groups.")
+    if source.reading.thorough:
+        return reading.measure(source.file, schema, batches(source, findings), findings)
+    return Description(total, sum(size for _, size in sizes), schema, sizes)
 
 
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:

@@ -41,10 +41,6 @@ _ODDITIES = {
         "It holds links ({} of them), which webdataset would skip.",
         "reshard gives each its target's bytes.",
     ),
-    Oddity.DANGLING: (
-        "It holds links to files outside it ({} of them). Pack it with `tar --dereference` to keep them.",
-        "reshard leaves them out.",
-    ),
 }
 
 

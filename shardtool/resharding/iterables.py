@@ -1,5 +1,6 @@
 """Samples that come from Python: any iterable of dicts, or a `datasets` dataset."""
 
+import contextlib
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -37,11 +38,8 @@ def scatter_iterable(
                     f"{NAME}: {error.column!r} has {error.first} and then {error.second}. Give it one type."
                 ) from None
             batch = conform(batch, schemas.plain(declared), NAME, scatterer.categories)
-        converted = (
-            batch
-            if kind == target
-            else convert(batch, kind, target, None, NAME, spare_keys(0, row, len(batch) * (target == "tar")))
-        )
+        keys = spare_keys(0, row, len(batch)) if target == "tar" != kind else []
+        converted = batch if kind == target else convert(batch, kind, target, None, NAME, keys)
         scatterer.add(batch, kind, converted, target, NAME, 0, row)
         digest.update(batch.schema.serialize())
         digest.update(batch.take(arrays.from_numpy(np.arange(len(batch)))).serialize())
@@ -63,16 +61,41 @@ def _is_dataset(samples: Any) -> bool:
 
 def _arrow_batches(dataset: Any) -> Iterator[tuple[pa.RecordBatch, Kind]]:
     """Iterating would decode every image, and lose the features that say how."""
+    shown = getattr(dataset, "format", None)
+    if shown and not shown["output_all_columns"]:
+        dataset = dataset.select_columns(shown["columns"])
     declared = dataset.features.arrow_schema
     tables = dataset.with_format("arrow").iter(batch_size=64)
-    batches = (conform(batch, declared, NAME) for table in tables for batch in table.to_batches() if len(batch))
+    batches = (batch for table in tables for part in table.to_batches() for batch in _self_contained(part, declared))
     for group in arrays.batched(batches, lambda batch: batch.nbytes + BATCH_BYTES // 256):
         for batch in pa.Table.from_batches(group, declared).combine_chunks().to_batches():
             yield batch.replace_schema_metadata(declared.metadata), "table"
 
 
-def _record_batches(samples: Iterable[Any], target: Kind) -> Iterator[tuple[pa.RecordBatch, Kind]]:
+def _self_contained(batch: pa.RecordBatch, declared: pa.Schema) -> list[pa.RecordBatch]:
+    """Images and audio may be held as paths alone, which would lead nowhere on another machine."""
+    from datasets.table import embed_table_storage
+
+    table = pa.Table.from_batches([conform(batch, declared, NAME)], declared)
+    if any(map(_has_bare_paths, batch.columns)):
+        table = embed_table_storage(table)
+    return [conform(each, declared, NAME) for each in table.to_batches() if len(each)]
+
+
+def _has_bare_paths(array: pa.Array) -> bool:
+    if arrays.is_listlike(array.type):
+        return _has_bare_paths(arrays.list_items(array)[1])
+    if not pa.types.is_struct(array.type):
+        return False
+    if {field.name for field in array.type} == {"bytes", "path"}:
+        return bool(array.field("bytes").null_count)
+    return any(map(_has_bare_paths, array.flatten()))
+
+
+def _record_batches(samples: Any, target: Kind) -> Iterator[tuple[pa.RecordBatch, Kind]]:
     shape = Shape()
+    if hasattr(samples, "__len__") and not hasattr(samples, "__iter__"):  # its __getitem__ may have no end
+        samples = map(samples.__getitem__, range(len(samples)))
 
     def sized() -> Iterator[tuple[dict[str, Any], int]]:
         for number, sample in enumerate(samples):
@@ -88,15 +111,10 @@ def _record_batches(samples: Iterable[Any], target: Kind) -> Iterator[tuple[pa.R
         records = [record for record, _ in group]
         if target == "table":
             yield to_batch(records, shape.schema(), NAME), target
+        elif target == "lines":
+            yield to_lines(records, NAME), target
         else:
-            yield (
-                (
-                    to_lines(records, NAME)
-                    if target == "lines"
-                    else to_tar(records, NAME, spare_keys(0, row, len(records)))
-                ),
-                target,
-            )
+            yield to_tar(records, NAME, spare_keys(0, row, len(records))), target
         row += len(records)
 
 
@@ -107,6 +125,9 @@ def _snapshot(value: Any, keep_arrays: bool) -> tuple[Any, int]:
     if isinstance(value, Mapping):
         pairs = {name: _snapshot(item, keep_arrays) for name, item in value.items()}
         return {name: item for name, (item, _) in pairs.items()}, sum(size for _, size in pairs.values()) + 100
+    if hasattr(value, "__array__") and not isinstance(value, np.generic):
+        with contextlib.suppress(TypeError, RuntimeError):  # a tensor that NumPy cannot take is refused by its type
+            value = np.asanyarray(value)[()]
     if isinstance(value, np.ndarray | np.generic) and not keep_arrays:
         value = value.tolist()
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind != "O":

@@ -1,5 +1,6 @@
 """Deciding what a list of files is: shards of one format, or loose files."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -89,20 +90,23 @@ def find(locations: Sequence[str], storage: Storage, listing: Listing | None = N
     findings.problems += layout.numbering_problems(files)
     constants = [{}] * len(files) if name == "tar" else layout.hive_constants(files)
     data_files = [
-        DataFile(file.entry, name, sniffed.compression, values, file.shard.hash if file.shard else "")
+        DataFile(file.entry, name, sniffed.compression, values, file.shard.hash if file.shard else "", sniffed.fault)
         for (file, sniffed), values in zip(members, constants, strict=True)
     ]
     return Source(name, data_files, root, listing, findings, classes)
 
 
 def _without_repeats(files: list[Listed], findings: Findings) -> list[Listed]:
-    distinct: dict[str, Listed] = {}
+    distinct: dict[tuple[str, str], Listed] = {}
+    # Not the files' own links: a download cache keeps equal files as links to one blob.
+    real_folder = functools.cache(lambda folder: urls.resolved(folder) if urls.is_local(folder) else folder)
     for file in files:
-        if distinct.setdefault(file.entry.url, file) is not file:
+        folder, _, base = file.entry.url.rpartition("/")
+        if (first := distinct.setdefault((real_folder(folder), base), file)) is not file:
             name = redact(file.entry.url)
-            findings.problems.append(
-                Problem(name, f"{name} is named twice, which would repeat its samples. Name it once.")
-            )
+            alias = f" (first as {redact(first.entry.url)})" * (first.entry.url != file.entry.url)
+            message = f"{name} is named twice{alias}, which would repeat its samples. Name it once."
+            findings.problems.append(Problem(name, message))
     return list(distinct.values())
 
 
@@ -119,6 +123,7 @@ def _by_format(files: list[Listed], storage: Storage, findings: Findings) -> dic
         or any(not format_by_name(file.entry.url) and f"{_stem(file)}.json" in paired for file in files)
     )
     if not is_loose and named != {None}:
+        findings.problems += layout.hidden_shard_problems(files)
         files = [file for file in files if not layout.is_bookkeeping(file)]
 
     def identify(file: Listed) -> Sniffed:
@@ -129,9 +134,10 @@ def _by_format(files: list[Listed], storage: Storage, findings: Findings) -> dic
             return Sniffed(None)
         try:
             sniffed = sniff(storage, file.entry)
-        except Missing:
-            raise BadInput(f"{redact(url)} is gone or is a broken link. Restore or remove it.") from None
-        if sniffed.format is None and file.named and sniffed.is_text and len(files) == 1:
+        except (Missing, PermissionError) as error:
+            fault = getattr(error, "strerror", None) or "it is gone or is a broken link"
+            return Sniffed(format_by_name(url), fault=fault)
+        if sniffed.format is None and file.named and sniffed.is_delimited and len(files) == 1:
             return sniffed._replace(format="csv")
         return sniffed
 
@@ -151,10 +157,14 @@ def _sort_out_strays(groups: dict[str, list[tuple[Listed, Sniffed]]], findings: 
     strays = [file for file, _ in groups["files"]]
     for file in strays:
         if extension(file.entry.url) in _UNSUPPORTED or (file.named and len(strays) == len(groups) == 1):
-            raise BadInput(
-                f"{redact(file.entry.url)} is not tar, Parquet, Arrow, JSON or CSV. Unpack it or export it to one of "
-                "those, or pass its records to shardtool.reshard from Python."
+            name = redact(file.entry.url)
+            message = (
+                f"{name} is not tar, Parquet, Arrow, JSON or CSV. Unpack it or export it to one of those, or pass its "
+                "records to shardtool.reshard from Python."
             )
+            findings.problems.append(Problem(name, message))
+            groups["files"] = [member for member in groups["files"] if member[0] is not file]
+    strays = [file for file, _ in groups["files"]]
     if len(groups) > 1:
         shards = sum(map(len, groups.values())) - len(strays)
         notes = {

@@ -9,7 +9,7 @@ from shardtool.documents.index import Field, Index
 from shardtool.errors import BadInput, redact
 from shardtool.formats.base import Findings
 from shardtool.sources.finding import Source, refuse_fatal
-from shardtool.sources.survey import Survey, refuse_wrapped_table
+from shardtool.sources.survey import Survey
 from shardtool.storage import urls
 
 if TYPE_CHECKING:
@@ -51,7 +51,6 @@ def index_of(source: Source, surveyed: Survey, csv_options: dict[str, str]) -> I
     """From a thorough survey. Its dataset's root is absolute."""
     root = check_indexable(source)
     refuse_fatal(surveyed.findings.problems)
-    refuse_wrapped_table(source, surveyed.findings)
     shards = []
     for file, description in zip(source.files, surveyed.descriptions, strict=True):
         path = urls.relative(file.entry.url, root) or ""

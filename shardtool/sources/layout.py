@@ -10,6 +10,7 @@ import msgspec
 from shardtool.errors import redact
 from shardtool.formats.base import Problem
 from shardtool.sources.listing import Listed
+from shardtool.sources.sniffing import extension
 from shardtool.storage import Storage, urls
 
 Constants = dict[str, int | str | None]
@@ -33,6 +34,14 @@ def is_clutter(file: Listed) -> bool:
 def is_bookkeeping(file: Listed) -> bool:
     """Spark and Hive mark their own files with an underscore, but so do cameras, hence a separate rule."""
     return not file.named and any(part.startswith("_") and "=" not in part for part in file.path.split("/"))
+
+
+def hidden_shard_problems(files: Sequence[Listed]) -> Iterator[Problem]:
+    """Bookkeeping that has the extension of the data may be data after all."""
+    visible = {extension(file.entry.url) for file in files if not is_bookkeeping(file)} - {""}
+    if hidden := [file for file in files if is_bookkeeping(file) and extension(file.entry.url) in visible]:
+        message = f"Its name marks it as hidden, by an underscore ({len(hidden):,} in all). Rename it if it is data."
+        yield Problem.warning(redact(hidden[0].entry.url), message, "reshard leaves it out.")
 
 
 class _SavedFile(msgspec.Struct):
@@ -79,9 +88,9 @@ def split_problems(files: Sequence[Listed], folders: Sequence[str], by_file_name
         if file.named or file.root not in whole:
             continue
         *parents, name = file.path.split("/")
-        depth = next((n for n, part in enumerate(parents) if _SPLIT.fullmatch(part)), None)
+        depth = next((n for n, part in enumerate(parents) if _SPLIT.fullmatch(part.rstrip("0123456789"))), None)
         if depth is not None:
-            patterns[file.root].setdefault(parents[depth].lower(), "/".join(parents[: depth + 1]))
+            patterns[file.root].setdefault(parents[depth].lower().rstrip("0123456789"), "/".join(parents[: depth + 1]))
         elif by_file_name and (match := _SPLIT.search(name)):
             patterns[file.root].setdefault(match[1].lower(), "/".join([*parents, name[: match.end()] + "*"]))
     for root, splits in patterns.items():

@@ -1,6 +1,8 @@
 """Expanding what the user named (files, folders, globs, brace patterns, indexes) into files."""
 
+import glob
 import math
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -85,7 +87,10 @@ def manifest_at(storage: Storage, url: str) -> Manifest | None:
 def list_files(locations: Sequence[str], storage: Storage) -> Listing:
     listing = Listing()
     for location in map(urls.normalize, locations):
-        if not _add_literal(listing, location, storage) and not _add_pattern(listing, location, storage):
+        # A bucket behind HTTP answers 403, not 404, to the pattern taken as a name.
+        surely_pattern = urls.is_web(location) and _BRACES.search(location.partition("?")[0])
+        found = not surely_pattern and _add_literal(listing, location, storage)
+        if not found and not _add_pattern(listing, location, storage):
             raise Error(f"{redact(location)} matches no files. Check the path.")
     return listing
 
@@ -140,18 +145,28 @@ def _add_folder(listing: Listing, folder: str, entries: list[Entry], root: str) 
         listing.files += [Listed(entry, root) for entry in sorted(entries, key=lambda entry: natural_key(entry.url))]
 
 
+def _existing_start(pattern: str) -> str:
+    """The folders at the start of a local pattern that exist, and so are literal whatever their names hold."""
+    folder = os.path.dirname(pattern) if urls.is_local(pattern) else ""
+    while folder and not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    return folder
+
+
 def _add_pattern(listing: Listing, pattern: str, storage: Storage) -> bool:
     wildcard = r"[*\[]" if urls.is_web(pattern) else r"[*?\[]"
-    special = re.search(rf"{wildcard}|\{{", pattern)
+    start = _existing_start(pattern)
+    rest = pattern[len(start) :]
+    special = re.search(rf"{wildcard}|\{{", rest)
     if not special:
         return False
-    root = pattern[: special.start()].rpartition("/")[0] or "/"
-    names = _expand_braces(pattern)
+    root = pattern[: len(start) + special.start()].rpartition("/")[0] or "/"
     before = len(listing.files)
-    if re.search(wildcard, pattern):
-        for name in names:
-            _add_glob(listing, name, root, storage)
+    if re.search(wildcard, rest):
+        for name in _expand_braces(rest):
+            _add_glob(listing, glob.escape(start) + name, root, storage)
         return len(listing.files) > before
+    names = [start + name for name in _expand_braces(rest)]
     missing = []
     for name, entry in zip(names, look_up(storage, names), strict=True):
         if entry:

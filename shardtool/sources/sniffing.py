@@ -20,13 +20,16 @@ _BY_EXTENSION = {
     **dict.fromkeys(["csv", "tsv", "tab", "psv"], "csv"),
 }
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2|lz4)$")
+_FORMAT_NAMES = {"tar": "a tar", "parquet": "Parquet", "arrow": "Arrow", "jsonl": "JSON", "csv": "CSV"}
+_MARKUP = re.compile(r"\s*<(!doctype|html|\?xml)", re.IGNORECASE)
 _LARGEST_PACKED_HEAD = 2**21  # bzip2 yields nothing before the end of a 900 kB block
 
 
 class Sniffed(NamedTuple):
     format: str | None
     compression: str = ""
-    is_text: bool = False
+    is_delimited: bool = False  # text whose first line has a comma, tab, semicolon or bar
+    fault: str = ""
 
 
 def extension(url: str) -> str:
@@ -55,7 +58,21 @@ def sniff(storage: Storage, entry: Entry) -> Sniffed:
     text = head.decode(encoding_of(head), "replace")
     is_text = not re.search(r"[\0-\x08\x0e-\x1a]", text)
     named = format_by_name(entry.url)
-    return Sniffed(_format_by_content(head, text if is_text else None, named) or named, compression, is_text)
+    if found := _format_by_content(head, text if is_text else None, named):
+        return Sniffed(found, compression)
+    is_delimited = is_text and bool(re.match(r"\s*[^\n]*[,\t;|]", text))
+    return Sniffed(named, compression, is_delimited, _impostor(head, text if is_text else "", named) if named else "")
+
+
+def _impostor(head: bytes, text: str, named: str) -> str:
+    """What a file is instead of what its name says. Failed downloads leave such files."""
+    if text.startswith("version https://git-lfs"):
+        return "it is a git-lfs pointer, not the data (run `git lfs pull`)"
+    if head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        return "it is a zip archive or an Excel workbook (unpack or export it)"
+    if text and (named not in ("csv", "jsonl") or _MARKUP.match(text)):
+        return f"it is not {_FORMAT_NAMES[named]}, but text that begins {text.strip()[:40]!r}"
+    return ""
 
 
 def _unpacked_head(packed: bytes, compression: str) -> bytes:
@@ -76,7 +93,6 @@ def _format_by_content(head: bytes, text: str | None, named: str | None) -> str 
         return DOCUMENT
     if re.match(r'\s*(\[\s*)?\{\s*("|\})', text):
         return "jsonl"
-    # Text under the name of a binary format is an error page or a git-lfs pointer, unless it is laid out as a table.
     return "csv" if named not in (None, "csv") and looks_like_table(text) else None
 
 

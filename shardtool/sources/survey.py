@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, TypeVar
 
 from shardtool.engines import Engine, Report, in_threads
 from shardtool.errors import BadInput, Unreadable
-from shardtool.formats import format_named
+from shardtool.formats import KINDS, format_named
 from shardtool.formats.base import DataFile, Description, Findings, Problem, Reading
 from shardtool.formats.jsonl import ONE_OBJECT
 from shardtool.formats.opening import OpenFile
 from shardtool.progress import Meter, ProgressCallback
-from shardtool.sources.finding import Source
+from shardtool.sources.finding import Source, refuse_fatal
+from shardtool.sources.sniffing import extension
 from shardtool.storage import urls
 from shardtool.storage.transfer import file_checksum
 
@@ -85,6 +86,9 @@ def survey(
         findings.add(found)
     described = [(file, each) for file, each in zip(source.files, descriptions, strict=True) if each]
     schema = _common_schema(source, described, findings)
+    if schema is not None and KINDS[source.format] == "table" and source.format != "csv":
+        findings.problems += _lossy_widenings(described, schema, reading, findings)
+    findings.problems = [_judged(source, problem) for problem in findings.problems]
     findings.problems += _dataset_problems(source, described, findings)
     return Survey(descriptions, findings, schema)
 
@@ -103,10 +107,7 @@ def _describe_files(
                 if reading.thorough and not file.loose:
                     description.hash = file.hash or file_checksum(source.packed().fileno())
         except BadInput as error:
-            problem = Problem(file.name, str(error))
-            findings.problems.append(
-                dataclasses.replace(problem, remedy=SKIPPABLE) if isinstance(error, Unreadable) else problem
-            )
+            findings.problems.append(_problem(file, error))
             descriptions.append(None)
             continue
         for skipped in found.skipped[:_LISTED_PER_FILE]:
@@ -151,6 +152,37 @@ def _common_schema(
     return common
 
 
+def _lossy_widenings(
+    described: list[tuple[DataFile, Description]], schema: pa.Schema, reading: Reading, findings: Findings
+) -> list[Problem]:
+    """Only the values can tell, so the few columns that might not fit are read."""
+    import pyarrow as pa
+
+    from shardtool.formats.tables.casting import conform
+    from shardtool.formats.tables.schemas import columns_at_risk, plain
+
+    problems = []
+    conflicting = {problem.file for problem in findings.problems if problem.fatal}
+    for file, each in described:
+        if each.schema is None or not each.rows or file.name in conflicting or each.schema.equals(schema):
+            continue
+        if columns := columns_at_risk(each.schema, schema):
+            widened = plain(pa.schema(map(schema.field, columns)))
+            try:
+                with OpenFile(file, dataclasses.replace(reading, columns=columns)) as source:
+                    for batch in format_named(file.format).batches(source, Findings()):
+                        conform(batch, widened, file.name)
+            except BadInput as error:
+                problems.append(_problem(file, error))
+    return problems
+
+
+def _problem(file: DataFile, error: BadInput) -> Problem:
+    if isinstance(error, Unreadable):
+        return Problem(file.name, str(error), SKIPPABLE)
+    return Problem(file.name, str(error))
+
+
 def _dataset_problems(
     source: Source, described: list[tuple[DataFile, Description]], findings: Findings
 ) -> Iterator[Problem]:
@@ -161,7 +193,9 @@ def _dataset_problems(
             first, f"There are no samples in {first}{' or the other files' * (len(source.files) > 1)}. Check the path."
         )
     if rows and source.format != "files":
-        for file in itertools.islice((file for file, each in described if not each.rows), _LISTED_PER_FILE):
+        faulty = {problem.file for problem in findings.problems if problem.fatal}
+        empty = (file for file, each in described if not each.rows and file.name not in faulty)
+        for file in itertools.islice(empty, _LISTED_PER_FILE):
             yield Problem.warning(file.name, "It has no samples.", "reshard skips it.")
     owners: dict[int, DataFile] = {}
     for file, description in described:
@@ -179,14 +213,16 @@ def field_name_problems(source: Source, findings: Findings) -> Iterator[Problem]
         yield Problem.warning(
             source.files[0].name,
             f"Nearly every field name is unique, such as {unique[0]!r}. A key ends at the first dot, so files with "
-            "dots "
-            "in their names have merged into one sample. Unpack the tar and reshard the folder.",
+            "dots in their names have merged into one sample. Unpack the tar and reshard the folder.",
             "reshard keeps webdataset's grouping.",
         )
 
 
+def _judged(source: Source, problem: Problem) -> Problem:
+    """A file that is one JSON object is a sample like any other among many, but alone it is surely a mistake."""
+    alone = len(source.files) == 1 and extension(source.files[0].entry.url) == "json"
+    return Problem(problem.file, problem.message) if alone and problem.message.endswith(ONE_OBJECT) else problem
+
+
 def refuse_wrapped_table(source: Source, findings: Findings) -> None:
-    """One such file among many is a sample like any other, but alone it is surely a mistake."""
-    for problem in findings.problems if len(source.files) == 1 else ():
-        if problem.message.endswith(ONE_OBJECT) and source.files[0].name.lower().endswith(".json"):
-            raise BadInput(problem.message)
+    refuse_fatal([_judged(source, problem) for problem in findings.problems if problem.message.endswith(ONE_OBJECT)])

@@ -1,18 +1,23 @@
 """Any store that fsspec has a driver for."""
 
 import contextlib
+import datetime
+import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 import fsspec
+from fsspec.utils import glob_translate
 
 from shardtool.errors import Error, UsageError, explaining_os_errors, redact
 from shardtool.storage import urls
 from shardtool.storage.backend import Bytes, Entry, Sink, Transient, Upload, changed, missing, retrying
 
 _DRIVERS = {"gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "abfss": "adlfs", "hf": "huggingface_hub"}
-_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified")
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created")
+_FLAT_LISTING = ("gs", "gcs", "az", "abfs", "abfss")  # their drivers list a whole tree with one query
 _READ_BYTES = 8 * 2**20
 
 
@@ -23,7 +28,7 @@ class GenericBackend:
         if "::" in self._scheme:
             raise UsageError(f"{redact(url)} chains file systems, which is not supported. Name the store itself.")
         try:
-            self.filesystem = fsspec.filesystem(self._scheme, **self._arguments(url, options))
+            self.filesystem = self._connect(url, options)
         except ImportError as error:
             driver = _DRIVERS.get(self._scheme)
             advice = f"Run: pip install {driver}" if driver else f"{error}."
@@ -32,6 +37,9 @@ class GenericBackend:
             raise Error(
                 f"Cannot open {redact(url)}: {self._describe(error)}. Check the URL and each --storage-option."
             ) from None
+
+    def _connect(self, url: str, options: Mapping[str, Any]) -> Any:
+        return fsspec.filesystem(self._scheme, **self._arguments(url, options))
 
     def _arguments(self, url: str, options: Mapping[str, Any]) -> dict[str, Any]:
         from_url = fsspec.get_filesystem_class(self._scheme)._get_kwargs_from_urls(url)
@@ -71,7 +79,9 @@ class GenericBackend:
         return host + "/" + path.lstrip("/").removeprefix(self.filesystem._strip_protocol(host).strip("/")).lstrip("/")
 
     def _entry(self, url: str, info: Mapping[str, Any]) -> Entry:
-        return Entry(url, info["size"], next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), ""))
+        version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
+        # One driver may give a time as a number in a listing and as a datetime for a single file.
+        return Entry(url, info["size"], str(version.timestamp() if isinstance(version, datetime.datetime) else version))
 
     def stat(self, url: str) -> Entry | None:
         with self.explaining(url):
@@ -81,17 +91,47 @@ class GenericBackend:
                 return None
         return self._entry(url, info) if info["type"] == "file" else None
 
+    def _children(self, folder: str, wanted: Callable[[str], object]) -> list[Entry | str]:
+        """The files and folders directly in `folder` that have a wanted name."""
+        with self.explaining(folder):
+            try:
+                listed = self.filesystem.ls(self.filesystem._strip_protocol(folder), detail=True)
+            except (FileNotFoundError, NotADirectoryError):
+                return []
+        found = {self._url(folder, info["name"]).rstrip("/"): info for info in listed}
+        return [
+            url if info["type"] == "directory" else self._entry(url, info)
+            for url, info in found.items()
+            if url != folder and wanted(urls.name(url))
+        ]
+
+    def _below(self, folder: str) -> Iterator[Entry]:
+        for child in self._children(folder, bool):
+            yield from self._below(child) if isinstance(child, str) else [child]
+
     def walk(self, folder: str) -> list[Entry]:
+        # fsspec's own `find` and `glob` leave out a folder in silence if listing it fails.
+        if self._scheme not in _FLAT_LISTING:
+            return list(self._below(folder))
         with self.explaining(folder):
             found = self.filesystem.find(folder, detail=True)
         return [self._entry(self._url(folder, path), info) for path, info in found.items() if info["type"] == "file"]
 
     def glob(self, pattern: str) -> list[Entry | str]:
-        with self.explaining(pattern):
-            found = {
-                self._url(pattern, path): info for path, info in self.filesystem.glob(pattern, detail=True).items()
-            }
-        return [self._entry(url, info) if info["type"] == "file" else url for url, info in found.items()]
+        folder = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
+        below = pattern[len(folder) + 1 :]
+        return self._matches(folder, unquote(below) if urls.is_web(pattern) else below)
+
+    def _matches(self, folder: str, pattern: str) -> list[Entry | str]:
+        name, _, below = pattern.partition("/")
+        with self.explaining(folder):
+            fits = re.compile(glob_translate(pattern if "**" in name else name)).match
+        if "**" in name:
+            return [entry for entry in self.walk(folder) if fits(urls.relative(entry.url, folder) or "")]
+        found = self._children(folder, fits)
+        if not below:
+            return found
+        return [match for each in found if isinstance(each, str) for match in self._matches(each, below)]
 
     def receive(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
         for offset in range(start, stop, _READ_BYTES):

@@ -6,16 +6,17 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from shardtool.errors import BadInput, UsageError
 
-OPTIONS = ("delimiter", "encoding", "skip_rows", "header", "decimal", "quote")
+OPTIONS = ("delimiter", "encoding", "skip_rows", "header", "decimal", "quote", "escape")
 _DELIMITERS = ",\t;|"
-_SPELLED = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
+_SPELLED = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|", "backslash": "\\"}
 _ROWS_EXAMINED = 200
+_ESCAPED = re.compile(r"""\\(["'\\])""")
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 
 
@@ -32,6 +33,7 @@ def check_options(given: Mapping[str, Any] | None) -> dict[str, str]:
             "header": (value in ("true", "false"), "true or false"),
             "decimal": (value in (".", ","), "a point or a comma"),
             "quote": (value in ("none", '"', "'"), "a quotation mark, or none"),
+            "escape": (value == "\\", "backslash"),
         }[key]
         if not valid:
             raise UsageError(f"--csv-option {key} must be {wanted}, not {value!r}.")
@@ -46,32 +48,42 @@ def _is_encoding(name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Syntax:
+    """How lines become cells."""
+
     delimiter: str
     quote: str
+    backslashes: bool  # before a quotation mark within a cell, as Spark writes
+    spaced: bool = False  # a space follows each delimiter
+
+    def reader(self, lines: Iterable[str], *, strict: bool) -> Any:
+        if self.backslashes:
+            # Not the reader's `escapechar`, which would also eat the backslashes of C:\data.
+            lines = (_ESCAPED.sub(lambda match: match[1] * (1 + (match[1] == self.quote)), line) for line in lines)
+        quoting: dict[str, Any] = {"quoting": csv.QUOTE_NONE} if self.quote == "none" else {"quotechar": self.quote}
+        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.spaced, strict=strict, **quoting)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    syntax: Syntax
     skip_lines: int
     has_header: bool
     names: list[str]  # empty where the header has no name
 
-    def reader(self, lines: Any) -> Any:
-        return _reader(lines, self.delimiter, self.quote, strict=True)
-
-
-def _reader(lines: Any, delimiter: str, quote: str, *, strict: bool) -> Any:
-    if quote == "none":
-        return csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE)
-    return csv.reader(lines, delimiter=delimiter, quotechar=quote, strict=strict)
-
 
 def detect(head: str, is_whole: bool, name: str, options: Mapping[str, str]) -> Dialect:
     lines = io.StringIO(head, newline="").readlines()
-    skip, quote, delimiter = int(options.get("skip_rows", 0)), options.get("quote", '"'), options.get("delimiter")
+    skip, delimiter = int(options.get("skip_rows", 0)), options.get("delimiter")
     if hint := re.fullmatch(r'"?sep=(.)"?\s*', "".join(lines[skip : skip + 1])):  # Excel's own hint
         skip, delimiter = skip + 1, delimiter or hint[1]
 
-    def rows_under(candidate: str) -> list[tuple[int, list[str]]]:
+    def syntax_of(candidate: str, spaced: bool = False) -> Syntax:
+        return Syntax(candidate, options.get("quote", '"'), "escape" in options, spaced)
+
+    def rows_under(syntax: Syntax) -> list[tuple[int, list[str]]]:
         """Rows that are not empty, each with the number of lines before it."""
-        reader = _reader(lines[skip:], candidate, quote, strict=False)
+        reader = syntax.reader(lines[skip:], strict=False)
         rows, before = [], skip
         for row in itertools.islice(reader, _ROWS_EXAMINED):
             if any(cell.strip() for cell in row):
@@ -79,13 +91,15 @@ def detect(head: str, is_whole: bool, name: str, options: Mapping[str, str]) -> 
             before = skip + reader.line_num
         return rows[:-1] if len(rows) > 1 and not is_whole else rows
 
-    delimiter = delimiter or _choose_delimiter({each: rows_under(each) for each in _DELIMITERS}, name)
-    rows = rows_under(delimiter)
+    delimiter = delimiter or _choose_delimiter({each: rows_under(syntax_of(each)) for each in _DELIMITERS}, name)
+    rows = rows_under(syntax := syntax_of(delimiter))
     if not rows:
-        return Dialect(delimiter, quote, skip, False, [])
+        return Dialect(syntax, skip, False, [])
+    if (later := rows[0][1][1:]) and all(cell.startswith(" ") for cell in later):
+        rows = rows_under(syntax := syntax_of(delimiter, spaced=True))
     before, first = rows[0]
     if options.get("header") == "false":
-        return Dialect(delimiter, quote, before, False, [""] * len(first))
+        return Dialect(syntax, before, False, [""] * len(first))
     if "skip_rows" not in options:
         _refuse_title(rows, name)
     numbered = first == [str(number) for number in range(len(first))]  # pandas' default names
@@ -100,7 +114,7 @@ def detect(head: str, is_whole: bool, name: str, options: Mapping[str, str]) -> 
             f"{name}: two columns are named {Counter(named).most_common(1)[0][0]!r}. Rename one, or number the "
             f"columns with --csv-option skip_rows={before + 1} --csv-option header=false."
         )
-    return Dialect(delimiter, quote, before, True, first)
+    return Dialect(syntax, before, True, first)
 
 
 def _usual_width(rows: list[tuple[int, list[str]]]) -> tuple[int, float]:

@@ -14,6 +14,8 @@ _INTEGER = r"^(0|-?[1-9][0-9]*)$"
 _FLOAT = r"^(-?(0|[1-9][0-9]*|(0|[1-9][0-9]*)?\.[0-9]+)([eE][-+]?[0-9]{1,2})?|nan|NaN|-?inf)$"
 _BOOLEAN = r"^(true|false|True|False|TRUE|FALSE)$"
 _GROUPED = r"^(-?[0-9]+|-?[1-9][0-9]{0,2},[0-9]{3})$"
+_DIGITS = r"^[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?$"
+_THOUSANDS = r"^-?[1-9][0-9]{0,2}((,[0-9]{3})+(\.[0-9]+)?|([. \x{a0}\x{202f}'][0-9]{3})+,[0-9]+)$"
 _ALWAYS_EXACT_DIGITS = 15
 
 
@@ -39,6 +41,29 @@ def surviving(cells: pa.Array, candidates: frozenset[str]) -> frozenset[str]:
 
 def could_be_thousands(cells: pa.Array) -> bool:
     return _all_match(cells, _GROUPED)
+
+
+class NearMiss:
+    """Notices numbers that are kept as text because of a row of units or totals, or of thousands separators."""
+
+    def __init__(self) -> None:
+        self._numbers = self._others = 0
+        self._first = ""
+
+    def add(self, cells: pa.Array, *, are_typed: bool) -> None:
+        if are_typed:
+            self._numbers += len(cells)
+        elif self._others <= self._numbers:  # otherwise it is plainly text
+            odd = cells.filter(pc.invert(pc.match_substring_regex(cells, _DIGITS)))
+            grouped = pc.match_substring_regex(odd, _THOUSANDS).true_count
+            self._numbers += len(cells) - len(odd) + grouped
+            self._others += len(odd) - grouped
+            self._first = self._first or (odd[0].as_py() if len(odd) else "")
+
+    @property
+    def example(self) -> str:
+        """A cell that keeps such a column from being numbers, if it is one."""
+        return self._first if self._numbers > 2 and self._others <= max(1, self._numbers // 20) else ""
 
 
 def _long(cells: pa.Array) -> list[str]:

@@ -20,7 +20,8 @@ _STRING = re.compile(rb'"(?:[^"\\]+|\\.)*(?:"|\\?$)', re.DOTALL)
 _BRACKET = re.compile(rb"[\[\]{}]")
 _SPACE = re.compile(r"[ \t\r\n]*")
 _LINE_BREAK = re.compile(rb"[\r\n][ \t\r\n]*")
-_SPREAD_OVER_LINES = re.compile(rb"\s*(\[|\{[ \t]*[\r\n])")
+# An array of records or an indented record, but not a broken first line of JSON Lines
+_SPREAD_OVER_LINES = re.compile(rb"\s*(\[[ \t]*([{\]\r\n]|$)|\{[ \t]*[\r\n](?!\s*\{))")
 
 
 class BrokenJson(Exception):
@@ -42,7 +43,10 @@ def parse_record(record: bytes) -> dict[str, Any]:
     try:
         value = parse(record)
     except json.JSONDecodeError as error:
-        raise ValueError(f"it is not valid JSON ({error.msg} at character {error.pos + 1})") from None
+        if error.msg == "Extra data" and "\r" in error.doc[: error.pos]:
+            raise ValueError("its records are separated by CR alone (save the file with LF or CRLF)") from None
+        near = error.doc[max(0, error.pos - 10) : error.pos + 15]
+        raise ValueError(f"it is not valid JSON ({error.msg} at character {error.pos + 1}, near {near!a})") from None
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8 (save the file as UTF-8)") from None
     if not isinstance(value, dict):

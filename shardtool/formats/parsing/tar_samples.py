@@ -41,7 +41,6 @@ class Oddity(enum.Enum):
     JOINED = enum.auto()
     HIDDEN = enum.auto()
     LINK = enum.auto()
-    DANGLING = enum.auto()
 
 
 def split_name(name: bytes) -> tuple[bytes, bytes] | None:
@@ -127,10 +126,9 @@ def list_samples(read_at: ReadAt, total: int, bad_sample: Callable[[str, str], N
     if repeats := int((ascending[1:] == ascending[:-1]).sum()):
         listing.oddities[Oddity.SCATTERED] = repeats
         _join_scattered(listing, key_hashes)
-    if listing.linked_names:
-        _resolve_links(listing, read_at, total)
+    dangling = _resolve_links(listing, read_at, total) if listing.linked_names else []
     if len(listing):
-        _drop_bad_samples(listing, bad_sample)
+        _drop_bad_samples(listing, dangling, bad_sample)
     return listing
 
 
@@ -200,8 +198,8 @@ def _join_scattered(listing: Listing, key_hashes: NDArray[np.uint64]) -> None:
     listing.select(samples, np.argsort(owners, kind="stable"), counts)
 
 
-def _resolve_links(listing: Listing, read_at: ReadAt, total: int) -> None:
-    """A link and its target may land in different shards, so each link gets the bytes."""
+def _resolve_links(listing: Listing, read_at: ReadAt, total: int) -> list[int]:
+    """A link and its target may land in different shards, so each gets the bytes. Returns those with no target."""
     targets: dict[tuple[int, bytes], tuple[int, bytes] | tuple[int, int]] = {}
     links = {}
     archive = 0
@@ -214,29 +212,30 @@ def _resolve_links(listing: Listing, read_at: ReadAt, total: int) -> None:
             folder = posixpath.dirname(name) if kind == SYMBOLIC_LINK else b""
             target = archive, posixpath.normpath(posixpath.join(folder, link))
             links[header] = targets[path] = targets.get(target, target)
-    found = np.ones(len(listing.headers), np.bool_)
+    dangling = []
     for member in np.flatnonzero(np.isin(listing.headers, list(listing.linked_names))).tolist():
         first, second = links[int(listing.headers[member])]
         for _ in range(_LONGEST_LINK_CHAIN):
             if isinstance(second, bytes):
                 first, second = targets.get((first, second), (first, second))
         if isinstance(second, bytes):
-            found[member] = False
-            listing.oddities[Oddity.DANGLING] += 1
+            dangling.append(member)
         else:
             listing.oddities[Oddity.LINK] += 1
             listing.offsets[member], listing.sizes[member] = first, second
-    if not found.all():
-        listing.keep(found)
+    return dangling
 
 
-def _drop_bad_samples(listing: Listing, bad_sample: Callable[[str, str], None]) -> None:
+def _drop_bad_samples(listing: Listing, dangling: list[int], bad_sample: Callable[[str, str], None]) -> None:
     owners, width = listing.owners(), len(listing.field_names)
     pairs = np.sort(owners * width + listing.fields)
     repeats = pairs[1:][pairs[1:] == pairs[:-1]].tolist()
     if KEY in listing.field_names:
         repeats += pairs[pairs % width == listing.field_names.index(KEY)].tolist()
     reasons = {}
+    for member in dangling:
+        link = show(listing.linked_names[int(listing.headers[member])])
+        reasons[int(owners[member])] = f"{link} is a link to a file outside the tar (pack with `tar --dereference`)"
     for pair in repeats:
         name = listing.key(pair // width) + b"." + listing.field_names[pair % width].encode(errors="surrogateescape")
         reasons[pair // width] = f"{show(name)} is there twice (case is ignored)"

@@ -7,9 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from shardtool.documents.manifest import running_totals
 from shardtool.errors import BadInput
 from shardtool.formats.tables import arrays
-from shardtool.formats.tables.schemas import child_path, map_leaves
+from shardtool.formats.tables.schemas import child_path, is_list_view, map_types
 
 _LARGEST_CATEGORY_LIST = 2**20
 
@@ -54,7 +55,7 @@ class Categories:
                 return kind
             return pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
 
-        return map_leaves(schema, fit)
+        return map_types(schema, fit)
 
 
 def conform(
@@ -98,8 +99,6 @@ def _cast(path: str, array: pa.Array, kind: pa.DataType, categories: Categories 
         return pa.ExtensionArray.from_storage(kind, _cast(path, array, kind.storage_type, categories))
     if isinstance(source, pa.BaseExtensionType):
         return _cast(path, array.storage, kind, categories)
-    if "list_view" in str(source).partition("<")[0] + str(kind).partition("<")[0]:
-        return pa.array(array.to_pylist(), kind)  # Arrow has no cast to a list view
     mask = array.is_null() if array.null_count else None
     if types.is_struct(kind) and types.is_struct(source):
         present = {field.name: array.field(number) for number, field in enumerate(source)}
@@ -108,13 +107,17 @@ def _cast(path: str, array: pa.Array, kind: pa.DataType, categories: Categories 
             for field in kind
         ]
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=mask)
-    if arrays.is_listlike(kind) and arrays.is_listlike(source):
-        offsets, items = arrays.list_items(array)
+    if all(arrays.is_listlike(each) or is_list_view(each) for each in (source, kind)):
+        if is_list_view(source):
+            offsets, items = running_totals(arrays.to_numpy(array.value_lengths().fill_null(0))), array.flatten()
+        else:
+            offsets, items = arrays.list_items(array)
         if types.is_map(kind):  # writers name a map's two fields as they please
             items = pa.StructArray.from_arrays(items.flatten(), names=[field.name for field in kind.field(0).type])
         items = _cast(path, items, kind.field(0).type, categories)
+        offsets = offsets.astype(np.int64 if str(kind).startswith("large_") else np.int32)
+        bounds = [offsets[:-1], np.diff(offsets)] if is_list_view(kind) else [offsets]
         buffers = [None if mask is None else pc.invert(mask).buffers()[1]]
-        if not types.is_fixed_size_list(kind):
-            buffers.append(pa.py_buffer(offsets.astype(np.int64 if types.is_large_list(kind) else np.int32)))
+        buffers += [] if types.is_fixed_size_list(kind) else map(pa.py_buffer, bounds)
         return pa.Array.from_buffers(kind, len(array), buffers, children=[items])
     return array.cast(kind)

@@ -46,42 +46,70 @@ def child_path(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
+def is_list_view(kind: pa.DataType) -> bool:
+    return bool(types.is_list_view(kind) or types.is_large_list_view(kind))
+
+
 def with_items(kind: pa.DataType, item: pa.Field) -> pa.DataType:
     """A list or map like `kind` that holds `item`s."""
     if types.is_map(kind):
         return pa.map_(item.type.field(0), item.type.field(1), kind.keys_sorted)
     if types.is_fixed_size_list(kind):
         return pa.list_(item, kind.list_size)
+    if is_list_view(kind):
+        return pa.list_view(item) if types.is_list_view(kind) else pa.large_list_view(item)
     return pa.large_list(item) if types.is_large_list(kind) else pa.list_(item)
 
 
-def map_leaves(schema: pa.Schema, change: Callable[[str, pa.DataType], pa.DataType]) -> pa.Schema:
-    """Apply `change` to the path and type of everything that is not a list, map or struct."""
+def map_types(schema: pa.Schema, change: Callable[[str, pa.DataType], pa.DataType]) -> pa.Schema:
+    """Apply `change` to every path and type, within a list, map or struct before the whole."""
 
     def visit(path: str, field: pa.Field) -> pa.Field:
         kind = field.type
         if types.is_struct(kind):
-            changed = pa.struct([visit(child_path(path, child.name), child) for child in kind])
-        elif is_listlike(kind):
-            changed = with_items(kind, visit(path, kind.field(0)))
-        else:
-            changed = change(path, kind)
-        return field if changed == kind else field.with_type(changed)
+            kind = pa.struct([visit(child_path(path, child.name), child) for child in kind])
+        elif is_listlike(kind) or is_list_view(kind):
+            kind = with_items(kind, visit(path, kind.field(0)))
+        kind = change(path, kind)
+        return field if kind == field.type else field.with_type(kind)
 
     return pa.schema([visit(field.name, field) for field in schema], schema.metadata)
 
 
 def _plain_type(kind: pa.DataType) -> pa.DataType:
+    def throughout(inner: pa.DataType) -> pa.DataType:
+        return plain(pa.schema([("", inner)])).field(0).type
+
     if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
-        return _plain_type(kind.value_type)
-    if types.is_list_view(kind) or types.is_large_list_view(kind):
+        return throughout(kind.value_type)
+    if isinstance(kind, pa.BaseExtensionType):
+        storage = throughout(kind.storage_type)
+        return kind if storage == kind.storage_type else storage
+    if is_list_view(kind):
         return pa.large_list(kind.value_field)
     return {"string_view": pa.large_string(), "binary_view": pa.large_binary()}.get(str(kind), kind)
 
 
 def plain(schema: pa.Schema) -> pa.Schema:
     """Without dictionaries, runs or views, so that each row stands alone and every kernel applies."""
-    return map_leaves(schema, lambda _, kind: _plain_type(kind))
+    return map_types(schema, lambda _, kind: _plain_type(kind))
+
+
+def columns_at_risk(own: pa.Schema, common: pa.Schema) -> list[str]:
+    """Those whose wider type holds most values but not all: large integers as floats, or far dates in nanoseconds."""
+
+    def bounded(field: pa.Field) -> set[tuple[str, pa.DataType]]:
+        found = set()
+
+        def note(path: str, kind: pa.DataType) -> pa.DataType:
+            if (types.is_integer(kind) and kind.bit_width == 64) or types.is_temporal(kind):
+                found.add((path, kind))
+            return kind
+
+        map_types(plain(pa.schema([field])), note)
+        return found
+
+    return [field.name for field in own if not bounded(field) <= bounded(common.field(field.name))]
 
 
 def widen(path: str, first: pa.DataType, second: pa.DataType) -> pa.DataType:
@@ -104,6 +132,8 @@ def widen(path: str, first: pa.DataType, second: pa.DataType) -> pa.DataType:
         if types.is_map(first) or getattr(first, "list_size", -1) == getattr(second, "list_size", -2):
             return with_items(first, item)
         return pa.large_list(item) if types.is_large_list(first) or types.is_large_list(second) else pa.list_(item)
+    if {first, second} == {pa.int64(), pa.uint64()}:
+        return pa.uint64()  # usually hashes, signed where they happened to be small
     if any(member(first) and member(second) for member in _FAMILIES):
         try:
             both = [pa.schema([("", first)]), pa.schema([("", second)])]

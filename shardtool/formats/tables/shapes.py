@@ -3,6 +3,7 @@
 pyarrow's own inference turns True into 1.0 and text into bytes without a word, and cannot say which row was at fault.
 """
 
+import contextlib
 import datetime
 import decimal
 import uuid
@@ -38,6 +39,15 @@ class _Misfit(Exception):
         super().__init__(f"the field {path!r} {message}")
 
 
+class _Unknown(_Misfit):
+    """The message has its own advice."""
+
+
+def is_text(name: object) -> bool:
+    """Whether Arrow can take it as a name."""
+    return isinstance(name, str) and name.encode(errors="replace").decode() == name
+
+
 class Shape:
     """The type of every value seen at one place in the records."""
 
@@ -56,7 +66,8 @@ class Shape:
         try:
             return self._add(record)
         except _Misfit as misfit:
-            raise BadInput(f"{place}: {misfit}. Give each field one type, or keep the data as JSONL.") from None
+            advice = "" if isinstance(misfit, _Unknown) else " Give each field one type, or keep the data as JSONL."
+            raise BadInput(f"{place}: {misfit}.{advice}") from None
 
     def _add(self, value: Any) -> int:
         kind = type(value)
@@ -74,11 +85,19 @@ class Shape:
             return self._add_fields(value)
         elif isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
             return self._add_items(value)
-        elif isinstance(value, _INFERRED):
-            self._add_leaf(pa.scalar(value).type)
         else:
-            raise _Misfit(self._path, f"holds a {kind.__name__}; turn it into bytes, a list or a NumPy array")
+            self._add_leaf(self._type_of(value))
         return 8
+
+    def _type_of(self, value: Any) -> pa.DataType:
+        if isinstance(value, _INFERRED):
+            with contextlib.suppress(pa.ArrowException):
+                return pa.scalar(value).type
+        raise _Unknown(
+            self._path,
+            f"holds a {type(value).__name__}. Turn it into bytes, a list or a NumPy array, or for a `datasets` "
+            "stream give `features=` to its `map`",
+        )
 
     def _clash(self, now: object) -> _Misfit:
         before = "objects" if self._fields is not None else "lists" if self._items else self._leaf
@@ -110,8 +129,8 @@ class Shape:
         size = 0
         for name, value in record.items():
             if name not in self._fields:
-                if not isinstance(name, str):
-                    raise _Misfit(self._path, f"has the key {name!r}, which is not text")
+                if not is_text(name):
+                    raise _Misfit(self._path, f"has the key {name!r}, which is not UTF-8 text")
                 self._fields[name] = Shape(child_path(self._path, name), self._depth + 1)
             size += self._fields[name]._add(value)
         return size
@@ -142,6 +161,8 @@ class Shape:
 
 
 def to_batch(records: Sequence[Mapping[str, Any]], schema: pa.Schema, name: str) -> pa.RecordBatch:
+    if not schema.names:
+        raise BadInput(f"{name}: the samples have no fields, so a table would lose them. Keep the data as JSONL.")
     columns = []
     for field in schema:
         values = [record.get(field.name) for record in records]

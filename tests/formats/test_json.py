@@ -1,0 +1,106 @@
+import codecs
+import gzip
+import json
+
+import pyarrow as pa
+import pytest
+
+from shardtool.formats.parsing import json_records
+from tests.support.journeys import problems_of
+
+RECORDS = [{"id": 1, "txt": 'é ] , \\" {'}, {"id": 2, "txt": "two\nlines"}, {"id": 3, "txt": ""}]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+ARRAY = json.dumps(RECORDS, ensure_ascii=False)
+SAVED = {
+    "x.jsonl": LINES.encode(),
+    "bom.JSONL": LINES.encode("utf-8-sig"),
+    "crlf.jsonl": LINES.replace("\n", "\r\n").encode(),
+    "blank-lines.ndjson": ("\n" + LINES.replace("\n", "\n \n")).encode(),
+    "no-final-newline.jsonl": LINES.rstrip().encode(),
+    "joined-marks.jsonl": b"".join(line.encode("utf-8-sig") for line in LINES.splitlines(True)),
+    "utf-16.jsonl": LINES.encode("utf-16"),
+    "utf-16-be.json": codecs.BOM_UTF16_BE + ARRAY.encode("utf-16-be"),
+    "lines.json": LINES.encode(),
+    "array.json": ARRAY.encode(),
+    "array.jsonl": json.dumps(RECORDS, indent=2).encode(),
+    "from-jq.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
+    "x.json.gz": gzip.compress(ARRAY.encode()),
+    "x.jsonl.zst": pa.compress(LINES.encode(), "zstd", asbytes=True),
+    "part-00000": LINES.encode(),
+    "misnamed.csv": LINES.encode(),
+}
+
+
+def saved(folder, text, name="x.jsonl"):
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return folder / name
+
+
+@pytest.mark.parametrize("name", SAVED)
+@pytest.mark.parametrize("piece_bytes", [7, 2**22])
+def test_json_is_read_however_it_was_saved(tmp_path, go, monkeypatch, name, piece_bytes):
+    monkeypatch.setattr(json_records, "BATCH_BYTES", piece_bytes)
+    saved(tmp_path, SAVED[name], name)
+    assert go.both(tmp_path) == RECORDS
+
+
+def test_records_are_split_at_line_feeds_only_and_kept_as_bytes(tmp_path, go):
+    text = '{"a":  1.10, "b": "x\u2028y\x85z"}\n{"a": NaN, "b": "\\ud800"}\n{"b": "' + "x" * 2_000_000 + '"}\n'
+    assert (go.reshard(saved(tmp_path, text)) / "shards/shard-00000.jsonl").read_bytes() == text.encode()
+    assert repr(go.both(tmp_path)) == repr([json.loads(line) for line in text.split("\n")[:-1]])
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [(1, "1"), (True, 1), ([1], 1), ({"x": 1}, [1]), ([[1]], [["a"]]), (0.5, 2**53 + 1), (1, 2**70)],
+)
+def test_a_field_whose_type_varies_stays_json_or_is_refused_by_line(tmp_path, go, first, second):
+    records = [{"v": first}, {"v": None}, {"v": second}]
+    source = saved(tmp_path, "\n".join(map(json.dumps, records)))
+    assert go.resharded(source) == records
+    assert "x.jsonl, line 3: the field 'v'" in go.refusal(source, format="parquet")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"id": 9, "txt": "cut', "not valid JSON"),
+        (b"[1, 2]", "must be a JSON object"),
+        (b'{"txt": "\xe9"}', "not UTF-8"),
+        (b'{"id": 8}\r{"id": 9}', "CR alone"),
+        (b'{"a":' * 5000 + b"1" + b"}" * 5000, "nested deeper"),
+    ],
+    ids=["cut", "list", "latin-1", "cr", "deep"],
+)
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_a_broken_line_is_refused_or_skipped_by_its_number(tmp_path, go, line, cause, format):
+    source = saved(tmp_path, LINES.encode() + b"\n" + line + b"\n" + LINES.encode())
+    message = go.refusal(source, format=format)
+    assert "x.jsonl, line 5: " in message and cause in message and "--skip-bad" in message
+    assert "x.jsonl, line 5: " in problems_of(source)
+    assert go.resharded(source, skip_bad=True, format=format) == 2 * RECORDS
+    assert [(each.file, each.place) for each in go.result.skipped] == [(str(source), "line 5")]
+
+
+def test_a_broken_first_line_costs_only_that_line(tmp_path, go):
+    for number, first in enumerate(["[INFO] started", "[1, 2]", "{", '{"id": ']):
+        assert go.resharded(saved(tmp_path, f"{first}\n{LINES}", f"{number}.jsonl"), skip_bad=True) == RECORDS
+        assert [each.place for each in go.result.skipped] == ["line 1"]
+
+
+@pytest.mark.parametrize("text", [ARRAY[:-1], ARRAY[:-9], ARRAY + ARRAY, ARRAY[:-1] + ","])
+def test_a_damaged_array_is_refused(tmp_path, go, text):
+    assert "x.json cannot be read" in go.refused(saved(tmp_path, text, "x.json"))
+
+
+@pytest.mark.parametrize("document", [{"data": RECORDS}, {"id": {"0": 1, "1": 2}, "txt": {"0": "a", "1": "b"}}])
+@pytest.mark.parametrize(("name", "pack"), [("x.json", bytes), ("x.json.gz", gzip.compress)])
+def test_a_table_wrapped_in_one_object_is_not_taken_for_one_sample(tmp_path, go, document, name, pack):
+    assert 'orient="records"' in go.refused(saved(tmp_path, pack(json.dumps(document).encode()), name))
+
+
+def test_hive_folders_become_fields(tmp_path, go):
+    saved(tmp_path, '{"id": 1}\n{}\n', "lang=de/part-0.json")
+    saved(tmp_path, '{"id": 2, "lang": "own"}\n', "lang=en/part-0.json")
+    assert go.both(tmp_path) == [{"id": 1, "lang": "de"}, {"lang": "de"}, {"id": 2, "lang": "own"}]

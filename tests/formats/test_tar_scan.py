@@ -1,0 +1,103 @@
+"""The hand-written header scan, against `tarfile` and webdataset."""
+
+import io
+import tarfile
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardtool.formats.parsing.tar_headers import FILE, BrokenTar, decode_name, members
+from shardtool.formats.parsing.tar_members import fields_of, with_key
+from shardtool.formats.parsing.tar_samples import list_samples
+
+words = st.text("abZ09 -é日", min_size=1, max_size=8) | st.text("xyé", min_size=40, max_size=70)
+keys = st.builds(str.__add__, st.sampled_from(["", "./", "v1.2/", "d" * 120 + "/"]), words)
+payloads = st.binary(max_size=20) | st.sampled_from([bytes(512), bytes(1024), b"x" * 511, b"\xff" * 5000])
+fields = st.dictionaries(st.sampled_from(["jpg", "left.PNG", "txt.gz", "é"]), payloads, min_size=1)
+
+
+@st.composite
+def archives(draw):
+    buffer = io.BytesIO()
+    format = draw(st.sampled_from([tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]))
+    common = draw(st.sampled_from([{}, {"comment": "a commit"}]))
+    with tarfile.open(fileobj=buffer, mode="w", format=format, pax_headers=common) as archive:
+        for key, sample in draw(st.dictionaries(keys, fields, max_size=6)).items():
+            for field, data in sample.items():
+                info = tarfile.TarInfo(f"{key}.{field}")
+                info.mtime, info.uname = draw(st.sampled_from([(0, ""), (1.5, "ÿ" * 15), (2**34, "root")]))
+                info.type = draw(st.sampled_from([tarfile.REGTYPE] * 4 + [tarfile.AREGTYPE, tarfile.DIRTYPE]))
+                info.size = len(data) * info.isreg()
+                try:
+                    archive.addfile(info, io.BytesIO(data))
+                except ValueError:  # more than ustar can hold
+                    assert format == tarfile.USTAR_FORMAT
+        end = archive.offset
+    return buffer.getvalue(), end
+
+
+def reader(data):
+    return lambda count, offset: data[offset : offset + count]
+
+
+def listing_of(data):
+    return list_samples(reader(data), len(data), lambda *fault: pytest.fail(str(fault)))
+
+
+@settings(max_examples=100)
+@given(archives())
+def test_the_scan_finds_what_tarfile_finds(made):
+    data, end = made
+    found = [(decode_name(m[1]), m[4], m[5]) for m in members(reader(data), len(data)) if m[0] == FILE]
+    try:
+        with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+            assert found == [(m.name, m.offset_data, m.size) for m in archive if m.isreg()]
+    except tarfile.ReadError:  # it cannot read back a global header that no member follows
+        assert found == [] and end == 1024
+
+
+@pytest.mark.frameworks
+@settings(max_examples=100)
+@given(archives())
+def test_samples_are_those_of_webdataset(made):
+    from webdataset.tariterators import group_by_keys, tar_file_expander
+
+    data, _ = made
+    listing = listing_of(data)
+    found = [{"__key__": decode_name(listing.key(sample)), "__url__": ""} for sample in range(len(listing))]
+    for owner, field, start, size in zip(listing.owners(), listing.fields, listing.offsets, listing.sizes, strict=True):
+        found[owner][listing.field_names[field]] = data[start : start + size]
+    if found:
+        assert found == list(group_by_keys(tar_file_expander([{"url": "", "stream": io.BytesIO(data)}])))
+
+
+@given(archives(), st.data())
+def test_a_tar_cut_anywhere_before_its_end_is_broken(made, more):
+    data, end = made
+    for size in {*range(0, end + 1, 512), more.draw(st.integers(0, end))}:
+        with pytest.raises(BrokenTar):
+            listing_of(data[:size])
+
+
+@given(archives(), st.data())
+def test_a_changed_byte_in_a_header_is_noticed(made, more):
+    data, _ = made
+    for member in members(reader(data), len(data)):
+        at = member[4] - 512 + more.draw(st.integers(0, 147) | st.integers(156, 511))
+        with pytest.raises(BrokenTar):
+            listing_of(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+
+
+@settings(max_examples=50)
+@given(archives(), keys)
+def test_a_renamed_sample_keeps_its_fields(made, new_key):
+    data, _ = made
+    listing = listing_of(data)
+    for number, (start, length, whole) in enumerate(zip(*listing.byte_ranges(), strict=True) if len(listing) else ()):
+        if whole:
+            sample = data[start : start + length]
+            renamed = with_key(sample, listing.key(number), new_key.encode())
+            assert fields_of(renamed) == fields_of(sample)
+            with tarfile.open(fileobj=io.BytesIO(renamed + bytes(1024))) as archive:
+                assert all(name.startswith(new_key + ".") for name in archive.getnames())
