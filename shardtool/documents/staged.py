@@ -139,8 +139,9 @@ class StagedFolder:
         self.manifests = os.path.join(self.path, "manifests")
 
     def shard(self, dataset: Dataset, shard: Shard) -> StagedShard:
-        recipe = [dataset.schema, dataset.csv_options, dataset.columns, shard.constants, shard.groups_hash]
-        stem = f"{self.shards}/{fingerprint([shard.hash, *recipe]) if any(recipe) else shard.hash}-staged"
+        reading = [dataset.format, dataset.schema, dataset.csv_options, dataset.columns]
+        recipe = [shard.hash, shard.rows, shard.constants, shard.groups_hash, *reading]
+        stem = f"{self.shards}/{fingerprint(recipe)}-staged"
         return StagedShard(f"{stem}.{_EXTENSIONS.get(dataset.format, 'arrow')}", f"{stem}.idx", shard.rows)
 
     @staticmethod

@@ -51,8 +51,10 @@ class Claim:
         except (Missing, BadInput):
             current = b""
         if current != self.record_text:
+            unseen = not current and urls.is_local(self.root)
             raise Superseded(
                 f"Another reshard has taken over {redact(self.root)}, so this one stops. Let that one finish."
+                + " With Ray, DST must be a folder or store that every worker sees." * unseen
             )
 
     def create(self, path: str) -> contextlib.AbstractContextManager[Callable[[Bytes], None]]:

@@ -16,7 +16,7 @@ from shardtool.errors import BadInput, UsageError, explaining_os_errors, redact
 from shardtool.formats.base import Findings
 from shardtool.formats.parsing.csv_dialect import check_options
 from shardtool.progress import ProgressCallback
-from shardtool.resharding.budget import jobs_that_fit
+from shardtool.resharding.budget import jobs_that_fit, memory_per_job
 from shardtool.resharding.destination import Destination
 from shardtool.resharding.inputs import FileInput, Input, IterableInput, Setting
 from shardtool.resharding.key_file import KeyFile
@@ -115,11 +115,13 @@ def reshard(
     )
     warnings = []
     if engine == "local":
-        places = [root, os.fspath(spill or root), *(entry.url for entry in source.entries[:1])]
+        places = [root, urls.normalize(spill or root), *(entry.url for entry in source.entries[:1])]
         wanted = default_jobs(jobs, source.bytes if source.identity else 2**62, places) or cores()
-        jobs = jobs_that_fit(memory, wanted)
+        remote_spill = not urls.is_local(places[1])
+        jobs = jobs_that_fit(memory, wanted, remote_spill)
         if jobs < wanted:
-            warnings.append(f"--memory allowed {jobs} of {wanted} jobs. Give each about 200 MB to use them all.")
+            each = arguments.format_size(memory_per_job(remote_spill))
+            warnings.append(f"--memory allowed {jobs} of {wanted} jobs. Give each about {each} to use them all.")
 
     job = fingerprint([options, source.identity])
     with destination.locked():

@@ -59,6 +59,15 @@ def _bucket_and_key(url: str) -> tuple[str, str]:
     return bucket.rpartition("@")[2], key
 
 
+def _check_range(url: str, response: Mapping[str, Any], start: int, stop: int) -> None:
+    """Fewer bytes than were asked for will do, since the caller then asks for the rest."""
+    stated = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.get("ContentRange", ""))
+    if stated and int(stated[2]) < stop:
+        raise changed(url)
+    if (int(stated[1]) if stated else 0) != start or response.get("ContentLength", 0) > stop - start:
+        raise Error(f"The server of {redact(url)} ignores byte ranges. Check the endpoint, or copy the file first.")
+
+
 class S3Backend(GenericBackend):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
@@ -164,13 +173,12 @@ class S3Backend(GenericBackend):
         if entry.version:
             request["IfMatch"] = entry.version
         response = self.call("get_object", entry.url, **request)
-        sync(self.filesystem.loop, self._pump, entry.url, response, stop - start, sink)
+        sync(self.filesystem.loop, self._pump, entry.url, response, start, stop, sink)
 
-    async def _pump(self, url: str, response: Any, length: int, sink: Sink) -> None:
+    async def _pump(self, url: str, response: Any, start: int, stop: int, sink: Sink) -> None:
         body = response["Body"]
         try:
-            if response.get("ContentLength", length) != length:
-                raise changed(url)
+            _check_range(url, response, start, stop)
             while True:
                 with self.explaining(url):
                     piece = await body.read(PIECE_BYTES)

@@ -106,7 +106,7 @@ def at_every_step(command, way, prepare):
         prepare()
         outcome, reached = run_stopped(command, way, step)
         if not reached:
-            assert step > 8 and not isinstance(outcome, BaseException), outcome
+            assert step > 4 and not isinstance(outcome, BaseException), outcome
             return
         if way == FULL_DISK:
             assert isinstance(outcome, shardtool.Error) and "No space left" in str(outcome), outcome

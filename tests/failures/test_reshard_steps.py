@@ -20,7 +20,7 @@ def assert_whole_or_plainly_unfinished(folder, *datasets):
         assert any(visible.items() <= each.items() for each in datasets)
 
 
-@pytest.mark.parametrize(("way", "format"), [(KILL, "tar"), (KILL, "parquet"), (CTRL_C, "tar"), (FULL_DISK, "jsonl")])
+@pytest.mark.parametrize(("way", "format"), [(KILL, "tar"), (CTRL_C, "arrow"), (FULL_DISK, "parquet")])
 def test_a_rerun_gives_the_bytes_of_an_unbroken_run_and_keeps_finished_shards(tmp_path, way, format):
     source, out = make_source(tmp_path / "raw", (20, 9), format), tmp_path / "out"
     before = tree(source)

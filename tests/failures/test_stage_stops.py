@@ -1,0 +1,174 @@
+"""`stage`, stopped at every step and run by many processes at once."""
+
+import os
+import shutil
+import signal
+import subprocess
+from collections import Counter
+
+import pytest
+
+import shardtool
+from tests.failures.stops import (
+    CTRL_C,
+    FULL_DISK,
+    KILL,
+    Forked,
+    at_every_step,
+    signal_before_publishing,
+    stamps,
+    tree,
+    wait_until,
+)
+from tests.support.command_line import SHARDTOOL
+from tests.support.data import flat, ids_of, make_source
+from tests.support.proxy import ACCESS_DENIED, SLOW_DOWN, Stall
+
+
+def dataset(tmp_path, format, shards=2, name="even", **options):
+    source = tmp_path / "raw" if (tmp_path / "raw").exists() else make_source(tmp_path / "raw", (20, 9), format)
+    return shardtool.reshard(source, tmp_path / name, world_size=1, shards=shards, **options).manifest
+
+
+def read(manifest, folder):
+    return sorted(flat(ids_of(shardtool.Reader(manifest, local=folder, batch_size=8, remainder="keep"))))
+
+
+def assert_whole_or_refused(manifest, folder):
+    try:
+        assert read(manifest, folder) == list(range(29))
+    except shardtool.Error as error:
+        assert "is not staged" in str(error) and "Run: shardtool stage" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("way", "format", "link"),
+    [
+        (KILL, "tar", False),
+        (KILL, "parquet", False),
+        (KILL, "arrow", True),
+        (CTRL_C, "jsonl", False),
+        (FULL_DISK, "parquet", False),
+    ],
+)
+def test_a_rerun_fetches_only_what_is_unfinished(tmp_path, way, format, link):
+    manifest, local = dataset(tmp_path, format), tmp_path / "local"
+
+    def stage(to=local):
+        return shardtool.stage(manifest, to=to, jobs=1, link=link)
+
+    stage(tmp_path / "whole")
+    for step in at_every_step(stage, way, lambda: shutil.rmtree(local, ignore_errors=True)):
+        assert_whole_or_refused(manifest, local)
+        assert way != FULL_DISK or not list(local.rglob("*.partial"))
+        finished = stamps(local / "shards", "*.idx")
+        result = stage()
+        assert result.fetched_shards + result.linked_shards == 2 - len(finished), step
+        assert finished.items() <= stamps(local / "shards").items()
+        assert tree(local) == tree(tmp_path / "whole"), step
+
+
+def test_a_killed_prune_never_leaves_a_node_marked_without_its_shards(tmp_path):
+    old, new, local = dataset(tmp_path, "tar", name="old"), dataset(tmp_path, "tar", seed=1), tmp_path / "local"
+    shardtool.stage(new, to=tmp_path / "whole")
+
+    def prune():
+        return shardtool.stage(new, to=local, prune=True, jobs=1)
+
+    for _ in at_every_step(prune, KILL, lambda: shardtool.stage(old, new, to=local)):
+        assert_whole_or_refused(old, local)
+        prune()
+        assert tree(local) == tree(tmp_path / "whole")
+
+
+def test_a_process_that_waits_for_a_shard_takes_over_when_its_holder_is_killed(tmp_path):
+    manifest, local = dataset(tmp_path, "tar"), tmp_path / "local"
+
+    def frozen():
+        signal_before_publishing(".idx", signal.SIGSTOP)
+        shardtool.stage(manifest, to=local, jobs=1)
+
+    holder = Forked(frozen)
+    os.waitpid(holder.process.pid, os.WUNTRACED)
+    waiter = Forked(lambda: shardtool.stage(manifest, to=local))
+    try:
+        wait_until(lambda: list(local.glob("shards/*.idx")))  # the shard that nobody holds
+        assert waiter.process.is_alive() and not (local / "manifests").exists()
+    finally:
+        holder.process.kill()
+    assert (holder.outcome(), waiter.outcome().fetched_shards) == (KILL, 2)
+    assert read(manifest, local) == list(range(29)) and not list(local.rglob("*.partial"))
+
+
+@pytest.mark.parametrize("options", [{}, {"prune": True}, {"verify": True}], ids=str)
+def test_eight_processes_fetch_each_shard_once_between_them(tmp_path, options):
+    manifest, local = dataset(tmp_path, "parquet", shards=20), tmp_path / "local"
+    running = [Forked(lambda: shardtool.stage(manifest, to=local, **options)) for _ in range(8)]
+    results = [each.outcome() for each in running]
+    assert sum(result.fetched_shards for result in results) == 20
+    assert [result.damaged for result in results] == [[]] * 8
+    shardtool.stage(manifest, to=tmp_path / "whole")
+    assert tree(local) == tree(tmp_path / "whole")
+
+
+@pytest.fixture
+def remote(tmp_path, s3):
+    dataset(tmp_path, "tar", shards=4)
+    bucket = s3.new_bucket()
+    s3.upload(tmp_path / "even", bucket)
+    return f"{bucket}/manifest.json"
+
+
+def is_shard_download(request):
+    return request.method == "GET" and request.path.endswith(".tar")
+
+
+def test_s3_sees_one_download_of_each_shard_and_none_on_a_second_run(flaky, remote, tmp_path):
+    running = [Forked(lambda: shardtool.stage(remote, to=tmp_path / "local")) for _ in range(3)]
+    assert sum(each.outcome().fetched_shards for each in running) == 4
+    assert shardtool.stage(remote, to=tmp_path / "local").fetched_bytes == 0
+    assert list(Counter(each.path for each in flaky.requests if is_shard_download(each)).values()) == [1] * 4
+
+
+def test_cut_off_from_s3_at_every_request(flaky, remote, tmp_path):
+    shardtool.stage(remote, to=tmp_path / "whole", jobs=1)
+    for step in range(len(flaky.requests)):
+        local, flaky.requests = tmp_path / f"{step}", []
+        flaky.fault = lambda request, step=step: ACCESS_DENIED if len(flaky.requests) > step else None
+        with pytest.raises(shardtool.Error, match="Access was denied"):
+            shardtool.stage(remote, to=local, jobs=1)
+        flaky.fault, finished = None, stamps(local / "shards", "*.idx")
+        assert shardtool.stage(remote, to=local).fetched_shards == 4 - len(finished)
+        assert tree(local) == tree(tmp_path / "whole")
+
+
+def test_a_refusal_stops_the_retries_of_other_shards(proxy, remote, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDTOOL_ATTEMPTS", "1000000")
+    proxy.fault = lambda each: {"3.tar": ACCESS_DENIED, "0.tar": SLOW_DOWN}.get(each.path[-5:])
+    with pytest.raises(shardtool.Error, match=r"Access was denied to .*shard-00003.tar"):
+        shardtool.stage(remote, to=tmp_path / "local")
+    assert not list((tmp_path / "local").rglob("*.partial"))
+
+
+def test_ctrl_c_does_not_wait_for_a_stalled_download(proxy, remote, tmp_path):
+    proxy.fault = lambda request: Stall(after=100) if is_shard_download(request) else None
+    for_ever = {**os.environ, "SHARDTOOL_ATTEMPTS": "1000000"}
+    command = [*SHARDTOOL, "stage", remote, "--to", tmp_path / "local"]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=for_ever)
+    wait_until(lambda: sum(request.response_bytes == 100 for request in proxy.requests) == 4)
+    process.send_signal(signal.SIGINT)
+    assert "Interrupted" in process.communicate()[1] and process.returncode == 130
+    assert sum(map(is_shard_download, proxy.requests)) == 4
+    proxy.fault = None
+    assert shardtool.stage(remote, to=tmp_path / "local").fetched_shards == 4
+    assert not list((tmp_path / "local").rglob("*.partial"))
+
+
+def test_stage_outwaits_a_busy_server_before_it_trusts_its_copy_of_the_manifest(flaky, remote, tmp_path):
+    shardtool.stage(remote, to=tmp_path / "local")
+    flaky.requests, flaky.fault = [], lambda request: SLOW_DOWN if len(flaky.requests) < 5 else None
+    assert shardtool.stage(remote, to=tmp_path / "local").warnings == []
+    flaky.fault = lambda request: ACCESS_DENIED
+    (warning,) = shardtool.stage(remote, to=tmp_path / "local").warnings
+    assert "Used the copy of s3://" in warning and "Access was denied" in warning
+    assert read(remote, tmp_path / "local") == list(range(29))
