@@ -1,4 +1,4 @@
-"""Fitting the work to --memory."""
+"""Fitting the work to --memory. docs/scaling.md works out what these numbers cost."""
 
 import math
 from dataclasses import dataclass
@@ -6,14 +6,23 @@ from dataclasses import dataclass
 _PROCESS_BYTES = 150_000_000  # an interpreter with its libraries, a batch and a row group
 _FREE_BYTES = 100_000_000  # what the driver leaves of the 300 MB that --memory does not count
 _COPIES = 3  # a run is held as read, as joined, and in part as sorted
-_USEFUL_RUN = 16 * 2**20
+_LOCAL_PIECE, _REMOTE_PIECE = 2**16, 8 * 2**20  # the least that is worth a read of its own
+_USEFUL_LOCAL_RUN = 16 * 2**20
+_USEFUL_REMOTE_RUN = 8 * _REMOTE_PIECE  # with a smaller fan-out, more jobs only pay for more rounds
 _LOCAL_RUN = 48 * 2**20  # small enough that the allocator reuses its pages
-_SMALLEST_RUN, _LARGEST_RUN = 2**16, 2**29
-_FAN_OUT = 4, 1024
+_SMALLEST_RUN = 2**16
+_LARGEST_RUN = 2**30  # a run is one Arrow batch, whose columns end at 2 GiB
+_LEAST_FAN_OUT, _MOST_FAN_OUT = 4, 1024
+_HEADROOM = 1.25  # hashes do not spread perfectly, and sizes are estimates
+_LEAST_HEADROOM = 1.08  # what each round keeps, where that saves a whole round
 
 
-def jobs_that_fit(memory: int, wanted: int) -> int:
-    return max(1, min(wanted, (memory + _FREE_BYTES) // (_PROCESS_BYTES + _COPIES * _USEFUL_RUN)))
+def memory_per_job(remote_spill: bool = False) -> int:
+    return _PROCESS_BYTES + _COPIES * (_USEFUL_REMOTE_RUN if remote_spill else _USEFUL_LOCAL_RUN)
+
+
+def jobs_that_fit(memory: int, wanted: int, remote_spill: bool = False) -> int:
+    return max(1, min(wanted, (memory + _FREE_BYTES) // memory_per_job(remote_spill)))
 
 
 @dataclass(frozen=True)
@@ -26,16 +35,11 @@ class Budget:
     def of(cls, memory: int, sharers: int, jobs: int, remote_spill: bool, data_bytes: int | None) -> "Budget":
         """`sharers` of the `jobs` divide `memory` among them."""
         room = min(memory, (memory + _FREE_BYTES) // sharers - _PROCESS_BYTES) if sharers > 1 else memory
-        budget = cls(jobs, max(_SMALLEST_RUN, min(_LARGEST_RUN, room // _COPIES)), remote_spill)
-        if remote_spill or data_bytes is None:
-            return budget
-        one_round = max(math.isqrt(2 * data_bytes * budget._piece_bytes), 2 * data_bytes // _FAN_OUT[1], _LOCAL_RUN)
-        return cls(jobs, min(budget.run_bytes, one_round), remote_spill)
-
-    @property
-    def _piece_bytes(self) -> int:
-        """The least that is worth a read of its own."""
-        return 8 * 2**20 if self.remote_spill else 2**16
+        run_bytes = max(_SMALLEST_RUN, min(_LARGEST_RUN, room // _COPIES))
+        if not remote_spill and data_bytes is not None:
+            one_round = max(math.isqrt(2 * data_bytes * _LOCAL_PIECE), 2 * data_bytes // _MOST_FAN_OUT, _LOCAL_RUN)
+            run_bytes = min(run_bytes, one_round)
+        return cls(jobs, run_bytes, remote_spill)
 
     @property
     def tasks(self) -> int:
@@ -44,9 +48,10 @@ class Budget:
 
     def fan_out(self, data_bytes: int | None) -> int:
         """Capping it costs further rounds, but keeps requests from growing as sources times outputs."""
-        most = max(_FAN_OUT[0], min(_FAN_OUT[1], self.run_bytes // self._piece_bytes))
+        pieces = self.run_bytes // (_REMOTE_PIECE if self.remote_spill else _LOCAL_PIECE)
+        most = max(_LEAST_FAN_OUT, min(_MOST_FAN_OUT, pieces))
         if data_bytes is None:
             return most
-        needed = max(1.0, 1.25 * data_bytes / self.run_bytes)  # hashes do not spread perfectly
-        rounds = max(1, math.ceil(math.log(needed, most)))
-        return min(most, max(math.ceil(needed ** (1 / rounds)), 1 if self.remote_spill else 4 * self.tasks))
+        runs = data_bytes / self.run_bytes
+        rounds = max(1, math.ceil(math.log(max(1, runs), most / _LEAST_HEADROOM)))
+        return min(most, max(math.ceil((_HEADROOM * runs) ** (1 / rounds)), 1 if self.remote_spill else 4 * self.tasks))
