@@ -10,7 +10,7 @@ from shardtool.arguments import Topology
 from shardtool.documents.manifest import Carryover, Manifest, Node, Numbering, Partition, length
 from shardtool.documents.state import State
 from shardtool.errors import BadInput, UsageError
-from shardtool.partitioning.cuts import cut, level, merged
+from shardtool.partitioning.cuts import cut, even_shares, level, merged
 from shardtool.partitioning.dealing import GroupStarts, deal, planned_nodes
 from shardtool.permutation import Indices
 from shardtool.planning.placement import pinned_shards
@@ -38,7 +38,9 @@ def replan(old: Manifest, topology: Topology, kept: list[int], group_starts: Gro
         return msgspec.structs.replace(old, nodes=_share_partitions(old, topology, kept))
     nodes = planned_nodes(topology)
     partitions = _recut(old, nodes, kept, pins, group_starts)
-    if not all(partitions):  # a few large groups can leave a node fewer groups than ranks
+    needed = len(old.datasets) if old.weights else 1
+    # A few large groups can leave a node with fewer groups than ranks.
+    if any(len({dataset for dataset, _, _ in partition}) < needed for partition in partitions):
         partitions = deal(old.datasets, world, old.seed, old.window, pins, group_starts)
     return msgspec.structs.replace(old, nodes=nodes, partitions=partitions, carryover=None)
 
@@ -59,6 +61,7 @@ def _recut(
 ) -> list[Partition]:
     """Each dataset is shared out by itself, so that every partition keeps the same mix."""
     partitions: list[Partition] = [[] for node in nodes for _ in node.partitions]
+    share = level if pins else even_shares
     edges = [_shard_edges(old, dataset) for dataset in range(len(old.datasets))]
     for (dataset, shard), rank in sorted(pins.items()):
         partitions[rank].append((dataset, edges[dataset][shard], edges[dataset][shard + 1]))
@@ -66,10 +69,10 @@ def _recut(
         groups = None if old.window else group_starts(dataset)
         held = [_holding(old, node, dataset, edges[dataset], pins) for node in old.nodes]
         loads = list(map(length, partitions))
-        sizes = level(loads, sum(length(_ranges(holding)) for holding in held))
+        sizes = share(loads, sum(length(_ranges(holding)) for holding in held))
         quotas = [sum(sizes[partition] for partition in node.partitions) for node in nodes]
         for node, ranges in zip(nodes, _exchange(held, kept, quotas, groups), strict=True):
-            shares = level([loads[partition] for partition in node.partitions], length(ranges))
+            shares = share([loads[partition] for partition in node.partitions], length(ranges))
             for partition, part in zip(node.partitions, cut(ranges, shares, groups), strict=True):
                 partitions[partition] += part
     return list(map(merged, partitions))
@@ -130,7 +133,7 @@ def with_carryover(new: Manifest, old: Manifest, state: State, name: str) -> Man
         return _counted(new, earlier)
     _check_origin(state, old, name)
     if new.partitions == old.partitions and state.pace is None:
-        return new
+        return msgspec.structs.replace(new, carryover=earlier if state.carryover else None)
     if old.weights:
         count = len(old.partitions)
         cause = (

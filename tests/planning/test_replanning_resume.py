@@ -163,6 +163,15 @@ class TestASecondChange:
         rest = finish(run.replan([1, 1], lost=[0, 2]).readers(8, saved(readers)))
         assert sorted(done + more + trained(rest)) == EVERY_ID
 
+    def test_that_keeps_the_partitions_forgets_the_epoch_once_it_is_over(self, carried):
+        run, done, state = carried
+        readers = run.readers(4, state)
+        done += trained(train(readers, 3))
+        rest = finish(run.replan([2, 2], resume=saved(readers)).readers(4, saved(readers)))
+        assert sorted(done + trained(rest)) == EVERY_ID
+        _, later = interrupt(readers, 0.5, epoch=1)
+        assert run.replan([2, 2], resume=later).planned.remaining_samples is None
+
     def test_that_recuts_within_the_epoch_is_refused(self, carried):
         run, _, state = carried
         readers = run.readers(4, state)
