@@ -28,6 +28,10 @@ class Options:
 
     def __post_init__(self) -> None:
         world = self.topology.world_size
+        columns = {"--align-by": self.align_by, "--group-by": self.group_by, "--order-by": self.order_by}
+        for flag, column in columns.items():
+            if column is not None and not (isinstance(column, str) and column):  # such as an unset shell variable
+                raise UsageError(f"{flag} takes the name of one column, not {column!r}.")
         if self.format is not None:
             one_of("--format", self.format, SHARD_FORMATS)
         if self.shards is not None and whole_number("--shards", self.shards, most=limits.SHARDS) % world:

@@ -54,8 +54,9 @@ def _torch() -> Launch | None:
 
 def _open_mpi() -> Launch | None:
     # OMPI_COMM_WORLD_NODE_RANK is not a node index: it numbers the processes within one.
-    numbers = [_number(f"OMPI_COMM_WORLD_{name}") for name in ("LOCAL_RANK", "LOCAL_SIZE", "RANK", "SIZE")]
-    return None if numbers[2] is None else Launch("Open MPI", None, None, *numbers)
+    local = _number("OMPI_COMM_WORLD_LOCAL_RANK"), _number("OMPI_COMM_WORLD_LOCAL_SIZE")
+    rank, world_size = _number("OMPI_COMM_WORLD_RANK"), _number("OMPI_COMM_WORLD_SIZE")
+    return None if rank is None else Launch("Open MPI", None, None, *local, rank, world_size)
 
 
 def _mpich() -> Launch | None:
