@@ -15,13 +15,34 @@ from shardtool.formats.tables import arrays, reading
 from shardtool.formats.tables.casting import Categories
 from shardtool.formats.tables.writing import Output, TableWriter
 
+_SEAM = b"ARROW1ARROW1\0\0"
+
 
 def _open(source: OpenFile) -> tuple[Mapped, pa.Schema, Iterator[pa.RecordBatch]]:
     mapped = Mapped(source.seekable().fileno())
     reader = open_ipc(mapped)
     if isinstance(reader, pa.ipc.RecordBatchFileReader):
-        return mapped, reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+        return mapped, reader.schema, _listed_in_footer(source, mapped, reader)
     return mapped, reader.schema, _to_the_end(source, mapped, reader)
+
+
+def _places(mapped: Mapped, batch: pa.RecordBatch) -> list[int] | None:
+    """Where each buffer ends in the file. None if they were compressed, and so are copies."""
+    address = np.frombuffer(mapped.bytes, np.uint8).ctypes.data
+    buffers = [buffer for column in batch.columns for buffer in column.buffers() if buffer and buffer.size]
+    ends = [buffer.address + buffer.size - address for buffer in buffers]
+    return ends if all(0 < end <= len(mapped.bytes) for end in ends) else None
+
+
+def _listed_in_footer(
+    source: OpenFile, mapped: Mapped, reader: pa.ipc.RecordBatchFileReader
+) -> Iterator[pa.RecordBatch]:
+    """Among files joined by `cat`, the last one's footer may fit the first one's batches, and hide all the rest."""
+    batch = None
+    for number in range(reader.num_record_batches):
+        yield (batch := reader.get_batch(number))
+    if batch and (ends := _places(mapped, batch)) and _SEAM in mapped.bytes[max(ends) : max(ends) + 2**20]:
+        raise Unreadable(source.file.name, "it is several Arrow files joined together")
 
 
 def _to_the_end(source: OpenFile, mapped: Mapped, reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
@@ -63,11 +84,10 @@ def _checked_copy(batch: pa.RecordBatch) -> pa.RecordBatch:
 def make_seekable(source: OpenFile, write: Write) -> Seekable:
     mapped, schema, stored = _open(source)
     if not source.file.compression and not source.file.constants and schema.equals(reading.staged_schema(source)):
-        address, counts = np.frombuffer(mapped.bytes, np.uint8).ctypes.data, []
+        counts = []
         for batch in stored:
-            buffers = [buffer for column in batch.columns for buffer in column.buffers() if buffer and buffer.size]
-            if not all(address <= buffer.address < address + len(mapped.bytes) for buffer in buffers):
-                break  # its buffers are compressed
+            if _places(mapped, batch) is None:
+                break
             batch.validate(full=True)
             mapped.release()
             counts.append(len(batch))
@@ -80,7 +100,7 @@ class _Writer(TableWriter):
     def __init__(self, write: Write, schema: pa.Schema, categories: Mapping[str, pa.Array], findings: Findings) -> None:
         super().__init__(schema, findings)
         # The file layout allows a dictionary to grow but not to be replaced, so one serves the whole shard.
-        self._categories = Categories(categories)
+        self._categories = Categories(categories, growing=True)
         self._file = pa.ipc.new_file(Output(write), schema, options=pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True))
 
     def _write_group(self, batch: pa.RecordBatch) -> None:

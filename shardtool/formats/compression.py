@@ -6,6 +6,7 @@ import io
 import lzma
 import re
 import zlib
+from collections.abc import Callable
 from typing import IO, Any, cast
 
 from shardtool import limits
@@ -13,6 +14,7 @@ from shardtool.errors import Unreadable
 
 DECODING_ERRORS = (EOFError, zlib.error, lzma.LZMAError)
 
+_PACKED_PIECE_BYTES = 2**16
 _MAGIC = {
     "gzip": rb"\x1f\x8b\x08",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd begins with a skippable frame
@@ -30,13 +32,45 @@ def decompressing(file: IO[bytes], compression: str) -> IO[bytes]:
     """A stream that leaves `file` open. Files joined by `cat` are read to the end."""
     if compression == "gzip":
         return cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb"))
-    if compression == "bz2":
-        return bz2.BZ2File(file)
-    if compression == "xz":
-        return lzma.LZMAFile(file)
+    if compression in ("bz2", "xz"):
+        return io.BufferedReader(_Streams(file, bz2.BZ2Decompressor if compression == "bz2" else lzma.LZMADecompressor))
     import pyarrow as pa
 
     return cast(IO[bytes], pa.CompressedInputStream(Borrowed(file), compression))
+
+
+class _Streams(io.RawIOBase):
+    """Compressed streams in a row, as pbzip2 writes. `BZ2File` and `LZMAFile` take a damaged one for the end."""
+
+    def __init__(self, file: IO[bytes], decoder: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor]) -> None:
+        self._file = file
+        self._new_decoder = decoder
+        self._decoder = decoder()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = b""
+        while not data:
+            if self._decoder.eof:
+                if not (packed := self._next_stream()):
+                    return 0
+                self._decoder = self._new_decoder()
+            elif not self._decoder.needs_input:
+                packed = b""
+            elif not (packed := self._file.read(_PACKED_PIECE_BYTES)):
+                raise EOFError("it is cut short inside its compressed data")
+            data = self._decoder.decompress(packed, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _next_stream(self) -> bytes:
+        """Its first bytes, after any padding."""
+        packed = self._decoder.unused_data
+        while not (packed := packed.lstrip(b"\0")) and (packed := self._file.read(_PACKED_PIECE_BYTES)):
+            pass
+        return packed
 
 
 class Borrowed(io.RawIOBase):

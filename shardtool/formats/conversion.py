@@ -67,7 +67,8 @@ def check_convertible(schema: pa.Schema, target: Kind, name: str) -> None:
 
 def _fits_json(kind: pa.DataType) -> bool:
     if types.is_struct(kind) or (arrays.is_listlike(kind) and not types.is_map(kind)):
-        return all(_fits_json(kind.field(number).type) for number in range(kind.num_fields))
+        children = {child.name: child.type for child in map(kind.field, range(kind.num_fields))}
+        return len(children) == kind.num_fields and all(map(_fits_json, children.values()))
     simple = (
         types.is_null,
         types.is_boolean,

@@ -105,7 +105,7 @@ class _Column:
     def add(self, cells: pa.Array) -> None:
         values = csv_types.values(cells)
         self.surviving = csv_types.surviving(values, self.surviving)
-        self.could_be_thousands &= csv_types.COMMA in self.surviving and csv_types.could_be_thousands(values)
+        self.could_be_thousands &= bool(self.surviving) and csv_types.could_be_thousands(values)
         self.near_miss.add(values, are_typed=bool(self.surviving))
         self.values += len(values)
         self.text_bytes += len(arrays.value_bytes(cells))
@@ -123,13 +123,18 @@ def _decimal_mark(source: OpenFile, dialect: Dialect, columns: dict[str, _Column
     if given := source.reading.csv_options.get("decimal"):
         return given
     commas = [name for name, column in columns.items() if column.needs_comma]
+    points = [name for name, column in columns.items() if column.needs_point]
     if not commas:
+        if dialect.syntax.delimiter == ";" and points and all(columns[name].could_be_thousands for name in points):
+            raise BadInput(
+                f"{source.file.name}: the points in the column {points[0]!r} could separate thousands. Pass "
+                "--csv-option decimal=. if they are decimal points, or decimal=, to keep them as text."
+            )
         return "."
     advice = (
         f"The column {commas[0]!r} has commas in its numbers. Pass --csv-option decimal=, if they are decimal "
         "commas, or decimal=. to keep them as text."
     )
-    points = any(column.needs_point for column in columns.values())
     unsure = all(columns[name].could_be_thousands for name in commas)
     if dialect.syntax.delimiter == ";" and not points and not unsure:
         return ","

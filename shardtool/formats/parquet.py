@@ -33,6 +33,14 @@ def _footer(source: OpenFile) -> pq.ParquetFile:
     return pq.ParquetFile(pa.BufferReader(_MAGIC + tail[-length:]))
 
 
+def _refuse_joined(source: OpenFile, page_bytes: int, footer_bytes: int) -> None:
+    """Among files joined by `cat`, the last one's footer may fit the first one's pages, and hide all the rest."""
+    size, reach = source.size(), 2 * footer_bytes + 2**20
+    half_unexplained = 0 < page_bytes < (size - footer_bytes - len(_MAGIC) - _TRAILER_BYTES) // 2
+    if half_unexplained and 2 * _MAGIC in source.read(max(0, page_bytes - reach), min(size, page_bytes + reach)):
+        raise Unreadable(source.file.name, "it is several Parquet files joined together")
+
+
 def describe(source: OpenFile, findings: Findings) -> Description:
     if source.reading.thorough:
         source.packed()  # fetched once, for the footer too
@@ -40,13 +48,18 @@ def describe(source: OpenFile, findings: Findings) -> Description:
     schema = reading.schema_with_constants(source.file, footer.schema_arrow)
     groups = map(footer.metadata.row_group, range(footer.num_row_groups))
     sizes = [(max(0, group.num_rows), max(0, group.total_byte_size)) for group in groups]
-    total = sum(rows for rows, _ in sizes)
+    total, page_bytes = sum(rows for rows, _ in sizes), sum(size for _, size in sizes)
+    _refuse_joined(source, page_bytes, footer.metadata.serialized_size)
     if total != footer.metadata.num_rows:
         message = f"Its footer says {footer.metadata.num_rows:,} rows, but its row groups hold {total:,}."
         findings.warn(source.file, message, "reshard trusts the row groups.")
     if source.reading.thorough:
         return reading.measure(source.file, schema, batches(source, findings), findings)
-    return Description(total, sum(size for _, size in sizes), schema, sizes)
+    return Description(total, page_bytes, schema, sizes)
+
+
+def _row_bytes(group: pq.RowGroupMetaData) -> int:
+    return int(max(1, group.total_byte_size // group.num_rows)) if group.num_rows > 0 else 1
 
 
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
@@ -61,13 +74,16 @@ def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
     )
     # Arrow cannot read nested dictionaries across row groups.
     nested_dictionary = any(field.type.num_fields and "dictionary<" in str(field.type) for field in file.schema_arrow)
-    rows, batch_rows = 0, 8
+    # Rows may also turn large all at once, as when a column is null for the first half of the file.
+    densest = max((file.metadata.row_group(number) for number in groups), key=_row_bytes, default=None)
+    most_rows = min(_MOST_BATCH_ROWS, 4 * BATCH_BYTES // _row_bytes(densest)) if densest else 1
+    rows, batch_rows = 0, max(1, min(8, most_rows))
     for run in [[number] for number in groups] if nested_dictionary else [list(groups)] * bool(groups):
         for batch in file.iter_batches(batch_rows, run, columns, use_threads=False):
             rows += len(batch)
             # A footer cannot tell how large decoded rows are, so batches start small and grow.
             row_bytes = max(1, batch.get_total_buffer_size() // max(1, len(batch)))
-            batch_rows = max(1, min(4 * batch_rows, BATCH_BYTES // row_bytes, _MOST_BATCH_ROWS))
+            batch_rows = max(1, min(4 * batch_rows, BATCH_BYTES // row_bytes, most_rows))
             file.reader.set_batch_size(batch_rows)
             source.reached(rows / max(1, expected))
             yield reading.with_constants(source.file, batch)
@@ -113,7 +129,10 @@ class _Writer(TableWriter):
 
     def _write_group(self, batch: pa.RecordBatch) -> None:
         self._file = self._file or self._open(batch)
-        self._file.write_batch(self._restored(batch, Categories(self._categories)), row_group_size=len(batch))
+        try:
+            self._file.write_batch(self._restored(batch, Categories(self._categories)), row_group_size=len(batch))
+        except pa.ArrowNotImplementedError as error:  # such as string views within a struct
+            raise BadInput(f"Parquet cannot hold the type of a column ({error}). Use --format arrow.") from None
 
     def _finish(self) -> None:
         if self._file:

@@ -124,7 +124,8 @@ def hive_constants(files: Sequence[Listed]) -> list[Constants]:
     """The columns that folders named `key=value` hold. A key whose every value is a plain integer gets integers."""
     found: list[Constants] = []
     for file in files:
-        pairs = (part.partition("=") for part in file.path.split("/")[:-1] if "=" in part[1:] and not file.shard)
+        folders = file.path.encode(errors="backslashreplace").decode().split("/")[:-1]
+        pairs = (part.partition("=") for part in folders if "=" in part[1:] and not file.shard)
         found.append({unquote(key): None if value == _HIVE_NULL else unquote(value) for key, _, value in pairs})
     for key in {key for constants in found for key in constants}:
         holders = [constants for constants in found if constants.get(key) is not None]

@@ -64,6 +64,7 @@ def test_records_without_any_field_are_not_lost_to_a_table(tmp_path, go, format)
         ({"v": [[{"b": b"x"}]]}, "tar", "'v' has the type list"),
         ({"v": [float("nan")]}, "jsonl", "'v' holds nan"),
         ({"v": [[float("inf")]]}, "tar", "'v' holds inf"),
+        ({"v": pa.StructArray.from_arrays([[1], [2]], ["a", "a"])}, "jsonl", "'v' has the type struct"),
         ({"v": [None, 1]}, "tar", "only nulls"),
         ({"Name": ["x"]}, "tar", "no capitals"),
         ({"a/b": ["x"]}, "tar", "no capitals or slash"),

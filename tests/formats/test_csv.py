@@ -81,6 +81,13 @@ def test_two_separators_that_both_fit_are_not_guessed_between(tmp_path, go):
     assert go.both(tmp_path, csv_options={"delimiter": ";"}) == [{"a,b": "x,y", "c": "z"}]
 
 
+@pytest.mark.parametrize(("mark", "other"), [".,", ",."])
+def test_a_mark_that_could_separate_thousands_is_not_guessed_at(tmp_path, go, mark, other):
+    assert f"--csv-option decimal={mark}" in go.refused(saved(tmp_path, f"a;b\nx;2{mark}500\n"))
+    assert go.both(tmp_path, csv_options={"decimal": mark}) == [{"a": "x", "b": 2.5}]
+    assert go.both(tmp_path, csv_options={"decimal": other}) == [{"a": "x", "b": f"2{mark}500"}]
+
+
 def test_quotation_marks_that_are_only_text_can_be_kept(tmp_path, go):
     source = saved(tmp_path, 'id\ttxt\n1\t"Stop" he said\n2\t"open\n3\tend\n', "x.tsv")
     assert "--csv-option quote=none" in go.refused(source)

@@ -1,6 +1,8 @@
+import bz2
 import codecs
 import gzip
 import json
+import lzma
 
 import pyarrow as pa
 import pytest
@@ -26,6 +28,8 @@ SAVED = {
     "from-jq.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
     "x.json.gz": gzip.compress(ARRAY.encode()),
     "x.jsonl.zst": pa.compress(LINES.encode(), "zstd", asbytes=True),
+    "padded.jsonl.xz": bytes(4).join(map(lzma.compress, LINES.encode().splitlines(True))),
+    "from-pbzip2.jsonl.bz2": b"".join(map(bz2.compress, LINES.encode().splitlines(True))),
     "part-00000": LINES.encode(),
     "misnamed.csv": LINES.encode(),
 }
@@ -98,6 +102,14 @@ def test_a_damaged_array_is_refused(tmp_path, go, text):
 @pytest.mark.parametrize(("name", "pack"), [("x.json", bytes), ("x.json.gz", gzip.compress)])
 def test_a_table_wrapped_in_one_object_is_not_taken_for_one_sample(tmp_path, go, document, name, pack):
     assert 'orient="records"' in go.refused(saved(tmp_path, pack(json.dumps(document).encode()), name))
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, bz2.compress, lzma.compress, lambda data: pa.compress(data, "zstd")])
+@pytest.mark.parametrize("place", [0, 15])
+def test_a_damaged_later_stream_is_not_taken_for_the_end(tmp_path, go, pack, place):
+    packed = bytes(pack(LINES.encode()))
+    damaged = packed[:place] + b"\xfe" * 8 + packed[place + 8 :] if place == 0 else packed[:place]
+    assert "x.jsonl cannot be read" in go.refused(saved(tmp_path, packed + damaged))
 
 
 def test_hive_folders_become_fields(tmp_path, go):

@@ -154,6 +154,19 @@ def test_a_cut_table_is_refused_or_skipped(tmp_path, go, format, size):
     assert [each.file for each in go.result.skipped] == [str(cut)]
 
 
+@pytest.mark.parametrize("format", ["parquet", "arrow"])
+def test_tables_joined_by_cat_are_not_taken_for_the_first(tmp_path, go, format):
+    source = tmp_path / f"x.{format}"
+    source.write_bytes(b"".join([write_table(source, {"id": [number]}).read_bytes() for number in range(2)]))
+    assert "files joined together" in go.refused(source)
+
+
+def test_a_dictionary_too_large_for_categories_may_begin_with_nulls(tmp_path, go):
+    names = [None, "a" * 2_000_000, "b"]
+    columns = {"name": pa.array(names).dictionary_encode(), "fills a group": [bytes(2**24), b"", b""]}
+    assert [row["name"] for row in go.resharded(write_table(tmp_path / "x.arrow", columns))] == names
+
+
 def test_a_file_with_a_damaged_page_is_left_out_whole(tmp_path, go):
     write_table(tmp_path / "a.parquet", TABLE)
     damaged = tmp_path / "b.parquet"

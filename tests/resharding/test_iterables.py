@@ -86,6 +86,7 @@ def test_a_map_style_dataset_is_read_to_its_length(go):
         ([{"a": {1, 2}}], "parquet", "holds a set"),
         ([{"a": np.array([1j])}], "parquet", "the field 'a'"),
         ([{"a": datetime.date(2024, 1, 2)}, {"a": datetime.datetime(2024, 1, 2, 3)}], "parquet", "sample 1"),
+        ([{"a": datetime.time(1, tzinfo=datetime.timezone.utc)}], "parquet", "with a zone"),
         ([{1: "x"}], "parquet", "has the key 1"),
         ([{1: "x"}], "jsonl", "JSON cannot hold"),
         ([{"a": b"x"}], "jsonl", "JSON cannot hold"),

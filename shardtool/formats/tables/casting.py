@@ -22,7 +22,8 @@ class Categories:
     pandas Categorical, and makes the output independent of how the rows were batched.
     """
 
-    def __init__(self, known: Mapping[str, pa.Array | None] | None = None) -> None:
+    def __init__(self, known: Mapping[str, pa.Array | None] | None = None, *, growing: bool = False) -> None:
+        self._growing = growing
         self.values: dict[str, pa.Array | None] = dict(known or {})  # None: too many to be categories
 
     def note(self, path: str, values: pa.Array | None) -> None:
@@ -40,6 +41,9 @@ class Categories:
         return pc.unique(pa.concat_arrays([values] if known is None else [known, values])).drop_null()
 
     def encode(self, path: str, array: pa.Array, kind: pa.DictionaryType) -> pa.Array:
+        if self._growing and path not in self.values and array.null_count == len(array):
+            # An Arrow file cannot add to a dictionary that began empty.
+            self.values[path] = pa.array(["" if arrays.is_byteslike(array.type) else 0]).cast(array.type)
         values = self.values[path] = self._extended(path, array)
         indices = pc.index_in(array, value_set=values).cast(kind.index_type)
         return pa.DictionaryArray.from_arrays(indices, values, ordered=kind.ordered)
@@ -109,7 +113,8 @@ def _cast(path: str, array: pa.Array, kind: pa.DataType, categories: Categories 
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=mask)
     if all(arrays.is_listlike(each) or is_list_view(each) for each in (source, kind)):
         if is_list_view(source):
-            offsets, items = running_totals(arrays.to_numpy(array.value_lengths().fill_null(0))), array.flatten()
+            offsets = running_totals(arrays.to_numpy(array.value_lengths().fill_null(0)))
+            items = array.flatten() if offsets[-1] else array.values[:0]  # it cannot build every empty array
         else:
             offsets, items = arrays.list_items(array)
         if types.is_map(kind):  # writers name a map's two fields as they please

@@ -90,6 +90,8 @@ class Shape:
         return 8
 
     def _type_of(self, value: Any) -> pa.DataType:
+        if isinstance(value, datetime.time) and value.tzinfo:
+            raise _Unknown(self._path, "holds a time of day with a zone, which Arrow would drop. Turn it into text")
         if isinstance(value, _INFERRED):
             with contextlib.suppress(pa.ArrowException):
                 return pa.scalar(value).type
