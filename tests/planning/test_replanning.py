@@ -134,7 +134,7 @@ def test_a_giant_group_leaves_no_rank_empty_while_there_are_groups_enough(tmp_pa
     shardtool.reshard(tmp_path / "users.parquet", tmp_path / "grouped", world_size=2, group_by="user")
     old = Run.start(tmp_path, [tmp_path / "grouped"], [1, 1])
     assert trained(train(old.replan([2, 2, 2]).readers(8))) == list(range(105))
-    with pytest.raises(shardtool.Error, match="too few groups"):
+    with pytest.raises(shardtool.Error, match="only 6 groups for 7 ranks"):
         old.replan([1] * 7)
 
 
