@@ -14,6 +14,7 @@ from typing import Any
 import aiohttp
 from botocore import exceptions as boto
 from fsspec.asyn import sync
+from fsspec.exceptions import FSTimeoutError
 from fsspec.utils import glob_translate
 
 from shardtool.errors import Error, redact, without_login
@@ -50,6 +51,8 @@ _BROKEN_CONNECTION = (
     ConnectionError,
     TimeoutError,
 )
+_BYTES_PER_TIMEOUT = 4 * 2**20
+_MOST_PATIENCE = 16
 _WILDCARD = re.compile(r"[*?\[]")
 _reached: set[str] = set()  # endpoints that have answered, so that losing one is an outage and not a wrong address
 
@@ -72,6 +75,7 @@ class S3Backend(GenericBackend):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
         self.filesystem.retries = 1  # one layer retries, and it is ours
+        self._patience = 1
         self._endpoint = repr((options, os.environ.get("AWS_ENDPOINT_URL_S3"), os.environ.get("AWS_ENDPOINT_URL")))
 
     def _arguments(self, url: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,9 +116,17 @@ class S3Backend(GenericBackend):
 
     def call(self, method: str, url: str, **arguments: Any) -> Any:
         """One request about the bucket of `url`."""
-        bucket = _bucket_and_key(url)[0]
+        arguments["Bucket"] = _bucket_and_key(url)[0]
+        if "Body" in arguments:
+            # The read timeout starts only once the body is sent, so a server that stops reading would hang us.
+            seconds = self.filesystem.config_kwargs.get("read_timeout") or self.filesystem.read_timeout
+            arguments["timeout"] = seconds * (1 + len(arguments["Body"]) / _BYTES_PER_TIMEOUT) * self._patience
         with self.explaining(url):
-            response = self.filesystem.call_s3(method, self.filesystem.req_kw, Bucket=bucket, **arguments)
+            try:
+                response = self.filesystem.call_s3(method, self.filesystem.req_kw, **arguments)
+            except FSTimeoutError:
+                self._patience = min(2 * self._patience, _MOST_PATIENCE)  # the link may only be slow
+                raise Transient(f"{redact(url)}: the upload stalled.") from None
         _reached.add(self._endpoint)
         return response
 

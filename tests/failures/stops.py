@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import gc
 import itertools
 import multiprocessing
 import os
@@ -26,6 +27,7 @@ class Forked:
 
         def main():
             os.setpgrp()
+            gc.freeze()  # a collection would copy every page of the parent
             signal.signal(signal.SIGINT, signal.default_int_handler)
             try:
                 outcome = function()
@@ -70,7 +72,7 @@ def signal_before_publishing(name, number=signal.SIGKILL):
 
     def hook(change, _, arguments):
         if change == "replace" and name in arguments[1]:
-            os.kill(os.getpid(), number)
+            signal.raise_signal(number)  # to this thread, which would otherwise run on for a moment
 
     before_each_change(hook)
 
@@ -81,7 +83,10 @@ def run_stopped(command, way, step):
     counter = itertools.count()
 
     def hook(name, real, arguments):
-        if way == FULL_DISK and (name not in NEED_SPACE or (name == "mkdir" and os.path.exists(arguments[0]))):
+        # To a killed process, stopping at a sync is the same as stopping at the next change.
+        if (name == "mkdir" and os.path.exists(arguments[0])) or (way, name) == (KILL, "fsync"):
+            return
+        if way == FULL_DISK and name not in NEED_SPACE:
             return
         number = next(counter)
         if number == step or (number > step and way == FULL_DISK):

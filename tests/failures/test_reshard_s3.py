@@ -67,10 +67,11 @@ def test_a_real_kill_in_a_multipart_upload_leaves_none_open_after_the_rerun(flak
     running = Forked(run)
     assert running.outcome() == KILL
     assert s3.open_uploads(bucket) == ["shards/shard-00001.tar"]
-    s3.client.create_multipart_upload(**theirs)
+    theirs["UploadId"] = s3.client.create_multipart_upload(**theirs)["UploadId"]
     flaky.fault = None
     assert run().reused_shards == 1
     assert s3.open_uploads(bucket) == ["backup.bin"]
+    s3.client.abort_multipart_upload(**theirs)  # MinIO would list it for every other bucket too
     shardtool.reshard(source, tmp_path / "whole", world_size=2)
     assert s3.contents(bucket) == {
         str(path.relative_to(tmp_path / "whole")): path.read_bytes() for path in (tmp_path / "whole").rglob("*.*")

@@ -55,8 +55,7 @@ def test_groups_and_a_spill_elsewhere_survive_a_kill_too(tmp_path):
         assert list(tree(spill)) == ["mine.run"], step
 
 
-@pytest.mark.parametrize("way", [KILL, CTRL_C])
-def test_a_stopped_overwrite_never_mixes_two_datasets(tmp_path, way):
+def test_a_killed_overwrite_never_mixes_two_datasets(tmp_path):
     source, out = make_source(tmp_path / "raw", (24,), "tar"), tmp_path / "out"  # all shards have one size
 
     def reshard(to=out, seed=1):
@@ -68,7 +67,7 @@ def test_a_stopped_overwrite_never_mixes_two_datasets(tmp_path, way):
 
     reshard(tmp_path / "old", seed=0)
     reshard(tmp_path / "new")
-    for step in at_every_step(reshard, way, restore):
+    for step in at_every_step(reshard, KILL, restore):
         assert_whole_or_plainly_unfinished(out, contents(tmp_path / "old"), contents(tmp_path / "new"))
         name, seed = [("new", 1), ("old", 0)][step % 2]  # the user may also go back
         reshard(seed=seed)

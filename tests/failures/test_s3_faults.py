@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -53,20 +54,23 @@ def test_every_kind_of_request_is_retried(flaky, s3, url, fault):
 
 
 @pytest.mark.parametrize("kind", [Reset, ShortBody, Stall])
-def test_a_broken_download_continues_where_it_broke_off(flaky, url, kind):
+def test_a_broken_download_continues_where_it_broke_off(flaky, s3, url, kind):
+    """The client loses what it had buffered, which is up to about 2 MiB."""
+    put(s3, url, LARGE)
     storage = Storage({"config_kwargs": {"read_timeout": 1}} if kind is Stall else None)
     entry = storage.entry(url)
-    flaky.fault = first(2, kind(after=250_000), is_get)
-    assert storage.read(entry) == DATA
+    flaky.fault = first(1, kind(after=5_900_000), is_get)
+    assert storage.read(entry) == LARGE
     starts = [int(each.range.removeprefix("bytes=").partition("-")[0]) for each in filter(is_get, flaky.requests)]
-    assert starts[0] == 0 < starts[1] <= 250_000 and starts[1] < starts[2] <= 500_000
+    assert starts[0] == 0 < starts[-1] < len(LARGE)
 
 
-def test_a_download_that_keeps_making_headway_never_gives_up(flaky, url, monkeypatch):
-    monkeypatch.setenv("SHARDTOOL_ATTEMPTS", "4")
-    flaky.fault = lambda request: Reset(after=100_000) if is_get(request) else None
-    assert Storage().read(Storage().entry(url)) == DATA
-    assert len(flaky.requests) > 6
+def test_a_download_that_keeps_making_headway_never_gives_up(flaky, s3, url, monkeypatch):
+    put(s3, url, LARGE)
+    monkeypatch.setenv("SHARDTOOL_ATTEMPTS", "2")
+    flaky.fault = lambda request: ShortBody(after=2_900_000) if is_get(request) else None
+    assert Storage().read(Storage().entry(url)) == LARGE
+    assert len(list(filter(is_get, flaky.requests))) > 2
 
 
 def test_ranges_fetched_side_by_side_make_the_file(flaky, url, monkeypatch):
@@ -202,6 +206,23 @@ def test_a_fenced_write_replaces_an_object_only_after_a_second_look(flaky, s3, u
     with Storage().create(url, fence=fence_that_holds(2)) as write:
         write(data)
     assert list(s3.contents(url.rpartition("/")[0]).values()) == [data]
+
+
+def test_a_server_that_stops_reading_an_upload_does_not_hang_it(monkeypatch):
+    monkeypatch.setenv("SHARDTOOL_ATTEMPTS", "1")
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor(1) as pool:
+
+        def read_only_the_head():
+            connection, _ = server.accept()
+            connection.recv(4096)
+            connection.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
+            return connection
+
+        accepted = pool.submit(read_only_the_head)
+        options = {"endpoint_url": f"http://127.0.0.1:{server.getsockname()[1]}", "config_kwargs": {"read_timeout": 1}}
+        with pytest.raises(shardtool.Error, match="s3://bucket/a: the upload stalled"):
+            Storage(options).write("s3://bucket/a", bytes(8_000_000))
+        accepted.result().close()
 
 
 def test_a_store_without_conditional_writes_is_still_written(flaky, s3):
