@@ -74,7 +74,8 @@ def level(loads: Sequence[int], amount: int) -> list[int]:
 def even_shares(loads: Sequence[int], amount: int) -> list[int]:
     """Shares of `amount` that differ by at most one, the larger ones going where the load is least."""
     each, extra = divmod(amount, len(loads))
-    emptiest = set(sorted(range(len(loads)), key=loads.__getitem__)[:extra])
+    spaced = np.diff(even_cuts(extra, len(loads))).tolist()  # breaks ties, so that no node gets all the larger ones
+    emptiest = set(sorted(range(len(loads)), key=lambda number: (loads[number], -spaced[number]))[:extra])
     return [each + (number in emptiest) for number in range(len(loads))]
 
 

@@ -1,5 +1,6 @@
 """Whether a plan fits the nodes' disks, and how many nodes would."""
 
+import bisect
 from collections.abc import Iterator
 
 from shardtool import limits
@@ -9,24 +10,22 @@ from shardtool.errors import BadInput
 from shardtool.planning.drafts import Draft
 from shardtool.planning.report import node_shares
 
-_NODES_PER_SHARD = 4  # by then nearly every node holds a single shard, and more nodes cannot help
-_STEPS_PER_DOUBLING = 16
+_TRIED_ONE_BY_ONE = 64  # nodes; larger plans take too long to try them all
 
 
 def check_disk(manifest: Manifest, draft: Draft, room: int) -> None:
     needed = _fullest(manifest)
     if needed <= room:
         return
-    # A node holds whole shards, and at least one of each dataset.
-    largest = [max(shard.staged_bytes for shard in dataset.shards) for dataset in manifest.datasets]
-    if max(largest) <= room and (topology := _topology_that_fits(manifest, draft, room)):
+    largest = max(shard.staged_bytes for dataset in manifest.datasets for shard in dataset.shards)
+    if largest <= room and (topology := _topology_that_fits(manifest, draft, room)):
         advice = f"{topology.nodes:,} nodes would fit: plan for {topology.flags}"
-    elif manifest.pins and max(largest) <= room:
+    elif manifest.pins and largest <= room:
         advice = "More nodes would not help: pin less to one node"
     else:
         advice = (
-            f"More nodes would not help, since a node holds whole shards, of up to {format_size(max(largest))}: "
-            "reshard with a smaller --shard-size"
+            f"No number of nodes was found to fit, since a node holds every shard that it reads from and they take up "
+            f"to {format_size(largest)}: reshard with a smaller --shard-size"
         )
     sizes = [format_size(size) for size in (needed, room)]
     if sizes[0] == sizes[1]:
@@ -43,18 +42,20 @@ def _topology_that_fits(manifest: Manifest, draft: Draft, room: int) -> Topology
     ranks = max(manifest.topology.ranks)
     sizes = [shard.staged_bytes for dataset in manifest.datasets for shard in dataset.shards]
     first = max(manifest.topology.nodes, -(-sum(sizes) // room))
-    last = min(limits.RANKS // ranks, _NODES_PER_SHARD * len(sizes))
-    # These give every node whole shards, which can fit where the counts around them do not.
-    divisors = (
-        nodes
-        for count in {len(dataset.shards) for dataset in manifest.datasets}
-        for nodes in range(first, min(count, last) + 1)
-        if count % nodes == 0
-    )
-    for nodes in sorted({*_ever_wider(first, last), *divisors}):
+    most = limits.RANKS // ranks
+
+    def fits(nodes: int) -> bool:
         larger = draft.build(Topology((ranks,) * nodes))
-        if not draft.shortage(larger) and _fullest(larger) <= room:
-            return larger.topology
+        return not draft.shortage(larger) and _fullest(larger) <= room
+
+    # These give every node whole shards, which can fit where the counts around them do not.
+    counts = {len(dataset.shards) for dataset in manifest.datasets}
+    divisors = [nodes for count in counts for nodes in range(first, min(count, most) + 1) if count % nodes == 0]
+    too_few = first - 1
+    for nodes in sorted({*_ever_wider(first, min(most, 3 * first + _TRIED_ONE_BY_ONE)), *divisors}):
+        if fits(nodes):
+            return Topology((ranks,) * bisect.bisect_left(range(nodes), True, lo=too_few + 1, key=fits))
+        too_few = nodes
     return None
 
 
@@ -62,4 +63,4 @@ def _ever_wider(first: int, last: int) -> Iterator[int]:
     nodes = first
     while nodes <= last:
         yield nodes
-        nodes += 1 + (nodes - first) // _STEPS_PER_DOUBLING
+        nodes += 1 if nodes < _TRIED_ONE_BY_ONE else nodes // 4

@@ -15,7 +15,7 @@ from shardtool.formats.parsing.csv_dialect import check_options
 from shardtool.planning import drafts, replanning
 from shardtool.planning.capacity import check_disk
 from shardtool.planning.drafts import Draft
-from shardtool.planning.placement import Choices, Pins, parse_columns, parse_pins, parse_window
+from shardtool.planning.placement import Choices, Pins, check_pinned_ranks, parse_columns, parse_pins, parse_window
 from shardtool.planning.report import Planned, node_shares, padding_of
 from shardtool.progress import ProgressCallback
 from shardtool.storage import Storage, urls
@@ -55,6 +55,7 @@ def plan(
         if gone or resume is not None:
             raise UsageError("--lost and --resume change an existing plan. Name it with --from.")
         locations = arguments.location_list("DATASET, or an old manifest with --from", datasets)
+        check_pinned_ranks(choices.pins, topology.world_size)  # before any file is read
         draft = drafts.fresh(locations, choices, storage, check_options(csv_options), progress)
     else:
         draft = drafts.from_previous(urls.normalize(previous), storage, gone)

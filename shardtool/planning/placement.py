@@ -64,7 +64,15 @@ def parse_pins(given: Pins | None) -> dict[str, int]:
     return dict(sorted(pins.items()))
 
 
+def check_pinned_ranks(pins: Mapping[str, int], ranks: int) -> None:
+    for pattern, rank in pins.items():
+        if rank >= ranks:
+            raise UsageError(f"--pin {pattern}={rank} names no rank. Choose from 0 to {ranks - 1}.")
+
+
 def pinned_shards(pins: Mapping[str, int], datasets: Sequence[Dataset], ranks: int) -> dict[tuple[int, int], int]:
+    """The rank of each pinned (dataset, shard)."""
+    check_pinned_ranks(pins, ranks)
     owners: dict[tuple[int, int], str] = {}
     paths = (
         {(d, s): shard.path for d, dataset in enumerate(datasets) for s, shard in enumerate(dataset.shards)}
@@ -72,8 +80,6 @@ def pinned_shards(pins: Mapping[str, int], datasets: Sequence[Dataset], ranks: i
         else {}
     )
     for pattern, rank in pins.items():
-        if rank >= ranks:
-            raise UsageError(f"--pin {pattern}={rank} names no rank. Choose from 0 to {ranks - 1}.")
         matches = re.compile(fnmatch.translate(pattern)).match
         found = [place for place, path in paths.items() if path == pattern or matches(path)]
         if not found:

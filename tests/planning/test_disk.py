@@ -88,6 +88,16 @@ def test_a_saved_index_tells_the_size_of_columns_over_the_whole_dataset(tmp_path
         check_estimate(tmp_path / "index.json", tmp_path / columns, 0.04, nodes=1, columns=columns)
 
 
+def test_columns_of_remote_json_are_measured_from_a_few_shards(tmp_path, s3, proxy):
+    made = shardtool.reshard(write_articles(tmp_path / "raw", "jsonl"), tmp_path / "even", nodes=2, shards=8)
+    bucket = s3.new_bucket()
+    s3.upload(made.dataset, bucket)
+    shardtool.plan(bucket, output=tmp_path / "plan.json", nodes=2, columns="id")
+    read = {request.path for request in proxy.requests if request.method == "GET" and "/shards/" in request.path}
+    assert len(read) == 3
+    check_estimate(bucket, tmp_path / "narrow", 0.04, columns="id")
+
+
 def test_a_field_that_one_sample_has_can_be_chosen(tmp_path):
     records = [{"id": n, **({"rare": "x"} if n == 77 else {})} for n in range(200)]
     for format in "jsonl", "tar":
@@ -152,7 +162,7 @@ def test_room_for_just_one_shard_is_met_by_a_node_for_each(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"disk": "1kB"}, r"More nodes would not help.*shards, of up to 7\.\d kB: reshard with a smaller --shard-size"),
+        ({"disk": "1kB"}, r"No number of nodes .* up to 7\.\d kB: reshard with a smaller --shard-size"),
         ({"disk": "20kB", "pin": {"part-[0-7].*": 0}}, "More nodes would not help: pin less to one node"),
     ],
 )

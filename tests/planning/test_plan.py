@@ -25,6 +25,7 @@ def test_any_data_is_shared_among_unequal_nodes_by_their_ranks(format, sizes, ra
         held = check_reading(planned, folder, batch_size, range(sum(sizes)))
     assert spread(map(len, held)) <= 1
     assert [node.ranks for node in planned.nodes] == ranks
+    assert all(abs(node.samples - sum(sizes) * node.ranks / sum(ranks)) < 1 for node in planned.nodes) or resharded
 
 
 @pytest.fixture

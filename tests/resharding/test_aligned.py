@@ -198,6 +198,8 @@ def test_a_sample_without_a_usable_key_is_refused(tmp_path, name, values, messag
         ("tar", {"align_by": "key"}, "For a tar, the key is __key__"),
         ("parquet", {"align_by": "key", "group_by": "key"}, "Give one"),
         ("parquet", {"align_by": "key", "shuffle": False}, "Leave out --no-shuffle"),
+        ("parquet", {"align_by": ""}, "--align-by takes the name of one column, not ''"),
+        ("parquet", {"group_by": ["key", "key_note"]}, "--group-by takes the name of one column"),
         ("parquet", {"only_keys": "keys.txt"}, "--only-keys needs --align-by"),
     ],
 )
