@@ -26,7 +26,7 @@ _S3_PLACE = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAU
 _S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _LOCAL_OPTIONS = {"include_dashboard": False, "num_gpus": 0, "resources": {"TPU": 0}}
 _CONNECT_SECONDS = 10
-_CANCEL_SECONDS = 30
+_GRACE_SECONDS, _CANCEL_SECONDS = 2, 30
 
 
 class RayEngine:
@@ -59,11 +59,17 @@ class RayEngine:
                     results[number] = outcome
                     report(work)
         finally:
-            for unfinished in running:
-                ray.cancel(unfinished, force=True)
-            if running:  # the caller may clean up next, so no task may still be writing
-                ray.wait(list(running), num_returns=len(running), timeout=_CANCEL_SECONDS)
+            self._stop(list(running))
         return [results[number] for number in range(len(tasks))]
+
+    def _stop(self, tasks: list[Any]) -> None:
+        """The caller may clean up next, so no task may still be writing."""
+        ray = self._ray
+        # Ray can abort the whole driver if a task ends just as it is cancelled, so short ones are left to finish.
+        if tasks and (slow := ray.wait(tasks, num_returns=len(tasks), timeout=_GRACE_SECONDS)[1]):
+            for task in slow:
+                ray.cancel(task, force=True)
+            ray.wait(slow, num_returns=len(slow), timeout=_CANCEL_SECONDS)
 
     def _outcome(self, finished: Any) -> tuple[Any, int]:
         failures = self._ray.exceptions

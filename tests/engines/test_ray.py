@@ -180,6 +180,34 @@ def test_a_task_that_keeps_dying_and_another_version_are_refused(head):
     assert f"has shardtool {shardtool.__version__}, but this is shardtool 0.0.0. Install the same" in version
 
 
+ONE_FAILS = """
+import json, os, pathlib, sys, time, shardtool
+from shardtool.engines import open_engine
+
+def work(path, fails, report):
+    if not fails:
+        path.write_text(str(os.getpid()))
+        time.sleep(600)
+    while not path.exists():
+        time.sleep(0.01)
+    raise shardtool.Error("refused")
+
+try:
+    with open_engine("ray", 2) as engine:
+        try:
+            engine.map(work, pathlib.Path(sys.argv[1]), [False, True], print)
+        finally:
+            status = pathlib.Path("/proc", pathlib.Path(sys.argv[1]).read_text(), "cmdline")
+            running = status.exists() and b"_run" in status.read_bytes()
+except shardtool.Error as error:
+    print(json.dumps([str(error), running]))
+"""
+
+
+def test_a_failure_stops_the_other_tasks_before_the_caller_cleans_up(head, tmp_path):
+    assert head.python(ONE_FAILS, tmp_path / "pid") == ["refused", False]
+
+
 def test_an_address_where_nothing_listens_is_refused(tmp_path):
     source = make_source(tmp_path / "raw")
     with socket.socket() as silent:
