@@ -68,7 +68,7 @@ def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
     mapped, _, stored = _open(source)
     for batch in stored:
         batch.validate()
-        step = max(1, len(batch) * BATCH_BYTES // max(1, batch.nbytes))
+        step = max(1, len(batch) * BATCH_BYTES // max(1, batch.get_total_buffer_size()))
         for start in range(0, len(batch), step):
             piece = _checked_copy(batch.slice(start, step))
             mapped.release()

@@ -1,5 +1,6 @@
 """Parquet."""
 
+import functools
 from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
@@ -105,6 +106,28 @@ def check_writable(schema: pa.Schema) -> None:
             ) from None
 
 
+def _has_null_fixed_list(array: pa.Array) -> bool:
+    if isinstance(array.type, pa.BaseExtensionType):
+        return _has_null_fixed_list(array.storage)
+    if pa.types.is_struct(array.type):
+        return any(map(_has_null_fixed_list, array.flatten()))
+    if pa.types.is_fixed_size_list(array.type) and array.null_count:
+        return True
+    return arrays.is_listlike(array.type) and _has_null_fixed_list(arrays.list_items(array)[1])
+
+
+@functools.cache
+def _reads_null_fixed_lists() -> bool:
+    """Older versions of pyarrow write them, but cannot read them back."""
+    file = pa.BufferOutputStream()
+    try:
+        pq.write_table(pa.table({"": pa.array([None, [1]], pa.list_(pa.int8(), 1))}), file)
+        pq.ParquetFile(pa.BufferReader(file.getvalue())).read()
+    except (pa.ArrowException, OSError):
+        return False
+    return True
+
+
 class _Writer(TableWriter):
     def __init__(self, write: Write, schema: pa.Schema, categories: Mapping[str, pa.Array], findings: Findings) -> None:
         super().__init__(schema, findings)
@@ -128,6 +151,12 @@ class _Writer(TableWriter):
         )
 
     def _write_group(self, batch: pa.RecordBatch) -> None:
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            if _has_null_fixed_list(column) and not _reads_null_fixed_lists():
+                raise BadInput(
+                    f"The column {name!r} has nulls among lists of fixed size, which pyarrow {pa.__version__} cannot "
+                    "read from Parquet. Use --format arrow, or upgrade pyarrow."
+                )
         self._file = self._file or self._open(batch)
         try:
             self._file.write_batch(self._restored(batch, Categories(self._categories)), row_group_size=len(batch))

@@ -24,6 +24,11 @@ MERGES = {
     "signs": (pa.array([-1], pa.int8()), pa.array([255], pa.uint8()), pa.int16()),
     "fractions": (pa.array([2**24 + 1], pa.int32()), pa.array([0.5], pa.float32()), pa.float64()),
     "lists": (pa.array([[1]]), pa.array([[2]], pa.large_list(pa.int32())), pa.large_list(pa.int64())),
+    "maps": (
+        pa.array([None], pa.map_(pa.string(), pa.int8())),
+        pa.array([[("a", 300)]], pa.map_(pa.string(), pa.int16())),
+        pa.map_(pa.string(), pa.int16()),
+    ),
     "strings": (pa.array(["a"]), pa.array(["b"], pa.large_string()), pa.large_string()),
     "categories": (pa.array(["a"]).dictionary_encode(), pa.array(["b"]), pa.string()),
     "times": (pa.array([1], pa.timestamp("ms")), pa.array([1], pa.timestamp("us")), pa.timestamp("us")),

@@ -121,6 +121,8 @@ def _cast(path: str, array: pa.Array, kind: pa.DataType, categories: Categories 
             items = pa.StructArray.from_arrays(items.flatten(), names=[field.name for field in kind.field(0).type])
         items = _cast(path, items, kind.field(0).type, categories)
         offsets = offsets.astype(np.int64 if str(kind).startswith("large_") else np.int32)
+        if types.is_map(kind):
+            return pa.MapArray.from_arrays(arrays.from_numpy(offsets), *items.flatten(), type=kind, mask=mask)
         bounds = [offsets[:-1], np.diff(offsets)] if is_list_view(kind) else [offsets]
         buffers = [None if mask is None else pc.invert(mask).buffers()[1]]
         buffers += [] if types.is_fixed_size_list(kind) else map(pa.py_buffer, bounds)
