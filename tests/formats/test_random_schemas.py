@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import shardtool
 from tests.support.data import contents
 
 ROWS = 150
@@ -115,7 +116,11 @@ def test_any_schema_survives_and_memory_changes_no_byte(tmp_path, go, seed, form
     schema, rows = random_source(seed, tmp_path)
     options = {"shuffle": True, "shards": 2, "format": format}
     if format == "parquet" and (schema := through_parquet(tmp_path / "0.arrow")) is None:
-        assert "Use --format arrow" in go.refusal(tmp_path, **options)
+        # pyarrow gives no answer to compare with, but the reader must get the rows or reshard must refuse.
+        try:
+            assert in_order(go.resharded(tmp_path, **options)) == in_order(rows)
+        except shardtool.Error as error:
+            assert go.result is None and "Use --format arrow" in str(error)
         return
     assert in_order(go.resharded(tmp_path, **options)) == in_order(rows)
     shards = Path(go.result.dataset, "shards")

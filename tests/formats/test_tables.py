@@ -166,6 +166,17 @@ def test_tables_joined_by_cat_are_not_taken_for_the_first(tmp_path, go, format):
     assert "files joined together" in go.refused(source)
 
 
+def test_null_lists_of_fixed_size_are_written_only_if_pyarrow_can_read_them_back(tmp_path, go):
+    table = pa.table({"x": pa.array([None, [1, 2]], pa.list_(pa.int8(), 2))})
+    source = write_table(tmp_path / "x.arrow", table)
+    try:
+        pq.read_table(write_table(tmp_path / "x.parquet", table))
+    except (pa.ArrowException, OSError):
+        assert "'x' has nulls among lists of fixed size" in go.refusal(source, format="parquet")
+    else:
+        assert go.resharded(source, format="parquet") == table.to_pylist()
+
+
 def test_a_dictionary_too_large_for_categories_may_begin_with_nulls(tmp_path, go):
     names = [None, "a" * 2_000_000, "b"]
     columns = {"name": pa.array(names).dictionary_encode(), "fills a group": [bytes(2**24), b"", b""]}
