@@ -1,12 +1,13 @@
-"""Which dataset each position of a weighted stream draws from."""
+"""Which dataset each position of a partition draws from."""
 
 import functools
 import heapq
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from shardtool.permutation import Indices
+from shardtool.permutation import Indices, Permutation
 
 
 class Mixer:
@@ -50,3 +51,46 @@ def _one_period(weights: tuple[int, ...]) -> tuple[Indices, Indices]:
         drawn[dataset] += 1
         heapq.heappush(waiting, release(dataset))
     return np.array(choices), np.array(earlier)
+
+
+class Interleaving:
+    """A permutation of datasets that lie end to end, which spreads each one evenly over the positions.
+
+    The first half of the datasets takes turns with the second, and so on within each half. Each halving can put a
+    dataset less than one sample off its share of a stretch.
+    """
+
+    def __init__(self, sizes: Sequence[int], keys: Sequence[int] | None) -> None:
+        """`keys` shuffle each dataset's own samples."""
+        half = len(sizes) // 2
+        self._first, self._total = sum(sizes[:half]), sum(sizes)
+        parts = (slice(half), slice(half, None)) if half else ()
+        self._halves = [Interleaving(sizes[part], keys and keys[part]) for part in parts]
+        self._own = Permutation(self._total, keys[0]) if keys and not half else None
+
+    def _widened(self, numbers: Indices) -> Any:
+        """So that a product of two does not overflow."""
+        return numbers.astype(object) if self._total >= 2**31 else numbers
+
+    def __call__(self, positions: Indices) -> Indices:
+        if not self._halves:
+            return self._own(positions) if self._own else positions
+        scaled = self._widened(positions) * self._first + self._total // 2
+        before = (scaled // self._total).astype(np.int64)  # how many earlier positions the first half has
+        first = (scaled + self._first) // self._total > before
+        places = np.empty_like(positions)
+        places[first] = self._halves[0](before[first])
+        places[~first] = self._first + self._halves[1]((positions - before)[~first])
+        return places
+
+    def positions_of(self, places: Indices) -> Indices:
+        """The inverse."""
+        if not self._halves:
+            return self._own.positions_of(places) if self._own else places
+        first, total = places < self._first, self._total
+        positions = np.empty_like(places)
+        turns = self._widened(self._halves[0].positions_of(places[first]))
+        positions[first] = ((turns + 1) * total - total // 2 - 1) // self._first
+        turns = self._widened(self._halves[1].positions_of(places[~first] - self._first))
+        positions[~first] = (turns * total + total // 2) // (total - self._first)
+        return positions

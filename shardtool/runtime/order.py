@@ -3,6 +3,7 @@
 A sample's id is its number in its dataset, plus the samples of all earlier datasets.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 import msgspec
@@ -10,8 +11,8 @@ import numpy as np
 
 from shardtool.documents.manifest import Carryover, Manifest, Numbering, Partition, find_runs, length, running_totals
 from shardtool.errors import BadInput
-from shardtool.permutation import Indices, Permutation, derive_key
-from shardtool.runtime.mixing import Mixer
+from shardtool.permutation import Indices, derive_key
+from shardtool.runtime.mixing import Interleaving, Mixer
 
 _SCAN_BLOCK = 65_536
 
@@ -32,6 +33,19 @@ def map_by_value(values: Indices, function: Callable[[int, Indices], Indices]) -
 
 def dataset_starts(manifest: Manifest) -> Indices:
     return running_totals([Numbering(dataset, manifest.window).samples for dataset in manifest.datasets])
+
+
+def _by_dataset(ranges: Partition) -> Partition:
+    return sorted(ranges, key=lambda each: each[0])
+
+
+def _permutation(ranges: Partition, shuffle: bool, *key_parts: int | str) -> Interleaving:
+    """From positions to places in `_by_dataset(ranges)`."""
+    sizes: Counter[int] = Counter()
+    for dataset, start, stop in _by_dataset(ranges):
+        sizes[dataset] += stop - start
+    keys = [derive_key(*key_parts, dataset) for dataset in sizes] if len(sizes) > 1 else [derive_key(*key_parts)]
+    return Interleaving(list(sizes.values()), keys if shuffle else None)
 
 
 class Order:
@@ -57,8 +71,8 @@ class Order:
         return map_by_value(datasets, from_dataset)
 
     def _draw(self, ranges: Partition, positions: Indices, *purpose: int | str) -> Indices:
-        if self._shuffle:
-            positions = Permutation(length(ranges), derive_key(self._manifest.seed, *purpose))(positions)
+        ranges = _by_dataset(ranges)
+        positions = _permutation(ranges, self._shuffle, self._manifest.seed, *purpose)(positions)
         runs, places = find_runs(running_totals([stop - start for _, start, stop in ranges]), positions)
         firsts: Indices = np.array([self._dataset_starts[dataset] + start for dataset, start, _ in ranges])
         return firsts[runs] + places
@@ -71,7 +85,7 @@ class _Locator:
         ranges = []
         for number, partition in enumerate(partitions):
             place = 0
-            for dataset, start, stop in partition:
+            for dataset, start, stop in _by_dataset(partition):
                 ranges.append((starts[dataset] + start, number, place))
                 place += stop - start
         self._firsts, self._partitions, self._places = np.array(sorted(ranges)).T.copy()
@@ -102,7 +116,7 @@ class CarriedOrder(Order):
         self._ordinary = Order(manifest, carryover.shuffle)
         self._carryover = carryover
         self._locate_old = _Locator(carryover.partitions, self._dataset_starts)
-        self._old_permutations: dict[int, Permutation] = {}
+        self._old_permutations: dict[int, Interleaving] = {}
         self._totals: dict[int, Indices] = {}
         self._latest: dict[int, tuple[int, Indices]] = {}  # a block lasts for many batches
 
@@ -138,8 +152,7 @@ class CarriedOrder(Order):
     def _turns_ahead(self, old: int, places: Indices) -> Indices:
         """How long after the interruption these places of an old partition would have been read."""
         carryover = self._carryover
-        if carryover.shuffle and old not in self._old_permutations:
-            key = derive_key(carryover.seed, "epoch", carryover.epoch, old)
-            self._old_permutations[old] = Permutation(length(carryover.partitions[old]), key)
-        positions = self._old_permutations[old].positions_of(places) if carryover.shuffle else places
-        return positions - carryover.consumed[old]
+        if old not in self._old_permutations:
+            key_parts = carryover.seed, "epoch", carryover.epoch, old
+            self._old_permutations[old] = _permutation(carryover.partitions[old], carryover.shuffle, *key_parts)
+        return self._old_permutations[old].positions_of(places) - carryover.consumed[old]

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardtool
-from shardtool.runtime.mixing import Mixer
+from shardtool.runtime.mixing import Interleaving, Mixer
 from tests.support.cluster import Cluster, epoch_of, real
 from tests.support.data import flat, id_of, make_source
 from tests.support.guarantees import (
@@ -57,6 +57,20 @@ def test_any_stretch_follows_the_weights_within_two_samples(weights, start):
         assert (np.diff(earlier[choices == dataset]) == 1).all()
 
 
+@settings(max_examples=4 * settings().max_examples)
+@given(st.lists(st.integers(1, 5) | st.integers(1, 3000), min_size=2, max_size=8))
+def test_interleaving_holds_each_sample_once_and_follows_the_sizes(sizes):
+    order, positions = Interleaving(sizes, range(len(sizes))), np.arange(sum(sizes))
+    places = order(positions)
+    assert (np.sort(places) == positions).all() and (order.positions_of(places) == positions).all()
+    assert worst_stretch(np.searchsorted(np.cumsum(sizes), places, "right"), sizes) < (len(sizes) - 1).bit_length()
+
+
+def test_interleaving_works_beyond_32_bits():
+    order, positions = Interleaving([3 * 10**12, 10**12], [1, 2]), 4 * 10**12 - np.arange(1, 401)
+    assert (order(positions) < 3 * 10**12).sum() == 300 and (order.positions_of(order(positions)) == positions).all()
+
+
 def test_the_order_of_a_mix_never_changes():
     assert "".join(map(str, Mixer([7, 3])(np.arange(10))[0])) == "0100010010"
     assert "".join(map(str, Mixer([5, 1, 3, 2, 1])(np.arange(12))[0])) == "020320104023"
@@ -102,6 +116,9 @@ def test_without_weights_an_epoch_holds_every_sample_of_every_dataset_once(kinds
         planned = shardtool.plan(*write_datasets(folder, kinds), output=folder / "plan.json", **options)
         held = check_reading(planned, folder, batch_size, expected, name_of)
     assert spread(map(len, held)) <= 1
+    for own in held:
+        choices = [sample["__dataset__"] for sample in own]
+        assert worst_stretch(choices, np.bincount(choices)) < (len(kinds) - 1).bit_length()
     for dataset in range(len(kinds)):
         assert spread(sum(sample["__dataset__"] == dataset for sample in own) for own in held) <= 1
 

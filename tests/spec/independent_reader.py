@@ -82,11 +82,27 @@ def schedule(weights):
             c[d] += 1
 
 
+def merged(lists):
+    if len(lists) == 1:
+        return lists[0]
+    first, second = merged(lists[: len(lists) // 2]), merged(lists[len(lists) // 2 :])
+    a, n = len(first), len(first) + len(second)
+    return [(first if ((i + 1) * a + n // 2) // n > (i * a + n // 2) // n else second).pop(0) for i in range(n)]
+
+
 def partition_order(plan, p, epoch):
     """(dataset, sample) at each position. `plan` has a seed and partitions, and perhaps weights."""
     items = [(d, sample) for d, start, stop in plan["partitions"][p] for sample in range(start, stop)]
-    if not plan.get("weights"):
+    datasets = sorted({d for d, _ in items})
+    if len(datasets) == 1 and not plan.get("weights"):
         return permuted(items, key(plan["seed"], "epoch", epoch, p))
+    if not plan.get("weights"):
+        return merged(
+            [
+                permuted([item for item in items if item[0] == d], key(plan["seed"], "epoch", epoch, p, d))
+                for d in datasets
+            ]
+        )
     order = []
     for d, c in itertools.islice(schedule(plan["weights"]), epoch * len(items), (epoch + 1) * len(items)):
         own = [item for item in items if item[0] == d]
