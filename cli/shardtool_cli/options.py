@@ -23,7 +23,7 @@ StorageOption = Annotated[
 CsvOption = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="KEY=VALUE", help="One of delimiter, encoding, skip_rows, header, decimal or quote. Repeatable."
+        metavar="KEY=VALUE", help="One of delimiter, encoding, skip_rows, header, decimal, quote or escape. Repeatable."
     ),
 ]
 
