@@ -1,25 +1,22 @@
 """S3 and compatible stores.
 
-s3fs supplies the client, so its options and the AWS variables work. The requests are made here,
-because s3fs buffers 50 MiB a read and publishes a truncated object when a write is interrupted.
+Requests go straight to botocore. s3fs buffers 50 MiB a read, publishes a truncated object when a write is
+interrupted, and runs every connection on one thread. Its exact pins can also keep pip searching for many minutes
+beside boto3 and datasets.
 """
 
-import asyncio
 import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import aiohttp
+import urllib3
 from botocore import exceptions as boto
-from fsspec.asyn import sync
-from fsspec.exceptions import FSTimeoutError
 from fsspec.utils import glob_translate
 
 from shardtool.errors import Error, redact, without_login
 from shardtool.storage.backend import (
-    PIECE_BYTES,
     Entry,
     GaveUp,
     Missing,
@@ -31,6 +28,7 @@ from shardtool.storage.backend import (
     retrying,
 )
 from shardtool.storage.generic import GenericBackend
+from shardtool.storage.s3_client import S3Client
 from shardtool.storage.s3_upload import S3Upload
 
 _PASSING_CODES = {
@@ -43,16 +41,14 @@ _PASSING_CODES = {
     "OperationAborted",
 }
 _BROKEN_CONNECTION = (
-    aiohttp.ClientError,
-    asyncio.TimeoutError,
+    urllib3.exceptions.HTTPError,
     boto.HTTPClientError,
     boto.IncompleteReadError,
     boto.ConnectionError,
     ConnectionError,
     TimeoutError,
 )
-_BYTES_PER_TIMEOUT = 4 * 2**20
-_MOST_PATIENCE = 16
+_READ_BYTES = 2**18  # what a broken connection can lose
 _WILDCARD = re.compile(r"[*?\[]")
 _reached: set[str] = set()  # endpoints that have answered, so that losing one is an outage and not a wrong address
 
@@ -74,25 +70,17 @@ def _check_range(url: str, response: Mapping[str, Any], start: int, stop: int) -
 class S3Backend(GenericBackend):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
-        self.filesystem.retries = 1  # one layer retries, and it is ours
-        self._patience = 1
         self._endpoint = repr((options, os.environ.get("AWS_ENDPOINT_URL_S3"), os.environ.get("AWS_ENDPOINT_URL")))
 
-    def _arguments(self, url: str, options: Mapping[str, Any]) -> dict[str, Any]:
-        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 256}
-        return {
-            "use_listings_cache": False,
-            "skip_instance_cache": True,
-            **options,
-            "config_kwargs": {**config, **options.get("config_kwargs", {})},
-        }
+    def _connect(self, url: str, options: Mapping[str, Any]) -> S3Client:
+        return S3Client(options)
 
     def _explain(self, url: str, error: Exception) -> Exception:
-        cause = error.__cause__ if isinstance(error, OSError) and error.__cause__ else error
-        what = f"{redact(url)}: {self._describe(cause)}."
-        if isinstance(cause, boto.ClientError):
-            code = cause.response.get("Error", {}).get("Code", "")
-            status = cause.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        what = f"{redact(url)}: {self._describe(error)}."
+        denied = isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError)
+        if isinstance(error, boto.ClientError):
+            code = error.response.get("Error", {}).get("Code", "")
+            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             if status == 507 or "StorageFull" in code or "Quota" in code:
                 return Error(f"The store is full. {what} Make room and run the command again.")
             if status in (408, 429) or (status >= 500 and status != 501) or code in _PASSING_CODES:
@@ -103,30 +91,22 @@ class S3Backend(GenericBackend):
                 return Missing(f"The bucket of {redact(url)} does not exist. Check its name and the endpoint.")
             if status == 404:
                 return missing(url)
-        if isinstance(error, PermissionError) or isinstance(cause, boto.NoCredentialsError):
+            denied = status in (401, 403) or "Token" in code
+        if denied:
             return Error(
                 f"Access was denied to {what} Check the credentials (AWS_ACCESS_KEY_ID, AWS_PROFILE), "
                 "or pass `--storage-option anon=true` for a public bucket."
             )
-        if isinstance(cause, boto.EndpointConnectionError | boto.ConnectTimeoutError):
+        if isinstance(error, boto.EndpointConnectionError | boto.ConnectTimeoutError):
             return Transient(what) if self._endpoint in _reached else Unreachable(what)
-        if isinstance(cause, _BROKEN_CONNECTION) or type(cause).__name__ == "ResponseParserError":
+        if isinstance(error, _BROKEN_CONNECTION) or type(error).__name__ == "ResponseParserError":
             return Transient(what)
         return super()._explain(url, error)
 
     def call(self, method: str, url: str, **arguments: Any) -> Any:
         """One request about the bucket of `url`."""
-        arguments["Bucket"] = _bucket_and_key(url)[0]
-        if "Body" in arguments:
-            # The read timeout starts only once the body is sent, so a server that stops reading would hang us.
-            seconds = self.filesystem.config_kwargs.get("read_timeout") or self.filesystem.read_timeout
-            arguments["timeout"] = seconds * (1 + len(arguments["Body"]) / _BYTES_PER_TIMEOUT) * self._patience
         with self.explaining(url):
-            try:
-                response = self.filesystem.call_s3(method, self.filesystem.req_kw, **arguments)
-            except FSTimeoutError:
-                self._patience = min(2 * self._patience, _MOST_PATIENCE)  # the link may only be slow
-                raise Transient(f"{redact(url)}: the upload stalled.") from None
+            response = self.filesystem.request(method, Bucket=_bucket_and_key(url)[0], **arguments)
         _reached.add(self._endpoint)
         return response
 
@@ -185,20 +165,14 @@ class S3Backend(GenericBackend):
         if entry.version:
             request["IfMatch"] = entry.version
         response = self.call("get_object", entry.url, **request)
-        sync(self.filesystem.loop, self._pump, entry.url, response, start, stop, sink)
-
-    async def _pump(self, url: str, response: Any, start: int, stop: int, sink: Sink) -> None:
-        body = response["Body"]
-        try:
-            _check_range(url, response, start, stop)
+        with contextlib.closing(response["Body"]) as body:
+            _check_range(entry.url, response, start, stop)
             while True:
-                with self.explaining(url):
-                    piece = await body.read(PIECE_BYTES)
+                with self.explaining(entry.url):
+                    piece = body.read(_READ_BYTES)
                 if not piece:
                     return
                 sink(piece)
-        finally:
-            body.close()
 
     def upload(self, url: str, scratch: str | None, durable: bool) -> S3Upload:
         key = _bucket_and_key(url)[1]

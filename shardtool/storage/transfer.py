@@ -1,6 +1,7 @@
 """Moving and hashing whole files."""
 
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, wait
 
@@ -34,7 +35,8 @@ def download(storage: Storage, entry: Entry, write_at: Callable[[Bytes, int], No
             nonlocal position
             if failures:
                 raise failures[0]
-            write_at(piece, position)
+            with writing:
+                write_at(piece, position)
             position += len(piece)
 
         try:
@@ -46,6 +48,7 @@ def download(storage: Storage, entry: Entry, write_at: Callable[[Bytes, int], No
     # A web server that ignores Range would send the file once for each.
     step = max(entry.size, 1) if urls.is_web(entry.url) else _RANGE_BYTES
     failures: list[BaseException] = []
+    writing = threading.Lock()  # the kernel admits one writer to a file, and lets the others spin
     ranges = [connections.submit(copy, start, min(entry.size, start + step)) for start in range(0, entry.size, step)]
     try:
         wait(ranges)
