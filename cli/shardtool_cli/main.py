@@ -1,5 +1,7 @@
 """Registers the commands."""
 
+import gc
+import os
 from typing import Annotated, Any
 
 import typer
@@ -49,4 +51,7 @@ def _root(
 
 
 def main() -> None:
+    # Both shorten start-up: no command does linear algebra or makes much cyclic garbage.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(50_000)
     app(prog_name="shardtool")
