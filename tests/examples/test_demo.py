@@ -11,6 +11,8 @@ def test_the_demo_predicts_the_hang_and_then_mends_it(tmp_path):
     assert output.endswith("Every rank took 32 steps, and each of the 1,003 samples came once.\n")
 
 
-def test_some_test_names_every_example():
+def test_every_example_is_run_by_a_test_or_imported_by_another():
     tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
-    assert [path.name for path in EXAMPLES.glob("*.py") if path.stem not in tests] == []
+    examples = "".join(path.read_text() for path in EXAMPLES.glob("*.py"))
+    unnamed = [path for path in EXAMPLES.glob("*.py") if f'"{path.name}"' not in tests]
+    assert [path.name for path in unnamed if f"from {path.stem} import" not in examples] == []

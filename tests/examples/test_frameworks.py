@@ -59,10 +59,12 @@ def test_ddp_resumes_to_the_same_weights(data, tmp_path):
 
 
 @pytest.mark.frameworks
-@pytest.mark.parametrize(("example", "library"), [("trainer", "transformers"), ("accelerate", "accelerate")])
+@pytest.mark.parametrize(
+    ("example", "library"), [("train_trainer.py", "transformers"), ("train_accelerate.py", "accelerate")]
+)
 def test_hugging_face(data, tmp_path, example, library):
     pytest.importorskip(library)
-    assert has_learned(on_two_ranks(f"train_{example}.py", *data, cwd=tmp_path))
+    assert has_learned(on_two_ranks(example, *data, cwd=tmp_path))
 
 
 @pytest.mark.frameworks
