@@ -1,0 +1,105 @@
+"""Stores a sample of every file that this version writes: python -m tests.spec.freeze tests/spec/format-N
+
+Run it once for each new format version, and never for one that has been released.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import fsspec
+
+import shardtool
+from tests.support.data import FORMATS, make_source, write_table
+
+# Documents record where they were written, and this place is the same on every machine.
+ORIGIN = "memory://frozen"
+BATCH_SIZE = 3
+
+
+def readers(manifest, staged, **options):
+    """Every manifest here has one rank a node."""
+    options = {"local": staged, "batch_size": BATCH_SIZE, "local_rank": 0, "ranks_per_node": 1, **options}
+    nodes = len(shardtool.Reader(manifest, **options).manifest.nodes)
+    return [shardtool.Reader(manifest, node=node, **options) for node in range(nodes)]
+
+
+def as_text(batches):
+    """A line for each batch, with every value of every sample."""
+    return [repr(batch) for batch in batches]
+
+
+def epochs(manifest, staged):
+    """For each rank, the batches of two epochs in a row."""
+    return [as_text([*reader, *reader]) for reader in readers(manifest, staged)]
+
+
+def _write_manifests(raw):
+    for number, format in enumerate(FORMATS):
+        make_source(raw / format, [13, 10], format, first=100 * number)
+    write_table(raw / "users/a.parquet", {"id": range(30), "user": [int(n**0.5) for n in range(30)]})
+    for year in (2024, 2025):
+        (raw / f"csv/year={year}").mkdir(parents=True)
+        (raw / f"csv/year={year}/a.csv").write_text("id;name\n" + "".join(f"{n};é{n}\n" for n in range(year % 10)))
+    fsspec.filesystem("memory").put(f"{raw}/csv", f"{ORIGIN}/csv", recursive=True)
+
+    def reshard(name, source, **options):
+        return shardtool.reshard(raw / source, f"{ORIGIN}/{name}", nodes=2, seed=5, **options).manifest
+
+    def plan(name, *datasets, **options):
+        sources = [f"{ORIGIN}/{dataset}" for dataset in datasets]
+        return shardtool.plan(*sources, output=f"{ORIGIN}/{name}.json", **{"nodes": 2, **options}).manifest
+
+    shardtool.inspect(f"{ORIGIN}/csv", save_index=f"{ORIGIN}/csv-index.json")
+    return [
+        reshard("tar", "tar"),
+        reshard("parquet", "parquet", align_by="id"),
+        reshard("arrow", "arrow", shuffle=False),
+        reshard("jsonl", "jsonl", shards=4),
+        reshard("grouped", "users", group_by="user", order_by="id"),
+        plan("pins", "csv-index.json", pin={"year=2024/*": 1}),
+        plan("columns", "tar", columns="txt", nodes=3),
+        plan("mix", "parquet", "jsonl"),
+        plan("weights", "parquet", "jsonl", weights=[0.7, 0.3]),
+        plan("windows", "arrow", window=4, stride=3),
+        plan("group-windows", "grouped", window=3, stride=2),
+    ]
+
+
+def _stop_and_finish(manifest, staged, state=None):
+    """A state from after one more step, and each rank's batches from there to the end of the epoch."""
+    ranks = readers(manifest, staged)
+    for reader in ranks:
+        reader.load_state_dict(state) if state else reader.set_epoch(1)
+    running = list(map(iter, ranks))
+    for batches in running:
+        next(batches)
+    state = ranks[0].state_dict()
+    return {"manifest": manifest.removeprefix(f"{ORIGIN}/"), "state": state, "batches": list(map(as_text, running))}
+
+
+def freeze(folder):
+    folder.mkdir()
+    staged = folder / "staged"
+
+    def stage(manifest):
+        for node in range(len(readers(manifest, staged))):
+            shardtool.stage(manifest, to=staged, node=node)
+        return manifest
+
+    with tempfile.TemporaryDirectory() as raw:
+        manifests = list(map(stage, _write_manifests(Path(raw))))
+    stopped = _stop_and_finish(f"{ORIGIN}/tar/manifest.json", staged)
+    replan = {"previous": f"{ORIGIN}/tar/manifest.json", "nodes": 3, "resume": stopped["state"]}
+    manifests.append(stage(shardtool.plan(output=f"{ORIGIN}/carried.json", **replan).manifest))
+    expected = {
+        "epochs": {manifest.removeprefix(f"{ORIGIN}/"): epochs(manifest, staged) for manifest in manifests},
+        "resumes": [stopped, _stop_and_finish(manifests[-1], staged, stopped["state"])],
+    }
+    fsspec.filesystem("memory").get(f"{ORIGIN}/", f"{folder}/", recursive=True)
+    (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    freeze(Path(sys.argv[1]).resolve())

@@ -1,0 +1,81 @@
+"""What a released format stored keeps opening, and keeps its order."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import shardtool
+from shardtool.documents.codec import VERSION
+from tests.spec.freeze import ORIGIN, as_text, epochs, readers
+from tests.support.data import contents, flat, read_shards
+
+EXPECTED = {path.parent: json.loads(path.read_text()) for path in Path(__file__).parent.glob("format-*/expected.json")}
+
+
+def each(name, cases):
+    pairs = [(frozen, case) for frozen in sorted(EXPECTED) for case in cases(frozen)]
+    return pytest.mark.parametrize(("frozen", name), pairs, ids=lambda value: getattr(value, "name", None))
+
+
+each_manifest = each("manifest", lambda frozen: EXPECTED[frozen]["epochs"])
+
+
+@pytest.fixture
+def copy(frozen, tmp_path):
+    return shutil.copytree(frozen, tmp_path / "copy")
+
+
+def test_every_format_version_is_frozen():
+    assert {folder.name for folder in EXPECTED} == {f"format-{n + 1}" for n in range(VERSION)}
+
+
+@each_manifest
+def test_a_staged_folder_is_read_as_it_is(frozen, copy, manifest):
+    assert epochs(copy / manifest, copy / "staged") == EXPECTED[frozen]["epochs"][manifest]
+
+
+@each_manifest
+def test_a_staged_folder_needs_no_original(frozen, copy, manifest):
+    assert epochs(f"{ORIGIN}/{manifest}", copy / "staged") == EXPECTED[frozen]["epochs"][manifest]
+
+
+@each_manifest
+def test_a_staged_folder_verifies_and_nothing_is_fetched_again(frozen, copy, manifest):
+    for node in range(len(EXPECTED[frozen]["epochs"][manifest])):
+        assert shardtool.verify(copy / manifest, local=copy / "staged", node=node).problems == []
+        assert shardtool.stage(copy / manifest, to=copy / "staged", node=node, verify=True).fetched_bytes == 0
+    assert contents(copy / "staged/shards") == contents(frozen / "staged/shards")
+
+
+@each_manifest
+def test_a_manifest_staged_afresh_keeps_its_order(frozen, copy, manifest, tmp_path):
+    expected = EXPECTED[frozen]["epochs"][manifest]
+    for node in range(len(expected)):
+        shardtool.stage(copy / manifest, to=tmp_path / "fresh", node=node)
+    assert epochs(copy / manifest, tmp_path / "fresh") == expected
+
+
+@each("number", lambda frozen: range(len(EXPECTED[frozen]["resumes"])))
+def test_a_state_resumes_where_it_stopped(frozen, copy, number):
+    resume = EXPECTED[frozen]["resumes"][number]
+    ranks = readers(copy / resume["manifest"], copy / "staged")
+    for reader in ranks:
+        reader.load_state_dict(resume["state"])
+    assert list(map(as_text, ranks)) == resume["batches"]
+
+
+@each("dataset", lambda frozen: sorted(index.parent.name for index in frozen.glob("*/index.json")))
+def test_a_dataset_verifies_and_can_be_planned_and_resharded_again(copy, dataset, tmp_path):
+    samples = len(flat(read_shards(copy / dataset)))
+    verified = shardtool.verify(copy / dataset)
+    assert (verified.samples, verified.problems) == (samples, [])
+    assert shardtool.plan(copy / dataset, output=tmp_path / "plan.json", nodes=2).samples == samples
+    shardtool.reshard(copy / dataset, tmp_path / "again", world_size=3)
+    assert shardtool.verify(tmp_path / "again", against=[copy / dataset]).problems == []
+
+
+@each("index", lambda frozen: ["csv-index.json"])
+def test_a_saved_index_is_a_source(copy, index):
+    assert shardtool.inspect(copy / index).samples == 9
