@@ -7,6 +7,7 @@ import ctypes
 import mmap
 import os
 import resource
+import time
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -21,7 +22,7 @@ _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _FAILED = ctypes.c_void_p(-1).value
-_WORTH_WARMING = 64
+WORTH_WARMING = 64  # ranges
 
 
 class Mapped:
@@ -54,7 +55,7 @@ class Mapped:
 
     def warm(self, starts: Indices, stops: Indices) -> None:
         """Touch both ends of many small ranges in one go, so that the CPU waits for all its cache misses at once."""
-        if len(starts) >= _WORTH_WARMING and self._size:
+        if len(starts) >= WORTH_WARMING and self._size:
             view = np.frombuffer(self.bytes, np.uint8)
             view.take(starts, mode="clip")
             view.take(stops - 1, mode="clip")
@@ -68,14 +69,21 @@ class DiskWatch:
     """Tells whether reads are reaching the disk. Prefetching is vital then, and only a cost otherwise."""
 
     _QUIET_CHECKS = 4
+    _QUIET_SECONDS = 0.001  # between checks while all is quiet; a few reads from a disk take that long
 
     def __init__(self) -> None:
         self._reads = -1
         self._quiet = 0
+        self._quiet_until = 0.0
 
     def is_cold(self) -> bool:
+        if (now := time.monotonic()) < self._quiet_until:
+            return False
         usage = resource.getrusage(resource.RUSAGE_SELF)
         reads = usage.ru_inblock + usage.ru_majflt
         self._quiet = self._quiet + 1 if reads == self._reads else 0
         self._reads = reads
-        return self._quiet < self._QUIET_CHECKS
+        if self._quiet < self._QUIET_CHECKS:
+            return True
+        self._quiet_until = now + self._QUIET_SECONDS
+        return False

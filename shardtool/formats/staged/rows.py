@@ -13,7 +13,7 @@ from shardtool.documents.staged import StagedShard, read_receipt
 from shardtool.formats.parsing.json_records import parse
 from shardtool.formats.parsing.tar_headers import decode_name
 from shardtool.formats.parsing.tar_samples import KEY, spans
-from shardtool.formats.staged.mapping import DiskWatch, Mapped
+from shardtool.formats.staged.mapping import WORTH_WARMING, DiskWatch, Mapped
 from shardtool.permutation import Indices
 
 Sample = dict[str, Any]
@@ -97,9 +97,10 @@ class TarRows(StagedRows):
         # With --columns a sample may have no member, hence the spare entry.
         for part in self._chunks(np.append(starts, 0)[bounds[:-1]], np.append(stops, 0)[bounds[1:] - 1], chunk_size):
             samples: list[Sample] = [{KEY: key} for key in itertools.islice(keys, chunk_size)]
-            own = slice(edges[part.start], edges[part.start + len(samples)])
-            self._data.warm(starts[own], stops[own])
-            for owner, name, start, stop in itertools.islice(members, own.stop - own.start):
+            low, high = edges[part.start], edges[part.start + len(samples)]
+            if high - low >= WORTH_WARMING:
+                self._data.warm(starts[low:high], stops[low:high])
+            for owner, name, start, stop in itertools.islice(members, high - low):
                 samples[owner][name] = data[start:stop]
             yield samples
 
