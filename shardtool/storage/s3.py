@@ -99,6 +99,8 @@ class S3Backend(GenericBackend):
             )
         if isinstance(error, boto.EndpointConnectionError | boto.ConnectTimeoutError):
             return Transient(what) if self._endpoint in _reached else Unreachable(what)
+        if isinstance(error, boto.ConnectionClosedError) and "timed out" in str(error.kwargs.get("error")):
+            return Transient(f"{redact(url)}: the upload stalled.")  # a timeout while reading has a type of its own
         if isinstance(error, _BROKEN_CONNECTION) or type(error).__name__ == "ResponseParserError":
             return Transient(what)
         return super()._explain(url, error)

@@ -219,7 +219,8 @@ def test_a_server_that_stops_reading_an_upload_does_not_hang_it(monkeypatch):
             return connection
 
         accepted = pool.submit(read_only_the_head)
-        options = {"endpoint_url": f"http://127.0.0.1:{server.getsockname()[1]}", "config_kwargs": {"read_timeout": 1}}
+        endpoint = f"http://127.0.0.1:{server.getsockname()[1]}"
+        options = {"endpoint_url": endpoint, "config_kwargs": {"connect_timeout": 1}}
         with pytest.raises(shardtool.Error, match="s3://bucket/a: the upload stalled"):
             Storage(options).write("s3://bucket/a", bytes(8_000_000))
         accepted.result().close()
