@@ -22,11 +22,13 @@ def reshard(bench: Bench, name: str, source: Path, shards: int | None = None) ->
     return Contender(name, command, output=out, before=lambda: warm(source))
 
 
-def oversized(bench: Bench, workload: str, what: str, layout: str, shards: int | None = None) -> Iterator[Row]:
-    source = bench.workload(workload, layout=layout)
+def oversized(
+    bench: Bench, workload: str, what: str, layout: str, shards: int | None = None, times: int = 1
+) -> Iterator[Row]:
+    source = bench.workload(workload, layout=layout, times=times)
     (ours,) = bench.race(reshard(bench, "shardtool", source, shards), runs=0)
     row = memory_row(f"reshard {workload} in {MEMORY // MB} MB, {what}", ours, limit=LIMIT)
-    if bench.samples(workload) * SAMPLE_BYTES[workload] <= MEMORY:
+    if bench.samples(workload, times) * SAMPLE_BYTES[workload] <= MEMORY:
         row = replace(row, target="none: it fits at this scale", met=None)
     yield row
 
@@ -53,6 +55,9 @@ JOBS = {
     "memory-row-group": partial(oversized, workload="text", what="one row group", layout="single"),
     "memory-source-tar": partial(oversized, workload="images", what="one source", layout="single"),
     "memory-source-gzip": partial(oversized, workload="captions", what="one gzipped source", layout="gzip"),
+    "memory-source-long": partial(
+        oversized, workload="captions", what="ten times the samples in one source", layout="single", times=10
+    ),
     "tenfold-captions": partial(tenfold, workload="captions"),
     "tenfold-text": partial(tenfold, workload="text"),
 }

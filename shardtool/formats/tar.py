@@ -16,7 +16,7 @@ from shardtool.formats.base import BATCH_BYTES, RECEIPT_BYTES, Description, Find
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.tar_headers import BLOCK, END_OF_ARCHIVE, BrokenTar, ReadAt, members
 from shardtool.formats.parsing.tar_members import rebuilt_member, unique_variant, with_key
-from shardtool.formats.parsing.tar_samples import Listing, Oddity, list_samples
+from shardtool.formats.parsing.tar_samples import Listing, Oddity, list_in_parts, list_samples
 from shardtool.formats.tables import arrays
 from shardtool.permutation import Indices
 from shardtool.storage.backend import PIECE_BYTES
@@ -67,17 +67,23 @@ def _reader(source: OpenFile) -> ReadAt:
     return functools.partial(os.pread, source.seekable().fileno())
 
 
-def _list(source: OpenFile, findings: Findings) -> Listing:
+def _listings(source: OpenFile, findings: Findings, *, in_parts: bool = False) -> Iterator[Listing]:
     read_at, total = _reader(source), source.size()
 
     def reporting_read(count: int, offset: int) -> bytes:
         source.reached(offset / total)
         return read_at(count, offset)
 
+    arguments = reporting_read, total, functools.partial(findings.bad_sample, source.file)
     try:
-        listing = list_samples(reporting_read, total, functools.partial(findings.bad_sample, source.file))
+        for listing in list_in_parts(*arguments) if in_parts else [list_samples(*arguments)]:
+            _note(listing, source, findings)
+            yield listing
     except BrokenTar as error:
         raise Unreadable(source.file.name, str(error)) from None
+
+
+def _note(listing: Listing, source: OpenFile, findings: Findings) -> None:
     if listing.ignored:
         findings.ignore("tar members that are not samples", listing.ignored)
     for oddity, count in listing.oddities.items():
@@ -88,19 +94,20 @@ def _list(source: OpenFile, findings: Findings) -> Listing:
     for name, count, size in zip(listing.field_names, counts, sizes, strict=True):
         if count:
             findings.count_field(name.encode(errors="backslashreplace").decode(), count, int(size))
-    return listing
 
 
 def describe(source: OpenFile, findings: Findings) -> Description:
-    listing = _list(source, findings)
+    (listing,) = _listings(source, findings)
     size = source.size() + index_bytes(len(listing), len(listing.fields), len(listing.keys))
     return Description(len(listing), size, key_sketch=listing.key_sketch)
 
 
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
-    listing = _list(source, findings)
-    if not len(listing):
-        return
+    for listing in filter(len, _listings(source, findings, in_parts=True)):
+        yield from _batches(source, listing)
+
+
+def _batches(source: OpenFile, listing: Listing) -> Iterator[pa.RecordBatch]:
     read_at = _reader(source)
     starts, lengths, contiguous = listing.byte_ranges()
     referenced = contiguous & (source.reading.references and source.in_place)
@@ -139,7 +146,7 @@ def _assemble(listing: Listing, sample: int, source: OpenFile) -> bytes:
 
 
 def make_seekable(source: OpenFile, write: Write) -> Seekable:
-    listing = _list(source, Findings())
+    (listing,) = _listings(source, Findings())
     columns = source.reading.columns
     if columns is not None:
         listing.keep(np.array([name in columns for name in listing.field_names])[listing.fields], even_if_empty=True)

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 import shardtool
+from shardtool.formats.parsing import tar_samples
 from tests.support.data import flat, make_source, read_shards, write_tar
 from tests.support.journeys import problems_of
 
@@ -21,6 +22,13 @@ PACKERS = {
     "zst": lambda data: pa.compress(data, "zstd", asbytes=True),
     "lz4": lambda data: pa.compress(data, "lz4", asbytes=True),
 }
+
+
+@pytest.fixture(autouse=True, params=["whole", "in parts"])
+def listed(request, monkeypatch):
+    """Every case also as it would fare in a tar of millions."""
+    if request.param == "in parts":
+        monkeypatch.setattr(tar_samples, "_PART_MEMBERS", 1)
 
 
 def write_members(path, members, format=tarfile.PAX_FORMAT):

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shardtool.formats.parsing import tar_samples
 from shardtool.formats.parsing.tar_headers import FILE, BrokenTar, decode_name, members
 from shardtool.formats.parsing.tar_members import fields_of, with_key
-from shardtool.formats.parsing.tar_samples import list_samples
+from shardtool.formats.parsing.tar_samples import list_in_parts, list_samples
 
 words = st.text("abZ09 -é日", min_size=1, max_size=8) | st.text("xyé", min_size=40, max_size=70)
 keys = st.builds(str.__add__, st.sampled_from(["", "./", "v1.2/", "d" * 120 + "/"]), words)
@@ -55,6 +56,22 @@ def test_the_scan_finds_what_tarfile_finds(made):
             assert found == [(m.name, m.offset_data, m.size) for m in archive if m.isreg()]
     except tarfile.ReadError:  # it cannot read back a global header that no member follows
         assert found == [] and end == 1024
+
+
+@given(archives(), st.integers(1, 6))
+def test_a_long_tar_is_listed_in_parts_of_whole_samples(made, part_members):
+    def members_of(listing):
+        rows = zip(listing.owners(), listing.fields, listing.offsets, listing.sizes, strict=True)
+        return [(listing.key(owner), listing.field_names[field], start, size) for owner, field, start, size in rows]
+
+    data, _ = made
+    whole = listing_of(data)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tar_samples, "_PART_MEMBERS", part_members)
+        parts = list(list_in_parts(reader(data), len(data), lambda *fault: pytest.fail(str(fault))))
+    assert [member for part in parts for member in members_of(part)] == members_of(whole)
+    assert (sum(map(len, parts)), sum(part.ignored for part in parts)) == (len(whole), whole.ignored)
+    assert all(part.first_member[-2] < part_members for part in parts if len(part))
 
 
 @pytest.mark.frameworks

@@ -1,12 +1,13 @@
 """Grouping a tar's members into samples, by WebDataset's rule: the key ends at the first dot of the base name."""
 
+import dataclasses
 import enum
+import itertools
 import posixpath
 import re
 from array import array
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,10 +29,12 @@ from shardtool.formats.parsing.tar_headers import (
 from shardtool.permutation import Indices
 
 KEY = "__key__"
+BadSample = Callable[[str, str], None]  # takes the place and the reason
 
 _METADATA = re.compile(rb"__[^/]*__(/|$)|(.*/)?__MACOSX/", re.DOTALL)
 _LONGEST_LINK_CHAIN = 40
 _SKETCH_SIZE = 32
+_PART_MEMBERS = 2**19  # about 50 MB while they are listed
 
 
 class Oddity(enum.Enum):
@@ -62,22 +65,25 @@ def spans(starts: Indices, counts: Indices) -> Indices:
     return np.repeat(starts - totals[:-1], counts) + np.arange(totals[-1])
 
 
-@dataclass
+@dataclasses.dataclass
 class Listing:
     """Where every sample lies. Arrays, not objects, since one tar may hold millions."""
 
     field_names: list[str]
     keys: NDArray[np.uint8]
+    run_hashes: NDArray[np.uint64]  # of the key of each run of neighbours
+    linked_names: dict[int, bytes]  # by header offset: members whose data is another member's
     key_starts: Indices  # by sample, and one more
     first_member: Indices  # by sample, and one more
     fields: Indices  # this and the rest by member
     headers: Indices
     offsets: Indices
     sizes: Indices
-    linked_names: dict[int, bytes]  # by header offset: members whose data is another member's
-    ignored: int
-    oddities: Counter[Oddity]
-    key_sketch: list[int]  # the smallest hashes of keys
+    _: dataclasses.KW_ONLY
+    is_last: bool = False  # of the tar's parts
+    ignored: int = 0
+    oddities: Counter[Oddity] = dataclasses.field(default_factory=Counter)
+    key_sketch: list[int] = dataclasses.field(default_factory=list)  # the smallest hashes of keys
 
     def __len__(self) -> int:
         return len(self.first_member) - 1
@@ -118,29 +124,65 @@ class Listing:
         return self.headers[firsts], np.add.reduceat(lengths, firsts), np.logical_and.reduceat(follows, firsts)
 
 
-def list_samples(read_at: ReadAt, total: int, bad_sample: Callable[[str, str], None]) -> Listing:
-    """Raises BrokenTar if the file is damaged. Tells `bad_sample` the place and reason of each sample left out."""
-    listing, key_hashes = _list_runs(read_at, total)
-    ascending = np.sort(key_hashes)
-    listing.key_sketch = [*key_hashes[:1].tolist(), *ascending[:_SKETCH_SIZE].tolist()]
+def list_samples(read_at: ReadAt, total: int, bad_sample: BadSample) -> Listing:
+    """Raises BrokenTar if the file is damaged. Tells `bad_sample` of each sample that it leaves out."""
+    (listing,) = _list_runs(read_at, total, total)
+    return _settled(listing, read_at, total, bad_sample)
+
+
+def list_in_parts(read_at: ReadAt, total: int, bad_sample: BadSample) -> Iterator[Listing]:
+    """The same samples, in far less memory if there are millions. The whole file is checked before the first part."""
+    parts = _list_runs(read_at, total, _PART_MEMBERS)
+    first = next(parts)
+    if first.is_last:
+        yield _settled(first, read_at, total, bad_sample)
+    elif _are_independent(itertools.chain([first], parts)):
+        yield from _list_runs(read_at, total, _PART_MEMBERS)
+    else:
+        yield list_samples(read_at, total, bad_sample)
+
+
+def _are_independent(parts: Iterator[Listing]) -> bool:
+    """Whether every run is a whole, sound sample, so that no part has to know of another."""
+    hashes = array("Q")
+    for part in parts:
+        if part.linked_names or _faults(part, []):
+            return False
+        hashes.frombytes(part.run_hashes.tobytes())
+    ascending = np.asarray(hashes)
+    ascending.sort()
+    return not (ascending[1:] == ascending[:-1]).any()
+
+
+def _settled(listing: Listing, read_at: ReadAt, total: int, bad_sample: BadSample) -> Listing:
+    ascending = np.sort(listing.run_hashes)
+    listing.key_sketch = [*listing.run_hashes[:1].tolist(), *ascending[:_SKETCH_SIZE].tolist()]
     if repeats := int((ascending[1:] == ascending[:-1]).sum()):
         listing.oddities[Oddity.SCATTERED] = repeats
-        _join_scattered(listing, key_hashes)
+        _join_scattered(listing)
     dangling = _resolve_links(listing, read_at, total) if listing.linked_names else []
-    if len(listing):
-        _drop_bad_samples(listing, dangling, bad_sample)
+    if faults := _faults(listing, dangling):
+        for sample, reason in sorted(faults.items()):
+            bad_sample(f"sample {show(listing.key(sample))}", reason)
+        listing.keep(~np.isin(listing.owners(), list(faults)))
     return listing
 
 
-def _list_runs(read_at: ReadAt, total: int) -> tuple[Listing, NDArray[np.uint64]]:
-    """Treats each run of neighbours with one key as a sample."""
-    keys, key_starts, first_member, key_hashes = bytearray(), array("q", [0]), array("q"), array("Q")
+def _list_runs(read_at: ReadAt, total: int, part_members: int) -> Iterator[Listing]:
+    """Treats each run of neighbours with one key as a sample. The last part counts what is not a sample."""
+    keys, key_starts, first_member, hashes = bytearray(), array("q", [0]), array("q"), array("Q")
     fields, headers, offsets, sizes = array("q"), array("q"), array("q"), array("q")
     numbers: dict[bytes, int] = {}
     names: dict[str, int] = {}
-    linked_names = {}
+    linked_names: dict[int, bytes] = {}
     ignored = 0
     oddities: Counter[Oddity] = Counter()
+
+    def part() -> Listing:
+        first_member.append(len(fields))
+        columns = map(np.asarray, (key_starts, first_member, fields, headers, offsets, sizes))
+        return Listing(list(names), np.frombuffer(keys, np.uint8), np.asarray(hashes), linked_names, *columns)
+
     archive, last_key = 0, None
     for kind, name, _, header, offset, size in members(read_at, total):
         if kind == BOUNDARY:
@@ -157,38 +199,27 @@ def _list_runs(read_at: ReadAt, total: int) -> tuple[Listing, NDArray[np.uint64]
         if kind != FILE:
             linked_names[header] = name
         if key != last_key:
+            if len(fields) >= part_members:
+                yield part()
+                keys, key_starts, first_member, hashes = bytearray(), array("q", [0]), array("q"), array("Q")
+                fields, headers, offsets, sizes = array("q"), array("q"), array("q"), array("q")
             last_key = key
             keys += key
             key_starts.append(len(keys))
             first_member.append(len(fields))
-            key_hashes.append(xxh3_64_intdigest(key, archive))
+            hashes.append(xxh3_64_intdigest(key, archive))
         if field not in numbers:
             numbers[field] = names.setdefault(field_name(field), len(names))
         fields.append(numbers[field])
         headers.append(header)
         offsets.append(offset)
         sizes.append(size)
-    first_member.append(len(fields))
-    listing = Listing(
-        list(names),
-        np.frombuffer(keys, np.uint8),
-        np.asarray(key_starts),
-        np.asarray(first_member),
-        np.asarray(fields),
-        np.asarray(headers),
-        np.asarray(offsets),
-        np.asarray(sizes),
-        linked_names,
-        ignored,
-        oddities,
-        [],
-    )
-    return listing, np.asarray(key_hashes)
+    yield dataclasses.replace(part(), is_last=True, ignored=ignored, oddities=oddities)
 
 
-def _join_scattered(listing: Listing, key_hashes: NDArray[np.uint64]) -> None:
+def _join_scattered(listing: Listing) -> None:
     """Plain `tar cf` writes a sample's files wherever the folder lists them."""
-    _, first_runs, distinct = np.unique(key_hashes, return_index=True, return_inverse=True)
+    _, first_runs, distinct = np.unique(listing.run_hashes, return_index=True, return_inverse=True)
     leaders = first_runs[distinct]
     for run in np.flatnonzero(leaders != np.arange(len(leaders))).tolist():
         if listing.key(run) != listing.key(leaders[run]):  # equal hashes alone prove nothing
@@ -226,7 +257,10 @@ def _resolve_links(listing: Listing, read_at: ReadAt, total: int) -> list[int]:
     return dangling
 
 
-def _drop_bad_samples(listing: Listing, dangling: list[int], bad_sample: Callable[[str, str], None]) -> None:
+def _faults(listing: Listing, dangling: list[int]) -> dict[int, str]:
+    """Why each bad sample is bad."""
+    if not len(listing):
+        return {}
     owners, width = listing.owners(), len(listing.field_names)
     pairs = np.sort(owners * width + listing.fields)
     repeats = pairs[1:][pairs[1:] == pairs[:-1]].tolist()
@@ -241,7 +275,4 @@ def _drop_bad_samples(listing: Listing, dangling: list[int], bad_sample: Callabl
         reasons[pair // width] = f"{show(name)} is there twice (case is ignored)"
     for sample in np.flatnonzero(listing.byte_ranges()[1] > limits.SAMPLE_BYTES).tolist():
         reasons[sample] = f"it is over the limit of {limits.SAMPLE_BYTES:,} bytes"
-    for sample, reason in sorted(reasons.items()):
-        bad_sample(f"sample {show(listing.key(sample))}", reason)
-    if reasons:
-        listing.keep(~np.isin(owners, list(reasons)))
+    return reasons
