@@ -18,6 +18,7 @@ from shardtool.runtime.order import Order
 from shardtool.storage import urls
 
 FOLDER = StagedFolder("/staged")  # only its names are worked out
+NOT_A_DOCUMENT = msgspec.DecodeError, ValueError, RecursionError
 EXTREMES = [0, 1, -1, 2, 12, 2**31, 2**61, 2**62 - 1, 2**62, 2**63, 10**30, None, True, [], {}, "", ".", "..", "/"]
 EXTREMES += ["a/../..", "//a", "a\0", "s3://", "https://[", "dask://a", "grouped", "source", "csv", "\x1b[2J"]
 
@@ -66,14 +67,14 @@ def check(data):
     for kind in (Manifest, Index):
         texts = [data]
         # A stranger can compute the checksum too.
-        with contextlib.suppress(ValueError, RecursionError):
+        with contextlib.suppress(*NOT_A_DOCUMENT):
             texts.append(codec.encode(msgspec.json.decode(data, type=kind)))
         for text in texts:
             with contextlib.suppress(Error):
                 _use(codec.decode(text, kind, "fuzzed.json"))
     try:
         fields = msgspec.json.decode(data)
-    except (ValueError, RecursionError):
+    except NOT_A_DOCUMENT:
         return
     with contextlib.suppress(Error):
         parse_state(fields).to_dict()

@@ -27,7 +27,8 @@ def column_of(batch: pa.RecordBatch, kind: Kind, name: str, file: str, first_row
         column = batch[name]
         # pandas writes a missing number as NaN.
         may_lack = column.null_count or pa.types.is_floating(column.type)
-        gaps = column.is_null(nan_is_null=True) if may_lack else None
+        values = column.cast(pa.float32()) if pa.types.is_float16(column.type) else column  # for older pyarrow
+        gaps = values.is_null(nan_is_null=True) if may_lack else None
         absent = gaps.to_pylist() if gaps is not None and gaps.true_count else []
     else:
         column = (
