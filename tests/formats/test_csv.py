@@ -34,7 +34,7 @@ SAVED = {
     "spaced.csv": CLEAN.replace(",", ", ").replace("lines, ", "lines,"),
     "hint.csv": "sep=;\n" + rewritten(delimiter=";"),
     "empty-rows.csv": "\n,,\n" + CLEAN.replace("1.5\n", "1.5\n\n,,\n , , \n") + ",,\n\n",
-    "unused-columns.csv": rewritten(lineterminator=",,\n"),
+    "unused-columns.csv": rewritten().replace("\r\n", ",,\n"),
     "two-joined.csv": CLEAN.replace("1.5\n", "1.5\n\ufeffid,name,score\n"),
     "bom.csv": CLEAN.encode("utf-8-sig"),
     "unicode-text.tsv": rewritten(delimiter="\t").encode("utf-16"),
@@ -170,3 +170,8 @@ def test_what_is_not_a_table_is_refused(tmp_path, go, content, cause):
 def test_a_wrong_option_is_a_usage_error(tmp_path, options):
     with pytest.raises(UsageError, match=f"--csv-option {next(iter(options))}"):
         shardtool.inspect(saved(tmp_path, CLEAN), csv_options=options)
+
+
+def test_one_character_cannot_both_delimit_and_quote(tmp_path):
+    with pytest.raises(shardtool.Error, match="delimiter and quote are both"):
+        shardtool.inspect(tmp_path, csv_options={"delimiter": "'", "quote": "'"})

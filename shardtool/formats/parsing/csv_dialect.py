@@ -37,6 +37,8 @@ def check_options(given: Mapping[str, Any] | None) -> dict[str, str]:
         }[key]
         if not valid:
             raise UsageError(f"--csv-option {key} must be {wanted}, not {value!r}.")
+    if "quote" in options and options["quote"] == options.get("delimiter"):
+        raise UsageError(f"--csv-option delimiter and quote are both {options['quote']!r}. Change one.")
     return options
 
 
