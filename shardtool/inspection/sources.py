@@ -41,7 +41,9 @@ def _folder_beside(location: str) -> str:
     folder = re.sub(r"/?[^/]*[*?\[{].*|/?[^/]+\.[a-zA-Z]\w*$", "", location)
     if not folder.strip("./"):
         return "../even" if folder else "even"
-    return f"{folder}/even" if re.fullmatch(r"\w+://[^/]*", folder) else f"{folder}-even"
+    # Few may create a bucket, or a folder at the top of a disk.
+    is_top = re.fullmatch(r"\w+://[^/]*", folder) or (folder != location and re.fullmatch(r"/[^/]+", folder))
+    return f"{folder}/even" if is_top else f"{folder}-even"
 
 
 def _reshard_command(

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardtool
+from shardtool.inspection.sources import _folder_beside
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import Index
@@ -78,6 +79,14 @@ def test_the_suggested_command_works(tmp_path, monkeypatch, pattern):
     command = shardtool.inspect(pattern, world_size=2).next_command
     assert command.endswith(" raw-even --nodes 1 --ranks-per-node 2")
     assert shardtool.reshard(pattern, "raw-even", world_size=2).shards == 2
+
+
+@pytest.mark.parametrize(
+    ("source", "suggested"),
+    [("/data/a.csv", "/data/even"), ("/data", "/data-even"), ("s3://b/*.tar", "s3://b/even"), ("a.csv", "even")],
+)
+def test_the_suggested_folder_is_one_that_users_may_create(source, suggested):
+    assert _folder_beside(source) == suggested
 
 
 @pytest.mark.parametrize("window", [None, 3])
