@@ -1,16 +1,19 @@
 """The hand-written header scan, against `tarfile` and webdataset."""
 
 import io
+import itertools
 import tarfile
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardtool.formats.parsing import tar_samples
+from fuzz.tar_scan import with_right_sums
+from shardtool.formats.parsing import tar_headers, tar_samples
 from shardtool.formats.parsing.tar_headers import FILE, BrokenTar, decode_name, members
 from shardtool.formats.parsing.tar_members import fields_of, with_key
 from shardtool.formats.parsing.tar_samples import list_in_parts, list_samples
+from tests.support.data import write_tar
 
 words = st.text("abZ09 -é日", min_size=1, max_size=8) | st.text("xyé", min_size=40, max_size=70)
 keys = st.builds(str.__add__, st.sampled_from(["", "./", "v1.2/", "d" * 120 + "/"]), words)
@@ -56,6 +59,32 @@ def test_the_scan_finds_what_tarfile_finds(made):
             assert found == [(m.name, m.offset_data, m.size) for m in archive if m.isreg()]
     except tarfile.ReadError:  # it cannot read back a global header that no member follows
         assert found == [] and end == 1024
+
+
+def scanned(data, fast_after):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tar_headers, "_PLAIN_STREAK", fast_after)
+        try:
+            return list(members(reader(data), len(data)))
+        except BrokenTar as error:
+            return str(error)
+
+
+@settings(max_examples=100)
+@given(archives(), st.integers(1, 3))
+def test_the_fast_path_agrees_with_the_careful_one(made, joined):
+    data = made[0] * joined
+    assert scanned(data, fast_after=1) == scanned(data, fast_after=len(data))
+
+
+@pytest.mark.parametrize("mend", [bytes, with_right_sums])
+def test_the_fast_path_agrees_whichever_byte_of_a_header_changes(tmp_path, mend):
+    inner = write_tar(tmp_path / "inner.tar", [("x.y", b"z")]).read_bytes()[:1024]  # a payload that looks like a header
+    whole = write_tar(tmp_path / "a.tar", [(f"{n}.tar", inner[: n * 100]) for n in range(14)]).read_bytes()
+    header = scanned(whole, fast_after=1)[9][3]
+    for place, byte in itertools.product([0, 2, 99, *range(124, 157), 345], b"\0 0178x\x80"):
+        data = mend(whole[: header + place] + bytes([byte]) + whole[header + place + 1 :])
+        assert scanned(data, fast_after=1) == scanned(data, fast_after=len(data))
 
 
 @given(archives(), st.integers(1, 6))

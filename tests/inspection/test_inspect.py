@@ -7,10 +7,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardtool
-from shardtool.inspection.sources import _folder_beside
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import Index
+from shardtool.inspection.sources import _folder_beside
 from shardtool_cli.inspection_view import render
 from shardtool_cli.output import Screen
 from tests.support.cluster import Cluster

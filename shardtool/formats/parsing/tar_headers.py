@@ -1,8 +1,11 @@
 """Walking a tar's headers. `tarfile` is 40 times slower, and takes most cut files for whole ones."""
 
+import itertools
 import struct
 from collections.abc import Callable, Iterator
 from zlib import adler32
+
+import numpy as np
 
 from shardtool import limits
 
@@ -17,10 +20,12 @@ Member = tuple[bytes, bytes, bytes, int, int, int]
 ReadAt = Callable[[int, int], bytes]  # (count, offset)
 
 _FIELDS = struct.Struct("100s24x12s12x8sc188xB")  # name, size, checksum, kind, first byte of the prefix
+_NAME, _SIZE, _SUM, _KIND, _PREFIX = slice(0, 100), slice(124, 136), slice(148, 156), 156, 345
 _ZEROS = bytes(BLOCK)
 _EXTENSIONS = (b"x", b"X", b"g", b"L", b"K")
 _WITHOUT_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")
 _SMALLEST_WINDOW, _LARGEST_WINDOW = 4096, 2**20
+_PLAIN_STREAK = 16  # members in a row before the fast path is worth its set-up
 
 
 class BrokenTar(Exception):
@@ -53,6 +58,7 @@ def members(read_at: ReadAt, total: int) -> Iterator[Member]:
     offset = first_header = zero_bytes = 0
     overrides: dict[bytes, bytes] = {}
     unpack = _FIELDS.unpack_from
+    plain, streak = None, 0
     while offset < total:
         if offset + BLOCK > window_stop:
             # Read far ahead among small members, but not through large ones.
@@ -60,10 +66,19 @@ def members(read_at: ReadAt, total: int) -> Iterator[Member]:
             window_size = min(_LARGEST_WINDOW, 2 * window_size) if near else _SMALLEST_WINDOW
             window = read_at(window_size, offset)
             window_start, window_stop = offset, offset + len(window)
+            plain, streak = None, streak * near
             if len(window) < BLOCK:
                 if zero_bytes and not any(window):
                     break
                 raise BrokenTar(f"it is cut short inside the header at byte {offset:,}")
+        if streak >= _PLAIN_STREAK:
+            plain = plain or _PlainHeaders(window, window_start)
+            run, stop = plain.run(offset)
+            if stop > offset:
+                yield from run
+                offset = first_header = stop
+                continue
+        streak, was_streak = 0, streak
         at = offset - window_start
         block = window[at : at + BLOCK]
         if block == _ZEROS:
@@ -126,9 +141,48 @@ def members(read_at: ReadAt, total: int) -> Iterator[Member]:
         if offset > total:
             raise BrokenTar(f"it is cut short inside {show(name)}")
         yield kind, name, link, first_header, data, size
+        streak = was_streak + 1 if kind == FILE and data - first_header == BLOCK else 0
         first_header = offset
     if not zero_bytes:
         raise BrokenTar("it is cut short, since it lacks the blocks that end an archive")
+
+
+class _PlainHeaders:
+    """The fast path: reads all blocks of a window as headers. Only a walk from a true one tells which are.
+
+    A plain header has the right checksum, a name that needs no prefix, and a regular file that ends in the window.
+    """
+
+    def __init__(self, window: bytes, start: int) -> None:
+        self._start = start
+        self._blocks = blocks = np.frombuffer(window, np.uint8, len(window) // BLOCK * BLOCK).reshape(-1, BLOCK)
+        numbers = np.flatnonzero((blocks[:, _KIND] == ord(FILE)) & (blocks[:, _PREFIX] == 0))
+        headers = blocks[numbers]
+        size, stated = headers[:, _SIZE][:, :11] - np.uint8(48), headers[:, _SUM][:, :6] - np.uint8(48)
+        sums = headers.sum(axis=1, dtype=np.int32) - headers[:, _SUM].sum(axis=1, dtype=np.int32) + 8 * ord(" ")
+        self._sizes = np.zeros(len(blocks), np.int64)
+        self._sizes[numbers] = size @ 8 ** np.arange(10, -1, -1)
+        after = numbers + 1 - (-self._sizes[numbers] // BLOCK)
+        plain = (size < 8).all(axis=1) & (headers[:, _SIZE][:, 11] == 0) & (after <= len(blocks))
+        plain &= (stated < 8).all(axis=1) & (stated @ 8 ** np.arange(5, -1, -1) == sums)
+        following = np.zeros(len(blocks) + 1, np.int64)
+        following[numbers[plain]] = after[plain]
+        self._following: list[int] = following.tolist()
+
+    def run(self, offset: int) -> tuple[Iterator[Member], int]:
+        """The plain members in a row from the header at `offset`, and where they end."""
+        numbers, following, number = [], self._following, (offset - self._start) // BLOCK
+        while after := following[number]:
+            numbers.append(number)
+            number = after
+        if not numbers:
+            return iter(()), offset
+        chosen = np.array(numbers)
+        padded = self._blocks[chosen, _NAME].view("S100").ravel().tolist()
+        names = [name.partition(b"\0")[0] for name in padded] if b"\0" in b"".join(padded) else padded
+        headers = self._start + chosen * BLOCK
+        columns = headers.tolist(), (headers + BLOCK).tolist(), self._sizes[chosen].tolist()
+        return zip(itertools.repeat(FILE), names, itertools.repeat(b""), *columns), self._start + number * BLOCK
 
 
 def _careful_size(block: bytes, offset: int) -> int:
