@@ -39,12 +39,9 @@ class GenericBackend:
             ) from None
 
     def _connect(self, url: str, options: Mapping[str, Any]) -> Any:
-        return fsspec.filesystem(self._scheme, **self._arguments(url, options))
-
-    def _arguments(self, url: str, options: Mapping[str, Any]) -> dict[str, Any]:
         from_url = fsspec.get_filesystem_class(self._scheme)._get_kwargs_from_urls(url)
         # Listings are cached for ever by default, which hides other writers.
-        return {**from_url, "use_listings_cache": False, **options}
+        return fsspec.filesystem(self._scheme, **{**from_url, "use_listings_cache": False, **options})
 
     def _describe(self, error: BaseException) -> str:
         text = str(error).rstrip(". ") or type(error).__name__
