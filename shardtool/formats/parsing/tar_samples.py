@@ -136,7 +136,10 @@ def list_in_parts(read_at: ReadAt, total: int, bad_sample: BadSample) -> Iterato
     first = next(parts)
     if first.is_last:
         yield _settled(first, read_at, total, bad_sample)
-    elif _are_independent(itertools.chain([first], parts)):
+        return
+    independent = _are_independent(itertools.chain([first], parts))
+    del first, parts  # or they would stay in memory through the second scan
+    if independent:
         yield from _list_runs(read_at, total, _PART_MEMBERS)
     else:
         yield list_samples(read_at, total, bad_sample)
