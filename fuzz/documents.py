@@ -7,15 +7,15 @@ import random
 import msgspec
 import numpy as np
 
+from shardtool.core import urls
+from shardtool.core.errors import Error
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import Index
 from shardtool.documents.manifest import Carryover, Manifest, Node, Shares, Window
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.state import State, parse_state
-from shardtool.errors import Error
-from shardtool.runtime.order import Order
-from shardtool.storage import urls
+from shardtool.reader.order import Order
 
 FOLDER = StagedFolder("/staged")  # only its names are worked out
 NOT_A_DOCUMENT = msgspec.DecodeError, ValueError, RecursionError

@@ -3,15 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shardtool.errors import Error
+from shardtool.core.errors import Error
 
 if TYPE_CHECKING:
     from shardtool.adapters.torch import Loader
     from shardtool.adapters.webdataset import decode
     from shardtool.inspection import inspect
     from shardtool.planning import plan
+    from shardtool.reader.reader import Reader
     from shardtool.resharding import reshard
-    from shardtool.runtime.reader import Reader
     from shardtool.staging import stage
     from shardtool.verification import verify
 
@@ -21,7 +21,7 @@ __all__ = ["Error", "Loader", "Reader", "decode", "inspect", "plan", "reshard", 
 # Imported on first use, so that `import shardtool` costs no torch, pyarrow or fsspec.
 _HOMES = {
     "Loader": "shardtool.adapters.torch",
-    "Reader": "shardtool.runtime.reader",
+    "Reader": "shardtool.reader.reader",
     "adapters": "shardtool.adapters",
     "decode": "shardtool.adapters.webdataset",
     "inspect": "shardtool.inspection",

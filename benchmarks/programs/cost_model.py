@@ -14,7 +14,7 @@ from math import ceil
 from pathlib import Path
 
 import shardtool
-from shardtool.arguments import format_size
+from shardtool.core.arguments import format_size
 from shardtool.resharding.budget import Budget
 from tests.support.data import write_tar
 from tests.support.proxy import Proxy, Request

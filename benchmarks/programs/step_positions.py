@@ -8,9 +8,9 @@ import tracemalloc
 
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.manifest import Manifest, Node
-from shardtool.runtime.launchers import Place
-from shardtool.runtime.order import Order
-from shardtool.runtime.schedule import Schedule
+from shardtool.reader.launchers import Place
+from shardtool.reader.order import Order
+from shardtool.reader.schedule import Schedule
 
 BATCH_SIZE = 32
 STEPS_AHEAD = 256

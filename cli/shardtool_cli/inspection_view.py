@@ -2,7 +2,7 @@
 
 import itertools
 
-from shardtool.arguments import counted, format_size
+from shardtool.core.arguments import counted, format_size
 from shardtool.inspection import Inspection, Steps, StepSample
 from shardtool_cli.output import Screen
 

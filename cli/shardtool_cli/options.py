@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from shardtool.errors import UsageError
+from shardtool.core.errors import UsageError
 
 Nodes = Annotated[int | None, typer.Option(metavar="N", help="Machines that will train.")]
 RanksPerNode = Annotated[

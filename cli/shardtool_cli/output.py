@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 import msgspec
 
-from shardtool.errors import redact
+from shardtool.core.errors import redact
 
 Span = str | tuple[str, str]  # text, or text and a rich style
 

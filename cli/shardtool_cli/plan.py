@@ -86,7 +86,7 @@ def plan(
 
 
 def _render(screen: "Screen", result: "Planned", output: str) -> None:
-    from shardtool.arguments import counted, format_size
+    from shardtool.core.arguments import counted, format_size
     from shardtool_cli.output import quoted
 
     ranks = f"{counted(result.world_size, 'rank')} on {counted(len(result.nodes), 'node')}"

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from shardtool.arguments import format_size
-from shardtool.progress import Progress, ProgressCallback
+from shardtool.core.arguments import format_size
+from shardtool.core.progress import Progress, ProgressCallback
 
 _LOG_SECONDS = 10
 

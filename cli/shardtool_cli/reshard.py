@@ -84,7 +84,7 @@ def reshard(
 
 
 def _render(screen: "Screen", result: "Resharded", destination: str) -> None:
-    from shardtool.arguments import counted, format_size
+    from shardtool.core.arguments import counted, format_size
     from shardtool_cli.output import quoted
 
     what = (

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import typer
 
-from shardtool.errors import Error, UsageError
+from shardtool.core.errors import Error, UsageError
 
 if TYPE_CHECKING:
-    from shardtool.progress import ProgressCallback
+    from shardtool.core.progress import ProgressCallback
     from shardtool_cli.output import Screen
 
 Result = TypeVar("Result")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import shardtool
-from shardtool.errors import redact
+from shardtool.core.errors import redact
 from shardtool_cli import options
 from shardtool_cli.running import run
 
@@ -57,7 +57,7 @@ def stage(
 
 
 def _render(screen: "Screen", result: "Staged", manifest: str, folder: str) -> None:
-    from shardtool.arguments import counted, format_size
+    from shardtool.core.arguments import counted, format_size
 
     share = f"node {result.node}: {counted(result.shards, 'shard')}, {format_size(result.disk_bytes)} on disk"
     screen.some(("Damaged: ", "yellow"), result.damaged)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import shardtool
-from shardtool.errors import redact
+from shardtool.core.errors import redact
 from shardtool_cli import options
 from shardtool_cli.running import fail, run
 
@@ -55,7 +55,7 @@ def verify(
 
 
 def _render(screen: "Screen", result: "Verified", target: str, local: str | None) -> None:
-    from shardtool.arguments import counted
+    from shardtool.core.arguments import counted
     from shardtool_cli.output import quoted
 
     if result.problems:

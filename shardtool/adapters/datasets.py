@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardtool.adapters.samples import Samples, callers
-from shardtool.errors import Error, require
-from shardtool.runtime.reader import Reader, dataloader_worker, expect_reader
+from shardtool.core.errors import Error, require
+from shardtool.reader.reader import Reader, dataloader_worker, expect_reader
 
 datasets = require("datasets", "datasets")
 

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from shardtool.adapters.torch import Collate, Loader
-from shardtool.errors import require
-from shardtool.runtime.batching import PADDING, Transform
-from shardtool.runtime.reader import Reader
+from shardtool.core.errors import require
+from shardtool.reader.batching import PADDING, Transform
+from shardtool.reader.reader import Reader
 
 if TYPE_CHECKING:
     import torch

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardtool.runtime.reader import Reader
+    from shardtool.reader.reader import Reader
 
 
 class _Hooks:
@@ -74,7 +74,7 @@ def _is_readers_state(state: Any) -> bool:
 
 def _training_reader(trainer: Any) -> "Reader | None":
     # Other people's programs run this too, and should not pay for importing the reader.
-    module = sys.modules.get("shardtool.runtime.reader")
+    module = sys.modules.get("shardtool.reader.reader")
     reader = getattr(trainer.train_dataloader, "reader", trainer.train_dataloader)
     return reader if module and isinstance(reader, module.Reader) else None
 

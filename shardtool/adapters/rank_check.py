@@ -13,9 +13,9 @@ from typing import Any
 import msgspec
 import torch.distributed as dist
 
-from shardtool.arguments import whole_number
-from shardtool.errors import Error
-from shardtool.runtime.reader import Reader
+from shardtool.core.arguments import whole_number
+from shardtool.core.errors import Error
+from shardtool.reader.reader import Reader
 
 _TIMEOUT_SECONDS = 60
 _TIMEOUT_VARIABLE = "SHARDTOOL_CHECK_SECONDS"

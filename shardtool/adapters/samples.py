@@ -6,9 +6,9 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from shardtool.errors import Error
-from shardtool.runtime.cursor import Step
-from shardtool.runtime.reader import Reader, dataloader_worker
+from shardtool.core.errors import Error
+from shardtool.reader.cursor import Step
+from shardtool.reader.reader import Reader, dataloader_worker
 
 
 def callers(package: str) -> list[Any]:

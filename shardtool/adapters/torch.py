@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from shardtool.errors import Error, UsageError, require
-from shardtool.permutation import derive_key
-from shardtool.runtime.cursor import Step
-from shardtool.runtime.reader import Reader, dataloader_worker, expect_reader
+from shardtool.core.errors import Error, UsageError, require
+from shardtool.core.permutation import derive_key
+from shardtool.reader.cursor import Step
+from shardtool.reader.reader import Reader, dataloader_worker, expect_reader
 
 if TYPE_CHECKING:
     import torch

@@ -8,10 +8,10 @@ from typing import Any
 
 from shardtool.adapters.evaluation import Evaluation, evaluation_loader
 from shardtool.adapters.torch import Loader
-from shardtool.errors import Error, UsageError, explaining_os_errors, require
-from shardtool.runtime.batching import PADDING
-from shardtool.runtime.reader import Reader
-from shardtool.runtime.store import DATASET
+from shardtool.core.errors import Error, UsageError, explaining_os_errors, require
+from shardtool.reader.batching import PADDING
+from shardtool.reader.reader import Reader
+from shardtool.reader.store import DATASET
 
 transformers = require("transformers", "transformers accelerate")
 

@@ -8,10 +8,10 @@ import webdataset
 from webdataset import autodecode
 
 from shardtool.adapters.samples import Samples
-from shardtool.arguments import one_of
-from shardtool.errors import BadInput, require
-from shardtool.runtime.batching import Transform
-from shardtool.runtime.reader import Reader, expect_reader
+from shardtool.core.arguments import one_of
+from shardtool.core.errors import BadInput, require
+from shardtool.reader.batching import Transform
+from shardtool.reader.reader import Reader, expect_reader
 
 # Named one by one, so that a decoder that webdataset adds cannot bring pickle in. NumPy refuses object arrays.
 _PLAIN_EXTENSIONS = re.compile(r"txt|text|transcript|cls|cls2|index|inx|id|json|jsn|ten|tb|mp|msg|npy|npz|cbor")

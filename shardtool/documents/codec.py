@@ -1,17 +1,19 @@
 """Reading and writing JSON documents: version first, then shape, then checksum."""
 
+import re
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 
-from shardtool import limits
-from shardtool.errors import BadInput, redact
+from shardtool.core import limits
+from shardtool.core.checksums import checksum
+from shardtool.core.errors import BadInput, redact
 from shardtool.storage import Entry, Storage
-from shardtool.storage.transfer import checksum
 
-VERSION = 1
 _GLANCE_BYTES = 2**16
 _SPACES = b" \t\r\n"
+_UNKNOWN_CHOICE = re.compile(r"Invalid enum value (.*) - at `.*\.(\w+)`")
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
@@ -23,6 +25,7 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
 
 class Document(Record, kw_only=True):
     KIND: ClassVar[str]
+    VERSION: ClassVar[int]  # each kind has its own, so that a change to one leaves the others as they are
 
     def check(self) -> None:
         """Raise ValueError if the fields contradict each other."""
@@ -43,7 +46,7 @@ def fingerprint(value: Any) -> str:
 
 
 def encode(document: Document) -> bytes:
-    envelope = msgspec.json.encode(_Envelope(document.KIND, VERSION, fingerprint(document)))
+    envelope = msgspec.json.encode(_Envelope(document.KIND, document.VERSION, fingerprint(document)))
     return msgspec.json.format(envelope[:-1] + b"," + msgspec.json.encode(document)[1:], indent=1) + b"\n"
 
 
@@ -54,22 +57,51 @@ def decode(data: bytes, kind: type[D], url: str) -> D:
         if envelope.shardtool != kind.KIND:
             found = f"a shardtool {envelope.shardtool:.20}" if envelope.shardtool else "some other JSON file"
             raise BadInput(f"{url} is {found}, not a shardtool {kind.KIND}. Check the path.")
-        if envelope.version > VERSION:
-            raise BadInput(
-                f"{url} has format version {envelope.version}, from a newer shardtool; this one reads up to "
-                f"version {VERSION}. Upgrade shardtool."
-            )
+        if envelope.version > kind.VERSION:
+            raise too_new(url, f"format version {envelope.version}")
         if envelope.version < 1:
             raise ValueError("it has no format version")
-        document = msgspec.json.decode(data, type=kind)
+        try:
+            document = msgspec.json.decode(data, type=kind)
+            if fingerprint(document) != envelope.checksum:
+                raise ValueError("its contents do not match its checksum")
+        except (msgspec.ValidationError, ValueError):
+            if unknown := _unknown_part(data, kind):
+                raise too_new(url, unknown) from None
+            raise
         document.check()
-        if fingerprint(document) != envelope.checksum:
-            raise ValueError("its contents do not match its checksum")
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise BadInput(
             f"{url} is damaged or is not a shardtool {kind.KIND} ({error!s:.200}). Restore it or write it again."
         ) from None
     return document
+
+
+def too_new(name: str, part: str) -> BadInput:
+    return BadInput(f"{name} has {part}, from a newer shardtool. Upgrade shardtool.")
+
+
+def _unknown_part(data: bytes, kind: type[Document]) -> str | None:
+    """A field or choice that this release lacks, in a document that is just as its writer left it."""
+    fields = msgspec.json.decode(data)
+    envelope = {name: fields.pop(name, None) for name in _Envelope.__struct_fields__}
+    if fingerprint(fields) != envelope["checksum"]:
+        return None
+    try:
+        known = msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        choice = _UNKNOWN_CHOICE.fullmatch(str(error))
+        return f"the {choice[2]} {choice[1]:.60}" if choice else None
+    return next((f"the field {name!r:.60}" for name in _unknown_fields(fields, known)), None)
+
+
+def _unknown_fields(stored: Any, known: Any) -> Iterator[str]:
+    if isinstance(known, msgspec.Struct):
+        for name, value in stored.items():
+            yield from _unknown_fields(value, getattr(known, name)) if name in known.__struct_fields__ else [name]
+    elif isinstance(known, dict | list):
+        for key in known if isinstance(known, dict) else range(len(known)):
+            yield from _unknown_fields(stored[key], known[key])
 
 
 def read(storage: Storage, entry: Entry, kind: type[D]) -> D:

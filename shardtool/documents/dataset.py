@@ -5,10 +5,10 @@ from typing import Literal
 
 import msgspec
 
-from shardtool import limits
+from shardtool.core import limits, urls
+from shardtool.core.errors import redact
 from shardtool.documents.codec import Count, Positive, Record
-from shardtool.errors import redact
-from shardtool.storage import Storage, urls
+from shardtool.storage import Storage
 
 FormatName = Literal["tar", "parquet", "arrow", "jsonl", "csv"]
 # "source" was never resharded, and "sequential" was resharded without a shuffle.

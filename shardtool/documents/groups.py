@@ -3,12 +3,13 @@
 import msgspec
 import numpy as np
 
+from shardtool.core import urls
+from shardtool.core.checksums import checksum
+from shardtool.core.errors import BadInput, redact
+from shardtool.core.runs import Indices
 from shardtool.documents.codec import Positive
 from shardtool.documents.dataset import Shard
-from shardtool.errors import BadInput, redact
-from shardtool.permutation import Indices
-from shardtool.storage import Storage, urls
-from shardtool.storage.transfer import checksum
+from shardtool.storage import Storage
 
 
 def encode_group_lengths(lengths: Indices) -> bytes:

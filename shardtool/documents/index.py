@@ -42,6 +42,7 @@ class Resharding(Record, kw_only=True):
 
 class Index(Document, kw_only=True):
     KIND: ClassVar[str] = "index"
+    VERSION: ClassVar[int] = 1
 
     samples: Count
     fields: dict[str, Field] = {}

@@ -4,11 +4,11 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from shardtool import limits
-from shardtool.arguments import Topology
+from shardtool.core import limits
+from shardtool.core.arguments import Topology
+from shardtool.core.runs import Indices, find_runs, running_totals
 from shardtool.documents.codec import Count, Document, Positive, Record, fingerprint
 from shardtool.documents.dataset import Dataset
-from shardtool.permutation import Indices
 
 # (dataset, start, stop), in that dataset's own numbering of samples
 Range = tuple[Count, Count, Count]
@@ -49,6 +49,7 @@ class Carryover(Record, kw_only=True):
 
 class Manifest(Document, kw_only=True):
     KIND: ClassVar[str] = "manifest"
+    VERSION: ClassVar[int] = 1
 
     order: Literal["feistel-1"]
     seed: int
@@ -106,19 +107,6 @@ def _check_partitions(partitions: list[Partition], sizes: list[int]) -> None:
         covered[dataset] = stop
     if covered != sizes:
         raise ValueError("the partitions do not cover the datasets")
-
-
-def running_totals(counts: Indices | list[int]) -> Indices:
-    """Where each of several runs starts, and then where the last one ends."""
-    totals = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=totals[1:])
-    return totals
-
-
-def find_runs(starts: Indices, numbers: Indices) -> tuple[Indices, Indices]:
-    """For each number, the run that it lies in and its place within that run."""
-    runs = np.searchsorted(starts, numbers, side="right") - 1
-    return runs, numbers - starts[runs]
 
 
 class Numbering:

@@ -10,15 +10,17 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from shardtool.core import urls
+from shardtool.core.checksums import checksum, file_checksum
+from shardtool.core.errors import BadInput, Error, redact
 from shardtool.documents import codec
-from shardtool.documents.codec import VERSION, Count, fingerprint
+from shardtool.documents.codec import Count, fingerprint
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import MANIFEST_NAME
 from shardtool.documents.manifest import Manifest
-from shardtool.errors import BadInput, Error, redact
-from shardtool.storage import Entry, Storage, urls
-from shardtool.storage.transfer import checksum, file_checksum
+from shardtool.storage import Entry, Storage
 
+VERSION = 1
 _MAGIC = b"SHRDIDX%d" % VERSION
 _LENGTH_BYTES = 8
 _HASH_BYTES = 32

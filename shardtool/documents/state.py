@@ -5,8 +5,10 @@ from typing import Any
 
 import msgspec
 
-from shardtool.documents.codec import VERSION, Count, fingerprint
-from shardtool.errors import BadInput
+from shardtool.core.errors import BadInput
+from shardtool.documents.codec import Count, fingerprint, too_new
+
+VERSION = 1
 
 
 class Pace(msgspec.Struct):
@@ -39,7 +41,7 @@ class State(msgspec.Struct, kw_only=True):
 def parse_state(fields: Any, name: str = "The state") -> State:
     version = fields.get("version") if isinstance(fields, Mapping) else None
     if isinstance(version, int) and version > VERSION:
-        raise BadInput(f"{name} has format version {version}, from a newer shardtool. Upgrade shardtool.")
+        raise too_new(name, f"format version {version}")
     try:
         if version != VERSION:
             raise ValueError("it has no format version")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
-from shardtool.arguments import one_of
+from shardtool.core.arguments import one_of
 
 Context = TypeVar("Context")
 Task = TypeVar("Task")

@@ -18,8 +18,8 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from shardtool.core.errors import Error, redact
 from shardtool.engines import RETRIES, Context, Report, Result, Task
-from shardtool.errors import Error, redact
 
 _REPORT_SECONDS = 0.1
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}

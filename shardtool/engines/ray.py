@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from shardtool.core.errors import Error, redact, require
 from shardtool.engines import RETRIES, Context, Report, Result, Task
-from shardtool.errors import Error, redact, require
 
 Environment = Mapping[str, str | None]  # None unsets a variable
 

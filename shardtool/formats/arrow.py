@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pyarrow as pa
 
-from shardtool.documents.manifest import running_totals
-from shardtool.errors import Unreadable
+from shardtool.core.errors import Unreadable
+from shardtool.core.runs import running_totals
 from shardtool.formats.base import BATCH_BYTES, Description, Findings, Seekable, Write
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.staged.mapping import Mapped

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from shardtool import limits
+from shardtool.core import limits
+from shardtool.core.errors import BadInput, Unreadable, redact
 from shardtool.documents.index import Field, Skipped
 from shardtool.documents.staged import Arrays
-from shardtool.errors import BadInput, Unreadable, redact
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Bytes
 

@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Callable
 from typing import IO, Any, cast
 
-from shardtool import limits
-from shardtool.errors import Unreadable
+from shardtool.core import limits
+from shardtool.core.errors import Unreadable
 
 DECODING_ERRORS = (EOFError, zlib.error, lzma.LZMAError)
 

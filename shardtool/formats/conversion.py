@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from shardtool.errors import BadInput
+from shardtool.core.errors import BadInput
 from shardtool.formats import Kind, jsonl, tar
 from shardtool.formats.parsing.json_records import parse
 from shardtool.formats.parsing.tar_headers import decode_name

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from shardtool import limits
-from shardtool.errors import BadInput, Unreadable
+from shardtool.core import limits
+from shardtool.core.errors import BadInput, Unreadable
 from shardtool.formats.base import Description, Findings, Seekable, Write
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing import csv_types

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shardtool import limits
+from shardtool.core import limits, urls
+from shardtool.core.errors import BadInput, Unreadable, redact
 from shardtool.engines import in_threads
-from shardtool.errors import BadInput, Unreadable, redact
 from shardtool.formats import tar
 from shardtool.formats.base import Description, Findings, LooseSample, Seekable, Write
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.tar_headers import BLOCK
 from shardtool.formats.parsing.tar_members import new_member
 from shardtool.formats.tables import arrays
-from shardtool.storage import Entry, urls
+from shardtool.storage import Entry
 from shardtool.storage.backend import Missing
 
 if TYPE_CHECKING:

@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
-from shardtool.documents.manifest import running_totals
-from shardtool.errors import Unreadable
+from shardtool.core.errors import Unreadable
+from shardtool.core.runs import Indices, running_totals
 from shardtool.formats.base import RECEIPT_BYTES, Description, Findings, Seekable, Write
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.json_records import BrokenJson, Chunk, Splitter, parse, parse_record
 from shardtool.formats.tables import arrays
-from shardtool.permutation import Indices
 
 if TYPE_CHECKING:
     import pyarrow as pa

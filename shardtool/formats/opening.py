@@ -8,14 +8,15 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
+from shardtool.core import urls
+from shardtool.core.checksums import file_checksum
+from shardtool.core.errors import BadInput, Unreadable, explaining_os_errors
 from shardtool.engines import Report
-from shardtool.errors import BadInput, Unreadable, explaining_os_errors
 from shardtool.formats.base import DataFile, Reading
 from shardtool.formats.compression import DECODING_ERRORS, Borrowed, decompressing
-from shardtool.storage import urls
 from shardtool.storage.backend import PIECE_BYTES, Bytes
 from shardtool.storage.local import check_unchanged, write_at
-from shardtool.storage.transfer import download, file_checksum
+from shardtool.storage.transfer import download
 
 _CONNECTIONS = 4
 

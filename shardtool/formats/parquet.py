@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardtool import limits
-from shardtool.errors import BadInput, Unreadable
+from shardtool.core import limits
+from shardtool.core.errors import BadInput, Unreadable
 from shardtool.formats.base import BATCH_BYTES, Description, Findings, Seekable, Write
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables import arrays, reading

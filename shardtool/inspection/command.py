@@ -4,18 +4,19 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from shardtool.arguments import Location, Locations, RanksPerNode, location_list, optional_topology, whole_number
+from shardtool.core import urls
+from shardtool.core.arguments import Location, Locations, RanksPerNode, location_list, optional_topology, whole_number
+from shardtool.core.errors import BadInput, UsageError, explaining_os_errors, redact
+from shardtool.core.progress import ProgressCallback
 from shardtool.engines import check_engine
-from shardtool.errors import BadInput, UsageError, explaining_os_errors, redact
 from shardtool.formats.base import Reading
 from shardtool.formats.parsing.csv_dialect import check_options
 from shardtool.inspection.manifests import inspect_manifest
 from shardtool.inspection.results import Inspection
 from shardtool.inspection.sources import inspect_files, inspect_index, save
-from shardtool.progress import ProgressCallback
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.listing import list_files, manifest_at
-from shardtool.storage import Storage, urls
+from shardtool.storage import Storage
 
 
 @explaining_os_errors()

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from shardtool.core.errors import UsageError, redact
+from shardtool.core.runs import Indices, by_value, find_runs
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.groups import read_group_lengths
-from shardtool.documents.manifest import Manifest, find_runs
-from shardtool.errors import UsageError, redact
+from shardtool.documents.manifest import Manifest
 from shardtool.inspection.results import Inspection, Spread, Steps, StepSample
-from shardtool.permutation import Indices
-from shardtool.runtime.launchers import Place
-from shardtool.runtime.order import Order, by_value, dataset_starts
-from shardtool.runtime.rows import RowFinder
-from shardtool.runtime.schedule import Schedule
+from shardtool.reader.launchers import Place
+from shardtool.reader.order import Order, dataset_starts
+from shardtool.reader.rows import RowFinder
+from shardtool.reader.schedule import Schedule
 from shardtool.storage import Storage
 
 

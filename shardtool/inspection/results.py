@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shardtool.arguments import counted
+from shardtool.core.arguments import counted
 from shardtool.documents.index import Field, Skipped
 from shardtool.formats.base import Problem
 

@@ -4,18 +4,19 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from shardtool.arguments import Topology
+from shardtool.core import urls
+from shardtool.core.arguments import Topology
+from shardtool.core.errors import BadInput, redact
+from shardtool.core.progress import ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.index import MANIFEST_NAME, Index
 from shardtool.engines import open_engine
-from shardtool.errors import BadInput, redact
 from shardtool.formats.base import Problem, Reading
 from shardtool.inspection.results import Inspection, Spread, Steps
-from shardtool.progress import ProgressCallback
 from shardtool.sources.finding import Source
 from shardtool.sources.indexing import check_indexable, fields_of, index_of
 from shardtool.sources.survey import SKIPPABLE, default_jobs, survey
-from shardtool.storage import Storage, urls
+from shardtool.storage import Storage
 
 _ANY_TOPOLOGY = "--nodes N --ranks-per-node R"
 

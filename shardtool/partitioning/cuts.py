@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from shardtool.core.runs import Indices
 from shardtool.documents.manifest import Partition, Range, length
-from shardtool.permutation import Indices
 
 
 def even_cuts(total: int, parts: int) -> list[int]:

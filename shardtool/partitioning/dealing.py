@@ -4,11 +4,12 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from shardtool.arguments import Topology
+from shardtool.core.arguments import Topology
+from shardtool.core.permutation import shuffled
+from shardtool.core.runs import Indices
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.manifest import Node, Numbering, Partition, Window, length
 from shardtool.partitioning.cuts import cut, even_cuts, even_shares, level, merged
-from shardtool.permutation import Indices, shuffled
 
 # The rows at which a dataset's groups start, or None where it may be cut anywhere
 GroupStarts = Callable[[int], Indices | None]

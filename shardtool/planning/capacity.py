@@ -3,10 +3,10 @@
 import bisect
 from collections.abc import Iterator
 
-from shardtool import limits
-from shardtool.arguments import Topology, format_size
+from shardtool.core import limits
+from shardtool.core.arguments import Topology, format_size
+from shardtool.core.errors import BadInput
 from shardtool.documents.manifest import Manifest
-from shardtool.errors import BadInput
 from shardtool.planning.drafts import Draft
 from shardtool.planning.report import node_shares
 

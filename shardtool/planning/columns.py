@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import msgspec
 
+from shardtool.core import urls
+from shardtool.core.errors import BadInput, redact
+from shardtool.core.permutation import shuffled
 from shardtool.documents.dataset import Dataset
-from shardtool.errors import BadInput, redact
 from shardtool.formats import tar
 from shardtool.formats.base import DataFile, Findings, Reading
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.tar_samples import KEY
-from shardtool.permutation import shuffled
 from shardtool.planning.datasets import Loaded, Located
 from shardtool.planning.footprint import Fields, Footprint, Measured, add_file, overhead, sample_lines
 from shardtool.sources.sniffing import sniff
-from shardtool.storage import urls
 
 _SAMPLED_SHARDS = 3
 _NAMES_SHOWN = 50

@@ -5,20 +5,20 @@ from typing import Any
 
 import msgspec
 
-from shardtool import arguments
-from shardtool.arguments import Location, Locations, RanksPerNode, comma_list, whole_number
+from shardtool.core import arguments, urls
+from shardtool.core.arguments import Location, Locations, RanksPerNode, comma_list, whole_number
+from shardtool.core.errors import BadInput, UsageError, explaining_os_errors, redact
+from shardtool.core.progress import ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest, length
 from shardtool.documents.state import State, parse_state
-from shardtool.errors import BadInput, UsageError, explaining_os_errors, redact
 from shardtool.formats.parsing.csv_dialect import check_options
 from shardtool.planning import drafts, replanning
 from shardtool.planning.capacity import check_disk
 from shardtool.planning.drafts import Draft
 from shardtool.planning.placement import Choices, Pins, check_pinned_ranks, parse_columns, parse_pins, parse_window
 from shardtool.planning.report import Planned, node_shares, padding_of
-from shardtool.progress import ProgressCallback
-from shardtool.storage import Storage, urls
+from shardtool.storage import Storage
 
 
 @explaining_os_errors()

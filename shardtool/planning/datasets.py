@@ -7,23 +7,24 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
+from shardtool.core import urls
+from shardtool.core.errors import BadInput, Error, redact
+from shardtool.core.progress import ProgressCallback
+from shardtool.core.runs import Indices, running_totals
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.index import INDEX_NAME
-from shardtool.documents.manifest import Numbering, Window, running_totals
+from shardtool.documents.manifest import Numbering, Window
 from shardtool.engines import in_threads, open_engine
-from shardtool.errors import BadInput, Error, redact
 from shardtool.formats.base import Problem, Reading
-from shardtool.permutation import Indices
 from shardtool.planning.footprint import Fields, describe_narrowed
-from shardtool.progress import ProgressCallback
 from shardtool.sources.finding import find, refuse_fatal, sole_index
 from shardtool.sources.indexing import check_indexable, index_of
 from shardtool.sources.listing import list_files
 from shardtool.sources.sniffing import format_by_name
 from shardtool.sources.survey import default_jobs, survey
-from shardtool.storage import Storage, urls
+from shardtool.storage import Storage
 
 
 @dataclass

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from shardtool.arguments import Topology, counted
+from shardtool.core.arguments import Topology, counted
+from shardtool.core.errors import UsageError, redact
+from shardtool.core.progress import ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest, Numbering
 from shardtool.documents.staged import find_manifest
-from shardtool.errors import UsageError, redact
 from shardtool.partitioning.dealing import deal, planned_nodes
 from shardtool.planning import datasets, replanning
 from shardtool.planning.columns import with_columns
 from shardtool.planning.datasets import Located
 from shardtool.planning.placement import Choices, parse_weights, pinned_shards
-from shardtool.progress import ProgressCallback
 from shardtool.storage import Storage
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from shardtool.arguments import comma_list, counted, whole_number
+from shardtool.core.arguments import comma_list, counted, whole_number
+from shardtool.core.errors import BadInput, UsageError
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.manifest import LONGEST_MIX_PERIOD, Window
-from shardtool.errors import BadInput, UsageError
 
 Pins = Mapping[str, int] | Sequence[str] | str
 

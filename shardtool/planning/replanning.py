@@ -6,16 +6,16 @@ from collections.abc import Collection, Sequence
 
 import msgspec
 
-from shardtool.arguments import Topology
+from shardtool.core.arguments import Topology
+from shardtool.core.errors import BadInput, UsageError
+from shardtool.core.runs import Indices
 from shardtool.documents.manifest import Carryover, Manifest, Node, Numbering, Partition, length
 from shardtool.documents.state import State
-from shardtool.errors import BadInput, UsageError
 from shardtool.partitioning.cuts import cut, even_shares, level, merged
 from shardtool.partitioning.dealing import GroupStarts, deal, planned_nodes
-from shardtool.permutation import Indices
 from shardtool.planning.placement import pinned_shards
-from shardtool.runtime.cursor import layout_of
-from shardtool.runtime.order import count_unread
+from shardtool.reader.cursor import layout_of
+from shardtool.reader.order import count_unread
 
 Holding = dict[int, Partition]  # samples of one dataset, by the shard that they lie in
 

@@ -7,11 +7,12 @@ from typing import ClassVar
 
 import msgspec
 
+from shardtool.core import urls
+from shardtool.core.errors import BadInput, Error, redact
 from shardtool.documents import codec
 from shardtool.documents.dataset import Shard
 from shardtool.documents.index import JOB_NAME, WORK_FOLDER, Field
-from shardtool.errors import BadInput, Error, redact
-from shardtool.storage import Entry, Storage, urls
+from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Bytes, Missing
 
 
@@ -19,6 +20,7 @@ class Job(codec.Document):
     """Says that an unfinished run owns DST."""
 
     KIND: ClassVar[str] = "job"
+    VERSION: ClassVar[int] = 1
 
     job: str
     owner: str

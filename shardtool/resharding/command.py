@@ -6,16 +6,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardtool import arguments
-from shardtool.arguments import Location, RanksPerNode, parse_size, whole_number
+from shardtool.core import arguments, urls
+from shardtool.core.arguments import Location, RanksPerNode, parse_size, whole_number
+from shardtool.core.errors import BadInput, UsageError, explaining_os_errors, redact
+from shardtool.core.progress import ProgressCallback
 from shardtool.documents.codec import fingerprint
 from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, Skipped
 from shardtool.documents.manifest import length
 from shardtool.engines import check_engine, cores, open_engine
-from shardtool.errors import BadInput, UsageError, explaining_os_errors, redact
 from shardtool.formats.base import Findings
 from shardtool.formats.parsing.csv_dialect import check_options
-from shardtool.progress import ProgressCallback
 from shardtool.resharding.budget import jobs_that_fit, memory_per_job
 from shardtool.resharding.destination import Destination
 from shardtool.resharding.inputs import FileInput, Input, IterableInput, Setting
@@ -25,7 +25,7 @@ from shardtool.resharding.passes import Outcome, Passes, manifest_of
 from shardtool.resharding.spill import Spill, SpillLost
 from shardtool.sources.finding import find, refuse_fatal
 from shardtool.sources.survey import default_jobs
-from shardtool.storage import Storage, urls
+from shardtool.storage import Storage
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def reshard(
             each = arguments.format_size(memory_per_job(remote_spill))
             warnings.append(f"--memory allowed {jobs} of {wanted} jobs. Give each about {each} to use them all.")
 
-    job = fingerprint([options, source.identity])
+    job = options.job(source.identity)
     with destination.locked():
         if index := destination.examine(job if source.identity else None, job):
             outcome = Outcome(index, Findings(), reused_shards=len(index.dataset.shards))

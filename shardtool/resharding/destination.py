@@ -9,15 +9,16 @@ import secrets
 import time
 from collections.abc import Container, Iterable, Iterator, Sequence
 
+from shardtool.core import urls
+from shardtool.core.errors import BadInput, Error, UsageError, redact
 from shardtool.documents import codec
 from shardtool.documents.dataset import Shard
 from shardtool.documents.index import INDEX_NAME, JOB_NAME, MANIFEST_NAME, WORK_FOLDER, Index
 from shardtool.documents.manifest import Manifest
 from shardtool.engines import in_threads
-from shardtool.errors import BadInput, Error, UsageError, redact
 from shardtool.resharding.claim import Claim, Job, Superseded, Written
 from shardtool.resharding.overlap import OUTPUT_FOLDERS, refuse_overlap
-from shardtool.storage import Entry, Storage, urls
+from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Missing
 from shardtool.storage.local import opened_folder, wait_for_lock
 

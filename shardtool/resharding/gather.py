@@ -11,15 +11,16 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from shardtool.core.checksums import checksum
+from shardtool.core.permutation import Words
+from shardtool.core.progress import Meter
+from shardtool.core.runs import Indices, running_totals
 from shardtool.documents.dataset import Shard
 from shardtool.documents.groups import encode_group_lengths
-from shardtool.documents.manifest import running_totals
 from shardtool.engines import Engine, Report
 from shardtool.formats import shard_format_named
 from shardtool.formats.base import Findings
 from shardtool.formats.tables import arrays
-from shardtool.permutation import Indices, Words
-from shardtool.progress import Meter
 from shardtool.resharding import ordering
 from shardtool.resharding.buckets import Sorter
 from shardtool.resharding.claim import Claim, Written
@@ -27,7 +28,6 @@ from shardtool.resharding.references import Sources
 from shardtool.resharding.spill import Bucket, rows_of
 from shardtool.storage import Entry
 from shardtool.storage.backend import Bytes
-from shardtool.storage.transfer import checksum
 
 _BUCKETS_PER_TASK = 8  # a bucket that two tasks share is read twice
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from shardtool.core import urls
+from shardtool.core.errors import redact
+from shardtool.core.progress import ProgressCallback
 from shardtool.documents.codec import fingerprint
 from shardtool.engines import Engine
-from shardtool.errors import redact
 from shardtool.formats import KINDS
 from shardtool.formats.base import Findings, Reading
-from shardtool.progress import ProgressCallback
 from shardtool.resharding.budget import Budget
 from shardtool.resharding.options import Options
 from shardtool.resharding.scatter import Scattered, Scattering, scatter
@@ -20,7 +21,7 @@ from shardtool.resharding.spill import Spill
 from shardtool.sources.finding import Source
 from shardtool.sources.keys import KeySet
 from shardtool.sources.stream import open_stream
-from shardtool.storage import Entry, urls
+from shardtool.storage import Entry
 
 _DEFAULT_FORMATS = {"csv": "parquet", "files": "tar"}
 _TYPICAL_COMPRESSION = 4

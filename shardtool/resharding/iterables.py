@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shardtool.errors import BadInput
+from shardtool.core.errors import BadInput
+from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.formats import Kind
 from shardtool.formats.base import BATCH_BYTES
 from shardtool.formats.conversion import convert, to_lines, to_tar
 from shardtool.formats.tables import arrays, schemas
 from shardtool.formats.tables.casting import conform
 from shardtool.formats.tables.shapes import Shape, to_batch
-from shardtool.progress import Meter, ProgressCallback
 from shardtool.resharding.scatter import Scattered, Scatterer, Scattering
 from shardtool.sources.stream import spare_keys
 

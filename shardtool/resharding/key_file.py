@@ -5,15 +5,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shardtool.errors import BadInput
+from shardtool.core import urls
+from shardtool.core.errors import BadInput
+from shardtool.core.runs import Indices
 from shardtool.formats.base import DataFile, Reading
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.text import encoding_of
 from shardtool.formats.tables.arrays import batched
-from shardtool.permutation import Indices
 from shardtool.sources import keys
 from shardtool.sources.sniffing import sniff
-from shardtool.storage import Storage, urls
+from shardtool.storage import Storage
 
 
 class KeyFile:

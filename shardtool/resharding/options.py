@@ -1,11 +1,13 @@
 """The options that decide what `reshard` writes."""
 
+import dataclasses
 from dataclasses import dataclass
 
-from shardtool import limits
-from shardtool.arguments import Topology, one_of, whole_number
+from shardtool.core import limits
+from shardtool.core.arguments import Topology, one_of, whole_number
+from shardtool.core.errors import BadInput, UsageError
+from shardtool.documents.codec import fingerprint
 from shardtool.documents.dataset import Arrangement
-from shardtool.errors import BadInput, UsageError
 from shardtool.formats import SHARD_FORMATS
 
 DEFAULT_SHARD_SIZE = "256MB"
@@ -13,6 +15,8 @@ DEFAULT_SHARD_SIZE = "256MB"
 
 @dataclass(frozen=True)
 class Options:
+    """Give every new field a default, under which `reshard` writes what it did without the field. See `job`."""
+
     topology: Topology
     shards: int | None
     shard_size: int | None  # None where `shards` is given
@@ -51,6 +55,15 @@ class Options:
             if senseless:
                 raise UsageError(reason)
 
+    def job(self, inputs: str | None) -> str:
+        """A hash of the inputs and options, by which a rerun knows its own dataset.
+
+        A field at its default is left out, so that adding one does not change the hash of any earlier job.
+        """
+        fields = dataclasses.fields(self)
+        chosen = {each.name: value for each in fields if (value := getattr(self, each.name)) != _default(each)}
+        return fingerprint([chosen, inputs])
+
     @property
     def key_column(self) -> str | None:
         return self.align_by or self.group_by
@@ -79,3 +92,7 @@ class Options:
         if count > limits.SHARDS:
             raise BadInput(f"That makes {count:,} shards, over the limit of {limits.SHARDS:,}. Raise --shard-size.")
         return count
+
+
+def _default(field: "dataclasses.Field[object]") -> object:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Sequence
 
+from shardtool.core import urls
+from shardtool.core.errors import BadInput, UsageError, redact
 from shardtool.documents.index import WORK_FOLDER
-from shardtool.errors import BadInput, UsageError, redact
-from shardtool.storage import urls
 
 OUTPUT_FOLDERS = ("shards", "groups")
 

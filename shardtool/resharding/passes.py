@@ -8,18 +8,18 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from shardtool.core.errors import BadInput
+from shardtool.core.progress import Meter
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.index import Index, Resharding
 from shardtool.documents.manifest import Manifest
-from shardtool.errors import BadInput
 from shardtool.formats import KINDS
 from shardtool.formats.base import Findings
 from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import Categories
 from shardtool.partitioning.cuts import balanced_cuts, even_cuts
 from shardtool.partitioning.dealing import deal, planned_nodes
-from shardtool.progress import Meter
 from shardtool.resharding import census, ordering
 from shardtool.resharding.buckets import Sorter, split_until_small
 from shardtool.resharding.claim import Claim, Written

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from shardtool.documents.manifest import running_totals
+from shardtool.core.runs import running_totals
 from shardtool.formats.tables import arrays
 from shardtool.formats.tar import INLINE
 from shardtool.resharding import ordering

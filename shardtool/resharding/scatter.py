@@ -8,15 +8,16 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from shardtool.core import urls
+from shardtool.core.errors import BadInput
+from shardtool.core.progress import Meter, ProgressCallback
+from shardtool.core.runs import Indices
 from shardtool.documents.codec import fingerprint
 from shardtool.engines import Engine, Report
-from shardtool.errors import BadInput
 from shardtool.formats import Kind
 from shardtool.formats.base import DataFile, Findings
 from shardtool.formats.tables import arrays, schemas
 from shardtool.formats.tables.casting import Categories
-from shardtool.permutation import Indices
-from shardtool.progress import Meter, ProgressCallback
 from shardtool.resharding import ordering
 from shardtool.resharding.budget import Budget
 from shardtool.resharding.options import Options
@@ -24,7 +25,6 @@ from shardtool.resharding.spill import Piece, Spill, by_hash, joined
 from shardtool.sources import keys
 from shardtool.sources.stream import Stream
 from shardtool.sources.survey import Survey, in_batches
-from shardtool.storage import urls
 
 
 class Scattered(msgspec.Struct):

@@ -5,15 +5,15 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from shardtool import limits
+from shardtool.core import limits, urls
+from shardtool.core.errors import BadInput, redact
 from shardtool.documents.index import Index
 from shardtool.engines import in_threads
-from shardtool.errors import BadInput, redact
 from shardtool.formats.base import DataFile, Findings, Problem
 from shardtool.sources import layout, loose
 from shardtool.sources.listing import Listed, Listing, list_files
 from shardtool.sources.sniffing import DOCUMENT, Sniffed, extension, format_by_name, sniff
-from shardtool.storage import Storage, urls
+from shardtool.storage import Storage
 from shardtool.storage.backend import Missing
 
 # Not opened to tell their format: a tree may hold millions.

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from shardtool.core import urls
+from shardtool.core.errors import BadInput, redact
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import Field, Index
-from shardtool.errors import BadInput, redact
 from shardtool.formats.base import Findings
 from shardtool.sources.finding import Source, refuse_fatal
 from shardtool.sources.survey import Survey
-from shardtool.storage import urls
 
 if TYPE_CHECKING:
     import pyarrow as pa

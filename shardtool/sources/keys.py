@@ -9,11 +9,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
-from shardtool.errors import BadInput
+from shardtool.core.checksums import checksum
+from shardtool.core.errors import BadInput
 from shardtool.formats import Kind
 from shardtool.formats.conversion import to_records
 from shardtool.formats.parsing.tar_samples import KEY
-from shardtool.storage.transfer import checksum
 
 KeyHashes = NDArray[np.uint64]  # two words for each key
 _WHOLE_HASH = np.dtype("V16")

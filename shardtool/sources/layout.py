@@ -7,11 +7,12 @@ from urllib.parse import unquote
 
 import msgspec
 
-from shardtool.errors import redact
+from shardtool.core import urls
+from shardtool.core.errors import redact
 from shardtool.formats.base import Problem
 from shardtool.sources.listing import Listed
 from shardtool.sources.sniffing import extension
-from shardtool.storage import Storage, urls
+from shardtool.storage import Storage
 
 Constants = dict[str, int | str | None]
 

@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardtool import limits
+from shardtool.core import limits, urls
+from shardtool.core.errors import BadInput, Error, UsageError, redact
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import INDEX_NAME, JOB_NAME, MANIFEST_NAME, Index
 from shardtool.documents.manifest import Manifest
 from shardtool.engines import in_threads
-from shardtool.errors import BadInput, Error, UsageError, redact
 from shardtool.formats.base import Problem
-from shardtool.storage import Entry, Storage, urls
+from shardtool.storage import Entry, Storage
 
 _DIGITS = re.compile(r"([0-9]+)")
 _BRACES = re.compile(r"\{[^{}]*(?:,|\.\.)[^{}]*\}")

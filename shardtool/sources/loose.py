@@ -4,11 +4,12 @@ import posixpath
 import re
 from collections.abc import Sequence
 
+from shardtool.core import urls
 from shardtool.formats.base import DataFile, LooseSample
 from shardtool.formats.files import LABEL
 from shardtool.formats.tables.arrays import batched
 from shardtool.sources.listing import Listed
-from shardtool.storage import Entry, urls
+from shardtool.storage import Entry
 
 _NO_EXTENSION = "bin"
 _LEAST_COST = 16_384  # a tiny file still takes a request, so bundles are not left to grow

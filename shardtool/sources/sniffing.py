@@ -5,10 +5,11 @@ import io
 import re
 from typing import NamedTuple
 
+from shardtool.core import urls
 from shardtool.formats.compression import DECODING_ERRORS, compression_of, decompressing
 from shardtool.formats.parsing.tar_headers import BLOCK, is_header
 from shardtool.formats.parsing.text import encoding_of
-from shardtool.storage import Entry, Storage, urls
+from shardtool.storage import Entry, Storage
 
 DOCUMENT = "document"  # a manifest or index of our own
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from shardtool.core.errors import Unreadable
+from shardtool.core.progress import ProgressCallback
 from shardtool.documents.index import Skipped
 from shardtool.engines import Engine, Report
-from shardtool.errors import Unreadable
 from shardtool.formats import KINDS, Kind, format_named, jsonl
 from shardtool.formats.base import DataFile, Description, Findings, Reading
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables.casting import Categories, conform
 from shardtool.formats.tables.schemas import plain
-from shardtool.progress import ProgressCallback
 from shardtool.sources.finding import Source, refuse_fatal
 from shardtool.sources.survey import SKIPPABLE, Survey, survey
 

@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
+from shardtool.core import urls
+from shardtool.core.checksums import file_checksum
+from shardtool.core.errors import BadInput, Unreadable
+from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.engines import Engine, Report, in_threads
-from shardtool.errors import BadInput, Unreadable
 from shardtool.formats import KINDS, format_named
 from shardtool.formats.base import DataFile, Description, Findings, Problem, Reading
 from shardtool.formats.jsonl import ONE_OBJECT
 from shardtool.formats.opening import OpenFile
-from shardtool.progress import Meter, ProgressCallback
 from shardtool.sources.finding import Source, refuse_fatal
 from shardtool.sources.sniffing import extension
-from shardtool.storage import urls
-from shardtool.storage.transfer import file_checksum
 
 if TYPE_CHECKING:
     import pyarrow as pa

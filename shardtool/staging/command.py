@@ -8,19 +8,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardtool.arguments import Location, Locations, location_list, whole_number
+from shardtool.core import urls
+from shardtool.core.arguments import Location, Locations, location_list, whole_number
+from shardtool.core.errors import Error, UsageError, explaining_os_errors, redact
+from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.index import INDEX_NAME, JOB_NAME
 from shardtool.documents.manifest import Manifest, Shares
 from shardtool.documents.staged import StagedFolder
 from shardtool.engines import cores, in_threads
-from shardtool.errors import Error, UsageError, explaining_os_errors, redact
-from shardtool.progress import Meter, ProgressCallback
-from shardtool.runtime.launchers import find_node
+from shardtool.reader.launchers import find_node
 from shardtool.staging import pruning
 from shardtool.staging.fetching import Fetcher, Tally, Wanted
 from shardtool.staging.space import shards_at_once
-from shardtool.storage import Storage, urls
+from shardtool.storage import Storage
 from shardtool.storage.local import opened_folder, wait_for_lock
 
 _CONNECTIONS = 32

@@ -11,21 +11,23 @@ from typing import IO
 
 import xxhash
 
+from shardtool.core import urls
+from shardtool.core.checksums import file_checksum
+from shardtool.core.errors import BadInput, Error, redact
+from shardtool.core.progress import Meter
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.staged import Receipt, StagedShard, encode_offsets
 from shardtool.engines import cores
-from shardtool.errors import BadInput, Error, redact
 from shardtool.formats import format_named
 from shardtool.formats.base import DataFile, Reading, Seekable
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.tar_headers import BLOCK
-from shardtool.progress import Meter
 from shardtool.sources.sniffing import packing_of
-from shardtool.storage import Entry, Storage, urls
+from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Bytes
 from shardtool.storage.local import LocalUpload, sync_folder
-from shardtool.storage.transfer import download, file_checksum
+from shardtool.storage.transfer import download
 
 SHARDS_AT_ONCE = 16
 _SECONDS_TO_STOP = 2

@@ -4,10 +4,10 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 
+from shardtool.core.errors import Error
 from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest, Shares
 from shardtool.documents.staged import StagedFolder
-from shardtool.errors import Error
 from shardtool.storage import Storage
 from shardtool.storage.local import PARTIAL_SUFFIX, try_lock
 

@@ -7,11 +7,11 @@ import re
 import shutil
 from collections.abc import Sequence
 
-from shardtool.arguments import format_size
+from shardtool.core import urls
+from shardtool.core.arguments import format_size
+from shardtool.core.errors import Error
 from shardtool.documents.staged import StagedFolder
-from shardtool.errors import Error
 from shardtool.staging.fetching import SHARDS_AT_ONCE, Wanted
-from shardtool.storage import urls
 from shardtool.storage.local import PARTIAL_SUFFIX
 
 _COMPRESSED = re.compile(r"\.(t?gz|t?zstd?|t?xz|t?bz2|lz4)$", re.IGNORECASE)

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from shardtool.errors import redact
-from shardtool.storage import urls
+from shardtool.core import urls
+from shardtool.core.errors import redact
 from shardtool.storage.backend import (
     Backend,
     Backoff,

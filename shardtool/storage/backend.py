@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
-from shardtool.errors import BadInput, Error, redact
+from shardtool.core.errors import BadInput, Error, redact
 
 T = TypeVar("T")
 Bytes = bytes | bytearray | memoryview

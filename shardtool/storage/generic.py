@@ -11,8 +11,8 @@ from urllib.parse import unquote
 import fsspec
 from fsspec.utils import glob_translate
 
-from shardtool.errors import Error, UsageError, explaining_os_errors, redact
-from shardtool.storage import urls
+from shardtool.core import urls
+from shardtool.core.errors import Error, UsageError, explaining_os_errors, redact
 from shardtool.storage.backend import Bytes, Entry, Sink, Transient, Upload, changed, missing, retrying
 
 _DRIVERS = {"gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "abfss": "adlfs", "hf": "huggingface_hub"}

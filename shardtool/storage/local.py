@@ -10,7 +10,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from shardtool.errors import BadInput, explaining_os_errors
+from shardtool.core.errors import BadInput, explaining_os_errors
 from shardtool.storage.backend import PIECE_BYTES, Bytes, Entry, Sink, changed, missing
 
 PARTIAL_SUFFIX = ".partial"

@@ -15,7 +15,7 @@ import urllib3
 from botocore import exceptions as boto
 from fsspec.utils import glob_translate
 
-from shardtool.errors import Error, redact, without_login
+from shardtool.core.errors import Error, redact, without_login
 from shardtool.storage.backend import (
     Entry,
     GaveUp,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from shardtool.errors import Error
+from shardtool.core.errors import Error
 from shardtool.storage.backend import Bytes, GaveUp, Missing, retrying
 
 PART_BYTES = 8 * 2**20

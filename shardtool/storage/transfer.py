@@ -1,30 +1,14 @@
-"""Moving and hashing whole files."""
+"""Downloading whole files."""
 
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, wait
 
-import xxhash
-
-from shardtool.storage import Storage, urls
-from shardtool.storage.backend import PIECE_BYTES, Bytes, Entry
+from shardtool.core import urls
+from shardtool.storage import Storage
+from shardtool.storage.backend import Bytes, Entry
 
 _RANGE_BYTES = 32 * 2**20
-
-
-def checksum(data: Bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(data)
-
-
-def file_checksum(descriptor: int) -> str:
-    digest = xxhash.xxh3_128()
-    buffer = memoryview(bytearray(PIECE_BYTES // 4))
-    offset = 0
-    while count := os.preadv(descriptor, [buffer], offset):
-        digest.update(buffer[:count])
-        offset += count
-    return digest.hexdigest()
 
 
 def download(storage: Storage, entry: Entry, write_at: Callable[[Bytes, int], None], connections: Executor) -> None:

@@ -15,8 +15,8 @@ from html.parser import HTMLParser
 from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from shardtool.errors import Error, UsageError, redact
-from shardtool.storage import urls
+from shardtool.core import urls
+from shardtool.core.errors import Error, UsageError, redact
 from shardtool.storage.backend import (
     PIECE_BYTES,
     Entry,

@@ -7,22 +7,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardtool.arguments import Location, Locations, location_list, whole_number
+from shardtool.core import urls
+from shardtool.core.arguments import Location, Locations, location_list, whole_number
+from shardtool.core.errors import BadInput, Error, UsageError, explaining_os_errors, redact
+from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import MANIFEST_NAME, Index
 from shardtool.documents.manifest import Manifest, Shares, length
 from shardtool.documents.staged import StagedFolder
 from shardtool.engines import cores, in_threads, open_engine
-from shardtool.errors import BadInput, Error, UsageError, explaining_os_errors, redact
 from shardtool.formats.base import Problem
 from shardtool.formats.parsing.csv_dialect import check_options
-from shardtool.progress import Meter, ProgressCallback
-from shardtool.runtime.launchers import find_node
+from shardtool.reader.launchers import find_node
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.listing import list_files, manifest_at
 from shardtool.sources.survey import default_jobs
-from shardtool.storage import Storage, urls
+from shardtool.storage import Storage
 from shardtool.verification.datasets import DatasetCheck
 
 

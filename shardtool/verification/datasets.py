@@ -8,22 +8,23 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from shardtool.core import urls
+from shardtool.core.errors import BadInput, redact
+from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.index import Resharding
 from shardtool.engines import Engine, Report
-from shardtool.errors import BadInput, redact
 from shardtool.formats import KINDS
 from shardtool.formats.base import DataFile, Findings, Problem, Reading
 from shardtool.formats.tables import arrays, schemas
 from shardtool.formats.tables.casting import Categories, conform
-from shardtool.progress import Meter, ProgressCallback
 from shardtool.sources import keys
 from shardtool.sources.finding import Source, refuse_fatal
 from shardtool.sources.listing import shard_entries
 from shardtool.sources.sniffing import sniff
 from shardtool.sources.stream import Stream, open_stream
-from shardtool.storage import Storage, urls
+from shardtool.storage import Storage
 from shardtool.storage.backend import Missing
 from shardtool.verification.digests import Digest, digest_of
 

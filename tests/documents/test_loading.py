@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -66,6 +67,41 @@ def test_every_command_refuses_a_damaged_document(even, name, damage):
         with pytest.raises(shardtool.Error, match=f"{name}.*{message}"):
             use()
     assert not (even.parent / "out").exists()
+
+
+def as_a_newer_release_writes(path, change):
+    fields = json.loads(path.read_text())
+    envelope = {name: fields.pop(name) for name in ("shardtool", "version", "checksum")}
+    change(fields)
+    path.write_text(json.dumps({**envelope, "checksum": codec.fingerprint(fields), **fields}))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "part"),
+    [
+        ("manifest.json", lambda fields: fields.update(order="spiral-9"), "the order 'spiral-9'"),
+        ("manifest.json", lambda fields: fields.update(novelty=1), "the field 'novelty'"),
+        ("manifest.json", lambda fields: fields["datasets"][0]["shards"][1].update(novelty=[]), "the field 'novelty'"),
+        ("index.json", lambda fields: fields["dataset"].update(format="lance"), "the format 'lance'"),
+        ("index.json", lambda fields: fields["fields"]["txt"].update(novelty=1), "the field 'novelty'"),
+    ],
+)
+def test_a_field_or_choice_from_a_newer_release_is_not_called_damage(even, name, change, part):
+    as_a_newer_release_writes(even / name, change)
+    for use in users_of(even / name):
+        with pytest.raises(shardtool.Error, match=f"{name} has {part}, from a newer shardtool. Upgrade"):
+            use()
+
+
+def test_a_new_version_of_one_kind_leaves_the_others_as_they_are(made, tmp_path, monkeypatch):
+    shardtool.stage(made, to=tmp_path / "local")
+    state = shardtool.Reader(made, local=tmp_path / "local", batch_size=4).state_dict()
+    monkeypatch.setattr(Manifest, "VERSION", 7)
+    again = shardtool.reshard(made, tmp_path / "again", world_size=1, jobs=1)
+    assert [json.loads(Path(path).read_text())["version"] for path in (again.manifest, again.index)] == [7, 1]
+    reader = shardtool.Reader(made, local=tmp_path / "local", batch_size=4)
+    reader.load_state_dict(state)
+    assert (len(list(reader)), reader.state_dict()["version"]) == (3, 1)
 
 
 def test_no_flipped_bit_gives_another_manifest(made):

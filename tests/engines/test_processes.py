@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import shardtool
+from shardtool.core.errors import Unreadable
 from shardtool.engines.processes import ProcessEngine
-from shardtool.errors import Unreadable
 from tests.failures.stops import KILL, Forked, wait_until
 
 

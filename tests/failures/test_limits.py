@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import shardtool
-from shardtool import limits
+from shardtool.core import limits
 from tests.support.data import make_source
 
 

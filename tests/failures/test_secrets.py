@@ -8,7 +8,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import shardtool
-from shardtool.errors import redact
+from shardtool.core.errors import redact
 from tests.failures.stops import KILL, Forked, signal_before_publishing
 from tests.support.command_line import run
 from tests.support.data import contents, make_source

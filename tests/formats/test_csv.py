@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardtool
-from shardtool.errors import UsageError
+from shardtool.core.errors import UsageError
 from tests.support.journeys import problems_of
 
 CLEAN = 'id,name,score\n1,Zoë,1.5\n2,"two\nlines, ""quoted""",22.25\n3,€,\n'

@@ -6,7 +6,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardtool.documents.manifest import length, running_totals
+from shardtool.core.runs import running_totals
+from shardtool.documents.manifest import length
 from shardtool.partitioning.cuts import balanced_cuts, cut, even_shares, level
 from tests.support.guarantees import spread
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardtool
-from shardtool.arguments import Topology
+from shardtool.core.arguments import Topology
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.manifest import Manifest, length
 from shardtool.partitioning.dealing import deal, planned_nodes

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import shardtool
-from shardtool.documents.codec import VERSION
+from shardtool.documents.staged import VERSION
 from tests.spec.freeze import ORIGIN, as_text, epochs, readers
 from tests.support.data import contents, flat, read_shards
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shardtool
-from shardtool.permutation import Permutation, derive_key
+from shardtool.core.permutation import Permutation, derive_key
 from tests.spec import independent_reader as spec
 from tests.support.cluster import Cluster, epoch_of
 from tests.support.data import flat, id_of, ids_of, make_source, read_shard, read_shards, write_table

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardtool.errors import BadInput, UsageError
+from shardtool.core.errors import BadInput, UsageError
 
 OPTIONS = ("delimiter", "encoding", "skip_rows", "header", "decimal", "quote", "escape")
 _DELIMITERS = ",\t;|"

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import msgspec
 
-from shardtool import limits
+from shardtool.core import limits
 from shardtool.formats.base import BATCH_BYTES
 from shardtool.formats.parsing.text import encoding_of
 

@@ -7,7 +7,7 @@ from zlib import adler32
 
 import numpy as np
 
-from shardtool import limits
+from shardtool.core import limits
 
 BLOCK = 512
 END_OF_ARCHIVE = bytes(2 * BLOCK)

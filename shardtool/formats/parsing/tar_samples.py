@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from shardtool import limits
-from shardtool.documents.manifest import running_totals
+from shardtool.core import limits
+from shardtool.core.runs import Indices, running_totals, spans
 from shardtool.formats.parsing.tar_headers import (
     BLOCK,
     BOUNDARY,
@@ -26,7 +26,6 @@ from shardtool.formats.parsing.tar_headers import (
     members,
     show,
 )
-from shardtool.permutation import Indices
 
 KEY = "__key__"
 BadSample = Callable[[str, str], None]  # takes the place and the reason
@@ -57,12 +56,6 @@ def split_name(name: bytes) -> tuple[bytes, bytes] | None:
 
 def field_name(field: bytes) -> str:
     return decode_name(field).lower()
-
-
-def spans(starts: Indices, counts: Indices) -> Indices:
-    """The numbers in several ranges, one range after another."""
-    totals = running_totals(counts)
-    return np.repeat(starts - totals[:-1], counts) + np.arange(totals[-1])
 
 
 @dataclasses.dataclass

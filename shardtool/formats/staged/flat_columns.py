@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardtool.core.runs import Indices
 from shardtool.formats.staged.mapping import Mapped
 from shardtool.formats.tables import arrays
-from shardtool.permutation import Indices
 
 _NUMBERS = {"float": "<f4", "double": "<f8"} | {
     f"{sign}int{8 * size}": f"<{sign or 'i'}{size}" for sign in ("", "u") for size in (1, 2, 4, 8)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from shardtool.permutation import Indices
+from shardtool.core.runs import Indices
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtool.documents.manifest import running_totals
+from shardtool.core.runs import Indices, running_totals, spans
 from shardtool.documents.staged import StagedShard, read_receipt
 from shardtool.formats.parsing.json_records import parse
 from shardtool.formats.parsing.tar_headers import decode_name
-from shardtool.formats.parsing.tar_samples import KEY, spans
+from shardtool.formats.parsing.tar_samples import KEY
 from shardtool.formats.staged.mapping import WORTH_WARMING, DiskWatch, Mapped
-from shardtool.permutation import Indices
 
 Sample = dict[str, Any]
 

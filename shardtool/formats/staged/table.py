@@ -8,13 +8,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardtool.documents.manifest import find_runs
+from shardtool.core.runs import Indices, find_runs
 from shardtool.documents.staged import StagedShard
 from shardtool.formats.staged.flat_columns import FlatColumn, is_flat
 from shardtool.formats.staged.mapping import Mapped
 from shardtool.formats.staged.rows import Sample, StagedRows, Unrepresentable
 from shardtool.formats.tables import arrays
-from shardtool.permutation import Indices
 
 
 def open_ipc(mapped: Mapped) -> Any:

@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtool.documents.manifest import running_totals
+from shardtool.core.runs import Indices, running_totals
 from shardtool.formats.base import BATCH_BYTES
-from shardtool.permutation import Indices
 from shardtool.storage.backend import Bytes
 
 if TYPE_CHECKING:

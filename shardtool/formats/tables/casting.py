@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from shardtool.documents.manifest import running_totals
-from shardtool.errors import BadInput
+from shardtool.core.errors import BadInput
+from shardtool.core.runs import running_totals
 from shardtool.formats.tables import arrays
 from shardtool.formats.tables.schemas import child_path, is_list_view, map_types
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from shardtool.documents.manifest import running_totals
-from shardtool.errors import Unreadable
+from shardtool.core.errors import Unreadable
+from shardtool.core.runs import running_totals
 from shardtool.formats.base import DataFile, Description, Findings, Seekable, Write
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables.casting import conform

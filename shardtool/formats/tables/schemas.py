@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from shardtool.errors import BadInput
+from shardtool.core.errors import BadInput
 from shardtool.formats.tables.arrays import is_listlike
 
 _FEATURES = b"huggingface"

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardtool import limits
-from shardtool.errors import BadInput
+from shardtool.core import limits
+from shardtool.core.errors import BadInput
 from shardtool.formats.tables.schemas import Conflict, child_path, widen
 
 _SIMPLE = {str: pa.string(), bytes: pa.binary(), bytearray: pa.binary(), bool: pa.bool_(), float: pa.float64()}

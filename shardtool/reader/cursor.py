@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from shardtool.arguments import whole_number
+from shardtool.core.arguments import whole_number
+from shardtool.core.errors import Error
 from shardtool.documents.codec import fingerprint
 from shardtool.documents.manifest import Manifest
 from shardtool.documents.state import Pace, State, parse_state
-from shardtool.errors import Error
 
 
 class Step(NamedTuple):

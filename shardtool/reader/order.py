@@ -4,31 +4,17 @@ A sample's id is its number in its dataset, plus the samples of all earlier data
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
 
 import msgspec
 import numpy as np
 
-from shardtool.documents.manifest import Carryover, Manifest, Numbering, Partition, find_runs, length, running_totals
-from shardtool.errors import BadInput
-from shardtool.permutation import Indices, derive_key
-from shardtool.runtime.mixing import Interleaving, Mixer
+from shardtool.core.errors import BadInput
+from shardtool.core.permutation import derive_key
+from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
+from shardtool.documents.manifest import Carryover, Manifest, Numbering, Partition, length
+from shardtool.reader.mixing import Interleaving, Mixer
 
 _SCAN_BLOCK = 65_536
-
-
-def by_value(values: Indices) -> Iterator[tuple[int, Indices]]:
-    """Each distinct value, with the places that hold it in rising order."""
-    order = np.argsort(values, kind="stable")
-    for places in np.split(order, np.flatnonzero(np.diff(values[order])) + 1) if len(order) else ():
-        yield int(values[places[0]]), places
-
-
-def map_by_value(values: Indices, function: Callable[[int, Indices], Indices]) -> Indices:
-    result = np.empty(len(values), np.int64)
-    for value, places in by_value(values):
-        result[places] = function(value, places)
-    return result
 
 
 def dataset_starts(manifest: Manifest) -> Indices:

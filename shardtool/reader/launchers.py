@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from shardtool.arguments import Topology, counted
-from shardtool.errors import Error, UsageError
+from shardtool.core.arguments import Topology, counted
+from shardtool.core.errors import Error, UsageError
 
 
 @dataclass(frozen=True)

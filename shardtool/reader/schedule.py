@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtool.documents.manifest import Manifest, find_runs, running_totals
-from shardtool.permutation import Indices
-from shardtool.runtime.launchers import Place
-from shardtool.runtime.order import Order, map_by_value
+from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
+from shardtool.documents.manifest import Manifest
+from shardtool.reader.launchers import Place
+from shardtool.reader.order import Order
 
 
 class Draws(NamedTuple):

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardtool import limits
-from shardtool.errors import UsageError
+from shardtool.core import limits
+from shardtool.core.errors import UsageError
 
 Location = str | os.PathLike[str]
 Locations = Location | Sequence[Location]

@@ -8,18 +8,18 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
-from shardtool.arguments import Location, Topology, one_of, whole_number
+from shardtool.core import urls
+from shardtool.core.arguments import Location, Topology, one_of, whole_number
+from shardtool.core.errors import Error, UsageError, explaining_os_errors, redact
 from shardtool.documents.manifest import Shares
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.state import Pace
-from shardtool.errors import Error, UsageError, explaining_os_errors, redact
-from shardtool.runtime.batching import Batcher, Transform
-from shardtool.runtime.cursor import Cursor, Step, layout_of
-from shardtool.runtime.launchers import Place, find_place
-from shardtool.runtime.order import CarriedOrder, Order
-from shardtool.runtime.schedule import Draws, Schedule
-from shardtool.runtime.store import Store
-from shardtool.storage import urls
+from shardtool.reader.batching import Batcher, Transform
+from shardtool.reader.cursor import Cursor, Step, layout_of
+from shardtool.reader.launchers import Place, find_place
+from shardtool.reader.order import CarriedOrder, Order
+from shardtool.reader.schedule import Draws, Schedule
+from shardtool.reader.store import Store
 
 T = TypeVar("T")
 _SAMPLES_AHEAD = 8192  # the order is cheap only when computed for thousands of positions at once

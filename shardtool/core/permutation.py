@@ -7,7 +7,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-Indices = NDArray[np.int64]
+from shardtool.core.runs import Indices
+
 Words = NDArray[np.uint64]
 
 _ROUNDS = 8

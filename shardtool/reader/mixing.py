@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from shardtool.permutation import Indices, Permutation
+from shardtool.core.permutation import Permutation
+from shardtool.core.runs import Indices
 
 
 class Mixer:

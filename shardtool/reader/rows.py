@@ -3,10 +3,9 @@
 import functools
 from collections.abc import Callable
 
+from shardtool.core.runs import Indices, by_value, find_runs, running_totals
 from shardtool.documents.dataset import Dataset
-from shardtool.documents.manifest import Numbering, Window, find_runs, running_totals
-from shardtool.permutation import Indices
-from shardtool.runtime.order import by_value
+from shardtool.documents.manifest import Numbering, Window
 
 _CACHED_SHARDS = 2048
 

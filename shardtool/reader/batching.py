@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from shardtool.errors import Error
+from shardtool.core.errors import Error
+from shardtool.core.permutation import derive_key
 from shardtool.formats.staged.rows import Sample
-from shardtool.permutation import derive_key
-from shardtool.runtime.cursor import Step
-from shardtool.runtime.order import Order
-from shardtool.runtime.schedule import Draws
-from shardtool.runtime.store import Store
+from shardtool.reader.cursor import Step
+from shardtool.reader.order import Order
+from shardtool.reader.schedule import Draws
+from shardtool.reader.store import Store
 
 PADDING = "__padding__"
 Transform = Callable[[Any], Any]

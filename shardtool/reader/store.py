@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from shardtool.documents.manifest import Manifest, find_runs
+from shardtool.core.errors import Error
+from shardtool.core.runs import Indices, by_value, find_runs
+from shardtool.documents.manifest import Manifest
 from shardtool.documents.staged import StagedFolder, StagedShard
-from shardtool.errors import Error
 from shardtool.formats.staged.rows import LineRows, Sample, StagedRows, TarRows, Unrepresentable
-from shardtool.permutation import Indices
-from shardtool.runtime.order import by_value, dataset_starts
-from shardtool.runtime.rows import RowFinder
+from shardtool.reader.order import dataset_starts
+from shardtool.reader.rows import RowFinder
 
 DATASET = "__dataset__"
 _OPEN_SHARDS = 2048  # each takes two of a process's 65,530 memory maps, and no file descriptor

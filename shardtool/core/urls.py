@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from urllib.parse import quote, unquote
 
-from shardtool.errors import redact
+from shardtool.core.errors import redact
 
 _URL = re.compile(r"([a-zA-Z][\w+.:-]*)://([^/]*)(.*)", re.DOTALL)
 _WEB = ("http", "https")

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, limits, arguments, locations and arithmetic on arrays."""

@@ -1,0 +1,21 @@
+"""The hash that documents and staged files are checked with."""
+
+import os
+
+import xxhash
+
+_PIECE_BYTES = 2**18
+
+
+def checksum(data: bytes | bytearray | memoryview) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def file_checksum(descriptor: int) -> str:
+    digest = xxhash.xxh3_128()
+    buffer = memoryview(bytearray(_PIECE_BYTES))
+    offset = 0
+    while count := os.preadv(descriptor, [buffer], offset):
+        digest.update(buffer[:count])
+        offset += count
+    return digest.hexdigest()
