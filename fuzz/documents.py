@@ -15,7 +15,7 @@ from shardtool.documents.index import Index
 from shardtool.documents.manifest import Carryover, Manifest, Node, Shares, Window
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.state import State, parse_state
-from shardtool.reader.order import Order
+from shardtool.reader.orders import order_of
 
 FOLDER = StagedFolder("/staged")  # only its names are worked out
 NOT_A_DOCUMENT = msgspec.DecodeError, ValueError, RecursionError
@@ -92,5 +92,5 @@ def _use(document):
         shares = Shares(document)
         for node in range(len(document.nodes)):
             assert all(0 <= shard < len(document.datasets[d].shards) for d, shard in shares.of_node(node))
-        ids = Order(document, shuffle=True).ids(0, 1, np.arange(4))
+        ids = order_of(document, shuffle=True).ids(0, 1, np.arange(4))
         assert 0 <= ids.min() <= ids.max() < sum(each.samples for each in shares.numberings)

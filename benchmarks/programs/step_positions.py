@@ -9,8 +9,8 @@ import tracemalloc
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.manifest import Manifest, Node
 from shardtool.reader.launchers import Place
-from shardtool.reader.order import Order
-from shardtool.reader.schedule import Schedule
+from shardtool.reader.orders import order_of
+from shardtool.reader.steps import Schedule
 
 BATCH_SIZE = 32
 STEPS_AHEAD = 256
@@ -23,7 +23,7 @@ def main(samples: str) -> None:
     dataset = Dataset(root=".", format="tar", arrangement="shuffled", shards=shards)
     nodes, partitions = [Node(ranks=1, partitions=[0])], [[(0, 0, dataset.rows)]]
     manifest = Manifest(order="feistel-1", seed=0, nodes=nodes, partitions=partitions, datasets=[dataset])
-    schedule = Schedule(manifest, Order(manifest, shuffle=True), Place(0, 0, 1, 1, 0), BATCH_SIZE, "pad")
+    schedule = Schedule(manifest, order_of(manifest, shuffle=True), Place(0, 0, 1, 1, 0), BATCH_SIZE, "pad")
     chooser, times = random.Random(0), []
     for epoch in range(200):
         start = time.perf_counter()

@@ -136,6 +136,11 @@ class Numbering:
         return range(stretches[0], stretches[1] + 1)
 
 
+def dataset_starts(manifest: Manifest) -> Indices:
+    """The id of each dataset's first sample, and then the number of samples."""
+    return running_totals([Numbering(dataset, manifest.window).samples for dataset in manifest.datasets])
+
+
 class Shares:
     """Which shards each node of a manifest needs."""
 

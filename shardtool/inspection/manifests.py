@@ -10,17 +10,17 @@ from shardtool.core.errors import UsageError, redact
 from shardtool.core.runs import Indices, by_value, find_runs
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.groups import read_group_lengths
-from shardtool.documents.manifest import Manifest
+from shardtool.documents.manifest import Manifest, dataset_starts
 from shardtool.inspection.results import Inspection, Spread, Steps, StepSample
 from shardtool.reader.launchers import Place
-from shardtool.reader.order import Order, dataset_starts
-from shardtool.reader.rows import RowFinder
-from shardtool.reader.schedule import Schedule
+from shardtool.reader.numbering import RowFinder
+from shardtool.reader.orders import order_of
+from shardtool.reader.steps import Schedule
 from shardtool.storage import Storage
 
 
 def _schedules(manifest: Manifest, batch_size: int) -> Iterator[Schedule]:
-    order, world, rank = Order(manifest, shuffle=True), manifest.topology.world_size, 0
+    order, world, rank = order_of(manifest, shuffle=True), manifest.topology.world_size, 0
     for number, node in enumerate(manifest.nodes):
         for local_rank in range(node.ranks):
             yield Schedule(manifest, order, Place(number, local_rank, node.ranks, world, rank), batch_size, "pad")

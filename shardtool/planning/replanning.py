@@ -15,7 +15,7 @@ from shardtool.partitioning.cuts import cut, even_shares, level, merged
 from shardtool.partitioning.dealing import GroupStarts, deal, planned_nodes
 from shardtool.planning.placement import pinned_shards
 from shardtool.reader.cursor import layout_of
-from shardtool.reader.order import count_unread
+from shardtool.reader.orders.carried import count_unread
 
 Holding = dict[int, Partition]  # samples of one dataset, by the shard that they lie in
 

@@ -12,8 +12,8 @@ from shardtool.core.errors import Error
 from shardtool.core.permutation import derive_key
 from shardtool.formats.staged.rows import Sample
 from shardtool.reader.cursor import Step
-from shardtool.reader.order import Order
-from shardtool.reader.schedule import Draws
+from shardtool.reader.orders import Order
+from shardtool.reader.steps import Draws
 from shardtool.reader.store import Store
 
 PADDING = "__padding__"

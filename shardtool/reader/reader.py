@@ -17,8 +17,9 @@ from shardtool.documents.state import Pace
 from shardtool.reader.batching import Batcher, Transform
 from shardtool.reader.cursor import Cursor, Step, layout_of
 from shardtool.reader.launchers import Place, find_place
-from shardtool.reader.order import CarriedOrder, Order
-from shardtool.reader.schedule import Draws, Schedule
+from shardtool.reader.orders import Order, order_of
+from shardtool.reader.orders.carried import CarriedOrder
+from shardtool.reader.steps import Draws, Schedule
 from shardtool.reader.store import Store
 
 T = TypeVar("T")
@@ -246,7 +247,7 @@ class Reader:
 
     @functools.cached_property
     def _order(self) -> Order:
-        return Order(self.manifest, self.shuffle)
+        return order_of(self.manifest, self.shuffle)
 
     @functools.cached_property
     def _schedule(self) -> Schedule:

@@ -10,11 +10,10 @@ import numpy as np
 
 from shardtool.core.errors import Error
 from shardtool.core.runs import Indices, by_value, find_runs
-from shardtool.documents.manifest import Manifest
+from shardtool.documents.manifest import Manifest, dataset_starts
 from shardtool.documents.staged import StagedFolder, StagedShard
 from shardtool.formats.staged.rows import LineRows, Sample, StagedRows, TarRows, Unrepresentable
-from shardtool.reader.order import dataset_starts
-from shardtool.reader.rows import RowFinder
+from shardtool.reader.numbering import RowFinder
 
 DATASET = "__dataset__"
 _OPEN_SHARDS = 2048  # each takes two of a process's 65,530 memory maps, and no file descriptor

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import shardtool
-from shardtool.reader.order import CarriedOrder
+from shardtool.reader.orders.carried import CarriedOrder
 from tests.support import command_line
 from tests.support.data import flat, id_of, write_table
 from tests.support.elastic import SAMPLES, Run, changes, make_datasets, saved, train, trained

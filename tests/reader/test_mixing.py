@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardtool
-from shardtool.reader.mixing import Interleaving, Mixer
+from shardtool.reader.orders.mixing import Interleaving, Mixer
 from tests.support.cluster import Cluster, epoch_of, real
 from tests.support.data import flat, id_of, make_source
 from tests.support.guarantees import (

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
 from shardtool.documents.manifest import Manifest
 from shardtool.reader.launchers import Place
-from shardtool.reader.order import Order
+from shardtool.reader.orders import Order
 
 
 class Draws(NamedTuple):

@@ -1,0 +1,93 @@
+"""The order "feistel-1": a full shuffle of each partition in each epoch."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from shardtool.core.permutation import Permutations, derive_key
+from shardtool.core.runs import Indices, find_runs, running_totals
+from shardtool.documents.manifest import Manifest, Partition, dataset_starts, length
+from shardtool.reader.orders.mixing import Interleaving, Mixer
+
+
+def by_dataset(ranges: Partition) -> Partition:
+    """A partition's ranges as they lie end to end. A sample's number in this arrangement is its place."""
+    return sorted(ranges, key=lambda each: each[0])
+
+
+def _sizes_by_dataset(ranges: Partition) -> Counter[int]:
+    sizes: Counter[int] = Counter()
+    for dataset, start, stop in by_dataset(ranges):
+        sizes[dataset] += stop - start
+    return sizes
+
+
+def interleaving_of(ranges: Partition, shuffle: bool, *key_parts: int | str) -> Interleaving:
+    """From a partition's positions to its places."""
+    sizes = _sizes_by_dataset(ranges)
+    keys = [derive_key(*key_parts, dataset) for dataset in sizes] if len(sizes) > 1 else [derive_key(*key_parts)]
+    return Interleaving(list(sizes.values()), keys if shuffle else None)
+
+
+class _Places(NamedTuple):
+    """What a partition's places stand for."""
+
+    range_starts: Indices  # in places
+    first_ids: Indices  # of each range
+    dataset_starts: Indices  # in places
+
+
+class FeistelOrder:
+    def __init__(self, manifest: Manifest, shuffle: bool) -> None:
+        self.lengths = np.array([length(partition) for partition in manifest.partitions])
+        self._manifest = manifest
+        self._shuffle = shuffle
+        self._dataset_starts = dataset_starts(manifest)
+        self._mixer = Mixer(manifest.weights) if manifest.weights else None
+        self._places: dict[int, _Places] = {}
+        self._interleavings: dict[int, tuple[int, Interleaving]] = {}  # each partition's latest epoch
+
+    def ids(self, partition: int, epoch: int, positions: Indices) -> Indices:
+        size = int(self.lengths[partition])
+        if self._mixer is None:
+            places = self._interleaving(partition, epoch)(positions % size)
+        else:
+            places = self._weighted(partition, *self._mixer(epoch * size + positions % size))
+        known = self._places_of(partition)
+        ranges, within = find_runs(known.range_starts, places)
+        return known.first_ids[ranges] + within
+
+    def _interleaving(self, partition: int, epoch: int) -> Interleaving:
+        if partition not in self._interleavings or self._interleavings[partition][0] != epoch:
+            key_parts = self._manifest.seed, "epoch", epoch, partition
+            interleaving = interleaving_of(self._manifest.partitions[partition], self._shuffle, *key_parts)
+            self._interleavings[partition] = epoch, interleaving
+        return self._interleavings[partition][1]
+
+    def _weighted(self, partition: int, datasets: Indices, drawn_before: Indices) -> Indices:
+        """The places of draws from datasets, each of which is shuffled anew for every pass over it."""
+        starts = self._places_of(partition).dataset_starts
+        sizes = np.diff(starts)
+        passes, within = np.divmod(drawn_before, sizes[datasets])
+        if self._shuffle:
+            pairs = (passes - passes.min()) * len(sizes) + datasets
+            _, examples, which = np.unique(pairs, return_index=True, return_inverse=True)
+            keys = [
+                derive_key(self._manifest.seed, "pass", number, partition, dataset)
+                for number, dataset in zip(passes[examples].tolist(), datasets[examples].tolist(), strict=True)
+            ]
+            within = Permutations(sizes[datasets[examples]].tolist(), keys)(which, within)
+        places: Indices = starts[datasets] + within
+        return places
+
+    def _places_of(self, partition: int) -> _Places:
+        if partition not in self._places:
+            ranges = self._manifest.partitions[partition]
+            datasets, starts, stops = np.array(by_dataset(ranges)).T
+            self._places[partition] = _Places(
+                running_totals(stops - starts),
+                self._dataset_starts[datasets] + starts,
+                running_totals(list(_sizes_by_dataset(ranges).values())),
+            )
+        return self._places[partition]
