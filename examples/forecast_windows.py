@@ -41,7 +41,7 @@ def prepare(folder):
         local = folder / f"node-{node}"
         shardtool.stage(manifest, to=local, node=node)
         place = {"node": node, "local_rank": 0, "ranks_per_node": 1}
-        readers.append(shardtool.Reader(manifest, local=local, batch_size=BATCH_SIZE, lists="numpy", **place))
+        readers.append(shardtool.Reader(manifest, local=local, batch_size=BATCH_SIZE, batch_format="numpy", **place))
     return readers
 
 
@@ -50,7 +50,7 @@ def train(readers):
     for epoch in range(EPOCHS):
         losses, naive_losses = [], []
         for batches in zip(*readers, strict=True):  # every rank has the same number of steps
-            windows = np.array([window["value"] for batch in batches for window in batch])
+            windows = np.concatenate([batch["value"] for batch in batches])
             history, target = windows[:, :-1], windows[:, -1]
             errors = history @ weights - target
             weights -= LEARNING_RATE * history.T @ errors / len(windows)

@@ -13,13 +13,13 @@ import shardtool
 
 manifest, local = sys.argv[1:]
 # One process reads the whole node. Under a launcher, leave out the last argument.
-reader = shardtool.Reader(manifest, local=local, batch_size=32, lists="numpy", ranks_per_node=1)
+reader = shardtool.Reader(manifest, local=local, batch_size=32, batch_format="numpy", ranks_per_node=1)
 logits = np.zeros((64, 64))
 
 for epoch in range(3):
     reader.set_epoch(epoch)
     for batch in reader:
-        tokens = np.stack([sample["input_ids"] for sample in batch])
+        tokens = batch["input_ids"]
         inputs, targets = tokens[:, :-1].ravel(), tokens[:, 1:].ravel()
         probabilities = np.exp(logits[inputs])
         probabilities /= probabilities.sum(axis=1, keepdims=True)

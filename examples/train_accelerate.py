@@ -19,7 +19,7 @@ accelerator = Accelerator(cpu=not torch.cuda.is_available())
 model = TinyLM()
 model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=3e-3))
 
-loader = shardtool.Loader(shardtool.Reader(manifest, local=local, batch_size=16, lists="numpy"))
+loader = shardtool.Loader(shardtool.Reader(manifest, local=local, batch_size=16, batch_format="numpy"))
 accelerator.register_for_checkpointing(loader)
 if os.path.isdir("checkpoint"):
     accelerator.load_state("checkpoint")

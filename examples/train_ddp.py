@@ -55,7 +55,7 @@ def main():
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
-    options = {"local": args.local, "batch_size": args.batch_size, "lists": "numpy"}
+    options = {"local": args.local, "batch_size": args.batch_size, "batch_format": "numpy"}
     loader = shardtool.Loader(shardtool.Reader(args.manifest, **options), num_workers=args.workers)
     validation = shardtool.Loader(shardtool.Reader(args.validation or args.manifest, remainder="mask", **options))
 

@@ -30,6 +30,6 @@ class Module(lightning.LightningModule):
 
 
 manifest, local = sys.argv[1:]
-reader = shardtool.Reader(manifest, local=local, batch_size=16, lists="numpy")
+reader = shardtool.Reader(manifest, local=local, batch_size=16, batch_format="numpy")
 trainer = lightning.Trainer(devices=2, strategy="ddp", max_epochs=3)
 trainer.fit(Module(), shardtool.Loader(reader))  # to resume, add ckpt_path

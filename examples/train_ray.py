@@ -16,7 +16,7 @@ import shardtool
 
 def train(config):
     shardtool.stage(config["manifest"], to=config["local"])
-    reader = shardtool.Reader(config["manifest"], local=config["local"], batch_size=16, lists="numpy")
+    reader = shardtool.Reader(config["manifest"], local=config["local"], batch_size=16, batch_format="numpy")
     loader = shardtool.Loader(reader)  # not through prepare_data_loader
     model = ray.train.torch.prepare_model(torch.nn.Embedding(64, 64))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.1)

@@ -42,12 +42,8 @@ def prepare(source, key, shards, aligned):
     alignment = {"align_by": key, "only_keys": source.with_name("agreed.txt")} if aligned else {}
     made = shardtool.reshard(source, home / "even", world_size=1, shards=shards, seed=SEED, **alignment)
     shardtool.stage(made.manifest, to=home / "local")
-    reader = shardtool.Reader(made.manifest, local=home / "local", batch_size=BATCH_SIZE, lists="numpy")
+    reader = shardtool.Reader(made.manifest, local=home / "local", batch_size=BATCH_SIZE, batch_format="numpy")
     return reader, made.key_digest
-
-
-def column(batch, name):
-    return np.array([sample[name] for sample in batch])
 
 
 def run_shop(folder, aligned, bank):
@@ -57,9 +53,9 @@ def run_shop(folder, aligned, bank):
     for epoch in range(EPOCHS):
         reader.set_epoch(epoch)
         for batch in reader:
-            features = column(batch, "features")
+            features = batch["features"]
             bank.send(features @ weights)
-            weights -= LEARNING_RATE * features.T @ bank.recv() / len(batch)
+            weights -= LEARNING_RATE * features.T @ bank.recv() / len(features)
 
 
 def run_bank(folder, aligned, shop):
@@ -72,10 +68,10 @@ def run_bank(folder, aligned, shop):
         reader.set_epoch(epoch)
         total = 0.0
         for batch in reader:
-            features = column(batch, "features")
-            errors = features @ weights + shop.recv() - column(batch, "label")
+            features = batch["features"]
+            errors = features @ weights + shop.recv() - batch["label"]
             shop.send(errors)
-            weights -= LEARNING_RATE * features.T @ errors / len(batch)
+            weights -= LEARNING_RATE * features.T @ errors / len(features)
             total += np.mean(errors**2)
         losses.append(total / len(reader))
     return losses

@@ -86,7 +86,8 @@ def _use(document):
             for root in ("/data", "s3://bucket/data"):
                 assert urls.join(root, shard.path).startswith(root + "/")
                 assert urls.join(root, shard.groups_path).startswith(root + "/")
-            assert FOLDER.OWN_NAME.fullmatch(FOLDER.shard(dataset, shard).data.removeprefix(FOLDER.shards + "/"))
+            for path in FOLDER.shard(dataset, shard).data_paths:
+                assert FOLDER.OWN_NAME.fullmatch(path.removeprefix(FOLDER.shards + "/"))
     if isinstance(document, Manifest):
         FOLDER.identity(document)
         shares = Shares(document)

@@ -11,8 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from shardtool.adapters.torch import Collate, Loader
 from shardtool.core.errors import require
-from shardtool.reader.batching import PADDING, Transform
+from shardtool.core.samples import PADDING
+from shardtool.reader.batching import Transform
+from shardtool.reader.columns import samples_of
 from shardtool.reader.reader import Reader
+from shardtool.reader.store import Batch
 
 if TYPE_CHECKING:
     import torch
@@ -22,9 +25,8 @@ else:
 
 def evaluation_loader(reader: Reader, batch_size: int, collate_fn: Collate, **options: Any) -> Loader:
     """Yields each batch with the count of its real samples. `reader` stays as it is: it may be training too."""
-    masked = reader.variant(
-        batch_size=batch_size, remainder="mask", transform=functools.partial(_boxed, reader.transform)
-    )
+    transform = reader.transform if reader.batch_format == "numpy" else functools.partial(_boxed, reader.transform)
+    masked = reader.variant(batch_size=batch_size, remainder="mask", transform=transform)
     return Loader(masked, collate_fn=functools.partial(_collate_real, collate_fn), **options)
 
 
@@ -34,7 +36,10 @@ def _boxed(transform: Transform | None, sample: Any) -> dict[str, Any] | None:
     return None if sample is None else {"sample": sample}
 
 
-def _collate_real(collate: Collate, boxes: list[dict[str, Any]]) -> tuple[Any, int]:
+def _collate_real(collate: Collate, batch: Batch) -> tuple[Any, int]:
+    boxes = (
+        [{"sample": each, PADDING: each[PADDING]} for each in samples_of(batch)] if isinstance(batch, dict) else batch
+    )
     real = [box["sample"] for box in boxes if not box[PADDING]]
     # A rank that has only padding still runs the model, which may be sharded. Its output is discarded.
     return collate(real or [boxes[0]["sample"]]), len(real)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardtool.core.errors import Error
+from shardtool.reader.columns import samples_of
 from shardtool.reader.cursor import Step
 from shardtool.reader.reader import Reader, dataloader_worker
 
@@ -27,17 +28,17 @@ class Samples:
     def __call__(self) -> Iterator[Any]:
         self._refuse_accelerate()
         batches = self.reader.iterate(self._own_steps) if dataloader_worker() else self.reader
-        return itertools.chain.from_iterable(batches)
+        return itertools.chain.from_iterable(samples_of(each) if isinstance(each, dict) else each for each in batches)
 
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_accelerate()  # a spawned worker cannot see who started it
         return self.__dict__
 
-    def _own_steps(self, first: Step, count: int) -> Iterator[list[Any]]:
+    def _own_steps(self, first: Step, count: int) -> Iterator[Any]:
         worker = dataloader_worker()
-        for number in range(count):
-            is_own = not self._share_steps or number % worker.num_workers == worker.id
-            yield self.reader.read(self.reader.step_after(first, number)) if is_own else []
+        own = range(count)[worker.id :: worker.num_workers] if self._share_steps else range(count)
+        batches = self.reader.read(self.reader.step_after(first, own.start), len(own), own.step)
+        return ((next(batches) or []) if number in own else [] for number in range(count))
 
     def _refuse_accelerate(self) -> None:
         """accelerate reads an iterable dataset on rank 0 alone, or keeps a part of each rank's. It has no hook."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from shardtool.adapters.tensors import ForParent, to_tensors, without_masks
 from shardtool.core.errors import Error, UsageError, require
 from shardtool.core.permutation import derive_key
 from shardtool.reader.cursor import Step
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 else:
     torch = require("torch", "torch")
 
-Collate = Callable[[list[Any]], Any]
+Collate = Callable[[Any], Any]
 _READERS_OWN = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "dataset", "in_order")
 
 
@@ -50,7 +51,7 @@ class Loader:
         self._process_group = process_group
         # Its own generator, or starting an epoch would draw from the global one and shift dropout.
         options = {"generator": torch.Generator(), **dataloader_options}
-        batches: Any = _Batches(reader, collate_fn or torch.utils.data.default_collate)
+        batches: Any = _Batches(reader, collate_fn)
         self._inner = torch.utils.data.DataLoader(
             batches, batch_size=None, sampler=self.sampler, collate_fn=_unchanged, **options
         )
@@ -91,43 +92,74 @@ class Loader:
 
     def _fetch(self, first: Step, count: int) -> Iterator[Any]:
         self.sampler.span = first, count
-        for outcome in self._inner:
+        inner = self._inner
+        # With neither workers nor pinning, a DataLoader would only add its own time to each step.
+        for outcome in inner if inner.num_workers or inner.pin_memory else map(inner.dataset.__getitem__, self.sampler):
             if isinstance(outcome, Error):
                 raise outcome
             yield outcome
 
 
 class _Steps:
-    """Each index carries its epoch, which is how a new epoch reaches persistent workers."""
+    """An index is a step and the number of steps from there on. It carries its epoch to persistent workers."""
 
     def __init__(self, reader: Reader) -> None:
         self.span = Step(0, 0), 0
         self.set_epoch = reader.set_epoch  # Lightning looks for it here
         self._step_after = reader.step_after
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[tuple[Step, int]]:
         first, count = self.span
-        return (self._step_after(first, number) for number in range(count))
+        return ((self._step_after(first, number), count - number) for number in range(count))
 
 
 class _Batches:
-    def __init__(self, reader: Reader, collate: Collate) -> None:
+    """DataLoader hands out the steps in turn, so each worker reads ahead through the steps that it expects."""
+
+    def __init__(self, reader: Reader, collate: Collate | None) -> None:
         self._reader = reader
         self._collate = collate
+        self._ahead: tuple[Step, Iterator[Any]] | None = None
 
-    def __getitem__(self, step: Step) -> list[Any] | Error | None:
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_ahead": None}
+
+    def __getitem__(self, index: tuple[Step, int]) -> list[Any] | Error | None:
         """The batch in a list, since a collator may return anything, even None."""
+        worker = dataloader_worker()
+        try:
+            with self._seeding(index[0], in_worker=worker is not None):
+                batch = self._read(*index, worker.num_workers if worker else 1)
+                return None if batch is None else [self._collated(batch, in_worker=worker is not None)]
+        except Error as error:
+            if worker:
+                return error  # torch would bury the message in a traceback
+            raise
+
+    def _read(self, step: Step, steps_left: int, stride: int) -> Any:
+        ahead, self._ahead = self._ahead, None
+        batches = ahead[1] if ahead and ahead[0] == step else self._reader.read(step, -(-steps_left // stride), stride)
+        batch = next(batches)
+        if steps_left > stride:
+            self._ahead = self._reader.step_after(step, stride), batches
+        return batch
+
+    def _collated(self, batch: Any, in_worker: bool) -> Any:
+        if isinstance(batch, dict):
+            batch = without_masks(batch)
+            if self._collate is None:
+                return ForParent(batch) if in_worker else to_tensors(batch)
+        try:
+            return (self._collate or torch.utils.data.default_collate)(batch)
+        except StopIteration as error:  # torch would take it for the end of the epoch
+            raise RuntimeError("StopIteration (in collate_fn)") from error
+
+    def _seeding(self, step: Step, in_worker: bool) -> contextlib.AbstractContextManager[None]:
         reader = self._reader
-        with _seeded(derive_key(reader.manifest.seed, "augment", step.epoch, step.consumed, reader.place.rank)):
-            try:
-                samples = reader.read(step)
-                return [self._collate(samples)] if samples else None
-            except Error as error:
-                if dataloader_worker():
-                    return error  # torch would bury the message in a traceback
-                raise
-            except StopIteration as error:  # torch would take it for the end of the epoch
-                raise RuntimeError("StopIteration (in collate_fn)") from error
+        if reader.transform is None and self._collate in (None, list, torch.utils.data.default_collate):
+            return contextlib.nullcontext()  # nothing could draw a random number
+        seed = derive_key(reader.manifest.seed, "augment", step.epoch, step.consumed, reader.place.rank)
+        return _seeded(seed, restore=not in_worker)
 
 
 def _unchanged(batch: Any) -> Any:
@@ -135,15 +167,16 @@ def _unchanged(batch: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Make augmentation a function of the step alone, and leave the model's random streams as they were."""
-    states = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+def _seeded(seed: int, restore: bool) -> Iterator[None]:
+    """Make augmentation a function of the step alone. With `restore`, leave the model's random streams as they were."""
+    states = (random.getstate(), np.random.get_state(), torch.default_generator.get_state()) if restore else None
     random.seed(seed)
     np.random.seed([seed >> 32, seed & 0xFFFFFFFF, 1])  # the extra word keeps it apart from Python's stream
     torch.default_generator.manual_seed(seed)
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.default_generator.set_state(states[2])
+        if states:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            torch.default_generator.set_state(states[2])

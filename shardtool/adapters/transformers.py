@@ -9,14 +9,15 @@ from typing import Any
 from shardtool.adapters.evaluation import Evaluation, evaluation_loader
 from shardtool.adapters.torch import Loader
 from shardtool.core.errors import Error, UsageError, explaining_os_errors, require
-from shardtool.reader.batching import PADDING
+from shardtool.core.samples import DATASET, INDEX, KEY, PADDING
+from shardtool.reader.columns import samples_of
 from shardtool.reader.reader import Reader
-from shardtool.reader.store import DATASET
+from shardtool.reader.store import Batch
 
 transformers = require("transformers", "transformers accelerate")
 
 STATE_FILE = "shardtool_state.json"
-_BOOKKEEPING = ("__key__", PADDING, DATASET)
+_BOOKKEEPING = (KEY, PADDING, DATASET, INDEX)
 _WORKER_OPTIONS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
 
 
@@ -136,7 +137,8 @@ def _saved_state(path: Path) -> Any:
         raise Error(f"{path} is damaged ({error}). {way_out}") from None
 
 
-def _collate(collator: Callable[[list[Any]], Any], columns: list[str] | None, samples: list[Any]) -> Any:
+def _collate(collator: Callable[[list[Any]], Any], columns: list[str] | None, batch: Batch) -> Any:
+    samples = samples_of(batch) if isinstance(batch, dict) else batch  # every collator of transformers takes a list
     return collator([_ModelInputs(sample, columns) if hasattr(sample, "keys") else sample for sample in samples])
 
 

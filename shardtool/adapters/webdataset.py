@@ -11,6 +11,7 @@ from shardtool.adapters.samples import Samples
 from shardtool.core.arguments import one_of
 from shardtool.core.errors import BadInput, require
 from shardtool.reader.batching import Transform
+from shardtool.reader.columns import column_of, settled
 from shardtool.reader.reader import Reader, expect_reader
 
 # Named one by one, so that a decoder that webdataset adds cannot bring pickle in. NumPy refuses object arrays.
@@ -43,6 +44,8 @@ class _Decoder:
         return {name: self._field(name, value) for name, value in sample.items()}
 
     def _field(self, name: str, value: Any) -> Any:
+        if isinstance(value, list) and any(isinstance(each, bytes) for each in value):  # a column, or a window
+            return settled(column_of([self._field(name, each) for each in value]))
         if name.startswith("__") or not isinstance(value, bytes):
             return value
         try:

@@ -11,10 +11,9 @@ def checksum(data: bytes | bytearray | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def file_checksum(descriptor: int) -> str:
+def file_checksum(descriptor: int, offset: int = 0) -> str:
     digest = xxhash.xxh3_128()
     buffer = memoryview(bytearray(_PIECE_BYTES))
-    offset = 0
     while count := os.preadv(descriptor, [buffer], offset):
         digest.update(buffer[:count])
         offset += count

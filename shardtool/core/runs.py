@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 
+_WORTH_GUESSING = 1024
+
 
 def running_totals(counts: Indices | list[int]) -> Indices:
     """Where each of several runs starts, and then where the last one ends."""
@@ -17,14 +19,28 @@ def running_totals(counts: Indices | list[int]) -> Indices:
 
 def find_runs(starts: Indices, numbers: Indices) -> tuple[Indices, Indices]:
     """For each number, the run that it lies in and its place within that run."""
-    runs = np.searchsorted(starts, numbers, side="right") - 1
-    return runs, numbers - starts[runs]
+    if len(numbers) < _WORTH_GUESSING or starts[-1] <= 0 or len(starts) < 3:
+        runs = np.searchsorted(starts, numbers, side="right") - 1
+    else:
+        # Runs are mostly of one length, as shards are, and then arithmetic finds them faster than a search.
+        runs = (numbers * ((len(starts) - 1) / starts[-1])).astype(np.int64).clip(0, len(starts) - 2)
+        missed = np.flatnonzero((numbers < starts.take(runs)) | (numbers >= starts[1:].take(runs)))
+        runs[missed] = np.searchsorted(starts, numbers[missed], side="right") - 1
+    return runs, numbers - starts.take(runs)
 
 
 def spans(starts: Indices, counts: Indices) -> Indices:
     """The numbers in several ranges, one range after another."""
     totals = running_totals(counts)
     return np.repeat(starts - totals[:-1], counts) + np.arange(totals[-1])
+
+
+def distinct(values: Indices) -> Indices:
+    """Counting is several times faster than `np.unique`, where the values lie close together."""
+    if not len(values) or values.max() - (least := values.min()) > 16 * len(values):
+        return np.array(list(set(values.tolist())), np.int64)
+    found: Indices = np.flatnonzero(np.bincount(values - least)) + least
+    return found
 
 
 def by_value(values: Indices) -> Iterator[tuple[int, Indices]]:
@@ -35,6 +51,8 @@ def by_value(values: Indices) -> Iterator[tuple[int, Indices]]:
 
 
 def map_by_value(values: Indices, function: Callable[[int, Indices], Indices]) -> Indices:
+    if len(values) and (values == values[0]).all():
+        return function(int(values[0]), np.arange(len(values)))
     result = np.empty(len(values), np.int64)
     for value, places in by_value(values):
         result[places] = function(value, places)

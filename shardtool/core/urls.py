@@ -4,12 +4,21 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from shardtool.core.errors import redact
 
 _URL = re.compile(r"([a-zA-Z][\w+.:-]*)://([^/]*)(.*)", re.DOTALL)
 _WEB = ("http", "https")
+
+
+class Entry(NamedTuple):
+    """A file as it was when listed."""
+
+    url: str
+    size: int
+    version: str = ""  # an ETag or modification time; reads fail once it differs
 
 
 def normalize(location: str | os.PathLike[str]) -> str:

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Protocol, TypeVar
 
 import msgspec
 
 from shardtool.core import limits
 from shardtool.core.checksums import checksum
 from shardtool.core.errors import BadInput, redact
-from shardtool.storage import Entry, Storage
+from shardtool.core.urls import Entry
 
 _GLANCE_BYTES = 2**16
 _SPACES = b" \t\r\n"
@@ -32,6 +32,14 @@ class Document(Record, kw_only=True):
 
 
 D = TypeVar("D", bound=Document)
+
+
+class Readable(Protocol):
+    """The part of `Storage` that documents are read through."""
+
+    def stat(self, url: str) -> Entry | None: ...
+
+    def read(self, entry: Entry, start: int = 0, stop: int | None = None) -> bytes: ...
 
 
 class _Envelope(msgspec.Struct):
@@ -104,7 +112,7 @@ def _unknown_fields(stored: Any, known: Any) -> Iterator[str]:
             yield from _unknown_fields(stored[key], known[key])
 
 
-def read(storage: Storage, entry: Entry, kind: type[D]) -> D:
+def read(storage: Readable, entry: Entry, kind: type[D]) -> D:
     name = redact(entry.url)
     if entry.size > limits.DOCUMENT_BYTES:
         raise BadInput(
@@ -117,7 +125,7 @@ def read(storage: Storage, entry: Entry, kind: type[D]) -> D:
     return decode(storage.read(entry), kind, entry.url)
 
 
-def kind_of(storage: Storage, entry: Entry) -> str | None:
+def kind_of(storage: Readable, entry: Entry) -> str | None:
     """The kind, "index" or "manifest", of a file that claims to be one of ours, even a damaged one."""
     text = storage.read(entry, 0, 256).translate(None, _SPACES)
     # A tool that sorts keys moves the marker behind these, to near the end.

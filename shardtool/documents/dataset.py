@@ -7,8 +7,7 @@ import msgspec
 
 from shardtool.core import limits, urls
 from shardtool.core.errors import redact
-from shardtool.documents.codec import Count, Positive, Record
-from shardtool.storage import Storage
+from shardtool.documents.codec import Count, Positive, Readable, Record
 
 FormatName = Literal["tar", "parquet", "arrow", "jsonl", "csv"]
 # "source" was never resharded, and "sequential" was resharded without a shuffle.
@@ -74,7 +73,7 @@ class Dataset(Record, kw_only=True):
             self, root=path or redact(root), absolute_root="" if inside or not path else redact(root)
         )
 
-    def locate(self, storage: Storage, document_url: str) -> str:
+    def locate(self, storage: Readable, document_url: str) -> str:
         """Where the dataset lies now."""
         root = self.root if urls.scheme(self.root) else urls.join(urls.parent(document_url), self.root)
         if self.absolute_root in ("", redact(root)):

@@ -3,8 +3,8 @@
 import errno
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,24 +12,22 @@ from numpy.typing import NDArray
 
 from shardtool.core import urls
 from shardtool.core.checksums import checksum, file_checksum
-from shardtool.core.errors import BadInput, Error, redact
-from shardtool.documents import codec
-from shardtool.documents.codec import Count, fingerprint
+from shardtool.core.errors import redact
+from shardtool.documents.codec import Count, Record, fingerprint
 from shardtool.documents.dataset import Dataset, Shard
-from shardtool.documents.index import MANIFEST_NAME
 from shardtool.documents.manifest import Manifest
-from shardtool.storage import Entry, Storage
 
-VERSION = 1
-_MAGIC = b"SHRDIDX%d" % VERSION
-_LENGTH_BYTES = 8
+VERSION = 2  # of the offset index. Version 2 adds the layout "rows", and the others are still written as version 1.
+_MAGIC = b"SHRDIDX"
+_START_BYTES = 16  # the magic, the version as one digit, and the head's length
 _HASH_BYTES = 32
-_EXTENSIONS = {"tar": "tar", "jsonl": "jsonl"}
+_PAGE_BYTES = 4096
+_SMALL_INDEX_BYTES = 3 * _PAGE_BYTES
 
 Arrays = Mapping[str, NDArray[Any]]
 
 
-class Receipt(msgspec.Struct, kw_only=True):
+class Receipt(Record, kw_only=True):
     """The head of a staged shard's offset index. It is written last, so it shows that the shard is whole."""
 
     name: str = ""  # of the data file, since shards of one size would otherwise pass for each other
@@ -38,8 +36,13 @@ class Receipt(msgspec.Struct, kw_only=True):
     data_hash: str
     linked_version: str = ""  # the modification time of a file that is used in place
     fields: list[bytes] = []
+    schema_hash: str = ""  # of the array "schema", so that shards of one schema are known without reading it
     arrays: dict[str, tuple[Count, Count]] = {}  # offset after the head, and length in bytes
     arrays_hash: str = ""
+
+    @property
+    def layout(self) -> str:
+        return self.name.rpartition(".")[2]
 
     @property
     def arrays_bytes(self) -> int:
@@ -56,76 +59,141 @@ def encode_offsets(receipt: Receipt, arrays: Arrays) -> Iterator[bytes]:
     offsets = np.cumsum([0] + [_padded(len(block)) for block in blocks]).tolist()
     body = b"".join(block.ljust(_padded(len(block)), b"\0") for block in blocks)
     places = {name: (offset, len(block)) for name, offset, block in zip(arrays, offsets, blocks, strict=False)}
-    head = msgspec.json.encode(msgspec.structs.replace(receipt, arrays=places, arrays_hash=checksum(body)))
+    schema_hash = checksum(arrays["schema"].tobytes()) if "schema" in arrays else ""
+    receipt = msgspec.structs.replace(receipt, schema_hash=schema_hash, arrays=places, arrays_hash=checksum(body))
+    head = msgspec.json.encode(receipt)
     head = head.ljust(_padded(len(head)))
-    yield _MAGIC + len(head).to_bytes(_LENGTH_BYTES, "little") + head + checksum(head).encode()
+    version = b"2" if receipt.layout == "rows" else b"1"
+    yield _MAGIC + version + len(head).to_bytes(8, "little") + head + checksum(head).encode()
     yield body
 
 
-def read_receipt(path: str) -> tuple[Receipt, int]:
-    """The head of an offset index, and where its arrays begin. Raises ValueError if it is damaged."""
-    with open(path, "rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        start = file.read(len(_MAGIC) + _LENGTH_BYTES)
-        head_bytes = int.from_bytes(start[len(_MAGIC) :], "little")
-        if not start.startswith(_MAGIC) or head_bytes > size:
-            raise ValueError("is not an offset index of this version")
-        rest = file.read(head_bytes + _HASH_BYTES)
-    head = rest[:head_bytes]
-    if rest[head_bytes:] != checksum(head).encode():
-        raise ValueError("is damaged")
+def open_at_random(path: str) -> int:
+    """A descriptor without the kernel's read-ahead, which on a cold disk reads many times the bytes needed."""
+    descriptor = os.open(path, os.O_RDONLY)
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+    return descriptor
+
+
+class Damage(Exception):
+    """A staged file is not as `stage` left it. The message names the file."""
+
+
+class StagedFile(NamedTuple):
+    path: str
+    size: int
+    linked_version: str = ""
+
+    def check(self) -> None:
+        status = os.stat(self.path)
+        if status.st_size != self.size:
+            raise Damage(f"{self.path} has {status.st_size:,} bytes, not {self.size:,}")
+        if self.linked_version and self.linked_version != str(status.st_mtime_ns):
+            raise Damage(f"{self.path} links to {os.path.realpath(self.path)}, which has changed")
+
+
+class OpenShard(NamedTuple):
+    """A staged shard that was whole a moment ago. It holds no file open."""
+
+    receipt: Receipt
+    data: StagedFile
+    offsets: StagedFile
+    arrays_start: int
+    small_index: bytes | None  # the whole offset index, verified, if it is small
+
+    def array(self, name: str) -> tuple[int, int]:
+        """Where an array lies in the offset index, and its size in bytes."""
+        offset, size = self.receipt.arrays[name]
+        return self.arrays_start + offset, size
+
+
+def _read_head(path: str) -> tuple[Receipt, int, bytes | None]:
+    """An offset index's head, where its arrays begin, and all its bytes if they are few."""
+    descriptor = open_at_random(path)
     try:
-        receipt = msgspec.json.decode(head, type=Receipt)
+        size = os.fstat(descriptor).st_size
+        start = os.pread(descriptor, size if size <= _SMALL_INDEX_BYTES else _PAGE_BYTES, 0)
+        version, head_bytes = start[len(_MAGIC) : len(_MAGIC) + 1], int.from_bytes(start[8:_START_BYTES], "little")
+        if not start.startswith(_MAGIC) or not b"1" <= version <= b"9":
+            raise Damage(f"{path} is not an offset index")
+        if int(version) > VERSION:
+            raise Damage(f"{path} has format version {int(version)}, from a newer shardtool")
+        arrays_start = _START_BYTES + head_bytes + _HASH_BYTES
+        if arrays_start > size:
+            raise Damage(f"{path} is cut short")
+        if arrays_start > len(start):
+            start = os.pread(descriptor, arrays_start, 0)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(descriptor)
+    head = start[_START_BYTES : _START_BYTES + head_bytes]
+    if start[_START_BYTES + head_bytes : arrays_start] != checksum(head).encode():
+        raise Damage(f"{path} is damaged")
+    try:
+        receipt = _decode_receipt(head)
     except (msgspec.DecodeError, RecursionError):
-        raise ValueError("is damaged") from None
-    if size != len(start) + len(rest) + receipt.arrays_bytes:
-        raise ValueError("is cut short")
-    return receipt, len(start) + len(rest)
+        raise Damage(f"{path} is damaged") from None
+    if size != arrays_start + receipt.arrays_bytes:
+        raise Damage(f"{path} is cut short")
+    if len(start) == size and checksum(start[arrays_start:]) != receipt.arrays_hash:
+        raise Damage(f"{path} is damaged")
+    return receipt, arrays_start, start if len(start) == size else None
 
 
-class StagedShard(msgspec.Struct, frozen=True):
-    """The two files of a staged shard."""
+_decode_receipt = msgspec.json.Decoder(Receipt).decode
 
-    data: str
-    offsets: str
+
+class StagedShard(NamedTuple):
+    """The names of a staged shard's two files."""
+
+    stem: str
+    layouts: tuple[str, ...]  # the extensions that its data file may have: that of a copy, then that of a link
     rows: int
 
+    @property
+    def offsets(self) -> str:
+        return f"{self.stem}.idx"
+
+    @property
+    def data_paths(self) -> list[str]:
+        """At most one of them exists."""
+        return [f"{self.stem}.{layout}" for layout in self.layouts]
+
+    def open(self) -> OpenShard:
+        """Judges by sizes, and raises Damage or OSError."""
+        receipt, arrays_start, small_index = _read_head(self.offsets)
+        data = StagedFile(f"{self.stem}.{receipt.layout}", receipt.data_bytes, receipt.linked_version)
+        if receipt.layout not in self.layouts or not data.path.endswith(f"/{receipt.name}"):
+            raise Damage(f"{self.offsets} belongs to another shard")
+        data.check()
+        if receipt.rows != self.rows:
+            raise Damage(f"{self.offsets} has {receipt.rows:,} rows, not {self.rows:,}")
+        offsets = StagedFile(self.offsets, arrays_start + receipt.arrays_bytes)
+        return OpenShard(receipt, data, offsets, arrays_start, small_index)
+
     def fault(self, *, thorough: bool = False) -> str | None:
-        """What is wrong with them, judged by sizes or, if `thorough`, by every byte."""
+        """What is wrong that staging again would mend, judged by sizes or, if `thorough`, by every byte."""
+        path = self.offsets
         try:
-            receipt, arrays_start = read_receipt(self.offsets)
-            if fault := self.data_fault(receipt):
-                return fault
-            if receipt.name != os.path.basename(self.data):
-                return f"{self.offsets} belongs to another shard"
-            if receipt.rows != self.rows:
-                return f"{self.offsets} has {receipt.rows:,} rows, not {self.rows:,}"
-            if thorough:
-                with open(self.offsets, "rb") as offsets, open(self.data, "rb") as data:
-                    offsets.seek(arrays_start)
-                    if checksum(offsets.read()) != receipt.arrays_hash:
-                        return f"{self.offsets} is damaged"
-                    if file_checksum(data.fileno()) != receipt.data_hash:
-                        return f"{self.data} is damaged"
+            shard = self.open()
+            hashes = (
+                (shard.offsets, shard.arrays_start, shard.receipt.arrays_hash),
+                (shard.data, 0, shard.receipt.data_hash),
+            )
+            for (path, _, _), start, expected in hashes if thorough else ():
+                with open(path, "rb") as file:
+                    if file_checksum(file.fileno(), start) != expected:
+                        return f"{path} is damaged"
         except FileNotFoundError as error:
             return f"{error.filename} is missing"
         except OSError as error:
             if error.errno != errno.EIO:
                 raise
-            return f"{error.filename or self.data} cannot be read ({error.strerror})"
-        except ValueError as error:
-            return f"{self.offsets} {error}"
-        return None
-
-    def data_fault(self, receipt: Receipt) -> str | None:
-        try:
-            status = os.stat(self.data)
-        except FileNotFoundError:
-            return f"{self.data} is missing"
-        if status.st_size != receipt.data_bytes:
-            return f"{self.data} has {status.st_size:,} bytes, not {receipt.data_bytes:,}"
-        if receipt.linked_version and receipt.linked_version != str(status.st_mtime_ns):
-            return f"{self.data} links to {os.path.realpath(self.data)}, which has changed"
+            return f"{error.filename or path} cannot be read ({error.strerror})"
+        except Damage as error:
+            return str(error)
         return None
 
 
@@ -133,7 +201,7 @@ class StagedFolder:
     """Shards are named by content, so manifests and nodes can share a folder."""
 
     # Users name files by hashes too, and --prune must never take one of theirs for one of these.
-    OWN_NAME = re.compile(r"\.?[0-9a-f]{32}-staged\.(tar|jsonl|arrow|idx|raw|json|node-\d+)(\.partial)?")
+    OWN_NAME = re.compile(r"\.?[0-9a-f]{32}-staged\.(tar|jsonl|arrow|rows|idx|raw|json|node-\d+)(\.partial)?")
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = urls.normalize(path)
@@ -143,8 +211,8 @@ class StagedFolder:
     def shard(self, dataset: Dataset, shard: Shard) -> StagedShard:
         reading = [dataset.format, dataset.schema, dataset.csv_options, dataset.columns]
         recipe = [shard.hash, shard.rows, shard.constants, shard.groups_hash, *reading]
-        stem = f"{self.shards}/{fingerprint(recipe)}-staged"
-        return StagedShard(f"{stem}.{_EXTENSIONS.get(dataset.format, 'arrow')}", f"{stem}.idx", shard.rows)
+        layouts = (dataset.format,) if dataset.format in ("tar", "jsonl") else ("rows", "arrow")
+        return StagedShard(f"{self.shards}/{fingerprint(recipe)}-staged", layouts, shard.rows)
 
     @staticmethod
     def identity(manifest: Manifest) -> str:
@@ -162,37 +230,3 @@ class StagedFolder:
 
     def copy_path(self, manifest_url: str) -> str:
         return f"{self.manifests}/{checksum(os.fsencode(redact(manifest_url)))}-staged.json"
-
-    def copy_of(self, url: str) -> tuple[Entry, str] | None:
-        """This folder's copy of the manifest that `url` stands for, and the URL of the original."""
-        for original in (url, urls.join(url, MANIFEST_NAME)):
-            if copy := Storage().stat(self.copy_path(original)):
-                return copy, original
-        return None
-
-    def load_manifest(
-        self, url: str, storage_options: Mapping[str, Any] | None, warn: Callable[[str], None] | None = None
-    ) -> tuple[Manifest, str]:
-        """The manifest at `url` and its own URL, from this folder's copy when the original is out of reach.
-
-        A caller that wants to be told of that also waits longer for the original.
-        """
-        copy, storage = self.copy_of(url), Storage(storage_options)
-        if copy and not warn:
-            storage = storage.impatient()
-        try:
-            entry = find_manifest(storage, url)
-            return codec.read(storage, entry, Manifest), entry.url
-        except (Error, OSError) as error:
-            if not copy or isinstance(error, BadInput):
-                raise
-            if warn:
-                warn(f"Used the copy of {redact(url)} in {self.path}, since the original is out of reach: {error}")
-            return codec.read(Storage(), copy[0], Manifest), copy[1]
-
-
-def find_manifest(storage: Storage, url: str) -> Entry:
-    """A dataset's folder stands for the manifest in it."""
-    if entry := storage.stat(url) or storage.stat(urls.join(url, MANIFEST_NAME)):
-        return entry
-    raise Error(f"There is no manifest at {redact(url)}. Check the path; `shardtool reshard` or `plan` writes one.")

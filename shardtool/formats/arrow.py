@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pyarrow as pa
 
+from shardtool.core import arrays
 from shardtool.core.errors import Unreadable
+from shardtool.core.mapping import Mapped
 from shardtool.core.runs import running_totals
 from shardtool.formats.base import BATCH_BYTES, Description, Findings, Seekable, Write
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.staged.mapping import Mapped
-from shardtool.formats.staged.table import open_ipc
-from shardtool.formats.tables import arrays, reading
+from shardtool.formats.tables import reading
 from shardtool.formats.tables.casting import Categories
 from shardtool.formats.tables.writing import Output, TableWriter
 
@@ -20,7 +20,7 @@ _SEAM = b"ARROW1ARROW1\0\0"
 
 def _open(source: OpenFile) -> tuple[Mapped, pa.Schema, Iterator[pa.RecordBatch]]:
     mapped = Mapped(source.seekable().fileno())
-    reader = open_ipc(mapped)
+    reader = mapped.open_ipc()
     if isinstance(reader, pa.ipc.RecordBatchFileReader):
         return mapped, reader.schema, _listed_in_footer(source, mapped, reader)
     return mapped, reader.schema, _to_the_end(source, mapped, reader)
@@ -82,8 +82,10 @@ def _checked_copy(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def make_seekable(source: OpenFile, write: Write) -> Seekable:
+    """Only `--link` reads the file as it is, since a row lies there in as many places as it has columns."""
     mapped, schema, stored = _open(source)
-    if not source.file.compression and not source.file.constants and schema.equals(reading.staged_schema(source)):
+    is_plain = not source.file.compression and not source.file.constants
+    if source.reading.references and is_plain and schema.equals(reading.staged_schema(source)):
         counts = []
         for batch in stored:
             if _places(mapped, batch) is None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from shardtool.core import limits
 from shardtool.core.errors import BadInput, Unreadable, redact
@@ -18,10 +18,12 @@ if TYPE_CHECKING:
 
     from shardtool.formats.opening import OpenFile
 
+T = TypeVar("T")
 Write = Callable[[Bytes], None]
 
 # Batches are cut by this alone, never by --memory, so that output cannot depend on that.
 BATCH_BYTES = 4 * 2**20
+_BATCH_ROWS = 16_384
 RECEIPT_BYTES = 400  # roughly, the head of a staged shard's offset index
 
 
@@ -59,7 +61,7 @@ class Reading:
     columns: list[str] | None = None
     scratch: str | None = None  # for copies of remote and compressed files
     thorough: bool = False  # decode everything, even where a footer tells the count
-    references: bool = False  # a local tar's samples may be left where they are
+    references: bool = False  # samples may be left where they are, in a local file that allows it
 
 
 @dataclass(frozen=True)
@@ -156,3 +158,16 @@ class ShardFormat(Format, Protocol):
         self, write: Write, schema: pa.Schema, categories: Mapping[str, pa.Array], findings: Findings
     ) -> ShardWriter:
         """Output depends only on the samples, not on how they are cut into batches."""
+
+
+def batched(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    batch: list[T] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if size >= BATCH_BYTES or len(batch) == _BATCH_ROWS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

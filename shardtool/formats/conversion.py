@@ -10,13 +10,12 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from shardtool.core import arrays
 from shardtool.core.errors import BadInput
+from shardtool.core.samples import KEY, decode_name, parse_json
 from shardtool.formats import Kind, jsonl, tar
-from shardtool.formats.parsing.json_records import parse
-from shardtool.formats.parsing.tar_headers import decode_name
 from shardtool.formats.parsing.tar_members import fields_of, new_member
-from shardtool.formats.parsing.tar_samples import KEY, split_name
-from shardtool.formats.tables import arrays
+from shardtool.formats.parsing.tar_samples import split_name
 from shardtool.formats.tables.shapes import is_text, to_batch
 
 Record = Mapping[str, Any]
@@ -28,7 +27,7 @@ def to_records(batch: pa.RecordBatch, kind: Kind) -> list[dict[str, Any]]:
         pairs = zip(batch["key"].to_pylist(), batch["data"].to_pylist(), strict=True)
         return [{KEY: decode_name(key), **fields_of(data)} for key, data in pairs]
     if kind == "lines":
-        return list(map(parse, batch["line"].to_pylist()))
+        return list(map(parse_json, batch["line"].to_pylist()))
     records: list[dict[str, Any]] = batch.to_pylist()
     return records
 

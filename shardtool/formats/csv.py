@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from shardtool.core import limits
+from shardtool.core import arrays, limits
 from shardtool.core.errors import BadInput, Unreadable
-from shardtool.formats.base import Description, Findings, Seekable, Write
+from shardtool.formats.base import Description, Findings, Seekable, Write, batched
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing import csv_types
 from shardtool.formats.parsing.csv_dialect import Dialect, detect
 from shardtool.formats.parsing.text import encoding_of
-from shardtool.formats.tables import arrays, reading
-from shardtool.formats.tables.writing import staged_overhead
+from shardtool.formats.tables import reading
+from shardtool.formats.tables.records import START_BYTES, staged_overhead
 
 _HEAD_BYTES = 2**20
 _SURVIVING = b"surviving"  # field metadata, until all files' schemas are settled together
@@ -46,7 +46,7 @@ def _text_batches(source: OpenFile, findings: Findings) -> Iterator[tuple[Dialec
         dialect = detect(text, len(head) < _HEAD_BYTES, source.file.name, source.reading.csv_options)
         rows = _rows(source, dialect, _lines(source, encoding), findings)
         yield dialect, [pa.array([], pa.string())] * len(dialect.names)
-        for batch in arrays.batched(rows, lambda row: sum(map(len, row)) + 16 * len(row)):
+        for batch in batched(rows, lambda row: sum(map(len, row)) + 16 * len(row)):
             source.streamed()
             yield dialect, [pa.array(cells, pa.string()) for cells in zip(*batch, strict=True)]
     except UnicodeError as error:
@@ -152,7 +152,7 @@ def describe(source: OpenFile, findings: Findings) -> Description:
             columns.setdefault(_name(dialect, number), _Column()).add(cells)
         rows += len(batch[0]) if batch else 0
     as_float = "float" if _decimal_mark(source, dialect, columns, findings) == "." else csv_types.COMMA
-    fields, total = [], 0
+    fields, total, is_indexed = [], 0, False
     for given, (name, column) in zip(dialect.names, columns.items(), strict=True):
         if not given and not column.text_bytes:
             continue  # a spreadsheet's unused column
@@ -166,8 +166,9 @@ def describe(source: OpenFile, findings: Findings) -> Description:
         size = 8 * rows if surviving and column.values else column.text_bytes + 4 * rows
         findings.count_field(name, column.values if surviving else rows, size)
         total += size
+        is_indexed |= not surviving or column.values < rows  # text or nulls make records differ in size
     schema = reading.schema_with_constants(source.file, pa.schema(fields))
-    return Description(rows, total + staged_overhead(schema), schema)
+    return Description(rows, total + staged_overhead(schema) + (START_BYTES * rows if is_indexed else 0), schema)
 
 
 def settle(schemas: Iterable[pa.Schema]) -> list[pa.Schema]:

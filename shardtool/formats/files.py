@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shardtool.core import limits, urls
+from shardtool.core import arrays, limits, urls
 from shardtool.core.errors import BadInput, Unreadable, redact
 from shardtool.engines import in_threads
 from shardtool.formats import tar
@@ -16,7 +16,6 @@ from shardtool.formats.base import Description, Findings, LooseSample, Seekable,
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.tar_headers import BLOCK
 from shardtool.formats.parsing.tar_members import new_member
-from shardtool.formats.tables import arrays
 from shardtool.storage import Entry
 from shardtool.storage.backend import Missing
 

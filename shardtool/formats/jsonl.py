@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
+from shardtool.core import arrays
 from shardtool.core.errors import Unreadable
 from shardtool.core.runs import Indices, running_totals
-from shardtool.formats.base import RECEIPT_BYTES, Description, Findings, Seekable, Write
+from shardtool.core.samples import parse_json
+from shardtool.formats.base import RECEIPT_BYTES, Description, Findings, Seekable, Write, batched
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing.json_records import BrokenJson, Chunk, Splitter, parse, parse_record
-from shardtool.formats.tables import arrays
+from shardtool.formats.parsing.json_records import BrokenJson, Chunk, Splitter, parse_record
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -99,7 +100,7 @@ def describe(source: OpenFile, findings: Findings) -> Description:
 
 
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
-    return map(batch_of, arrays.batched((line for line, _, _ in records(source, findings)), len))
+    return map(batch_of, batched((line for line, _, _ in records(source, findings)), len))
 
 
 def make_seekable(source: OpenFile, write: Write) -> Seekable:
@@ -112,9 +113,9 @@ def make_seekable(source: OpenFile, write: Write) -> Seekable:
     lengths = []
     for lines, _ in _chunks(source, Splitter(source.stream())):
         if constants:
-            lines = [_with_constants(line, parse(line), constants) for line in lines]
+            lines = [_with_constants(line, parse_json(line), constants) for line in lines]
         if columns is not None:
-            lines = [encode({k: v for k, v in parse(line).items() if k in columns}) for line in lines]
+            lines = [encode({k: v for k, v in parse_json(line).items() if k in columns}) for line in lines]
         write(_joined(lines))
         lengths.append(_lengths(lines))
     return _indexed(lengths, rewritten=True)

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardtool.core import limits
+from shardtool.core import arrays, limits
 from shardtool.core.errors import BadInput, Unreadable
 from shardtool.formats.base import BATCH_BYTES, Description, Findings, Seekable, Write
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.tables import arrays, reading
+from shardtool.formats.tables import reading
 from shardtool.formats.tables.casting import Categories
 from shardtool.formats.tables.writing import Output, TableWriter
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from shardtool.core import arrays
 from shardtool.core.errors import Unreadable
 from shardtool.core.runs import Indices, running_totals
 from shardtool.formats.base import BATCH_BYTES, RECEIPT_BYTES, Description, Findings, Seekable, Write
@@ -17,7 +18,6 @@ from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.tar_headers import BLOCK, END_OF_ARCHIVE, BrokenTar, ReadAt, members
 from shardtool.formats.parsing.tar_members import rebuilt_member, unique_variant, with_key
 from shardtool.formats.parsing.tar_samples import Listing, Oddity, list_in_parts, list_samples
-from shardtool.formats.tables import arrays
 from shardtool.storage.backend import PIECE_BYTES
 
 if TYPE_CHECKING:

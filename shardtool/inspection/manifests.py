@@ -1,14 +1,12 @@
 """Inspecting a manifest: its steps, and the samples of any one of them."""
 
-import functools
 import shlex
 from collections.abc import Iterator
 
 import numpy as np
 
 from shardtool.core.errors import UsageError, redact
-from shardtool.core.runs import Indices, by_value, find_runs
-from shardtool.documents.dataset import Dataset
+from shardtool.core.runs import Indices
 from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.manifest import Manifest, dataset_starts
 from shardtool.inspection.results import Inspection, Spread, Steps, StepSample
@@ -27,26 +25,23 @@ def _schedules(manifest: Manifest, batch_size: int) -> Iterator[Schedule]:
             rank += 1
 
 
-def _group_lengths(storage: Storage, dataset: Dataset, url: str, shard: int) -> Indices:
-    return read_group_lengths(storage, dataset.locate(storage, url), dataset.shards[shard])
-
-
 def _step_samples(
     manifest: Manifest, url: str, storage: Storage, batch_size: int, epoch: int, step: int
 ) -> list[StepSample]:
     draws = [each.draws(epoch, step * each.global_batch_size, 1) for each in _schedules(manifest, batch_size)]
-    datasets, samples = find_runs(dataset_starts(manifest), np.concatenate([each.ids[0] for each in draws]))
-    shards, rows = np.empty_like(samples), np.empty_like(samples)
-    for number, places in by_value(datasets):
+    finder = RowFinder(manifest)
+
+    def group_lengths(shard: int) -> Indices:
+        number, shard = finder.in_dataset(shard)
         dataset = manifest.datasets[number]
-        finder = RowFinder(dataset, manifest.window, functools.partial(_group_lengths, storage, dataset, url))
-        shards[places], rows[places] = finder.shard_rows(finder.first_rows(samples[places]))
-    padding = np.concatenate([each.padding[0] for each in draws])
+        return read_group_lengths(storage, dataset.locate(storage, url), dataset.shards[shard])
+
+    ids, padding = (np.concatenate([getattr(each, name)[0] for each in draws]) for name in ("ids", "padding"))
+    shards, rows = (each[:: finder.window.length].tolist() for each in finder.rows(ids, group_lengths))
+    origins = zip(map(finder.in_dataset, shards), rows, padding.tolist(), strict=True)
     return [
         StepSample(place // batch_size, dataset, manifest.datasets[dataset].shards[shard].path, row, pads)
-        for place, (dataset, shard, row, pads) in enumerate(
-            zip(datasets.tolist(), shards.tolist(), rows.tolist(), padding.tolist(), strict=True)
-        )
+        for place, ((dataset, shard), row, pads) in enumerate(origins)
     ]
 
 

@@ -9,11 +9,11 @@ import msgspec
 from shardtool.core import urls
 from shardtool.core.errors import BadInput, redact
 from shardtool.core.permutation import shuffled
+from shardtool.core.samples import KEY
 from shardtool.documents.dataset import Dataset
 from shardtool.formats import tar
 from shardtool.formats.base import DataFile, Findings, Reading
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing.tar_samples import KEY
 from shardtool.planning.datasets import Loaded, Located
 from shardtool.planning.footprint import Fields, Footprint, Measured, add_file, overhead, sample_lines
 from shardtool.sources.sniffing import sniff

@@ -7,8 +7,8 @@ from shardtool.core.arguments import Topology, counted
 from shardtool.core.errors import UsageError, redact
 from shardtool.core.progress import ProgressCallback
 from shardtool.documents import codec
+from shardtool.documents.loading import find_manifest
 from shardtool.documents.manifest import Manifest, Numbering
-from shardtool.documents.staged import find_manifest
 from shardtool.partitioning.dealing import deal, planned_nodes
 from shardtool.planning import datasets, replanning
 from shardtool.planning.columns import with_columns

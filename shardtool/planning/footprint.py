@@ -51,6 +51,7 @@ class Footprint:
             self._once, self._once_kept = (overhead(measured.schema, names) for names in (fields, kept))
             even = {column.name for column in measured.schema if _has_fixed_width(column.type)}
             fixed, fixed_kept = (sum(each[name].bytes for name in even & set(each)) for each in (fields, kept))
+            fixed, fixed_kept = fixed + _starts(rows, fields, even), fixed_kept + _starts(rows, kept, even)
             kept = {name: each for name, each in kept.items() if name not in even}
         self._fixed, self._fixed_kept = fixed / rows, fixed_kept / rows
         self._varying_share = _bytes_in(kept) / max(1, measured.bytes - fixed)
@@ -67,7 +68,7 @@ def overhead(schema: pa.Schema | None, names: Collection[str]) -> int:
         return RECEIPT_BYTES
     import pyarrow as pa
 
-    from shardtool.formats.tables.writing import staged_overhead
+    from shardtool.formats.tables.records import staged_overhead
 
     return staged_overhead(pa.schema([column for column in schema if column.name in names]))
 
@@ -76,6 +77,10 @@ def describe_narrowed(columns: Collection[str], source: OpenFile, findings: Find
     """For `survey`. Unshuffled files can differ widely, so each is measured by itself while it is open."""
     description = format_named(source.file.format).describe(source, findings)
     measured = Measured(source.file.format, description.schema)
+    if measured.format == "csv":  # its columns have no types until they are settled
+        from shardtool.formats.csv import settle
+
+        (measured.schema,) = settle([description.schema])
     if measured.format == "jsonl":
         sample_lines(source, measured)
     else:
@@ -107,6 +112,14 @@ def sample_lines(source: OpenFile, measured: Measured, unseen: Collection[str] =
 
 def _bytes_in(fields: Fields) -> int:
     return sum(each.bytes for each in fields.values())
+
+
+def _starts(rows: int, fields: Fields, even: Collection[str]) -> int:
+    """A table's offset index lists its rows only if they differ in size, as they do with text, lists or nulls."""
+    from shardtool.formats.tables.records import START_BYTES
+
+    is_even = all(name in even and each.samples >= rows for name, each in fields.items())
+    return 0 if is_even else START_BYTES * rows
 
 
 def _tar_offsets(rows: int, fields: Fields) -> int:

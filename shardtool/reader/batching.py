@@ -1,4 +1,4 @@
-"""Applying the transform to a batch, and filling the places of the samples that it skips."""
+"""The one path from steps to batches: drawing ahead, reading, transforming and marking the padding."""
 
 import copy
 import itertools
@@ -10,15 +10,19 @@ import numpy as np
 
 from shardtool.core.errors import Error
 from shardtool.core.permutation import derive_key
-from shardtool.formats.staged.rows import Sample
+from shardtool.core.runs import Indices
+from shardtool.core.samples import PADDING, Sample
+from shardtool.reader.columns import Columns
 from shardtool.reader.cursor import Step
 from shardtool.reader.orders import Order
-from shardtool.reader.steps import Draws
-from shardtool.reader.store import Store
+from shardtool.reader.steps import Draws, Schedule
+from shardtool.reader.store import Batch, Store
 
-PADDING = "__padding__"
 Transform = Callable[[Any], Any]
 
+# The order and the offsets are cheap only when looked up for thousands of rows at once.
+_MOST_ROWS_AHEAD = 32_768
+_AHEAD_SHARE = 4  # at most a quarter of what has been read so far, so that a short run reads little in vain
 _SPARES_AT_ONCE = 16
 _SPARES_PER_GAP = 8  # tried before a batch repeats its own samples
 
@@ -26,30 +30,44 @@ _SPARES_PER_GAP = 8  # tried before a batch repeats its own samples
 @dataclass(frozen=True)
 class Batcher:
     store: Store
+    schedule: Schedule
+    order: Order  # where spares come from
     transform: Transform | None
     remainder: str
     rank: int
 
-    def batches(self, draws: Draws, order: Order, steps: list[Step]) -> Iterator[list[Any]]:
-        wanted = ~draws.padding if self.remainder == "keep" else np.ones_like(draws.padding)
-        samples = self.store.read(draws.ids[wanted])
-        for number, count in enumerate(wanted.sum(axis=1).tolist()):
-            batch = list(itertools.islice(samples, count))
-            if self.transform is None and self.remainder != "mask":
-                yield batch
-                continue
-            padding = draws.padding[number].tolist()
-            if self.transform is not None:
-                ids = draws.ids[number][wanted[number]].tolist()
-                batch = [self._transformed(sample, sample_id) for sample, sample_id in zip(batch, ids, strict=True)]
-                gaps = [place for place, sample in enumerate(batch) if sample is None]
-                if self.remainder == "keep":
-                    batch = [sample for sample in batch if sample is not None]
-                elif gaps:
-                    spares = self._spares(order, steps[number], draws.partitions[number].tolist(), batch, len(gaps))
-                    for place, spare in zip(gaps, spares, strict=False):
-                        batch[place], padding[place] = spare, True
-            yield list(map(_marked, batch, padding)) if self.remainder == "mask" else batch
+    def batches(self, first: Step, count: int, stride: int) -> Iterator[Batch | None]:
+        """Of `count` steps that lie `stride` apart. None stands for a step without samples."""
+        most = max(1, _MOST_ROWS_AHEAD // (self.schedule.batch_size * self.store.rows_per_sample))
+        done, distance = 0, stride * self.schedule.global_batch_size
+        while done < count:
+            steps = min(count - done, most, 1 + done // _AHEAD_SHARE)
+            consumed = first.consumed + done * distance
+            draws = self.schedule.draws(first.epoch, consumed, steps, stride)
+            wanted = ~draws.padding if self.remainder == "keep" else np.ones_like(draws.padding)
+            counts = wanted.sum(axis=1)
+            batches = self.store.read(draws.ids[wanted], counts[counts > 0])
+            for number, size in enumerate(counts.tolist()):
+                if not size or (self.transform is None and self.remainder != "mask"):
+                    yield next(batches) if size else None
+                else:
+                    own = Draws._make(array[number][wanted[number]] for array in draws)
+                    yield self._finished(next(batches), own, Step(first.epoch, consumed + number * distance))
+            done += steps
+
+    def _finished(self, batch: Batch, draws: Draws, step: Step) -> Batch | None:
+        if isinstance(batch, dict):
+            columns = batch if self.transform is None else self._transformed_columns(batch, len(draws.ids), step)
+            return {**columns, PADDING: draws.padding} if self.remainder == "mask" else columns
+        padding = draws.padding.tolist()
+        if self.transform is not None:
+            batch = list(map(self._transformed, batch, draws.ids.tolist()))
+            if self.remainder == "keep":
+                return [sample for sample in batch if sample is not None] or None
+            gaps = [place for place, sample in enumerate(batch) if sample is None]
+            for place, spare in zip(gaps, self._spares(step, draws.partitions, batch, len(gaps)), strict=False):
+                batch[place], padding[place] = spare, True
+        return list(map(_marked, batch, padding)) if self.remainder == "mask" else batch
 
     def _transformed(self, sample: Sample, sample_id: int) -> Any:
         assert self.transform
@@ -57,35 +75,59 @@ class Batcher:
             return self.transform(sample)
         except Exception as error:
             shard, row = self.store.origin(sample_id)
-            place = f"in transform, on row {row} of {shard}, rank {self.rank}"
-            if isinstance(error, StopIteration):  # any loop above would take it for the end of the data
-                raise RuntimeError(f"StopIteration ({place})") from error
-            _annotate(error, place)
+            _annotate(error, f"in transform, on row {row} of {shard}, rank {self.rank}")
             raise
 
-    def _spares(self, order: Order, step: Step, partitions: list[int], batch: list[Any], count: int) -> Iterator[Any]:
+    def _transformed_columns(self, batch: Columns, length: int, step: Step) -> Columns:
+        assert self.transform
+        try:
+            columns = self.transform(batch)
+        except Exception as error:
+            number = step.consumed // self.schedule.global_batch_size
+            _annotate(error, f"in transform, on step {number} of epoch {step.epoch}, rank {self.rank}")
+            raise
+        if not isinstance(columns, Mapping):
+            raise Error(
+                'With batch_format="numpy" the transform must return a dict of columns, not a '
+                f'{type(columns).__name__}. Only with batch_format="samples" can it skip samples.'
+            )
+        for name, column in columns.items():
+            rows = len(column) if isinstance(column, list | tuple) or getattr(column, "shape", ()) != () else None
+            if rows != length:
+                found = f"a single {type(column).__name__}" if rows is None else f"{rows:,} rows"
+                raise Error(
+                    f"The transform returned {found} as the column {name!r} of a batch of {length:,}. It cannot change "
+                    "a batch's length. Reshape batches in the Loader's collate_fn."
+                )
+        return dict(columns)
+
+    def _spares(self, step: Step, partitions: Indices, batch: list[Any], count: int) -> Iterator[Any]:
         """Samples from elsewhere in the batch's partitions. The step alone picks them, so a resume repeats them."""
         kept = [sample for sample in batch if sample is not None]
-        for tried, spare in enumerate(self._candidates(order, step, partitions)):
+        for tried, spare in enumerate(self._candidates(step, partitions.tolist())):
             if spare is not None:
                 kept.append(spare)
                 yield spare
             if kept and tried >= _SPARES_PER_GAP * count:
                 break
         if not kept:
-            raise self.all_skipped()
+            raise all_skipped(self.rank)
         yield from map(copy.copy, itertools.cycle(kept))
 
-    def _candidates(self, order: Order, step: Step, partitions: list[int]) -> Iterator[Any]:
+    def _candidates(self, step: Step, partitions: list[int]) -> Iterator[Any]:
         for partition in dict.fromkeys(partitions):
-            size = int(order.lengths[partition])
+            size = int(self.order.lengths[partition])
             start = derive_key("spare", step.epoch, step.consumed, self.rank) % size
             for first in range(0, size, _SPARES_AT_ONCE):
-                ids = order.ids(partition, step.epoch, start + np.arange(first, min(size, first + _SPARES_AT_ONCE)))
-                yield from map(self._transformed, self.store.read(ids), ids.tolist())
+                ids = self.order.ids(
+                    partition, step.epoch, start + np.arange(first, min(size, first + _SPARES_AT_ONCE))
+                )
+                samples: Any = itertools.chain.from_iterable(self.store.read(ids, np.ones_like(ids)))
+                yield from map(self._transformed, samples, ids.tolist())
 
-    def all_skipped(self) -> Error:
-        return Error(f"The transform returned None for every sample of rank {self.rank}. It must return those to keep.")
+
+def all_skipped(rank: int) -> Error:
+    return Error(f"The transform returned None for every sample of rank {rank}. It must return those to keep.")
 
 
 def _marked(sample: Any, padding: bool) -> dict[str, Any]:
@@ -96,6 +138,8 @@ def _marked(sample: Any, padding: bool) -> dict[str, Any]:
 
 def _annotate(error: Exception, place: str) -> None:
     """Add to the message but keep the type, which callers may be catching."""
+    if isinstance(error, StopIteration):  # any loop above would take it for the end of the data
+        raise RuntimeError(f"StopIteration ({place})") from error
     if isinstance(error, OSError) and error.strerror:
         error.strerror += f" ({place})"
     elif isinstance(error, UnicodeDecodeError):

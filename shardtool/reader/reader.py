@@ -9,21 +9,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
 from shardtool.core import urls
-from shardtool.core.arguments import Location, Topology, one_of, whole_number
+from shardtool.core.arguments import Location, one_of, whole_number
 from shardtool.core.errors import Error, UsageError, explaining_os_errors, redact
-from shardtool.documents.manifest import Shares
+from shardtool.documents.loading import load_manifest
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.state import Pace
-from shardtool.reader.batching import Batcher, Transform
+from shardtool.reader.batching import Batcher, Transform, all_skipped
 from shardtool.reader.cursor import Cursor, Step, layout_of
 from shardtool.reader.launchers import Place, find_place
+from shardtool.reader.layouts.base import Form
 from shardtool.reader.orders import Order, order_of
-from shardtool.reader.orders.carried import CarriedOrder
-from shardtool.reader.steps import Draws, Schedule
-from shardtool.reader.store import Store
+from shardtool.reader.source import StagedSource
+from shardtool.reader.steps import Schedule, check_fit
+from shardtool.reader.store import Batch, Store
 
 T = TypeVar("T")
-_SAMPLES_AHEAD = 8192  # the order is cheap only when computed for thousands of positions at once
 
 
 def dataloader_worker() -> Any:
@@ -33,7 +33,7 @@ def dataloader_worker() -> Any:
 
 
 class Reader:
-    """Yields this rank's batches, each a list of samples, from a folder that `stage` has filled.
+    """Yields this rank's batches, each a list of samples or a dict of columns, from a folder that `stage` has filled.
 
     docs/reader.md describes every argument.
     """
@@ -47,21 +47,27 @@ class Reader:
         shuffle: bool = True,
         remainder: str = "pad",
         transform: Transform | None = None,
+        batch_format: str = "samples",
         lists: str = "python",
+        with_index: bool = False,
         node: int | str | None = None,
         local_rank: int | None = None,
         ranks_per_node: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         one_of("remainder", remainder, ("pad", "mask", "drop", "keep"))
+        one_of("batch_format", batch_format, ("samples", "numpy"))
         one_of("lists", lists, ("python", "numpy"))
         if transform is not None and not callable(transform):
-            raise UsageError(f"transform must be a function of one sample, not {transform!r:.60}.")
+            unit = "batch" if batch_format == "numpy" else "sample"
+            raise UsageError(f"transform must be a function of one {unit}, not {transform!r:.60}.")
         self.batch_size = whole_number("batch_size", batch_size)
         self.shuffle = bool(shuffle)
         self.remainder = remainder
         self.transform = transform
+        self.batch_format = batch_format
         self._lists = lists
+        self._with_index = bool(with_index)
         self._given = (
             node,
             None if local_rank is None else whole_number("local_rank", local_rank, least=0),
@@ -70,9 +76,9 @@ class Reader:
         self._folder = StagedFolder(local)
         self._name = shlex.quote(redact(os.fspath(manifest)))
         with explaining_os_errors():
-            self.manifest, _ = self._folder.load_manifest(urls.normalize(manifest), storage_options)
+            self.manifest, _ = load_manifest(urls.normalize(manifest), self._folder, storage_options)
         self._cursor = Cursor(self.manifest, self._name, self.shuffle)
-        self._drawn: tuple[Step, Draws] | None = None
+        self._store: Store | None = None
 
     @property
     def epoch(self) -> int:
@@ -96,10 +102,10 @@ class Reader:
     def __len__(self) -> int:
         return self._schedule.steps()
 
-    def __iter__(self) -> Iterator[list[Any]]:
+    def __iter__(self) -> Iterator[Any]:
         if dataloader_worker():
             raise Error("Every DataLoader worker would repeat this Reader's batches. Use shardtool.Loader(reader).")
-        return self.iterate(self._read_in_order)
+        return self.iterate(self.read)
 
     def __getitem__(self, index: object) -> NoReturn:
         raise Error(
@@ -108,26 +114,20 @@ class Reader:
             "reader.batch(epoch, step)."
         )
 
-    def batch(self, epoch: int, step: int) -> list[Any]:
+    def batch(self, epoch: int, step: int) -> Any:
         """Any batch, without moving the reader."""
         epoch, step = whole_number("The epoch", epoch, least=0), whole_number("The step", step, least=0)
         if step >= len(self):
             raise UsageError(f"There is no step {step}: an epoch has {len(self)} steps, counted from 0.")
-        return self.read(Step(epoch, step * self._schedule.global_batch_size))
+        return next(self.read(Step(epoch, step * self._schedule.global_batch_size), 1)) or []
 
     # What follows, up to the private methods, serves Loader and the adapters.
 
     @functools.cached_property
     def place(self) -> Place:
-        """Resolved on first use, because Lightning sets its variables late."""
+        """Resolved on first use, because Lightning sets its variables late. The node's files are checked then."""
         place = self._find_place()
-        command = f"Run: {self._stage_command(place.node)}"
-        if not os.path.exists(self._folder.marker_path(self.identity, place.node)):
-            raise Error(f"Node {place.node} of {self._name} is not staged in {self._folder.path}. {command}")
-        for dataset, shard in Shares(self.manifest).of_node(place.node):
-            listed = self.manifest.datasets[dataset].shards[shard]
-            if fault := self._folder.shard(self.manifest.datasets[dataset], listed).fault():
-                raise Error(f"{fault}. It holds {listed.path}. {command}")
+        self._store = self._open_store(place.node)
         return place
 
     @functools.cached_property
@@ -145,7 +145,7 @@ class Reader:
         """A reader of the same samples, with a position of its own."""
         other = copy.copy(self)
         other.batch_size, other.remainder, other.transform = batch_size, remainder, transform
-        other._cursor, other._drawn = Cursor(self.manifest, self._name, self.shuffle), None
+        other._cursor, other._store = Cursor(self.manifest, self._name, self.shuffle), self._store
         for name in ("_schedule", "_carried_schedule"):
             other.__dict__.pop(name, None)
         return other
@@ -174,36 +174,25 @@ class Reader:
                 delivered = True
                 yield batch
         if not delivered and not first.consumed and not first.carried:
-            raise self._batcher().all_skipped()
+            raise all_skipped(self.place.rank)
 
     def step_after(self, step: Step, count: int) -> Step:
         return Step(step.epoch, step.consumed + count * self._schedule.global_batch_size, step.carried)
 
-    def read(self, step: Step) -> list[Any]:
-        """The batch of one step. The order of the steps that follow is kept, since a worker asks for those next."""
-        first, draws = self._drawn or (step, None)
-        number, off_beat = divmod(step.consumed - first.consumed, self._schedule.global_batch_size)
-        if draws is None or off_beat or self.step_after(first, number) != step or not 0 <= number < len(draws.ids):
-            number, draws = 0, self._draw(step, self._steps_from(step))
-            self._drawn = step, draws
-        one = Draws._make(array[number : number + 1] for array in draws)
-        return next(self._batcher().batches(one, self._schedule.order, [step]))
+    def read(self, first: Step, count: int, stride: int = 1) -> Iterator[Batch | None]:
+        """The batches of `count` steps that lie `stride` apart, and None for an empty one."""
+        place, schedule = self.place, self._schedule_of(first)
+        self._store = self._store or self._open_store(place.node)
+        batcher = Batcher(self._store, schedule, self._order, self.transform, self.remainder, place.rank)
+        return batcher.batches(first, count, stride)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Memory maps cannot be pickled, and a worker makes its own."""
-        return {name: value for name, value in self.__dict__.items() if name != "_store"}
+        """Open files cannot be pickled, and a worker opens its own."""
+        return {**self.__dict__, "_store": None}
 
-    def _read_in_order(self, first: Step, count: int) -> Iterator[list[Any] | None]:
-        while count:
-            draws = self._draw(first, count)
-            steps = [self.step_after(first, number) for number in range(len(draws.ids))]
-            for batch in self._batcher().batches(draws, self._schedule.order, steps):
-                yield batch or None
-            first, count = self.step_after(first, len(steps)), count - len(steps)
-
-    def _draw(self, first: Step, most_steps: int) -> Draws:
-        steps = max(1, min(most_steps, _SAMPLES_AHEAD // self.batch_size))
-        return self._schedule_of(first).draws(first.epoch, first.consumed, steps)
+    def _open_store(self, node: int) -> Store:
+        form = Form.NUMPY if self.batch_format == "numpy" else Form.LISTS if self._lists == "numpy" else Form.PYTHON
+        return Store(self.manifest, StagedSource(self.manifest, self._name, self._folder, node), form, self._with_index)
 
     def _steps_from(self, step: Step) -> int:
         return self._schedule_of(step).steps(step.consumed)
@@ -211,27 +200,10 @@ class Reader:
     def _schedule_of(self, step: Step) -> Schedule:
         return self._carried_schedule if step.carried else self._schedule
 
-    def _batcher(self) -> Batcher:
-        return Batcher(self._store, self.transform, self.remainder, self.place.rank)
-
-    def _stage_command(self, node: int) -> str:
-        return f"shardtool stage {self._name} --to {shlex.quote(self._folder.path)} --node {node}"
-
     def _find_place(self) -> Place:
-        plan, partitions = self.manifest.topology, len(self.manifest.partitions)
+        plan = self.manifest.topology
         place = find_place(plan, *self._given, lambda: self._folder.staged_nodes(self.identity), self._name)
-        actual = Topology(tuple(ranks * place.world_size // plan.world_size for ranks in plan.ranks))
-        if actual != plan and (self.manifest.pins or self.remainder == "keep"):
-            cause = "its pins" if self.manifest.pins else 'remainder="keep"'
-            raise Error(
-                f"{self._name} was planned for {plan.flags}, and {cause} ties data to those ranks. Launch as planned, "
-                f"or run: shardtool plan --from {self._name} -o new-manifest.json {actual.flags}"
-            )
-        if self.remainder == "keep" and place.world_size * self.batch_size % partitions:
-            raise UsageError(
-                f'remainder="keep" needs a global batch size that is a multiple of the {partitions} partitions of '
-                f"{self._name}. Change batch_size, or plan the dataset afresh for {actual.flags}."
-            )
+        check_fit(self.manifest, self._name, place, self.batch_size, self.remainder)
         return place
 
     def _check_pace(self) -> None:
@@ -255,13 +227,11 @@ class Reader:
 
     @functools.cached_property
     def _carried_schedule(self) -> Schedule:
+        from shardtool.reader.orders.carried import CarriedOrder  # few runs ever need it
+
         assert self.manifest.carryover
         order = CarriedOrder(self.manifest, self.manifest.carryover)
         return Schedule(self.manifest, order, self.place, self.batch_size, self.remainder)
-
-    @functools.cached_property
-    def _store(self) -> Store:
-        return Store(self.manifest, self._folder, self._lists == "numpy", self._stage_command(self.place.node))
 
 
 def expect_reader(value: object, taker: str) -> Reader:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardtool.core.arguments import Topology
+from shardtool.core.errors import Error, UsageError
 from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
 from shardtool.documents.manifest import Manifest
 from shardtool.reader.launchers import Place
@@ -27,7 +29,7 @@ class Schedule:
         self.global_batch_size = place.world_size * batch_size
         self._partitions = np.array(manifest.nodes[place.node].partitions)
         self._place = place
-        self._batch_size = batch_size
+        self.batch_size = batch_size
         self._remainder = remainder
 
     def steps(self, consumed: int = 0) -> int:
@@ -40,22 +42,39 @@ class Schedule:
             return max(0, int((-((positions - lengths[partitions]) // (self.global_batch_size // len(lengths)))).max()))
         return max(0, -((consumed - len(lengths) * int(lengths.max())) // self.global_batch_size))
 
-    def _positions(self, consumed: int, steps: int) -> tuple[Indices, Indices]:
+    def _positions(self, consumed: int, steps: int, stride: int = 1) -> tuple[Indices, Indices]:
         """The partition of each of this rank's samples, and its position in that partition's order."""
-        count, per_step = len(self._partitions), self._place.ranks_per_node * self._batch_size
+        count, per_step = len(self._partitions), self._place.ranks_per_node * self.batch_size
+        turns = consumed * count // len(self.order.lengths) + np.arange(steps)[:, None] * stride * per_step
+        mine = self._place.local_rank * self.batch_size + np.arange(self.batch_size)
+        if count == 1:
+            return np.full(steps * self.batch_size, self._partitions[0]), (turns + mine).ravel()
         # The node draws from its partitions in turn, so after t turns the j-th has given ceil((t - j) / count).
-        turns = consumed * count // len(self.order.lengths) + np.arange(steps + 1) * per_step
-        given = -((np.arange(count) - turns[:, None]) // count)  # [steps + 1, count]
-        mine = (
-            np.arange(steps)[:, None] * per_step
-            + self._place.local_rank * self._batch_size
-            + np.arange(self._batch_size)
-        )
-        cells, places = find_runs(running_totals(np.diff(given, axis=0).ravel()), mine.ravel())
-        return self._partitions[cells % count], given.ravel()[cells] + places
+        before, after = (-((np.arange(count) - t) // count) for t in (turns, turns + per_step))  # [steps, count]
+        wanted = np.arange(steps)[:, None] * per_step + mine
+        cells, places = find_runs(running_totals((after - before).ravel()), wanted.ravel())
+        return self._partitions[cells % count], before.ravel()[cells] + places
 
-    def draws(self, epoch: int, consumed: int, steps: int) -> Draws:
-        partitions, positions = self._positions(consumed, steps)
+    def draws(self, epoch: int, consumed: int, steps: int, stride: int = 1) -> Draws:
+        """For `steps` steps that lie `stride` apart."""
+        partitions, positions = self._positions(consumed, steps, stride)
         ids = map_by_value(partitions, lambda partition, some: self.order.ids(partition, epoch, positions[some]))
         padding = positions >= self.order.lengths[partitions]
         return Draws(ids.reshape(steps, -1), padding.reshape(steps, -1), partitions.reshape(steps, -1))
+
+
+def check_fit(manifest: Manifest, name: str, place: Place, batch_size: int, remainder: str) -> None:
+    """Refuse ranks and batches that would part data from the rank that it is tied to."""
+    plan, partitions = manifest.topology, len(manifest.partitions)
+    actual = Topology(tuple(ranks * place.world_size // plan.world_size for ranks in plan.ranks))
+    if actual != plan and (manifest.pins or remainder == "keep"):
+        cause = "its pins" if manifest.pins else 'remainder="keep"'
+        raise Error(
+            f"{name} was planned for {plan.flags}, and {cause} ties data to those ranks. Launch as planned, "
+            f"or run: shardtool plan --from {name} -o new-manifest.json {actual.flags}"
+        )
+    if remainder == "keep" and place.world_size * batch_size % partitions:
+        raise UsageError(
+            f'remainder="keep" needs a global batch size that is a multiple of the {partitions} partitions of '
+            f"{name}. Change batch_size, or plan the dataset afresh for {actual.flags}."
+        )

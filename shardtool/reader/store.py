@@ -1,124 +1,154 @@
-"""Turning sample ids into samples, from a node's staged files."""
+"""Turning sample ids into batches, a few megabytes at a time."""
 
-import contextlib
-import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from shardtool.core.errors import Error
-from shardtool.core.runs import Indices, by_value, find_runs
-from shardtool.documents.manifest import Manifest, dataset_starts
-from shardtool.documents.staged import StagedFolder, StagedShard
-from shardtool.formats.staged.rows import LineRows, Sample, StagedRows, TarRows, Unrepresentable
+from shardtool.core.runs import Indices, find_runs, running_totals
+from shardtool.core.samples import DATASET, INDEX, Sample
+from shardtool.documents.manifest import Manifest
+from shardtool.reader.columns import Columns, merged, windows_of
+from shardtool.reader.layouts.base import Decoded, Form, Located
+from shardtool.reader.memory import keep_freed_memory
 from shardtool.reader.numbering import RowFinder
+from shardtool.reader.shelf import FAILURES, Shelf
+from shardtool.reader.source import ShardSource
 
-DATASET = "__dataset__"
-_OPEN_SHARDS = 2048  # each takes two of a process's 65,530 memory maps, and no file descriptor
-_AHEAD_BYTES = 4 * 2**20
+Batch = list[Any] | Columns
+
+# What is decoded at once, unless one batch is larger. Each chunk has a fixed cost, and a large one outgrows the CPU's
+# cache. Columns are worked on as whole arrays, and samples one by one.
+_COLUMN_CHUNK_BYTES = 2**21
+_SAMPLE_CHUNK_BYTES, _CHUNK_SAMPLES = 2**23, 2048
 
 
-def _interleaved(groups: Indices, stream: Callable[[int, Indices], Iterator[Sample]]) -> Iterator[Sample]:
-    """Draw from one stream for each group, in the order that `groups` gives."""
-    streams = {group: stream(group, places) for group, places in by_value(groups)}
-    return map(next, map(streams.__getitem__, groups.tolist()))
+class _Chunk:
+    """Consecutive rows in memory. Rows of one layout were decoded together, and each part knows their places."""
+
+    def __init__(self, parts: list[tuple[Indices, Decoded]], length: int) -> None:
+        self._parts = parts
+        self._length = length
+
+    def samples(self) -> list[Sample]:
+        if len(self._parts) == 1:
+            return self._parts[0][1].samples()
+        samples: list[Any] = [None] * self._length
+        for places, part in self._parts:
+            for place, sample in zip(places.tolist(), part.samples(), strict=True):
+                samples[place] = sample
+        return samples
+
+    def columns(self, start: int, stop: int) -> Columns:
+        if len(self._parts) == 1:
+            return self._parts[0][1].columns(start, stop)
+        own = [(places[a:b] - start, part.columns(a, b)) for places, part, a, b in _overlaps(self._parts, start, stop)]
+        return own[0][1] if len(own) == 1 else merged(own, stop - start)
+
+
+def _overlaps(parts: list[tuple[Indices, Any]], start: int, stop: int) -> Iterator[tuple[Indices, Any, int, int]]:
+    """Each part that has places from `start` up to `stop`, and the range of its own rows that lie there."""
+    for places, part in parts:
+        first, last = places.searchsorted((start, stop)).tolist()
+        if first < last:
+            yield places, part, first, last
 
 
 class Store:
-    def __init__(self, manifest: Manifest, folder: StagedFolder, as_numpy: bool, repair: str) -> None:
-        self._starts = dataset_starts(manifest)
-        self._datasets = [_DatasetStore(manifest, n, folder, as_numpy, repair) for n in range(len(manifest.datasets))]
-
-    def read(self, ids: Indices) -> Iterator[Sample]:
-        """Lazily, holding only a few megabytes ahead of the caller."""
-        if len(self._datasets) == 1:
-            return self._datasets[0].read(ids)
-        datasets, samples = find_runs(self._starts, ids)
-        return _interleaved(
-            datasets, lambda n, places: ({**sample, DATASET: n} for sample in self._datasets[n].read(samples[places]))
-        )
+    def __init__(self, manifest: Manifest, source: ShardSource, form: Form, with_index: bool) -> None:
+        self._finder = RowFinder(manifest)
+        self.rows_per_sample = self._finder.window.length
+        self._shelf = Shelf(manifest, self._finder, source)
+        self._has_windows = manifest.window is not None
+        self._form = form
+        self._added = [name for name, on in ((DATASET, len(manifest.datasets) > 1), (INDEX, with_index)) if on]
+        for dataset, shard in source.present():
+            self._shelf.open(dataset, shard)
 
     def origin(self, sample_id: int) -> tuple[str, int]:
         """The shard and row at which a sample begins."""
-        (dataset,), sample = find_runs(self._starts, np.array([sample_id]))
-        return self._datasets[int(dataset)].origin(sample)
+        shards, rows = self._finder.rows(np.array([sample_id]), self._shelf.group_lengths)
+        return self._shelf.path_of(int(shards[0])), int(rows[0])
 
+    def read(self, ids: Indices, counts: Indices) -> Iterator[Batch]:
+        """A batch for each of `counts`, which must be positive and add up to the ids."""
+        added = {}
+        if self._added:
+            numbers = dict(zip((DATASET, INDEX), find_runs(self._finder.first_ids, ids), strict=True))
+            added = {name: numbers[name] for name in self._added}
+        for bounds, chunk in self._chunks(ids, running_totals(counts)):
+            own = {name: numbers[bounds[0] : bounds[-1]] for name, numbers in added.items()}
+            edges = itertools.pairwise((bounds - bounds[0]).tolist())
+            if self._form is Form.NUMPY:
+                yield from (self._columns(chunk, own, start, stop) for start, stop in edges)
+            else:
+                samples = self._samples(chunk, own, int(bounds[-1] - bounds[0]))
+                yield from (samples[start:stop] for start, stop in edges)
+                del samples
+            del chunk  # or it would stay in memory while the next is read
 
-class _DatasetStore:
-    def __init__(self, manifest: Manifest, number: int, folder: StagedFolder, as_numpy: bool, repair: str) -> None:
-        self._dataset = manifest.datasets[number]
-        self._window = manifest.window
-        self._finder = RowFinder(self._dataset, manifest.window, self._group_lengths)
-        self._folder = folder
-        self._as_numpy = as_numpy
-        self._repair = repair
-        self._open = functools.lru_cache(_OPEN_SHARDS)(self._open)  # type: ignore[method-assign]
-        self._row_bytes = max(1, sum(shard.staged_bytes for shard in self._dataset.shards) // self._dataset.rows)
+    def _columns(self, chunk: _Chunk, added: dict[str, Indices], start: int, stop: int) -> Columns:
+        length = self.rows_per_sample
+        columns = chunk.columns(start * length, stop * length)
+        if self._has_windows:
+            columns = {name: windows_of(column, length) for name, column in columns.items()}
+        for name, numbers in added.items():
+            columns[name] = numbers[start:stop].copy()
+        return columns
 
-    def _open(self, shard: int) -> StagedRows:
-        files = self._files(shard)
-        if self._dataset.format == "tar":
-            return TarRows(files)
-        if self._dataset.format == "jsonl":
-            return LineRows(files, self._as_numpy)
-        from shardtool.formats.staged.table import TableRows
+    def _samples(self, chunk: _Chunk, added: dict[str, Indices], count: int) -> list[Sample]:
+        length = self.rows_per_sample
+        samples = (
+            [chunk.columns(n * length, (n + 1) * length) for n in range(count)]
+            if self._has_windows
+            else chunk.samples()
+        )
+        for name, numbers in added.items():
+            for sample, number in zip(samples, numbers.tolist(), strict=True):
+                sample[name] = number
+        return samples
 
-        return TableRows(files, self._as_numpy)
-
-    def _files(self, shard: int) -> StagedShard:
-        return self._folder.shard(self._dataset, self._dataset.shards[shard])
-
-    @contextlib.contextmanager
-    def _explaining(self, shard: int) -> Iterator[None]:
+    def _chunks(self, ids: Indices, batch_bounds: Indices) -> Iterator[tuple[Indices, _Chunk]]:
+        """Whole batches with their bounds. The disk fetches each chunk while the one before is being used."""
+        shards, rows = self._finder.rows(ids, self._shelf.group_lengths)
+        row_bounds, at_work = batch_bounds * self.rows_per_sample, slice(None)
         try:
-            yield
-        except Unrepresentable as error:
-            raise Error(f"{self._dataset.shards[shard].path}: {error}. Leave it out with `plan --columns`.") from None
-        except (ValueError, LookupError, OSError, RecursionError) as error:
-            fault = self._files(shard).fault() or f"{self._files(shard).data} cannot be read ({error})"
-            raise Error(f"{fault}. It holds {self._dataset.shards[shard].path}. Run: {self._repair} --verify") from None
+            located = self._shelf.locate(shards, rows)
+            cuts = _cuts(located, row_bounds, self._form)
+            spans = list(itertools.pairwise(row_bounds[cuts].tolist()))
+            _prefetch(located, spans[:1])
+            for number, (start, stop) in enumerate(spans):
+                at_work = slice(start, spans[min(number + 1, len(spans) - 1)][1])
+                _prefetch(located, spans[number + 1 : number + 2])
+                yield batch_bounds[cuts[number] : cuts[number + 1] + 1], self._decoded(located, start, stop)
+        except FAILURES as failure:
+            raise self._shelf.blame(shards[at_work], rows[at_work], self._form, failure) from None
 
-    def read(self, samples: Indices) -> Iterator[Sample]:
-        if self._window:
-            return map(self._read_window, self._finder.first_rows(samples).tolist())
-        shards, rows = self._finder.shard_rows(samples)
-        share = min(1, _AHEAD_BYTES / (len(samples) * self._row_bytes))
-
-        def chunks(shard: int, places: Indices) -> Iterator[list[Sample]]:
-            size = max(1, int(len(places) * share))
-            with self._explaining(shard):
-                pending = self._open(shard).take(rows[places], size)
-                yield from itertools.islice(pending, (len(places) - 1) // size)
-                last = next(pending)
-            del pending  # nobody asks for more, so this generator never ends, and would keep the shard mapped
-            yield last
-
-        return _interleaved(shards, lambda shard, places: itertools.chain.from_iterable(chunks(shard, places)))
-
-    def _group_lengths(self, shard: int) -> Indices:
-        with self._explaining(shard):
-            return self._open(shard).array("groups")
-
-    def _read_window(self, first_row: int) -> Sample:
-        assert self._window
-        shards, rows = self._finder.shard_rows(first_row + np.arange(self._window.length))
-        parts = []
-        for shard, places in by_value(shards):
-            with self._explaining(shard):
-                parts.append((self._open(shard).columns(rows[places]), len(places)))
-        if len(parts) == 1:
-            return parts[0][0]
-        names = dict.fromkeys(name for part, _ in parts for name in part)
-        return {name: _joined([part.get(name, [None] * count) for part, count in parts]) for name in names}
-
-    def origin(self, sample: Indices) -> tuple[str, int]:
-        (shard,), (row,) = self._finder.shard_rows(self._finder.first_rows(sample))
-        return self._dataset.shards[shard].path, int(row)
+    def _decoded(self, located: list[tuple[Indices, Located]], start: int, stop: int) -> _Chunk:
+        parts, size = [], 0
+        for places, part, first, last in _overlaps(located, start, stop):
+            parts.append((places[first:last] - start, part.read(slice(first, last), self._form)))
+            size += int(part.sizes[first:last].sum())
+        self._shelf.disk.note_read(stop - start, size)
+        if size > _COLUMN_CHUNK_BYTES // 2:
+            keep_freed_memory()
+        return _Chunk(parts, stop - start)
 
 
-def _joined(parts: list[Any]) -> Any:
-    if all(isinstance(part, np.ndarray) and part.shape[1:] == parts[0].shape[1:] for part in parts):
-        return np.concatenate(parts)
-    return [value for part in parts for value in part]
+def _cuts(located: list[tuple[Indices, Located]], row_bounds: Indices, form: Form) -> list[int]:
+    """The batches at which chunks begin, and then the number of batches."""
+    limit = _COLUMN_CHUNK_BYTES if form is Form.NUMPY else _SAMPLE_CHUNK_BYTES
+    least_row_bytes = 0 if form is Form.NUMPY else limit // _CHUNK_SAMPLES
+    sizes = np.empty(row_bounds[-1], np.int64)
+    for places, part in located:
+        sizes[places] = np.maximum(part.sizes, least_row_bytes)
+    sizes = np.add.reduceat(sizes, row_bounds[:-1])
+    is_last = (np.diff(running_totals(sizes) // limit) > 0) | (sizes > limit // 2)
+    return [0, *(np.flatnonzero(is_last[:-1]) + 1).tolist(), len(sizes)]
+
+
+def _prefetch(located: list[tuple[Indices, Located]], spans: list[tuple[int, int]]) -> None:
+    for start, stop in spans:
+        for _, part, first, last in _overlaps(located, start, stop):
+            part.prefetch(slice(first, last))

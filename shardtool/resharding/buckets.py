@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from shardtool.core import arrays
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents.codec import fingerprint
 from shardtool.engines import Engine, Report
-from shardtool.formats.tables import arrays
 from shardtool.resharding import ordering
 from shardtool.resharding.budget import Budget
 from shardtool.resharding.spill import Bucket, Piece, Spill, by_hash, into_buckets, rows_of, size_of

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from shardtool.core import arrays
 from shardtool.core.errors import BadInput
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.core.runs import Indices, running_totals
 from shardtool.engines import Engine, Report
-from shardtool.formats.tables import arrays
 from shardtool.resharding import ordering
 from shardtool.resharding.buckets import Sorter
 from shardtool.resharding.spill import Bucket, rows_of, size_of

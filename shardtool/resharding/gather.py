@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from shardtool.core import arrays
 from shardtool.core.checksums import checksum
 from shardtool.core.permutation import Words
 from shardtool.core.progress import Meter
@@ -20,7 +21,6 @@ from shardtool.documents.groups import encode_group_lengths
 from shardtool.engines import Engine, Report
 from shardtool.formats import shard_format_named
 from shardtool.formats.base import Findings
-from shardtool.formats.tables import arrays
 from shardtool.resharding import ordering
 from shardtool.resharding.buckets import Sorter
 from shardtool.resharding.claim import Claim, Written

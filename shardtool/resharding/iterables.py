@@ -9,12 +9,13 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from shardtool.core import arrays
 from shardtool.core.errors import BadInput
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.formats import Kind
-from shardtool.formats.base import BATCH_BYTES
+from shardtool.formats.base import BATCH_BYTES, batched
 from shardtool.formats.conversion import convert, to_lines, to_tar
-from shardtool.formats.tables import arrays, schemas
+from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import conform
 from shardtool.formats.tables.shapes import Shape, to_batch
 from shardtool.resharding.scatter import Scattered, Scatterer, Scattering
@@ -67,7 +68,7 @@ def _arrow_batches(dataset: Any) -> Iterator[tuple[pa.RecordBatch, Kind]]:
     declared = dataset.features.arrow_schema
     tables = dataset.with_format("arrow").iter(batch_size=64)
     batches = (batch for table in tables for part in table.to_batches() for batch in _self_contained(part, declared))
-    for group in arrays.batched(batches, lambda batch: batch.nbytes + BATCH_BYTES // 256):
+    for group in batched(batches, lambda batch: batch.nbytes + BATCH_BYTES // 256):
         for batch in pa.Table.from_batches(group, declared).combine_chunks().to_batches():
             yield batch.replace_schema_metadata(declared.metadata), "table"
 
@@ -107,7 +108,7 @@ def _record_batches(samples: Any, target: Kind) -> Iterator[tuple[pa.RecordBatch
             yield record, size
 
     row = 0
-    for group in arrays.batched(sized(), lambda pair: pair[1]):
+    for group in batched(sized(), lambda pair: pair[1]):
         records = [record for record, _ in group]
         if target == "table":
             yield to_batch(records, shape.schema(), NAME), target

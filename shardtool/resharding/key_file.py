@@ -8,10 +8,9 @@ import numpy as np
 from shardtool.core import urls
 from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices
-from shardtool.formats.base import DataFile, Reading
+from shardtool.formats.base import DataFile, Reading, batched
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.text import encoding_of
-from shardtool.formats.tables.arrays import batched
 from shardtool.sources import keys
 from shardtool.sources.sniffing import sniff
 from shardtool.storage import Storage

@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
+from shardtool.core import arrays
 from shardtool.core.permutation import Words, derive_key, hash_numbers, mix
 from shardtool.core.runs import Indices
-from shardtool.formats.tables import arrays
 
 HASH, SECOND_HASH, ORDER, ORIGIN, KEY, SIZE = (
     f"__shardtool_{name}__" for name in ("hash", "second_hash", "order", "origin", "key", "size")

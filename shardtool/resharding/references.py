@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from shardtool.core import arrays
 from shardtool.core.runs import running_totals
-from shardtool.formats.tables import arrays
 from shardtool.formats.tar import INLINE
 from shardtool.resharding import ordering
 from shardtool.storage import Entry

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from shardtool.core import urls
+from shardtool.core import arrays, urls
 from shardtool.core.errors import BadInput
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.core.runs import Indices
@@ -16,7 +16,7 @@ from shardtool.documents.codec import fingerprint
 from shardtool.engines import Engine, Report
 from shardtool.formats import Kind
 from shardtool.formats.base import DataFile, Findings
-from shardtool.formats.tables import arrays, schemas
+from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import Categories
 from shardtool.resharding import ordering
 from shardtool.resharding.budget import Budget

@@ -10,11 +10,10 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
-from shardtool.core import urls
+from shardtool.core import arrays, urls
 from shardtool.core.errors import BadInput, Error, redact
 from shardtool.core.runs import Indices
 from shardtool.engines import in_threads
-from shardtool.formats.tables import arrays
 from shardtool.resharding.ordering import HASH
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Missing

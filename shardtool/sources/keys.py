@@ -11,9 +11,9 @@ from xxhash import xxh3_128_digest
 
 from shardtool.core.checksums import checksum
 from shardtool.core.errors import BadInput
+from shardtool.core.samples import KEY
 from shardtool.formats import Kind
 from shardtool.formats.conversion import to_records
-from shardtool.formats.parsing.tar_samples import KEY
 
 KeyHashes = NDArray[np.uint64]  # two words for each key
 _WHOLE_HASH = np.dtype("V16")

@@ -5,9 +5,8 @@ import re
 from collections.abc import Sequence
 
 from shardtool.core import urls
-from shardtool.formats.base import DataFile, LooseSample
+from shardtool.formats.base import DataFile, LooseSample, batched
 from shardtool.formats.files import LABEL
-from shardtool.formats.tables.arrays import batched
 from shardtool.sources.listing import Listed
 from shardtool.storage import Entry
 

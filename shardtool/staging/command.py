@@ -14,6 +14,7 @@ from shardtool.core.errors import Error, UsageError, explaining_os_errors, redac
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.index import INDEX_NAME, JOB_NAME
+from shardtool.documents.loading import load_manifest
 from shardtool.documents.manifest import Manifest, Shares
 from shardtool.documents.staged import StagedFolder
 from shardtool.engines import cores, in_threads
@@ -71,7 +72,7 @@ def stage(
     connections = _CONNECTIONS if jobs is None else whole_number("--jobs", jobs, most=1024)
     warnings: list[str] = []
     named = [_load(each, folder, node, storage_options, warnings) for each in location_list("MANIFEST", manifests)]
-    wanted = list({each.files.data: each for one in named for each in _wanted(one, folder, link)}.values())
+    wanted = list({each.files.stem: each for one in named for each in _wanted(one, folder, link)}.values())
     pairs = [(one.manifest, one.node) for one in named]
     tally = Tally()
     if dry_run:
@@ -125,7 +126,7 @@ def _check_folder(folder: StagedFolder) -> None:
 def _load(
     location: str, folder: StagedFolder, node: int | str | None, options: Mapping[str, Any] | None, warnings: list[str]
 ) -> _Named:
-    manifest, url = folder.load_manifest(urls.normalize(location), options, warnings.append)
+    manifest, url = load_manifest(urls.normalize(location), folder, options, warnings.append)
     name = shlex.quote(redact(location))
     return _Named(
         url, manifest, find_node(manifest.topology, node, lambda: folder.staged_nodes(folder.identity(manifest)), name)

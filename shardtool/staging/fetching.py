@@ -49,12 +49,17 @@ class Wanted:
         return urls.join(self.root, self.shard.path)
 
     @property
+    def is_read_in_place(self) -> bool:
+        return self.link and urls.is_local(self.root)
+
+    @property
     def may_be_seekable(self) -> bool:
-        return self.dataset.format in ("tar", "jsonl", "arrow") and self.dataset.columns is None
+        formats = ("tar", "jsonl", "arrow") if self.is_read_in_place else ("tar", "jsonl")
+        return self.dataset.format in formats and self.dataset.columns is None
 
     def fault(self, thorough: bool) -> str | None:
-        if os.path.islink(self.files.data) and not self.link:
-            return f"{self.files.data} is a link, not a copy"
+        if not self.link and (link := next(filter(os.path.islink, self.files.data_paths), None)):
+            return f"{link} is a link, not a copy"
         return self.files.fault(thorough=thorough)
 
 
@@ -112,7 +117,7 @@ class Fetcher:
             if wanted.fault(self._thorough) is None:
                 self._meter.advance(wanted.shard.bytes)
                 return Tally()
-            self._storage.remove([files.offsets, files.data])
+            self._storage.remove([files.offsets, *files.data_paths])
             with contextlib.ExitStack() as cleanup:
                 receipt, seekable = self._place_data(wanted, cleanup)
             arrays = dict(seekable.arrays)
@@ -133,17 +138,17 @@ class Fetcher:
         if entry.size != shard.bytes:
             raise _changed(entry, f"it has {entry.size:,} bytes, not {shard.bytes:,}")
         raw = None
-        if wanted.link and urls.is_local(entry.url):
+        if wanted.is_read_in_place:
             packed = cleanup.enter_context(open(entry.url, "rb", buffering=0))  # noqa: SIM115
         else:
-            raw = self._upload(cleanup, os.path.splitext(files.data)[0] + ".raw", durable=wanted.may_be_seekable)
+            raw = self._upload(cleanup, f"{files.stem}.raw", durable=wanted.may_be_seekable)
             self._download(entry, raw)
             packed = cleanup.enter_context(open(raw.descriptor, "rb", buffering=0, closefd=False))  # noqa: SIM115
         if file_checksum(packed.fileno()) != shard.hash:
             raise _changed(entry, "its checksum differs")
         self._meter.advance(0 if raw else shard.bytes)
 
-        rewritten, digest = self._upload(cleanup, files.data), xxhash.xxh3_128()
+        rewritten, digest = self._upload(cleanup, files.data_paths[0]), xxhash.xxh3_128()
 
         def write(data: Bytes) -> None:
             self._check()
@@ -154,7 +159,8 @@ class Fetcher:
             seekable = format_named(wanted.dataset.format).make_seekable(source, write)
         if seekable.rows != shard.rows:
             raise _changed(entry, f"it has {seekable.rows:,} samples, not {shard.rows:,}")
-        name = os.path.basename(files.data)
+        path = files.data_paths[0 if seekable.rewritten else -1]
+        name = os.path.basename(path)
         receipt = Receipt(
             name=name, rows=shard.rows, data_bytes=shard.bytes, data_hash=shard.hash, fields=seekable.fields
         )
@@ -162,11 +168,11 @@ class Fetcher:
             receipt.data_bytes, receipt.data_hash = os.fstat(rewritten.descriptor).st_size, digest.hexdigest()
             rewritten.commit()
         elif raw:
-            raw.commit(files.data)
+            raw.commit(path)
         else:
             receipt.linked_version = entry.version
-            os.symlink(os.path.realpath(entry.url), files.data)
-            sync_folder(os.path.dirname(files.data))
+            os.symlink(os.path.realpath(entry.url), path)
+            sync_folder(os.path.dirname(path))
         return receipt, seekable
 
     def _download(self, entry: Entry, into: LocalUpload) -> None:
@@ -186,7 +192,12 @@ class Fetcher:
         compression = packing_of(os.pread(packed.fileno(), BLOCK, 0))
         file = DataFile(entry, dataset.format, compression, wanted.shard.constants or {})
         reading = Reading(
-            self._storage, dataset.csv_options, schema, dataset.columns, os.path.dirname(wanted.files.data)
+            self._storage,
+            dataset.csv_options,
+            schema,
+            dataset.columns,
+            os.path.dirname(wanted.files.stem),
+            references=wanted.is_read_in_place,
         )
         return OpenFile(file, reading, copy=packed)
 

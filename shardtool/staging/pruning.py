@@ -29,7 +29,7 @@ def unneeded(folder: StagedFolder, manifests: Sequence[tuple[Manifest, int]]) ->
             needed.add(folder.marker_path(identity, node))
             for dataset, shard in shares.of_node(node):
                 files = folder.shard(manifest.datasets[dataset], manifest.datasets[dataset].shards[shard])
-                needed |= {files.data, files.offsets}
+                needed |= {*files.data_paths, files.offsets}
 
     def is_needed_copy(path: str) -> bool:
         with contextlib.suppress(Error):

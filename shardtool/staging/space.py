@@ -7,7 +7,6 @@ import re
 import shutil
 from collections.abc import Sequence
 
-from shardtool.core import urls
 from shardtool.core.arguments import format_size
 from shardtool.core.errors import Error
 from shardtool.documents.staged import StagedFolder
@@ -19,7 +18,7 @@ _COMPRESSED = re.compile(r"\.(t?gz|t?zstd?|t?xz|t?bz2|lz4)$", re.IGNORECASE)
 
 def shards_at_once(folder: StagedFolder, missing: Sequence[Wanted], freed: int = 0) -> int:
     """As many as there is room to unpack side by side. Refuses if there is not room for one."""
-    copied = [each for each in missing if _is_rewritten(each) or not _is_read_in_place(each)]
+    copied = [each for each in missing if _is_rewritten(each) or not each.is_read_in_place]
     if not copied:
         return SHARDS_AT_ONCE
     staged = sum(each.shard.staged_bytes for each in copied)
@@ -39,10 +38,6 @@ def shards_at_once(folder: StagedFolder, missing: Sequence[Wanted], freed: int =
     )
 
 
-def _is_read_in_place(wanted: Wanted) -> bool:
-    return wanted.link and urls.is_local(wanted.root)
-
-
 def _is_rewritten(wanted: Wanted) -> bool:
     """A guess, since only the file's first bytes tell whether it is compressed."""
     shard = wanted.shard
@@ -53,7 +48,7 @@ def _passing_bytes(wanted: Wanted) -> int:
     """What a shard takes only while it is being staged."""
     if not _is_rewritten(wanted):
         return 0
-    fetched = 0 if _is_read_in_place(wanted) else wanted.shard.bytes
+    fetched = 0 if wanted.is_read_in_place else wanted.shard.bytes
     # A compressed tar is scanned in a temporary copy.
     is_spooled = wanted.dataset.format == "tar" and wanted.shard.staged_bytes > wanted.shard.bytes
     return fetched + wanted.shard.staged_bytes * is_spooled
@@ -64,7 +59,7 @@ def _reclaimable(folder: StagedFolder, missing: Sequence[Wanted]) -> int:
     names = os.listdir(folder.shards) if os.path.isdir(folder.shards) else []
     unfinished = [os.path.join(folder.shards, name) for name in names if name.endswith(PARTIAL_SUFFIX)]
     total = 0
-    for path in [*unfinished, *(path for each in missing for path in (each.files.data, each.files.offsets))]:
+    for path in [*unfinished, *(path for each in missing for path in (*each.files.data_paths, each.files.offsets))]:
         with contextlib.suppress(FileNotFoundError):
             total += 512 * os.lstat(path).st_blocks
     return total

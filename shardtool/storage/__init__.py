@@ -8,11 +8,11 @@ from typing import Any
 
 from shardtool.core import urls
 from shardtool.core.errors import redact
+from shardtool.core.urls import Entry
 from shardtool.storage.backend import (
     Backend,
     Backoff,
     Bytes,
-    Entry,
     ExclusiveUpload,
     Multipart,
     Sink,

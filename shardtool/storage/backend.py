@@ -4,9 +4,10 @@ import os
 import random
 import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Protocol, TypeVar, runtime_checkable
 
 from shardtool.core.errors import BadInput, Error, redact
+from shardtool.core.urls import Entry
 
 T = TypeVar("T")
 Bytes = bytes | bytearray | memoryview
@@ -17,14 +18,6 @@ _FIRST_DELAY = 0.1
 _LONGEST_DELAY = 10.0
 _ATTEMPTS, _ATTEMPTS_TO_CONNECT = 10, 6
 _jitter = random.SystemRandom()
-
-
-class Entry(NamedTuple):
-    """A file as it was when listed."""
-
-    url: str
-    size: int
-    version: str = ""  # an ETag or modification time; reads fail once it differs
 
 
 class Upload(Protocol):

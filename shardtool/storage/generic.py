@@ -13,7 +13,8 @@ from fsspec.utils import glob_translate
 
 from shardtool.core import urls
 from shardtool.core.errors import Error, UsageError, explaining_os_errors, redact
-from shardtool.storage.backend import Bytes, Entry, Sink, Transient, Upload, changed, missing, retrying
+from shardtool.core.urls import Entry
+from shardtool.storage.backend import Bytes, Sink, Transient, Upload, changed, missing, retrying
 
 _DRIVERS = {"gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "abfss": "adlfs", "hf": "huggingface_hub"}
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created")

@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from shardtool.core.errors import BadInput, explaining_os_errors
-from shardtool.storage.backend import PIECE_BYTES, Bytes, Entry, Sink, changed, missing
+from shardtool.core.urls import Entry
+from shardtool.storage.backend import PIECE_BYTES, Bytes, Sink, changed, missing
 
 PARTIAL_SUFFIX = ".partial"
 _WRITEBACK_BYTES = 8 * 2**20

@@ -16,17 +16,8 @@ from botocore import exceptions as boto
 from fsspec.utils import glob_translate
 
 from shardtool.core.errors import Error, redact, without_login
-from shardtool.storage.backend import (
-    Entry,
-    GaveUp,
-    Missing,
-    Sink,
-    Transient,
-    Unreachable,
-    changed,
-    missing,
-    retrying,
-)
+from shardtool.core.urls import Entry
+from shardtool.storage.backend import GaveUp, Missing, Sink, Transient, Unreachable, changed, missing, retrying
 from shardtool.storage.generic import GenericBackend
 from shardtool.storage.s3_client import S3Client
 from shardtool.storage.s3_upload import S3Upload

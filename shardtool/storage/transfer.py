@@ -5,8 +5,9 @@ from collections.abc import Callable
 from concurrent.futures import Executor, wait
 
 from shardtool.core import urls
+from shardtool.core.urls import Entry
 from shardtool.storage import Storage
-from shardtool.storage.backend import Bytes, Entry
+from shardtool.storage.backend import Bytes
 
 _RANGE_BYTES = 32 * 2**20
 

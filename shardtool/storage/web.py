@@ -17,9 +17,9 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from shardtool.core import urls
 from shardtool.core.errors import Error, UsageError, redact
+from shardtool.core.urls import Entry
 from shardtool.storage.backend import (
     PIECE_BYTES,
-    Entry,
     Missing,
     Sink,
     Transient,

@@ -14,6 +14,7 @@ from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import MANIFEST_NAME, Index
+from shardtool.documents.loading import load_manifest
 from shardtool.documents.manifest import Manifest, Shares, length
 from shardtool.documents.staged import StagedFolder
 from shardtool.engines import cores, in_threads, open_engine
@@ -77,7 +78,7 @@ def _verify_staged(
     storage_options: Mapping[str, Any] | None,
     progress: ProgressCallback | None,
 ) -> Verified:
-    manifest, url = folder.load_manifest(urls.normalize(location), storage_options)
+    manifest, url = load_manifest(urls.normalize(location), folder, storage_options)
     name, identity = shlex.quote(redact(location)), folder.identity(manifest)
     staged = folder.staged_nodes(identity)
     try:
@@ -94,7 +95,7 @@ def _verify_staged(
         files = folder.shard(*pair)
         fault = files.fault(thorough=True)
         meter.advance(pair[1].staged_bytes)
-        return Problem(files.data, f"{fault}. It holds {pair[1].path}. {repair}") if fault else None
+        return Problem(files.data_paths[0], f"{fault}. It holds {pair[1].path}. {repair}") if fault else None
 
     problems = list(filter(None, in_threads(examine, shards, jobs or cores())))
     if node not in staged:

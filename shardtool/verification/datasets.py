@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from shardtool.core import urls
+from shardtool.core import arrays, urls
 from shardtool.core.errors import BadInput, redact
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents.dataset import Dataset, Shard
@@ -17,7 +17,7 @@ from shardtool.documents.index import Resharding
 from shardtool.engines import Engine, Report
 from shardtool.formats import KINDS
 from shardtool.formats.base import DataFile, Findings, Problem, Reading
-from shardtool.formats.tables import arrays, schemas
+from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import Categories, conform
 from shardtool.sources import keys
 from shardtool.sources.finding import Source, refuse_fatal

@@ -9,10 +9,10 @@ import pyarrow as pa
 from pyarrow import types
 from xxhash import xxh3_64_intdigest
 
+from shardtool.core import arrays
 from shardtool.core.permutation import Words, derive_key, hash_numbers, mix
 from shardtool.formats import Kind
 from shardtool.formats.parsing.tar_members import fields_of, original_key
-from shardtool.formats.tables import arrays
 
 _SPARE_KEY = re.compile(rb"\d{5,}-\d{9,}")
 

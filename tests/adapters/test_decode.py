@@ -38,6 +38,14 @@ def test_fields_are_decoded_by_extension():
     assert decoded == {"__key__": "a", "cls": 0, "txt.gz": "é", "json": {"a": 1}, "wav": b"?", "png": PNG, "id": 3}
 
 
+def test_a_batch_of_columns_is_decoded_column_by_column():
+    batch = shardtool.decode("rgb8")(
+        {"__key__": ["a", "b"], "png": [PNG, PNG], "cls": [b"3", b"4"], "txt": [b"x", None]}
+    )
+    assert np.array_equal(batch["png"], [PIXELS, PIXELS]) and batch["png"].shape == (2, 2, 3, 3)
+    assert (batch["cls"].tolist(), batch["txt"], batch["__key__"]) == ([3, 4], ["x", None], ["a", "b"])
+
+
 @pytest.mark.parametrize("name", ["pkl", "pickle", "pyd", "pth", "pt", "txt.pkl"])
 def test_pickles_stay_bytes(name):
     data = written(lambda file: torch.save([1], file)) if name.startswith("pt") else pickle.dumps([1])

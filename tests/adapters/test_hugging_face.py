@@ -4,7 +4,7 @@ import pytest
 
 import shardtool
 from tests.adapters.job import BATCH_SIZE, SAMPLES, STARTS, Job
-from tests.support.data import flat
+from tests.support.data import flat, write_table
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -33,13 +33,33 @@ def test_gradient_accumulation_keeps_the_batches(job, reports):
         assert report["trainer"]["accumulating, resumed"] == job.expected(rank)[4:]
 
 
+def test_columns_carry_on_from_a_checkpoint_of_samples(job, reports):
+    assert [report["trainer"]["columns"] for report in reports] == [job.expected(rank)[2:] for rank in range(2)]
+
+
+def test_a_stock_collator_takes_columns_of_ragged_tokens(tmp_path):
+    tokens = [list(range(1, 3 + number % 4)) for number in range(8)]
+    source = write_table(tmp_path / "raw.parquet", {"input_ids": tokens, "labels": tokens, "note": ["a"] * 8})
+    shardtool.stage(shardtool.reshard(source, tmp_path / "even", world_size=1).manifest, to=tmp_path / "local")
+    batches = []
+    for batch_format in "samples", "numpy":
+        reader = Job(tmp_path).reader(batch_format=batch_format, with_index=True)
+        trainer = make_trainer(
+            tmp_path, reader, collator=transformers.DataCollatorWithFlattening(), remove_unused_columns=False
+        )
+        batches.append(
+            [{name: each.tolist() for name, each in batch.items()} for batch in trainer.get_train_dataloader()]
+        )
+    assert batches[0] == batches[1] and len(batches[0]) == 2
+
+
 def test_a_checkpoint_holds_the_readers_state(job, reports):
     reader = job.reader(local_rank=0)
     reader.load_state_dict(reports[0]["trainer"]["state"])
     assert next(iter(reader)) == reader.batch(0, 2)
 
 
-@pytest.mark.parametrize("case", ["pad", "mask", "drop", "keep", "peers", "skipping"])
+@pytest.mark.parametrize("case", ["pad", "mask", "drop", "keep", "peers", "skipping", "columns"])
 def test_each_sample_is_evaluated_once(reports, case):
     ids = list(range(1, SAMPLES, 2) if case == "skipping" else range(SAMPLES))
     for report in reports:

@@ -52,6 +52,10 @@ def test_a_spawned_worker_reads_and_decodes(tmp_path):
     assert [batch["id"].tolist() for batch in loader] == tars.expected(epochs=1)
 
 
+def test_a_reader_of_columns_gives_the_same_samples(job, adapt):
+    assert list(adapt(job.reader(local_rank=1, batch_format="numpy"))) == flat(job.reader(local_rank=1))
+
+
 def test_only_a_reader_is_taken(adapt):
     with pytest.raises(shardtool.Error, match=r"takes a shardtool\.Reader, not a str"):
         adapt("manifest.json")

@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fuzz.tar_scan import with_right_sums
+from shardtool.core.samples import decode_name
 from shardtool.formats.parsing import tar_headers, tar_samples
-from shardtool.formats.parsing.tar_headers import FILE, BrokenTar, decode_name, members
+from shardtool.formats.parsing.tar_headers import FILE, BrokenTar, members
 from shardtool.formats.parsing.tar_members import fields_of, with_key
 from shardtool.formats.parsing.tar_samples import list_in_parts, list_samples
 from tests.support.data import write_tar

@@ -56,6 +56,7 @@ def test_any_batch_can_be_asked_for_directly(five_values):
         ({"batch_size": 0}, "batch_size must be at least 1"),
         ({"batch_size": 2.5}, "batch_size must be a whole number"),
         ({"batch_size": 2, "remainder": "wrap"}, "pad, mask, drop, keep, not 'wrap'"),
+        ({"batch_size": 2, "batch_format": "pandas"}, "samples, numpy, not 'pandas'"),
         ({"batch_size": 2, "lists": "torch"}, "python, numpy, not 'torch'"),
     ],
 )
@@ -75,7 +76,7 @@ import sys, shardtool
 assert not {"numpy", "pyarrow", "fsspec", "torch", "webdataset"} & set(sys.modules)
 reader = shardtool.Reader("even/manifest.json", local="node-0", batch_size=3)
 print(sorted(int(sample["id"]) for batch in reader for sample in batch))
-assert not {"fsspec", "torch", "webdataset", "pandas"} & set(sys.modules)
+assert not {"fsspec", "torch", "webdataset", "pandas", "shardtool.formats", "shardtool.storage"} & set(sys.modules)
 """
     assert json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path)) == list(range(39))
 

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import fsspec
+import pyarrow as pa
 
 import shardtool
 from tests.support.data import FORMATS, make_source, write_table
@@ -39,6 +40,20 @@ def _write_manifests(raw):
     for number, format in enumerate(FORMATS):
         make_source(raw / format, [13, 10], format, first=100 * number)
     write_table(raw / "users/a.parquet", {"id": range(30), "user": [int(n**0.5) for n in range(30)]})
+    kinds = {
+        "flag": [True, None, False, True, False, True],
+        "score": pa.array([0.5, 1, 2, None, 4, 5], pa.float32()),
+        "day": pa.array(range(6), pa.date32()),
+        "tokens": [[1, 2], [], None, [3, None], [4], [5]],
+        "pair": pa.array([[n, -n] for n in range(6)], pa.list_(pa.int16(), 2)),
+        "chat": [[{"role": "é" * n, "seen": n % 2 == 0 or None}] * (n % 3) for n in range(6)],
+        "tags": pa.array([[("a", n)] for n in range(6)], pa.map_(pa.string(), pa.int8())),
+        "data": pa.array([b"\xff" * n for n in range(6)], pa.large_binary()),
+        "either": pa.UnionArray.from_sparse(
+            pa.array([0, 1] * 3, pa.int8()), [pa.array(range(6)), pa.array(list("abcdef"))]
+        ),
+    }
+    write_table(raw / "kinds/a.arrow", kinds)
     for year in (2024, 2025):
         (raw / f"csv/year={year}").mkdir(parents=True)
         (raw / f"csv/year={year}/a.csv").write_text("id;name\n" + "".join(f"{n};é{n}\n" for n in range(year % 10)))
@@ -58,6 +73,7 @@ def _write_manifests(raw):
         reshard("arrow", "arrow", shuffle=False),
         reshard("jsonl", "jsonl", shards=4),
         reshard("grouped", "users", group_by="user", order_by="id"),
+        reshard("kinds", "kinds"),
         plan("pins", "csv-index.json", pin={"year=2024/*": 1}),
         plan("columns", "tar", columns="txt", nodes=3),
         plan("mix", "parquet", "jsonl"),

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 import shardtool
-from shardtool.documents.staged import VERSION
+from shardtool.documents import staged, state
+from shardtool.documents.index import Index
+from shardtool.documents.manifest import Manifest
 from tests.spec.freeze import ORIGIN, as_text, epochs, readers
 from tests.support.data import contents, flat, read_shards
 
@@ -28,7 +30,23 @@ def copy(frozen, tmp_path):
 
 
 def test_every_format_version_is_frozen():
-    assert {folder.name for folder in EXPECTED} == {f"format-{n + 1}" for n in range(VERSION)}
+    def stored(pattern):
+        return flat(folder.glob(pattern) for folder in EXPECTED)
+
+    states = [resume["state"] for each in EXPECTED.values() for resume in each["resumes"]]
+    frozen = {
+        "index": {json.loads(path.read_text())["version"] for path in stored("*/index.json")},
+        "manifest": {json.loads(path.read_text())["version"] for path in stored("*/manifest.json")},
+        "state": {each["version"] for each in states},
+        "offset index": {int(path.read_bytes()[7:8]) for path in stored("staged/shards/*.idx")},
+    }
+    newest = {
+        "index": Index.VERSION,
+        "manifest": Manifest.VERSION,
+        "state": state.VERSION,
+        "offset index": staged.VERSION,
+    }
+    assert frozen == {kind: set(range(1, version + 1)) for kind, version in newest.items()}
 
 
 @each_manifest

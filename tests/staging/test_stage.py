@@ -155,7 +155,7 @@ DAMAGE = {"flipped": flip_a_byte, "cut": lambda path: os.truncate(path, 200), "d
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize(("format", "suffix"), [("tar", "tar"), ("tar", "idx"), ("parquet", "arrow"), ("jsonl", "idx")])
+@pytest.mark.parametrize(("format", "suffix"), [("tar", "tar"), ("tar", "idx"), ("parquet", "rows"), ("jsonl", "idx")])
 def test_damage_is_named_and_only_that_shard_is_fetched_again(tmp_path, local, format, suffix, damage):
     manifest = dataset(tmp_path, format)
     shardtool.stage(manifest, to=local)

@@ -9,11 +9,11 @@ import shardtool
 class Cluster:
     """Stages each node into a folder of its own below `folder`."""
 
-    def __init__(self, manifest, folder):
+    def __init__(self, manifest, folder, link=False):
         self.manifest = manifest
         self.ranks = [node["ranks"] for node in json.loads(Path(manifest).read_text())["nodes"]]
         self.folders = [Path(folder) / f"node-{node}" for node in range(len(self.ranks))]
-        self.staged = [shardtool.stage(manifest, to=to, node=node) for node, to in enumerate(self.folders)]
+        self.staged = [shardtool.stage(manifest, to=to, node=node, link=link) for node, to in enumerate(self.folders)]
 
     def readers(self, batch_size, ranks=None, **options):
         """One for each rank, in rank order. `ranks` gives other counts than were planned."""

@@ -6,16 +6,14 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
-import msgspec
-
 from shardtool.core import limits
+from shardtool.core.samples import parse_json
 from shardtool.formats.base import BATCH_BYTES
 from shardtool.formats.parsing.text import encoding_of
 
 # Records, and the line on which each begins
 Chunk = tuple[list[bytes], Sequence[int]]
 
-_decode = msgspec.json.Decoder().decode
 _STRING = re.compile(rb'"(?:[^"\\]+|\\.)*(?:"|\\?$)', re.DOTALL)
 _BRACKET = re.compile(rb"[\[\]{}]")
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -28,20 +26,12 @@ class BrokenJson(Exception):
     pass
 
 
-def parse(record: bytes) -> Any:
-    try:
-        return _decode(record)
-    except msgspec.DecodeError:
-        # Python's own json writes NaN, Infinity and lone surrogates, so files hold them.
-        return json.loads(record.decode())
-
-
 def parse_record(record: bytes) -> dict[str, Any]:
     """Raises ValueError, saying why, unless `record` is one JSON object."""
     if len(record) > 2 * limits.JSON_DEPTH and record.count(b"[") + record.count(b"{") > limits.JSON_DEPTH:
         _check_depth(record)
     try:
-        value = parse(record)
+        value = parse_json(record)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data" and "\r" in error.doc[: error.pos]:
             raise ValueError("its records are separated by CR alone (save the file with LF or CRLF)") from None

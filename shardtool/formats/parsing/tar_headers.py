@@ -214,9 +214,5 @@ def _extension(kind: bytes, body: bytes, offset: int) -> dict[bytes, bytes]:
     return records
 
 
-def decode_name(name: bytes) -> str:
-    return name.decode("utf-8", "surrogateescape")
-
-
 def show(name: bytes) -> str:
     return name[:200].decode("utf-8", "backslashreplace")

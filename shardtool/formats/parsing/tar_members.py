@@ -6,7 +6,8 @@ import tarfile
 from collections.abc import Iterator
 from zlib import adler32
 
-from shardtool.formats.parsing.tar_headers import BLOCK, END_OF_ARCHIVE, Member, decode_name, members
+from shardtool.core.samples import decode_name
+from shardtool.formats.parsing.tar_headers import BLOCK, END_OF_ARCHIVE, Member, members
 from shardtool.formats.parsing.tar_samples import field_name
 
 _NAME_BYTES = 100

@@ -15,19 +15,9 @@ from xxhash import xxh3_64_intdigest
 
 from shardtool.core import limits
 from shardtool.core.runs import Indices, running_totals, spans
-from shardtool.formats.parsing.tar_headers import (
-    BLOCK,
-    BOUNDARY,
-    FILE,
-    HARD_LINK,
-    SYMBOLIC_LINK,
-    ReadAt,
-    decode_name,
-    members,
-    show,
-)
+from shardtool.core.samples import KEY, decode_name
+from shardtool.formats.parsing.tar_headers import BLOCK, BOUNDARY, FILE, HARD_LINK, SYMBOLIC_LINK, ReadAt, members, show
 
-KEY = "__key__"
 BadSample = Callable[[str, str], None]  # takes the place and the reason
 
 _METADATA = re.compile(rb"__[^/]*__(/|$)|(.*/)?__MACOSX/", re.DOTALL)

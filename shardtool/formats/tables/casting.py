@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from shardtool.core import arrays
 from shardtool.core.errors import BadInput
 from shardtool.core.runs import running_totals
-from shardtool.formats.tables import arrays
 from shardtool.formats.tables.schemas import child_path, is_list_view, map_types
 
 _LARGEST_CATEGORY_LIST = 2**20

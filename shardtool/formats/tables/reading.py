@@ -5,15 +5,13 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 
 from shardtool.core.errors import Unreadable
-from shardtool.core.runs import running_totals
+from shardtool.documents.records import RecordLayout
 from shardtool.formats.base import DataFile, Description, Findings, Seekable, Write
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables.casting import conform
+from shardtool.formats.tables.records import row_overhead, staged_overhead, write_records
 from shardtool.formats.tables.schemas import plain
-from shardtool.formats.tables.writing import Output, RowGroups, count_columns, staged_overhead
-
-# Large, because the reader pays once for each record batch that it takes rows from.
-_STAGED_BATCH_BYTES = 16 * 2**20
+from shardtool.formats.tables.writing import count_columns
 
 
 def check_columns(file: DataFile, schema: pa.Schema) -> None:
@@ -39,11 +37,12 @@ def with_constants(file: DataFile, batch: pa.RecordBatch) -> pa.RecordBatch:
 
 def measure(file: DataFile, schema: pa.Schema, batches: Iterable[pa.RecordBatch], findings: Findings) -> Description:
     """Decode a whole file to learn its exact size, which no footer tells."""
-    description = Description(0, staged_overhead(schema), schema)
     decoded = plain(schema)
+    description, layout = Description(0, staged_overhead(decoded), schema), RecordLayout(decoded)
     for batch in batches:
         description.rows += len(batch)
-        description.staged_bytes += count_columns(conform(batch, decoded, file.name), findings)
+        batch = conform(batch, decoded, file.name)
+        description.staged_bytes += count_columns(batch, findings) + row_overhead(layout, batch)
     return description
 
 
@@ -54,18 +53,5 @@ def staged_schema(source: OpenFile) -> pa.Schema:
 
 
 def write_staged(source: OpenFile, batches: Iterator[pa.RecordBatch], write: Write) -> Seekable:
-    """Uncompressed Arrow, which the reader can map."""
     schema = staged_schema(source)
-    counts = []
-    with pa.ipc.new_file(Output(write), schema) as file:
-
-        def emit(table: pa.Table) -> None:
-            for batch in table.combine_chunks().to_batches():
-                file.write_batch(batch)
-                counts.append(len(batch))
-
-        groups = RowGroups(emit, _STAGED_BATCH_BYTES)
-        for batch in batches:
-            groups.add(conform(batch, schema, source.file.name))
-        groups.flush()
-    return Seekable(sum(counts), True, {"starts": running_totals(counts)})
+    return write_records(schema, (conform(batch, schema, source.file.name) for batch in batches), write)

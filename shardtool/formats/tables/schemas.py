@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
+from shardtool.core.arrays import is_listlike
 from shardtool.core.errors import BadInput
-from shardtool.formats.tables.arrays import is_listlike
 
 _FEATURES = b"huggingface"
 _FAMILIES: tuple[Callable[[pa.DataType], bool], ...] = (

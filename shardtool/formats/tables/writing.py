@@ -5,9 +5,12 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
-from shardtool.formats.base import RECEIPT_BYTES, Findings, Write
-from shardtool.formats.tables import arrays
+from shardtool.core import arrays
+from shardtool.documents.records import RecordLayout
+from shardtool.formats.base import Findings, Write
 from shardtool.formats.tables.casting import Categories, conform
+from shardtool.formats.tables.records import row_overhead, staged_overhead
+from shardtool.formats.tables.schemas import plain
 
 ROW_GROUP_BYTES = 16 * 2**20
 _SMALLEST_ROW_BYTES = 16  # so that a group has at most 2**20 rows
@@ -39,31 +42,25 @@ class Output:
 class RowGroups:
     """Cuts rows into groups by their sizes alone, whatever batches they arrive in."""
 
-    def __init__(self, emit: Callable[[pa.Table], None], limit: int = ROW_GROUP_BYTES) -> None:
+    def __init__(self, emit: Callable[[pa.Table], None]) -> None:
         self._emit = emit
-        self._limit = limit
         self._pending: list[pa.RecordBatch] = []
         self._size = 0
 
     def add(self, batch: pa.RecordBatch) -> None:
         totals = np.cumsum(np.maximum(arrays.row_sizes(batch), _SMALLEST_ROW_BYTES))
         while len(totals):
-            count = min(len(totals), int(np.searchsorted(totals, self._limit - self._size)) + 1)
+            count = min(len(totals), int(np.searchsorted(totals, ROW_GROUP_BYTES - self._size)) + 1)
             self._pending.append(batch.slice(0, count))
             self._size += int(totals[count - 1])
             batch, totals = batch.slice(count), totals[count:] - totals[count - 1]
-            if self._size >= self._limit:
+            if self._size >= ROW_GROUP_BYTES:
                 self.flush()
 
     def flush(self) -> None:
         if self._pending:
             table, self._pending, self._size = pa.Table.from_batches(self._pending), [], 0
             self._emit(table)
-
-
-def staged_overhead(schema: pa.Schema) -> int:
-    """The schema is stored twice, and each column's buffers are described and padded."""
-    return int(RECEIPT_BYTES + 2 * schema.serialize().size + 80 * len(schema))
 
 
 def count_columns(batch: pa.RecordBatch, findings: Findings) -> int:
@@ -81,7 +78,8 @@ class TableWriter:
     def __init__(self, schema: pa.Schema, findings: Findings) -> None:
         self._schema = schema
         self._findings = findings
-        self._staged_bytes = staged_overhead(schema)
+        self._layout = RecordLayout(plain(schema))
+        self._staged_bytes = staged_overhead(self._layout.schema)
         self._groups = RowGroups(self._emit)
 
     def write(self, batch: pa.RecordBatch) -> None:
@@ -95,7 +93,7 @@ class TableWriter:
     def _emit(self, table: pa.Table) -> None:
         # Page boundaries, and so the bytes written, would otherwise depend on the chunks.
         for batch in table.combine_chunks().to_batches():
-            self._staged_bytes += count_columns(batch, self._findings)
+            self._staged_bytes += count_columns(batch, self._findings) + row_overhead(self._layout, batch)
             self._write_group(batch)
 
     def _restored(self, batch: pa.RecordBatch, categories: Categories) -> pa.RecordBatch:

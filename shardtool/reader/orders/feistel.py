@@ -50,20 +50,25 @@ class FeistelOrder:
 
     def ids(self, partition: int, epoch: int, positions: Indices) -> Indices:
         size = int(self.lengths[partition])
+        if positions.max(initial=0) >= size:
+            positions = positions % size
         if self._mixer is None:
-            places = self._interleaving(partition, epoch)(positions % size)
+            places = self._interleaving(partition, epoch)(positions)
         else:
-            places = self._weighted(partition, *self._mixer(epoch * size + positions % size))
+            places = self._weighted(partition, *self._mixer(epoch * size + positions))
         known = self._places_of(partition)
+        if len(known.first_ids) == 1:
+            return places + int(known.first_ids[0])
         ranges, within = find_runs(known.range_starts, places)
         return known.first_ids[ranges] + within
 
     def _interleaving(self, partition: int, epoch: int) -> Interleaving:
-        if partition not in self._interleavings or self._interleavings[partition][0] != epoch:
+        latest = self._interleavings.get(partition)
+        if latest is None or latest[0] != epoch:
             key_parts = self._manifest.seed, "epoch", epoch, partition
-            interleaving = interleaving_of(self._manifest.partitions[partition], self._shuffle, *key_parts)
-            self._interleavings[partition] = epoch, interleaving
-        return self._interleavings[partition][1]
+            latest = epoch, interleaving_of(self._manifest.partitions[partition], self._shuffle, *key_parts)
+            self._interleavings[partition] = latest
+        return latest[1]
 
     def _weighted(self, partition: int, datasets: Indices, drawn_before: Indices) -> Indices:
         """The places of draws from datasets, each of which is shuffled anew for every pass over it."""

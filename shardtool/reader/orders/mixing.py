@@ -80,6 +80,8 @@ class Interleaving:
         return middle, first, total
 
     def __call__(self, positions: Indices) -> Indices:
+        if not self._levels:
+            return self._shuffles(np.zeros_like(positions), positions) if self._shuffles else positions
         low, high = np.zeros_like(positions), np.full_like(positions, len(self._starts) - 1)
         for _ in range(self._levels):
             middle, first, total = self._halve(low, high)

@@ -35,6 +35,13 @@ def labelled(sample):
     return {"ids": sample["id"], "labels": sample["id"]}
 
 
+def labelled_columns(batch):
+    return {"ids": batch["id"], "labels": batch["id"], "__index__": batch["__index__"]}
+
+
+COLUMNS = {"batch_format": "numpy", "with_index": True, "transform": labelled_columns}
+
+
 def odd_only(sample):
     return labelled(sample) if sample["id"] % 2 else None
 
@@ -57,8 +64,8 @@ def make_trainer(output, train=None, evaluate=None, kind=Trainer, metrics=None, 
 
 
 def with_trainer(job):
-    def train(name, resume=None, **arguments):
-        reader = job.reader(transform=labelled)
+    def train(name, resume=None, columns=False, **arguments):
+        reader = job.reader(**COLUMNS) if columns else job.reader(transform=labelled)
         trainer = make_trainer(job.folder / name, reader, reader, **arguments)
         trainer.train(resume and str(job.folder / resume))
         trainer.accelerator.wait_for_everyone()
@@ -80,9 +87,11 @@ def with_trainer(job):
         "twice": train("fourth", f"third/checkpoint-{STEPS + 3}"),
         "accumulating": train("fifth", gradient_accumulation_steps=4),
         "accumulating, resumed": train("sixth", "fifth/checkpoint-1", gradient_accumulation_steps=4),
+        "columns": train("seventh", "first/checkpoint-2", columns=True, dataloader_num_workers=1),
         "state": json.loads((job.folder / "first/checkpoint-2/shardtool_state.json").read_text()),
         "evaluated": {name: evaluate(remainder=name) for name in ("pad", "mask", "drop", "keep")}
-        | {"peers": evaluate(local_rank=0, ranks_per_node=1), "skipping": evaluate(transform=odd_only)},
+        | {"peers": evaluate(local_rank=0, ranks_per_node=1), "skipping": evaluate(transform=odd_only)}
+        | {"columns": evaluate(**COLUMNS)},
         "keep": refusal(make_trainer(job.folder / "keep", job.reader(remainder="keep")).train),
         "stock": [
             stock(reader),

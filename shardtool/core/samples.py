@@ -1,0 +1,29 @@
+"""What a sample is, for those who store it and those who read it."""
+
+import json
+from typing import Any
+
+import msgspec
+
+Sample = dict[str, Any]
+
+# The fields that shardtool adds.
+KEY = "__key__"
+DATASET = "__dataset__"
+INDEX = "__index__"
+PADDING = "__padding__"
+
+_decode = msgspec.json.Decoder().decode
+
+
+def decode_name(name: bytes) -> str:
+    """A tar member's name, which may hold any bytes."""
+    return name.decode("utf-8", "surrogateescape")
+
+
+def parse_json(record: bytes) -> Any:
+    try:
+        return _decode(record)
+    except msgspec.DecodeError:
+        # Python's own json writes NaN, Infinity and lone surrogates, so files hold them.
+        return json.loads(record.decode())

@@ -1,1 +1,0 @@
-"""Random access to staged shards."""

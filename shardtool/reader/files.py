@@ -1,0 +1,268 @@
+"""Reading many byte ranges of many files in one call, with a bounded number of maps and descriptors."""
+
+import functools
+import mmap
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from shardtool.core.mapping import libc, map_file
+from shardtool.core.runs import Indices, distinct, running_totals
+from shardtool.documents.staged import StagedFile, open_at_random
+from shardtool.reader.disk_watch import DiskWatch
+from shardtool.reader.memory import View, address_of, are_readable, can_copy_out, copy_out
+
+T = TypeVar("T")
+
+_MANY_RANGES, _MANY_BYTES = 256, 2**18
+_LONG_RANGE_BYTES = 2**14  # a system call for each such range costs less than a second copy
+_FILES_ALWAYS_CHECKED = 16
+_LEAST_CHECK_SECONDS, _CHECK_SECONDS_PER_FILE = 0.1, 2.5e-4
+
+
+@dataclass
+class Allowance:
+    """What all the readers of a process may still take. Files are read in shuffled order, so no eviction could beat
+    keeping the first ones. The others are opened for each read."""
+
+    maps: int = 10_000  # of the 65,530 that Linux gives a process
+    mapped_bytes: int = 2**36  # their page tables take up to 128 MiB
+    descriptors: int = 32
+    copied_bytes: int = 2**25  # of small offset indexes, which are kept in memory
+
+
+allowance = Allowance()
+
+
+class Ranges(NamedTuple):
+    files: Indices
+    starts: Indices
+    sizes: Indices
+
+    def part(self, which: "slice | Indices") -> "Ranges":
+        return Ranges(self.files[which], self.starts[which], self.sizes[which])
+
+    def merged(self, gap: int = 0) -> "Ranges":
+        """With each range joined to the one before, if it begins at most `gap` bytes after that one's end."""
+        if not len(self.files):
+            return self
+        stops = self.starts + self.sizes
+        skipped = self.starts[1:] - stops[:-1]
+        is_apart = (self.files[1:] != self.files[:-1]) | (skipped < 0) | (skipped > gap)
+        firsts, lasts = np.flatnonzero(np.append(True, is_apart)), np.flatnonzero(np.append(is_apart, True))
+        return Ranges(self.files[firsts], self.starts[firsts], stops[lasts] - self.starts[firsts])
+
+
+@functools.cache
+def _helper(process: int) -> ThreadPoolExecutor:
+    """One for each process, since a fork has none of its parent's threads."""
+    return ThreadPoolExecutor(1, "shardtool")
+
+
+def _release(maps: list[tuple[int, int]], descriptors: dict[int, int], copies: list[bytes]) -> None:
+    for address, size in maps:
+        libc.munmap(address, size)
+        allowance.maps += 1
+        allowance.mapped_bytes += size
+    for descriptor in descriptors.values():
+        os.close(descriptor)
+    allowance.descriptors += len(descriptors)
+    allowance.copied_bytes += sum(map(len, copies))
+
+
+class Files:
+    """Files are known by numbers that the caller chooses. Reads raise Damage, OSError or ValueError."""
+
+    def __init__(self, count: int) -> None:
+        self._files: dict[int, StagedFile] = {}
+        self._sizes = np.zeros(count, np.int64)
+        self._addresses = np.zeros(count, np.int64)  # 0 for a file that is not in memory
+        self._to_map = np.zeros(count, np.bool_)  # at its first read, if the allowance lasts
+        self._last_bytes = np.zeros((count, 2), np.int64)  # the address of each file's last byte, and 1
+        self._is_touchable = np.zeros(count, np.bool_)  # in memory, and not a link
+        self._checked_at = np.zeros(count)
+        self._maps: list[tuple[int, int]] = []
+        self._descriptors: dict[int, int] = {}
+        self._copies: list[bytes] = []
+        self.disk = DiskWatch()
+        weakref.finalize(self, _release, self._maps, self._descriptors, self._copies).atexit = False
+
+    def add(self, number: int, file: StagedFile, copy: bytes | None = None) -> None:
+        """`copy` is the whole file, if the caller has it at hand."""
+        self._files[number], self._sizes[number], self._checked_at[number] = file, file.size, time.monotonic()
+        if copy and len(copy) <= allowance.copied_bytes and can_copy_out():
+            allowance.copied_bytes -= len(copy)
+            self._copies.append(copy)
+            self._note_address(number, address_of(copy))
+        else:
+            self._to_map[number] = file.size > 0 and can_copy_out()
+
+    def prefetch(self, ranges: Ranges) -> None:
+        """If reads have been reaching the disk, have it start on all these at once. Does not wait."""
+        if not len(ranges.files) or not self.disk.is_busy:
+            return
+        self._prepare(ranges)
+        ranges = ranges.merged(gap=mmap.PAGESIZE)
+        bases = self._addresses[ranges.files]
+        starts = (bases + ranges.starts)[bases > 0]
+        into_page = starts % mmap.PAGESIZE
+        pages = dict.fromkeys(
+            zip((starts - into_page).tolist(), (ranges.sizes[bases > 0] + into_page).tolist(), strict=True)
+        )
+        for address, size in pages:
+            libc.madvise(address, size, mmap.MADV_WILLNEED)
+        for _, descriptor, start, size in self._opened(ranges.part(np.flatnonzero(bases == 0))):
+            if size and hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_WILLNEED)
+
+    def fetch(self, ranges: Ranges) -> Any:
+        """`read`, for ranges that could not be asked for ahead of time."""
+        self.prefetch(ranges)
+        return self.read(ranges)
+
+    def read(self, ranges: Ranges) -> Any:
+        """The ranges' bytes end to end, as a buffer."""
+        view = self.view(ranges)
+        return view.joined(view.starts, ranges.sizes)
+
+    def read_each(self, ranges: Ranges) -> list[bytes]:
+        files = self._prepare(ranges)
+        if self._may_touch(ranges.sizes, files):
+            pieces = self._in_place(ranges).pieces(ranges.sizes)
+        elif self._addresses[files].any() and ranges.sizes.sum() < _LONG_RANGE_BYTES * len(ranges.sizes):
+            pieces = self._copy(ranges).pieces(ranges.sizes)
+        else:
+            pieces = self._read_singly(ranges)
+        self._check(files)
+        return pieces
+
+    def view(self, ranges: Ranges) -> View:
+        """The ranges in memory. Take what is needed from the view at once."""
+        files = self._prepare(ranges)
+        view = self._in_place(ranges) if self._may_touch(ranges.sizes, files) else self._copy(ranges)
+        self._check(files)
+        return view
+
+    def in_background(self, ranges: Ranges, take: Callable[[View], T]) -> "Future[T] | None":
+        """Have a helper thread take from a view of the ranges. None unless they are all at hand in memory."""
+        files = self._prepare(ranges)
+        if not self._may_touch(ranges.sizes, files):
+            return None
+        self._check(files)
+        try:
+            # The task holds `self`, so that the files stay mapped until it has run.
+            return _helper(os.getpid()).submit(lambda: take(self._in_place(ranges)))
+        except RuntimeError:  # no thread can be started, as when Python is shutting down
+            return None
+
+    def _in_place(self, ranges: Ranges) -> View:
+        return View.in_place(self._addresses[ranges.files] + ranges.starts)
+
+    def _copy(self, ranges: Ranges) -> View:
+        bases, data = self._addresses[ranges.files], None
+        if bases.any():
+            addresses, others = bases + ranges.starts, np.flatnonzero(bases == 0)
+            theirs = b"".join(self._read_singly(ranges.part(others).merged()))
+            addresses[others] = address_of(theirs) + running_totals(ranges.sizes[others])[:-1]
+            data = copy_out(addresses, ranges.sizes)
+        if data is None:  # also after a failed copy, since only a plain read tells the cause
+            data = b"".join(self._read_singly(ranges.merged()))
+        return View(data, running_totals(ranges.sizes)[:-1])
+
+    def _may_touch(self, sizes: Indices, files: Indices) -> bool:
+        """Whether to read the maps directly, which is three times as fast as having the kernel copy from them.
+
+        Touching a page that the disk cannot read, or that is past the end of a cut file, would kill the process. So
+        this is only for large reads, while no read has been reaching the disk, from files that are this folder's own
+        and whose last byte is still there.
+        """
+        is_large = len(sizes) >= _MANY_RANGES or sizes.sum() >= _MANY_BYTES
+        if not is_large or not self.disk.is_idle:
+            return False
+        return bool(self._is_touchable[files].all()) and are_readable(self._last_bytes.take(files, axis=0))
+
+    def _prepare(self, ranges: Ranges) -> Indices:
+        """Checks the ranges and maps their files. Returns those files, each once."""
+        starts, sizes, files = ranges.starts, ranges.sizes, distinct(ranges.files)
+        if len(files) and (
+            min(starts.min(), sizes.min()) < 0 or (sizes > self._sizes.take(ranges.files) - starts).any()
+        ):
+            raise ValueError("an offset lies outside its file")
+        for number in files[self._to_map[files]].tolist():
+            self._map(number)
+        return files
+
+    def _map(self, number: int) -> None:
+        path, size, _ = self._files[number]
+        self._to_map[number] = False
+        if allowance.maps < 1 or allowance.mapped_bytes < size:
+            return
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            address = map_file(descriptor, size)
+        except OSError:
+            return  # the process is out of maps, or the file system has none, and plain reads still work
+        finally:
+            os.close(descriptor)
+        libc.madvise(address, size, mmap.MADV_RANDOM)
+        allowance.maps -= 1
+        allowance.mapped_bytes -= size
+        self._maps.append((address, size))
+        self._note_address(number, address)
+
+    def _note_address(self, number: int, address: int) -> None:
+        self._addresses[number], self._last_bytes[number] = address, (address + self._sizes[number] - 1, 1)
+        self._is_touchable[number] = not self._files[number].linked_version
+
+    def _opened(self, ranges: Ranges) -> Iterator[tuple[int, int, int, int]]:
+        """The place, descriptor, start and size of each range, file by file."""
+        order = np.argsort(ranges.files, kind="stable")
+        current = descriptor = -1
+        borrowed: list[int] = []  # the descriptor in use, if it is not one that stays open
+        try:
+            for place, number, start, size in np.stack([order, *ranges.part(order)], axis=1).tolist():
+                if number != current:
+                    if borrowed:
+                        os.close(borrowed.pop())
+                    current, descriptor = number, self._descriptors.get(number, -1)
+                    if descriptor < 0:
+                        descriptor = open_at_random(self._files[number].path)
+                        if allowance.descriptors > 0:
+                            allowance.descriptors -= 1
+                            self._descriptors[number] = descriptor
+                        else:
+                            borrowed.append(descriptor)
+                yield place, descriptor, start, size
+        finally:
+            if borrowed:
+                os.close(borrowed.pop())
+
+    def _read_singly(self, ranges: Ranges) -> list[bytes]:
+        pieces = [b""] * len(ranges.files)
+        for place, descriptor, start, size in self._opened(ranges):
+            piece = os.pread(descriptor, size, start)
+            while len(piece) < size:
+                if not (rest := os.pread(descriptor, size - len(piece), start + len(piece))):
+                    raise ValueError("a file ends too early")
+                piece += rest
+            pieces[place] = piece
+        return pieces
+
+    def _check(self, files: Indices) -> None:
+        """Notice a linked file that has changed, and a cut within a page, after which a map shows zeros.
+
+        The more files there are, the less often each is looked at, so that this stays a small part of the time.
+        """
+        now = time.monotonic()
+        count = len(self._files)
+        interval = 0 if count <= _FILES_ALWAYS_CHECKED else max(_LEAST_CHECK_SECONDS, _CHECK_SECONDS_PER_FILE * count)
+        due = files[self._checked_at[files] <= now - interval]
+        for number in due.tolist():
+            self._files[number].check()
+        self._checked_at[due] = now

@@ -1,0 +1,70 @@
+"""What the store asks of a layout. Every method takes the rows of any number of shards at once."""
+
+import enum
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from shardtool.core.runs import Indices
+from shardtool.core.samples import Sample
+from shardtool.documents.staged import OpenShard
+from shardtool.reader.columns import Columns
+from shardtool.reader.files import Files, Ranges
+
+NOTES = 6  # numbers that a layout may keep for each shard
+
+
+class Form(enum.Enum):
+    PYTHON = "samples of Python's own types"
+    LISTS = "samples whose numeric lists are arrays"
+    NUMPY = "columns"
+
+
+class Unrepresentable(Exception):
+    """A stored value that Python's types cannot hold."""
+
+
+class Rows(NamedTuple):
+    """Some rows, with an entry in each array for each. The data of shard n is file 2n, and its index file 2n + 1."""
+
+    shards: Indices
+    numbers: Indices  # within the shard
+    notes: Indices  # what `Layout.note` gave for the shard
+
+    def in_data(self, starts: Indices, sizes: Indices) -> Ranges:
+        return Ranges(2 * self.shards, starts, sizes)
+
+    def in_index(self, starts: Indices, sizes: Indices) -> Ranges:
+        return Ranges(2 * self.shards + 1, starts, sizes)
+
+    def index_entries(self, files: Files, starts: Indices, count: int) -> Indices:
+        """For each row, `count` numbers from its offset index."""
+        data = files.fetch(self.in_index(starts, np.full_like(starts, 8 * count)))
+        return np.frombuffer(data, "<i8").reshape(-1, count)
+
+
+class Decoded(Protocol):
+    """Rows in memory."""
+
+    def samples(self) -> list[Sample]: ...
+
+    def columns(self, start: int, stop: int) -> Columns: ...
+
+
+class Located(Protocol):
+    """Rows whose places in the files are known."""
+
+    sizes: Indices  # about the bytes of each
+
+    def prefetch(self, part: slice) -> None: ...
+
+    def read(self, part: slice, form: Form) -> Decoded: ...
+
+
+class Layout(Protocol):
+    """One serves all the shards that are decoded alike, whichever datasets they belong to."""
+
+    def note(self, number: int, shard: OpenShard) -> tuple[int, ...]:
+        """Called once for each shard, before any of its rows is located."""
+
+    def locate(self, files: Files, rows: Rows) -> Located: ...

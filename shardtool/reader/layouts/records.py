@@ -1,0 +1,197 @@
+"""Tables that were staged with each row as one record. `documents/records.py` has the layout."""
+
+import functools
+import itertools
+import os
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardtool.core import arrays
+from shardtool.core.checksums import checksum
+from shardtool.core.runs import Indices, running_totals, spans
+from shardtool.documents.records import RecordLayout, storage_type
+from shardtool.documents.staged import OpenShard
+from shardtool.reader.columns import Columns
+from shardtool.reader.files import Files, Ranges
+from shardtool.reader.layouts.base import Form, Rows
+from shardtool.reader.layouts.building import Flags, Items, column_in, read_column
+from shardtool.reader.layouts.tables import LocatedTable
+from shardtool.reader.memory import View
+
+Matrices = list[NDArray[Any]]
+
+_CACHED_BYTES = 2**19
+_WORTH_A_THREAD_BYTES = 2**20
+
+
+class RecordsLayout:
+    def __init__(self) -> None:
+        self._layout: RecordLayout | None = None
+
+    def note(self, number: int, shard: OpenShard) -> tuple[int, ...]:
+        """Where the records' starts are listed, or else 0 and the size that all records have."""
+        if self._layout is None:
+            start, size = shard.array("schema")
+            with open(shard.offsets.path, "rb", buffering=0) as file:
+                file.seek(start)
+                schema = file.read(size)
+            if checksum(schema) != shard.receipt.schema_hash:
+                raise ValueError("its schema is damaged")
+            self._layout = RecordLayout(pa.ipc.read_schema(pa.py_buffer(schema)))
+        if "starts" in shard.receipt.arrays:
+            return (shard.array("starts")[0],)
+        return 0, shard.data.size // max(1, shard.receipt.rows)
+
+    def locate(self, files: Files, rows: Rows) -> "_Records":
+        assert self._layout
+        starts_at, sizes = rows.notes[:, 0], rows.notes[:, 1].copy()
+        starts, flagged = rows.numbers * sizes, np.zeros(len(sizes), np.bool_)
+        if len(listed := np.flatnonzero(starts_at)):
+            some = Rows(rows.shards[listed], rows.numbers[listed], rows.notes)
+            own, following = some.index_entries(files, starts_at[listed] + 8 * some.numbers, 2).T
+            starts[listed], sizes[listed], flagged[listed] = own >> 1, (following >> 1) - (own >> 1), own & 1
+        return _Records(self._layout, files, rows.in_data(starts, sizes), flagged)
+
+
+class _Records(LocatedTable):
+    def __init__(self, layout: RecordLayout, files: Files, records: Ranges, flagged: Flags) -> None:
+        self.sizes = records.sizes
+        self._layout = layout
+        self._files = files
+        self._records = records
+        self._flagged = flagged
+        self._ahead: dict[tuple[int, int, int], Future[Matrices] | None] = {}  # by process, since a fork has no helper
+
+    def prefetch(self, part: slice) -> None:
+        layout, records = self._layout, self._records.part(part)
+        self._files.prefetch(records)
+        if layout.number_bytes * len(records.sizes) >= _WORTH_A_THREAD_BYTES:
+            # Collecting numbers is mostly waiting for memory, without Python's lock, so it overlaps with the rest.
+            starts = records.starts + self._flagged[part] * layout.flag_bytes
+            numbers = Ranges(records.files, starts, np.full_like(starts, layout.number_bytes))
+            self._ahead[os.getpid(), part.start, part.stop] = self._files.in_background(
+                numbers, functools.partial(_numbers, layout)
+            )
+
+    def _decode(self, part: slice, form: Form) -> Columns:
+        layout, count = self._layout, part.stop - part.start
+        ahead = self._ahead.pop((os.getpid(), part.start, part.stop), None)
+        is_all_read = ahead and not layout.others and not self._flagged[part].any()
+        view = View(b"", np.zeros(count, np.int64)) if is_all_read else self._files.view(self._records.part(part))
+        cursor = _Cursor(view, self.sizes[part])
+        cursor.take_flags(self._flagged[part], layout.flag_bytes)
+        top = Items(np.zeros(count, np.int64), np.ones(count, np.int64), nested=False)
+        columns: Columns = dict.fromkeys(layout.names)
+        numbers = cursor.skip(layout.number_bytes)
+        matrices = ahead.result() if ahead else _numbers(layout, numbers)
+        columns.update(zip(layout.number_names, itertools.chain.from_iterable(matrices), strict=True))
+        for place, nulls in cursor.nulls_of_columns(len(layout.number_names)).items():
+            name = layout.number_names[place]
+            columns[name] = np.ma.MaskedArray(columns[name], nulls)
+        for name in layout.number_names if form is Form.PYTHON or layout.extended else ():
+            if name in layout.extended:
+                columns[name] = column_in(form, name, _extension_array(layout.schema.field(name).type, columns[name]))
+            elif form is Form.PYTHON:
+                columns[name] = columns[name].tolist()
+        for name, kind in layout.others:
+            column = read_column(form, name, layout.stored_type(name, kind), cursor, top)
+            columns[name] = _from_streams(column) if name in layout.opaque else column
+        cursor.check_end()
+        return columns
+
+
+def _numbers(layout: RecordLayout, view: View) -> Matrices:
+    """For each type of number, a matrix with a row for each column. Few records at a time stay in the CPU's cache."""
+    matrices, starts = [], view.starts
+    for dtype, fields in layout.numbers.items():
+        size = len(fields) * dtype.itemsize
+        matrix, step = np.empty((len(fields), len(starts)), dtype), max(64, _CACHED_BYTES // size)
+        for first in range(0, len(starts), step):
+            records = np.frombuffer(view.items(starts[first : first + step], size), dtype)
+            matrix[:, first : first + step] = records.reshape(-1, len(fields)).T
+        matrices.append(matrix)
+        starts = starts + size
+    return matrices
+
+
+def _extension_array(kind: pa.DataType, values: NDArray[Any]) -> pa.Array:
+    return pa.ExtensionArray.from_storage(kind, pa.array(values, storage_type(kind)))
+
+
+def _from_streams(streams: list[bytes]) -> list[Any]:
+    batches = [pa.ipc.open_stream(stream).read_next_batch() for stream in streams]
+    for batch in batches:
+        batch.validate(full=True)
+    return [batch[0][0].as_py() for batch in batches]
+
+
+class _Cursor:
+    """Moves through many records at once, and takes a stretch from each."""
+
+    def __init__(self, view: View, sizes: Indices) -> None:
+        self._view = view
+        self._at, self._ends = view.starts, view.starts + sizes
+        self._most_items = 8 * int(sizes.max())
+        self._flags: Flags | None = None
+        self._node = 0
+
+    def _advance(self, sizes: "Indices | int") -> Indices:
+        starts, self._at = self._at, self._at + sizes
+        if (self._at > self._ends).any():
+            raise ValueError("a record is shorter than its values")
+        return starts
+
+    def _take(self, sizes: Indices) -> Any:
+        return self._view.joined(self._advance(sizes), sizes)
+
+    def pieces(self, items: Items) -> list[bytes]:
+        return self.skip(items.counts).pieces(items.counts)
+
+    def skip(self, sizes: "Indices | int") -> View:
+        """Returns a view of what was skipped."""
+        return self._view._replace(starts=self._advance(sizes))
+
+    def take_flags(self, flagged: Flags, size: int) -> None:
+        if flagged.any():
+            flags = np.zeros((len(flagged), size), np.uint8)
+            flags[flagged] = np.frombuffer(self._take(flagged * size), np.uint8).reshape(-1, size)
+            self._flags = arrays.transposed(np.unpackbits(flags, axis=1, bitorder="little").view(np.bool_))
+
+    def nulls_of_columns(self, count: int) -> dict[int, Flags]:
+        """`nulls` for the next `count` columns at once. Only those that have any are listed, by their place."""
+        first, self._node = self._node, self._node + count
+        if self._flags is None:
+            return {}
+        flags = self._flags[first : self._node]
+        return {place: flags[place] for place in np.flatnonzero(flags.any(axis=1)).tolist()}
+
+    def nulls(self, items: Items) -> Flags | None:
+        if (flagged := self.nulls_of_columns(1).get(0)) is None:
+            return None
+        if not items.nested:
+            return flagged
+        counts = items.counts * flagged
+        stored = np.frombuffer(self._take(counts), np.uint8)
+        if (items.counts > self._most_items).any():
+            raise ValueError("a list is longer than its record")
+        bounds = running_totals(items.counts)
+        nulls = np.zeros(bounds[-1], np.bool_)
+        nulls[spans(bounds[:-1], counts)] = stored
+        return nulls
+
+    def booleans(self, items: Items) -> Flags:
+        return np.frombuffer(self._take(items.counts), np.bool_)
+
+    def values(self, items: Items, width: int) -> Any:
+        return self._take(items.counts * width)
+
+    def lengths(self, items: Items, dtype: "np.dtype[Any]") -> tuple[Indices, Indices]:
+        return np.frombuffer(self.values(items, dtype.itemsize), dtype).astype(np.int64), items.starts
+
+    def check_end(self) -> None:
+        if (self._at != self._ends).any():
+            raise ValueError("a record is longer than its values")

@@ -1,0 +1,120 @@
+"""The shards that a reader has opened, with all that it needs to know of them in a few arrays."""
+
+from collections.abc import Hashable
+from typing import TypeVar
+
+import numpy as np
+
+from shardtool.core.errors import Error
+from shardtool.core.runs import Indices, by_value, distinct
+from shardtool.documents.dataset import Dataset
+from shardtool.documents.manifest import Manifest
+from shardtool.documents.staged import Damage, Receipt
+from shardtool.reader.files import Files, Ranges
+from shardtool.reader.layouts.base import NOTES, Form, Layout, Located, Rows, Unrepresentable
+from shardtool.reader.layouts.dicts import LineLayout, TarLayout
+from shardtool.reader.numbering import RowFinder
+from shardtool.reader.source import ShardSource
+
+T = TypeVar("T")
+FAILURES = Damage, Unrepresentable, OSError, ValueError, LookupError, RecursionError
+
+
+def _new_layout(name: str) -> Layout:
+    if name in ("tar", "jsonl"):
+        return TarLayout() if name == "tar" else LineLayout()
+    # Only tables need pyarrow.
+    if name == "rows":
+        from shardtool.reader.layouts.records import RecordsLayout
+
+        return RecordsLayout()
+    from shardtool.reader.layouts.arrow import ArrowLayout
+
+    return ArrowLayout()
+
+
+def _decoding(receipt: Receipt, dataset: Dataset) -> Hashable:
+    """The same for shards that one layout can serve."""
+    if receipt.layout == "arrow":
+        return dataset.schema, None if dataset.columns is None else tuple(dataset.columns)
+    return receipt.layout, receipt.schema_hash
+
+
+class Shelf:
+    def __init__(self, manifest: Manifest, finder: RowFinder, source: ShardSource) -> None:
+        count = int(finder.first_shards[-1])
+        self._manifest = manifest
+        self._finder = finder
+        self._source = source
+        self._files = Files(2 * count)
+        self.disk = self._files.disk
+        self._layouts: list[Layout] = []
+        self._layout_numbers: dict[Hashable, int] = {}
+        self._layout_of = np.full(count, -1)  # for a shard that has not been opened
+        self._notes = np.zeros((count, NOTES), np.int64)
+        self._groups: dict[int, tuple[int, int]] = {}  # where a shard's index lists the lengths of its groups
+
+    def open(self, dataset: int, shard: int) -> None:
+        number = int(self._finder.first_shards[dataset]) + shard
+        try:
+            opened = self._source.open(dataset, shard)
+            receipt = opened.receipt
+            key = _decoding(receipt, self._manifest.datasets[dataset])
+            if key not in self._layout_numbers:
+                self._layout_numbers[key] = len(self._layouts)
+                self._layouts.append(_new_layout(receipt.layout))
+            notes = self._layouts[self._layout_numbers[key]].note(number, opened)
+        except FAILURES as failure:
+            raise self._explained(number, failure) from None
+        self._files.add(2 * number, opened.data)
+        self._files.add(2 * number + 1, opened.offsets, opened.small_index)
+        if "groups" in receipt.arrays:
+            self._groups[number] = opened.array("groups")
+        self._notes[number, : len(notes)] = notes
+        self._layout_of[number] = self._layout_numbers[key]
+
+    def _layouts_of(self, shards: Indices) -> Indices:
+        if (unopened := self._layout_of[shards] < 0).any():
+            for shard in distinct(shards[unopened]).tolist():
+                self.open(*self._finder.in_dataset(shard))
+        return self._layout_of[shards]
+
+    def group_lengths(self, shard: int) -> Indices:
+        self._layouts_of(np.array([shard]))
+        try:
+            lengths = np.frombuffer(
+                self._files.fetch(Ranges(*np.array([[2 * shard + 1, *self._groups[shard]]]).T)), "<i8"
+            )
+            if lengths.min() < 1 or lengths.sum() != np.diff(self._finder.first_rows[shard : shard + 2])[0]:
+                raise ValueError("its groups do not add up to its rows")
+        except FAILURES as failure:
+            raise self._explained(shard, failure) from None
+        return lengths
+
+    def locate(self, shards: Indices, rows: Indices) -> list[tuple[Indices, Located]]:
+        """For each layout among the rows, the places of its rows and where they lie. Raises one of FAILURES."""
+        layouts = self._layouts_of(shards)
+        if len(self._layouts) == 1:
+            return [(np.arange(len(rows)), self._locate(0, shards, rows))]
+        return [(places, self._locate(layout, shards[places], rows[places])) for layout, places in by_value(layouts)]
+
+    def _locate(self, layout: int, shards: Indices, rows: Indices) -> Located:
+        return self._layouts[layout].locate(self._files, Rows(shards, rows, self._notes.take(shards, axis=0)))
+
+    def blame(self, shards: Indices, rows: Indices, form: Form, failure: Exception) -> Error:
+        """Rows of many shards are read together, so the one at fault is found by reading each shard's alone."""
+        for shard, places in by_value(shards):
+            try:
+                ((_, located),) = self.locate(shards[places], rows[places])
+                for row in range(len(places)):
+                    located.read(slice(row, row + 1), form)
+            except FAILURES as own:
+                return self._explained(shard, own)
+        return Error(f"Reading the staged shards failed ({failure}), but worked when tried again. Check the disk.")
+
+    def path_of(self, shard: int) -> str:
+        dataset, number = self._finder.in_dataset(shard)
+        return self._manifest.datasets[dataset].shards[number].path
+
+    def _explained(self, shard: int, failure: Exception) -> Error:
+        return self._source.explain(*self._finder.in_dataset(shard), failure)

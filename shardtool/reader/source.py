@@ -1,0 +1,70 @@
+"""Where a reader's shards come from. The rest of the reader knows only the protocol."""
+
+import errno
+import os
+import shlex
+from collections.abc import Iterable
+from typing import Protocol
+
+from shardtool.core.errors import Error
+from shardtool.documents.manifest import Manifest, Shares
+from shardtool.documents.staged import OpenShard, StagedFolder, StagedShard
+from shardtool.reader.layouts.base import Unrepresentable
+
+# Failures that say nothing against the file.
+_ADVICE = {
+    errno.EMFILE: "This process has too many files open. Close some, or raise `ulimit -n`.",
+    errno.ENFILE: "This machine has too many files open. Close some, or raise fs.file-max.",
+    errno.ENOMEM: "This process is out of memory or of memory maps. Free some, or raise vm.max_map_count.",
+    errno.EACCES: "Check its permissions.",
+    errno.EPERM: "Check its permissions.",
+}
+
+
+class ShardSource(Protocol):
+    def present(self) -> Iterable[tuple[int, int]]:
+        """The (dataset, shard) pairs that must be there from the start, so that a fault shows before training."""
+
+    def open(self, dataset: int, shard: int) -> OpenShard:
+        """Returns once the shard's files are on this machine. Raises Damage or OSError."""
+
+    def explain(self, dataset: int, shard: int, failure: Exception) -> Error:
+        """Why opening or reading the shard failed, and the way out."""
+
+
+class StagedSource:
+    """A node's share in a folder that `stage` has filled."""
+
+    def __init__(self, manifest: Manifest, name: str, folder: StagedFolder, node: int) -> None:
+        self._manifest = manifest
+        self._name = name
+        self._folder = folder
+        self._node = node
+        self._command = f"shardtool stage {name} --to {shlex.quote(folder.path)} --node {node}"
+
+    def present(self) -> list[tuple[int, int]]:
+        if not os.path.exists(self._folder.marker_path(self._folder.identity(self._manifest), self._node)):
+            raise Error(f"Node {self._node} of {self._name} is not staged in {self._folder.path}. Run: {self._command}")
+        return Shares(self._manifest).of_node(self._node)
+
+    def open(self, dataset: int, shard: int) -> OpenShard:
+        return self._files(dataset, shard).open()
+
+    def explain(self, dataset: int, shard: int, failure: Exception) -> Error:
+        files, original = self._files(dataset, shard), self._manifest.datasets[dataset].shards[shard].path
+        holds = f"It holds {original}."
+        try:
+            if fault := files.fault():
+                return Error(f"{fault}. {holds} Run: {self._command}")
+            fault = files.fault(thorough=True)  # only the hashes can tell a damaged offset from damaged data
+            path = files.open().data.path
+        except OSError as error:
+            failure, fault, path = error, None, error.filename or files.offsets
+        if isinstance(failure, Unrepresentable) and not fault:
+            return Error(f"{original}: {failure}. Leave it out with `plan --columns`.")
+        cause = failure.strerror if isinstance(failure, OSError) and failure.strerror else failure
+        advice = _ADVICE.get(getattr(failure, "errno", 0), f"Run: {self._command} --verify")
+        return Error(f"{fault or f'{path} cannot be read ({cause})'}. {holds} {advice}")
+
+    def _files(self, dataset: int, shard: int) -> StagedShard:
+        return self._folder.shard(self._manifest.datasets[dataset], self._manifest.datasets[dataset].shards[shard])

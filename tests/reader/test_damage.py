@@ -1,0 +1,210 @@
+"""Whatever happens to a staged file, the reader names the true cause. Each case could crash, so each is a process."""
+
+import errno
+import os
+import random
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+
+import shardtool
+from shardtool.documents.staged import StagedShard
+from shardtool.reader import files
+from tests.support.cluster import Cluster
+from tests.support.data import flat, make_source, write_table
+from tests.support.schemas import random_source
+
+SAMPLES = 6000  # enough for offset indexes that are too large to be verified when they are opened
+LAYOUTS = {"tar": "tar", "jsonl": "jsonl", "rows": "parquet", "arrow": "arrow"}
+
+
+def outcome(action):
+    """The message of the Error that `action` raises in a child process, or "" if it raises none."""
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        try:
+            action()
+        except BaseException as error:
+            os.write(
+                writing, (str(error) if isinstance(error, shardtool.Error) else f"CRASH {error!r}").encode()[:4000]
+            )
+        os._exit(0)
+    os.close(writing)
+    with open(reading) as pipe:
+        message = pipe.read()
+    status = os.waitpid(child, 0)[1]
+    assert not status, signal.Signals(os.WTERMSIG(status))
+    assert not message.startswith("CRASH"), message
+    return message
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+
+
+@pytest.fixture(scope="module", params=LAYOUTS)
+def made(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("damage")
+    source = make_source(folder / "raw", [SAMPLES], LAYOUTS[request.param], width=100)
+    shardtool.reshard(source, folder / "even", nodes=1, shards=2, jobs=1)
+    return folder / "even", request.param
+
+
+@pytest.fixture
+def cluster(made, tmp_path):
+    even = shutil.copytree(made[0], tmp_path / "even")
+    return Cluster(even / "manifest.json", tmp_path, link=made[1] == "arrow")
+
+
+def first_shard(cluster):
+    offsets = min(cluster.folders[0].glob("shards/*.idx"))
+    (data,) = set(offsets.parent.glob(f"{offsets.stem}.*")) - {offsets}
+    return StagedShard(str(offsets.with_suffix("")), (data.suffix[1:],), SAMPLES // 2).open()
+
+
+def overwrite(path, at, data):
+    before = os.stat(path)
+    with open(path, "r+b") as file:
+        file.seek(at)
+        file.write(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("value", [-1, -(2**63), 2**63 - 1, 2**40, 0])
+@pytest.mark.parametrize("batch_size", [8, 1000])
+def test_a_damaged_offset_blames_the_offset_index(cluster, value, batch_size):
+    shard = first_shard(cluster)
+    if shard.receipt.layout == "arrow":
+        at, size = shard.array("starts")[0], 16
+    else:
+        at, size = shard.array("samples" if shard.receipt.layout == "tar" else "starts")[0] + 16 * 700, 16
+    overwrite(shard.offsets.path, at, value.to_bytes(8, "little", signed=True) * (size // 8))
+    message = outcome(lambda: list(cluster.readers(batch_size)[0]))
+    assert message.startswith(f"{shard.offsets.path} is damaged. It holds shards/shard-0000"), message
+    assert "Run: shardtool stage" in message
+
+
+@pytest.mark.parametrize("made", ["tar"], indirect=True)
+@pytest.mark.parametrize("column", range(3))
+@pytest.mark.parametrize("value", [-1, 2**63 - 1, 2**40])
+def test_a_damaged_member_blames_the_offset_index(cluster, column, value):
+    shard = first_shard(cluster)
+    overwrite(
+        shard.offsets.path, shard.array("members")[0] + 24 * 700 + 8 * column, value.to_bytes(8, "little", signed=True)
+    )
+    assert outcome(lambda: list(cluster.readers(1000)[0])).startswith(f"{shard.offsets.path} is damaged")
+
+
+@pytest.mark.parametrize("made", ["jsonl", "rows", "arrow"], indirect=True)
+def test_damaged_data_blames_the_data_file(cluster):
+    shard = first_shard(cluster)
+    overwrite(shard.data.path, shard.data.size // 2, b"\xff" * 300)
+    message = outcome(lambda: list(cluster.readers(1000)[0]))
+    assert message.startswith(f"{shard.data.path} is damaged") and message.endswith("--verify")
+
+
+@pytest.mark.parametrize("batch_size", [4, 500])
+@pytest.mark.parametrize("share", [0, 0.5, 0.999])
+def test_a_file_that_is_cut_in_mid_epoch_gives_no_wrong_sample(cluster, batch_size, share):
+    expected, data = flat(cluster.readers(batch_size)[0]), first_shard(cluster).data
+
+    def read_on():
+        for step, batch in enumerate(cluster.readers(batch_size)[0]):
+            assert batch == expected[step * batch_size : (step + 1) * batch_size]
+            if step == 5:
+                os.truncate(data.path, int(data.size * share))
+
+    assert outcome(read_on).startswith(f"{data.path} has {int(data.size * share):,} bytes, not {data.size:,}")
+
+
+@pytest.mark.parametrize("batch_size", [4, 500])
+@pytest.mark.parametrize("made", ["tar", "rows"], indirect=True)
+@pytest.mark.parametrize("name", ["data", "offsets"])
+def test_a_cut_is_no_crash_even_between_two_looks_at_the_files(cluster, monkeypatch, batch_size, name):
+    monkeypatch.setattr(files.Files, "_check", lambda self, numbers: None)
+    victim = getattr(first_shard(cluster), name).path
+
+    def read_on():
+        for step, _ in enumerate(cluster.readers(batch_size)[0]):
+            if step == 5:
+                os.truncate(victim, 0)
+
+    assert outcome(read_on).startswith(victim)
+
+
+@pytest.mark.parametrize("made", ["tar", "rows"], indirect=True)
+def test_a_disk_that_fails_is_named(cluster, monkeypatch):
+    victim, pread = first_shard(cluster).data.path, os.pread
+
+    def failing(descriptor, size, start):
+        if os.readlink(f"/proc/self/fd/{descriptor}") == victim:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return pread(descriptor, size, start)
+
+    monkeypatch.setattr(os, "pread", failing)
+    monkeypatch.setattr(files, "are_readable", lambda single_bytes: False)
+    monkeypatch.setattr(files, "copy_out", lambda addresses, sizes: None)  # as the kernel answers for such a page
+    assert outcome(lambda: list(cluster.readers(8)[0])).startswith(f"{victim} cannot be read (Input/output error)")
+
+
+def test_running_out_of_descriptors_does_not_blame_the_files(cluster):
+    def starved():
+        (reader,) = cluster.readers(8)
+        len(reader)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+        list(reader)
+
+    message = outcome(starved)
+    assert "(Too many open files)" in message and "ulimit -n" in message and "shardtool stage" not in message
+
+
+@pytest.mark.parametrize("made", ["rows"], indirect=True)
+@pytest.mark.parametrize("name", ["data", "offsets"])
+def test_a_file_without_permission_says_so(cluster, name):
+    victim = Path(getattr(first_shard(cluster), name).path)
+    list(cluster.readers(8)[0])  # so that the child has nothing left to import
+    victim.chmod(0)
+
+    def as_a_user():
+        if not os.geteuid():
+            os.chroot(cluster.folders[0].parent)  # pytest's folders are closed to other users
+            os.chmod("/", 0o755)
+            os.setuid(65534)
+        root = Path("/") if os.path.exists("/node-0") else cluster.folders[0].parent
+        list(shardtool.Reader(root / "even", local=root / "node-0", batch_size=8))
+
+    message = outcome(as_a_user)
+    assert f"{victim.name} cannot be read (Permission denied)" in message and message.endswith("Check its permissions.")
+
+
+def test_an_offset_index_from_a_newer_release_says_so(cluster):
+    overwrite(first_shard(cluster).offsets.path, 7, b"9")
+    with pytest.raises(shardtool.Error, match="has format version 9, from a newer shardtool"):
+        len(cluster.readers(8)[0])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_damage_to_records_is_an_error_or_another_value_but_no_crash(tmp_path, seed):
+    (tmp_path / "raw").mkdir()
+    random_source(seed, tmp_path / "raw")
+    cluster = Cluster(shardtool.plan(tmp_path / "raw", output=tmp_path / "plan.json", nodes=1).manifest, tmp_path)
+    victim, chance = min(cluster.folders[0].glob("shards/*.rows")), random.Random(seed)
+    whole = victim.read_bytes()
+    for attempt in range(8):
+        victim.write_bytes(whole)
+        for _ in range(1 + attempt):
+            overwrite(victim, chance.randrange(len(whole)), chance.choice([b"\xff", b"\x7f", b"\x00", b"\x01"]))
+        options = {"batch_format": chance.choice(["samples", "numpy"])}
+        message = outcome(lambda options=options: list(cluster.readers(300, **options)[0]))
+        assert not message or message.startswith(f"{victim} is damaged")
+
+
+def test_a_value_that_python_cannot_hold_names_its_shard_and_column(tmp_path):
+    for name, days in ("a", 5), ("b", 10**9):
+        write_table(tmp_path / f"raw/{name}.arrow", {"day": pa.array([1, days], pa.date32())})
+    cluster = Cluster(shardtool.plan(tmp_path / "raw", output=tmp_path / "plan.json", nodes=1).manifest, tmp_path)
+    with pytest.raises(shardtool.Error, match=r"b\.arrow: the column 'day' .* cannot hold.*plan --columns"):
+        list(cluster.readers(4)[0])
