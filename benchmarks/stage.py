@@ -1,4 +1,4 @@
-"""Staging the images from MinIO: directly, and with the latency and the speed a connection of a real S3."""
+"""Staging the images from MinIO, directly and at the pace of a real S3, and staging Parquet from a local folder."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -30,4 +30,17 @@ def stage(bench: Bench, distant: bool) -> Iterator[Row]:
     yield memory_row(f"{job}, memory", ours, peer, limit=300 * MB)
 
 
-JOBS = {"stage-direct": partial(stage, distant=False), "stage-throttled": partial(stage, distant=True)}
+def stage_parquet(bench: Bench, workload: str) -> Iterator[Row]:
+    even, out = bench.scratch / "even", bench.scratch / "out"
+    run(shardtool("reshard", bench.workload(workload), even, "--world-size", 1, "--shards", 16))
+    unpacking = partial(Contender, output=out, before=lambda: warm(even))
+    results = bench.race(
+        unpacking("shardtool", shardtool("stage", even, "--to", out)),
+        unpacking("pyarrow, to Arrow", program("unpack_parquet", even / "shards", out), sync=True),
+    )
+    yield time_row(f"stage {workload} from local Parquet", *results, None, within=1.5)
+
+
+JOBS = {"stage-direct": partial(stage, distant=False), "stage-throttled": partial(stage, distant=True)} | {
+    f"stage-parquet-{name}": partial(stage_parquet, workload=name) for name in ("text", "wide", "tokens")
+}

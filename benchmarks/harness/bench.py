@@ -10,7 +10,14 @@ from pathlib import Path
 from benchmarks.harness.memory import Memory
 from benchmarks.harness.process import Command, Failure, Run, log, program, run
 
-SAMPLES = {"images": 20_000, "captions": 300_000, "text": 1_000_000, "photos": 8_000}
+SAMPLES = {
+    "images": 20_000,
+    "captions": 300_000,
+    "text": 1_000_000,
+    "wide": 1_000_000,
+    "tokens": 64_000,
+    "photos": 8_000,
+}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The contenders that read a workload, each with the preparation it needs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.harness.bench import Bench, Contender
@@ -10,19 +11,25 @@ from benchmarks.harness.process import Failure, program, run, shardtool
 LITDATA_SETTINGS = {"images": ("tuple", "0"), "captions": ("dict", "auto"), "text": ("dict", "auto")}
 
 
-def shardtool_reader(bench: Bench, source: Path, program_name: str, samples: int, cold: bool = False) -> Contender:
-    manifest, staged = bench.scratch / "even" / "manifest.json", bench.scratch / "staged"
+def staged(bench: Bench, source: Path, shards: int | None = None, format: str | None = None) -> tuple[Path, Path]:
+    """The manifest and the staged folder of a source resharded for one rank."""
+    folder = bench.scratch / f"{source.name}-{shards}-{format}"
+    if not folder.exists():
+        options = [*(["--shards", shards] if shards else []), *(["--format", format] if format else [])]
+        run(shardtool("reshard", source, folder / "even", "--world-size", 1, *options))
+        run(shardtool("stage", folder / "even", "--to", folder / "staged"))
+    return folder / "even" / "manifest.json", folder / "staged"
 
-    def prepare() -> None:
-        run(shardtool("reshard", source, manifest.parent, "--world-size", 1))
-        run(shardtool("stage", manifest, "--to", staged))
 
-    command = program(program_name, "shardtool", samples, manifest, staged)
-    return Contender("shardtool", command, setup=prepare, before=lambda: evict(staged) if cold else warm(staged))
+def shardtool_reader(
+    name: str, command: Sequence[object], data: tuple[Path, Path], *options: object, cold: bool = False
+) -> Contender:
+    """`command` is a program's name and its first arguments. The manifest, the folder and the options follow them."""
+    return Contender(name, program(*command, *data, *options), before=lambda: (evict if cold else warm)(data[1]))
 
 
 def litdata_reader(
-    bench: Bench, workload: str, program_name: str, samples: int, cold: bool = False
+    bench: Bench, workload: str, command: Sequence[object], *options: object, cold: bool = False
 ) -> Contender | None:
     if not bench.peers:
         return None
@@ -35,5 +42,5 @@ def litdata_reader(
     except Failure as failure:
         bench.failed("litdata", failure)
         return None
-    command = program(program_name, "litdata", samples, folder, batch_decode)
-    return Contender("litdata", command, before=lambda: evict(folder) if cold else warm(folder))
+    reading = program(*command, folder, batch_decode, *options)
+    return Contender("litdata", reading, before=lambda: (evict if cold else warm)(folder))

@@ -3,6 +3,8 @@
 images    tar: 20 to 180 kB of noise as `jpg`, with `json` and `cls`
 captions  tar: about 300 B of `txt` and `json`, so headers and padding are most of the file
 text      Parquet with zstd: `id`, about 1 kB of `text`, `url` and `score`
+wide      Parquet with zstd: 100 float32 columns
+tokens    Parquet with zstd: `input_ids`, 2,048 int32 a row
 photos    tar: real 512x384 JPEGs with `cls`, for jobs that decode
 
 Ids rise through the files. The layouts are `uneven` (13 files, the largest 17 times the smallest), `even` (8 files),
@@ -78,6 +80,18 @@ def text(random: np.random.Generator, ids: range) -> pa.Table:
     return pa.table({"id": ids, "text": prose(random, len(ids), 150), "url": urls, "score": random.random(len(ids))})
 
 
+def wide(random: np.random.Generator, ids: range) -> pa.Table:
+    return pa.table({f"c{number}": random.random(len(ids), np.float32) for number in range(100)})
+
+
+def tokens(random: np.random.Generator, ids: range) -> pa.Table:
+    bounds = np.arange(len(ids) + 1, dtype=np.int32) * 2048
+    return pa.table({"input_ids": pa.ListArray.from_arrays(bounds, random.integers(0, 50_000, bounds[-1], np.int32))})
+
+
+TABLES = {"text": text, "wide": wide, "tokens": tokens}
+
+
 def tar_member(name: str, body: bytes) -> bytes:
     """A ustar file entry. `tarfile` would take minutes over the millions that the largest workload has."""
     fields = (name.encode().ljust(100, b"\0"), 0o644, 0, 0, len(body), 0)
@@ -96,8 +110,8 @@ def write_tar(workload: str, random: np.random.Generator, batches: list[range], 
         file.write(bytes(2 * 512))
 
 
-def write_parquet(random: np.random.Generator, batches: list[range], stem: Path, layout: str) -> None:
-    table = pa.concat_tables(text(random, ids) for ids in batches)
+def write_parquet(workload: str, random: np.random.Generator, batches: list[range], stem: Path, layout: str) -> None:
+    table = pa.concat_tables(TABLES[workload](random, ids) for ids in batches)
     group_rows = len(table) if layout == "single" else BATCH
     pq.write_table(table, f"{stem}.parquet", row_group_size=group_rows, compression="zstd")
 
@@ -109,10 +123,8 @@ def main(workload: str, samples: str, layout: str, folder: str) -> None:
         random = np.random.default_rng([1, number])
         batches = [range(start, min(start + BATCH, stop)) for start in range(first, stop, BATCH)]
         stem = Path(folder, f"source-{number:02d}")
-        if workload == "text":
-            write_parquet(random, batches, stem, layout)
-        else:
-            write_tar(workload, random, batches, stem, layout)
+        write = write_parquet if workload in TABLES else write_tar
+        write(workload, random, batches, stem, layout)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,16 @@
 """Time one shuffled epoch of decoded, collated JPEGs, starting the workers too: load_epoch CONTENDER SAMPLES PATH..."""
 
 import io
-import json
 import sys
 import tarfile
-import time
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import torch.utils.data
 from PIL import Image
+
+from benchmarks.programs.timing import report_rate
 
 BATCH_SIZE = 32
 WORKERS = 2
@@ -58,12 +58,7 @@ def open_floor(samples: int, folder: str) -> Iterable[dict]:
 def main(contender: str, samples: str, *paths: str) -> None:
     openers = {"shardtool": open_shardtool, "webdataset": open_webdataset, "floor": open_floor}
     loader = openers[contender](int(samples), *paths)
-    start = time.perf_counter()
-    count = sum(len(batch["image"]) for batch in loader)
-    seconds = time.perf_counter() - start
-    if count != int(samples):
-        sys.exit(f"The epoch held {count} samples, not {samples}.")
-    print(json.dumps({"rate": count / seconds}))
+    report_rate((len(batch["image"]) for batch in loader), int(samples))
 
 
 if __name__ == "__main__":

@@ -4,21 +4,53 @@ The clock starts once the library is imported and the dataset knows its length, 
 """
 
 import itertools
-import json
 import sys
-import time
 from collections.abc import Iterable
 from pathlib import Path
+
+from benchmarks.programs.timing import report_rate
 
 BATCH_SIZE = 32
 
 
-def open_shardtool(manifest: str, local: str) -> Iterable[dict]:
+def open_reader(manifest: str, local: str) -> Iterable[dict]:
     import shardtool
 
     reader = shardtool.Reader(manifest, local=local, batch_size=BATCH_SIZE, remainder="keep")
     len(reader)
     return itertools.chain.from_iterable(reader)
+
+
+def unchanged(sample: object) -> object:
+    return sample
+
+
+def open_loader(manifest: str, local: str, workers: str = "0", transform: str = "0") -> Iterable[dict]:
+    import shardtool
+
+    options = {"batch_size": BATCH_SIZE, "remainder": "keep", "transform": unchanged if int(transform) else None}
+    loader = shardtool.Loader(
+        shardtool.Reader(manifest, local=local, **options), collate_fn=list, num_workers=int(workers)
+    )
+    len(loader)
+    return itertools.chain.from_iterable(loader)
+
+
+def open_batches(manifest: str, local: str) -> Iterable[dict]:
+    import shardtool
+
+    reader = shardtool.Reader(manifest, local=local, batch_size=BATCH_SIZE, remainder="keep")
+    return itertools.chain.from_iterable(reader.batch(0, step) for step in range(len(reader)))
+
+
+def open_litdata_loader(folder: str, batch_decode: str, workers: str, transform: str) -> Iterable[dict | tuple]:
+    import litdata
+
+    options = {"transform": unchanged} if int(transform) else {}
+    dataset = litdata.StreamingDataset(folder, shuffle=True, batch_decode=batch_decode, **options)
+    loader = litdata.StreamingDataLoader(dataset, batch_size=BATCH_SIZE, collate_fn=list, num_workers=int(workers))
+    len(loader)
+    return itertools.chain.from_iterable(loader)
 
 
 def open_litdata(folder: str, batch_decode: str) -> Iterable[dict | tuple]:
@@ -49,17 +81,18 @@ def open_floor(folder: str, samples: int) -> Iterable[object]:
     return itertools.islice(pieces(), samples)
 
 
-OPENERS = {"shardtool": open_shardtool, "litdata": open_litdata}
+OPENERS = {
+    "reader": open_reader,
+    "loader": open_loader,
+    "batch": open_batches,
+    "litdata": open_litdata,
+    "litdata-loader": open_litdata_loader,
+}
 
 
 def main(contender: str, samples: str, *arguments: str) -> None:
     epoch = open_floor(*arguments, int(samples)) if contender == "floor" else OPENERS[contender](*arguments)
-    start = time.perf_counter()
-    count = sum(1 for _ in epoch)
-    seconds = time.perf_counter() - start
-    if count != int(samples):
-        sys.exit(f"The epoch held {count} samples, not {samples}.")
-    print(json.dumps({"rate": count / seconds}))
+    report_rate((1 for _ in epoch), int(samples))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,42 @@
+"""Reading columns into tensors through `Loader`, beside shuffles of the same data in memory."""
+
+from collections.abc import Iterator
+
+from benchmarks.harness.bench import Bench, Contender
+from benchmarks.harness.process import program
+from benchmarks.harness.readers import shardtool_reader, staged
+from benchmarks.harness.report import Row, rate_row
+
+
+def wide(bench: Bench) -> Iterator[Row]:
+    source, samples, batch_size = bench.workload("wide"), bench.samples("wide"), 4096
+    command = "read_columns", "shardtool", samples, batch_size
+    few, many, workers, peer = bench.race(
+        shardtool_reader("16 shards", command, staged(bench, source, 16), 0),
+        shardtool_reader("256 shards", command, staged(bench, source, 256), 0),
+        shardtool_reader("2 workers", command, staged(bench, source, 256), 2),
+        bench.peer(Contender("pyarrow", program("read_columns", "pyarrow", samples, batch_size, source))),
+    )
+    job = "`Loader`, wide, batch 4,096, to tensors"
+    yield rate_row(f"{job}, 16 shards", few, peer, None, faster=1)
+    yield rate_row(f"{job}, 256 shards", many, peer, None, faster=1)
+    yield rate_row(f"{job}, 256 shards, 2 workers", workers, peer, None, faster=None)
+
+
+def tokens(bench: Bench) -> Iterator[Row]:
+    source, samples, batch_size = bench.workload("tokens"), bench.samples("tokens"), 32
+    results = bench.race(
+        shardtool_reader(
+            "shardtool", ("read_columns", "shardtool", samples, batch_size), staged(bench, source, 256), 0
+        ),
+        bench.peer(
+            Contender(
+                "np.memmap",
+                program("read_columns", "memmap", samples, batch_size, source, bench.scratch / "tokens.bin"),
+            )
+        ),
+    )
+    yield rate_row("`Loader`, tokens, 256 shards, to one tensor", *results, None, faster=0.2)
+
+
+JOBS = {"columns-wide": wide, "columns-tokens": tokens}
