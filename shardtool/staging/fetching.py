@@ -95,7 +95,8 @@ class Fetcher:
             self._cancelled.set()
             self._shards.shutdown(wait=False, cancel_futures=True)
             # Long enough to remove unfinished files, but a stalled connection must not hold up Ctrl-C.
-            wait([future for future in futures if future.running()], _SECONDS_TO_STOP)
+            # A task that a thread has just taken is neither queued nor running yet, so each is cancelled itself.
+            wait([future for future in futures if not future.cancel()], _SECONDS_TO_STOP)
             self._connections.shutdown(wait=False)
         tallies = [dataclasses.astuple(future.result()) for future in futures]
         return Tally(*map(sum, zip(*tallies, strict=True)))
