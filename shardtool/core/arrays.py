@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _FLOATS = {"halffloat": "f2", "float": "f4", "double": "f8"}
-_CACHED_BYTES = 2**16
+_CACHED_BYTES = 2**17
 
 
 def _arrow() -> Any:
@@ -45,9 +45,12 @@ def number_type(kind: pa.DataType) -> np.dtype[Any]:
 
 
 def transposed(matrix: NDArray[Any]) -> NDArray[Any]:
-    """A contiguous copy. It is made a part of the long side at a time, so that each part stays in the CPU's cache."""
-    result = np.empty(matrix.shape[::-1], matrix.dtype)
-    long, into = (matrix, result.T) if matrix.shape[0] > matrix.shape[1] else (matrix.T, result)
+    """A copy whose rows are contiguous. It is made in parts, so that each part stays in the CPU's cache."""
+    width, height = matrix.shape
+    # Rows that lie a multiple of 4,096 bytes apart would compete for the same few places in the cache.
+    gap = 64 // matrix.itemsize if width * matrix.itemsize % 4096 == 0 else 0
+    result = np.empty((height, width + gap), matrix.dtype)[:, :width]
+    long, into = (matrix, result.T) if width > height else (matrix.T, result)
     step = max(64, _CACHED_BYTES // max(1, long.shape[1] * long.itemsize))
     for first in range(0, len(long), step):
         into[first : first + step] = long[first : first + step]

@@ -21,8 +21,10 @@ from shardtool.reader.store import Batch, Store
 Transform = Callable[[Any], Any]
 
 # The order and the offsets are cheap only when looked up for thousands of rows at once.
-_MOST_ROWS_AHEAD = 32_768
+_ROWS_AHEAD = 32_768
 _AHEAD_SHARE = 4  # at most a quarter of what has been read so far, so that a short run reads little in vain
+# The first chunk after each look-up is not prefetched, so large batches are looked up sooner and further ahead.
+_LARGE_BATCH_ROWS, _LARGE_ROWS_AHEAD = 2048, 131_072
 _SPARES_AT_ONCE = 16
 _SPARES_PER_GAP = 8  # tried before a batch repeats its own samples
 
@@ -38,10 +40,11 @@ class Batcher:
 
     def batches(self, first: Step, count: int, stride: int) -> Iterator[Batch | None]:
         """Of `count` steps that lie `stride` apart. None stands for a step without samples."""
-        most = max(1, _MOST_ROWS_AHEAD // (self.schedule.batch_size * self.store.rows_per_sample))
+        rows = self.schedule.batch_size * self.store.rows_per_sample
+        ahead, share = (_LARGE_ROWS_AHEAD, 1) if rows >= _LARGE_BATCH_ROWS else (_ROWS_AHEAD, _AHEAD_SHARE)
         done, distance = 0, stride * self.schedule.global_batch_size
         while done < count:
-            steps = min(count - done, most, 1 + done // _AHEAD_SHARE)
+            steps = min(count - done, max(1, ahead // rows), 1 + done // share)
             consumed = first.consumed + done * distance
             draws = self.schedule.draws(first.epoch, consumed, steps, stride)
             wanted = ~draws.padding if self.remainder == "keep" else np.ones_like(draws.padding)

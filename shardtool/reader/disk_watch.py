@@ -12,14 +12,19 @@ class DiskWatch:
     _BUSY_SHARE = 0.01  # prefetching a page costs about a hundredth of waiting for it
 
     def __init__(self) -> None:
-        self.is_busy, self.is_idle = True, False
+        self.is_idle = False
         self._shares: collections.deque[float] = collections.deque(maxlen=self._MEMORY)
         self._pages = self._pages_from_disk()
+
+    @property
+    def is_busy(self) -> bool:
+        """Before the first read, it goes by whether opening the shards reached the disk."""
+        return max(self._shares) >= self._BUSY_SHARE if self._shares else self._pages_from_disk() != self._pages
 
     def note_read(self, rows: int, size: int) -> None:
         before, self._pages = self._pages, self._pages_from_disk()
         self._shares.append(abs(self._pages - before) / max(rows, size // mmap.PAGESIZE))  # a fork starts at 0 again
-        self.is_busy, self.is_idle = max(self._shares) >= self._BUSY_SHARE, not any(self._shares)
+        self.is_idle = not any(self._shares)
 
     @staticmethod
     def _pages_from_disk() -> int:

@@ -5,10 +5,10 @@ import mmap
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from shardtool.core.runs import Indices, distinct, running_totals
 from shardtool.documents.staged import StagedFile, open_at_random
 from shardtool.reader.disk_watch import DiskWatch
 from shardtool.reader.memory import View, address_of, are_readable, can_copy_out, copy_out
-
-T = TypeVar("T")
 
 _MANY_RANGES, _MANY_BYTES = 256, 2**18
 _LONG_RANGE_BYTES = 2**14  # a system call for each such range costs less than a second copy
@@ -149,17 +147,23 @@ class Files:
         self._check(files)
         return view
 
-    def in_background(self, ranges: Ranges, take: Callable[[View], T]) -> "Future[T] | None":
-        """Have a helper thread take from a view of the ranges. None unless they are all at hand in memory."""
+    def in_background(self, ranges: Ranges) -> "Future[Any] | None":
+        """Have a helper thread `read` ranges of one size. None unless they are all at hand in memory.
+
+        The thread makes a single NumPy call, because between two it would have to wait for Python's lock.
+        """
         files = self._prepare(ranges)
         if not self._may_touch(ranges.sizes, files):
             return None
         self._check(files)
         try:
-            # The task holds `self`, so that the files stay mapped until it has run.
-            return _helper(os.getpid()).submit(lambda: take(self._in_place(ranges)))
+            return _helper(os.getpid()).submit(self._collect, self._in_place(ranges), int(ranges.sizes[0]))
         except RuntimeError:  # no thread can be started, as when Python is shutting down
             return None
+
+    def _collect(self, view: View, size: int) -> Any:
+        """A method, so that the task keeps these files mapped until it has run."""
+        return view.items(view.starts, size)
 
     def _in_place(self, ranges: Ranges) -> View:
         return View.in_place(self._addresses[ranges.files] + ranges.starts)

@@ -13,7 +13,8 @@ import shardtool
 from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import conform
 from shardtool.reader.disk_watch import DiskWatch
-from shardtool.reader.layouts import records, tables
+from shardtool.reader.files import Files
+from shardtool.reader.layouts import tables
 from tests.support.cluster import Cluster, read_back
 from tests.support.columns import as_columns, check_columns_equal_samples, forms, plain
 from tests.support.data import FORMATS, flat, id_of, make_source, read_shards, write_table
@@ -202,15 +203,21 @@ def test_a_wide_table_is_the_same_when_a_helper_thread_collects_its_numbers(tmp_
         table = table.append_column("holed", pa.array(np.arange(rows), mask=np.arange(rows) % 7 == 0))
         table = table.append_column("text", pa.array(["x" * (n % 5) for n in range(rows)]))
     monkeypatch.setattr(DiskWatch, "_pages_from_disk", staticmethod(lambda: 0))
-    helped, numbers = [], records._numbers
-    monkeypatch.setattr(
-        records, "_numbers", lambda *given: helped.append(threading.current_thread()) or numbers(*given)
-    )
+    helped, collect = [], Files._collect
+    monkeypatch.setattr(Files, "_collect", lambda *given: helped.append(threading.current_thread()) or collect(*given))
     cluster = planned(tmp_path, write_table(tmp_path / "raw.arrow", table))
     for batch in cluster.readers(3000, batch_format="numpy", with_index=True)[0]:
         expected = table.take(batch.pop("__index__"))
         assert plain(batch) == expected.to_pydict()
     assert set(helped) - {threading.current_thread()}
+
+
+def test_rows_and_batches_of_whole_pages_are_the_same(tmp_path):
+    numbers = np.arange(512 * 512).reshape(512, 512)  # 4,096 bytes each way
+    table = pa.table({f"c{n}": column for n, column in enumerate(numbers)})
+    cluster = planned(tmp_path, write_table(tmp_path / "raw.arrow", table))
+    (batch,) = cluster.readers(512, batch_format="numpy", shuffle=False)[0]
+    assert np.array_equal(list(batch.values()), numbers)
 
 
 class TestTransform:

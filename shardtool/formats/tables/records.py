@@ -50,7 +50,7 @@ class _Records:
             for column in columns:
                 self._add_nulls(column, self._rows, nested=False)
             matrix = arrays.transposed(np.stack([arrays.to_numpy(column, dtype) for column in columns]))
-            self._add_piece(matrix, self._rows * len(columns) * dtype.itemsize)
+            self._add_piece(np.ascontiguousarray(matrix), self._rows * len(columns) * dtype.itemsize)
         for name, _ in layout.others:
             self._add(_as_streams(batch[name]) if name in layout.opaque else batch[name], self._rows, nested=False)
         self.flagged = np.zeros(len(batch), np.bool_)

@@ -1,7 +1,5 @@
 """Tables that were staged with each row as one record. `documents/records.py` has the layout."""
 
-import functools
-import itertools
 import os
 from concurrent.futures import Future
 from typing import Any
@@ -22,9 +20,6 @@ from shardtool.reader.layouts.building import Flags, Items, column_in, read_colu
 from shardtool.reader.layouts.tables import LocatedTable
 from shardtool.reader.memory import View
 
-Matrices = list[NDArray[Any]]
-
-_CACHED_BYTES = 2**19
 _WORTH_A_THREAD_BYTES = 2**20
 
 
@@ -64,7 +59,7 @@ class _Records(LocatedTable):
         self._files = files
         self._records = records
         self._flagged = flagged
-        self._ahead: dict[tuple[int, int, int], Future[Matrices] | None] = {}  # by process, since a fork has no helper
+        self._ahead: dict[tuple[int, int, int], Future[Any] | None] = {}  # by process, since a fork has no helper
 
     def prefetch(self, part: slice) -> None:
         layout, records = self._layout, self._records.part(part)
@@ -73,9 +68,7 @@ class _Records(LocatedTable):
             # Collecting numbers is mostly waiting for memory, without Python's lock, so it overlaps with the rest.
             starts = records.starts + self._flagged[part] * layout.flag_bytes
             numbers = Ranges(records.files, starts, np.full_like(starts, layout.number_bytes))
-            self._ahead[os.getpid(), part.start, part.stop] = self._files.in_background(
-                numbers, functools.partial(_numbers, layout)
-            )
+            self._ahead[os.getpid(), part.start, part.stop] = self._files.in_background(numbers)
 
     def _decode(self, part: slice, form: Form) -> Columns:
         layout, count = self._layout, part.stop - part.start
@@ -87,8 +80,9 @@ class _Records(LocatedTable):
         top = Items(np.zeros(count, np.int64), np.ones(count, np.int64), nested=False)
         columns: Columns = dict.fromkeys(layout.names)
         numbers = cursor.skip(layout.number_bytes)
-        matrices = ahead.result() if ahead else _numbers(layout, numbers)
-        columns.update(zip(layout.number_names, itertools.chain.from_iterable(matrices), strict=True))
+        if layout.number_bytes:
+            data = ahead.result() if ahead else numbers.items(numbers.starts, layout.number_bytes)
+            columns.update(zip(layout.number_names, _number_columns(layout, data, count), strict=True))
         for place, nulls in cursor.nulls_of_columns(len(layout.number_names)).items():
             name = layout.number_names[place]
             columns[name] = np.ma.MaskedArray(columns[name], nulls)
@@ -104,18 +98,15 @@ class _Records(LocatedTable):
         return columns
 
 
-def _numbers(layout: RecordLayout, view: View) -> Matrices:
-    """For each type of number, a matrix with a row for each column. Few records at a time stay in the CPU's cache."""
-    matrices, starts = [], view.starts
+def _number_columns(layout: RecordLayout, data: Any, count: int) -> list[NDArray[Any]]:
+    """`data` holds the numbers of `count` records end to end."""
+    records, start = np.frombuffer(data, np.uint8).reshape(count, layout.number_bytes), 0
+    columns: list[NDArray[Any]] = []
     for dtype, fields in layout.numbers.items():
-        size = len(fields) * dtype.itemsize
-        matrix, step = np.empty((len(fields), len(starts)), dtype), max(64, _CACHED_BYTES // size)
-        for first in range(0, len(starts), step):
-            records = np.frombuffer(view.items(starts[first : first + step], size), dtype)
-            matrix[:, first : first + step] = records.reshape(-1, len(fields)).T
-        matrices.append(matrix)
-        starts = starts + size
-    return matrices
+        stop = start + len(fields) * dtype.itemsize
+        columns.extend(arrays.transposed(records[:, start:stop].view(dtype)))
+        start = stop
+    return columns
 
 
 def _extension_array(kind: pa.DataType, values: NDArray[Any]) -> pa.Array:
