@@ -3,13 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-slurm lint bench clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py demo-output
 
 test: $(VENV)/.test-installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# Needs root and .ci/install-slurm. bash reaps the daemons' orphans, and they all end with the namespaces.
+test-slurm: $(VENV)/.test-installed
+	unshare --net --mount --uts --pid --fork --kill-child --mount-proc \
+		bash -c '"$$@"; exit' - $(BIN)/python -m pytest tests/slurm $(ARGS)
 
 lint: $(VENV)/.lint-installed
 	$(BIN)/ruff check .

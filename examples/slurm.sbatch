@@ -16,5 +16,5 @@ export MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 srun shardtool stage "$MANIFEST" --to "$LOCAL"
 
 # torchrun takes SLURM's node numbers, so that each node trains on what it has staged.
-srun bash -c 'torchrun --nnodes "$SLURM_JOB_NUM_NODES" --node-rank "$SLURM_NODEID" --nproc-per-node 8 \
-    --master-addr "$MASTER_ADDR" examples/train_ddp.py "$MANIFEST" "$LOCAL"'
+srun bash -c 'torchrun --nnodes "$SLURM_JOB_NUM_NODES" --node-rank "$SLURM_NODEID" \
+    --nproc-per-node "${SLURM_GPUS_PER_NODE##*:}" --master-addr "$MASTER_ADDR" examples/train_ddp.py "$MANIFEST" "$LOCAL"'

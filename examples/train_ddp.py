@@ -53,7 +53,6 @@ def main():
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
     options = {"local": args.local, "batch_size": args.batch_size, "batch_format": "numpy"}
     loader = shardtool.Loader(shardtool.Reader(args.manifest, **options), num_workers=args.workers)
@@ -68,6 +67,10 @@ def main():
         step = checkpoint["step"]
         for name, part in parts.items():
             part.load_state_dict(checkpoint[name])
+
+    # A process group that outlives the program can abort it at exit. The first optimizer imports a part of torch that
+    # would keep the group forever, so the group is started after it.
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     parallel_model = torch.nn.parallel.DistributedDataParallel(model)
 
     for epoch in range(loader.epoch, args.epochs):
@@ -83,6 +86,7 @@ def main():
         loss = validate(model, validation, device)
         if dist.get_rank() == 0:
             print(f"epoch {epoch}, step {step}: validation loss {loss:.4f}", flush=True)
+    del parallel_model  # It holds the group too.
     dist.destroy_process_group()
 
 

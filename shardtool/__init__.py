@@ -1,6 +1,7 @@
 """Even, shuffled shards pinned to nodes, for multi-node training."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from shardtool.core.errors import Error
@@ -41,3 +42,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+if "lightning.pytorch" in sys.modules or "pytorch_lightning" in sys.modules:
+    importlib.import_module("shardtool.adapters.lightning_resume").join_earlier_trainers()

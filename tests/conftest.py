@@ -12,7 +12,7 @@ from tests.support.proxy import Proxy
 from tests.support.s3 import S3Server, minio_server, moto_server
 
 _LAUNCHER_VARIABLE = re.compile(
-    r"(SLURM|OMPI|PMI|MPI|SM|AWS|RAY)_.*|((LOCAL|GROUP|NODE)_)?(RANK|WORLD_SIZE)|JOB_COMPLETION_INDEX"
+    r"(SLURM|OMPI|PMI|MPI|SM|PET|CROSS|AWS|RAY)_.*|((LOCAL|GROUP|NODE)_)?(RANK|(WORLD_)?SIZE)|JOB_COMPLETION_INDEX"
 )
 for name in list(filter(_LAUNCHER_VARIABLE.fullmatch, os.environ)):
     del os.environ[name]

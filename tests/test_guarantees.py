@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import shardtool
 from tests.support.cluster import Cluster, epoch_of, real
 from tests.support.data import FORMATS, contents, flat, id_of, ids_of, make_source, read_shard, read_shards
+from tests.support.guarantees import has_steps
 
 
 @st.composite
@@ -120,8 +121,10 @@ def test_no_hang(job, from_raw, batch_size, remainder, factor):
         else:
             steps = math.ceil(partitions * math.ceil(total / partitions) / per_step)
         for reader in cluster.readers(batch_size, [ranks * factor for ranks in cluster.ranks], remainder=remainder):
-            assert len(reader) == steps
-            assert list(map(len, reader)) == [batch_size] * steps
+            assert has_steps(reader) == (steps > 0)
+            if steps:
+                assert len(reader) == steps
+                assert list(map(len, reader)) == [batch_size] * steps
 
 
 @given(jobs(), st.booleans(), st.integers(1, 30), st.integers(0, 1000), st.integers(1, 5))
@@ -131,7 +134,8 @@ def test_once(job, from_raw, batch_size, epoch, ranks_now):
         ranks = [ranks_now] * len(cluster.ranks) if len(set(cluster.ranks)) == 1 else None
 
         def read(remainder, ranks):
-            return flat(epoch_of(reader, epoch) for reader in cluster.readers(batch_size, ranks, remainder=remainder))
+            readers = cluster.readers(batch_size, ranks, remainder=remainder)
+            return flat(epoch_of(reader, epoch) for reader in filter(has_steps, readers))
 
         masked = read("mask", ranks)
         assert sorted(map(id_of, real(masked))) == everything

@@ -8,8 +8,8 @@ import tracemalloc
 
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.manifest import Manifest, Node
-from shardtool.reader.launchers import Place
 from shardtool.reader.orders import order_of
+from shardtool.reader.places import Place
 from shardtool.reader.steps import Schedule
 
 BATCH_SIZE = 32

@@ -18,6 +18,8 @@ def stage(
     manifests: Annotated[list[str], typer.Argument(metavar="MANIFEST...", hidden=True)],
     to: Annotated[str, typer.Option(metavar="DIR", help="A folder on this machine's own disk.")],
     node: options.Node = None,
+    rank: Annotated[int | None, typer.Option(metavar="R", help="Stage the node of this data rank.")] = None,
+    world_size: Annotated[int | None, typer.Option(metavar="W", help="The number of data ranks, with --rank.")] = None,
     jobs: Annotated[int | None, typer.Option(metavar="J", help="Requests at once. Default: 32.")] = None,
     link: Annotated[bool, typer.Option("--link", help="Use seekable local files where they are.")] = False,
     verify: Annotated[
@@ -43,6 +45,8 @@ def stage(
             *manifests,
             to=to,
             node=node,
+            rank=rank,
+            world_size=world_size,
             jobs=jobs,
             link=link,
             verify=verify,

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from shardtool.adapters.frameworks import framework
 from shardtool.adapters.torch import Collate, Loader
 from shardtool.core.errors import require
 from shardtool.core.samples import PADDING
@@ -20,7 +21,7 @@ from shardtool.reader.store import Batch
 if TYPE_CHECKING:
     import torch
 else:
-    torch = require("torch", "torch")
+    torch = framework("torch")
 
 
 def evaluation_loader(reader: Reader, batch_size: int, collate_fn: Collate, **options: Any) -> Loader:

@@ -1,21 +1,15 @@
 """A rank's samples one by one, for libraries that do their own batching."""
 
-import inspect
 import itertools
-import traceback
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from shardtool.core.errors import Error
 from shardtool.reader.columns import samples_of
 from shardtool.reader.cursor import Step
-from shardtool.reader.reader import Reader, dataloader_worker
-
-
-def callers(package: str) -> list[Any]:
-    """The `self`, or None, of each call on the stack that is in `package`."""
-    modules = ((frame, frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return [frame.f_locals.get("self") for frame, module in modules if f"{module}.".startswith(f"{package}.")]
+from shardtool.reader.launchers import dataloader_worker, process_group
+from shardtool.reader.reader import Reader
 
 
 class Samples:
@@ -26,12 +20,18 @@ class Samples:
         self._share_steps = share_steps
 
     def __call__(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(self.by_step())
+
+    def by_step(self) -> Iterator[list[Any]]:
         self._refuse_accelerate()
         batches = self.reader.iterate(self._own_steps) if dataloader_worker() else self.reader
-        return itertools.chain.from_iterable(samples_of(each) if isinstance(each, dict) else each for each in batches)
+        return (samples_of(batch) if isinstance(batch, dict) else batch for batch in batches)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._refuse_accelerate()  # a spawned worker cannot see who started it
+        """A spawned worker sees neither accelerate nor the process group, so both are looked at here."""
+        self._refuse_accelerate()
+        if process_group():
+            len(self.reader)  # which finds its rank
         return self.__dict__
 
     def _own_steps(self, first: Step, count: int) -> Iterator[Any]:
@@ -41,8 +41,18 @@ class Samples:
         return ((next(batches) or []) if number in own else [] for number in range(count))
 
     def _refuse_accelerate(self) -> None:
-        """accelerate reads an iterable dataset on rank 0 alone, or keeps a part of each rank's. It has no hook."""
-        if callers("accelerate.data_loader") and self.reader.place.world_size > 1:
+        """accelerate reads an iterable dataset on rank 0 alone, or keeps a part of each rank's.
+
+        It registers the DataLoader that it is iterating. Whether that one reads these samples, perhaps through a
+        wrapper of the user's, cannot be told, so any iterable dataset counts.
+        """
+        state = sys.modules.get("accelerate.state")
+        if not (state and state.is_initialized() and state.PartialState().num_processes > 1):
+            return
+        loader = state.GradientState().active_dataloader
+        is_iterable = isinstance(getattr(loader, "dataset", None), sys.modules["torch"].utils.data.IterableDataset)
+        if is_iterable and self.reader.place.world_size > 1:
+            loader.end()  # or it would stay registered after the error
             raise Error(
                 "These samples are already split by rank, and accelerate or Trainer would split them again. "
                 "Use shardtool.Loader(reader) or shardtool.adapters.transformers.Trainer."

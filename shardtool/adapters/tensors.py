@@ -1,16 +1,12 @@
 """Turning a batch of columns into tensors."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import torch
 
-from shardtool.core.errors import Error, require
+from shardtool.core.errors import Error
 from shardtool.reader.columns import Column, Columns, is_masked
-
-if TYPE_CHECKING:
-    import torch
-else:
-    torch = require("torch", "torch")
 
 _SHARED_BYTES = 2**18
 

@@ -7,29 +7,36 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from shardtool.adapters.tensors import ForParent, to_tensors, without_masks
-from shardtool.core.errors import Error, UsageError, require
+from shardtool.adapters.frameworks import framework
+from shardtool.core.errors import Error, UsageError
 from shardtool.core.permutation import derive_key
 from shardtool.reader.cursor import Step
-from shardtool.reader.reader import Reader, dataloader_worker, expect_reader
+from shardtool.reader.launchers import dataloader_worker
+from shardtool.reader.reader import Reader, expect_reader
 
 if TYPE_CHECKING:
     import torch
 else:
-    torch = require("torch", "torch")
+    torch = framework("torch")
+
+# These import torch, whose absence is explained above.
+from shardtool.adapters import samplers
+from shardtool.adapters.rank_check import check_ranks
+from shardtool.adapters.tensors import ForParent, to_tensors, without_masks
 
 Collate = Callable[[Any], Any]
 _READERS_OWN = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "dataset", "in_order")
 
 
-class Loader:
+class Loader(torch.utils.data.DataLoader[Any]):
     """Yields collated batches, the same ones at any worker count.
 
-    It is not a DataLoader, so no framework wraps it or splits it again. Other keyword arguments go to the
-    DataLoader inside.
+    Frameworks take it for a DataLoader that is distributed already, and so do not split it again. The work is done
+    by a DataLoader inside, which gets the other keyword arguments.
     """
 
-    batch_sampler = None  # Lightning expects one of whatever has a sampler
+    _is_accelerate_prepared = True  # accelerate hands such a DataLoader back unchanged
+    sampler: samplers.EpochSampler
 
     def __init__(
         self,
@@ -40,21 +47,36 @@ class Loader:
         process_group: Any = None,
         **dataloader_options: Any,
     ) -> None:
-        for name in _READERS_OWN:
-            if name in dataloader_options:
-                raise UsageError(
-                    f"Loader takes no {name}: the Reader decides that, by batch_size, shuffle and remainder."
-                )
+        refused = [name for name in _READERS_OWN if name in dataloader_options]
+        if refused and not samplers.is_rebuilt(dataloader_options.get("batch_sampler")):
+            raise UsageError(
+                f"Loader takes no {refused[0]}: the Reader decides that, by batch_size, shuffle and remainder."
+            )
         self.reader = expect_reader(reader, "Loader")
-        self.sampler = _Steps(reader)
-        self._unchecked = check_ranks
-        self._process_group = process_group
+        self.check_ranks = check_ranks
+        self.process_group = process_group
+        self._is_checked = False
+        self._steps = _Steps(reader)
         # Its own generator, or starting an epoch would draw from the global one and shift dropout.
         options = {"generator": torch.Generator(), **dataloader_options}
+        options = {name: value for name, value in options.items() if name not in refused}
         batches: Any = _Batches(reader, collate_fn)
         self._inner = torch.utils.data.DataLoader(
-            batches, batch_size=None, sampler=self.sampler, collate_fn=_unchanged, **options
+            batches, batch_size=None, sampler=self._steps, collate_fn=_unchanged, **options
         )
+        self._look_like_a_dataloader(collate_fn, options)
+
+    def _look_like_a_dataloader(self, collate_fn: Collate | None, options: dict[str, Any]) -> None:
+        reader = self.reader
+        sampler, drop_last = samplers.EpochSampler(reader), reader.remainder == "drop"
+        batch_sampler = samplers.BatchSampler(sampler, reader.batch_size, drop_last)
+        super().__init__(samplers.AllSamples(reader), batch_sampler=batch_sampler, **options)
+        # A DataLoader forbids setting these in the usual way.
+        vars(self).update(sampler=sampler, batch_size=reader.batch_size, drop_last=drop_last, collate_fn=collate_fn)
+        # Fabric's wrapper copies a loader's attributes, but not the methods of its class.
+        for name in "set_epoch", "state_dict", "load_state_dict":
+            if getattr(type(self), name) is getattr(Loader, name):
+                vars(self)[name] = getattr(reader, name)
 
     @property
     def epoch(self) -> int:
@@ -78,23 +100,20 @@ class Loader:
             "to shardtool.adapters.transformers.Trainer."
         )
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator, so that nothing starts before the first `next`: Lightning calls `set_epoch` after `iter`.
         if dataloader_worker():
             raise Error("Every DataLoader worker would repeat this Loader's batches. Give num_workers to the Loader.")
-        if self._unchecked:
-            from shardtool.adapters.rank_check import check_ranks
-
-            check_ranks(self.reader, self._process_group)
-            self._unchecked = False
+        if self.check_ranks and not self._is_checked:
+            self._is_checked = check_ranks(self.reader, self.process_group)
         for (batch,) in self.reader.iterate(self._fetch):
             yield batch
 
     def _fetch(self, first: Step, count: int) -> Iterator[Any]:
-        self.sampler.span = first, count
+        self._steps.span = first, count
         inner = self._inner
         # With neither workers nor pinning, a DataLoader would only add its own time to each step.
-        for outcome in inner if inner.num_workers or inner.pin_memory else map(inner.dataset.__getitem__, self.sampler):
+        for outcome in inner if inner.num_workers or inner.pin_memory else map(inner.dataset.__getitem__, self._steps):
             if isinstance(outcome, Error):
                 raise outcome
             yield outcome
@@ -105,7 +124,6 @@ class _Steps:
 
     def __init__(self, reader: Reader) -> None:
         self.span = Step(0, 0), 0
-        self.set_epoch = reader.set_epoch  # Lightning looks for it here
         self._step_after = reader.step_after
 
     def __iter__(self) -> Iterator[tuple[Step, int]]:

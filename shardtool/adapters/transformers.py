@@ -7,14 +7,29 @@ from pathlib import Path
 from typing import Any
 
 from shardtool.adapters.evaluation import Evaluation, evaluation_loader
+from shardtool.adapters.frameworks import framework
 from shardtool.adapters.torch import Loader
-from shardtool.core.errors import Error, UsageError, explaining_os_errors, require
+from shardtool.core.arguments import counted
+from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.core.samples import DATASET, INDEX, KEY, PADDING
 from shardtool.reader.columns import samples_of
 from shardtool.reader.reader import Reader
 from shardtool.reader.store import Batch
 
-transformers = require("transformers", "transformers accelerate")
+_OVERRIDDEN = (
+    "_init_training_state",
+    "_save_checkpoint",
+    "evaluation_loop",
+    "get_eval_dataloader",
+    "get_resumed_dataloader",
+    "get_test_dataloader",
+    "get_train_dataloader",
+    "num_examples",
+)
+_CALLED = "_get_output_dir", "_set_signature_columns_if_needed", "get_cp_size", "get_sp_size", "get_tp_size"
+
+framework("accelerate", "state.GradientState._add_dataloader", "state.GradientState._remove_dataloader")
+transformers = framework("transformers", *(f"Trainer.{name}" for name in _OVERRIDDEN + _CALLED))
 
 STATE_FILE = "shardtool_state.json"
 _BOOKKEEPING = (KEY, PADDING, DATASET, INDEX)
@@ -41,6 +56,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
                 f"train_sampling_strategy is {args.train_sampling_strategy!r}, but the Reader decides the order. "
                 "Leave it at its default."
             )
+        self._follow_layout(reader)
         if args.dataloader_drop_last and reader.remainder != "drop":
             reader = reader.variant(batch_size=reader.batch_size, remainder="drop", transform=reader.transform)
         if reader.remainder == "keep" and args.world_size > 1:
@@ -65,7 +81,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
 
     def num_examples(self, dataloader: Any) -> int:
         if isinstance(dataloader, Loader | Evaluation):
-            return sum(stop - start for ranges in dataloader.reader.manifest.partitions for _, start, stop in ranges)
+            return dataloader.reader.total_samples
         return int(super().num_examples(dataloader))
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -104,12 +120,30 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
             _check_batch_size(reader, args.eval_batch_size, "per_device_eval_batch_size")
         if reader in self._evaluations:
             return self._evaluations[reader]
+        self._follow_layout(reader)
         evaluation = Evaluation(
             evaluation_loader(reader, args.eval_batch_size, **self._loader_options()), self.accelerator
         )
         if args.dataloader_persistent_workers:
             self._evaluations[reader] = evaluation
         return evaluation
+
+    def _follow_layout(self, reader: Reader) -> None:
+        """Ranks that hold parts of one model, or of one sequence, are neighbours and need the same batches."""
+        config = getattr(self.accelerator, "parallelism_config", None)
+        # DeepSpeed's sequence parallelism wants a batch from each rank, and passes them round by itself.
+        shares_batches = self.is_deepspeed_enabled and config is not None and config.sp_backend == "deepspeed"
+        peers = self.get_tp_size() * self.get_cp_size() * (1 if shares_batches else self.get_sp_size())
+        if peers == 1:
+            return
+        rank, world_size = self.args.process_index // peers, self.args.world_size // peers
+        if not reader.given.counts_ranks:
+            reader.assume_rank(rank, world_size)
+        elif reader.place.world_size > world_size:
+            raise UsageError(
+                f"Trainer's parallel layout has {counted(world_size, 'data rank')}, but the Reader was told of "
+                f"{reader.place.world_size}. Leave out its arguments for the rank, and Trainer sets them."
+            )
 
     def _loader_options(self) -> dict[str, Any]:
         self._set_signature_columns_if_needed()

@@ -4,10 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import webdataset
 from webdataset import autodecode
 
-from shardtool.adapters.samples import Samples
+from shardtool.adapters.pipeline import Pipeline
 from shardtool.core.arguments import one_of
 from shardtool.core.errors import BadInput, require
 from shardtool.reader.batching import Transform
@@ -20,7 +19,7 @@ _PLAIN_EXTENSIONS = re.compile(r"txt|text|transcript|cls|cls2|index|inx|id|json|
 
 def as_pipeline(reader: Reader) -> Any:
     """Each iteration is one of the reader's. DataLoader workers take its steps in turn."""
-    return webdataset.FluidWrapper(Samples(expect_reader(reader, "as_pipeline"), share_steps=True))
+    return Pipeline(expect_reader(reader, "as_pipeline"))
 
 
 def decode(image_spec: str | None = None) -> Transform:

@@ -1,5 +1,6 @@
 """A reader's position, as saved in a checkpoint."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,8 @@ import msgspec
 from shardtool.core.errors import BadInput
 from shardtool.documents.codec import Count, fingerprint, too_new
 
-VERSION = 1
+VERSION = 2  # Version 2 writes `pace` as text. A state without one is still written as version 1.
+_PACE = re.compile(r"(\d{1,18})/(\d{1,18})/(\w+)", re.ASCII)
 
 
 class Pace(msgspec.Struct):
@@ -20,7 +22,7 @@ class Pace(msgspec.Struct):
 
 
 class State(msgspec.Struct, kw_only=True):
-    version: int = VERSION
+    version: int = 1  # whichever it was written as, because manifests record a state's identity
     data: str
     plan: str
     shuffle: bool
@@ -30,8 +32,15 @@ class State(msgspec.Struct, kw_only=True):
     carryover: str | None = None  # set within an epoch that was begun under another manifest
 
     def to_dict(self) -> dict[str, Any]:
+        """Always the same keys, with flat values, since torch.distributed.checkpoint loads into a fresh state's."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
+        if self.pace:
+            fields.update(version=2, pace="/".join(map(str, msgspec.structs.astuple(self.pace))))
         return fields
+
+    def binding_pace(self, partitions: int) -> Pace | None:
+        """The pace that the position depends on. There is none while all partitions have given equally much."""
+        return self.pace if self.consumed % partitions else None
 
     @property
     def identity(self) -> str:
@@ -40,11 +49,14 @@ class State(msgspec.Struct, kw_only=True):
 
 def parse_state(fields: Any, name: str = "The state") -> State:
     version = fields.get("version") if isinstance(fields, Mapping) else None
-    if isinstance(version, int) and version > VERSION:
+    if isinstance(version, int) and version > (VERSION if fields.get("pace") else 1):
         raise too_new(name, f"format version {version}")
     try:
-        if version != VERSION:
+        if version not in (1, 2):
             raise ValueError("it has no format version")
-        return msgspec.convert(dict(fields), State)
+        pace = fields.get("pace")
+        if isinstance(pace, str) and (parts := _PACE.fullmatch(pace)):
+            pace = {"batch_size": int(parts[1]), "global_batch_size": int(parts[2]), "layout": parts[3]}
+        return msgspec.convert({**fields, "version": 1, "pace": pace}, State)
     except (msgspec.ValidationError, ValueError) as error:
         raise BadInput(f"{name} is damaged or is not a reader's ({error}). Pass what state_dict() returned.") from None

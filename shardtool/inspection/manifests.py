@@ -10,9 +10,9 @@ from shardtool.core.runs import Indices
 from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.manifest import Manifest, dataset_starts
 from shardtool.inspection.results import Inspection, Spread, Steps, StepSample
-from shardtool.reader.launchers import Place
 from shardtool.reader.numbering import RowFinder
 from shardtool.reader.orders import order_of
+from shardtool.reader.places import Place
 from shardtool.reader.steps import Schedule
 from shardtool.storage import Storage
 

@@ -132,13 +132,14 @@ def with_carryover(new: Manifest, old: Manifest, state: State, name: str) -> Man
     if earlier and state.identity == earlier.state:  # nothing has been trained since the last replan
         return _counted(new, earlier)
     _check_origin(state, old, name)
-    if new.partitions == old.partitions and state.pace is None:
+    pace = state.binding_pace(len(old.partitions))
+    if new.partitions == old.partitions and pace is None:
         return msgspec.structs.replace(new, carryover=earlier if state.carryover else None)
     if old.weights:
         count = len(old.partitions)
         cause = (
             f"{name} was saved with a global batch that {count} partitions cannot share evenly. Resume as it was saved"
-            if state.pace
+            if pace
             else f"these nodes cannot share the {count} old partitions evenly. Choose nodes that can"
         )
         raise BadInput(
@@ -168,11 +169,12 @@ def with_carryover(new: Manifest, old: Manifest, state: State, name: str) -> Man
 
 
 def _check_origin(state: State, old: Manifest, name: str) -> None:
+    pace = state.binding_pace(len(old.partitions))
     for fits, difference in (
         (state.data == old.data_identity(), "other data, weights or windows"),
         (state.plan == old.plan_identity(), "other partitions or another seed"),
         (state.carryover in (None, old.carryover and old.carryover.state), "another interrupted epoch"),
-        (state.pace is None or state.pace.layout == layout_of(old), "other nodes"),
+        (pace is None or pace.layout == layout_of(old), "other nodes"),
     ):
         if not fits:
             raise BadInput(

@@ -1,5 +1,6 @@
 """Where a reader is in its run, and the rules for saving and restoring that."""
 
+import copy
 from typing import Any, NamedTuple
 
 import msgspec
@@ -33,7 +34,8 @@ class Cursor:
         )
         self.loaded = False  # the next iteration carries on from `state`
         self._epoch_is_set = False  # and may not move on to the next epoch
-        self._finished = False
+        self.finished = False
+        self.is_placed = False  # by `set_epoch` or `load`, since the last iteration began
         self._iteration = 0
         self._retired = 0  # iterations up to this one began before the last load, and no longer count
 
@@ -41,16 +43,32 @@ class Cursor:
     def step(self) -> Step:
         return Step(self.state.epoch, self.state.consumed, self.state.carryover is not None)
 
+    @property
+    def loaded_pace(self) -> Pace | None:
+        return self.state.binding_pace(len(self._manifest.partitions)) if self.loaded else None
+
+    def copy(self) -> "Cursor":
+        other = copy.copy(self)
+        other.state = copy.copy(self.state)
+        return other
+
+    def next_state(self) -> dict[str, Any]:
+        """A state that, once loaded, starts an iteration where this cursor's next one would start."""
+        return (self.state if self.loaded or self.finished else self._rewound(self.state.epoch)).to_dict()
+
+    def _rewound(self, epoch: int) -> State:
+        return msgspec.structs.replace(self.state, epoch=epoch, consumed=0, pace=None, carryover=None)
+
     def _rewind(self, epoch: int) -> None:
-        self.state = msgspec.structs.replace(self.state, epoch=epoch, consumed=0, pace=None, carryover=None)
-        self.loaded = self._finished = False
+        self.state = self._rewound(epoch)
+        self.loaded = self.finished = False
 
     def set_epoch(self, epoch: int) -> None:
         epoch = whole_number("The epoch", epoch, least=0)
         # Frameworks call this after restoring, so it must not undo the restore.
         if not (self.loaded and epoch == self.state.epoch):
             self._rewind(epoch)
-        self._epoch_is_set = True
+        self._epoch_is_set = self.is_placed = True
 
     def load(self, fields: Any) -> None:
         state, carryover = parse_state(fields), self._manifest.carryover
@@ -70,7 +88,7 @@ class Cursor:
         if state.pace is None and state.consumed % len(self._manifest.partitions):
             raise Error("The state is damaged: its position fits no step. Pass what state_dict() returned.")
         self.state, self.loaded, self._epoch_is_set = state, True, False
-        self._retired = self._iteration
+        self.is_placed, self._retired = True, self._iteration
 
     def _misfit(self, cause: str) -> Error:
         return Error(
@@ -79,8 +97,8 @@ class Cursor:
         )
 
     def check_pace(self, pace: Pace, epoch_samples: int) -> None:
-        saved = self.state.pace
-        if self.loaded and saved and saved != pace and self.state.consumed < epoch_samples:
+        saved = self.loaded_pace
+        if saved and saved != pace and self.state.consumed < epoch_samples:
             raise self._misfit(
                 f"The state was saved with batch size {saved.batch_size} and a global batch of "
                 f"{saved.global_batch_size}, which {len(self._manifest.partitions)} partitions cannot share evenly, "
@@ -91,14 +109,13 @@ class Cursor:
         """Where the next iteration begins, given the steps that are left after `step`."""
         if self.loaded and (steps_left or self._epoch_is_set):
             return self.step
-        return Step(self.state.epoch + (self.loaded or self._finished), 0)
+        return Step(self.state.epoch + (self.loaded or self.finished), 0)
 
     def begin(self, start: Step) -> int:
         """Returns a token for `advance`."""
         if start != self.step:
             self._rewind(start.epoch)
-        self._finished = False
-        self.loaded = False
+        self.finished = self.loaded = self.is_placed = False
         self._iteration += 1
         return self._iteration
 
@@ -110,4 +127,4 @@ class Cursor:
                 self.state.pace = pace if pace.global_batch_size % len(self._manifest.partitions) else None
             self.state.epoch, self.state.consumed = to.epoch, to.consumed
             self.state.carryover = carryover.state if carryover and to.carried else None
-            self._finished = finished
+            self.finished = finished

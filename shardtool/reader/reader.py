@@ -4,32 +4,28 @@ import copy
 import functools
 import os
 import shlex
-import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
 from shardtool.core import urls
-from shardtool.core.arguments import Location, one_of, whole_number
+from shardtool.core.arguments import Location, counted, one_of, whole_number
 from shardtool.core.errors import Error, UsageError, explaining_os_errors, redact
 from shardtool.documents.loading import load_manifest
+from shardtool.documents.manifest import length
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.state import Pace
 from shardtool.reader.batching import Batcher, Transform, all_skipped
 from shardtool.reader.cursor import Cursor, Step, layout_of
-from shardtool.reader.launchers import Place, find_place
+from shardtool.reader.launchers import Launch, dataloader_worker, process_group
 from shardtool.reader.layouts.base import Form
 from shardtool.reader.orders import Order, order_of
+from shardtool.reader.places import Given, Place, Placer
 from shardtool.reader.source import StagedSource
 from shardtool.reader.steps import Schedule, check_fit
 from shardtool.reader.store import Batch, Store
 
 T = TypeVar("T")
-
-
-def dataloader_worker() -> Any:
-    """torch's description of this process, if it is a DataLoader's worker."""
-    torch_data = sys.modules.get("torch.utils.data")
-    return torch_data.get_worker_info() if torch_data else None
 
 
 class Reader:
@@ -50,6 +46,8 @@ class Reader:
         batch_format: str = "samples",
         lists: str = "python",
         with_index: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
         node: int | str | None = None,
         local_rank: int | None = None,
         ranks_per_node: int | None = None,
@@ -68,31 +66,30 @@ class Reader:
         self.batch_format = batch_format
         self._lists = lists
         self._with_index = bool(with_index)
-        self._given = (
-            node,
-            None if local_rank is None else whole_number("local_rank", local_rank, least=0),
-            None if ranks_per_node is None else whole_number("ranks_per_node", ranks_per_node),
-        )
+        self.given = Given(node, local_rank, ranks_per_node, rank, world_size)
         self._folder = StagedFolder(local)
         self._name = shlex.quote(redact(os.fspath(manifest)))
         with explaining_os_errors():
             self.manifest, _ = load_manifest(urls.normalize(manifest), self._folder, storage_options)
-        self._cursor = Cursor(self.manifest, self._name, self.shuffle)
+        self.cursor = Cursor(self.manifest, self._name, self.shuffle)
         self._store: Store | None = None
+        self._place: Place | None = None
+        self._group: Launch | None = None  # the process group at the time when the place was found
+        self._schedules: dict[bool, Schedule] = {}
 
     @property
     def epoch(self) -> int:
-        return self._cursor.state.epoch
+        return self.cursor.state.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        self._cursor.set_epoch(epoch)
+        self.cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._cursor.state.to_dict()
+        return self.cursor.state.to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._cursor.load(state)
-        if self._cursor.state.pace:
+        self.cursor.load(state)
+        if self.cursor.loaded_pace:
             try:
                 self._find_place()
             except Error:
@@ -100,7 +97,7 @@ class Reader:
             self._check_pace()
 
     def __len__(self) -> int:
-        return self._schedule.steps()
+        return self._steps_from(Step(0, 0))
 
     def __iter__(self) -> Iterator[Any]:
         if dataloader_worker():
@@ -119,16 +116,31 @@ class Reader:
         epoch, step = whole_number("The epoch", epoch, least=0), whole_number("The step", step, least=0)
         if step >= len(self):
             raise UsageError(f"There is no step {step}: an epoch has {len(self)} steps, counted from 0.")
-        return next(self.read(Step(epoch, step * self._schedule.global_batch_size), 1)) or []
+        return next(self.read(Step(epoch, step * self._global_batch_size), 1)) or []
 
     # What follows, up to the private methods, serves Loader and the adapters.
 
-    @functools.cached_property
+    @property
     def place(self) -> Place:
-        """Resolved on first use, because Lightning sets its variables late. The node's files are checked then."""
-        place = self._find_place()
-        self._store = self._open_store(place.node)
-        return place
+        """Found on first use, because Lightning sets its variables late, and again once a process group starts."""
+        group = process_group()
+        if self._place is None or (group and group != self._group):
+            place = self._find_place()
+            if place != self._place:
+                self._warn_of_split_parties(place)
+                self._store, self._schedules = self._new_store(place.node), {}  # which checks the node's files
+            self._place, self._group = place, group
+        return self._place
+
+    def assume_rank(self, rank: int, world_size: int) -> None:
+        """For a framework that knows its parallel layout. It has the effect of those two arguments."""
+        staged = "staged" if self.given.node == "staged" else None
+        self.given, self._place = Given(staged, rank=rank, world_size=world_size), None
+
+    @property
+    def total_samples(self) -> int:
+        """Of all ranks together, without padding."""
+        return sum(map(length, self.manifest.partitions))
 
     @functools.cached_property
     def identity(self) -> str:
@@ -145,24 +157,32 @@ class Reader:
         """A reader of the same samples, with a position of its own."""
         other = copy.copy(self)
         other.batch_size, other.remainder, other.transform = batch_size, remainder, transform
-        other._cursor, other._store = Cursor(self.manifest, self._name, self.shuffle), self._store
-        for name in ("_schedule", "_carried_schedule"):
-            other.__dict__.pop(name, None)
+        other.cursor, other._store, other._schedules = Cursor(self.manifest, self._name, self.shuffle), self._store, {}
+        if self._place:
+            check_fit(self.manifest, self._name, self._place, batch_size, remainder)
+        return other
+
+    def at(self, cursor: Cursor) -> "Reader":
+        """This reader at another position. The two share their open files."""
+        store = self._opened_store()
+        other = copy.copy(self)
+        other.cursor, other._store = cursor, store
         return other
 
     def steps_done(self) -> int:
         """Of this epoch, at today's batch size and topology, whichever the position was reached with."""
-        return max(0, len(self) - self._steps_from(self._cursor.step))
+        return max(0, len(self) - self._steps_from(self.cursor.step))
 
     def next_step(self) -> Step:
         """Where an iteration would begin now."""
-        return self._cursor.start(self._steps_from(self._cursor.step))
+        return self.cursor.start(self._steps_from(self.cursor.step))
 
     def iterate(self, fetch: Callable[[Step, int], Iterable[T | None]]) -> Iterator[T]:
         """One iteration. `fetch(first, count)` gives the batches of that many steps, and None for an empty one."""
-        cursor = self._cursor
+        cursor = self.cursor
+        start = self.next_step()
         self._check_pace()
-        iteration = cursor.begin(self.next_step())
+        iteration = cursor.begin(start)
         first, count, pace = cursor.step, self._steps_from(cursor.step), self._pace
         if not count:
             cursor.advance(iteration, first, pace, finished=True)
@@ -177,20 +197,24 @@ class Reader:
             raise all_skipped(self.place.rank)
 
     def step_after(self, step: Step, count: int) -> Step:
-        return Step(step.epoch, step.consumed + count * self._schedule.global_batch_size, step.carried)
+        return Step(step.epoch, step.consumed + count * self._global_batch_size, step.carried)
 
     def read(self, first: Step, count: int, stride: int = 1) -> Iterator[Batch | None]:
         """The batches of `count` steps that lie `stride` apart, and None for an empty one."""
-        place, schedule = self.place, self._schedule_of(first)
-        self._store = self._store or self._open_store(place.node)
-        batcher = Batcher(self._store, schedule, self._order, self.transform, self.remainder, place.rank)
+        store, schedule = self._opened_store(), self._schedule_of(first)
+        batcher = Batcher(store, schedule, self._order, self.transform, self.remainder, self.place.rank)
         return batcher.batches(first, count, stride)
 
     def __getstate__(self) -> dict[str, Any]:
         """Open files cannot be pickled, and a worker opens its own."""
         return {**self.__dict__, "_store": None}
 
-    def _open_store(self, node: int) -> Store:
+    def _opened_store(self) -> Store:
+        node = self.place.node
+        self._store = self._store or self._new_store(node)
+        return self._store
+
+    def _new_store(self, node: int) -> Store:
         form = Form.NUMPY if self.batch_format == "numpy" else Form.LISTS if self._lists == "numpy" else Form.PYTHON
         return Store(self.manifest, StagedSource(self.manifest, self._name, self._folder, node), form, self._with_index)
 
@@ -198,40 +222,53 @@ class Reader:
         return self._schedule_of(step).steps(step.consumed)
 
     def _schedule_of(self, step: Step) -> Schedule:
-        return self._carried_schedule if step.carried else self._schedule
+        place = self.place
+        if step.carried not in self._schedules:
+            order = self._carried_order() if step.carried else self._order
+            self._schedules[step.carried] = Schedule(self.manifest, order, place, self.batch_size, self.remainder)
+        return self._schedules[step.carried]
 
     def _find_place(self) -> Place:
-        plan = self.manifest.topology
-        place = find_place(plan, *self._given, lambda: self._folder.staged_nodes(self.identity), self._name)
+        placer = Placer(self.manifest.topology, self._name, lambda: self._folder.staged_nodes(self.identity))
+        place = placer.place(self.given)
         check_fit(self.manifest, self._name, place, self.batch_size, self.remainder)
         return place
 
+    def _warn_of_split_parties(self, place: Place) -> None:
+        planned = self.manifest.topology.world_size
+        is_aligned = any(dataset.arrangement == "aligned" for dataset in self.manifest.datasets)
+        if is_aligned and place.world_size > planned and not self.given.counts_ranks:
+            warnings.warn(
+                f"{self._name} is aligned and was planned for {counted(planned, 'rank')}, but the launcher splits it "
+                f"among {place.world_size}. If those processes are different parties, their rows will not line up. "
+                "Pass rank= and world_size= to the Reader, counting only the ranks of its own party.",
+                stacklevel=2,
+            )
+
+    @property
+    def _global_batch_size(self) -> int:
+        return (self._place or self.place).world_size * self.batch_size
+
     def _check_pace(self) -> None:
-        if self._cursor.loaded and self._cursor.state.pace:
+        if self.cursor.loaded_pace:
             carryover = self.manifest.carryover
-            lengths = carryover.remaining if carryover and self._cursor.step.carried else self._order.lengths
-            self._cursor.check_pace(self._pace, len(lengths) * int(max(lengths)))
+            lengths = carryover.remaining if carryover and self.cursor.step.carried else self._order.lengths
+            self.cursor.check_pace(self._pace, len(lengths) * int(max(lengths)))
 
     @property
     def _pace(self) -> Pace:
-        place = self.__dict__.get("place") or self._find_place()
+        place = self._place or self._find_place()
         return Pace(self.batch_size, place.world_size * self.batch_size, layout_of(self.manifest))
 
     @functools.cached_property
     def _order(self) -> Order:
         return order_of(self.manifest, self.shuffle)
 
-    @functools.cached_property
-    def _schedule(self) -> Schedule:
-        return Schedule(self.manifest, self._order, self.place, self.batch_size, self.remainder)
-
-    @functools.cached_property
-    def _carried_schedule(self) -> Schedule:
+    def _carried_order(self) -> Order:
         from shardtool.reader.orders.carried import CarriedOrder  # few runs ever need it
 
         assert self.manifest.carryover
-        order = CarriedOrder(self.manifest, self.manifest.carryover)
-        return Schedule(self.manifest, order, self.place, self.batch_size, self.remainder)
+        return CarriedOrder(self.manifest, self.manifest.carryover)
 
 
 def expect_reader(value: object, taker: str) -> Reader:

@@ -43,8 +43,15 @@ class StagedSource:
         self._command = f"shardtool stage {name} --to {shlex.quote(folder.path)} --node {node}"
 
     def present(self) -> list[tuple[int, int]]:
-        if not os.path.exists(self._folder.marker_path(self._folder.identity(self._manifest), self._node)):
-            raise Error(f"Node {self._node} of {self._name} is not staged in {self._folder.path}. Run: {self._command}")
+        identity = self._folder.identity(self._manifest)
+        if not os.path.exists(self._folder.marker_path(identity, self._node)):
+            cause = f"Node {self._node} of {self._name} is not staged in {self._folder.path}."
+            if len(others := self._folder.staged_nodes(identity)) == 1:
+                raise Error(
+                    f"{cause} Node {others[0]} is. If the launcher numbers the machines anew, as torchrun's c10d "
+                    f'rendezvous does, pass node="staged" to the Reader. Otherwise run: {self._command}'
+                )
+            raise Error(f"{cause} Run: {self._command}")
         return Shares(self._manifest).of_node(self._node)
 
     def open(self, dataset: int, shard: int) -> OpenShard:

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from shardtool.core.arguments import Topology
 from shardtool.core.errors import Error, UsageError
 from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
-from shardtool.documents.manifest import Manifest
-from shardtool.reader.launchers import Place
+from shardtool.documents.manifest import Manifest, length
 from shardtool.reader.orders import Order
+from shardtool.reader.places import Place
 
 
 class Draws(NamedTuple):
@@ -64,7 +64,7 @@ class Schedule:
 
 
 def check_fit(manifest: Manifest, name: str, place: Place, batch_size: int, remainder: str) -> None:
-    """Refuse ranks and batches that would part data from the rank that it is tied to."""
+    """Refuse ranks and batches that would part data from the rank that it is tied to, or leave no step."""
     plan, partitions = manifest.topology, len(manifest.partitions)
     actual = Topology(tuple(ranks * place.world_size // plan.world_size for ranks in plan.ranks))
     if actual != plan and (manifest.pins or remainder == "keep"):
@@ -77,4 +77,10 @@ def check_fit(manifest: Manifest, name: str, place: Place, batch_size: int, rema
         raise UsageError(
             f'remainder="keep" needs a global batch size that is a multiple of the {partitions} partitions of '
             f"{name}. Change batch_size, or plan the dataset afresh for {actual.flags}."
+        )
+    per_rank = partitions * min(map(length, manifest.partitions)) // place.world_size
+    if remainder == "drop" and per_rank < batch_size:
+        raise UsageError(
+            f'With remainder="drop" every epoch would be empty: {name} has only {per_rank:,} samples '
+            f'for each rank, and batch_size is {batch_size:,}. Lower batch_size, or use remainder="pad" or "mask".'
         )

@@ -18,7 +18,7 @@ from shardtool.documents.loading import load_manifest
 from shardtool.documents.manifest import Manifest, Shares
 from shardtool.documents.staged import StagedFolder
 from shardtool.engines import cores, in_threads
-from shardtool.reader.launchers import find_node
+from shardtool.reader.places import Given, Placer
 from shardtool.staging import pruning
 from shardtool.staging.fetching import Fetcher, Tally, Wanted
 from shardtool.staging.space import shards_at_once
@@ -58,6 +58,8 @@ def stage(
     *manifests: Locations,
     to: Location,
     node: int | str | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
     jobs: int | None = None,
     link: bool = False,
     verify: bool = False,
@@ -71,7 +73,8 @@ def stage(
     _check_folder(folder)
     connections = _CONNECTIONS if jobs is None else whole_number("--jobs", jobs, most=1024)
     warnings: list[str] = []
-    named = [_load(each, folder, node, storage_options, warnings) for each in location_list("MANIFEST", manifests)]
+    given = Given(node, rank=rank, world_size=world_size)
+    named = [_load(each, folder, given, storage_options, warnings) for each in location_list("MANIFEST", manifests)]
     wanted = list({each.files.stem: each for one in named for each in _wanted(one, folder, link)}.values())
     pairs = [(one.manifest, one.node) for one in named]
     tally = Tally()
@@ -124,13 +127,12 @@ def _check_folder(folder: StagedFolder) -> None:
 
 
 def _load(
-    location: str, folder: StagedFolder, node: int | str | None, options: Mapping[str, Any] | None, warnings: list[str]
+    location: str, folder: StagedFolder, given: Given, options: Mapping[str, Any] | None, warnings: list[str]
 ) -> _Named:
     manifest, url = load_manifest(urls.normalize(location), folder, options, warnings.append)
     name = shlex.quote(redact(location))
-    return _Named(
-        url, manifest, find_node(manifest.topology, node, lambda: folder.staged_nodes(folder.identity(manifest)), name)
-    )
+    placer = Placer(manifest.topology, name, lambda: folder.staged_nodes(folder.identity(manifest)))
+    return _Named(url, manifest, placer.node(given))
 
 
 def _wanted(named: _Named, folder: StagedFolder, link: bool) -> list[Wanted]:

@@ -20,7 +20,7 @@ from shardtool.documents.staged import StagedFolder
 from shardtool.engines import cores, in_threads, open_engine
 from shardtool.formats.base import Problem
 from shardtool.formats.parsing.csv_dialect import check_options
-from shardtool.reader.launchers import find_node
+from shardtool.reader.places import Given, Placer
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.listing import list_files, manifest_at
 from shardtool.sources.survey import default_jobs
@@ -81,12 +81,13 @@ def _verify_staged(
     manifest, url = load_manifest(urls.normalize(location), folder, storage_options)
     name, identity = shlex.quote(redact(location)), folder.identity(manifest)
     staged = folder.staged_nodes(identity)
+    placer = Placer(manifest.topology, name, lambda: staged)
     try:
-        node = find_node(manifest.topology, given, lambda: staged, name)
+        node = placer.node(Given(given))
     except UsageError:
         if given is not None or len(staged) != 1:
             raise
-        node = find_node(manifest.topology, staged[0], lambda: staged, name)
+        node = placer.node(Given(staged[0]))
     shards = [(manifest.datasets[d], manifest.datasets[d].shards[s]) for d, s in Shares(manifest).of_node(node)]
     meter = Meter(progress, "Verifying", sum(shard.staged_bytes for _, shard in shards))
     repair = f"Run: shardtool stage {name} --to {shlex.quote(folder.path)} --node {node} --verify"

@@ -13,7 +13,13 @@ pytest.importorskip("datasets")
 pytestmark = pytest.mark.frameworks
 
 from shardtool.adapters.transformers import Trainer  # noqa: E402
-from tests.adapters.programs.hugging_face import Model, labelled, make_trainer  # noqa: E402
+from tests.adapters.programs.hugging_face import (  # noqa: E402
+    Model,
+    labelled,
+    make_trainer,
+    record_first_tokens,
+    two_tokens,
+)
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +83,48 @@ def test_a_second_split_is_refused(reports):
         for message in [*report["trainer"]["stock"], report["accelerate"]["wrapped"]]:
             assert "already split by rank" in message
     assert "already split by rank" in reports[0]["accelerate"]["dispatched"]
+
+
+def test_accelerate_cannot_rebuild_a_loader(reports):
+    assert "use its load_state_dict" in reports[0]["accelerate"]["skipped"]
+
+
+def test_a_pipeline_that_accelerate_has_not_prepared_is_read(job, reports):
+    for rank, report in enumerate(reports):
+        assert report["accelerate"]["unprepared"] == flat(job.expected(rank, epochs=1))
+
+
+@pytest.mark.parametrize("dimension", ["tp", "cp", "sp"])
+def test_the_peers_of_trainers_layout_get_the_same_batches(job, reports, dimension):
+    for report in (each["layouts"][dimension] for each in reports):
+        assert report["seen"] == job.expected(ranks_per_node=1)
+        assert report["labels"] == list(range(SAMPLES))
+        assert "layout has 1 data rank, but the Reader was told of 2" in report["told"]
+
+
+def test_both_halves_of_a_tensor_parallel_model_get_the_same_batches(job, reports):
+    assert [report["tensor parallel"] for report in reports] == [job.expected(epochs=1, ranks_per_node=1)] * 2
+
+
+def test_a_subclass_of_trainer_takes_readers_through_the_mixin(solo, tmp_path):
+    class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer): ...
+
+    def train(resume=None, **arguments):
+        sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 1}
+        config = transformers.T5Config(vocab_size=16, decoder_start_token_id=0, **sizes)
+        model, reader = transformers.T5ForConditionalGeneration(config), solo.reader(transform=two_tokens)
+        seen = record_first_tokens(model)
+        args = transformers.Seq2SeqTrainingArguments(
+            tmp_path, per_device_train_batch_size=BATCH_SIZE, predict_with_generate=True, use_cpu=True, **arguments
+        )
+        trainer = Seq2SeqTrainer(model=model, args=args, train_dataset=reader)
+        trainer.train(resume)
+        return seen, trainer.predict(reader)
+
+    (first, _), (rest, predicted) = train(max_steps=2), train(True, max_steps=6)
+    assert first + rest == solo.expected()
+    assert sorted(predicted.label_ids[:, 0]) == list(range(11))
+    assert predicted.predictions.ndim == 2 and len(predicted.predictions) == 11  # generated tokens, and not logits
 
 
 def test_accelerate_passes_a_reader_through(job, reports):

@@ -1,5 +1,7 @@
+import itertools
 import os
 import pickle
+import sys
 
 import pytest
 
@@ -8,7 +10,7 @@ from tests.adapters.job import STARTS, Job, rendezvous, run_all
 from tests.support.data import flat
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("lightning")
+lightning = pytest.importorskip("lightning")
 pytestmark = [pytest.mark.frameworks, pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")]
 
 from tests.adapters.programs.lightning_fit import Model, SaveAt, ids_in, make_trainer  # noqa: E402
@@ -131,3 +133,85 @@ def test_both_packages_get_a_callback_that_survives_spawning(package):
     callbacks = pickle.loads(pickle.dumps(library.Trainer(logger=False).callbacks))
     (callback,) = (each for each in callbacks if type(each).__name__ == "ExactResume")
     assert isinstance(callback, library.Callback)
+
+
+LATE_IMPORT = """
+import sys, lightning
+def names(trainer):
+    return [type(callback).__name__ for callback in trainer.callbacks]
+early = lightning.Trainer(logger=False)
+assert "ExactResume" not in names(early) and "shardtool" not in sys.modules
+print("importing", flush=True)
+import shardtool
+assert names(early).count("ExactResume") == names(lightning.Trainer(logger=False)).count("ExactResume") == 1
+"""
+
+
+def test_a_program_gets_the_callback_only_once_it_imports_shardtool():
+    before, _ = run_all([([sys.executable, "-c", LATE_IMPORT], None)]).split("importing")
+    assert "GPU available" in before and "shardtool" not in before
+
+
+def test_a_loader_from_a_hook_trains_and_predicts(solo):
+    """Lightning records how such a loader was made, and makes it again in order to predict."""
+
+    class Hooked(Model):
+        def train_dataloader(self):
+            return shardtool.Loader(solo.reader(batch_format="numpy"), num_workers=1)
+
+        predict_dataloader = train_dataloader
+
+        def predict_step(self, batch):
+            return batch["id"].tolist()
+
+    model = Hooked()
+    make_trainer(max_epochs=2).fit(model)
+    assert model.seen == solo.expected()
+    assert make_trainer().predict(model) == solo.expected(epochs=1)
+
+
+def test_overfitting_takes_a_loader(solo):
+    model = Model()
+    make_trainer(max_epochs=1, overfit_batches=2, limit_val_batches=0).fit(model, shardtool.Loader(solo.reader()))
+    assert model.seen == solo.expected()[:2]
+
+
+def test_one_loader_serves_a_run_and_its_resume(solo, tmp_path):
+    loader, model, trainer = shardtool.Loader(solo.reader()), Model(), make_trainer(max_epochs=1, limit_train_batches=2)
+    trainer.fit(Model(), loader)
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    make_trainer(max_epochs=2).fit(model, loader, ckpt_path=tmp_path / "last.ckpt")
+    assert model.seen == solo.expected()[3:]
+
+
+def test_a_strategy_whose_processes_share_a_data_rank_needs_a_reader_that_knows(reports):
+    for report in reports:
+        assert "2 processes but 1 data ranks" in report["peers, untold"]
+    assert reports[0]["peers"] == reports[1]["peers"] != []
+
+
+class TestFabric:
+    @pytest.fixture
+    def set_up(self, solo):
+        fabric = lightning.Fabric(accelerator="cpu")
+        return lambda: fabric.setup_dataloaders(shardtool.Loader(solo.reader()))
+
+    def test_each_pass_is_another_epoch_even_if_it_is_cut_short(self, solo, set_up):
+        loader = set_up()
+        assert [ids_in(next(iter(loader))).tolist() for _ in range(3)] == solo.expected(epochs=3)[::3]
+
+    @pytest.mark.parametrize("sets_epoch", [False, True])
+    @pytest.mark.parametrize("is_new", [False, True])
+    @pytest.mark.parametrize("done", range(1, 8))
+    def test_its_count_of_passes_does_not_undo_a_resume(self, solo, set_up, done, is_new, sets_epoch):
+        def steps(loader):
+            for epoch in itertools.count(loader.reader.epoch):
+                if sets_epoch:
+                    loader.set_epoch(epoch)
+                yield from (ids_in(batch).tolist() for batch in loader)
+
+        first = set_up()
+        before = list(itertools.islice(steps(first), done))
+        second = set_up() if is_new else first
+        second.load_state_dict(first.state_dict())
+        assert before + list(itertools.islice(steps(second), 12 - done)) == solo.expected(epochs=4)

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -68,9 +69,46 @@ def test_hugging_face(data, tmp_path, example, library):
 
 
 @pytest.mark.frameworks
-def test_lightning(data, tmp_path):
+def test_ddp_leaves_no_thread_of_its_group_that_could_abort_it_at_exit(data, tmp_path):
+    pytest.importorskip("torch")
+    names = "[open(path).read() for path in glob.glob('/proc/self/task/*/comm')]"
+    watch = f"import atexit, glob, sys; sys.path.append({str(EXAMPLES)!r}); atexit.register(lambda: print({names}))"
+    command = [*after(watch, "train_ddp.py"), *data, "--epochs", 1, "--batch-size", 256]
+    threads = run_all([(command, environment) for environment in rank_environments(2)], tmp_path).splitlines()[-1]
+    assert "python" in threads and "gloo" not in threads
+
+
+@pytest.mark.frameworks
+def test_the_commands_of_the_kubernetes_job_stage_and_train_each_pods_share(data, tmp_path):
+    yaml = pytest.importorskip("yaml")
+    service, job = yaml.safe_load_all((EXAMPLES / "kubernetes_job.yaml").read_text())
+    pod = job["spec"]["template"]["spec"]
+    (staging,), (training,) = pod["initContainers"], pod["containers"]
+    variables = {each["name"]: each["value"] for each in training["env"]}
+    assert variables["MASTER_ADDR"] == f"{job['metadata']['name']}-0.{service['metadata']['name']}"
+    assert int(variables["NODES"]) == job["spec"]["completions"] == job["spec"]["parallelism"]
+
+    manifest = shardtool.plan(data[0].parent, output=tmp_path / "two.json", nodes=2).manifest
+    variables |= {"MANIFEST": manifest, "NODES": "2", "RANKS_PER_NODE": "1", "CHECKPOINT": str(tmp_path / "saved.pt")}
+    shared = {**os.environ, **variables, **rendezvous(), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    pods = [{**shared, "JOB_COMPLETION_INDEX": str(n), "LOCAL": str(tmp_path / f"pod-{n}")} for n in range(2)]
+
+    def expanded(container, pod):
+        return [re.sub(r"\$\((\w+)\)", lambda name: pod[name[1]], word) for word in container["command"]]
+
+    run_all([(expanded(staging, each), each) for each in pods])
+    assert [[path.suffix for path in tmp_path.glob(f"pod-{n}/manifests/*.node-*")] for n in range(2)] == [
+        [".node-0"],
+        [".node-1"],
+    ]
+    assert has_learned(run_all([(expanded(training, each), each) for each in pods]))
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("example", ["train_lightning.py", "train_fabric.py"])
+def test_lightning(data, tmp_path, example):
     pytest.importorskip("lightning")
-    command = [sys.executable, EXAMPLES / "train_lightning.py", *data]
+    command = [sys.executable, EXAMPLES / example, *data]
     assert has_learned(run_all([(command, {**os.environ, **rendezvous()})], tmp_path))
 
 

@@ -4,7 +4,11 @@ import re
 import pytest
 
 import shardtool
+from shardtool.core.arguments import Topology
+from shardtool.reader.places import Given, Placer
+from tests.adapters.job import Job
 from tests.support.cluster import Cluster, real
+from tests.support.command_line import run
 from tests.support.data import flat, id_of, ids_of, make_source
 
 # Each gives the variables of one process of 2 nodes x 2 ranks.
@@ -23,11 +27,17 @@ RANKED = {
     "Ray Train": "RANK={rank} WORLD_SIZE=4 LOCAL_RANK={local} LOCAL_WORLD_SIZE=2 NODE_RANK={node}",
     "SageMaker with MPI": 'SM_HOSTS=["algo-10","algo-2"] SM_CURRENT_HOST={host} OMPI_COMM_WORLD_RANK={cyclic} '
     "OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK={local} OMPI_COMM_WORLD_LOCAL_SIZE=2",
+    "SageMaker with MPI, which copies the first host's name": 'SM_HOSTS=["algo-10","algo-2"] SM_CURRENT_HOST=algo-10 '
+    "OMPI_COMM_WORLD_RANK={rank} OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK={local} "
+    "OMPI_COMM_WORLD_LOCAL_SIZE=2",
+    "JobSet with a Job for each node": "JOB_COMPLETION_INDEX=0 RANK={rank} WORLD_SIZE=4 LOCAL_RANK={local}",
+    "DeepSpeed": "RANK={cyclic} WORLD_SIZE=4 LOCAL_RANK={local} LOCAL_SIZE=2 CROSS_RANK={node} CROSS_SIZE=2",
     "spawned by hand": "RANK={rank} WORLD_SIZE=4",
 }
 NODES_ONLY = {
     "Kubernetes": "JOB_COMPLETION_INDEX={node}",
     "SageMaker": 'SM_HOSTS=["algo-10","algo-2"] SM_CURRENT_HOST={host}',
+    "Kubeflow, elastic": "PET_NODE_RANK={node} PET_NNODES=2:4",
     "a SLURM batch script": "SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_LOCALID=0 SLURM_NODEID={node}",
 }
 
@@ -95,6 +105,10 @@ def test_stage_asks_for_the_node_when_nothing_tells_it(cluster, tmp_path):
         (RANKED["MPICH"] + " MPI_LOCALNRANKS=4", "plan --from .* --nodes 1 --ranks-per-node 4"),
         (RANKED["Open MPI"] + " OMPI_COMM_WORLD_RANK=1", "did not number its ranks node by node"),
         ("WORLD_SIZE=3 LOCAL_RANK=0 NODE_RANK=0", "plan --from"),
+        (RANKED["DeepSpeed"] + " LOCAL_SIZE=4 CROSS_SIZE=1", "plan --from .* --nodes 1 --ranks-per-node 4"),
+        (RANKED["srun"] + " RANK=0 WORLD_SIZE=8", "SLURM says that this is rank 0 of 4, but .* rank 0 of 8.*rank="),
+        (RANKED["Open MPI"] + " RANK=0 WORLD_SIZE=2 LOCAL_RANK=0", "rank 0 of 2, but Open MPI says .* rank 0 of 4"),
+        ("RANK=1 WORLD_SIZE=4 PET_NODE_RANK=1 PET_NNODES=2", "belongs to node 0, but the launcher says .* node 1"),
     ],
 )
 def test_a_launch_that_does_not_fit_is_refused(cluster, launch, variables, message):
@@ -106,7 +120,7 @@ def test_a_launch_that_does_not_fit_is_refused(cluster, launch, variables, messa
 def test_a_node_that_is_not_staged_gets_the_command(cluster, launch):
     launch(RANKED["torchrun"], node=1)
     command = f"shardtool stage {cluster.manifest} --to {cluster.folders[0]} --node 1"
-    with pytest.raises(shardtool.Error, match=re.escape(command)):
+    with pytest.raises(shardtool.Error, match=f'Node 0 is.*pass node="staged".*{re.escape(command)}'):
         len(reader_on(cluster, 0))
 
 
@@ -146,3 +160,89 @@ def test_unequal_nodes_scale_only_by_a_factor_that_suits_all(tmp_path):
     assert sorted(flat(flat(map(ids_of, cluster.readers(2, [2, 1]))))) == list(range(60))
     with pytest.raises(shardtool.Error, match="a fraction of a rank"):
         len(cluster.readers(2, [3, 1])[0])
+
+
+@pytest.mark.parametrize("node_is_in", ["PET_NNODES=2 PET_NODE_RANK", "NODE_RANK", "JOB_COMPLETION_INDEX"])
+def test_stage_is_not_misled_by_a_rank_that_counts_pods(cluster, launch, node_is_in):
+    for node in (0, 1):
+        launch(f"RANK={{node}} WORLD_SIZE=4 {node_is_in}={{node}}", node)
+        assert shardtool.stage(cluster.manifest, to=cluster.folders[node]).node == node
+
+
+@pytest.mark.parametrize("nodes", [3, 4, 5])
+@pytest.mark.parametrize("platform", ["SageMaker", "JobSet"])
+def test_a_platform_that_repeats_its_numbers_gives_way_to_the_rank(monkeypatch, platform, nodes):
+    placer = Placer(Topology((2,) * nodes), "manifest.json", list)
+    for rank in range(2 * nodes):
+        variables = {"RANK": rank, "WORLD_SIZE": 2 * nodes, "JOB_COMPLETION_INDEX": rank // 2 % 2}
+        if platform == "SageMaker":
+            ranks = {"RANK": rank, "SIZE": 2 * nodes, "LOCAL_RANK": rank % 2, "LOCAL_SIZE": 2}
+            variables = {f"OMPI_COMM_WORLD_{name}": value for name, value in ranks.items()}
+            variables |= {"SM_HOSTS": json.dumps([f"algo-{n}" for n in range(nodes)]), "SM_CURRENT_HOST": "algo-0"}
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        assert (placer.node(Given()), placer.place(Given()).rank) == (rank // 2, rank)
+
+
+def test_a_torchrun_for_each_task_is_a_job_of_its_own(tmp_path, launch):
+    job = Job.create(tmp_path)
+    launch(RANKED["srun"] + " TORCHELASTIC_RUN_ID=a RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 GROUP_RANK=0")
+    assert ids_of(job.reader()) == job.expected(1, epochs=1, node=0, ranks_per_node=2)
+
+
+class TestRankAndWorldSize:
+    @pytest.mark.parametrize("ranks", [1, 2, 3])
+    def test_they_give_the_node_and_the_batches_whatever_the_launcher_says(self, cluster, launch, ranks):
+        launch("LOCAL_RANK=x RANK=7 WORLD_SIZE=9 NODE_RANK=5")
+        for rank, expected in enumerate(cluster.readers(4, [ranks, ranks])):
+            given, node = {"rank": rank, "world_size": 2 * ranks}, rank // ranks
+            assert shardtool.stage(cluster.manifest, to=cluster.folders[node], **given).node == node
+            assert ids_of(reader_on(cluster, node, **given)) == ids_of(expected)
+
+    def test_unequal_nodes(self, tmp_path):
+        make_source(tmp_path / "raw", [60], "jsonl")
+        manifest = shardtool.reshard(tmp_path / "raw", tmp_path / "even", ranks_per_node="4,2").manifest
+        nodes = [shardtool.stage(manifest, to=tmp_path / "all", rank=rank, world_size=3).node for rank in range(3)]
+        assert nodes == [0, 0, 1]
+
+    def test_the_command_line_takes_them(self, cluster):
+        staged = run("stage", cluster.manifest, "--to", cluster.folders[1], "--rank", 2, "--world-size", 4, "--json")
+        assert json.loads(staged.stdout)["node"] == 1
+
+    def test_a_machine_may_keep_the_node_that_it_has_staged(self, cluster):
+        reader = reader_on(cluster, 1, rank=1, world_size=4, node="staged")
+        assert ids_of(reader) == ids_of(cluster.readers(4)[3])
+
+    @pytest.mark.parametrize(
+        ("given", "message"),
+        [
+            ({"rank": 0}, "go together"),
+            ({"world_size": 4}, "go together"),
+            ({"rank": 4, "world_size": 4}, "rank must be 0 to 3"),
+            ({"rank": -1, "world_size": 4}, "at least 0"),
+            ({"rank": 0, "world_size": 4, "local_rank": 0}, "but not both"),
+            ({"rank": 0, "world_size": 4, "node": 1}, "belongs to node 0"),
+            ({"rank": 0, "world_size": 3}, "cannot share a world_size of 3.*--nodes 1 --ranks-per-node 3"),
+        ],
+    )
+    def test_what_does_not_fit_is_refused(self, cluster, given, message):
+        with pytest.raises(shardtool.Error, match=message):
+            len(reader_on(cluster, 0, **given))
+
+    def test_aligned_parties_that_a_launcher_takes_for_ranks_are_told_of_them(self, tmp_path, launch, recwarn):
+        make_source(tmp_path / "raw", [20], "jsonl")
+        shardtool.reshard(tmp_path / "raw", tmp_path / "even", world_size=1, align_by="id")
+        party = Job(tmp_path)
+        shardtool.stage(party.manifest, to=party.local)
+        alone = ids_of(party.reader())
+        launch("RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 NODE_RANK=0")
+        assert ids_of(party.reader(rank=0, world_size=1)) == alone
+        assert not [each for each in recwarn if "aligned" in str(each.message)]
+        with pytest.warns(UserWarning, match="aligned .* splits it among 2.*rank= and world_size="):
+            len(party.reader())
+
+
+def test_dropping_every_sample_is_refused(cluster):
+    assert len(cluster.readers(15, remainder="drop")[0]) == 1
+    with pytest.raises(shardtool.Error, match=r"every epoch would be empty.* only 15 samples .* batch_size is 16"):
+        len(cluster.readers(16, remainder="drop")[0])

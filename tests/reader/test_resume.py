@@ -1,10 +1,13 @@
 import itertools
 import json
+from pathlib import Path
 
 import pytest
 
 import shardtool
 from tests.adapters.job import Job
+from tests.spec.freeze import as_text, readers
+from tests.support.cluster import real
 from tests.support.data import id_of, ids_of
 
 STEPS = 4
@@ -121,3 +124,69 @@ def test_a_state_from_other_data_is_refused(job, tmp_path):
 def test_what_is_no_state_is_refused(job, state):
     with pytest.raises(shardtool.Error, match=r"Pass what state_dict\(\) returned"):
         job.reader().load_state_dict(state)
+
+
+def uneven(job, batch_size=3, **options):
+    """One rank on two partitions, from which a batch of 3 cannot draw equally."""
+    return job.reader(batch_size, rank=0, world_size=1, **options)
+
+
+def state_after(reader, steps):
+    list(itertools.islice(reader, steps))
+    return reader.state_dict()
+
+
+def as_in_release_1(state):
+    batch_size, global_batch_size, layout = state["pace"].split("/")
+    pace = {"batch_size": int(batch_size), "global_batch_size": int(global_batch_size), "layout": layout}
+    return {**state, "version": 1, "pace": pace}
+
+
+@pytest.mark.parametrize("spelled", [dict, as_in_release_1])
+@pytest.mark.parametrize("batch_size", [1, 3, 4, 5])
+def test_a_state_at_a_multiple_of_the_partitions_loads_under_any_batch_size(job, batch_size, spelled):
+    first, second = uneven(job, remainder="mask"), uneven(job, batch_size, remainder="mask")
+    before = list(itertools.islice(first, 2))
+    second.load_state_dict(spelled(first.state_dict()))
+    assert sorted(map(id_of, real([*before, *second]))) == list(range(29))
+
+
+@pytest.mark.parametrize("spelled", [dict, as_in_release_1])
+def test_a_state_between_such_multiples_loads_only_under_its_batch_size(job, spelled):
+    state, same = spelled(state_after(uneven(job), 1)), uneven(job)
+    same.load_state_dict(state)
+    assert next(iter(same)) == same.batch(0, 1)
+    with pytest.raises(shardtool.Error, match="saved with batch size 3"):
+        uneven(job, 4).load_state_dict(state)
+
+
+@pytest.mark.frameworks
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+class TestDistributedCheckpoint:
+    @pytest.fixture
+    def dcp(self):
+        return pytest.importorskip("torch.distributed.checkpoint")
+
+    @pytest.mark.parametrize(("batch_size", "steps"), [(3, 0), (3, 1), (3, 2), (4, 1)])
+    def test_a_fresh_loader_takes_any_state(self, job, dcp, tmp_path, batch_size, steps):
+        saved, fresh = (shardtool.Loader(uneven(job, batch_size), collate_fn=list) for _ in range(2))
+        state_after(saved, steps)
+        dcp.save({"data": saved}, checkpoint_id=tmp_path)
+        dcp.load({"data": fresh}, checkpoint_id=tmp_path)
+        assert next(iter(fresh)) == fresh.reader.batch(0, steps)
+
+    def test_a_checkpoint_of_release_1_loads(self, job, dcp, tmp_path):
+        frozen = Path(__file__).parents[1] / "spec" / "format-1"
+        resume = json.loads((frozen / "expected.json").read_text())["resumes"][0]
+        dcp.save({"data": resume["state"]}, checkpoint_id=tmp_path)
+        reader = readers(frozen / resume["manifest"], frozen / "staged")[0]
+        dcp.load({"data": reader}, checkpoint_id=tmp_path)
+        assert as_text(reader) == resume["batches"][0]
+
+    def test_one_with_a_nested_pace_loads_as_the_manual_says(self, job, dcp, tmp_path):
+        dcp.save({"data": as_in_release_1(state_after(uneven(job), 1))}, checkpoint_id=tmp_path)
+        reader = uneven(job)
+        state = reader.state_dict() | {"pace": dict.fromkeys(["batch_size", "global_batch_size", "layout"])}
+        dcp.load({"data": state}, checkpoint_id=tmp_path)
+        reader.load_state_dict(state)
+        assert next(iter(reader)) == reader.batch(0, 1)

@@ -109,9 +109,16 @@ def freeze(folder):
     stopped = _stop_and_finish(f"{ORIGIN}/tar/manifest.json", staged)
     replan = {"previous": f"{ORIGIN}/tar/manifest.json", "nodes": 3, "resume": stopped["state"]}
     manifests.append(stage(shardtool.plan(output=f"{ORIGIN}/carried.json", **replan).manifest))
+    shared = shardtool.plan(f"{ORIGIN}/tar", output=f"{ORIGIN}/four.json", nodes=4).manifest
+    # Two ranks with batches of 3 cannot draw equally from four partitions, so this state has a pace.
+    manifests.append(stage(shardtool.plan(previous=shared, output=f"{ORIGIN}/shared.json", nodes=2).manifest))
     expected = {
         "epochs": {manifest.removeprefix(f"{ORIGIN}/"): epochs(manifest, staged) for manifest in manifests},
-        "resumes": [stopped, _stop_and_finish(manifests[-1], staged, stopped["state"])],
+        "resumes": [
+            stopped,
+            _stop_and_finish(manifests[-2], staged, stopped["state"]),
+            _stop_and_finish(manifests[-1], staged),
+        ],
     }
     fsspec.filesystem("memory").get(f"{ORIGIN}/", f"{folder}/", recursive=True)
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")

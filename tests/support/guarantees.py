@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hypothesis import strategies as st
 
+import shardtool
 from tests.support.cluster import Cluster, epoch_of, real
 from tests.support.data import FORMATS, flat, id_of
 
@@ -22,6 +23,16 @@ def fresh_folder():
     """One for each Hypothesis example, which pytest's fixtures cannot give."""
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder)
+
+
+def has_steps(reader):
+    """With remainder="drop", a reader is refused if its epochs would be empty."""
+    try:
+        assert len(reader)
+    except shardtool.Error as error:
+        assert "every epoch would be empty" in str(error)
+        return False
+    return True
 
 
 def spread(counts):
@@ -49,9 +60,10 @@ def check_reading(planned, folder, batch_size, expected, name=id_of):
     longest = max(map(len, held))
     for batches in first + second:
         assert list(map(len, batches)) == [batch_size] * -(-longest // batch_size)
-    assert {len(list(reader)) for reader in cluster.readers(batch_size, remainder="drop")} == {
-        min(map(len, held)) // batch_size
-    }
+    dropping = cluster.readers(batch_size, remainder="drop")
+    assert {len(list(reader)) for reader in dropping if has_steps(reader)} == (
+        {min(map(len, held)) // batch_size} - {0}
+    )
     for before, batches in zip(held, second, strict=True):
         after = list(map(name, real(batches)))
         assert Counter(after) == Counter(before)

@@ -80,6 +80,7 @@ def with_trainer(job):
         return refusal(make_trainer(job.folder / "stock", dataset, kind=transformers.Trainer, **arguments).train)
 
     reader = job.reader(transform=labelled)
+    streaming = {"max_steps": 2, "accelerator_config": {"dispatch_batches": False}}
     return {
         "unbroken": train("first", eval_strategy="steps", eval_steps=4),
         "mid-epoch": train("second", "first/checkpoint-2", dataloader_num_workers=1),
@@ -96,10 +97,55 @@ def with_trainer(job):
         "stock": [
             stock(reader),
             stock(shardtool.Loader(reader)),
-            stock(as_iterable_dataset(reader), max_steps=2, accelerator_config={"dispatch_batches": False}),
-            stock(as_pipeline(reader), max_steps=2, accelerator_config={"dispatch_batches": False}),
+            stock(as_iterable_dataset(reader), **streaming),
+            stock(as_iterable_dataset(reader).shuffle(seed=0), **streaming),
+            stock(as_pipeline(reader), **streaming),
         ],
     }
+
+
+def with_layout(job, dimension):
+    """The two processes are one data rank. The small model needs no real splitting for that."""
+
+    def trainer(reader):
+        made = make_trainer(job.folder / dimension, reader, reader, metrics=seen_by_metrics, save_strategy="no")
+        setattr(made, f"get_{dimension}_size", lambda: 2)
+        return made
+
+    peers = trainer(job.reader(transform=labelled))
+    peers.train()
+    told = trainer(job.reader(transform=labelled, rank=torch.distributed.get_rank(), world_size=2))
+    return {"seen": peers.model.seen, "labels": peers.evaluate()["eval_labels"], "told": refusal(told.train)}
+
+
+def two_tokens(sample):
+    return {"input_ids": [sample["id"], 1], "labels": [sample["id"], 1]}
+
+
+def record_first_tokens(model):
+    seen = []
+
+    def note(module, arguments, keywords):
+        if module.training:
+            seen.append(keywords["input_ids"][:, 0].tolist())
+
+    model.register_forward_pre_hook(note, with_kwargs=True)
+    return seen
+
+
+def with_tensor_parallelism(job):
+    """A real language model, whose layers are split between the two processes."""
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    kind, saved = transformers.LlamaForCausalLM, job.folder / "llama"
+    kind(transformers.LlamaConfig(vocab_size=64, **sizes)).save_pretrained(saved)
+    torch.distributed.barrier()
+    model = kind.from_pretrained(saved, distributed_config=transformers.DistributedConfig(tp_size=2))
+    seen = record_first_tokens(model)
+    accelerate.ParallelismConfig._validate_accelerator = lambda *_: None  # It would insist on GPUs.
+    options = {"per_device_train_batch_size": BATCH_SIZE, "num_train_epochs": 1, "save_strategy": "no", "use_cpu": True}
+    args = transformers.TrainingArguments(job.folder / "tp", **options)
+    Trainer(model=model, args=args, train_dataset=job.reader(transform=two_tokens)).train()
+    return seen
 
 
 def with_accelerate(job):
@@ -128,12 +174,16 @@ def with_accelerate(job):
         "wrapped": refusal(lambda: list(accelerator.prepare(torch.utils.data.DataLoader(job.reader())))),
         # Only the first process reads, and it raises before it has sent anything to the others.
         "dispatched": accelerator.is_main_process and refusal(lambda: list(dispatched)),
+        "skipped": refusal(lambda: list(accelerator.skip_first_batches(shardtool.Loader(job.reader()), 1))),
+        "unprepared": [sample["id"] for sample in as_pipeline(job.reader())],
     }
 
 
 if __name__ == "__main__":
     job = Job(sys.argv[1])
     results = {"trainer": with_trainer(job), "accelerate": with_accelerate(job)}
+    results["layouts"] = {dimension: with_layout(job, dimension) for dimension in ("tp", "cp", "sp")}
+    results["tensor parallel"] = with_tensor_parallelism(job)
     job.report(torch.distributed.get_rank(), results)
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -6,7 +6,7 @@ import lightning
 import torch
 
 import shardtool
-from tests.adapters.job import STEPS, Job
+from tests.adapters.job import STEPS, Job, refusal
 
 
 def ids_in(batch):
@@ -57,6 +57,18 @@ def fit(job, name, resume=None, **options):
     return model
 
 
+class OneDataRank(lightning.pytorch.strategies.DDPStrategy):
+    """Says of itself what a tensor-parallel strategy would."""
+
+    distributed_sampler_kwargs = {"num_replicas": 1, "rank": 0}
+
+
+def fit_as_peers(reader):
+    model = Model()
+    make_trainer(devices=2, strategy=OneDataRank(), max_epochs=1).fit(model, shardtool.Loader(reader))
+    return model.seen
+
+
 if __name__ == "__main__":
     job = Job(sys.argv[1])
     unbroken = fit(job, "first", num_workers=1, persistent_workers=True)
@@ -66,6 +78,8 @@ if __name__ == "__main__":
         "mid-epoch": fit(job, "second", "first/2.ckpt").seen,
         "epoch end": fit(job, "third", f"first/{STEPS}.ckpt").seen,
         "twice": fit(job, "fourth", f"third/{STEPS + 3}.ckpt").seen,
+        "peers": fit_as_peers(job.reader(rank=0, world_size=1)),
+        "peers, untold": refusal(lambda: fit_as_peers(job.reader())),
     }
     job.report(torch.distributed.get_rank(), results)
     torch.distributed.barrier()

@@ -1,0 +1,42 @@
+"""Importing a framework, and refusing one that an adapter would silently fail on."""
+
+import functools
+import re
+from types import ModuleType
+
+from shardtool.core.errors import Error, require
+
+# The oldest releases that the adapters work with. The extras in pyproject.toml name the same.
+FLOORS = {
+    "accelerate": "1.13",
+    "datasets": "4.8",
+    "lightning": "2.4",
+    "pytorch_lightning": "2.4",
+    "torch": "2.2",
+    "transformers": "5.25",
+}
+
+
+def _numbers(version: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def framework(name: str, *hooks: str) -> ModuleType:
+    """`hooks` are what an adapter overrides or relies on, as dotted paths within the framework."""
+    floor, package = FLOORS[name], name.replace("_", "-")
+    module = require(name, f'"{package}>={floor}"')
+    found = module.__version__
+    if _numbers(found) < _numbers(floor):
+        raise Error(
+            f"shardtool needs {package} {floor} or later, but {found} is installed. "
+            f'Run: pip install --upgrade "{package}>={floor}"'
+        )
+    for hook in hooks:
+        try:
+            functools.reduce(getattr, hook.split("."), module)
+        except AttributeError:
+            raise Error(
+                f"{package} {found} has no {hook}, which shardtool needs in order to read each sample once. "
+                f"Upgrade shardtool, or install a release of {package} that has it, such as {floor}."
+            ) from None
+    return module

@@ -1,0 +1,132 @@
+"""Keeping Lightning's progress counters true to the reader's position, so that every resume is exact.
+
+Lightning infers from its counters whether a checkpoint was saved within an epoch. They are wrong after
+`max_steps` has cut an epoch short, and ever after a resume from an epoch's last step. It then repeats or skips
+the rest of an epoch.
+
+In a program that has imported shardtool, every Lightning Trainer gets the callback. It does nothing unless a Reader
+supplies the training data.
+"""
+
+import functools
+import gc
+import importlib
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from shardtool.adapters.frameworks import framework
+from shardtool.core.errors import Error
+
+if TYPE_CHECKING:
+    from shardtool.reader.reader import Reader
+
+PACKAGES = "lightning.pytorch", "pytorch_lightning"  # Lightning is published under two names
+
+
+def check_lightning(package: str) -> None:
+    name, _, inner = package.partition(".")
+    hooks = "Callback.on_load_checkpoint", "loops.fit_loop._FitLoop._load_combined_loader_states"
+    framework(name, *(f"{inner}.{hook}".lstrip(".") for hook in hooks))
+
+
+class _Hooks:
+    package: str
+    _between_steps: dict[str, Any] | None = None  # the reader's state, before it delivered the batch in hand
+
+    def _note_state(self, trainer: Any, *_: Any, **__: Any) -> None:
+        reader = _training_reader(trainer)
+        self._between_steps = None if reader is None else reader.state_dict()
+
+    on_train_epoch_start = on_train_batch_end = _note_state
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        """One that is saved within a step, as on an exception, must not count the batch that was never trained on."""
+        if self._between_steps is None:
+            return
+        loop = checkpoint["loops"]["fit_loop"]
+        batches = loop["epoch_loop.batch_progress"]
+        if batches["current"]["ready"] > batches["current"]["processed"]:
+            loop["state_dict"]["combined_loader"] = [self._between_steps]
+            batches["is_last_batch"] = False
+            for counters in batches["total"], batches["current"]:
+                counters.update(ready=counters["processed"], started=counters["processed"])
+
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        loop = checkpoint.get("loops", {}).get("fit_loop", {})
+        states = list(filter(_is_readers_state, loop.get("state_dict", {}).get("combined_loader", [])))
+        if trainer.state.fn != "fit" or not states:
+            return
+        epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+        epoch, begun = states[0]["epoch"], states[0]["consumed"] > 0
+        if begun and batches["is_last_batch"] and epochs["current"]["processed"] > epoch:
+            epoch, begun = epoch + 1, False
+        for counters in epochs["total"], epochs["current"]:
+            counters.update(ready=epoch + begun, started=epoch + begun, processed=epoch, completed=epoch)
+        if not hasattr(trainer.fit_loop, "update_restart_stage"):  # Before 2.5, the last step would be counted anew.
+            for counters in batches["total"], batches["current"]:
+                counters["completed"] = counters["processed"]
+        if not begun:
+            batches["current"] = dict.fromkeys(batches["current"], 0)
+            batches["is_last_batch"] = False
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        """Under another global batch size, the same position is another number of batches into the epoch."""
+        self._note_state(trainer)
+        for loader in trainer.fit_loop._combined_loader.flattened:
+            if hasattr(getattr(loader, "sampler", None), "may_serve_fabric"):
+                loader.sampler.may_serve_fabric = False
+        reader, batches = _training_reader(trainer), trainer.fit_loop.epoch_loop.batch_progress
+        if reader is None:
+            return
+        check_lightning(self.package)
+        _check_layout(trainer, reader)
+        if trainer.fit_loop.restarting and batches.current.ready and not batches.is_last_batch:
+            shift = reader.steps_done() - batches.current.processed
+            for name, count in batches.current.state_dict().items():
+                setattr(batches.current, name, count + shift)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return new_callback, (self.package,)  # ddp_spawn pickles the Trainer
+
+
+def _is_readers_state(state: Any) -> bool:
+    return isinstance(state, Mapping) and {"data", "plan", "epoch", "consumed"} <= state.keys()
+
+
+def _training_reader(trainer: Any) -> "Reader | None":
+    # Other people's programs run this too, and should not pay for importing the reader.
+    module = sys.modules.get("shardtool.reader.reader")
+    reader = getattr(trainer.train_dataloader, "reader", trainer.train_dataloader)
+    return reader if module and isinstance(reader, module.Reader) else None
+
+
+def _check_layout(trainer: Any, reader: "Reader") -> None:
+    """Lightning has asked for the loader's length by now, so it is too late to change the reader's rank."""
+    data_ranks = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", trainer.world_size)
+    if data_ranks < trainer.world_size and reader.place.world_size > data_ranks:
+        raise Error(
+            f"The strategy has {trainer.world_size} processes but {data_ranks} data ranks, and the processes of one "
+            "data rank need the same batches. Give the Reader the rank and num_replicas of "
+            "trainer.distributed_sampler_kwargs, as rank= and world_size=."
+        )
+
+
+@functools.cache
+def _callback_class(package: str) -> type:
+    """Each of the packages has a Callback class of its own."""
+    return type("ExactResume", (_Hooks, importlib.import_module(package).Callback), {"package": package})
+
+
+def new_callback(package: str) -> Any:
+    return _callback_class(package)()
+
+
+def join_earlier_trainers() -> None:
+    """Give the callback to Trainers that were made before shardtool was imported. Lightning keeps no list of them."""
+    for package in PACKAGES:
+        if trainer_class := getattr(sys.modules.get(package), "Trainer", None):
+            for each in gc.get_objects():
+                callbacks = getattr(each, "callbacks", None) if issubclass(type(each), trainer_class) else None
+                if callbacks is not None and not any(isinstance(callback, _Hooks) for callback in callbacks):
+                    callbacks.insert(0, new_callback(package))  # before any that saves a checkpoint

@@ -1,0 +1,59 @@
+"""A webdataset pipeline that starts at a Reader, refuses a second split, and can be resumed."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import webdataset
+from webdataset import filters
+
+from shardtool.adapters.samples import Samples
+from shardtool.core.errors import Error
+from shardtool.reader.reader import Reader
+
+
+def _is_random(stage: Any) -> bool:
+    functions = filters.shuffle.f, filters.rsample.f
+    return isinstance(stage, filters.detshuffle) or getattr(stage, "f", None) in functions
+
+
+class Pipeline(webdataset.FluidWrapper):  # type: ignore[misc]
+    """Its stages have no state. So it resumes by reading the pass again and leaving out what it had delivered."""
+
+    def __init__(self, reader: Reader) -> None:
+        super().__init__(Samples(reader, share_steps=True))
+        self._reader = reader
+        self._pass: dict[str, Any] | None = None  # the state of the one under way
+        self._loaded: dict[str, Any] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._loaded or self._pass or self._next_pass())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["delivered"] and any(map(_is_random, self.pipeline)):
+            raise Error(
+                "A pipeline with a random stage, such as `shuffle`, cannot resume within an epoch, because samples "
+                "would be lost and repeated. Leave the stage out: the Reader shuffles each epoch in full."
+            )
+        self._reader.load_state_dict(state["reader"])
+        self._loaded = dict(state)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._refuse_splitting()
+        state, self._loaded = self._loaded, None
+        if state is None or state["reader"] != self._reader.cursor.next_state():  # `set_epoch` has named another epoch
+            state = self._next_pass()
+        self._pass = state
+        for item in itertools.islice(super().__iter__(), state["delivered"], None):
+            state["delivered"] += 1
+            yield item
+        self._pass = None
+
+    def _next_pass(self) -> dict[str, Any]:
+        return {"reader": self._reader.cursor.next_state(), "delivered": 0}
+
+    def _refuse_splitting(self) -> None:
+        _, ranks, _, workers = webdataset.utils.pytorch_worker_info()
+        for stage, parts in (webdataset.split_by_node, ranks), (webdataset.split_by_worker, workers):
+            if parts > 1 and any(getattr(each, "func", each) is stage for each in self.pipeline):
+                raise Error(f"These samples are already split by rank and worker. Leave out `{stage.__name__}`.")
