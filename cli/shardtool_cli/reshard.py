@@ -35,7 +35,10 @@ def reshard(
         bool, typer.Option("--skip-bad", help="Leave unreadable samples and files out, and list them.")
     ] = False,
     jobs: options.Jobs = None,
-    memory: Annotated[str, typer.Option(metavar="SIZE", help="For all workers together; with Ray, for each.")] = "1GB",
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="For all workers together; with Ray, for each. Default: fits the machine."),
+    ] = None,
     spill: Annotated[str | None, typer.Option(metavar="DIR", help="For temporary data. Default: DST/.spill.")] = None,
     engine: options.Engine = "local",
     overwrite: Annotated[
@@ -95,7 +98,7 @@ def _render(screen: "Screen", result: "Resharded", destination: str) -> None:
         ("Wrote " if result.rounds else "Already done: ", "green"), f"{what}, for {counted(result.world_size, 'rank')}."
     )
     if result.rounds and result.reused_shards:
-        screen.line(f"Kept {counted(result.reused_shards, 'shard')} from the interrupted run.")
+        screen.line(f"Kept {counted(result.reused_shards, 'shard')} from an earlier run.")
     if result.padding >= result.world_size:
         screen.line(
             f"Whole groups leave the ranks uneven, which costs {counted(result.padding, 'sample')} of padding an epoch."

@@ -1,12 +1,12 @@
 """Where tasks run: in this process, in worker processes, or on a Ray cluster."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
 from shardtool.core.arguments import one_of
+from shardtool.engines.machine import cores
 
 Context = TypeVar("Context")
 Task = TypeVar("Task")
@@ -48,10 +48,6 @@ def open_engine(name: str, jobs: int | None) -> Iterator[Engine]:
         from shardtool.engines.processes import ProcessEngine
 
         yield ProcessEngine(jobs or cores())
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_threads(function: Callable[[Task], Result], tasks: Iterable[Task], threads: int = 16) -> list[Result]:

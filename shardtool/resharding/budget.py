@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+LEAST_DEFAULT_MEMORY, _DEFAULT_JOB_MEMORY = 1_000_000_000, 500_000_000
 _PROCESS_BYTES = 150_000_000  # an interpreter with its libraries, a batch and a row group
 _FREE_BYTES = 100_000_000  # what the driver leaves of the 300 MB that --memory does not count
 _COPIES = 3  # a run is held as read, as joined, and in part as sorted
@@ -15,6 +16,11 @@ _LARGEST_RUN = 2**30  # a run is one Arrow batch, whose columns end at 2 GiB
 _LEAST_FAN_OUT, _MOST_FAN_OUT = 4, 1024
 _HEADROOM = 1.25  # hashes do not spread perfectly, and sizes are estimates
 _LEAST_HEADROOM = 1.08  # what each round keeps, where that saves a whole round
+
+
+def default_memory(jobs: int, usable: int) -> int:
+    """Half of what is usable is left for the page cache and for others."""
+    return min(max(LEAST_DEFAULT_MEMORY, jobs * _DEFAULT_JOB_MEMORY), usable // 2)
 
 
 def memory_per_job(remote_spill: bool = False) -> int:

@@ -46,6 +46,7 @@ class Claim:
     root: str
     job: str
     record_text: bytes
+    aside: bool = False  # its files wait in the work folder, because DST still holds a dataset
 
     def check(self) -> None:
         try:
@@ -59,16 +60,20 @@ class Claim:
                 + " With Ray, DST must be a folder or store that every worker sees." * unseen
             )
 
+    def place_of(self, path: str) -> str:
+        return f"{WORK_FOLDER}/{self.job}.aside.{urls.name('/' + path)}.new" if self.aside else path
+
     def create(self, path: str) -> contextlib.AbstractContextManager[Callable[[Bytes], None]]:
         scratch = urls.join(self.root, WORK_FOLDER)
-        return self.storage.create(urls.join(self.root, path), scratch=scratch, fence=self.check)
+        return self.storage.create(urls.join(self.root, self.place_of(path)), scratch=scratch, fence=self.check)
 
     def write(self, path: str, data: Bytes) -> None:
         with self.create(path) as write:
             write(data)
 
     def receipt_path(self, path: str) -> str:
-        return f"{WORK_FOLDER}/{self.job}.{urls.name('/' + path)}.done"
+        owner = f"{self.job}.aside" if self.aside else self.job
+        return f"{WORK_FOLDER}/{owner}.{urls.name('/' + path)}.done"
 
     def record(self, written: Written) -> None:
         """Called before the shard is published, so that no visible shard is ever written again."""
@@ -76,7 +81,7 @@ class Claim:
 
     def finished(self, path: str) -> Written | None:
         """The receipt of a shard that has been published, perhaps by a worker that died afterwards."""
-        shard = self.storage.stat(urls.join(self.root, path))
+        shard = self.storage.stat(urls.join(self.root, self.place_of(path)))
         receipt = shard and self.storage.stat(urls.join(self.root, self.receipt_path(path)))
         return self.vouched(shard, receipt)
 

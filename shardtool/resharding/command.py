@@ -13,10 +13,10 @@ from shardtool.core.progress import ProgressCallback
 from shardtool.documents.codec import fingerprint
 from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, Skipped
 from shardtool.documents.manifest import length
-from shardtool.engines import check_engine, cores, open_engine
+from shardtool.engines import check_engine, machine, open_engine
 from shardtool.formats.base import Findings
 from shardtool.formats.parsing.csv_dialect import check_options
-from shardtool.resharding.budget import jobs_that_fit, memory_per_job
+from shardtool.resharding.budget import LEAST_DEFAULT_MEMORY, default_memory, jobs_that_fit, memory_per_job
 from shardtool.resharding.destination import Destination
 from shardtool.resharding.inputs import FileInput, Input, IterableInput, Setting
 from shardtool.resharding.key_file import KeyFile
@@ -67,7 +67,7 @@ def reshard(
     order_by: str | None = None,
     skip_bad: bool = False,
     jobs: int | None = None,
-    memory: int | str = "1GB",
+    memory: int | str | None = None,
     spill: Location | None = None,
     engine: str = "local",
     overwrite: bool = False,
@@ -100,7 +100,7 @@ def reshard(
         check_options(csv_options),
     )
     check_engine(engine)
-    memory = parse_size("--memory", memory)
+    memory = None if memory is None else parse_size("--memory", memory)
     jobs = None if jobs is None else whole_number("--jobs", jobs)
     storage = Storage(storage_options)
     destination = Destination(storage, root, None if spill is None else urls.normalize(spill), overwrite)
@@ -116,12 +116,14 @@ def reshard(
     warnings = []
     if engine == "local":
         places = [root, urls.normalize(spill or root), *(entry.url for entry in source.entries[:1])]
-        wanted = default_jobs(jobs, source.bytes if source.identity else 2**62, places) or cores()
+        wanted = default_jobs(jobs, source.bytes if source.identity else 2**62, places) or machine.cores()
+        memory = memory or default_memory(wanted, machine.memory())
         remote_spill = not urls.is_local(places[1])
         jobs = jobs_that_fit(memory, wanted, remote_spill)
         if jobs < wanted:
             each = arguments.format_size(memory_per_job(remote_spill))
             warnings.append(f"--memory allowed {jobs} of {wanted} jobs. Give each about {each} to use them all.")
+    memory = memory or LEAST_DEFAULT_MEMORY  # for each of Ray's workers, whose machines are unknown
 
     job = options.job(source.identity)
     with destination.locked():

@@ -7,30 +7,23 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from shardtool.core import urls
 from shardtool.core.errors import BadInput, Error, UsageError, redact
 from shardtool.documents import codec
-from shardtool.documents.dataset import Shard
 from shardtool.documents.index import INDEX_NAME, JOB_NAME, MANIFEST_NAME, WORK_FOLDER, Index
 from shardtool.documents.manifest import Manifest
-from shardtool.engines import in_threads
-from shardtool.resharding.claim import Claim, Job, Superseded, Written
+from shardtool.resharding.claim import Claim, Job, Superseded
 from shardtool.resharding.overlap import OUTPUT_FOLDERS, refuse_overlap
+from shardtool.resharding.publication import ASIDE, OUTPUT, RECEIPT, files_in, is_intact, is_published, remove_output
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Missing
 from shardtool.storage.local import opened_folder, wait_for_lock
 
-__all__ = ["Claim", "Destination", "Written"]
-
-_OUTPUT = re.compile(
-    rf"shards/shard-\d+\.(tar|parquet|arrow|jsonl)|groups/shard-\d+\.json|{MANIFEST_NAME}|{INDEX_NAME}"
-)
 _WORK_FILE = re.compile(
-    r"[0-9a-f]{32}[\w.-]*\.(run|done)|\.([0-9a-f]{32}[\w.-]*|shard-\d+\.\w+|(job|index|manifest)\.json)\.partial"
+    r"[0-9a-f]{32}[\w.-]*\.(run|done|new)|\.([0-9a-f]{32}[\w.-]*|shard-\d+\.\w+|(job|index|manifest)\.json)\.partial"
 )
-_RECEIPT = re.compile(rf"{WORK_FOLDER}/([0-9a-f]{{32}})\.shard-.*\.done")
 _LOCK_SECONDS = 3  # the workers of a killed run hold its lock for a moment longer
 
 
@@ -83,7 +76,7 @@ class Destination:
                         os.rmdir(self.root)  # only if a refusal left it empty
 
     def _files(self) -> dict[str, Entry]:
-        return {urls.relative(entry.url, self.root) or "": entry for entry in self._storage.walk(self.root)}
+        return files_in(self._storage, self.root)
 
     def _read(self, entry: Entry | None, kind: type[codec.D]) -> codec.D | None:
         with contextlib.suppress(BadInput, Missing):
@@ -101,15 +94,15 @@ class Destination:
         unfinished = record is not None and record.job == pending
         if index and index.resharding and index.resharding.job == job:
             # Receipts are written only once the old index is gone.
-            is_new = record and (not record.replacing or any(map(_RECEIPT.fullmatch, files)))
+            is_new = record and (not record.replacing or any(map(RECEIPT.fullmatch, files)))
             if not self._overwrite or (unfinished and restarted and is_new):
                 return index if _is_whole(index, files) else None
         has_dataset = self._has_dataset(files, index)
         is_ours = has_dataset or JOB_NAME in files
         for path in sorted(files):
-            if path == JOB_NAME or _is_work(path) or (is_ours and _OUTPUT.fullmatch(path)):
+            if path == JOB_NAME or _is_work(path) or (is_ours and OUTPUT.fullmatch(path)):
                 continue
-            if _OUTPUT.fullmatch(path) or not (self._overwrite or is_ours):
+            if OUTPUT.fullmatch(path) or not (self._overwrite or is_ours):
                 raise BadInput(
                     f"{self.name} already holds {path}, which reshard did not write. Choose a new or empty folder."
                 )
@@ -137,11 +130,14 @@ class Destination:
         entry = self._storage.stat(urls.join(self.root, JOB_NAME))
         return self._read(entry and entry._replace(version=""), Job)
 
+    def _index(self) -> Index | None:
+        return self._read(self._storage.stat(urls.join(self.root, INDEX_NAME)), Index)
+
     def claim(self, job: str) -> Claim:
         before, spill = self._record(), self._recorded(self.spill_folder(job))
         if before and before.spill != spill:
             self._remove_spill_of(before)
-        index = self._read(self._storage.stat(urls.join(self.root, INDEX_NAME)), Index)
+        index = self._index()
         replacing = bool(index and index.resharding and index.resharding.job == job)
         text = codec.encode(Job(job=job, owner=secrets.token_hex(16), spill=spill, replacing=replacing))
         self._storage.write(urls.join(self.root, JOB_NAME), text)
@@ -166,48 +162,10 @@ class Destination:
         self._storage.abort_uploads(folder, _is_work)
         self._storage.tidy(folder)
 
-    def _remove_output(self, files: dict[str, Entry], keep: Container[str] = ()) -> None:
-        """What says that the dataset is whole goes before any shard does."""
-        doomed = {path: entry.url for path, entry in files.items() if _OUTPUT.fullmatch(path) and path not in keep}
-        for name in (INDEX_NAME, MANIFEST_NAME):
-            self._storage.remove([doomed.pop(name)] if name in doomed else [])
-        self._storage.remove(list(doomed.values()))
-
-    def finished_shards(self, claim: Claim, paths: Sequence[str]) -> dict[str, Written]:
-        """The shards that this job has already written. Whatever else an earlier run published goes."""
-        files = self._files()
-        present = [path for path in paths if path in files]
-        receipts = in_threads(lambda path: claim.vouched(files[path], files.get(claim.receipt_path(path))), present)
-        done = {
-            path: each
-            for path, each in zip(present, receipts, strict=True)
-            if each and (not each.shard.groups_hash or each.shard.groups_path in files)
-        }
-        claim.check()
-        self._remove_output(files, keep=_paths_of(each.shard for each in done.values()))
-        kept = set(map(claim.receipt_path, done))
-        self._storage.remove(
-            [each.url for path, each in files.items() if _RECEIPT.fullmatch(path) and path not in kept]
-        )
-        return done
-
-    def publish(self, claim: Claim, index: Index, manifest: bytes) -> None:
-        files = self._files()
-        claim.check()
-        for shard in index.dataset.shards:
-            if shard.path not in files or files[shard.path].size != shard.bytes:
-                raise Error(
-                    f"{self.name}/{shard.path} is not as it was written. If workers ran on other machines, DST must be "
-                    "a store that all of them share. Run the command again."
-                )
-        if index.dataset.rows != index.samples:
-            raise BadInput(
-                f"The shards in {self.name} hold {index.dataset.rows:,} samples, not {index.samples:,}, so an earlier "
-                "run read other data. Run the command again; it will start afresh."
-            )
-        self._remove_output(files, keep=_paths_of(index.dataset.shards))  # late writes of a run that was taken over
-        claim.write(MANIFEST_NAME, manifest)
-        claim.write(INDEX_NAME, codec.encode(index))
+    def repairable(self, job: str) -> Index | None:
+        """This job's own index, whose intact shards are to be kept."""
+        index = None if self._overwrite else self._index()
+        return index if index and index.resharding and index.resharding.job == job else None
 
     def abandon(self, claim: Claim, *, for_good: bool) -> None:
         """After a failure. What a rerun can use stays, unless no rerun can succeed with it.
@@ -227,11 +185,12 @@ class Destination:
 
     def _leave(self, job: str, for_good: bool) -> None:
         files, spill = self._files(), self.spill_folder(job)
-        is_published = INDEX_NAME in files or MANIFEST_NAME in files
+        if not is_published(files) and any(map(ASIDE.fullmatch, files)):
+            for_good = False  # The old dataset has gone, and the new one lacks only its last steps.
         progress = itertools.chain(files, (entry.url for entry in self._storage.walk(spill)))
         if for_good or not any(path.endswith(".done") for path in progress):
-            if not is_published:
-                self._remove_output(files)
+            if not is_published(files):
+                remove_output(self._storage, files)
             self.clean_up(job)
             return
         self._abort_uploads()  # they are billed until then
@@ -246,7 +205,7 @@ class Destination:
             self.remove_work_in(spill)
 
     def _abort_uploads(self) -> None:
-        self._storage.abort_uploads(self.root, lambda path: _OUTPUT.fullmatch(path) or _is_work(path))
+        self._storage.abort_uploads(self.root, lambda path: OUTPUT.fullmatch(path) or _is_work(path))
 
     def clean_up(self, job: str) -> None:
         """The record goes last, so that a run killed in here still knows what to remove."""
@@ -264,10 +223,5 @@ class Destination:
         self._storage.tidy(self._work)
 
 
-def _paths_of(shards: Iterable[Shard]) -> set[str]:
-    return {path for shard in shards for path in (shard.path, *([shard.groups_path] if shard.groups_hash else []))}
-
-
 def _is_whole(index: Index, files: dict[str, Entry]) -> bool:
-    shards = index.dataset.shards
-    return files.keys() >= {MANIFEST_NAME, *_paths_of(shards)} and all(files[s.path].size == s.bytes for s in shards)
+    return MANIFEST_NAME in files and all(is_intact(shard, files) for shard in index.dataset.shards)

@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from shardtool.core.errors import BadInput
 from shardtool.core.progress import Meter
-from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.index import Index, Resharding
 from shardtool.documents.manifest import Manifest
@@ -28,6 +27,7 @@ from shardtool.resharding.gather import Gathering, gather, shard_paths
 from shardtool.resharding.inputs import FileInput, Input, Intake, Setting, check_writable
 from shardtool.resharding.key_file import KeyFile
 from shardtool.resharding.options import Options
+from shardtool.resharding.publication import Publication
 from shardtool.resharding.scatter import unpack_array
 from shardtool.resharding.spill import Bucket, into_buckets
 from shardtool.sources.indexing import fields_of, schema_text
@@ -80,20 +80,23 @@ class Passes:
         schema = self._shard_schema(sorter.schema)
 
         paths = shard_paths(len(cuts) - 1, source.format)
-        done = destination.finished_shards(claim, paths)
+        shards = list(zip(paths, np.diff(cuts).tolist(), strict=True))
+        publication = Publication(claim, shards, destination.repairable(job))
+        done = dict(publication.finished)
         todo = [number for number, path in enumerate(paths) if path not in done]
         reused = len(done)
         categories = {path: values for path, values in self._categories.values.items() if values is not None}
         gathering = Gathering(
-            sorter, claim, source.format, schema, categories, bool(self._options.group_by), source.entries
+            sorter, publication.writing, source.format, schema, categories, bool(self._options.group_by), source.entries
         )
         meter = Meter(setting.progress, "Writing", self._bytes)
         meter.advance(self._bytes * reused // len(paths))
         done |= {each.shard.path: each for each in gather(gathering, buckets, cuts, todo, setting.engine, meter)}
         meter.finish()
 
-        index = self._index([done[path] for path in paths], schema, job)
-        destination.publish(claim, index, codec.encode(manifest_of(index, self._options)))
+        written = [done[path] for path in paths]
+        index = publication.completed(self._index(written, schema, job))
+        publication.publish(written, index, manifest_of(index, self._options))
         return Outcome(index, self._findings, rounds, reused)
 
     def _spill_schema(self) -> pa.Schema:

@@ -17,13 +17,14 @@ from shardtool.documents.index import INDEX_NAME, JOB_NAME
 from shardtool.documents.loading import load_manifest
 from shardtool.documents.manifest import Manifest, Shares
 from shardtool.documents.staged import StagedFolder
-from shardtool.engines import cores, in_threads
+from shardtool.engines import in_threads
+from shardtool.engines.machine import cores
 from shardtool.reader.places import Given, Placer
 from shardtool.staging import pruning
 from shardtool.staging.fetching import Fetcher, Tally, Wanted
 from shardtool.staging.space import shards_at_once
 from shardtool.storage import Storage
-from shardtool.storage.local import opened_folder, wait_for_lock
+from shardtool.storage.local import opened_folder, partial_path, wait_for_lock
 
 _CONNECTIONS = 32
 
@@ -77,9 +78,11 @@ def stage(
     named = [_load(each, folder, given, storage_options, warnings) for each in location_list("MANIFEST", manifests)]
     wanted = list({each.files.stem: each for one in named for each in _wanted(one, folder, link)}.values())
     pairs = [(one.manifest, one.node) for one in named]
+    unstaged = (each for each in wanted if not each.is_read_in_place and not os.path.exists(each.files.offsets))
+    resumable = {partial_path(each.raw_path) for each in unstaged}
     tally = Tally()
     if dry_run:
-        spare = pruning.unneeded(folder, pairs) if prune else {}
+        spare = pruning.unneeded(folder, pairs, resumable) if prune else {}
         missing, damaged = _survey(wanted, verify, storage, progress)
         shards_at_once(folder, missing, freed=sum(spare.values()))
     else:
@@ -87,10 +90,10 @@ def stage(
         with opened_folder(folder.path) as lock:
             # Pruning waits for other stagers, whose shards no marker protects yet.
             wait_for_lock(lock, lambda: None, shared=not prune)
-            spare = pruning.unneeded(folder, pairs) if prune else {}
+            spare = pruning.unneeded(folder, pairs, resumable) if prune else {}
             storage.remove(list(spare))
             wait_for_lock(lock, lambda: None, shared=True)
-            pruning.remove_abandoned(folder)
+            pruning.remove_abandoned(folder, resumable)
             missing, damaged = _survey(wanted, verify, storage, progress)
             if missing:
                 at_once = shards_at_once(folder, missing)

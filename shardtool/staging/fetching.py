@@ -18,20 +18,21 @@ from shardtool.core.progress import Meter
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.staged import Receipt, StagedShard, encode_offsets
-from shardtool.engines import cores
+from shardtool.engines.machine import cores
 from shardtool.formats import format_named
 from shardtool.formats.base import DataFile, Reading, Seekable
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.tar_headers import BLOCK
 from shardtool.sources.sniffing import packing_of
 from shardtool.storage import Entry, Storage
-from shardtool.storage.backend import Bytes
+from shardtool.storage.backend import Bytes, GaveUp
 from shardtool.storage.local import LocalUpload, sync_folder
-from shardtool.storage.transfer import download
+from shardtool.storage.transfer import download, unwritten_ranges
 
 SHARDS_AT_ONCE = 16
 _SECONDS_TO_STOP = 2
 _UNPACKED_AT_ONCE = 8
+_WORTH_KEEPING_BYTES = 8 * 2**20  # of a download that is interrupted
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ class Wanted:
     @property
     def url(self) -> str:
         return urls.join(self.root, self.shard.path)
+
+    @property
+    def raw_path(self) -> str:
+        """The name under which its bytes are downloaded."""
+        return f"{self.files.stem}.raw"
 
     @property
     def is_read_in_place(self) -> bool:
@@ -105,8 +111,8 @@ class Fetcher:
         if self._cancelled.is_set():
             raise _Cancelled("Staging was cancelled.")
 
-    def _upload(self, cleanup: contextlib.ExitStack, path: str, durable: bool = True) -> LocalUpload:
-        upload = LocalUpload(path, durable=durable, while_waiting=self._check)
+    def _upload(self, cleanup: contextlib.ExitStack, path: str) -> LocalUpload:
+        upload = LocalUpload(path, while_waiting=self._check)
         cleanup.callback(upload.abort)
         return upload
 
@@ -120,16 +126,16 @@ class Fetcher:
                 return Tally()
             self._storage.remove([files.offsets, *files.data_paths])
             with contextlib.ExitStack() as cleanup:
-                receipt, seekable = self._place_data(wanted, cleanup)
+                receipt, seekable, fetched = self._place_data(wanted, cleanup)
             arrays = dict(seekable.arrays)
             if wanted.shard.groups_hash:
                 arrays["groups"] = read_group_lengths(self._storage, wanted.root, wanted.shard)
             for block in encode_offsets(receipt, arrays):
                 offsets.write(block)
             offsets.commit()
-        return Tally(linked_shards=1) if receipt.linked_version else Tally(wanted.shard.bytes, 1)
+        return Tally(linked_shards=1) if receipt.linked_version else Tally(fetched, 1)
 
-    def _place_data(self, wanted: Wanted, cleanup: contextlib.ExitStack) -> tuple[Receipt, Seekable]:
+    def _place_data(self, wanted: Wanted, cleanup: contextlib.ExitStack) -> tuple[Receipt, Seekable, int]:
         shard, files = wanted.shard, wanted.files
         entry = self._storage.stat(wanted.url)
         if entry is None:
@@ -138,16 +144,15 @@ class Fetcher:
             )
         if entry.size != shard.bytes:
             raise _changed(entry, f"it has {entry.size:,} bytes, not {shard.bytes:,}")
-        raw = None
+        raw, fetched = None, shard.bytes
         if wanted.is_read_in_place:
             packed = cleanup.enter_context(open(entry.url, "rb", buffering=0))  # noqa: SIM115
+            if file_checksum(packed.fileno()) != shard.hash:
+                raise _changed(entry, "its checksum differs")
+            self._meter.advance(shard.bytes)
         else:
-            raw = self._upload(cleanup, f"{files.stem}.raw", durable=wanted.may_be_seekable)
-            self._download(entry, raw)
+            raw, fetched = self._download(wanted, entry, cleanup)
             packed = cleanup.enter_context(open(raw.descriptor, "rb", buffering=0, closefd=False))  # noqa: SIM115
-        if file_checksum(packed.fileno()) != shard.hash:
-            raise _changed(entry, "its checksum differs")
-        self._meter.advance(0 if raw else shard.bytes)
 
         rewritten, digest = self._upload(cleanup, files.data_paths[0]), xxhash.xxh3_128()
 
@@ -174,15 +179,45 @@ class Fetcher:
             receipt.linked_version = entry.version
             os.symlink(os.path.realpath(entry.url), path)
             sync_folder(os.path.dirname(path))
-        return receipt, seekable
+        return receipt, seekable, fetched
 
-    def _download(self, entry: Entry, into: LocalUpload) -> None:
+    def _download(self, wanted: Wanted, entry: Entry, cleanup: contextlib.ExitStack) -> tuple[LocalUpload, int]:
+        """The shard's verified bytes, and how many of them had to be fetched."""
+        fetched = 0
+        while True:
+            raw = LocalUpload(wanted.raw_path, durable=wanted.may_be_seekable, while_waiting=self._check, resume=True)
+            cleanup.callback(raw.abort)
+            if os.fstat(raw.descriptor).st_size > entry.size:
+                raw.abort()
+                continue
+            ranges = unwritten_ranges(entry, raw.descriptor)
+            lacking = sum(stop - start for start, stop in ranges)
+            self._meter.advance(entry.size - lacking)
+            self._fill(raw, entry, ranges)
+            fetched += lacking
+            if file_checksum(raw.descriptor) == wanted.shard.hash:
+                return raw, fetched
+            if lacking == entry.size:
+                raise _changed(entry, "its checksum differs")
+            self._meter.advance(-entry.size)
+            raw.abort()  # What was kept is damaged, as after a power cut.
+
+    def _fill(self, raw: LocalUpload, entry: Entry, ranges: list[tuple[int, int]]) -> None:
+        written = 0
+
         def write(piece: Bytes, offset: int) -> None:
+            nonlocal written
             self._check()
-            into.write_at(piece, offset)
+            raw.write_at(piece, offset)
+            written += len(piece)
             self._meter.advance(len(piece))
 
-        download(self._storage, entry, write, self._connections)
+        try:
+            download(self._storage, entry, write, self._connections, ranges)
+        except (_Cancelled, GaveUp):
+            if entry.size - sum(stop - start for start, stop in ranges) + written >= _WORTH_KEEPING_BYTES:
+                raw.close()
+            raise
 
     def _open(self, wanted: Wanted, entry: Entry, packed: IO[bytes]) -> OpenFile:
         dataset, schema = wanted.dataset, None

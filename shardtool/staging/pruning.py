@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from shardtool.core.errors import Error
 from shardtool.documents import codec
@@ -19,9 +19,9 @@ def _own_files(folder: StagedFolder) -> Iterator[str]:
                 yield os.path.join(place, name)
 
 
-def unneeded(folder: StagedFolder, manifests: Sequence[tuple[Manifest, int]]) -> dict[str, int]:
+def unneeded(folder: StagedFolder, manifests: Sequence[tuple[Manifest, int]], keep: Collection[str]) -> dict[str, int]:
     """Paths and sizes, in an order that is safe to stop in: markers, then offset indexes, then data."""
-    needed = set()
+    needed = set(keep)
     identities = [folder.identity(manifest) for manifest, _ in manifests]
     for (manifest, own_node), identity in zip(manifests, identities, strict=True):
         shares = Shares(manifest)
@@ -48,10 +48,10 @@ def unneeded(folder: StagedFolder, manifests: Sequence[tuple[Manifest, int]]) ->
     return sizes
 
 
-def remove_abandoned(folder: StagedFolder) -> None:
+def remove_abandoned(folder: StagedFolder, keep: Collection[str]) -> None:
     """Remove the unfinished files of killed processes. A live process holds a lock on its own."""
     for path in _own_files(folder):
-        if path.endswith(PARTIAL_SUFFIX):
+        if path.endswith(PARTIAL_SUFFIX) and path not in keep:
             with contextlib.suppress(FileNotFoundError, PermissionError), open(path, "r+b") as file:
                 if try_lock(file.fileno(), if_unsupported=False) and os.path.samestat(
                     os.fstat(file.fileno()), os.stat(path)

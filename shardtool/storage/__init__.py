@@ -14,6 +14,7 @@ from shardtool.storage.backend import (
     Backoff,
     Bytes,
     ExclusiveUpload,
+    Mover,
     Multipart,
     Sink,
     Transient,
@@ -136,6 +137,15 @@ class Storage:
     def write(self, url: str, data: Bytes, *, scratch: str | None = None, durable: bool = True) -> None:
         with self.create(url, scratch=scratch, durable=durable) as write:
             write(data)
+
+    def move(self, entry: Entry, url: str, fence: Callable[[], None]) -> None:
+        """Within one store. The file appears whole, and replaces any that has its new name."""
+        backend = self._backend(url)
+        fence()
+        if not (isinstance(backend, Mover) and retrying(lambda: backend.move(entry, url), self._attempts)):
+            with self.create(url, fence=fence) as write:
+                self.receive(entry, 0, entry.size, write)
+            self.remove([entry.url])
 
     def remove(self, files: Sequence[str]) -> None:
         """Delete files of one store, ignoring those already gone."""

@@ -43,6 +43,12 @@ class Multipart(Protocol):
     def abort_uploads(self, folder: str, is_own: Callable[[str], object]) -> None: ...
 
 
+@runtime_checkable
+class Mover(Protocol):
+    def move(self, entry: Entry, url: str) -> bool:
+        """Move a file without its bytes passing through this process. False if the store cannot."""
+
+
 class Backend(Protocol):
     """Methods make one attempt and raise `Transient` if another might succeed."""
 

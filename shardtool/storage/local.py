@@ -10,13 +10,19 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from shardtool.core.errors import BadInput, explaining_os_errors
+from shardtool.core.errors import BadInput, Error, explaining_os_errors
 from shardtool.core.urls import Entry
 from shardtool.storage.backend import PIECE_BYTES, Bytes, Sink, changed, missing
 
 PARTIAL_SUFFIX = ".partial"
+_ENOTSUPP = 524  # the kernel's own number, which some cluster file systems let through
 _WRITEBACK_BYTES = 8 * 2**20
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
+
+
+def partial_path(path: str) -> str:
+    folder, name = os.path.split(path)
+    return os.path.join(folder, f".{name}{PARTIAL_SUFFIX}")
 
 
 def entry_of(path: str, status: os.stat_result) -> Entry:
@@ -36,7 +42,7 @@ def try_lock(descriptor: int, *, shared: bool = False, if_unsupported: bool = Tr
         return False
     except OSError as error:
         # Some cluster file systems are mounted without locks, and NFS cannot lock a folder.
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EBADF):
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EBADF, _ENOTSUPP):
             raise
         return if_unsupported
     return True
@@ -88,11 +94,23 @@ def write_at(descriptor: int, data: Bytes, offset: int, *, write_back: bool = Fa
         _sync_file_range(descriptor, *span, 2)
 
 
+def _rename(source: str, target: str) -> None:
+    try:
+        os.replace(source, target)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP, _ENOTSUPP):
+            raise
+        raise Error(
+            f"Cannot write {target}: its file system cannot rename files, so none could appear whole. If it is a "
+            "mounted bucket, name the bucket by its URL, such as s3://. Otherwise choose another folder."
+        ) from None
+
+
 class LocalUpload:
     """Writes under a temporary name, then renames.
 
-    The temporary name is fixed and locked. So writers of one file take turns, and whatever a
-    killed writer left is taken over by the next.
+    The temporary name is fixed and locked. So writers of one file take turns. The next one removes
+    whatever a killed writer left or, with `resume`, carries on in it.
     """
 
     def __init__(
@@ -101,29 +119,40 @@ class LocalUpload:
         scratch: str | None = None,
         durable: bool = True,
         while_waiting: Callable[[], object] = lambda: None,
+        resume: bool = False,
     ) -> None:
         self._path = path
         self._durable = durable
         self._size = 0
         folder, name = os.path.split(path)
-        self.temporary = os.path.join(scratch or folder, f".{name}{PARTIAL_SUFFIX}")
+        self.temporary = partial_path(os.path.join(scratch or folder, name))
         os.makedirs(folder, exist_ok=True)
         os.makedirs(scratch or folder, exist_ok=True)
-        self.descriptor = self._open_locked(while_waiting)
+        self.descriptor = self._open_locked(while_waiting, resume)
 
-    def _open_locked(self, while_waiting: Callable[[], object]) -> int:
+    def _open_locked(self, while_waiting: Callable[[], object], resume: bool) -> int:
         while True:
             with contextlib.ExitStack() as on_failure:
-                descriptor = os.open(self.temporary, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+                descriptor, is_new = self._open()
                 on_failure.callback(os.close, descriptor)
                 wait_for_lock(descriptor, while_waiting)
                 # The previous holder may have renamed or removed the file that we locked.
                 with contextlib.suppress(FileNotFoundError):
-                    if os.path.samestat(status := os.fstat(descriptor), os.stat(self.temporary)):
-                        if status.st_size:
-                            os.ftruncate(descriptor, 0)
-                        on_failure.pop_all()
-                        return descriptor
+                    if os.path.samestat(os.fstat(descriptor), os.stat(self.temporary)):
+                        if is_new or resume:
+                            on_failure.pop_all()
+                            return descriptor
+                        # It is never truncated: NFS may have cached this name for a file that is published by now.
+                        os.unlink(self.temporary)
+
+    def _open(self) -> tuple[int, bool]:
+        """The temporary file, and whether this call made it."""
+        flags = os.O_RDWR | os.O_NOFOLLOW
+        while True:
+            with contextlib.suppress(FileExistsError):
+                return os.open(self.temporary, flags | os.O_CREAT | os.O_EXCL, 0o666), True
+            with contextlib.suppress(FileNotFoundError):
+                return os.open(self.temporary, flags), False
 
     def write(self, data: Bytes) -> None:
         self.write_at(data, self._size)
@@ -137,8 +166,8 @@ class LocalUpload:
         with explaining_os_errors(self._path):
             if self._durable:
                 os.fsync(self.descriptor)
-            os.replace(self.temporary, path or self._path)
-            self._close()
+            _rename(self.temporary, path or self._path)
+            self.close()
             if self._durable:
                 sync_folder(os.path.dirname(self._path))
 
@@ -147,9 +176,10 @@ class LocalUpload:
             with contextlib.suppress(OSError):
                 if os.path.samestat(os.fstat(self.descriptor), os.stat(self.temporary)):
                     os.unlink(self.temporary)
-            self._close()
+            self.close()
 
-    def _close(self) -> None:
+    def close(self) -> None:
+        """Without `commit` or `abort`, this leaves the unfinished file for a writer that resumes."""
         descriptor, self.descriptor = self.descriptor, -1
         _unlock_and_close(descriptor)
 
@@ -207,6 +237,12 @@ class LocalBackend:
 
     def upload(self, url: str, scratch: str | None, durable: bool) -> LocalUpload:
         return LocalUpload(url, scratch, durable)
+
+    def move(self, entry: Entry, url: str) -> bool:
+        os.makedirs(os.path.dirname(url), exist_ok=True)
+        _rename(entry.url, url)
+        sync_folder(os.path.dirname(url))
+        return True
 
     def remove(self, urls: Sequence[str]) -> None:
         for url in urls:

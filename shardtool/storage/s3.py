@@ -40,6 +40,7 @@ _BROKEN_CONNECTION = (
     TimeoutError,
 )
 _READ_BYTES = 2**18  # what a broken connection can lose
+_LARGEST_COPY_BYTES = 5 * 10**9
 _WILDCARD = re.compile(r"[*?\[]")
 _reached: set[str] = set()  # endpoints that have answered, so that losing one is an outage and not a wrong address
 
@@ -170,6 +171,19 @@ class S3Backend(GenericBackend):
     def upload(self, url: str, scratch: str | None, durable: bool) -> S3Upload:
         key = _bucket_and_key(url)[1]
         return S3Upload(lambda method, **arguments: self.call(method, url, Key=key, **arguments))
+
+    def move(self, entry: Entry, url: str) -> bool:
+        if entry.size > _LARGEST_COPY_BYTES:
+            return False
+        bucket, key = _bucket_and_key(entry.url)
+        try:
+            self.call("copy_object", url, Key=_bucket_and_key(url)[1], CopySource={"Bucket": bucket, "Key": key})
+        except Transient:
+            raise
+        except Error:
+            return False  # the store cannot copy, or the fault will show again
+        self.remove([entry.url])
+        return True
 
     def remove(self, urls: Sequence[str]) -> None:
         for start in range(0, len(urls), 1000):

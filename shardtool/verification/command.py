@@ -17,7 +17,8 @@ from shardtool.documents.index import MANIFEST_NAME, Index
 from shardtool.documents.loading import load_manifest
 from shardtool.documents.manifest import Manifest, Shares, length
 from shardtool.documents.staged import StagedFolder
-from shardtool.engines import cores, in_threads, open_engine
+from shardtool.engines import in_threads, open_engine
+from shardtool.engines.machine import cores
 from shardtool.formats.base import Problem
 from shardtool.formats.parsing.csv_dialect import check_options
 from shardtool.reader.places import Given, Placer

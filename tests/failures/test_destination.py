@@ -2,15 +2,17 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
 import shardtool
 from shardtool.documents import codec
+from shardtool.formats.tables import writing
 from shardtool.resharding import destination
 from shardtool.resharding.claim import Job
-from tests.failures.stops import KILL, Forked, signal_before_publishing, tree
-from tests.support.data import make_source
+from tests.failures.stops import KILL, Forked, signal_before_publishing, stamps, tree
+from tests.support.data import make_source, write_table
 
 
 @pytest.fixture
@@ -90,12 +92,63 @@ def test_a_dataset_that_lost_its_index_can_be_overwritten(source, out, damage):
     assert tree(out) == whole
 
 
-def test_a_rerun_restores_a_shard_that_was_deleted(source, out):
-    reshard(source, out)
-    whole = tree(out)
-    (out / "shards" / "shard-00002.tar").unlink()
-    reshard(source, out)
+@pytest.mark.parametrize(
+    "lost", ["shards/shard-00002.parquet", "shards/shard-00000.parquet", "groups/shard-00003.json", "manifest.json"]
+)
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_rerun_writes_only_what_is_missing(tmp_path, out, lost, jobs):
+    source = write_table(tmp_path / "raw" / "a.parquet", {"id": range(40), "user": [n // 5 for n in range(40)]})
+    reshard(source, out, group_by="user")
+    whole, before = tree(out), stamps(out, "**/*.*")
+    (out / lost).unlink()
+    assert reshard(source, out, group_by="user", jobs=jobs).reused_shards == 4 - ("shard" in lost)
     assert tree(out) == whole
+    rewritten = {name for name, stamp in stamps(out, "**/*.*").items() if stamp != before[name]}
+    assert {name.partition(".")[0] for name in rewritten} == {Path(lost).stem}
+
+
+def test_a_python_source_repairs_its_dataset_too(out):
+    samples = [{"id": n} for n in range(10)]
+    reshard(samples, out)
+    whole = tree(out)
+    os.truncate(out / "shards" / "shard-00001.parquet", 7)
+    assert reshard(samples, out).reused_shards == 3
+    assert tree(out) == whole
+
+
+def test_a_repair_that_gives_other_bytes_lists_them(tmp_path, out, monkeypatch):
+    """Another release of a library may encode the same samples differently."""
+    source = make_source(tmp_path / "raw", (40,), "parquet")
+    reshard(source, out)
+    (out / "shards" / "shard-00001.parquet").unlink()
+    index = (out / "index.json").read_bytes()
+    monkeypatch.setattr(writing, "ROW_GROUP_BYTES", 50)
+    assert reshard(source, out).reused_shards == 3
+    assert (out / "index.json").read_bytes() != index
+    assert shardtool.verify(out, against=source).problems == []
+
+
+@pytest.mark.parametrize("options", [{}, {"overwrite": True}, {"overwrite": True, "seed": 1, "shards": 8}], ids=str)
+def test_a_source_that_changes_while_shards_are_written_costs_no_dataset(source, out, options):
+    def change(progress):
+        if progress.phase == "Writing":
+            os.utime(source / "part-0.tar")
+
+    reshard(source, out)
+    if not options:
+        (out / "shards" / "shard-00002.tar").unlink()
+    before = tree(out)
+    with pytest.raises(shardtool.Error, match=r"part-0.tar changed while it was being read"):
+        reshard(source, out, progress=change, **options)
+    assert tree(out) == before
+
+
+def test_a_python_source_that_is_interrupted_while_its_shards_move_in_is_kept(out):
+    samples = [{"id": n} for n in range(10)]
+    reshard(samples, out, seed=1)
+    assert isinstance(until_third_shard(samples, out, signal.SIGINT, overwrite=True).outcome(), KeyboardInterrupt)
+    assert reshard(samples, out, overwrite=True).reused_shards == 4
+    assert shardtool.verify(out).problems == []
 
 
 @pytest.mark.parametrize("bad", [{"cut": True}, {"world_size": 41}, {"align_by": "absent"}], ids=str)

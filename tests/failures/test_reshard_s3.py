@@ -1,5 +1,7 @@
 """`reshard` from S3 to S3, cut off at every request that changes the bucket."""
 
+import contextlib
+import itertools
 import os
 import random
 import signal
@@ -9,7 +11,7 @@ import pytest
 import shardtool
 from tests.failures.stops import KILL, Forked, wait_until
 from tests.support.data import make_source, write_tar
-from tests.support.proxy import ACCESS_DENIED, INTERNAL_ERROR, SLOW_DOWN, LostResponse, Reset, ShortBody
+from tests.support.proxy import ACCESS_DENIED, INTERNAL_ERROR, SLOW_DOWN, LostResponse, Reset, S3Error, ShortBody
 
 
 @pytest.fixture
@@ -155,3 +157,32 @@ def test_overlap_a_foreign_object_and_a_missing_bucket_are_refused(s3, bucket, t
         with pytest.raises(shardtool.Error, match=message):
             shardtool.reshard(f"{bucket}/raw", target, world_size=2)
     assert s3.contents(bucket) == before
+
+
+@pytest.mark.parametrize("can_copy", [True, False])
+def test_an_overwrite_that_is_cut_off_leaves_the_old_dataset_or_all_of_the_new(flaky, s3, bucket, can_copy):
+    reshard(bucket, "new", seed=1)
+    new = s3.contents(f"{bucket}/new")
+    for step in itertools.count(0, 2):
+        flaky.fault, writes = None, []
+        reshard(bucket, step)
+        old = s3.contents(f"{bucket}/{step}")
+
+        def cut_off(request, writes=writes, step=step):
+            writes += [request] * (request.method in ("PUT", "POST", "DELETE"))
+            is_copy = request.method == "PUT" and "/shards/" in request.path and not request.request_bytes
+            if len(writes) > step:
+                return ACCESS_DENIED
+            return S3Error(501, "NotImplemented") if is_copy and not can_copy else None
+
+        flaky.fault = cut_off
+        with contextlib.suppress(shardtool.Error):
+            reshard(bucket, step, seed=1, overwrite=True)
+        flaky.fault, left = None, s3.contents(f"{bucket}/{step}")
+        if len(writes) <= step:
+            break
+        reused = reshard(bucket, step, seed=1, overwrite=True).reused_shards
+        assert old.items() <= left.items() or new.items() <= left.items() or reused == 2, step
+        assert s3.contents(f"{bucket}/{step}") == new, step
+    assert left == new
+    assert any(each.request_bytes for each in writes if "/shards/" in each.path) != can_copy

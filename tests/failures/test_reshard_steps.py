@@ -86,3 +86,40 @@ def test_a_killed_overwrite_of_the_same_job_still_replaces_a_damaged_shard(tmp_p
     for step in at_every_step(reshard, KILL, lambda: shard.write_bytes(bytes(shard.stat().st_size))):
         reshard()
         assert tree(out) == whole, step
+
+
+@pytest.mark.parametrize("way", [KILL, CTRL_C, FULL_DISK])
+def test_a_stopped_overwrite_leaves_the_old_dataset_or_every_shard_of_the_new(tmp_path, way):
+    source = write_table(tmp_path / "raw" / "a.parquet", {"id": range(40), "user": [n // 5 for n in range(40)]})
+    out = tmp_path / "out"
+
+    def reshard(to=out, seed=1):
+        return shardtool.reshard(source, to, world_size=2, jobs=1, group_by="user", seed=seed, overwrite=True)
+
+    def restore():
+        shutil.rmtree(out, ignore_errors=True)
+        shutil.copytree(tmp_path / "old", out)
+
+    reshard(tmp_path / "old", seed=0)
+    reshard(tmp_path / "new")
+    for step in at_every_step(reshard, way, restore):
+        is_whole = any(contents(tmp_path / name).items() <= contents(out).items() for name in ("old", "new"))
+        reused = reshard().reused_shards
+        assert is_whole or reused == 2, step
+        assert tree(out) == tree(tmp_path / "new"), step
+
+
+def test_a_killed_repair_harms_nothing_that_was_there(tmp_path):
+    source, out = make_source(tmp_path / "raw", (24,), "tar"), tmp_path / "out"
+    lost = out / "shards" / "shard-00001.tar"
+
+    def reshard():
+        return shardtool.reshard(source, out, world_size=3, jobs=1)
+
+    reshard()
+    whole = tree(out)
+    others = {name: stamp for name, stamp in stamps(out, "**/*.*").items() if name != lost.name}
+    for step in at_every_step(reshard, KILL, lost.unlink):
+        assert others.items() <= stamps(out, "**/*.*").items(), step
+        reshard()
+        assert tree(out) == whole, step

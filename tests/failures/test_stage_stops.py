@@ -1,14 +1,18 @@
 """`stage`, stopped at every step and run by many processes at once."""
 
+import itertools
 import os
 import shutil
 import signal
 import subprocess
+import time
 from collections import Counter
 
 import pytest
 
 import shardtool
+from shardtool.storage import transfer
+from shardtool.storage.local import LocalUpload
 from tests.failures.stops import (
     CTRL_C,
     FULL_DISK,
@@ -21,7 +25,7 @@ from tests.failures.stops import (
     wait_until,
 )
 from tests.support.command_line import SHARDTOOL
-from tests.support.data import flat, ids_of, make_source
+from tests.support.data import flat, ids_of, make_source, write_tar
 from tests.support.proxy import ACCESS_DENIED, SLOW_DOWN, Stall
 
 
@@ -172,3 +176,46 @@ def test_stage_outwaits_a_busy_server_before_it_trusts_its_copy_of_the_manifest(
     (warning,) = shardtool.stage(remote, to=tmp_path / "local").warnings
     assert "Used the copy of s3://" in warning and "Access was denied" in warning
     assert read(remote, tmp_path / "local") == list(range(29))
+
+
+class TestAHalfFetchedShard:
+    SIZE = 24 * 2**20
+
+    @pytest.fixture
+    def manifest(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(transfer, "_RANGE_BYTES", self.SIZE // 4)
+        source = write_tar(tmp_path / "a.tar", [(f"{n}.bin", os.urandom(2**20 - 512)) for n in range(24)])
+        return shardtool.reshard(source, tmp_path / "even", world_size=1).manifest
+
+    def stop_half_way(self, manifest, local, number):
+        write_at, megabytes = LocalUpload.write_at, itertools.count(1)
+
+        def write_and_stop(*arguments):
+            write_at(*arguments)
+            if next(megabytes) == 13:
+                os.killpg(0, number)
+                time.sleep(0.5)  # for the main thread to hear of it
+
+        def stage():
+            LocalUpload.write_at = write_and_stop
+            return shardtool.stage(manifest, to=local)
+
+        Forked(stage).outcome()
+        (partial,) = local.glob("shards/.*.raw.partial")
+        return partial
+
+    @pytest.mark.parametrize("prune", [False, True])
+    @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+    def test_is_mostly_kept(self, manifest, tmp_path, number, prune):
+        self.stop_half_way(manifest, tmp_path / "local", number)
+        assert 0 < shardtool.stage(manifest, to=tmp_path / "local", prune=prune).fetched_bytes < 0.55 * self.SIZE
+        shardtool.stage(manifest, to=tmp_path / "whole")
+        assert tree(tmp_path / "local") == tree(tmp_path / "whole")
+
+    @pytest.mark.parametrize("offset", [5, 2 * SIZE])
+    def test_is_fetched_again_if_it_was_damaged(self, manifest, tmp_path, offset):
+        with self.stop_half_way(manifest, tmp_path / "local", signal.SIGKILL).open("r+b") as file:
+            file.seek(offset)
+            file.write(b"damage" * 400_000)
+        assert shardtool.stage(manifest, to=tmp_path / "local").fetched_bytes > self.SIZE
+        assert shardtool.verify(manifest, local=tmp_path / "local").problems == []

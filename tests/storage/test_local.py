@@ -1,5 +1,6 @@
 """Local files appear whole or not at all, and durably."""
 
+import errno
 import multiprocessing
 import os
 import time
@@ -61,3 +62,34 @@ def test_a_process_that_the_caller_forked_does_not_keep_the_lock(tmp_path):
     finally:
         child.kill()
         child.join()
+
+
+def test_a_name_that_nfs_has_cached_never_truncates_a_published_file(tmp_path):
+    """To this machine, the temporary name still leads to the file that another machine has just renamed."""
+    published = tmp_path / "a"
+    published.write_bytes(b"finished")
+    os.link(published, tmp_path / ".a.partial")
+    with pytest.raises(KeyboardInterrupt), Storage().create(str(published)) as write:
+        write(b"half")
+        raise KeyboardInterrupt
+    assert published.read_bytes() == b"finished"
+
+
+def refusing(number):
+    def refuse(*arguments):
+        raise OSError(number, os.strerror(number))
+
+    return refuse
+
+
+def test_a_cluster_file_system_without_locks_is_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", refusing(524))
+    Storage().write(str(tmp_path / "a"), b"data")
+    assert (tmp_path / "a").read_bytes() == b"data"
+
+
+def test_a_mounted_bucket_that_cannot_rename_is_named_as_the_cause(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "replace", refusing(errno.ENOSYS))
+    with pytest.raises(shardtool.Error, match=r"cannot rename files.*such as s3://"):
+        Storage().write(str(tmp_path / "a"), b"data")
+    assert not list(tmp_path.iterdir())
