@@ -28,8 +28,10 @@ bench: $(VENV)/.bench-installed .tools/s3/bin/minio
 clean:
 	rm -rf $(VENV) .tools demo-output
 
+# An old pip searches for many minutes for releases of s3fs and boto3 that fit together.
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) --upgrade pip
 	$(PIP) --editable .
 	touch $@
 

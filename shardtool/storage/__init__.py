@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -29,7 +30,7 @@ __all__ = ["Entry", "Storage"]
 _LOCAL = LocalBackend()
 # A client inherited over fork is useless, so each process has its own. Keeping the
 # parent's here stops their finalisers from closing its connections in a child.
-_backends: dict[tuple[int, str, str], Backend] = {}
+_backends: dict[tuple[object, ...], Backend] = {}
 _backend_locks: dict[int, threading.Lock] = {}
 
 
@@ -60,8 +61,8 @@ class Storage:
         if not scheme:
             return _LOCAL
         environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
-        store = "s3" if scheme in ("s3", "s3a") else url.split("/", 3)[2] + scheme
-        key = os.getpid(), store, repr((self._options, environment))
+        store = scheme if scheme in ("s3", "s3a") else url.split("/", 3)[2] + scheme
+        key = os.getpid(), store, repr((self._options, environment)), _registered_driver(scheme)
         with _backend_locks.setdefault(os.getpid(), threading.Lock()):
             if key not in _backends:
                 _backends[key] = _connect(url, self._options)
@@ -162,13 +163,25 @@ class Storage:
             backend.abort_uploads(folder, is_own)
 
 
-def _connect(url: str, options: Mapping[str, Any]) -> Backend:
-    # Imported late: a local job should not wait for fsspec and botocore to load.
-    if urls.scheme(url) in ("s3", "s3a"):
-        from shardtool.storage.s3 import S3Backend
+def _registered_driver(scheme: str) -> type | None:
+    """The user's own driver for a scheme that has one of fsspec's too."""
+    registry = sys.modules.get("fsspec.registry")
+    driver = registry.registry.get(scheme) if registry and scheme in ("s3", "s3a", "http", "https") else None
+    return driver if driver and not driver.__module__.startswith(("s3fs.", "fsspec.implementations.http")) else None
 
-        return S3Backend(url, options)
-    if urls.is_web(url):
+
+def _connect(url: str, options: Mapping[str, Any]) -> Backend:
+    # Imported late: a local job should not wait for fsspec and s3fs to load.
+    if urls.scheme(url) in ("s3", "s3a"):
+        import fsspec
+        import s3fs
+
+        # A driver of another kind that the user has registered is used like any other of fsspec's.
+        if issubclass(driver := fsspec.get_filesystem_class(urls.scheme(url)), s3fs.S3FileSystem):
+            from shardtool.storage.s3 import S3Backend
+
+            return S3Backend(url, options, driver)
+    if urls.is_web(url) and not _registered_driver(urls.scheme(url)):
         from shardtool.storage.web import WebBackend
 
         return WebBackend(url, options)

@@ -15,7 +15,7 @@ Sink = Callable[[Bytes], object]
 
 PIECE_BYTES = 2**20
 _FIRST_DELAY = 0.1
-_LONGEST_DELAY = 10.0
+_LONGEST_DELAY, _LONGEST_ASKED_DELAY = 10.0, 60.0
 _ATTEMPTS, _ATTEMPTS_TO_CONNECT = 10, 6
 _jitter = random.SystemRandom()
 
@@ -72,6 +72,8 @@ class Backend(Protocol):
 class Transient(Error):
     """A fault of the network or the server that may pass."""
 
+    retry_after = 0.0  # the seconds that the server has asked for
+
 
 class Unreachable(Transient):
     """No connection could be made. That is more often a wrong address than a passing fault."""
@@ -105,7 +107,8 @@ class Backoff:
     def wait(self, fault: Transient) -> None:
         self.failures += 1
         usual = _ATTEMPTS_TO_CONNECT if isinstance(fault, Unreachable) else _ATTEMPTS
-        if self.failures >= (self._attempts or usual) or (self._cancelled or threading.Event()).wait(self.delay()):
+        delay = max(self.delay(), min(fault.retry_after, _LONGEST_ASKED_DELAY))
+        if self.failures >= (self._attempts or usual) or (self._cancelled or threading.Event()).wait(delay):
             raise GaveUp(
                 f"{fault} Gave up after {self.failures} attempts. Check the server and the network, "
                 "then run the command again; finished shards are kept."

@@ -14,7 +14,7 @@ from fsspec.utils import glob_translate
 from shardtool.core import urls
 from shardtool.core.errors import Error, UsageError, explaining_os_errors, redact
 from shardtool.core.urls import Entry
-from shardtool.storage.backend import Bytes, Sink, Transient, Upload, changed, missing, retrying
+from shardtool.storage.backend import Bytes, Sink, Transient, Unreachable, Upload, changed, missing, retrying
 
 _DRIVERS = {"gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "abfss": "adlfs", "hf": "huggingface_hub"}
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created")
@@ -23,6 +23,8 @@ _READ_BYTES = 8 * 2**20
 
 
 class GenericBackend:
+    _has_answered = False
+
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._scheme = urls.scheme(url)
         self._secrets = [value for value in _strings(options) if len(value) >= 6 and "://" not in value]
@@ -58,6 +60,10 @@ class GenericBackend:
         return Error(
             f"Cannot use {redact(url)}: {self._describe(error)}. Check the credentials and each --storage-option."
         )
+
+    def _unreachable(self, message: str) -> Transient:
+        """Losing a server that has answered before is an outage, and not a wrong address."""
+        return Transient(message) if self._has_answered else Unreachable(message)
 
     @contextlib.contextmanager
     def explaining(self, url: str) -> Iterator[None]:
@@ -98,7 +104,7 @@ class GenericBackend:
                 return []
         found = {self._url(folder, info["name"]).rstrip("/"): info for info in listed}
         return [
-            url if info["type"] == "directory" else self._entry(url, info)
+            url if info["type"] == "directory" or info["name"].endswith("/") else self._entry(url, info)
             for url, info in found.items()
             if url != folder and wanted(urls.name(url))
         ]
@@ -113,7 +119,9 @@ class GenericBackend:
             return list(self._below(folder))
         with self.explaining(folder):
             found = self.filesystem.find(folder, detail=True)
-        return [self._entry(self._url(folder, path), info) for path, info in found.items() if info["type"] == "file"]
+        # Consoles and mounts mark a folder with an empty object, whose name ends in a slash.
+        files = ((path, info) for path, info in found.items() if info["type"] == "file" and not path.endswith("/"))
+        return [self._entry(self._url(folder, path), info) for path, info in files]
 
     def glob(self, pattern: str) -> list[Entry | str]:
         folder = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
@@ -139,7 +147,7 @@ class GenericBackend:
             if len(piece) != end - offset:
                 raise changed(entry.url)
             sink(piece)
-        if entry.version and stop == entry.size and self.stat(entry.url) != entry:
+        if entry.version and stop == entry.size and _unquoted(self.stat(entry.url)) != _unquoted(entry):
             raise changed(entry.url)
 
     def upload(self, url: str, scratch: str | None, durable: bool) -> Upload:
@@ -178,6 +186,11 @@ class _SpooledUpload:
 
     def abort(self) -> None:
         self._spool.close()
+
+
+def _unquoted(entry: Entry | None) -> Entry | None:
+    """Some drivers quote an ETag for a single file but not in a listing."""
+    return entry and entry._replace(version=entry.version.strip('"'))
 
 
 def _strings(options: Mapping[str, Any]) -> Iterator[str]:

@@ -1,25 +1,34 @@
 """S3 and compatible stores.
 
-Requests go straight to botocore. s3fs buffers 50 MiB a read, publishes a truncated object when a write is
-interrupted, and runs every connection on one thread. Its exact pins can also keep pip searching for many minutes
-beside boto3 and datasets.
+s3fs is used a request at a time. Its files buffer 50 MiB for each read, and publish a truncated object when a write is
+interrupted.
 """
 
+import asyncio
 import contextlib
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import urllib3
+import aiohttp
 from botocore import exceptions as boto
 from fsspec.utils import glob_translate
 
 from shardtool.core.errors import Error, redact, without_login
 from shardtool.core.urls import Entry
-from shardtool.storage.backend import GaveUp, Missing, Sink, Transient, Unreachable, changed, missing, retrying
+from shardtool.storage.backend import (
+    PIECE_BYTES,
+    GaveUp,
+    Missing,
+    Sink,
+    Transient,
+    changed,
+    missing,
+    retrying,
+)
 from shardtool.storage.generic import GenericBackend
-from shardtool.storage.s3_client import S3Client
+from shardtool.storage.s3_client import S3Client, UploadStalled
 from shardtool.storage.s3_upload import S3Upload
 
 _PASSING_CODES = {
@@ -32,17 +41,26 @@ _PASSING_CODES = {
     "OperationAborted",
 }
 _BROKEN_CONNECTION = (
-    urllib3.exceptions.HTTPError,
+    aiohttp.ClientError,
+    asyncio.TimeoutError,
     boto.HTTPClientError,
     boto.IncompleteReadError,
     boto.ConnectionError,
     ConnectionError,
     TimeoutError,
 )
-_READ_BYTES = 2**18  # what a broken connection can lose
+_DELETIONS_AT_ONCE = 16
 _LARGEST_COPY_BYTES = 5 * 10**9
 _WILDCARD = re.compile(r"[*?\[]")
-_reached: set[str] = set()  # endpoints that have answered, so that losing one is an outage and not a wrong address
+
+
+class Denied(Error):
+    pass
+
+
+def _is_express(url: str) -> bool:
+    """Such a bucket lists only prefixes that end in a slash."""
+    return _bucket_and_key(url)[0].endswith("--x-s3")
 
 
 def _bucket_and_key(url: str) -> tuple[str, str]:
@@ -60,12 +78,13 @@ def _check_range(url: str, response: Mapping[str, Any], start: int, stop: int) -
 
 
 class S3Backend(GenericBackend):
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], driver: Any) -> None:
+        self._driver = driver
+        self._deletes_singly = False
         super().__init__(url, options)
-        self._endpoint = repr((options, os.environ.get("AWS_ENDPOINT_URL_S3"), os.environ.get("AWS_ENDPOINT_URL")))
 
     def _connect(self, url: str, options: Mapping[str, Any]) -> S3Client:
-        return S3Client(options)
+        return S3Client(self._driver, options)
 
     def _explain(self, url: str, error: Exception) -> Exception:
         what = f"{redact(url)}: {self._describe(error)}."
@@ -85,14 +104,15 @@ class S3Backend(GenericBackend):
                 return missing(url)
             denied = status in (401, 403) or "Token" in code
         if denied:
-            return Error(
+            return Denied(
                 f"Access was denied to {what} Check the credentials (AWS_ACCESS_KEY_ID, AWS_PROFILE), "
-                "or pass `--storage-option anon=true` for a public bucket."
+                "or pass `--storage-option anon=true` for a public bucket. Without s3:ListBucket, a name that does "
+                "not exist is denied too."
             )
         if isinstance(error, boto.EndpointConnectionError | boto.ConnectTimeoutError):
-            return Transient(what) if self._endpoint in _reached else Unreachable(what)
-        if isinstance(error, boto.ConnectionClosedError) and "timed out" in str(error.kwargs.get("error")):
-            return Transient(f"{redact(url)}: the upload stalled.")  # a timeout while reading has a type of its own
+            return self._unreachable(what)
+        if isinstance(error, UploadStalled):
+            return Transient(f"{redact(url)}: the upload stalled.")
         if isinstance(error, _BROKEN_CONNECTION) or type(error).__name__ == "ResponseParserError":
             return Transient(what)
         return super()._explain(url, error)
@@ -101,23 +121,42 @@ class S3Backend(GenericBackend):
         """One request about the bucket of `url`."""
         with self.explaining(url):
             response = self.filesystem.request(method, Bucket=_bucket_and_key(url)[0], **arguments)
-        _reached.add(self._endpoint)
+        self._has_answered = True
         return response
 
     def persist(self, method: str, url: str, **arguments: Any) -> Any:
         return retrying(lambda: self.call(method, url, **arguments))
 
     def stat(self, url: str) -> Entry | None:
+        try:
+            return self._head(url)
+        except Denied:
+            if self._is_no_file(url):
+                return None
+            raise
+
+    def _head(self, url: str) -> Entry | None:
         if key := _bucket_and_key(url)[1]:
             with contextlib.suppress(Missing):
                 head = self.call("head_object", url, Key=key)
                 return Entry(url, head["ContentLength"], head.get("ETag", ""))
         return None
 
+    def _is_no_file(self, url: str) -> bool:
+        """A role that is limited to `raw/*` is denied the name `raw`, and one that cannot list any missing name."""
+        key = _bucket_and_key(url)[1]
+        for prefix in [f"{key}/"] if _is_express(url) else [key, f"{key}/"]:
+            with contextlib.suppress(Denied):
+                listed = self.call("list_objects_v2", url, Prefix=prefix, MaxKeys=1).get("Contents", ())
+                return all(item["Key"] != key for item in listed)
+        with contextlib.suppress(Denied):
+            return self._head(f"{url}/index.json") is not None
+        return False
+
     def _list(self, folder: str, name_start: str = "", **request: str) -> Iterator[Entry | str]:
         """Files as entries and, given a Delimiter, folders as URLs. Each page is retried by itself."""
         key = _bucket_and_key(folder)[1]
-        prefix = f"{key}/" if key else ""
+        prefix, name_start = f"{key}/" if key else "", "" if _is_express(folder) else name_start
         while True:
             page = self.persist("list_objects_v2", folder, Prefix=prefix + name_start, **request)
             for item in page.get("Contents", ()):
@@ -159,14 +198,18 @@ class S3Backend(GenericBackend):
         if entry.version:
             request["IfMatch"] = entry.version
         response = self.call("get_object", entry.url, **request)
-        with contextlib.closing(response["Body"]) as body:
+        try:
             _check_range(entry.url, response, start, stop)
             while True:
-                with self.explaining(entry.url):
-                    piece = body.read(_READ_BYTES)
-                if not piece:
+                pieces, fault = self.filesystem.read(response["Body"], PIECE_BYTES)
+                for piece in pieces:
+                    sink(piece)
+                if fault:
+                    raise self._explain(entry.url, fault)
+                if not pieces:
                     return
-                sink(piece)
+        finally:
+            self.filesystem.close(response["Body"])
 
     def upload(self, url: str, scratch: str | None, durable: bool) -> S3Upload:
         key = _bucket_and_key(url)[1]
@@ -187,13 +230,31 @@ class S3Backend(GenericBackend):
 
     def remove(self, urls: Sequence[str]) -> None:
         for start in range(0, len(urls), 1000):
-            objects = [{"Key": _bucket_and_key(url)[1]} for url in urls[start : start + 1000]]
-            response = self.persist("delete_objects", urls[start], Delete={"Objects": objects, "Quiet": True})
-            for failure in response.get("Errors", ()):
-                if failure.get("Code") in _PASSING_CODES:
-                    raise Transient(f"Cannot delete {failure.get('Key')}: {failure.get('Code')}.")
-                if failure.get("Code") != "NoSuchKey":
-                    raise Error(f"Cannot delete {failure.get('Key')}: {failure.get('Message')}. Allow s3:DeleteObject.")
+            some = urls[start : start + 1000]
+            if self._deletes_singly or not self._remove_together(some):
+                self._deletes_singly = True
+                with ThreadPoolExecutor(_DELETIONS_AT_ONCE) as pool:
+                    list(pool.map(self._remove_one, some))
+
+    def _remove_together(self, urls: Sequence[str]) -> bool:
+        """False if the store refuses the request. GCS lacks it, and others want a checksum that botocore dropped."""
+        objects = [{"Key": _bucket_and_key(url)[1]} for url in urls]
+        try:
+            response = self.persist("delete_objects", urls[0], Delete={"Objects": objects, "Quiet": True})
+        except (GaveUp, Denied):
+            raise
+        except Error:
+            return False
+        for failure in response.get("Errors", ()):
+            if failure.get("Code") in _PASSING_CODES:
+                raise Transient(f"Cannot delete {failure.get('Key')}: {failure.get('Code')}.")
+            if failure.get("Code") != "NoSuchKey":
+                raise Error(f"Cannot delete {failure.get('Key')}: {failure.get('Message')}. Allow s3:DeleteObject.")
+        return True
+
+    def _remove_one(self, url: str) -> None:
+        with contextlib.suppress(Missing):
+            self.persist("delete_object", url, Key=_bucket_and_key(url)[1])
 
     def abort_uploads(self, folder: str, is_own: Callable[[str], object]) -> None:
         key = _bucket_and_key(folder)[1]

@@ -14,6 +14,11 @@ _PARTS_IN_FLIGHT = 2
 _SECONDS_TO_SETTLE = 2
 
 
+def part_bytes(number: int) -> int:
+    """R2 needs parts of one size, but an object may have only 10,000. So they grow only for the last thousand."""
+    return PART_BYTES << max(0, (number - 9000) // 100)
+
+
 class S3Upload:
     """One PUT for a small object, and parts sent in the background for a large one."""
 
@@ -31,8 +36,7 @@ class S3Upload:
         view = memoryview(data).cast("B")
         self._size += len(view)
         while view:
-            # Parts grow, since an object may have only 10,000.
-            room = (PART_BYTES << (len(self._parts) // 1000)) - len(self._buffer)
+            room = part_bytes(len(self._parts)) - len(self._buffer)
             if not room:
                 self._send_part()
             self._buffer += view[:room]

@@ -3,17 +3,16 @@
 Not through fsspec's driver, whose reads return the whole file when a server ignores Range.
 """
 
-import base64
 import contextlib
-import http.client
 import re
-import urllib.error
-import urllib.request
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from email.message import Message
 from html.parser import HTMLParser
 from typing import Any
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
+
+from urllib3 import exceptions as failures
 
 from shardtool.core import urls
 from shardtool.core.errors import Error, UsageError, redact
@@ -23,15 +22,15 @@ from shardtool.storage.backend import (
     Missing,
     Sink,
     Transient,
-    Unreachable,
     Upload,
     changed,
     missing,
     retrying,
 )
 from shardtool.storage.generic import GenericBackend
+from shardtool.storage.web_client import Answer, Refusal, WebClient
 
-_TIMEOUT_SECONDS = 15
+_READ_BYTES = 2**18  # what a broken connection can lose
 _LOOKUPS_AT_ONCE = 8
 
 
@@ -43,9 +42,12 @@ class _Links(HTMLParser):
         self.names: list[str] = []
         self._folder = ""
 
-    def read(self, page: http.client.HTTPResponse) -> None:
+    def read(self, page: Answer) -> None:
         self._folder = page.url.partition("?")[0]
-        self.feed(page.read().decode(page.headers.get_content_charset("utf-8"), "replace"))
+        kind = Message()
+        kind["Content-Type"] = page.headers.get("Content-Type", "")
+        if kind.get_content_type() == "text/html":
+            self.feed(page.body.read().decode(kind.get_content_charset("utf-8"), "replace"))
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         link = unquote(urljoin(self._folder, re.split("[?#]", dict(attrs).get("href") or "")[0]))
@@ -56,59 +58,52 @@ class _Links(HTMLParser):
 
 class WebBackend(GenericBackend):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self._headers: Mapping[str, str] = options.get("headers", {})
-        super().__init__(url, {"headers": self._headers})
+        super().__init__(url, {"headers": options.get("headers", {})})
 
-    def _connect(self, url: str, options: Mapping[str, Any]) -> None:
-        """Each request makes its own connection."""
+    def _connect(self, url: str, options: Mapping[str, Any]) -> WebClient:
+        return WebClient(options["headers"])
 
     def _explain(self, url: str, error: Exception) -> Exception:
-        if isinstance(error, urllib.error.HTTPError):
-            if error.code in (404, 410):
+        what = f"{redact(url)}: {self._describe(error)}."
+        if isinstance(error, Refusal):
+            if error.status in (404, 410):
                 return missing(url)
-            if error.code in (408, 429) or error.code >= 500:
-                return Transient(f"{redact(url)}: {error}.")
-        elif isinstance(error, urllib.error.URLError):
-            return Unreachable(f"{redact(url)}: {error.reason}.")
-        elif isinstance(error, http.client.HTTPException):
-            return Transient(f"{redact(url)}: {type(error).__name__}.")
+            if error.status in (408, 429) or error.status >= 500:
+                fault = Transient(what)
+                fault.retry_after = error.retry_after
+                return fault
+        elif "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return Error(f"Cannot trust {what} Check the address, or name its authority in REQUESTS_CA_BUNDLE.")
+        elif isinstance(error, failures.ConnectTimeoutError | failures.ProxyError):
+            return self._unreachable(what)
+        elif isinstance(error, failures.ProtocolError | failures.TimeoutError | failures.SSLError):
+            return Transient(what)
         return super()._explain(url, error)
 
-    def _get(self, url: str, start: int = 0, stop: int | None = None) -> http.client.HTTPResponse:
-        parts = urlsplit(url)
-        address = parts._replace(netloc=parts.netloc.rpartition("@")[2], path=quote(parts.path, safe="/%=:@+,;~"))
-        request = urllib.request.Request(
-            address.geturl(), headers={"Range": f"bytes={start}-{stop - 1}"} if stop else {}
-        )
-        private = dict(self._headers)
-        if parts.username:
-            login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-            private["Authorization"] = "Basic " + base64.b64encode(login.encode()).decode()
-        for name, value in private.items():
-            request.add_unredirected_header(name, value)
-        response: http.client.HTTPResponse = urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS)
-        return response
+    @contextlib.contextmanager
+    def _get(self, url: str, start: int = 0, stop: int | None = None) -> Iterator[Answer]:
+        with self.filesystem.get(url, start, stop) as answer:
+            self._has_answered = True
+            yield answer
 
     def stat(self, url: str) -> Entry | None:
         # Not HEAD: a signed URL is valid for one method only.
         with contextlib.suppress(Missing), self.explaining(url):
             try:
-                response = self._get(url, 0, 1)
-            except urllib.error.HTTPError as error:
-                if error.code == 416:
+                with self._get(url, 0, 1) as answer:
+                    if urlsplit(answer.url).path.endswith("/") or not urlsplit(url).path:
+                        return None
+                    return Entry(url, _size(answer), _version(answer))
+            except Refusal as error:
+                if error.status == 416:
                     return Entry(url, 0)
-                if error.code == 403 and self._is_dataset(url):
-                    return None
-                raise
-            with response:
-                if urlsplit(response.url).path.endswith("/") or not urlsplit(url).path:
-                    return None
-                return Entry(url, _size(response), _version(response))
+                if error.status != 403 or not self._is_dataset(url):
+                    raise
         return None
 
     def _is_dataset(self, url: str) -> bool:
         """A bucket that may be read but not listed forbids the names of its folders."""
-        with contextlib.suppress(urllib.error.HTTPError), self._get(urls.join(url, "index.json"), 0, 1):
+        with contextlib.suppress(Refusal), self._get(urls.join(url, "index.json"), 0, 1):
             return True
         return False
 
@@ -116,8 +111,7 @@ class WebBackend(GenericBackend):
         address, mark, query = folder.partition("?")
         links = _Links()
         with contextlib.suppress(Missing), self.explaining(folder), self._get(f"{address}/{mark}{query}") as page:
-            if page.headers.get_content_type() == "text/html":
-                links.read(page)
+            links.read(page)
         chosen = {urls.join(folder, name): name.endswith("/") for name in links.names if wanted(name.rstrip("/"))}
 
         def look_up(url: str) -> Entry | str:
@@ -127,9 +121,9 @@ class WebBackend(GenericBackend):
             return list(pool.map(look_up, chosen))
 
     def receive(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
-        with self.explaining(entry.url):
-            response = self._get(entry.url, start, stop)
-        with response:
+        with contextlib.ExitStack() as cleanup:
+            with self.explaining(entry.url):
+                response = cleanup.enter_context(self._get(entry.url, start, stop))
             if entry.version and _version(response) != entry.version:
                 raise changed(entry.url)
             position = _first_byte(response)
@@ -139,7 +133,7 @@ class WebBackend(GenericBackend):
                 )
             while position < stop:
                 with self.explaining(entry.url):
-                    piece = response.read1(min(PIECE_BYTES, stop - position))
+                    piece = response.body.read(min(_READ_BYTES, stop - position))
                 if not piece:
                     return
                 if position + len(piece) > start:
@@ -157,19 +151,19 @@ def _read_only(url: str) -> UsageError:
     return UsageError(f"Cannot write to {redact(url)}: HTTP is read-only. Choose a folder or an object store.")
 
 
-def _first_byte(response: http.client.HTTPResponse) -> int:
+def _first_byte(response: Answer) -> int:
     stated = re.search(r"(\d+)-", response.headers.get("Content-Range", ""))
     return int(stated[1]) if stated and response.status == 206 else 0
 
 
-def _size(response: http.client.HTTPResponse) -> int:
+def _size(response: Answer) -> int:
     stated = response.headers.get("Content-Range" if response.status == 206 else "Content-Length", "")
     if (total := stated.rpartition("/")[2]).isdecimal():
         return int(total)
     if response.status == 206:
         raise Error(f"The server does not tell the size of {redact(response.url)}. Download the file first.")
-    return sum(len(piece) for piece in iter(lambda: response.read(PIECE_BYTES), b""))
+    return sum(len(piece) for piece in iter(lambda: response.body.read(PIECE_BYTES), b""))
 
 
-def _version(response: http.client.HTTPResponse) -> str:
+def _version(response: Answer) -> str:
     return response.headers.get("ETag") or response.headers.get("Last-Modified") or ""
