@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Protocol, TypeVar
 
 from shardtool.core.arguments import one_of
@@ -28,7 +28,8 @@ class Engine(Protocol):
     ) -> list[Result]:
         """Results in the order of `tasks`, or the first exception.
 
-        `context` is sent to each worker once. A task may run twice, so it must be repeatable.
+        `function` may be a lambda. It is sent to each worker once, with `context`.
+        A task may run twice, so it must be repeatable.
         What it passes to its `Report` reaches `report`.
         """
 
@@ -47,7 +48,8 @@ def open_engine(name: str, jobs: int | None) -> Iterator[Engine]:
     else:
         from shardtool.engines.processes import ProcessEngine
 
-        yield ProcessEngine(jobs or cores())
+        with closing(ProcessEngine(jobs or cores())) as local:
+            yield local
 
 
 def in_threads(function: Callable[[Task], Result], tasks: Iterable[Task], threads: int = 16) -> list[Result]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -47,6 +48,22 @@ class Storage:
         self._options = dict(options or {})
         self._attempts = attempts
         self._cancelled = cancelled
+        self._schemes: set[str] = set()  # those that it has been asked for
+
+    def __getstate__(self) -> tuple[dict[str, Any], bytes]:
+        if not self._schemes:
+            return vars(self), b""
+        from shardtool.storage.drivers import packed_setup
+
+        return vars(self), packed_setup(self._schemes)
+
+    def __setstate__(self, state: tuple[dict[str, Any], bytes]) -> None:
+        attributes, setup = state
+        vars(self).update(attributes)
+        if setup:
+            from shardtool.storage.drivers import apply_setup
+
+            apply_setup(setup)
 
     def impatient(self) -> "Storage":
         """For cleaning up after a failure, which should not wait out the same fault again."""
@@ -60,6 +77,7 @@ class Storage:
         scheme = urls.scheme(url)
         if not scheme:
             return _LOCAL
+        self._schemes.add(scheme)
         environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
         store = scheme if scheme in ("s3", "s3a") else url.split("/", 3)[2] + scheme
         key = os.getpid(), store, repr((self._options, environment)), _registered_driver(scheme)

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
@@ -9,12 +11,14 @@ import pytest
 
 import shardtool
 from shardtool.core.errors import Unreadable
-from shardtool.engines.processes import ProcessEngine
+from shardtool.engines import open_engine
 from tests.failures.stops import KILL, Forked, wait_until
+from tests.support.data import contents, make_source
 
 
 def run(function, context, tasks, report=lambda amount: None):
-    return ProcessEngine(2).map(function, context, tasks, report)
+    with open_engine("local", 2) as engine:
+        return engine.map(function, context, tasks, report)
 
 
 def is_gone(pid):
@@ -81,3 +85,74 @@ def test_workers_do_not_outlive_a_killed_parent(tmp_path):
     parent.process.kill()
     assert parent.outcome() == KILL
     wait_until(lambda: all(is_gone(int(path.name)) for path in tmp_path.iterdir()))
+
+
+def test_workers_serve_one_map_after_another_and_end_with_the_engine():
+    with open_engine("local", 2) as engine:
+        first, second = (engine.map(scale, factor, [1, 2], lambda amount: None) for factor in (3, 5))
+    assert [value for value, _ in first + second] == [3, 6, 5, 10]
+    assert {pid for _, pid in first} == {pid for _, pid in second}
+    assert all(is_gone(pid) for _, pid in first)
+
+
+def die_in_mid_answer(marker, task, report):
+    if task and not marker.exists():
+        marker.touch()
+        connection = type(sys._getframe(1).f_locals["pipe"])
+        send = connection._send
+
+        def send_half(self, data):
+            send(self, data if len(data) < 1000 else data[: len(data) // 2])
+            if len(data) >= 1000:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        connection._send = send_half
+    return bytes(task)
+
+
+def test_a_worker_that_dies_in_mid_answer_costs_only_its_task(tmp_path):
+    assert run(die_in_mid_answer, tmp_path / "died", [0, 10**6]) == [b"", bytes(10**6)]
+    assert (tmp_path / "died").exists()
+
+
+def run_script(folder, text, *arguments):
+    (folder / "script.py").write_text(text)
+    done = subprocess.run([sys.executable, folder / "script.py", *arguments], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+UNGUARDED = """
+import os, sys
+from shardtool.engines import open_engine
+from shardtool.storage import Storage
+print("started", flush=True)
+Storage().stat(sys.argv[1])
+sys.inherited = True
+offset = 10
+with open_engine("local", 2) as engine:
+    print(engine.map(lambda _, n, report: (n + offset, hasattr(sys, "inherited")), None, [1, 2], lambda _: None))
+"""
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_an_unguarded_script_hands_out_a_lambda_and_is_never_forked_with_a_client(tmp_path, s3, remote):
+    output = run_script(tmp_path, UNGUARDED, s3.new_bucket() + "/a" if remote else tmp_path)
+    assert output == f"started\n{[(11, not remote), (12, not remote)]}\n"
+
+
+OWN_DRIVER = """
+import sys, fsspec, shardtool
+from fsspec.implementations.dirfs import DirFileSystem
+class Vault(DirFileSystem):
+    protocol = "vault"
+fsspec.register_implementation("vault", Vault)
+fsspec.config.conf["vault"] = {"path": sys.argv[1], "target_protocol": "file"}
+shardtool.reshard("vault://data/raw", "vault://data/even", world_size=2, jobs=2)
+"""
+
+
+def test_workers_get_the_driver_and_the_settings_that_a_script_gave_to_fsspec(tmp_path):
+    shardtool.reshard(make_source(tmp_path / "store/data/raw", (5, 9)), tmp_path / "even", world_size=2)
+    run_script(tmp_path, OWN_DRIVER, tmp_path / "store")
+    assert contents(tmp_path / "store/data/even/shards") == contents(tmp_path / "even/shards")

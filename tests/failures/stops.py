@@ -12,6 +12,7 @@ import warnings
 from pathlib import Path
 
 import shardtool
+from shardtool.engines import worker
 
 CHANGES = ("pwrite", "fsync", "replace", "unlink", "mkdir", "rmdir", "symlink")
 NEED_SPACE = ("pwrite", "fsync", "mkdir", "symlink")
@@ -56,7 +57,7 @@ class Forked:
             self._results.close()
 
 
-def before_each_change(hook):
+def before_each_change(hook, in_workers=False):
     """Only for a forked process, since nothing is undone."""
 
     def changed(name, real, *arguments, **options):
@@ -65,6 +66,8 @@ def before_each_change(hook):
 
     for name in CHANGES:
         setattr(os, name, functools.partial(changed, name, getattr(os, name)))
+    if in_workers:  # Only forked ones inherit the hook.
+        worker._CLIENT_LIBRARIES = ()
 
 
 def signal_before_publishing(name, number=signal.SIGKILL):

@@ -34,7 +34,7 @@ def test_kills_at_random_moments_with_other_jobs_and_memory_each_time(job, tmp_p
         jobs, memory = chance.choice([(1, "300kB"), (2, "1GB"), (3, "1GB")])
 
         def slowly(jobs=jobs, memory=memory):
-            before_each_change(lambda name, *_: name == "replace" and time.sleep(0.004))
+            before_each_change(lambda name, *_: name == "replace" and time.sleep(0.004), in_workers=True)
             return shardtool.reshard(source, out, jobs=jobs, memory=memory, **OPTIONS)
 
         running = Forked(slowly)
@@ -61,7 +61,7 @@ def test_a_dead_worker_is_replaced_and_its_finished_shards_are_kept(job, tmp_pat
                 print(arguments[1], file=file)
 
     def reshard():
-        before_each_change(hook)
+        before_each_change(hook, in_workers=True)
         return shardtool.reshard(source, out, jobs=2, **OPTIONS)
 
     assert Forked(reshard).outcome().samples == 1003

@@ -82,7 +82,7 @@ def test_a_real_kill_in_a_multipart_upload_leaves_none_open_after_the_rerun(flak
 
 def test_ctrl_c_aborts_the_uploads_of_every_worker(flaky, s3, tmp_path):
     bucket = s3.new_bucket()
-    source = write_tar(tmp_path / "a.tar", [(f"{n}.bin", bytes([n]) * 1_000_000) for n in range(12)])
+    source = write_tar(tmp_path / "a.tar", [(f"{n}.bin", bytes([n]) * 1_000_000) for n in range(20)])
     flaky.fault = lambda request: SLOW_DOWN if "partNumber" in request.query else None
 
     def run():
