@@ -2,8 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
+STORES := $(CURDIR)/.tools/stores
+WITH_STORES := unshare --net --pid --fork --kill-child --mount-proc bash -c 'ip link set lo up && "$$@"; exit' - \
+	env PATH="$(STORES)/node_modules/.bin:$$PATH"
 
-.PHONY: demo test test-slurm lint bench clean
+.PHONY: demo test test-slurm test-stores lint bench clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py demo-output
@@ -15,6 +18,11 @@ test: $(VENV)/.test-installed
 test-slurm: $(VENV)/.test-installed
 	unshare --net --mount --uts --pid --fork --kill-child --mount-proc \
 		bash -c '"$$@"; exit' - $(BIN)/python -m pytest tests/slurm $(ARGS)
+
+# Needs root and npm. Cloud drivers probe metadata addresses, so they run where there is only loopback.
+test-stores: $(STORES)/.installed
+	$(WITH_STORES) PYTHONPATH="$(STORES)/drivers" $(BIN)/python -m pytest tests/stores $(ARGS)
+	$(WITH_STORES) PYTHONPATH="$(STORES)/older:$(STORES)/drivers" $(BIN)/python -m pytest tests/stores/test_azure.py
 
 lint: $(VENV)/.lint-installed
 	$(BIN)/ruff check .
@@ -47,6 +55,14 @@ $(VENV)/.lint-installed: $(VENV)/.test-installed requirements/lint.txt
 $(VENV)/.bench-installed: $(VENV)/.test-installed $(wildcard benchmarks/requirements*.txt)
 	$(PIP) --requirement benchmarks/requirements.txt
 	$(PIP) --no-deps --requirement benchmarks/requirements-no-deps.txt
+	touch $@
+
+# Laid over the venv, so that `make test` runs without the drivers. The older adlfs quotes its ETags in two ways.
+$(STORES)/.installed: requirements/stores.txt | $(VENV)/.test-installed
+	rm -rf "$(STORES)"
+	$(PIP) --target "$(STORES)/drivers" --requirement requirements/stores.txt
+	$(PIP) --target "$(STORES)/older" --no-deps "adlfs<2026.8"
+	npm install --silent --no-audit --ignore-scripts --prefix "$(STORES)" azurite@3
 	touch $@
 
 .tools/s3/bin/minio:

@@ -11,6 +11,9 @@ from shardtool.core.errors import redact
 
 _URL = re.compile(r"([a-zA-Z][\w+.:-]*)://([^/]*)(.*)", re.DOTALL)
 _WEB = ("http", "https")
+_BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
+# In a bucket, `a//b` is another key than `a/b`. This stands for the name between the slashes, which posixpath drops.
+_EMPTY_NAME = "\0"
 
 
 class Entry(NamedTuple):
@@ -42,6 +45,10 @@ def is_web(url: str) -> bool:
     return scheme(url) in _WEB
 
 
+def _keeping_empty_names(path: str, url: str) -> str:
+    return re.sub("(?<=/)(?=/)", _EMPTY_NAME, path) if "//" in path and scheme(url) in _BUCKETS else path
+
+
 def _split(url: str) -> tuple[str, str, str]:
     """Scheme with host, path and query."""
     match = _URL.match(url) if url[:1] != "/" else None
@@ -49,7 +56,7 @@ def _split(url: str) -> tuple[str, str, str]:
         return "", url, ""
     host = f"{match[1]}://{match[2]}"
     if not is_web(url):
-        return host, match[3] or "/", ""
+        return host, _keeping_empty_names(match[3], url) or "/", ""
     path, mark, query = match[3].partition("?")
     return host, unquote(path) or "/", mark + query
 
@@ -57,13 +64,14 @@ def _split(url: str) -> tuple[str, str, str]:
 def _assemble(host: str, path: str, query: str) -> str:
     if not host:
         return path
-    return host + (quote(path, safe="/=") if is_web(host) else path).rstrip("/") + query
+    return host + (quote(path, safe="/=") if is_web(host) else path.replace(_EMPTY_NAME, "")).rstrip("/") + query
 
 
 def join(url: str, *paths: str) -> str:
     """A location relative to the folder `url`. A signed query carries over, as a SAS token must."""
     host, path, query = _split(url)
-    return _assemble(host, posixpath.normpath(posixpath.join(path, *paths)), query)
+    path = posixpath.join(path, *(_keeping_empty_names(each, url) for each in paths))
+    return _assemble(host, posixpath.normpath(path), query)
 
 
 def parent(url: str) -> str:
@@ -79,9 +87,15 @@ def relative(url: str, folder: str) -> str | None:
     (host, path, _), (folder_host, folder_path, _) = _split(url), _split(folder)
     if host != folder_host and redact(host) != redact(folder_host):
         return None
-    if path.startswith(folder_path + "/"):
-        return path[len(folder_path) + 1 :]
-    return posixpath.relpath(path, folder_path)
+    is_below = path.startswith(folder_path + "/")
+    path = path[len(folder_path) + 1 :] if is_below else posixpath.relpath(path, folder_path)
+    return path.replace(_EMPTY_NAME, "")
+
+
+def reference(url: str, folder: str) -> str | None:
+    """Like `relative`, for a document: it never begins with a slash, so `join` leads back to `url`."""
+    path = relative(url, folder)
+    return f"./{path}" if path and path.startswith("/") else path
 
 
 def contains(folder: str, url: str) -> bool:

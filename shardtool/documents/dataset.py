@@ -67,7 +67,7 @@ class Dataset(Record, kw_only=True):
 
     def seen_from(self, root: str, document_url: str) -> "Dataset":
         """This dataset, lying at `root`, as the document at `document_url` should refer to it."""
-        path = urls.relative(root, urls.parent(document_url))
+        path = urls.reference(root, urls.parent(document_url))
         inside = urls.contains(root, document_url)
         return msgspec.structs.replace(
             self, root=path or redact(root), absolute_root="" if inside or not path else redact(root)

@@ -53,7 +53,7 @@ def index_of(source: Source, surveyed: Survey, csv_options: dict[str, str]) -> I
     refuse_fatal(surveyed.findings.problems)
     shards = []
     for file, description in zip(source.files, surveyed.descriptions, strict=True):
-        path = urls.relative(file.entry.url, root) or ""
+        path = urls.reference(file.entry.url, root) or ""
         if path.encode(errors="replace").decode() != path:
             raise BadInput(f"The name of {file.name!r} is not UTF-8. Rename the file, or use `shardtool reshard`.")
         if description and description.rows:

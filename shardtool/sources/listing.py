@@ -17,6 +17,7 @@ from shardtool.documents.manifest import Manifest
 from shardtool.engines import in_threads
 from shardtool.formats.base import Problem
 from shardtool.storage import Entry, Storage
+from shardtool.storage.backend import Denied
 
 _DIGITS = re.compile(r"([0-9]+)")
 _BRACES = re.compile(r"\{[^{}]*(?:,|\.\.)[^{}]*\}")
@@ -89,7 +90,13 @@ def list_files(locations: Sequence[str], storage: Storage) -> Listing:
     for location in map(urls.normalize, locations):
         # A bucket behind HTTP answers 403, not 404, to the pattern taken as a name.
         surely_pattern = urls.is_web(location) and _BRACES.search(location.partition("?")[0])
-        found = not surely_pattern and _add_literal(listing, location, storage)
+        try:
+            found = not surely_pattern and _add_literal(listing, location, storage)
+        except Denied:
+            # So does S3, to a role that may not list.
+            if not _BRACES.search(location):
+                raise
+            found = False
         if not found and not _add_pattern(listing, location, storage):
             raise Error(f"{redact(location)} matches no files. Check the path.")
     return listing

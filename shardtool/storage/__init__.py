@@ -24,6 +24,7 @@ from shardtool.storage.backend import (
     missing,
     retrying,
 )
+from shardtool.storage.globbing import glob
 from shardtool.storage.local import LocalBackend
 
 __all__ = ["Entry", "Storage"]
@@ -100,7 +101,7 @@ class Storage:
         return retrying(lambda: self._backend(folder).walk(folder), self._attempts)
 
     def glob(self, pattern: str) -> list[Entry | str]:
-        return retrying(lambda: self._backend(pattern).glob(pattern), self._attempts)
+        return retrying(lambda: glob(self._backend(pattern), pattern), self._attempts)
 
     def receive(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
         """Feed a byte range to `sink` in pieces. After a fault it carries on where it broke off."""
@@ -184,8 +185,9 @@ class Storage:
 def _registered_driver(scheme: str) -> type | None:
     """The user's own driver for a scheme that has one of fsspec's too."""
     registry = sys.modules.get("fsspec.registry")
-    driver = registry.registry.get(scheme) if registry and scheme in ("s3", "s3a", "http", "https") else None
-    return driver if driver and not driver.__module__.startswith(("s3fs.", "fsspec.implementations.http")) else None
+    driver = registry.registry.get(scheme) if registry and scheme in ("s3", "s3a", "http", "https", "hf") else None
+    usual = "s3fs.", "fsspec.implementations.http", "huggingface_hub."
+    return driver if driver and not driver.__module__.startswith(usual) else None
 
 
 def _connect(url: str, options: Mapping[str, Any]) -> Backend:
@@ -203,6 +205,10 @@ def _connect(url: str, options: Mapping[str, Any]) -> Backend:
         from shardtool.storage.web import WebBackend
 
         return WebBackend(url, options)
+    if urls.scheme(url) == "hf" and not _registered_driver("hf"):
+        from shardtool.storage.hub import HubBackend
+
+        return HubBackend(url, options)
     from shardtool.storage.generic import GenericBackend
 
     return GenericBackend(url, options)

@@ -12,6 +12,7 @@ from shardtool.core.urls import Entry
 T = TypeVar("T")
 Bytes = bytes | bytearray | memoryview
 Sink = Callable[[Bytes], object]
+Wanted = Callable[[str], object]
 
 PIECE_BYTES = 2**20
 _FIRST_DELAY = 0.1
@@ -56,8 +57,11 @@ class Backend(Protocol):
 
     def walk(self, folder: str) -> list[Entry]: ...
 
-    def glob(self, pattern: str) -> list[Entry | str]:
-        """Matching files as entries, and matching folders as URLs."""
+    def children(self, folder: str, wanted: Wanted, name_start: str = "") -> list[Entry | str]:
+        """What lies directly in `folder` and has a wanted name: files as entries, and folders as URLs.
+
+        Every wanted name begins with `name_start`, so a store may list only those.
+        """
 
     def receive(self, entry: Entry, start: int, stop: int, sink: Sink) -> None: ...
 
@@ -83,6 +87,10 @@ class GaveUp(Error):
     """A fault that might have passed did not."""
 
 
+class Denied(Error):
+    """The credentials do not allow it. A store may also answer so for a name that does not exist."""
+
+
 class Missing(Error):
     """No such file."""
 
@@ -93,6 +101,10 @@ def missing(url: str) -> Missing:
 
 def changed(url: str) -> BadInput:
     return BadInput(f"{redact(url)} changed while it was being read. Wait for its writer to finish, then start again.")
+
+
+def link_loop(folder: str) -> BadInput:
+    return BadInput(f"{folder} is a link to a folder that contains it. Remove the link.")
 
 
 class Backoff:

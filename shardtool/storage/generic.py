@@ -2,28 +2,26 @@
 
 import contextlib
 import datetime
-import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
-from urllib.parse import unquote
 
 import fsspec
-from fsspec.utils import glob_translate
 
 from shardtool.core import urls
 from shardtool.core.errors import Error, UsageError, explaining_os_errors, redact
 from shardtool.core.urls import Entry
-from shardtool.storage.backend import Bytes, Sink, Transient, Unreachable, Upload, changed, missing, retrying
+from shardtool.storage.backend import Bytes, Sink, Transient, Unreachable, Upload, Wanted, changed, missing, retrying
 
 _DRIVERS = {"gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "abfss": "adlfs", "hf": "huggingface_hub"}
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created")
-_FLAT_LISTING = ("gs", "gcs", "az", "abfs", "abfss")  # their drivers list a whole tree with one query
-_READ_BYTES = 8 * 2**20
+_FLAT_LISTING = ("gs", "gcs", "az", "abfs", "abfss", "hf")  # their drivers list a whole tree with one query
 
 
 class GenericBackend:
     _has_answered = False
+    _read_bytes = 8 * 2**20
+    _read_options: Mapping[str, Any] = {}
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._scheme = urls.scheme(url)
@@ -95,8 +93,7 @@ class GenericBackend:
                 return None
         return self._entry(url, info) if info["type"] == "file" else None
 
-    def _children(self, folder: str, wanted: Callable[[str], object]) -> list[Entry | str]:
-        """The files and folders directly in `folder` that have a wanted name."""
+    def children(self, folder: str, wanted: Wanted, name_start: str = "") -> list[Entry | str]:
         with self.explaining(folder):
             try:
                 listed = self.filesystem.ls(self.filesystem._strip_protocol(folder), detail=True)
@@ -110,11 +107,11 @@ class GenericBackend:
         ]
 
     def _below(self, folder: str) -> Iterator[Entry]:
-        for child in self._children(folder, bool):
+        for child in self.children(folder, bool):
             yield from self._below(child) if isinstance(child, str) else [child]
 
     def walk(self, folder: str) -> list[Entry]:
-        # fsspec's own `find` and `glob` leave out a folder in silence if listing it fails.
+        # fsspec's own `find` leaves out a folder in silence if listing it fails.
         if self._scheme not in _FLAT_LISTING:
             return list(self._below(folder))
         with self.explaining(folder):
@@ -123,27 +120,11 @@ class GenericBackend:
         files = ((path, info) for path, info in found.items() if info["type"] == "file" and not path.endswith("/"))
         return [self._entry(self._url(folder, path), info) for path, info in files]
 
-    def glob(self, pattern: str) -> list[Entry | str]:
-        folder = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
-        below = pattern[len(folder) + 1 :]
-        return self._matches(folder, unquote(below) if urls.is_web(pattern) else below)
-
-    def _matches(self, folder: str, pattern: str) -> list[Entry | str]:
-        name, _, below = pattern.partition("/")
-        with self.explaining(folder):
-            fits = re.compile(glob_translate(pattern if "**" in name else name)).match
-        if "**" in name:
-            return [entry for entry in self.walk(folder) if fits(urls.relative(entry.url, folder) or "")]
-        found = self._children(folder, fits)
-        if not below:
-            return found
-        return [match for each in found if isinstance(each, str) for match in self._matches(each, below)]
-
     def receive(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
-        for offset in range(start, stop, _READ_BYTES):
-            end = min(stop, offset + _READ_BYTES)
+        for offset in range(start, stop, self._read_bytes):
+            end = min(stop, offset + self._read_bytes)
             with self.explaining(entry.url):
-                piece = self.filesystem.cat_file(entry.url, start=offset, end=end)
+                piece = self.filesystem.cat_file(entry.url, start=offset, end=end, **self._read_options)
             if len(piece) != end - offset:
                 raise changed(entry.url)
             sink(piece)
@@ -152,6 +133,11 @@ class GenericBackend:
 
     def upload(self, url: str, scratch: str | None, durable: bool) -> Upload:
         return _SpooledUpload(self, url)
+
+    def put(self, path: str, url: str) -> None:
+        with self.explaining(url):
+            self.filesystem.makedirs(urls.parent(url), exist_ok=True)
+            self.filesystem.put_file(path, url)
 
     def remove(self, urls: Sequence[str]) -> None:
         for url in urls:
@@ -176,13 +162,8 @@ class _SpooledUpload:
 
     def commit(self) -> None:
         self._spool.flush()
-        retrying(self._put)
+        retrying(lambda: self._backend.put(self._spool.name, self._url))
         self._spool.close()
-
-    def _put(self) -> None:
-        with self._backend.explaining(self._url):
-            self._backend.filesystem.makedirs(urls.parent(self._url), exist_ok=True)
-            self._backend.filesystem.put_file(self._spool.name, self._url)
 
     def abort(self) -> None:
         self._spool.close()

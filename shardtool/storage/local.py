@@ -4,15 +4,14 @@ import contextlib
 import ctypes
 import errno
 import fcntl
-import glob
 import os
 import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from shardtool.core.errors import BadInput, Error, explaining_os_errors
+from shardtool.core.errors import Error, explaining_os_errors
 from shardtool.core.urls import Entry
-from shardtool.storage.backend import PIECE_BYTES, Bytes, Sink, changed, missing
+from shardtool.storage.backend import PIECE_BYTES, Bytes, Sink, Wanted, changed, link_loop, missing
 
 PARTIAL_SUFFIX = ".partial"
 _ENOTSUPP = 524  # the kernel's own number, which some cluster file systems let through
@@ -202,7 +201,7 @@ class LocalBackend:
     def _walk(self, folder: str, above: tuple[str, ...]) -> Iterator[Entry]:
         real = os.path.realpath(folder)
         if real in above:
-            raise BadInput(f"{folder} is a link to a folder that contains it. Remove the link.")
+            raise link_loop(folder)
         with os.scandir(folder) as listing:
             children = list(listing)
         for child in children:
@@ -215,9 +214,20 @@ class LocalBackend:
                     # Listed, so that reading it fails by name and its samples are not lost in silence.
                     yield entry_of(child.path, child.stat(follow_symlinks=False))
 
-    def glob(self, pattern: str) -> list[Entry | str]:
-        paths = glob.glob(pattern, recursive=True)
-        return [self.stat(path) or (path if os.path.isdir(path) else entry_of(path, os.lstat(path))) for path in paths]
+    def children(self, folder: str, wanted: Wanted, name_start: str = "") -> list[Entry | str]:
+        try:
+            with os.scandir(folder) as listing:
+                chosen = [child for child in listing if wanted(child.name)]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        found: list[Entry | str] = []
+        for child in chosen:
+            with contextlib.suppress(FileNotFoundError):
+                # A broken link is listed as itself, so that reading it fails by name.
+                found.append(
+                    child.path if child.is_dir() else entry_of(child.path, child.stat(follow_symlinks=child.is_file()))
+                )
+        return found
 
     def receive(self, entry: Entry, start: int, stop: int, sink: Sink, piece_bytes: int = PIECE_BYTES) -> None:
         try:

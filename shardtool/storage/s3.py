@@ -13,16 +13,17 @@ from typing import Any
 
 import aiohttp
 from botocore import exceptions as boto
-from fsspec.utils import glob_translate
 
 from shardtool.core.errors import Error, redact, without_login
 from shardtool.core.urls import Entry
 from shardtool.storage.backend import (
     PIECE_BYTES,
+    Denied,
     GaveUp,
     Missing,
     Sink,
     Transient,
+    Wanted,
     changed,
     missing,
     retrying,
@@ -51,11 +52,6 @@ _BROKEN_CONNECTION = (
 )
 _DELETIONS_AT_ONCE = 16
 _LARGEST_COPY_BYTES = 5 * 10**9
-_WILDCARD = re.compile(r"[*?\[]")
-
-
-class Denied(Error):
-    pass
 
 
 def _is_express(url: str) -> bool:
@@ -109,6 +105,8 @@ class S3Backend(GenericBackend):
                 "or pass `--storage-option anon=true` for a public bucket. Without s3:ListBucket, a name that does "
                 "not exist is denied too."
             )
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return Error(f"Cannot trust {what} Check the endpoint, or name its authority in AWS_CA_BUNDLE.")
         if isinstance(error, boto.EndpointConnectionError | boto.ConnectTimeoutError):
             return self._unreachable(what)
         if isinstance(error, UploadStalled):
@@ -155,8 +153,7 @@ class S3Backend(GenericBackend):
 
     def _list(self, folder: str, name_start: str = "", **request: str) -> Iterator[Entry | str]:
         """Files as entries and, given a Delimiter, folders as URLs. Each page is retried by itself."""
-        key = _bucket_and_key(folder)[1]
-        prefix, name_start = f"{key}/" if key else "", "" if _is_express(folder) else name_start
+        prefix, name_start = _bucket_and_key(f"{folder}/")[1], "" if _is_express(folder) else name_start
         while True:
             page = self.persist("list_objects_v2", folder, Prefix=prefix + name_start, **request)
             for item in page.get("Contents", ()):
@@ -171,27 +168,9 @@ class S3Backend(GenericBackend):
     def walk(self, folder: str) -> list[Entry]:
         return [entry for entry in self._list(folder) if isinstance(entry, Entry)]
 
-    def glob(self, pattern: str) -> list[Entry | str]:
-        """Not fsspec's, which leaves out a folder in silence if listing it fails."""
-        key = _bucket_and_key(pattern)[1]
-        return self._glob(pattern[: len(pattern) - len(key)].rstrip("/"), key)
-
-    def _glob(self, folder: str, pattern: str) -> list[Entry | str]:
-        name, _, below = pattern.partition("/")
-        name_start = _WILDCARD.split(name)[0]
-        if below and name_start == name:
-            return self._glob(f"{folder}/{name}", below)
-        if "**" in name:
-            return self._matching(self._list(folder, name_start), folder, pattern)
-        found = self._matching(self._list(folder, name_start, Delimiter="/"), folder, name)
-        if not below:
-            return found
-        return [match for each in found if isinstance(each, str) for match in self._glob(each, below)]
-
-    def _matching(self, listed: Iterator[Entry | str], folder: str, pattern: str) -> list[Entry | str]:
-        with self.explaining(folder):
-            matches = re.compile(glob_translate(pattern)).match
-        return [each for each in listed if matches((each if isinstance(each, str) else each.url)[len(folder) + 1 :])]
+    def children(self, folder: str, wanted: Wanted, name_start: str = "") -> list[Entry | str]:
+        listed = self._list(folder, name_start, Delimiter="/")
+        return [each for each in listed if wanted((each if isinstance(each, str) else each.url)[len(folder) + 1 :])]
 
     def receive(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
         request = {"Key": _bucket_and_key(entry.url)[1], "Range": f"bytes={start}-{stop - 1}"}

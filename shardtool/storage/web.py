@@ -5,7 +5,7 @@ Not through fsspec's driver, whose reads return the whole file when a server ign
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from email.message import Message
 from html.parser import HTMLParser
@@ -23,6 +23,7 @@ from shardtool.storage.backend import (
     Sink,
     Transient,
     Upload,
+    Wanted,
     changed,
     missing,
     retrying,
@@ -107,7 +108,7 @@ class WebBackend(GenericBackend):
             return True
         return False
 
-    def _children(self, folder: str, wanted: Callable[[str], object]) -> list[Entry | str]:
+    def children(self, folder: str, wanted: Wanted, name_start: str = "") -> list[Entry | str]:
         address, mark, query = folder.partition("?")
         links = _Links()
         with contextlib.suppress(Missing), self.explaining(folder), self._get(f"{address}/{mark}{query}") as page:

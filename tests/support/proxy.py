@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -57,7 +57,14 @@ class LostResponse:
     """Let the server carry out the request, then close the connection without an answer."""
 
 
-Fault = S3Error | Reset | Stall | ShortBody | LostResponse
+@dataclass(frozen=True)
+class Document:
+    """Answer with this XML, for a request that the server does not know."""
+
+    xml: str
+
+
+Fault = S3Error | Document | Reset | Stall | ShortBody | LostResponse
 
 SLOW_DOWN = S3Error(503, "SlowDown")
 INTERNAL_ERROR = S3Error(500, "InternalError")
@@ -73,6 +80,7 @@ class Request:
     query: str
     range: str | None
     request_bytes: int  # of the body, without HTTP's chunk framing
+    headers: dict[str, str] = field(default_factory=dict, repr=False)  # by their names in lower case
     fault: Fault | None = None
     status: int | None = None  # None if the client got no answer
     response_bytes: int = 0  # of the body, handed to the client's socket
@@ -147,10 +155,14 @@ class _Handler(BaseHTTPRequestHandler):
     def _serve(self) -> None:
         body, size = self._read_body()
         path, _, query = self.path.partition("?")
-        request = Request(self.command, unquote(path), query, self.headers["Range"], size)
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        request = Request(self.command, unquote(path), query, self.headers["Range"], size, headers)
         self.server.proxy._admit(request)
         if isinstance(request.fault, S3Error):
             self._send_error(request, request.fault)
+            return
+        if isinstance(request.fault, Document):
+            self._send_xml(request, 200, request.fault.xml)
             return
         with closing(HTTPConnection(self.server.proxy.upstream)) as upstream, self._forward(upstream, body) as response:
             if isinstance(request.fault, LostResponse):
@@ -217,12 +229,12 @@ class _Handler(BaseHTTPRequestHandler):
                 self.close_connection = True
 
     def _send_error(self, request: Request, error: S3Error) -> None:
-        body = (
-            '<?xml version="1.0" encoding="UTF-8"?>\n'
-            f"<Error><Code>{error.code}</Code><Message>Injected by the test proxy.</Message></Error>"
-        ).encode()
-        headers = [("Content-Type", "application/xml"), ("Content-Length", str(len(body)))]
-        self._send_head(request, error.status, headers)
+        xml = f"<Error><Code>{error.code}</Code><Message>Injected by the test proxy.</Message></Error>"
+        self._send_xml(request, error.status, xml)
+
+    def _send_xml(self, request: Request, status: int, xml: str) -> None:
+        body = f'<?xml version="1.0" encoding="UTF-8"?>\n{xml}'.encode()
+        self._send_head(request, status, [("Content-Type", "application/xml"), ("Content-Length", str(len(body)))])
         if self.command != "HEAD":
             self._send_body(request, body)
 

@@ -1,8 +1,10 @@
 """S3 servers on loopback, and a way to fill and look into them that does not go through shardtool."""
 
+import json
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -11,12 +13,14 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPSConnection
 from pathlib import Path
 from typing import Any
 
 import botocore.session
 from botocore.config import Config
+
+from tests.support.tls import make_certificate
 
 ACCESS_KEY = "testing"
 SECRET_KEY = "testing123"
@@ -25,8 +29,9 @@ STARTUP_SECONDS = 60
 
 
 class S3Server:
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, endpoint: str, certificate: Path | None = None) -> None:
         self.endpoint = endpoint
+        self.certificate = certificate
 
     @property
     def environment(self) -> dict[str, str]:
@@ -38,18 +43,35 @@ class S3Server:
             "AWS_DEFAULT_REGION": REGION,
             "AWS_REGION": REGION,
             "AWS_EC2_METADATA_DISABLED": "true",
+            **({"AWS_CA_BUNDLE": str(self.certificate)} if self.certificate else {}),
         }
 
     @cached_property
     def client(self) -> Any:
+        return self._client_of("s3")
+
+    def _client_of(self, service: str) -> Any:
         return botocore.session.Session().create_client(
-            "s3",
+            service,
+            verify=self.certificate and str(self.certificate),
             endpoint_url=self.endpoint,
             region_name=REGION,
             aws_access_key_id=ACCESS_KEY,
             aws_secret_access_key=SECRET_KEY,
             config=Config(proxies={}, s3={"addressing_style": "path"}),
         )
+
+    def role(self, *allowed: dict[str, Any]) -> dict[str, str]:
+        """The variables of a session that may do only what these policy statements name. Only MinIO enforces them."""
+        policy = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **each} for each in allowed]}
+        keys = self._client_of("sts").assume_role(
+            RoleArn="arn:aws:iam::000000000000:role/limited", RoleSessionName="test", Policy=json.dumps(policy)
+        )["Credentials"]
+        return {
+            "AWS_ACCESS_KEY_ID": keys["AccessKeyId"],
+            "AWS_SECRET_ACCESS_KEY": keys["SecretAccessKey"],
+            "AWS_SESSION_TOKEN": keys["SessionToken"],
+        }
 
     def new_bucket(self) -> str:
         name = f"bucket-{uuid.uuid4().hex[:12]}"
@@ -96,7 +118,7 @@ def moto_server() -> Iterator[S3Server]:
 
 
 @contextmanager
-def minio_server(directory: str | Path) -> Iterator[S3Server]:
+def minio_server(directory: str | Path, *, https: bool = False) -> Iterator[S3Server]:
     """MinIO from PATH, with its objects in `directory`. Unlike moto, it checks signatures and is fast."""
     binary = shutil.which("minio")
     if binary is None:
@@ -112,13 +134,16 @@ def minio_server(directory: str | Path) -> Iterator[S3Server]:
     with tempfile.TemporaryDirectory() as certificates:  # otherwise it makes a folder in HOME
         command = [binary, "server", "--certs-dir", certificates, "--address", f"127.0.0.1:{port}"]
         command += ["--console-address", f"127.0.0.1:{console_port}", str(directory)]
-        with _serving(command, settings, port, health_path="/minio/health/cluster") as server:
+        certificate = make_certificate(certificates) if https else None
+        with _serving(command, settings, port, "/minio/health/cluster", certificate) as server:
             yield server
 
 
 @contextmanager
-def _serving(command: list[str], settings: dict[str, str], port: int, health_path: str) -> Iterator[S3Server]:
-    server = S3Server(f"http://127.0.0.1:{port}")
+def _serving(
+    command: list[str], settings: dict[str, str], port: int, health_path: str, certificate: Path | None = None
+) -> Iterator[S3Server]:
+    server = S3Server(f"{'https' if certificate else 'http'}://127.0.0.1:{port}", certificate)
     environment = {**os.environ, **server.environment, **settings}
     with (
         tempfile.TemporaryFile() as log,
@@ -126,7 +151,7 @@ def _serving(command: list[str], settings: dict[str, str], port: int, health_pat
     ):
         try:
             deadline = time.monotonic() + STARTUP_SECONDS
-            while not _is_healthy(port, health_path):
+            while not _is_healthy(port, health_path, certificate):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise RuntimeError(f"{' '.join(command)} did not start:\n{log.read().decode(errors='replace')}")
@@ -136,8 +161,11 @@ def _serving(command: list[str], settings: dict[str, str], port: int, health_pat
             process.kill()
 
 
-def _is_healthy(port: int, path: str) -> bool:
+def _is_healthy(port: int, path: str, certificate: Path | None) -> bool:
     connection = HTTPConnection("127.0.0.1", port, timeout=5)
+    if certificate:
+        context = ssl.create_default_context(cafile=certificate)
+        connection = HTTPSConnection("127.0.0.1", port, timeout=5, context=context)
     try:
         connection.request("GET", path)
         return connection.getresponse().status == 200

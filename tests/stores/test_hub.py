@@ -1,0 +1,112 @@
+"""huggingface_hub's driver, against a mock of the Hub."""
+
+import os
+import sys
+
+import pytest
+
+import shardtool
+from shardtool.storage import Storage, hub
+from tests.stores.common import ids_on_two_nodes
+from tests.stores.hub import Repository, hub_server
+from tests.support.data import FORMATS, contents, id_of, make_source, write_tar
+from tests.support.journeys import journeys  # noqa: F401
+
+
+@pytest.fixture(scope="module")
+def repositories(tmp_path_factory):
+    assert "huggingface_hub" not in sys.modules  # it reads the variables once
+    with hub_server(served := {}) as endpoint, pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+            patch.delenv(name)
+        patch.setenv("HF_ENDPOINT", endpoint)
+        patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        yield served
+
+
+@pytest.fixture
+def repository(repositories, monkeypatch):
+    monkeypatch.setattr(hub, "_TRUSTED_SECONDS", float("inf"))  # so that no test depends on the clock
+    made = Repository()
+    repositories[made.name] = made
+    return made
+
+
+def line(number):
+    return b'{"id": %d}\n' % number
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_whole_journey(repository, tmp_path, go, format):
+    make_source(tmp_path / "files/data", (7, 7), format)
+    repository.commit({**contents(tmp_path / "files"), "README.md": b"# Data", ".gitattributes": b"* lfs"})
+    assert list(map(id_of, go.both(f"{repository.url}/data"))) == list(range(14))
+    for source in "", f"/*/*.{format}", f"/**/*.{format}", f"/data/part-{{0,1}}.{format}":
+        assert len(go.resharded(repository.url + source, jobs=2 if format == "tar" and not source else 1)) == 14
+
+    shardtool.reshard(f"{repository.url}/data", tmp_path / "files/even", nodes=2, jobs=1)
+    repository.commit(contents(tmp_path / "files"))
+    assert ids_on_two_nodes(f"{repository.url}/even/manifest.json", tmp_path) == list(range(14))
+    assert not shardtool.verify(f"{repository.url}/even", against=f"{repository.url}/data", jobs=1).problems
+
+
+def test_a_branch_or_a_commit_can_be_named(repository, go):
+    first = repository.commit({"data/x.jsonl": line(1)})
+    repository.commit({"data/x.jsonl": line(2)})
+    repository.commit({"data/x.jsonl": line(3)}, "refs/convert/parquet")
+    for revision, number in (f"@{first}", 1), ("", 2), ("@main", 2), ("@refs/convert/parquet", 3):
+        assert go.both(f"{repository.url}{revision}/data") == [{"id": number}]
+
+
+def test_what_is_not_there_is_named(repository, go):
+    repository.commit({"data/x.jsonl": line(1)})
+    for source in "/other", "/other/*.jsonl", "@other/data", "-other/data", "-other/*.jsonl":
+        assert f"{repository.url}{source} matches no files" in go.refusal(repository.url + source)
+
+
+def test_a_large_file_is_fetched_once_in_few_requests(repository, tmp_path):
+    data = write_tar(tmp_path / "x.tar", [(f"{n}.bin", bytes(2**20)) for n in range(70)]).read_bytes()
+    repository.commit({"x.tar": data})
+    assert shardtool.reshard(f"{repository.url}/x.tar", tmp_path / "even", world_size=1, jobs=1).samples == 70
+    assert len(data) <= sum(repository.downloads) < len(data) + 2**16
+    assert len(repository.downloads) <= 4  # a look at its head, and three ranges
+
+
+def test_many_files_take_no_more_calls_to_the_api_than_a_few(repository, tmp_path):
+    make_source(tmp_path / "files/data", [1] * 60)
+    repository.commit(contents(tmp_path / "files"))
+    assert shardtool.reshard(f"{repository.url}/data", tmp_path / "even", world_size=1, jobs=1).samples == 60
+    assert len(repository.api_calls) <= 10
+    assert len(repository.downloads) <= 3 * 60
+
+
+def test_a_commit_between_two_reads_gives_no_mixed_bytes(repository, go, monkeypatch):
+    monkeypatch.setattr(hub.HubBackend, "_read_bytes", len(line(1)))
+    repository.commit({"x.jsonl": line(1) * 4})
+
+    def commit_in_mid_file():
+        if len(repository.downloads) == 6:
+            repository.commit({"x.jsonl": line(2) * 4})
+
+    repository.after_download = commit_in_mid_file
+    assert go.resharded(f"{repository.url}/x.jsonl") == [{"id": 1}] * 4
+    assert len(repository.commits) == 2
+
+
+def test_a_process_that_starts_after_a_commit_reads_only_the_files_that_are_the_same(repository):
+    repository.commit({"kept": b"same", "replaced": b"before"})
+    kept, replaced = sorted(Storage().walk(repository.url))
+    repository.commit({"replaced": b"after!"})
+    worker = Storage({"token": False})  # other options, so it shares nothing with the first
+    assert worker.read(kept) == b"same"
+    with pytest.raises(shardtool.Error, match="replaced changed while it was being read"):
+        worker.read(replaced)
+
+
+@pytest.mark.parametrize("source", ["", "/*.jsonl", "/x.jsonl"])
+def test_a_later_command_in_the_same_process_sees_a_new_commit(repository, go, monkeypatch, source):
+    monkeypatch.setattr(hub, "_TRUSTED_SECONDS", 0)
+    for number in 1, 2:
+        repository.commit({"x.jsonl": line(number)})
+        assert go.resharded(repository.url + source) == [{"id": number}]
