@@ -13,9 +13,8 @@ from tests.support.data import make_source
 from tests.support.journeys import journeys  # noqa: F401
 
 FILES = ["x.tar", ".x.tar", "a/x.tar", "a/y1.txt", "a/b/x.tar", "a/b/b/y2.tar", "a/.c/x.tar", "ab/x.tar", "[d]/x.tar"]
-PATTERNS = (
-    "* *.tar .* */x.tar a*/*.tar a/*/x.* */.c/* */b/* ?/y[0-9].* [!a]*/* [[]d]/* */nothing/* */x.tar/* */b".split()
-)  # noqa: SIM905
+PATTERNS = ["*", "*.tar", ".*", "*/x.tar", "a*/*.tar", "a/*/x.*", "*/.c/*", "*/b/*", "*/b", "?/y[0-9].*", "[!a]*/*"]
+PATTERNS += ["[[]d]/*", "*/nothing/*", "*/x.tar/*"]
 DEEP_PATTERNS = ["**/*.tar", "**/x.tar", "a/**/y?.*", "**/b/*.tar", "*/**/.c/*", "**/b/**/*.tar"]
 
 

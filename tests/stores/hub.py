@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote
 
+HUB_PORT = 9025
+
 
 class Repository:
     def __init__(self):
@@ -28,11 +30,11 @@ class Repository:
 
 @contextmanager
 def hub_server(repositories):
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", HUB_PORT), _Handler) as server:
         server.repositories = repositories
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield
         finally:
             server.shutdown()
 

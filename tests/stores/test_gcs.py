@@ -32,7 +32,11 @@ class Bucket:
             return response.read()
 
     def put(self, name, data):
-        self._request(f"upload/storage/v1/b/{self.name}/o?uploadType=media&name={quote(name, safe='')}", data)
+        # The emulator takes an empty object only in this form of upload.
+        parts = {b"application/json": json.dumps({"name": name}).encode(), b"application/octet-stream": data}
+        body = b"".join(b"--boundary\r\nContent-Type: %s\r\n\r\n%s\r\n" % part for part in parts.items())
+        path = f"upload/storage/v1/b/{self.name}/o?uploadType=multipart"
+        self._request(path, body + b"--boundary--", "multipart/related; boundary=boundary")
 
     def get(self, name):
         return self._request(f"download/storage/v1/b/{self.name}/o/{quote(name, safe='')}?alt=media")

@@ -1,8 +1,5 @@
 """huggingface_hub's driver, against a mock of the Hub."""
 
-import os
-import sys
-
 import pytest
 
 import shardtool
@@ -14,14 +11,8 @@ from tests.support.journeys import journeys  # noqa: F401
 
 
 @pytest.fixture(scope="module")
-def repositories(tmp_path_factory):
-    assert "huggingface_hub" not in sys.modules  # it reads the variables once
-    with hub_server(served := {}) as endpoint, pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
-            patch.delenv(name)
-        patch.setenv("HF_ENDPOINT", endpoint)
-        patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("home")))
-        patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+def repositories():
+    with hub_server(served := {}):
         yield served
 
 
