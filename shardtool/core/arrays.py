@@ -146,7 +146,7 @@ def row_sizes(batch: pa.RecordBatch) -> Indices:
 
 
 def slices_by_size(sizes: Indices, limit: int) -> Iterator[slice]:
-    """Consecutive slices of about `limit` bytes. One exceeds it by less than its last item."""
-    cuts = np.flatnonzero(np.diff(running_totals(sizes)[:-1] // limit)) + 1
+    """Consecutive slices of about `limit` bytes, and under twice that. A larger item has a slice to itself."""
+    cuts = np.flatnonzero((np.diff(running_totals(sizes)[:-1] // limit) != 0) | (sizes[1:] > limit)) + 1
     if len(sizes):
         yield from itertools.starmap(slice, itertools.pairwise([0, *cuts.tolist(), len(sizes)]))

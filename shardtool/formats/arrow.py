@@ -1,6 +1,7 @@
 """Arrow IPC, in the file layout or the stream layout."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -8,9 +9,10 @@ import pyarrow as pa
 from shardtool.core import arrays
 from shardtool.core.errors import Unreadable
 from shardtool.core.mapping import Mapped
-from shardtool.core.runs import running_totals
-from shardtool.formats.base import BATCH_BYTES, Description, Findings, Seekable, Write
+from shardtool.core.runs import Indices, running_totals
+from shardtool.formats.base import BATCH_BYTES, Description, Findings, Seekable, ShardSchema, Write
 from shardtool.formats.opening import OpenFile
+from shardtool.formats.parsing import arrow_giants
 from shardtool.formats.tables import reading
 from shardtool.formats.tables.casting import Categories
 from shardtool.formats.tables.writing import Output, TableWriter
@@ -21,9 +23,41 @@ _SEAM = b"ARROW1ARROW1\0\0"
 def _open(source: OpenFile) -> tuple[Mapped, pa.Schema, Iterator[pa.RecordBatch]]:
     mapped = Mapped(source.seekable().fileno())
     reader = mapped.open_ipc()
-    if isinstance(reader, pa.ipc.RecordBatchFileReader):
-        return mapped, reader.schema, _listed_in_footer(source, mapped, reader)
-    return mapped, reader.schema, _to_the_end(source, mapped, reader)
+    stored = _stored(source, mapped, reader)
+    is_file = isinstance(reader, pa.ipc.RecordBatchFileReader)
+    return mapped, reader.schema, (_listed_in_footer if is_file else _to_the_end)(source, mapped, stored)
+
+
+def _stored(source: OpenFile, mapped: Mapped, reader: Any) -> Iterator[pa.RecordBatch]:
+    # pyarrow keeps a reader's dictionaries to itself, so batches that use them cannot be read in any other way.
+    if "dictionary<" not in str(reader.schema.types) and _has_giant_batch(mapped):
+        for message in arrow_giants.messages(mapped):
+            yield from _batches_of(source, mapped, message, reader.schema)
+    elif isinstance(reader, pa.ipc.RecordBatchFileReader):
+        yield from map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        yield from reader
+
+
+def _has_giant_batch(mapped: Mapped) -> bool:
+    try:
+        for message in arrow_giants.messages(mapped):
+            if arrow_giants.is_giant(message):
+                return True
+            mapped.release()
+    except (pa.ArrowException, OSError, EOFError, IndexError):
+        pass  # the reader will say what is damaged
+    return False
+
+
+def _batches_of(source: OpenFile, mapped: Mapped, message: pa.Message, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    if not arrow_giants.is_giant(message):
+        yield pa.ipc.read_record_batch(message, schema)
+        return
+    with source.temporary() as file:
+        arrow_giants.write_decompressed(source, mapped, message, file)
+        copy = Mapped(file.fileno())
+    yield from _checked_parts(pa.ipc.read_record_batch(pa.py_buffer(copy.bytes), schema), copy)
 
 
 def _places(mapped: Mapped, batch: pa.RecordBatch) -> list[int] | None:
@@ -34,20 +68,18 @@ def _places(mapped: Mapped, batch: pa.RecordBatch) -> list[int] | None:
     return ends if all(0 < end <= len(mapped.bytes) for end in ends) else None
 
 
-def _listed_in_footer(
-    source: OpenFile, mapped: Mapped, reader: pa.ipc.RecordBatchFileReader
-) -> Iterator[pa.RecordBatch]:
+def _listed_in_footer(source: OpenFile, mapped: Mapped, stored: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Among files joined by `cat`, the last one's footer may fit the first one's batches, and hide all the rest."""
     batch = None
-    for number in range(reader.num_record_batches):
-        yield (batch := reader.get_batch(number))
+    for batch in stored:
+        yield batch
     if batch and (ends := _places(mapped, batch)) and _SEAM in mapped.bytes[max(ends) : max(ends) + 2**20]:
         raise Unreadable(source.file.name, "it is several Arrow files joined together")
 
 
-def _to_the_end(source: OpenFile, mapped: Mapped, reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+def _to_the_end(source: OpenFile, mapped: Mapped, stored: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Arrow's own reader stops without complaint at a cut between batches, and at the seam of two streams."""
-    yield from reader
+    yield from stored
     stream = pa.BufferReader(pa.py_buffer(mapped.bytes))
     last_message = 0
     for _ in pa.ipc.MessageReader.open_stream(stream):
@@ -67,18 +99,31 @@ def describe(source: OpenFile, findings: Findings) -> Description:
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
     mapped, _, stored = _open(source)
     for batch in stored:
-        batch.validate()
-        step = max(1, len(batch) * BATCH_BYTES // max(1, batch.get_total_buffer_size()))
-        for start in range(0, len(batch), step):
-            piece = _checked_copy(batch.slice(start, step))
+        for part in _checked_parts(batch, mapped):
+            yield reading.with_constants(source.file, part)
+
+
+def _checked_parts(batch: pa.RecordBatch, mapped: Mapped) -> Iterator[pa.RecordBatch]:
+    """Copies of the usual size. Kernels trust offsets and indices, so a damaged file could crash them."""
+    batch.validate()
+    # It is cut by the mean size of a row first, since measuring every row of a giant batch at once takes memory.
+    step = max(1, len(batch) * BATCH_BYTES // max(1, batch.get_total_buffer_size()))
+    for start in range(0, len(batch), step):
+        rough = batch.slice(start, step)
+        for rows in arrays.slices_by_size(_unchecked_sizes(rough), BATCH_BYTES):
+            rough[rows].validate(full=True)
+            copy = pa.concat_batches([rough[rows]])
             mapped.release()
-            yield reading.with_constants(source.file, piece)
+            yield copy
 
 
-def _checked_copy(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Kernels trust offsets and indices, so a damaged file could crash them."""
-    batch.validate(full=True)
-    return pa.concat_batches([batch])
+def _unchecked_sizes(batch: pa.RecordBatch) -> Indices:
+    """A full check would read all the text, so offsets may still be damaged here."""
+    try:
+        return arrays.row_sizes(batch)
+    except (IndexError, ValueError, OverflowError):
+        batch.validate(full=True)
+        raise
 
 
 def make_seekable(source: OpenFile, write: Write) -> Seekable:
@@ -99,11 +144,13 @@ def make_seekable(source: OpenFile, write: Write) -> Seekable:
 
 
 class _Writer(TableWriter):
-    def __init__(self, write: Write, schema: pa.Schema, categories: Mapping[str, pa.Array], findings: Findings) -> None:
-        super().__init__(schema, findings)
+    def __init__(self, write: Write, shard: ShardSchema, findings: Findings) -> None:
+        super().__init__(shard.schema, findings)
         # The file layout allows a dictionary to grow but not to be replaced, so one serves the whole shard.
-        self._categories = Categories(categories, growing=True)
-        self._file = pa.ipc.new_file(Output(write), schema, options=pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True))
+        self._categories = Categories(shard.categories, growing=True)
+        self._file = pa.ipc.new_file(
+            Output(write), shard.schema, options=pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True)
+        )
 
     def _write_group(self, batch: pa.RecordBatch) -> None:
         # A fresh copy has no stray bytes under nulls or past the end of a slice.

@@ -16,6 +16,7 @@ from shardtool.storage.backend import Bytes
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from shardtool.formats.copies import Copies
     from shardtool.formats.opening import OpenFile
 
 T = TypeVar("T")
@@ -60,6 +61,7 @@ class Reading:
     schema: pa.Schema | None = None  # what a CSV file's cells become
     columns: list[str] | None = None
     scratch: str | None = None  # for copies of remote and compressed files
+    copies: Copies | None = None  # where remote files stay between two readings
     thorough: bool = False  # decode everything, even where a footer tells the count
     references: bool = False  # samples may be left where they are, in a local file that allows it
 
@@ -146,6 +148,15 @@ class Format(Protocol):
         """Index a file, first copying it through `write` if it cannot be read in place."""
 
 
+@dataclass(frozen=True)
+class ShardSchema:
+    """What a table's writer must know before its first row."""
+
+    schema: pa.Schema | None
+    categories: Mapping[str, pa.Array]
+    giant_columns: frozenset[str]  # those with a value that fills a row group alone
+
+
 class ShardWriter(Protocol):
     def write(self, batch: pa.RecordBatch) -> None: ...
 
@@ -154,9 +165,7 @@ class ShardWriter(Protocol):
 
 
 class ShardFormat(Format, Protocol):
-    def writer(
-        self, write: Write, schema: pa.Schema, categories: Mapping[str, pa.Array], findings: Findings
-    ) -> ShardWriter:
+    def writer(self, write: Write, shard: ShardSchema, findings: Findings) -> ShardWriter:
         """Output depends only on the samples, not on how they are cut into batches."""
 
 

@@ -14,7 +14,7 @@ from shardtool.core import arrays
 from shardtool.core.errors import Unreadable
 from shardtool.core.runs import Indices, running_totals
 from shardtool.core.samples import parse_json
-from shardtool.formats.base import RECEIPT_BYTES, Description, Findings, Seekable, Write, batched
+from shardtool.formats.base import RECEIPT_BYTES, Description, Findings, Seekable, ShardSchema, Write, batched
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.json_records import BrokenJson, Chunk, Splitter, parse_record
 
@@ -148,5 +148,5 @@ class _Writer:
         return self._staged_bytes
 
 
-def writer(write: Write, schema: pa.Schema, categories: Mapping[str, pa.Array], findings: Findings) -> _Writer:
+def writer(write: Write, shard: ShardSchema, findings: Findings) -> _Writer:
     return _Writer(write)

@@ -22,7 +22,7 @@ _CONNECTIONS = 4
 
 
 class OpenFile:
-    """Fetches a remote file on first use, once, into a nameless temporary file that no crash can leave behind."""
+    """Fetches a remote file on first use, once. The copy has no name, unless `reading.copies` keeps it."""
 
     def __init__(
         self, file: DataFile, reading: Reading, report: Report = lambda _: None, copy: IO[bytes] | None = None
@@ -96,9 +96,9 @@ class OpenFile:
         if not self.file.compression:
             return self.packed()
         if self._unpacked is None:
-            unpacked, stream, size = self._temporary(), self.stream(), 0
+            unpacked, stream, size = self._cleanup.enter_context(self.temporary()), self.stream(), 0
             while piece := stream.read(PIECE_BYTES):
-                self._spool(unpacked, piece, size)
+                self.spool(unpacked, piece, size)
                 size += len(piece)
                 self.streamed()
             self._unpacked = unpacked
@@ -115,27 +115,33 @@ class OpenFile:
         """Of the decompressed bytes."""
         return os.fstat(self.seekable().fileno()).st_size if self.file.compression else self.file.entry.size
 
-    def _temporary(self) -> IO[bytes]:
-        return self._cleanup.enter_context(tempfile.TemporaryFile(dir=self.reading.scratch, buffering=0))
+    def temporary(self) -> IO[bytes]:
+        """A nameless file to `spool` to, which the caller must close."""
+        return tempfile.TemporaryFile(dir=self.reading.scratch, buffering=0)
 
-    def _spool(self, file: IO[bytes], data: Bytes, offset: int) -> None:
+    def spool(self, file: IO[bytes], data: Bytes, offset: int) -> None:
         place = self.reading.scratch or f"{tempfile.gettempdir()} (set TMPDIR to move it)"
         with explaining_os_errors(f"{place} for a copy of {self.file.name}"):
             write_at(file.fileno(), data, offset)
 
     def _download(self) -> IO[bytes]:
-        copy = self._temporary()
+        copies, entry = self.reading.copies, self.file.entry
+        if copies and (kept := copies.opened(entry)):
+            return self._cleanup.enter_context(kept)
+        copy = self._cleanup.enter_context((copies and copies.created(entry)) or self.temporary())
 
         def write(piece: Bytes, offset: int) -> None:
-            self._spool(copy, piece, offset)
+            self.spool(copy, piece, offset)
             self._reported += len(piece)
             self._report(len(piece))
 
         connections = ThreadPoolExecutor(_CONNECTIONS)
         try:
-            download(self.reading.storage, self.file.entry, write, connections)
+            download(self.reading.storage, entry, write, connections)
         finally:
             connections.shutdown(wait=False, cancel_futures=True)
+        if copies:
+            copies.keep(entry)
         return copy
 
 

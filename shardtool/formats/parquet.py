@@ -1,22 +1,25 @@
 """Parquet."""
 
 import functools
-from collections.abc import Iterator, Mapping
+import shutil
+import tempfile
+from collections.abc import Iterator
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardtool.core import arrays, limits
 from shardtool.core.errors import BadInput, Unreadable
-from shardtool.formats.base import BATCH_BYTES, Description, Findings, Seekable, Write
+from shardtool.formats.base import Description, Findings, Seekable, ShardSchema, Write
 from shardtool.formats.opening import OpenFile
+from shardtool.formats.parsing.parquet_batches import Batches
 from shardtool.formats.tables import reading
 from shardtool.formats.tables.casting import Categories
 from shardtool.formats.tables.writing import Output, TableWriter
+from shardtool.storage.backend import PIECE_BYTES
 
 _MAGIC = b"PAR1"
 _TRAILER_BYTES = 8
-_MOST_BATCH_ROWS = 65_536
 _LONG_VALUE_BYTES = 128
 
 
@@ -59,35 +62,14 @@ def describe(source: OpenFile, findings: Findings) -> Description:
     return Description(total, page_bytes, schema, sizes)
 
 
-def _row_bytes(group: pq.RowGroupMetaData) -> int:
-    return int(max(1, group.total_byte_size // group.num_rows)) if group.num_rows > 0 else 1
-
-
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
-    # With a buffer and no read-ahead, pages stream through and a giant row group needs no more memory.
-    file = pq.ParquetFile(source.seekable(), buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
-    groups = range(file.num_row_groups) if source.file.row_groups is None else source.file.row_groups
-    expected = sum(file.metadata.row_group(number).num_rows for number in groups)
-    names, wanted = file.schema_arrow.names, source.reading.columns
-    # pyarrow reads a dotted name as a path, and a file with none of the columns still has rows.
-    columns = (
-        None if wanted is None or any("." in name for name in names) else [n for n in names if n in wanted] or None
-    )
-    # Arrow cannot read nested dictionaries across row groups.
-    nested_dictionary = any(field.type.num_fields and "dictionary<" in str(field.type) for field in file.schema_arrow)
-    # Rows may also turn large all at once, as when a column is null for the first half of the file.
-    densest = max((file.metadata.row_group(number) for number in groups), key=_row_bytes, default=None)
-    most_rows = min(_MOST_BATCH_ROWS, 4 * BATCH_BYTES // _row_bytes(densest)) if densest else 1
-    rows, batch_rows = 0, max(1, min(8, most_rows))
-    for run in [[number] for number in groups] if nested_dictionary else [list(groups)] * bool(groups):
-        for batch in file.iter_batches(batch_rows, run, columns, use_threads=False):
-            rows += len(batch)
-            # A footer cannot tell how large decoded rows are, so batches start small and grow.
-            row_bytes = max(1, batch.get_total_buffer_size() // max(1, len(batch)))
-            batch_rows = max(1, min(4 * batch_rows, BATCH_BYTES // row_bytes, most_rows))
-            file.reader.set_batch_size(batch_rows)
-            source.reached(rows / max(1, expected))
-            yield reading.with_constants(source.file, batch)
+    reader = Batches(source)
+    groups = range(reader.file.num_row_groups) if source.file.row_groups is None else source.file.row_groups
+    rows, expected = 0, sum(reader.file.metadata.row_group(number).num_rows for number in groups)
+    for batch in reading.with_small_ones_joined(reader.read(groups)):
+        rows += len(batch)
+        source.reached(rows / max(1, expected))
+        yield reading.with_constants(source.file, batch)
     if rows != expected:
         raise Unreadable(source.file.name, f"its footer promises {expected:,} rows, but it holds {rows:,}")
 
@@ -129,11 +111,14 @@ def _reads_null_fixed_lists() -> bool:
 
 
 class _Writer(TableWriter):
-    def __init__(self, write: Write, schema: pa.Schema, categories: Mapping[str, pa.Array], findings: Findings) -> None:
-        super().__init__(schema, findings)
+    def __init__(self, write: Write, shard: ShardSchema, findings: Findings) -> None:
+        super().__init__(shard.schema, findings)
         self._output = Output(write)
-        self._categories = categories
+        self._categories = shard.categories
+        self._giant_prefixes = tuple(f"{name}." for name in shard.giant_columns)
         self._file: pq.ParquetWriter | None = None
+        # pyarrow copies each page that it hands to Python, so a shard with giant pages goes through a real file.
+        self._spool = tempfile.TemporaryFile(buffering=0) if shard.giant_columns else None  # noqa: SIM115
 
     def _open(self, first: pa.RecordBatch) -> pq.ParquetWriter:
         # Dictionaries and statistics of long, all-different values cost time and save nothing.
@@ -145,10 +130,11 @@ class _Writer(TableWriter):
         empty = pa.BufferOutputStream()
         pq.ParquetWriter(empty, self._schema).close()
         leaves = pq.read_metadata(pa.BufferReader(empty.getvalue())).schema
-        short = [path for path in (leaves.column(n).path for n in range(len(leaves))) if path not in long]
-        return pq.ParquetWriter(
-            self._output, self._schema, compression="zstd", use_dictionary=short, write_statistics=short
-        )
+        paths = (leaves.column(number).path for number in range(len(leaves)))
+        # They would also keep several copies of a giant value.
+        short = [path for path in paths if path not in long and not f"{path}.".startswith(self._giant_prefixes)]
+        sink = pa.OSFile(f"/dev/fd/{self._spool.fileno()}", "wb") if self._spool else self._output
+        return pq.ParquetWriter(sink, self._schema, compression="zstd", use_dictionary=short, write_statistics=short)
 
     def _write_group(self, batch: pa.RecordBatch) -> None:
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
@@ -166,6 +152,10 @@ class _Writer(TableWriter):
     def _finish(self) -> None:
         if self._file:
             self._file.close()
+        if self._spool:
+            with self._spool:
+                self._spool.seek(0)
+                shutil.copyfileobj(self._spool, self._output, PIECE_BYTES)
 
 
 writer = _Writer

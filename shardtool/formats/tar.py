@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 from shardtool.core import arrays
 from shardtool.core.errors import Unreadable
 from shardtool.core.runs import Indices, running_totals
-from shardtool.formats.base import BATCH_BYTES, RECEIPT_BYTES, Description, Findings, Seekable, Write
+from shardtool.formats.base import BATCH_BYTES, RECEIPT_BYTES, Description, Findings, Seekable, ShardSchema, Write
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.tar_headers import BLOCK, END_OF_ARCHIVE, BrokenTar, ReadAt, members
 from shardtool.formats.parsing.tar_members import rebuilt_member, unique_variant, with_key
@@ -229,5 +229,5 @@ class _Writer:
         return self._bytes + len(END_OF_ARCHIVE) + index_bytes(self._samples, self._members, self._key_bytes)
 
 
-def writer(write: Write, schema: pa.Schema, categories: Mapping[str, pa.Array], findings: Findings) -> _Writer:
+def writer(write: Write, shard: ShardSchema, findings: Findings) -> _Writer:
     return _Writer(write, findings)

@@ -46,7 +46,9 @@ class Sorter:
         batch = self.read(bucket)
         places = ordering.sorted_places(batch)[start:stop]
         for part in arrays.slices_by_size(arrays.to_numpy(batch[ordering.SIZE])[places], _SLICE_BYTES):
-            yield batch.take(arrays.from_numpy(places[part]))
+            rows = places[part]
+            # One row alone may be a giant, and a slice does not copy it.
+            yield batch.slice(rows[0], 1) if len(rows) == 1 else batch.take(arrays.from_numpy(rows))
 
     def _sort_giant(self, bucket: Bucket, start: int, stop: int) -> Iterator[pa.RecordBatch]:
         """One group larger than memory has a single hash, so it is cut at rows sampled from it."""

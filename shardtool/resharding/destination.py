@@ -22,9 +22,10 @@ from shardtool.storage.backend import Missing
 from shardtool.storage.local import opened_folder, wait_for_lock
 
 _WORK_FILE = re.compile(
-    r"[0-9a-f]{32}[\w.-]*\.(run|done|new)|\.([0-9a-f]{32}[\w.-]*|shard-\d+\.\w+|(job|index|manifest)\.json)\.partial"
+    r"[0-9a-f]{32}[\w.-]*\.(run|done|new|copy)"
+    r"|\.([0-9a-f]{32}[\w.-]*|shard-\d+\.\w+|(job|index|manifest)\.json)\.partial"
 )
-_LOCK_SECONDS = 3  # the workers of a killed run hold its lock for a moment longer
+_LOCK_SECONDS = 3  # the forked workers of a killed run hold its lock for a moment longer
 
 
 def _is_work(path: str) -> bool:

@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -20,7 +20,7 @@ from shardtool.documents.dataset import Shard
 from shardtool.documents.groups import encode_group_lengths
 from shardtool.engines import Engine, Report
 from shardtool.formats import shard_format_named
-from shardtool.formats.base import Findings
+from shardtool.formats.base import Findings, ShardSchema
 from shardtool.resharding import ordering
 from shardtool.resharding.buckets import Sorter
 from shardtool.resharding.claim import Claim, Written
@@ -37,8 +37,7 @@ class Gathering:
     sorter: Sorter
     claim: Claim
     format: str
-    schema: pa.Schema  # of the shards
-    categories: Mapping[str, pa.Array]
+    shard: ShardSchema
     grouped: bool
     sources: Sequence[Entry]
 
@@ -117,7 +116,7 @@ class _GroupCounter:
 
 def _write_shard(job: Gathering, path: str, rows: int, batches: Iterator[pa.RecordBatch], report: Report) -> Written:
     findings, groups, digest = Findings(), _GroupCounter(), xxhash.xxh3_128()
-    columns = ordering.payload(job.sorter.schema) if job.format in ("tar", "jsonl") else job.schema.names
+    columns = ordering.payload(job.sorter.schema) if job.shard.schema is None else job.shard.schema.names
     size = count = 0
     with job.claim.create(path) as write:
 
@@ -127,7 +126,7 @@ def _write_shard(job: Gathering, path: str, rows: int, batches: Iterator[pa.Reco
             size += memoryview(data).nbytes
             write(data)
 
-        writer = shard_format_named(job.format).writer(hashing_write, job.schema, job.categories, findings)
+        writer = shard_format_named(job.format).writer(hashing_write, job.shard, findings)
         with contextlib.closing(Sources(job.sources)) as sources:
             for batch in batches:
                 writer.write((sources.resolved(batch) if job.format == "tar" else batch).select(columns))

@@ -21,6 +21,7 @@ from shardtool.resharding.spill import Spill
 from shardtool.sources.finding import Source
 from shardtool.sources.keys import KeySet
 from shardtool.sources.stream import open_stream
+from shardtool.sources.survey import Survey
 from shardtool.storage import Entry
 
 _DEFAULT_FORMATS = {"csv": "parquet", "files": "tar"}
@@ -76,7 +77,7 @@ class FileInput:
         self.identity: str | None = fingerprint([(os.fsencode(redact(e.url)), e.size, e.version) for e in listed])
 
     def read(self, setting: Setting) -> Intake:
-        spill, options, files = setting.spill, setting.options, self.source.files
+        spill, options = setting.spill, setting.options
         reading = Reading(
             spill.storage,
             options.csv_options,
@@ -84,24 +85,24 @@ class FileInput:
             references=self.source_format == self.format == "tar"
             and not (options.key_column not in (None, "__key__") or options.order_by),
         )
-        stream, surveyed = open_stream(
-            self.source, reading, KINDS[self.format], options.skip_bad, setting.engine, setting.progress
-        )
-        if surveyed:
-            estimate = sum(each.staged_bytes + 32 * each.rows for each in surveyed.descriptions if each)
-        else:
-            estimate = sum(
-                file.entry.size // _REFERENCE_SHARE
-                if reading.references and urls.is_local(file.entry.url) and not file.compression
-                else file.entry.size * (_TYPICAL_COMPRESSION if file.compression else 1)
-                for file in files
-            )
-        schema = surveyed.schema if surveyed and stream.target == "table" else None
-        check_writable(self.format, schema)
-        job, budget = setting.scattering(estimate)
-        parts = scatter(job, stream, files, surveyed, budget, setting.engine, setting.progress)
+        target, engine, progress = KINDS[self.format], setting.engine, setting.progress
+        with open_stream(self.source, reading, target, options.skip_bad, engine, progress) as (stream, surveyed):
+            schema = surveyed.schema if surveyed and target == "table" else None
+            check_writable(self.format, schema)
+            job, budget = setting.scattering(self._spill_estimate(reading, surveyed))
+            parts = scatter(job, stream, self.source.files, surveyed, budget, engine, progress)
         findings = Findings(problems=(surveyed or self.source).findings.problems, ignored=self.source.findings.ignored)
         return Intake(parts, budget, schema, findings)
+
+    def _spill_estimate(self, reading: Reading, surveyed: Survey | None) -> int:
+        if surveyed:
+            return sum(each.staged_bytes + 32 * each.rows for each in surveyed.descriptions if each)
+        return sum(
+            file.entry.size // _REFERENCE_SHARE
+            if reading.references and urls.is_local(file.entry.url) and not file.compression
+            else file.entry.size * (_TYPICAL_COMPRESSION if file.compression else 1)
+            for file in self.source.files
+        )
 
 
 class IterableInput:

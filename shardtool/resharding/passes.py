@@ -14,7 +14,7 @@ from shardtool.documents.dataset import Dataset
 from shardtool.documents.index import Index, Resharding
 from shardtool.documents.manifest import Manifest
 from shardtool.formats import KINDS
-from shardtool.formats.base import Findings
+from shardtool.formats.base import Findings, ShardSchema
 from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import Categories
 from shardtool.partitioning.cuts import balanced_cuts, even_cuts
@@ -86,8 +86,10 @@ class Passes:
         todo = [number for number, path in enumerate(paths) if path not in done]
         reused = len(done)
         categories = {path: values for path, values in self._categories.values.items() if values is not None}
+        giant_columns = frozenset(name for part in self._intake.parts for name in part.giant_columns)
+        shard = ShardSchema(schema, categories, giant_columns)
         gathering = Gathering(
-            sorter, publication.writing, source.format, schema, categories, bool(self._options.group_by), source.entries
+            sorter, publication.writing, source.format, shard, bool(self._options.group_by), source.entries
         )
         meter = Meter(setting.progress, "Writing", self._bytes)
         meter.advance(self._bytes * reused // len(paths))

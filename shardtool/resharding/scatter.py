@@ -18,6 +18,7 @@ from shardtool.formats import Kind
 from shardtool.formats.base import DataFile, Findings
 from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import Categories
+from shardtool.formats.tables.writing import ROW_GROUP_BYTES
 from shardtool.resharding import ordering
 from shardtool.resharding.budget import Budget
 from shardtool.resharding.options import Options
@@ -37,6 +38,7 @@ class Scattered(msgspec.Struct):
     size: int = 0
     key_sums: list[tuple[int, int]] = []
     categories: dict[str, bytes | None] = {}
+    giant_columns: set[str] = set()
     findings: Findings = msgspec.field(default_factory=Findings)
 
 
@@ -109,7 +111,12 @@ class Scatterer:
                 f"{file}: {error.column!r} has {error.first} and then {error.second}. Give it one type."
             ) from None
         self.result.rows[source] = self.result.rows.get(source, 0) + len(batch)
-        self.result.size += int(arrays.to_numpy(batch[ordering.SIZE]).sum())
+        sizes = arrays.to_numpy(batch[ordering.SIZE])
+        self.result.size += int(sizes.sum())
+        if sizes.max() >= ROW_GROUP_BYTES:
+            self.result.giant_columns |= {
+                name for name in batch.schema.names if arrays.value_sizes(batch[name]).max() >= ROW_GROUP_BYTES
+            }
         step = max(1, len(batch) * self._job.run_bytes // (4 * max(1, batch.nbytes)))
         for start in range(0, len(batch), step):
             part = batch.slice(start, step)

@@ -1,6 +1,8 @@
 """Samples parked between passes: files of pieces, each piece an Arrow stream of one range of hashes."""
 
 import itertools
+import mmap
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,6 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from shardtool.core import arrays, urls
 from shardtool.core.errors import BadInput, Error, redact
+from shardtool.core.giants import GIANT_BYTES, released_map
 from shardtool.core.runs import Indices
 from shardtool.engines import in_threads
 from shardtool.resharding.ordering import HASH
@@ -19,6 +22,8 @@ from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Missing
 
 T = TypeVar("T")
+
+_GIANT_READ = 16 * 2**20
 
 
 class Piece(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -100,12 +105,22 @@ class Spill:
     def _read_piece(self, piece: Piece) -> pa.RecordBatch:
         url = urls.join(self.folder, urls.name("/" + piece.file))
         try:
-            data = self.storage.read(Entry(url, piece.offset + piece.length), piece.offset)
+            data = self._fetched(Entry(url, piece.offset + piece.length), piece)
         except (Missing, BadInput):
             data = b""
         if xxh3_64_intdigest(data) != piece.checksum:
             raise SpillLost(f"{redact(url)} is missing or damaged. Check that every worker sees the same --spill.")
-        return pa.ipc.open_stream(data).read_next_batch()
+        return pa.ipc.open_stream(pa.py_buffer(data)).read_next_batch()
+
+    def _fetched(self, entry: Entry, piece: Piece) -> bytes | mmap.mmap:
+        """A giant sample is mapped from a file, since a shard's writer makes three copies of it in memory."""
+        if piece.length < GIANT_BYTES * piece.rows:
+            return self.storage.read(entry, piece.offset)
+        with tempfile.TemporaryFile(dir=self.folder if urls.is_local(self.folder) else None) as copy:
+            for start in range(piece.offset, entry.size, _GIANT_READ):
+                copy.write(self.storage.read(entry, start, min(start + _GIANT_READ, entry.size)))
+            copy.flush()
+            return released_map(copy.fileno(), piece.length)
 
     def remove(self, files: Iterable[str]) -> None:
         self.storage.remove([urls.join(self.folder, urls.name("/" + file)) for file in files])

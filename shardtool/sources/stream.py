@@ -1,17 +1,20 @@
 """A source's samples as batches of the kind that an output format holds. `reshard` and `verify` read alike."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
 
+from shardtool.core import urls
 from shardtool.core.errors import Unreadable
 from shardtool.core.progress import ProgressCallback
 from shardtool.documents.index import Skipped
 from shardtool.engines import Engine, Report
 from shardtool.formats import KINDS, Kind, format_named, jsonl
 from shardtool.formats.base import DataFile, Description, Findings, Reading
+from shardtool.formats.copies import keeping_copies
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables.casting import Categories, conform
 from shardtool.formats.tables.schemas import plain
@@ -61,23 +64,34 @@ def spare_keys(source_number: int, first_row: int, count: int) -> list[str]:
     return [f"{source_number:05d}-{row:09d}" for row in range(first_row, first_row + count)]
 
 
+@contextlib.contextmanager
 def open_stream(
     source: Source, reading: Reading, target: Kind, skip_bad: bool, engine: Engine, progress: ProgressCallback | None
-) -> tuple[Stream, Survey | None]:
+) -> Iterator[tuple[Stream, Survey | None]]:
     """Surveys the source first if its samples need a common schema."""
     kind = KINDS[source.format]
     if kind != "table" and (kind, target) != ("lines", "table"):
-        return Stream(reading, kind, target, skip_bad), None
-    surveyed = survey(source, reading, engine, progress, _describe_json if kind == "lines" else None)
+        yield Stream(reading, kind, target, skip_bad), None
+        return
+    is_local = all(urls.is_local(file.entry.url) for file in source.files)
+    with contextlib.nullcontext() if is_local else keeping_copies(reading.scratch) as copies:
+        describe = _describe_json if kind == "lines" else None
+        surveyed = survey(source, dataclasses.replace(reading, copies=copies), engine, progress, describe)
+        _refuse_problems(source, surveyed, target, skip_bad)
+        last_use = copies and dataclasses.replace(copies, keeping=False)
+        reading = dataclasses.replace(reading, schema=surveyed.schema, copies=last_use)
+        yield Stream(reading, kind, target, skip_bad), surveyed
+
+
+def _refuse_problems(source: Source, surveyed: Survey, target: Kind, skip_bad: bool) -> None:
     problems = surveyed.findings.problems
     if surveyed.schema is not None and skip_bad:
         problems = [problem for problem in problems if problem.remedy != SKIPPABLE]
     refuse_fatal(problems)
-    if kind == "table" and target != "table":
+    if KINDS[source.format] == "table" and target != "table":
         from shardtool.formats.conversion import check_convertible
 
         check_convertible(plain(surveyed.schema), target, source.files[0].name)
-    return Stream(dataclasses.replace(reading, schema=surveyed.schema), kind, target, skip_bad), surveyed
 
 
 def _describe_json(source: OpenFile, findings: Findings) -> Description:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence

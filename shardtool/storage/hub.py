@@ -42,7 +42,7 @@ class HubBackend(GenericBackend):
                 return url
             branch = place.repo_type, place.repo_id, place.revision
             if branch not in self._tips or time.monotonic() - self._tips[branch].seen_at >= trusted_seconds:
-                hub = HfApi(endpoint=self.filesystem.endpoint, token=self.filesystem.token)
+                hub: Any = HfApi(endpoint=self.filesystem.endpoint, token=self.filesystem.token)
                 info = hub.repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision, expand=["sha"])
                 self._tips[branch] = _Tip(str(info.sha), time.monotonic())
             kind = "" if place.repo_type == "model" else f"{place.repo_type}s/"

@@ -168,14 +168,14 @@ class DatasetCheck:
         refuse_fatal(source.findings.problems)
         name, skipped = redact(self._root), made.skipped if made else []
         reading = Reading(self._storage, {**(made.csv_options if made else self._dataset.csv_options), **csv_options})
-        stream, _ = open_stream(source, reading, self._kind, bool(skipped), self._engine, self._progress)
-        job = _Digesting(stream, self._schema and schemas.plain(self._schema), self._made_up(source))
-        if made and own.key_hashes:
-            hashes = np.concatenate(own.key_hashes)
-            if keys.key_digest([keys.sum_of(hashes)]) != made.key_digest:
-                return [Problem(name, f"The keys of {name} are not those that its index records.")]
-            job = dataclasses.replace(job, key_column=made.key_column, wanted=keys.KeySet(hashes))
-        theirs = _total(_digest_files(job, source.files, "Reading the source", self._engine, self._progress))
+        with open_stream(source, reading, self._kind, bool(skipped), self._engine, self._progress) as (stream, _):
+            job = _Digesting(stream, self._schema and schemas.plain(self._schema), self._made_up(source))
+            if made and own.key_hashes:
+                hashes = np.concatenate(own.key_hashes)
+                if keys.key_digest([keys.sum_of(hashes)]) != made.key_digest:
+                    return [Problem(name, f"The keys of {name} are not those that its index records.")]
+                job = dataclasses.replace(job, key_column=made.key_column, wanted=keys.KeySet(hashes))
+            theirs = _total(_digest_files(job, source.files, "Reading the source", self._engine, self._progress))
         if theirs.findings.problems:
             return theirs.findings.problems
         if len(theirs.findings.skipped) != len(skipped):

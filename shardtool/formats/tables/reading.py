@@ -6,12 +6,14 @@ import pyarrow as pa
 
 from shardtool.core.errors import Unreadable
 from shardtool.documents.records import RecordLayout
-from shardtool.formats.base import DataFile, Description, Findings, Seekable, Write
+from shardtool.formats.base import BATCH_BYTES, DataFile, Description, Findings, Seekable, Write
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables.casting import conform
 from shardtool.formats.tables.records import row_overhead, staged_overhead, write_records
 from shardtool.formats.tables.schemas import plain
 from shardtool.formats.tables.writing import count_columns
+
+_MOST_JOINED = 256
 
 
 def check_columns(file: DataFile, schema: pa.Schema) -> None:
@@ -33,6 +35,25 @@ def with_constants(file: DataFile, batch: pa.RecordBatch) -> pa.RecordBatch:
         if name not in batch.schema.names:
             batch = batch.append_column(name, pa.repeat(value, len(batch)))
     return batch
+
+
+def with_small_ones_joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """A batch of a few short rows costs every later step as much as a full one."""
+    held: list[pa.RecordBatch] = []
+    size = 0
+    for batch in batches:
+        # Joining dictionaries could change the order of their values.
+        is_small = batch.get_total_buffer_size() < BATCH_BYTES // 8 and "dictionary<" not in str(batch.schema.types)
+        if held and (not is_small or size >= BATCH_BYTES // 2 or len(held) == _MOST_JOINED):
+            yield pa.concat_batches(held)
+            held, size = [], 0
+        if is_small and batch.num_columns:
+            held.append(batch)
+            size += batch.get_total_buffer_size()
+        else:
+            yield batch
+    if held:
+        yield pa.concat_batches(held)
 
 
 def measure(file: DataFile, schema: pa.Schema, batches: Iterable[pa.RecordBatch], findings: Findings) -> Description:

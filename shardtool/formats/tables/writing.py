@@ -6,6 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardtool.core import arrays
+from shardtool.core.giants import make_room
+from shardtool.core.runs import Indices
 from shardtool.documents.records import RecordLayout
 from shardtool.formats.base import Findings, Write
 from shardtool.formats.tables.casting import Categories, conform
@@ -48,7 +50,17 @@ class RowGroups:
         self._size = 0
 
     def add(self, batch: pa.RecordBatch) -> None:
-        totals = np.cumsum(np.maximum(arrays.row_sizes(batch), _SMALLEST_ROW_BYTES))
+        sizes = np.maximum(arrays.row_sizes(batch), _SMALLEST_ROW_BYTES)
+        start = 0
+        # A giant row is a group of its own, since joining it to others would copy it.
+        for giant in np.flatnonzero(sizes >= ROW_GROUP_BYTES).tolist():
+            self._add(batch[start:giant], sizes[start:giant])
+            self.flush()
+            start = giant
+        self._add(batch[start:], sizes[start:])
+
+    def _add(self, batch: pa.RecordBatch, sizes: Indices) -> None:
+        totals = np.cumsum(sizes)
         while len(totals):
             count = min(len(totals), int(np.searchsorted(totals, ROW_GROUP_BYTES - self._size)) + 1)
             self._pending.append(batch.slice(0, count))
@@ -94,6 +106,7 @@ class TableWriter:
         # Page boundaries, and so the bytes written, would otherwise depend on the chunks.
         for batch in table.combine_chunks().to_batches():
             self._staged_bytes += count_columns(batch, self._findings) + row_overhead(self._layout, batch)
+            make_room(batch.nbytes)
             self._write_group(batch)
 
     def _restored(self, batch: pa.RecordBatch, categories: Categories) -> pa.RecordBatch:
