@@ -1,6 +1,7 @@
 """Measure shardtool beside its peers and print a Markdown table. Exits 1 only if something could not be measured."""
 
 import argparse
+import compileall
 import importlib
 import pkgutil
 import sys
@@ -49,6 +50,9 @@ def main() -> int:
     arguments = parse_arguments(jobs)
     directory = arguments.dir.resolve()
     directory.mkdir(parents=True, exist_ok=True)
+    # An installed package has its bytecode, as the peers do. A checkout may be barred from writing it.
+    for package in ("shardtool", "cli"):
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     rows: list[Row] = []
     failures: list[str] = []
     for name, job in jobs.items():

@@ -11,7 +11,7 @@ from benchmarks.harness.report import MB, Row, memory_row, time_row
 DEFAULT_MEMORY = 1000 * MB
 
 
-def reshard(bench: Bench, workload: str, faster: float) -> Iterator[Row]:
+def reshard(bench: Bench, workload: str, **target: float) -> Iterator[Row]:
     source, out = bench.workload(workload), bench.scratch / "out"
 
     def other(name: str, program_name: str) -> Contender:
@@ -19,15 +19,18 @@ def reshard(bench: Bench, workload: str, faster: float) -> Iterator[Row]:
 
     if workload == "text":
         others = bench.peer(other("DuckDB", "shuffle_with_duckdb")), other("rewrite in order", "rewrite_parquet")
+    elif workload == "images":
+        others = other("copy", "copy_files"), None
     else:
         others = bench.peer(other("webdataset", "shuffle_with_webdataset")), other("copy", "copy_files")
     command = shardtool("reshard", source, out, "--world-size", 8)
     ours, peer, floor = bench.race(Contender("shardtool", command, output=out, before=lambda: warm(source)), *others)
-    yield time_row(f"reshard {workload}", ours, peer, floor, faster=faster)
+    yield time_row(f"reshard {workload}", ours, peer, floor, **target)
     yield memory_row(f"reshard {workload}, memory", ours, peer, limit=DEFAULT_MEMORY + 300 * MB)
 
 
 JOBS = {
-    f"reshard-{workload}": partial(reshard, workload=workload, faster=faster)
-    for workload, faster in [("images", 3), ("captions", 15), ("text", 1)]
+    "reshard-images": partial(reshard, workload="images", within=1.3),
+    "reshard-captions": partial(reshard, workload="captions", faster=25),
+    "reshard-text": partial(reshard, workload="text", faster=1.1),
 }

@@ -9,8 +9,8 @@ def main(source: str, folder: str) -> None:
     # A missing extension would otherwise be downloaded.
     settings = {"autoinstall_known_extensions": False, "temp_directory": f"{folder}.spill"}
     duckdb.connect(config=settings).execute(
-        "COPY (FROM read_parquet($files) ORDER BY random()) TO $folder "
-        "(FORMAT parquet, COMPRESSION zstd, FILE_SIZE_BYTES '64MB')",
+        "COPY (FROM read_parquet($files) ORDER BY hash(id)) TO $folder "
+        "(FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, FILE_SIZE_BYTES '64MB')",
         {"files": f"{source}/*.parquet", "folder": folder},
     )
 

@@ -1,5 +1,6 @@
 """Registers the commands."""
 
+import atexit
 import gc
 import os
 from typing import Annotated, Any
@@ -51,7 +52,8 @@ def _root(
 
 
 def main() -> None:
-    # Both shorten start-up: no command does linear algebra or makes much cyclic garbage.
+    # These shorten start-up and exit: no command does linear algebra or makes much cyclic garbage.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(50_000)
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     app(prog_name="shardtool")

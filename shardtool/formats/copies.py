@@ -1,7 +1,6 @@
 """Local copies of remote files, kept from the survey that downloads them until their samples are read."""
 
 import contextlib
-import fcntl
 import glob
 import os
 import shutil
@@ -12,6 +11,7 @@ from typing import IO
 
 from shardtool.core.checksums import checksum
 from shardtool.storage import Entry
+from shardtool.storage.local import opened_folder, try_lock
 
 _PREFIX = "shardtool-copies-"
 
@@ -55,21 +55,12 @@ def keeping_copies(parent: str | None) -> Iterator[Copies]:
     """The folder is locked while it is in use, so the next command can remove one that a killed command left."""
     parent = parent or tempfile.gettempdir()
     for other in glob.glob(os.path.join(glob.escape(parent), _PREFIX + "*")):
-        with contextlib.suppress(OSError), _locked(other):
-            shutil.rmtree(other)
-    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError), opened_folder(other) as descriptor:
+            if try_lock(descriptor):
+                shutil.rmtree(other)
+    with contextlib.ExitStack() as held:
         folder = tempfile.mkdtemp(prefix=_PREFIX, dir=parent)
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        with contextlib.suppress(OSError):  # not every file system has locks
-            stack.enter_context(_locked(folder))
+        held.callback(shutil.rmtree, folder, ignore_errors=True)
+        with contextlib.suppress(FileNotFoundError):  # another command took it for a leftover
+            try_lock(held.enter_context(opened_folder(folder)))
         yield Copies(folder, shutil.disk_usage(parent).free // 2)
-
-
-@contextlib.contextmanager
-def _locked(folder: str) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(descriptor)

@@ -15,7 +15,7 @@ from shardtool.resharding.budget import Budget
 from shardtool.resharding.spill import Bucket, Piece, Spill, by_hash, into_buckets, rows_of, size_of
 from shardtool.sources.survey import in_batches
 
-_SLICE_BYTES = 2**20  # small enough to be hashed and written while still in the CPU's cache
+_SLICE_BYTES = 4 * 2**20  # small enough to be hashed and written while still in the CPU's cache
 _PROBES_PER_RUN = 64
 
 

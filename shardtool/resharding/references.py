@@ -17,19 +17,20 @@ from shardtool.storage.local import check_unchanged
 _OPEN_FILES = 128
 
 
-class Sources:
+class Sources(dict[int, int]):
+    """The descriptors of sources by their numbers, opened on demand."""
+
     def __init__(self, entries: Sequence[Entry]) -> None:
         self._entries = entries
-        self._open: dict[int, int] = {}
 
-    def _descriptor(self, source: int) -> int:
-        if len(self._open) == _OPEN_FILES:
-            self._close(next(iter(self._open)))
-        self._open[source] = os.open(self._entries[source].url, os.O_RDONLY)
-        return self._open[source]
+    def __missing__(self, source: int) -> int:
+        if len(self) == _OPEN_FILES:
+            self._close(next(iter(self)))
+        self[source] = os.open(self._entries[source].url, os.O_RDONLY)
+        return self[source]
 
     def _close(self, source: int) -> None:
-        descriptor = self._open.pop(source)
+        descriptor = self.pop(source)
         try:
             check_unchanged(self._entries[source], descriptor)
         finally:
@@ -38,11 +39,11 @@ class Sources:
     def close(self) -> None:
         """Raises if a source has changed since it was scanned."""
         try:
-            for source in list(self._open):
+            for source in list(self):
                 self._close(source)
         finally:
-            while self._open:
-                os.close(self._open.popitem()[1])
+            while self:
+                os.close(self.popitem()[1])
 
     def resolved(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         offsets = arrays.to_numpy(batch["offset"])
@@ -52,16 +53,12 @@ class Sources:
         data = memoryview(pa.allocate_buffer(bounds[-1])).cast("B")
         sources = ordering.source_of(arrays.to_numpy(batch[ordering.ORIGIN]))
         rows = np.flatnonzero(offsets != INLINE)
-        opened = self._open
-        for source, offset, start, stop in zip(
-            sources[rows].tolist(),
-            offsets[rows].tolist(),
-            bounds[rows].tolist(),
-            bounds[rows + 1].tolist(),
-            strict=True,
-        ):
-            if os.preadv(opened.get(source) or self._descriptor(source), [data[start:stop]], offset) != stop - start:
-                raise changed(self._entries[source].url)
+        # One system call for each sample is all the work, so the loop is left to `map`.
+        descriptors = map(self.__getitem__, sources[rows].tolist())
+        targets = map(data.__getitem__, map(slice, bounds[rows].tolist(), bounds[rows + 1].tolist()))
+        counts = np.fromiter(map(os.preadv, descriptors, zip(targets), offsets[rows].tolist()), np.int64, len(rows))
+        for row in rows[counts != np.diff(bounds)[rows]]:
+            raise changed(self._entries[sources[row]].url)
         for row in np.flatnonzero(offsets == INLINE).tolist():
             data[bounds[row] : bounds[row + 1]] = batch["data"][row].as_py()
         return batch.set_column(batch.schema.get_field_index("data"), "data", arrays.binary(bounds, data))

@@ -183,6 +183,26 @@ class LocalUpload:
         _unlock_and_close(descriptor)
 
 
+class _UncachedUpload(LocalUpload):
+    """Frees each page once it is on the disk. A dataset would otherwise push its own sources out of the page cache."""
+
+    def write(self, data: Bytes) -> None:
+        before = self._size
+        super().write(data)
+        if self._size // _WRITEBACK_BYTES > before // _WRITEBACK_BYTES:
+            self._free_pages(before - before % _WRITEBACK_BYTES)
+
+    def close(self) -> None:
+        self._free_pages(self._size)
+        super().close()
+
+    def _free_pages(self, stop: int) -> None:
+        """The kernel passes over those that it is still writing."""
+        if stop >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self.descriptor, 0, stop, os.POSIX_FADV_DONTNEED)
+
+
 class LocalBackend:
     def stat(self, url: str) -> Entry | None:
         try:
@@ -246,7 +266,7 @@ class LocalBackend:
             os.close(descriptor)
 
     def upload(self, url: str, scratch: str | None, durable: bool) -> LocalUpload:
-        return LocalUpload(url, scratch, durable)
+        return (_UncachedUpload if durable else LocalUpload)(url, scratch, durable)
 
     def move(self, entry: Entry, url: str) -> bool:
         os.makedirs(os.path.dirname(url), exist_ok=True)

@@ -88,6 +88,31 @@ def test_the_fast_path_agrees_whichever_byte_of_a_header_changes(tmp_path, mend)
         assert scanned(data, fast_after=1) == scanned(data, fast_after=len(data))
 
 
+ODD_NAMES = ["a", "a.", ".a.x", "d.e/a", "d/.x", "__a__/b.x", "a__b.x", "__MACOSX/a.x", "d/a.b.X", "./a.x", "a\n.x"]
+
+
+@given(st.lists(st.sampled_from([*ODD_NAMES, *[f"{key}.{field}" for key in "abc" for field in "xyZ"] * 3]), min_size=1))
+def test_members_that_are_grouped_in_bulk_give_the_samples_of_one_at_a_time(names):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.USTAR_FORMAT) as archive:
+        for size, name in enumerate(names):
+            info = tarfile.TarInfo(name)
+            info.size = size
+            archive.addfile(info, io.BytesIO(bytes(size)))
+    data = buffer.getvalue() * 2
+
+    def listed(fast_after):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(tar_headers, "_PLAIN_STREAK", fast_after)
+            faults = []
+            listing = list_samples(reader(data), len(data), lambda *fault: faults.append(fault))
+        return faults, {
+            name: each.tolist() if hasattr(each, "tolist") else each for name, each in vars(listing).items()
+        }
+
+    assert listed(fast_after=1) == listed(fast_after=len(data))
+
+
 @given(archives(), st.integers(1, 6))
 def test_a_long_tar_is_listed_in_parts_of_whole_samples(made, part_members):
     def members_of(listing):

@@ -3,11 +3,13 @@
 import itertools
 import struct
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from zlib import adler32
 
 import numpy as np
 
 from shardtool.core import limits
+from shardtool.core.runs import Indices
 
 BLOCK = 512
 END_OF_ARCHIVE = bytes(2 * BLOCK)
@@ -52,8 +54,27 @@ def _number(field: bytes) -> int:
     return int(digits, 8)
 
 
+@dataclass(frozen=True)
+class PlainMembers:
+    """Regular files in a row, each with one header."""
+
+    names: list[bytes]
+    headers: Indices
+    sizes: Indices
+
+    def __iter__(self) -> Iterator[Member]:
+        columns = self.headers.tolist(), (self.headers + BLOCK).tolist(), self.sizes.tolist()
+        return zip(itertools.repeat(FILE), self.names, itertools.repeat(b""), *columns)
+
+
 def members(read_at: ReadAt, total: int) -> Iterator[Member]:
     """Every member, with its long names and PAX records applied."""
+    for each in members_in_bulk(read_at, total):
+        yield from each if isinstance(each, PlainMembers) else [each]
+
+
+def members_in_bulk(read_at: ReadAt, total: int) -> Iterator[Member | PlainMembers]:
+    """Like `members`, but many small ones in a row come together."""
     window, window_start, window_stop, window_size = b"", 0, 0, _SMALLEST_WINDOW
     offset = first_header = zero_bytes = 0
     overrides: dict[bytes, bytes] = {}
@@ -74,8 +95,8 @@ def members(read_at: ReadAt, total: int) -> Iterator[Member]:
         if streak >= _PLAIN_STREAK:
             plain = plain or _PlainHeaders(window, window_start)
             run, stop = plain.run(offset)
-            if stop > offset:
-                yield from run
+            if run:
+                yield run
                 offset = first_header = stop
                 continue
         streak, was_streak = 0, streak
@@ -169,20 +190,18 @@ class _PlainHeaders:
         following[numbers[plain]] = after[plain]
         self._following: list[int] = following.tolist()
 
-    def run(self, offset: int) -> tuple[Iterator[Member], int]:
+    def run(self, offset: int) -> tuple[PlainMembers | None, int]:
         """The plain members in a row from the header at `offset`, and where they end."""
         numbers, following, number = [], self._following, (offset - self._start) // BLOCK
         while after := following[number]:
             numbers.append(number)
             number = after
         if not numbers:
-            return iter(()), offset
+            return None, offset
         chosen = np.array(numbers)
         padded = self._blocks[chosen, _NAME].view("S100").ravel().tolist()
         names = [name.partition(b"\0")[0] for name in padded] if b"\0" in b"".join(padded) else padded
-        headers = self._start + chosen * BLOCK
-        columns = headers.tolist(), (headers + BLOCK).tolist(), self._sizes[chosen].tolist()
-        return zip(itertools.repeat(FILE), names, itertools.repeat(b""), *columns), self._start + number * BLOCK
+        return PlainMembers(names, self._start + chosen * BLOCK, self._sizes[chosen]), self._start + number * BLOCK
 
 
 def _careful_size(block: bytes, offset: int) -> int:

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import itertools
+import operator
 import posixpath
 import re
 from array import array
@@ -16,11 +17,24 @@ from xxhash import xxh3_64_intdigest
 from shardtool.core import limits
 from shardtool.core.runs import Indices, running_totals, spans
 from shardtool.core.samples import KEY, decode_name
-from shardtool.formats.parsing.tar_headers import BLOCK, BOUNDARY, FILE, HARD_LINK, SYMBOLIC_LINK, ReadAt, members, show
+from shardtool.formats.parsing.tar_headers import (
+    BLOCK,
+    BOUNDARY,
+    FILE,
+    HARD_LINK,
+    SYMBOLIC_LINK,
+    Member,
+    PlainMembers,
+    ReadAt,
+    members,
+    members_in_bulk,
+    show,
+)
 
 BadSample = Callable[[str, str], None]  # takes the place and the reason
 
 _METADATA = re.compile(rb"__[^/]*__(/|$)|(.*/)?__MACOSX/", re.DOTALL)
+_KEY_AND_FIELD = re.compile(rb"\0((?:[^\0/]*/)*[^\0./]+)\.([^\0/]*)")  # of a name that follows a zero byte
 _LONGEST_LINK_CHAIN = 40
 _SKETCH_SIZE = 32
 _PART_MEMBERS = 2**19  # about 50 MB while they are listed
@@ -156,51 +170,105 @@ def _settled(listing: Listing, read_at: ReadAt, total: int, bad_sample: BadSampl
 
 def _list_runs(read_at: ReadAt, total: int, part_members: int) -> Iterator[Listing]:
     """Treats each run of neighbours with one key as a sample. The last part counts what is not a sample."""
-    keys, key_starts, first_member, hashes = bytearray(), array("q", [0]), array("q"), array("Q")
-    fields, headers, offsets, sizes = array("q"), array("q"), array("q"), array("q")
-    numbers: dict[bytes, int] = {}
-    names: dict[str, int] = {}
-    linked_names: dict[int, bytes] = {}
-    ignored = 0
-    oddities: Counter[Oddity] = Counter()
-
-    def part() -> Listing:
-        first_member.append(len(fields))
-        columns = map(np.asarray, (key_starts, first_member, fields, headers, offsets, sizes))
-        return Listing(list(names), np.frombuffer(keys, np.uint8), np.asarray(hashes), linked_names, *columns)
-
-    archive, last_key = 0, None
-    for kind, name, _, header, offset, size in members(read_at, total):
-        if kind == BOUNDARY:
-            archive, last_key = archive + 1, None
-            oddities[Oddity.JOINED] += 1
+    runs = _Runs(part_members)
+    for each in members_in_bulk(read_at, total):
+        if isinstance(each, PlainMembers) and runs.added_at_once(each):
             continue
+        for member in each if isinstance(each, PlainMembers) else [each]:
+            if full_part := runs.add(member):
+                yield full_part
+    yield dataclasses.replace(runs.part(), is_last=True, ignored=runs.ignored, oddities=runs.oddities)
+
+
+class _FieldNumbers(dict[bytes, int]):
+    """By a field's spelling in the tar. Spellings that differ only in case share a number."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, int] = {}
+
+    def __missing__(self, field: bytes) -> int:
+        return self.setdefault(field, self.by_name.setdefault(field_name(field), len(self.by_name)))
+
+
+class _Runs:
+    """Collects members into a `Listing`."""
+
+    def __init__(self, part_members: int) -> None:
+        self.ignored = 0
+        self.oddities: Counter[Oddity] = Counter()
+        self._part_members = part_members
+        self._numbers = _FieldNumbers()
+        self._linked_names: dict[int, bytes] = {}
+        self._archive = 0
+        self._last_key: bytes | None = None
+        self._begin_part()
+
+    def _begin_part(self) -> None:
+        self._keys, self._hashes = bytearray(), array("Q")
+        self._key_lengths, self._first_member = array("q"), array("q")
+        self._fields, self._headers, self._offsets, self._sizes = array("q"), array("q"), array("q"), array("q")
+
+    def part(self) -> Listing:
+        """What was added since the last part."""
+        self._first_member.append(len(self._fields))
+        columns = map(np.asarray, (self._first_member, self._fields, self._headers, self._offsets, self._sizes))
+        keys, key_starts = np.frombuffer(self._keys, np.uint8), running_totals(np.asarray(self._key_lengths))
+        names, hashes = list(self._numbers.by_name), np.asarray(self._hashes)
+        self._begin_part()
+        return Listing(names, keys, hashes, self._linked_names, key_starts, *columns)
+
+    def add(self, member: Member) -> Listing | None:
+        """Returns the part that was full, if this member begins another."""
+        kind, name, _, header, offset, size = member
+        if kind == BOUNDARY:
+            self._archive, self._last_key = self._archive + 1, None
+            self.oddities[Oddity.JOINED] += 1
+            return None
         parts = split_name(name)
         if parts is None or (kind != FILE and kind not in (HARD_LINK, SYMBOLIC_LINK)):
-            ignored += 1
+            self.ignored += 1
             if kind == FILE and name.rpartition(b"/")[2].startswith(b"."):
-                oddities[Oddity.HIDDEN] += 1
-            continue
-        key, field = parts
+                self.oddities[Oddity.HIDDEN] += 1
+            return None
+        (key, field), full_part = parts, None
         if kind != FILE:
-            linked_names[header] = name
-        if key != last_key:
-            if len(fields) >= part_members:
-                yield part()
-                keys, key_starts, first_member, hashes = bytearray(), array("q", [0]), array("q"), array("Q")
-                fields, headers, offsets, sizes = array("q"), array("q"), array("q"), array("q")
-            last_key = key
-            keys += key
-            key_starts.append(len(keys))
-            first_member.append(len(fields))
-            hashes.append(xxh3_64_intdigest(key, archive))
-        if field not in numbers:
-            numbers[field] = names.setdefault(field_name(field), len(names))
-        fields.append(numbers[field])
-        headers.append(header)
-        offsets.append(offset)
-        sizes.append(size)
-    yield dataclasses.replace(part(), is_last=True, ignored=ignored, oddities=oddities)
+            self._linked_names[header] = name
+        if key != self._last_key:
+            full_part = self.part() if len(self._fields) >= self._part_members else None
+            self._last_key = key
+            self._keys += key
+            self._key_lengths.append(len(key))
+            self._first_member.append(len(self._fields))
+            self._hashes.append(xxh3_64_intdigest(key, self._archive))
+        self._fields.append(self._numbers[field])
+        self._headers.append(header)
+        self._offsets.append(offset)
+        self._sizes.append(size)
+        return full_part
+
+    def added_at_once(self, plain: PlainMembers) -> bool:
+        """Does what `add` would do for each, without a loop in Python, if all of them belong to samples."""
+        names = b"\0".join(plain.names)
+        if len(self._fields) + len(plain.names) > self._part_members:
+            return False
+        if b"__" in names and any(map(_METADATA.match, plain.names)):
+            return False
+        pieces = _KEY_AND_FIELD.split(b"\0" + names)
+        keys, fields = pieces[1::3], pieces[2::3]
+        if len(keys) != len(plain.names) or any(pieces[::3]):
+            return False
+        is_first = bytes(map(operator.ne, keys, [self._last_key, *keys]))
+        new_keys = list(itertools.compress(keys, is_first))
+        self._last_key = keys[-1]
+        self._keys += b"".join(new_keys)
+        self._key_lengths.fromlist(list(map(len, new_keys)))
+        self._first_member.frombytes((np.flatnonzero(np.frombuffer(is_first, np.bool_)) + len(self._fields)).tobytes())
+        self._hashes.fromlist(list(map(xxh3_64_intdigest, new_keys, itertools.repeat(self._archive))))
+        self._fields.fromlist(list(map(self._numbers.__getitem__, fields)))
+        self._headers.frombytes(plain.headers.tobytes())
+        self._offsets.frombytes((plain.headers + BLOCK).tobytes())
+        self._sizes.frombytes(plain.sizes.tobytes())
+        return True
 
 
 def _join_scattered(listing: Listing) -> None:
