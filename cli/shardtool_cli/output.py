@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 import msgspec
 
-from shardtool.core.errors import redact
+from shardtool.core import urls
 
 Span = str | tuple[str, str]  # text, or text and a rich style
 
@@ -23,7 +23,7 @@ def printable(text: str) -> str:
 
 def quoted(location: str, *tail: str) -> str:
     """A location as the user typed it, fit to be pasted into the next command."""
-    return shlex.quote("/".join([redact(location).rstrip("/"), *tail]))
+    return shlex.quote("/".join([str(urls.location(location)).rstrip("/"), *tail]))
 
 
 def print_json(result: Any) -> None:
@@ -72,3 +72,7 @@ class Screen:
 
     def next_command(self, command: str, label: str = "Next") -> None:
         self.line((f"{label}: ", "bold"), (command, "cyan"))
+
+    def next_reader(self, manifest: str, local: str) -> None:
+        call = f"shardtool.Reader({urls.location(manifest)!r}, local={local!r}, batch_size=32)"
+        self.next_command(call, "Next, in Python")

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import shardtool
-from shardtool.core.errors import redact
 from shardtool_cli import options
 from shardtool_cli.running import run
 
@@ -74,4 +73,4 @@ def _render(screen: "Screen", result: "Staged", manifest: str, folder: str) -> N
         return
     linked = f", linked {counted(result.linked_shards, 'shard')}" if result.linked_shards else ""
     screen.line(("Staged ", "green"), f"{share}. Fetched {format_size(result.fetched_bytes)}{linked}.")
-    screen.next_command(f"shardtool.Reader({redact(manifest)!r}, local={folder!r}, batch_size=32)", "Next, in Python")
+    screen.next_reader(manifest, folder)

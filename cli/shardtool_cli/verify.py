@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import shardtool
-from shardtool.core.errors import redact
 from shardtool_cli import options
 from shardtool_cli.running import fail, run
 
@@ -70,4 +69,4 @@ def _render(screen: "Screen", result: "Verified", target: str, local: str | None
     if local is None:
         screen.next_command(f"shardtool stage {quoted(target)} --to DIR")
     else:
-        screen.next_command(f"shardtool.Reader({redact(target)!r}, local={local!r}, batch_size=32)", "Next, in Python")
+        screen.next_reader(target, local)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardtool.core import limits
+from shardtool.core import limits, urls
 from shardtool.core.errors import UsageError
 
 Location = str | os.PathLike[str]
@@ -100,7 +100,7 @@ def location_list(name: str, values: Iterable[Any]) -> list[str]:
             raise UsageError(f"{name} must be a path or URL, not {each!r:.60}.")
     if not found:
         raise UsageError(f"Name at least one {name}.")
-    return [os.fspath(each) for each in found]
+    return list(map(urls.location, found))
 
 
 def parse_size(name: str, value: int | str) -> int:

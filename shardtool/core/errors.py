@@ -48,10 +48,8 @@ class Unreadable(BadInput):
     """One file is damaged, and `reshard --skip-bad` could leave it out."""
 
     def __init__(self, url: str, cause: str) -> None:
-        super().__init__(
-            f"{redact(url)} cannot be read: {cause}. Replace the file, or leave it out with `reshard --skip-bad`."
-        )
-        self.url = redact(url)
+        super().__init__(f"{url} cannot be read: {cause}. Replace the file, or leave it out with `reshard --skip-bad`.")
+        self.url = redact(str(url))
         self.cause = cause
 
     def __reduce__(self) -> tuple[type["Unreadable"], tuple[str, str]]:

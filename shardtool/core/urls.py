@@ -16,6 +16,42 @@ _BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
 _EMPTY_NAME = "\0"
 
 
+class Url(str):
+    """A remote location that shows no login or signed query when it is printed or formatted.
+
+    It still compares and hashes as the whole text. Results and documents take `str(url)`, and a store `exact(url)`.
+    The methods of `str` return plain text with the secrets in it, so new locations are made by this module.
+    """
+
+    __slots__ = ()
+
+    def __new__(cls, text: str) -> "Url":
+        return super().__new__(cls, exact(text))
+
+    def __str__(self) -> str:
+        return redact(exact(self))
+
+    def __format__(self, specification: str) -> str:
+        return format(str(self), specification)
+
+    def __repr__(self) -> str:
+        return repr(str(self))
+
+    def __reduce__(self) -> tuple[type["Url"], tuple[str]]:
+        return Url, (exact(self),)
+
+
+def location(text: str | os.PathLike[str]) -> str:
+    """As it is spelled. A local path holds no secret, so it stays plain text."""
+    text = os.fspath(text)
+    return Url(text) if scheme(text) else text
+
+
+def exact(url: str) -> str:
+    """Plain text with any secrets in it."""
+    return str.__str__(url)
+
+
 class Entry(NamedTuple):
     """A file as it was when listed."""
 
@@ -24,10 +60,10 @@ class Entry(NamedTuple):
     version: str = ""  # an ETag or modification time; reads fail once it differs
 
 
-def normalize(location: str | os.PathLike[str]) -> str:
-    text = os.fspath(location).removeprefix("file://")
+def normalize(spelled: str | os.PathLike[str]) -> str:
+    text = os.fspath(spelled).removeprefix("file://")
     if scheme(text):
-        return text.rstrip("/")
+        return Url(text.rstrip("/"))
     return os.path.abspath(text if os.path.lexists(text) else os.path.expanduser(text))
 
 
@@ -64,7 +100,8 @@ def _split(url: str) -> tuple[str, str, str]:
 def _assemble(host: str, path: str, query: str) -> str:
     if not host:
         return path
-    return host + (quote(path, safe="/=") if is_web(host) else path.replace(_EMPTY_NAME, "")).rstrip("/") + query
+    path = quote(path, safe="/=") if is_web(host) else path.replace(_EMPTY_NAME, "")
+    return Url(host + path.rstrip("/") + query)
 
 
 def join(url: str, *paths: str) -> str:

@@ -8,7 +8,7 @@ import msgspec
 
 from shardtool.core import limits
 from shardtool.core.checksums import checksum
-from shardtool.core.errors import BadInput, redact
+from shardtool.core.errors import BadInput
 from shardtool.core.urls import Entry
 
 _GLANCE_BYTES = 2**16
@@ -59,7 +59,6 @@ def encode(document: Document) -> bytes:
 
 
 def decode(data: bytes, kind: type[D], url: str) -> D:
-    url = redact(url)
     try:
         envelope = msgspec.json.decode(data, type=_Envelope)
         if envelope.shardtool != kind.KIND:
@@ -113,15 +112,14 @@ def _unknown_fields(stored: Any, known: Any) -> Iterator[str]:
 
 
 def read(storage: Readable, entry: Entry, kind: type[D]) -> D:
-    name = redact(entry.url)
     if entry.size > limits.DOCUMENT_BYTES:
         raise BadInput(
-            f"{name} has {entry.size:,} bytes, over the limit of {limits.DOCUMENT_BYTES:,} for a shardtool "
+            f"{entry.url} has {entry.size:,} bytes, over the limit of {limits.DOCUMENT_BYTES:,} for a shardtool "
             f"{kind.KIND}. Check the path."
         )
     # A shard that was named by mistake should not be read whole.
     if entry.size > 256 * _GLANCE_BYTES and not kind_of(storage, entry):
-        raise BadInput(f"{name} is damaged or is not a shardtool {kind.KIND}. Check the path.")
+        raise BadInput(f"{entry.url} is damaged or is not a shardtool {kind.KIND}. Check the path.")
     return decode(storage.read(entry), kind, entry.url)
 
 

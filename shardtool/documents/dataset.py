@@ -6,7 +6,6 @@ from typing import Literal
 import msgspec
 
 from shardtool.core import limits, urls
-from shardtool.core.errors import redact
 from shardtool.documents.codec import Count, Positive, Readable, Record
 
 FormatName = Literal["tar", "parquet", "arrow", "jsonl", "csv"]
@@ -70,13 +69,13 @@ class Dataset(Record, kw_only=True):
         path = urls.reference(root, urls.parent(document_url))
         inside = urls.contains(root, document_url)
         return msgspec.structs.replace(
-            self, root=path or redact(root), absolute_root="" if inside or not path else redact(root)
+            self, root=path or str(root), absolute_root="" if inside or not path else str(root)
         )
 
     def locate(self, storage: Readable, document_url: str) -> str:
         """Where the dataset lies now."""
-        root = self.root if urls.scheme(self.root) else urls.join(urls.parent(document_url), self.root)
-        if self.absolute_root in ("", redact(root)):
+        root = urls.location(self.root) if urls.scheme(self.root) else urls.join(urls.parent(document_url), self.root)
+        if self.absolute_root in ("", str(root)):
             return root
         # Every resharded dataset has the same file names, so a name alone does not show that this is the one.
         first = self.shards[0]

@@ -5,7 +5,7 @@ import numpy as np
 
 from shardtool.core import urls
 from shardtool.core.checksums import checksum
-from shardtool.core.errors import BadInput, redact
+from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices
 from shardtool.documents.codec import Positive
 from shardtool.documents.dataset import Shard
@@ -24,5 +24,5 @@ def read_group_lengths(storage: Storage, root: str, shard: Shard) -> Indices:
     except msgspec.DecodeError:
         lengths = []
     if sum(lengths) != shard.rows:
-        raise BadInput(f"{redact(url)} is damaged. Restore it, or reshard again with --overwrite.")
+        raise BadInput(f"{url} is damaged. Restore it, or reshard again with --overwrite.")
     return np.array(lengths, np.int64)

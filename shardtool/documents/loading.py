@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardtool.core import urls
-from shardtool.core.errors import BadInput, Error, redact
+from shardtool.core.errors import BadInput, Error
 from shardtool.core.urls import Entry
 from shardtool.documents import codec
 from shardtool.documents.index import MANIFEST_NAME
@@ -35,7 +35,7 @@ def find_manifest(store: codec.Readable, url: str) -> Entry:
     """A dataset's folder stands for the manifest in it."""
     if entry := store.stat(url) or store.stat(urls.join(url, MANIFEST_NAME)):
         return entry
-    raise Error(f"There is no manifest at {redact(url)}. Check the path; `shardtool reshard` or `plan` writes one.")
+    raise Error(f"There is no manifest at {url}. Check the path; `shardtool reshard` or `plan` writes one.")
 
 
 def load_manifest(
@@ -60,6 +60,6 @@ def load_manifest(
         if not copies or isinstance(error, BadInput):
             raise
         if warn:
-            warn(f"Used the copy of {redact(url)} in {folder.path}, since the original is out of reach: {error}")
+            warn(f"Used the copy of {url} in {folder.path}, since the original is out of reach: {error}")
         copy, original = copies[0]
         return codec.read(local, copy, Manifest), original

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from shardtool.core import urls
 from shardtool.core.checksums import checksum, file_checksum
-from shardtool.core.errors import redact
 from shardtool.documents.codec import Count, Record, fingerprint
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.manifest import Manifest
@@ -229,4 +228,4 @@ class StagedFolder:
         return sorted(int(match[1]) for match in found if match)
 
     def copy_path(self, manifest_url: str) -> str:
-        return f"{self.manifests}/{checksum(os.fsencode(redact(manifest_url)))}-staged.json"
+        return f"{self.manifests}/{checksum(os.fsencode(str(manifest_url)))}-staged.json"

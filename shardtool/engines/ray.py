@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from shardtool.core.errors import Error, redact, require
+from shardtool.core.errors import Error, require
 from shardtool.engines import RETRIES, Context, Report, Result, Task
 
 Environment = Mapping[str, str | None]  # None unsets a variable
@@ -153,7 +153,7 @@ def _start(ray: Any, address: str, **options: Any) -> None:
     except (OSError, ValueError, RuntimeError, OverflowError) as error:
         if address == "local":
             raise Error(f"Cannot start Ray on this machine ({_gist(error)}). Use --engine local.") from error
-        raise Error(f"Cannot join Ray at {redact(address)} ({_gist(error)}). Correct or unset RAY_ADDRESS.") from error
+        raise Error(f"Cannot join Ray at {address} ({_gist(error)}). Correct or unset RAY_ADDRESS.") from error
     finally:
         if on_sigterm is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray replaces it

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from shardtool.core import limits
-from shardtool.core.errors import BadInput, Unreadable, redact
+from shardtool.core.errors import BadInput, Unreadable
 from shardtool.documents.index import Field, Skipped
 from shardtool.documents.staged import Arrays
 from shardtool.storage import Entry, Storage
@@ -49,7 +49,7 @@ class DataFile:
 
     @property
     def name(self) -> str:
-        return redact(self.entry.url)
+        return str(self.entry.url)
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,9 @@ class Problem:
     message: str
     remedy: str = "reshard refuses it."  # what `reshard` will do about it
     fatal: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "file", str(self.file))  # It is part of a result, so a URL loses its secrets.
 
     @classmethod
     def warning(cls, file: str, message: str, remedy: str) -> Problem:

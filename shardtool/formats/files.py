@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shardtool.core import arrays, limits, urls
-from shardtool.core.errors import BadInput, Unreadable, redact
+from shardtool.core.errors import BadInput, Unreadable
 from shardtool.engines import in_threads
 from shardtool.formats import tar
 from shardtool.formats.base import Description, Findings, LooseSample, Seekable, Write
@@ -46,7 +46,7 @@ def _fault(sample: LooseSample) -> str | None:
 
 def _accept(sample: LooseSample, fault: str | None, source: OpenFile, findings: Findings) -> bool:
     if fault:
-        findings.bad_sample(source.file, f"sample {urls.name(redact(sample.files[0][1].url))}", fault)
+        findings.bad_sample(source.file, f"sample {urls.name(str(sample.files[0][1].url))}", fault)
         return False
     for field, size in _sizes(sample):
         findings.count_field(field.encode(errors="backslashreplace").decode(), 1, size)

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardtool.core import urls
 from shardtool.core.arguments import Location, Locations, RanksPerNode, location_list, optional_topology, whole_number
-from shardtool.core.errors import BadInput, UsageError, explaining_os_errors, redact
+from shardtool.core.errors import BadInput, UsageError, explaining_os_errors
 from shardtool.core.progress import ProgressCallback
 from shardtool.engines import check_engine
 from shardtool.formats.base import Reading
@@ -51,20 +51,19 @@ def inspect(
     if manifest := len(locations) == 1 and manifest_at(storage, url):
         if save_to or topology not in (None, manifest.topology):
             raise UsageError(
-                f"{redact(url)} is a manifest for {manifest.topology.flags}, so it takes no other topology and no "
-                "--save-index."
+                f"{url} is a manifest for {manifest.topology.flags}, so it takes no other topology and no --save-index."
             )
         if (epoch, step) != (None, None) and None in (step, batch_size):
             raise UsageError("To list the samples of a step, give both --step and --batch-size.")
         return inspect_manifest(manifest, locations[0], url, storage, batch_size, epoch, step)
     if (epoch, step) != (None, None):
-        raise UsageError(f"--epoch and --step need a manifest, which {redact(url)} is not. Name its manifest.json.")
+        raise UsageError(f"--epoch and --step need a manifest, which {url} is not. Name its manifest.json.")
     listing = list_files(locations, storage)
     if indexed := sole_index(listing, locations):
         result = inspect_index(*indexed, listing.problems, locations[0], topology, batch_size or 1)
         if save_to:
             save(*indexed, save_to, storage)
-            result = dataclasses.replace(result, saved_index=redact(save_to))
+            result = dataclasses.replace(result, saved_index=str(save_to))
     else:
         source = find(locations, storage, listing)
         reading = Reading(storage, {**source.csv_options, **options}, thorough=save_to is not None)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shardtool.core.errors import UsageError, redact
+from shardtool.core.errors import UsageError
 from shardtool.core.runs import Indices
 from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.manifest import Manifest, dataset_starts
@@ -76,7 +76,7 @@ def inspect_manifest(
         shard_samples=Spread.of([shard.rows for shard in shards]),
         shard_bytes=Spread.of([shard.bytes for shard in shards]),
         problems=[],
-        next_command=f"shardtool stage {shlex.quote(redact(location))} --to DIR",
+        next_command=f"shardtool stage {shlex.quote(str(location))} --to DIR",
         topology=manifest.topology.flags,
         steps=steps,
         step_samples=listed,

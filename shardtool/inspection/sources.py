@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from shardtool.core import urls
 from shardtool.core.arguments import Topology
-from shardtool.core.errors import BadInput, redact
+from shardtool.core.errors import BadInput
 from shardtool.core.progress import ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.index import MANIFEST_NAME, Index
@@ -52,7 +52,7 @@ def _reshard_command(
 ) -> str | None:
     if any(problem.fatal and problem.remedy != SKIPPABLE for problem in problems):
         return None
-    names = [redact(location).rstrip("/") or "/" for location in locations]
+    names = [str(location).rstrip("/") or "/" for location in locations]
     words = [*(names if len(names) <= 8 else [*names[:2], "..."]), _folder_beside(names[0])]
     words += [word for pair in csv_options.items() for word in ("--csv-option", "=".join(pair))]
     skip = " --skip-bad" * any(problem.fatal for problem in problems)
@@ -66,9 +66,7 @@ def save(index: Index, root: str, url: str, storage: Storage) -> None:
         and entry.size
         and (codec.kind_of(storage, entry) != "index" or codec.read(storage, entry, Index).resharding)
     ):
-        raise BadInput(
-            f"{redact(url)} exists and is not a saved index, so it is not overwritten. Choose another --save-index."
-        )
+        raise BadInput(f"{url} exists and is not a saved index, so it is not overwritten. Choose another --save-index.")
     index.dataset = index.dataset.seen_from(root, url)
     storage.write(url, codec.encode(index))
 
@@ -85,9 +83,9 @@ def inspect_index(
     elif made is None:
         command = _reshard_command([location], topology, [], {})
     elif topology:
-        command = f"shardtool plan {shlex.quote(redact(location))} -o manifest.json {topology.flags}"
+        command = f"shardtool plan {shlex.quote(str(location))} -o manifest.json {topology.flags}"
     else:
-        command = f"shardtool stage {shlex.quote(redact(urls.join(root, MANIFEST_NAME)))} --to DIR"
+        command = f"shardtool stage {shlex.quote(str(urls.join(root, MANIFEST_NAME)))} --to DIR"
     return Inspection(
         kind="dataset",
         format=index.dataset.format,
@@ -129,7 +127,7 @@ def inspect_files(
         counts = [1] * surveyed.rows
         sizes = [sum(entry.size for _, entry in sample.files) for file in source.files for sample in file.loose]
     if topology and 0 < surveyed.rows < topology.world_size:
-        name = redact(locations[0])
+        name = locations[0]
         problems.insert(
             0,
             Problem(
@@ -138,7 +136,7 @@ def inspect_files(
         )
     csv_options = dict(reading.csv_options)
     if save_to and any(problem.fatal for problem in surveyed.findings.problems):
-        problems.append(Problem.warning(redact(save_to), "The index was not saved, because of the problems above.", ""))
+        problems.append(Problem.warning(save_to, "The index was not saved, because of the problems above.", ""))
         save_to = None
     elif save_to:
         save(index_of(source, surveyed, csv_options), root, save_to, reading.storage)
@@ -157,5 +155,5 @@ def inspect_files(
         classes=source.classes,
         topology=topology.flags if topology else None,
         steps=dealt_whole(counts, topology, batch_size),
-        saved_index=redact(save_to) if save_to else None,
+        saved_index=str(save_to) if save_to else None,
     )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import msgspec
 
 from shardtool.core import urls
-from shardtool.core.errors import BadInput, redact
+from shardtool.core.errors import BadInput
 from shardtool.core.permutation import shuffled
 from shardtool.core.samples import KEY
 from shardtool.documents.dataset import Dataset
@@ -28,13 +28,13 @@ def with_columns(loaded: Sequence[Loaded], columns: list[str]) -> list[Located]:
     choices = dict.fromkeys(itertools.chain(*known))
     if missing := [name for name in columns if name not in choices]:
         raise BadInput(
-            f"There is no column {missing[0]!r} in {' or '.join(redact(each.root) for each in narrowed)}. "
+            f"There is no column {missing[0]!r} in {' or '.join(str(each.root) for each in narrowed)}. "
             f"Choose from: {', '.join(itertools.islice(choices, _NAMES_SHOWN))}."
         )
     for each, names in zip(narrowed, known, strict=True):
         if set(columns).isdisjoint(names):
             raise BadInput(
-                f"{redact(each.root)} has none of the columns {', '.join(columns)}. "
+                f"{each.root} has none of the columns {', '.join(columns)}. "
                 f"Add one of its own: {', '.join(names[:_NAMES_SHOWN])}."
             )
     return list(narrowed)

@@ -7,7 +7,7 @@ import msgspec
 
 from shardtool.core import arguments, urls
 from shardtool.core.arguments import Location, Locations, RanksPerNode, comma_list, whole_number
-from shardtool.core.errors import BadInput, UsageError, explaining_os_errors, redact
+from shardtool.core.errors import BadInput, UsageError, explaining_os_errors
 from shardtool.core.progress import ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest, length
@@ -83,7 +83,7 @@ def plan(
 def _check_output(storage: Storage, url: str) -> None:
     entry = storage.stat(url)
     if entry and entry.size and codec.kind_of(storage, entry) != "manifest":
-        raise BadInput(f"{redact(url)} exists and is not a manifest, so it is not overwritten. Choose another -o.")
+        raise BadInput(f"{url} exists and is not a manifest, so it is not overwritten. Choose another -o.")
 
 
 def _read_state(storage: Storage, resume: Location | Mapping[str, Any]) -> tuple[State, str]:
@@ -93,17 +93,15 @@ def _read_state(storage: Storage, resume: Location | Mapping[str, Any]) -> tuple
     try:
         fields = msgspec.json.decode(storage.read(entry, 0, 2**20))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise BadInput(
-            f"{redact(entry.url)} is not JSON. Write the reader's state_dict() to it with json.dump."
-        ) from None
-    return parse_state(fields, redact(entry.url)), redact(entry.url)
+        raise BadInput(f"{entry.url} is not JSON. Write the reader's state_dict() to it with json.dump.") from None
+    return parse_state(fields, entry.url), entry.url
 
 
 def _report(manifest: Manifest, draft: Draft, url: str, kept: list[int] | None) -> Planned:
     nodes, shared = node_shares(manifest, draft.old, kept)
     lengths, carryover = list(map(length, manifest.partitions)), manifest.carryover
     return Planned(
-        manifest=redact(url),
+        manifest=str(url),
         samples=sum(lengths),
         shards=sum(len(dataset.shards) for dataset in manifest.datasets),
         world_size=manifest.topology.world_size,

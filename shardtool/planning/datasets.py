@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from shardtool.core import urls
-from shardtool.core.errors import BadInput, Error, redact
+from shardtool.core.errors import BadInput, Error
 from shardtool.core.progress import ProgressCallback
 from shardtool.core.runs import Indices, running_totals
 from shardtool.documents import codec
@@ -93,7 +93,7 @@ def refuse_overlap(located: Sequence[Located]) -> None:
             url = urls.join(each.root, shard.path)
             if owners.setdefault(urls.resolved(url), each) is not each:
                 raise BadInput(
-                    f"{redact(url)} is named twice, which would repeat its samples. Name it once; --weights can "
+                    f"{url} is named twice, which would repeat its samples. Name it once; --weights can "
                     "give a dataset more turns."
                 )
 
@@ -112,11 +112,11 @@ def resharded_parent(located: Located) -> str | None:
 
 def count_windows(located: Located, window: Window) -> int:
     """Records each grouped shard's windows. Returns how many groups or files are too short to have one."""
-    dataset, name = located.dataset, redact(located.root)
+    dataset, name = located.dataset, str(located.root)
     if parent := resharded_parent(located):
         raise BadInput(
             f"{name} was written by `reshard`, and only its index tells whether the rows make sequences for --window. "
-            f"Plan {redact(parent)} instead."
+            f"Plan {parent} instead."
         )
     if dataset.arrangement == "grouped":
         sequences = located.group_lengths

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from shardtool.core.arguments import Topology, counted
-from shardtool.core.errors import UsageError, redact
+from shardtool.core.errors import UsageError
 from shardtool.core.progress import ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.loading import find_manifest
@@ -39,11 +39,11 @@ class Draft:
                 count, unit = sum(map(len, each.group_lengths)), "group"
             if count < ranks:
                 return (
-                    f"{redact(each.root)} has only {counted(count, unit)} for {ranks:,} ranks, so a partition would "
+                    f"{each.root} has only {counted(count, unit)} for {ranks:,} ranks, so a partition would "
                     f"{outcome}. Use at most {counted(count, 'rank')}."
                 )
             if lacking:
-                return f"Recut for these nodes, a partition would have none of {redact(each.root)}. Plan afresh."
+                return f"Recut for these nodes, a partition would have none of {each.root}. Plan afresh."
         if all(present):
             return None
         cause = "the pins leave it nothing. Pin fewer shards, or use" if manifest.pins else "groups are too few. Use"
@@ -107,24 +107,24 @@ def _refuse_unpinnable(located: list[Located], windowed: bool) -> None:
     for each in located:
         if each.dataset.arrangement == "aligned":
             raise UsageError(
-                f"{redact(each.root)} is aligned, and --pin would send its keys to other ranks than the other "
+                f"{each.root} is aligned, and --pin would send its keys to other ranks than the other "
                 "party's. Leave --pin out."
             )
         if windowed and each.dataset.sequences:
             raise UsageError(
-                f"The windows of {redact(each.root)} span its shards, and --pin moves single shards. Leave --pin "
+                f"The windows of {each.root} span its shards, and --pin moves single shards. Leave --pin "
                 "out, or plan the source files."
             )
 
 
 def _skew_warning(located: Located, windowed: bool) -> str | None:
-    name = redact(located.root)
+    name = located.root
     if located.dataset.arrangement not in ("source", "sequential"):
         return None
     if parent := datasets.resharded_parent(located):
         return (
             f"{name} is taken as plain files, which can split groups, break alignment or leave nodes skewed. "
-            f"Plan {redact(parent)} to use its index."
+            f"Plan {parent} to use its index."
         )
     remedy = "`shardtool reshard --group-by` shuffles whole sequences" if windowed else "`shardtool reshard` mends that"
     return (

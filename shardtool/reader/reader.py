@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 import shlex
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 from shardtool.core import urls
 from shardtool.core.arguments import Location, counted, one_of, whole_number
-from shardtool.core.errors import Error, UsageError, explaining_os_errors, redact
+from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.documents.loading import load_manifest
 from shardtool.documents.manifest import length
 from shardtool.documents.staged import StagedFolder
@@ -68,7 +67,7 @@ class Reader:
         self._with_index = bool(with_index)
         self.given = Given(node, local_rank, ranks_per_node, rank, world_size)
         self._folder = StagedFolder(local)
-        self._name = shlex.quote(redact(os.fspath(manifest)))
+        self._name = shlex.quote(str(urls.location(manifest)))
         with explaining_os_errors():
             self.manifest, _ = load_manifest(urls.normalize(manifest), self._folder, storage_options)
         self.cursor = Cursor(self.manifest, self._name, self.shuffle)

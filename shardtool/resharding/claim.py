@@ -8,7 +8,7 @@ from typing import ClassVar
 import msgspec
 
 from shardtool.core import urls
-from shardtool.core.errors import BadInput, Error, redact
+from shardtool.core.errors import BadInput, Error
 from shardtool.documents import codec
 from shardtool.documents.dataset import Shard
 from shardtool.documents.index import JOB_NAME, WORK_FOLDER, Field
@@ -56,7 +56,7 @@ class Claim:
         if current != self.record_text:
             unseen = not current and urls.is_local(self.root)
             raise Superseded(
-                f"Another reshard has taken over {redact(self.root)}, so this one stops. Let that one finish."
+                f"Another reshard has taken over {self.root}, so this one stops. Let that one finish."
                 + " With Ray, DST must be a folder or store that every worker sees." * unseen
             )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardtool.core import arguments, urls
 from shardtool.core.arguments import Location, RanksPerNode, parse_size, whole_number
-from shardtool.core.errors import BadInput, UsageError, explaining_os_errors, redact
+from shardtool.core.errors import BadInput, UsageError, explaining_os_errors
 from shardtool.core.progress import ProgressCallback
 from shardtool.documents.codec import fingerprint
 from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, Skipped
@@ -200,9 +200,9 @@ def _result(outcome: Outcome, options: Options, root: str, warnings: list[str]) 
         f"{problem.message} {problem.remedy}" for problem in outcome.findings.problems if not problem.fatal
     )
     return Resharded(
-        dataset=redact(root),
-        manifest=redact(urls.join(root, MANIFEST_NAME)),
-        index=redact(urls.join(root, INDEX_NAME)),
+        dataset=str(root),
+        manifest=str(urls.join(root, MANIFEST_NAME)),
+        index=str(urls.join(root, INDEX_NAME)),
         format=index.dataset.format,
         samples=index.samples,
         shards=len(index.dataset.shards),

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from shardtool.core import urls
-from shardtool.core.errors import BadInput, Error, UsageError, redact
+from shardtool.core.errors import BadInput, Error, UsageError
 from shardtool.documents import codec
 from shardtool.documents.index import INDEX_NAME, JOB_NAME, MANIFEST_NAME, WORK_FOLDER, Index
 from shardtool.documents.manifest import Manifest
@@ -39,7 +39,7 @@ class Destination:
         self._work = urls.join(root, WORK_FOLDER)
         self._spill = spill
         self._overwrite = overwrite
-        self.name = redact(root)
+        self.name = str(root)
 
     def refuse_overlap(self, folders: Sequence[str], files: Sequence[str]) -> None:
         refuse_overlap(self.root, self._spill, folders, files)
@@ -145,14 +145,14 @@ class Destination:
         return Claim(self._storage, self.root, job, text)
 
     def _recorded(self, spill: str) -> str:
-        path = urls.relative(spill, self.root) if urls.contains(self.root, spill) else redact(spill)
+        path = urls.relative(spill, self.root) if urls.contains(self.root, spill) else str(spill)
         return (path or "").encode(errors="replace").decode()
 
     def _remove_spill_of(self, record: Job) -> None:
         if record.spill == self._recorded(own := self.spill_folder(record.job)):
             self.remove_work_in(own)  # the record has no password
             return
-        folder = record.spill if urls.scheme(record.spill) else urls.join(self.root, record.spill)
+        folder = urls.location(record.spill) if urls.scheme(record.spill) else urls.join(self.root, record.spill)
         # The name ties the folder to this DST, so a planted record cannot aim at another job's spill.
         if urls.name(folder) == self._spill_name(record.job) and "\0" not in folder:
             with contextlib.suppress(Error, OSError):  # it may lie on another machine

@@ -8,7 +8,6 @@ from typing import Any
 import pyarrow as pa
 
 from shardtool.core import urls
-from shardtool.core.errors import redact
 from shardtool.core.progress import ProgressCallback
 from shardtool.documents.codec import fingerprint
 from shardtool.engines import Engine
@@ -64,7 +63,7 @@ class Intake:
 class FileInput:
     def __init__(self, source: Source, name: str, format_name: str | None) -> None:
         self.source = source
-        self.name = redact(name)
+        self.name = str(name)
         self.source_format = source.format
         self.format = format_name or _DEFAULT_FORMATS.get(source.format, source.format)
         self.names = [file.name for file in source.files]
@@ -74,7 +73,7 @@ class FileInput:
         listed = (
             entry for file in source.files for entry in [e for s in file.loose for _, e in s.files] or [file.entry]
         )
-        self.identity: str | None = fingerprint([(os.fsencode(redact(e.url)), e.size, e.version) for e in listed])
+        self.identity: str | None = fingerprint([(os.fsencode(str(e.url)), e.size, e.version) for e in listed])
 
     def read(self, setting: Setting) -> Intake:
         spill, options = setting.spill, setting.options

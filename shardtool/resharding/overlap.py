@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from shardtool.core import urls
-from shardtool.core.errors import BadInput, UsageError, redact
+from shardtool.core.errors import BadInput, UsageError
 from shardtool.documents.index import WORK_FOLDER
 
 OUTPUT_FOLDERS = ("shards", "groups")
@@ -31,8 +31,8 @@ def refuse_overlap(root: str, spill: str | None, folders: Sequence[str], files: 
         if any(f"{spelling}/".startswith(prefixes) for spelling in spellings):
             raise _overlap("DST", root, file)
     if spill and any(urls.contains(urls.join(root, name), spill) for name in OUTPUT_FOLDERS):
-        raise UsageError(f"--spill may not lie among the shards of {redact(root)}. Choose another folder.")
+        raise UsageError(f"--spill may not lie among the shards of {root}. Choose another folder.")
 
 
 def _overlap(role: str, place: str, source: str) -> BadInput:
-    return BadInput(f"{role} {redact(place)} overlaps the source {redact(source)}. Choose a separate folder.")
+    return BadInput(f"{role} {place} overlaps the source {source}. Choose a separate folder.")

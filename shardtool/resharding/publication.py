@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Sequence
 import msgspec
 
 from shardtool.core import urls
-from shardtool.core.errors import BadInput, Error, redact
+from shardtool.core.errors import BadInput, Error
 from shardtool.documents import codec
 from shardtool.documents.dataset import Shard
 from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, WORK_FOLDER, Index
@@ -98,17 +98,17 @@ class Publication:
             self._claim.write(INDEX_NAME, codec.encode(index))
 
     def _check(self, index: Index, files: Files) -> None:
-        name = redact(self._claim.root)
+        root = self._claim.root
         for shard in index.dataset.shards:
             path = shard.path if shard.path in self._placed else self.writing.place_of(shard.path)
             if path not in files or files[path].size != shard.bytes:
                 raise Error(
-                    f"{name}/{path} is not as it was written. If workers ran on other machines, DST must be a store "
+                    f"{root}/{path} is not as it was written. If workers ran on other machines, DST must be a store "
                     "that all of them share. Run the command again."
                 )
         if index.dataset.rows != index.samples:
             raise BadInput(
-                f"The shards in {name} hold {index.dataset.rows:,} samples, not {index.samples:,}, so an earlier "
+                f"The shards in {root} hold {index.dataset.rows:,} samples, not {index.samples:,}, so an earlier "
                 "run read other data. Run the command again; it will start afresh."
             )
 

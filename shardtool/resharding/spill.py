@@ -13,7 +13,7 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from shardtool.core import arrays, urls
-from shardtool.core.errors import BadInput, Error, redact
+from shardtool.core.errors import BadInput, Error
 from shardtool.core.giants import GIANT_BYTES, released_map
 from shardtool.core.runs import Indices
 from shardtool.engines import in_threads
@@ -109,7 +109,7 @@ class Spill:
         except (Missing, BadInput):
             data = b""
         if xxh3_64_intdigest(data) != piece.checksum:
-            raise SpillLost(f"{redact(url)} is missing or damaged. Check that every worker sees the same --spill.")
+            raise SpillLost(f"{url} is missing or damaged. Check that every worker sees the same --spill.")
         return pa.ipc.open_stream(pa.py_buffer(data)).read_next_batch()
 
     def _fetched(self, entry: Entry, piece: Piece) -> bytes | mmap.mmap:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardtool.core import limits, urls
-from shardtool.core.errors import BadInput, redact
+from shardtool.core.errors import BadInput
 from shardtool.documents.index import Index
 from shardtool.engines import in_threads
 from shardtool.formats.base import DataFile, Findings, Problem
@@ -71,7 +71,7 @@ def find(locations: Sequence[str], storage: Storage, listing: Listing | None = N
     groups = _by_format(files, storage, findings)
     if not groups:
         refuse_fatal(findings.problems)
-        raise BadInput(f"{redact(locations[0])} holds no data files, and so no samples. Check the path.")
+        raise BadInput(f"{locations[0]} holds no data files, and so no samples. Check the path.")
     if len(groups) > 1:
         findings.problems.append(_mixture(groups))
     name, members = max(groups.items(), key=lambda group: (group[0] != "files", sum(f.entry.size for f, _ in group[1])))
@@ -103,8 +103,8 @@ def _without_repeats(files: list[Listed], findings: Findings) -> list[Listed]:
     for file in files:
         folder, _, base = file.entry.url.rpartition("/")
         if (first := distinct.setdefault((real_folder(folder), base), file)) is not file:
-            name = redact(file.entry.url)
-            alias = f" (first as {redact(first.entry.url)})" * (first.entry.url != file.entry.url)
+            name = file.entry.url
+            alias = f" (first as {first.entry.url})" * (first.entry.url != file.entry.url)
             message = f"{name} is named twice{alias}, which would repeat its samples. Name it once."
             findings.problems.append(Problem(name, message))
     return list(distinct.values())
@@ -157,7 +157,7 @@ def _sort_out_strays(groups: dict[str, list[tuple[Listed, Sniffed]]], findings: 
     strays = [file for file, _ in groups["files"]]
     for file in strays:
         if extension(file.entry.url) in _UNSUPPORTED or (file.named and len(strays) == len(groups) == 1):
-            name = redact(file.entry.url)
+            name = file.entry.url
             message = (
                 f"{name} is not tar, Parquet, Arrow, JSON or CSV. Unpack it or export it to one of those, or pass its "
                 "records to shardtool.reshard from Python."
@@ -174,7 +174,7 @@ def _sort_out_strays(groups: dict[str, list[tuple[Listed, Sniffed]]], findings: 
         if len(texts) <= shards:
             groups["files"] = [member for member in groups["files"] if member[0].entry not in notes]
             for file in texts:
-                problem = Problem.warning(redact(file.entry.url), "It is not a shard.", "reshard leaves it out.")
+                problem = Problem.warning(file.entry.url, "It is not a shard.", "reshard leaves it out.")
                 findings.problems.append(problem)
 
 
@@ -188,9 +188,7 @@ def _mixture(groups: dict[str, list[tuple[Listed, Sniffed]]]) -> Problem:
         folder = "**/" if any("/" in each.path for each, _ in members) else ""
         others = (each for other, group in groups.items() if other != name for each, _ in group)
         unique = suffix and not any(each.entry.url.endswith(suffix) for each in others)
-        example = (
-            f"'{redact(file.root)}/{folder}*{suffix}'" if unique else f"name them, such as {redact(file.entry.url)}"
-        )
+        example = f"'{file.root}/{folder}*{suffix}'" if unique else f"name them, such as {file.entry.url}"
         choices.append(f"{len(members):,} {'loose' if name == 'files' else name} ({example})")
-    odd_one = redact(min(groups.values(), key=len)[0][0].entry.url)
+    odd_one = min(groups.values(), key=len)[0][0].entry.url
     return Problem(odd_one, f"The files have mixed formats, {odd_one} among them. Pick one kind: {'; '.join(choices)}.")

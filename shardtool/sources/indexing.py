@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from shardtool.core import urls
-from shardtool.core.errors import BadInput, redact
+from shardtool.core.errors import BadInput
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import Field, Index
 from shardtool.formats.base import Findings
@@ -19,9 +19,7 @@ if TYPE_CHECKING:
 def check_indexable(source: Source) -> str:
     """Returns the dataset's root."""
     if source.format == "files":
-        raise BadInput(
-            f"{redact(source.root or '')} holds loose files, not shards. Pack them with `shardtool reshard` first."
-        )
+        raise BadInput(f"{source.root or ''} holds loose files, not shards. Pack them with `shardtool reshard` first.")
     if source.root is None:
         raise BadInput("The files of one dataset must lie in one store. Join them with `shardtool reshard` first.")
     return source.root
@@ -68,7 +66,7 @@ def index_of(source: Source, surveyed: Survey, csv_options: dict[str, str]) -> I
                 )
             )
     dataset = Dataset(
-        root=redact(root),
+        root=str(root),
         format=source.format,  # type: ignore[arg-type]
         arrangement="source",
         schema=schema_text(surveyed.schema),

@@ -8,7 +8,6 @@ from urllib.parse import unquote
 import msgspec
 
 from shardtool.core import urls
-from shardtool.core.errors import redact
 from shardtool.formats.base import Problem
 from shardtool.sources.listing import Listed
 from shardtool.sources.sniffing import extension
@@ -42,7 +41,7 @@ def hidden_shard_problems(files: Sequence[Listed]) -> Iterator[Problem]:
     visible = {extension(file.entry.url) for file in files if not is_bookkeeping(file)} - {""}
     if hidden := [file for file in files if is_bookkeeping(file) and extension(file.entry.url) in visible]:
         message = f"Its name marks it as hidden, by an underscore ({len(hidden):,} in all). Rename it if it is data."
-        yield Problem.warning(redact(hidden[0].entry.url), message, "reshard leaves it out.")
+        yield Problem.warning(hidden[0].entry.url, message, "reshard leaves it out.")
 
 
 class _SavedFile(msgspec.Struct):
@@ -62,7 +61,7 @@ def without_saved_extras(files: list[Listed], storage: Storage, problems: list[P
             continue
         folder = urls.parent(state.entry.url)
         wanted = {urls.join(folder, each.filename) for each in saved}
-        for url in sorted(map(redact, wanted - {file.entry.url for file in files})):
+        for url in sorted(wanted - {file.entry.url for file in files}):
             problems.append(Problem(url, f"{url} is listed in state.json but is missing. Restore it."))
         files = [file for file in files if file.entry.url in wanted or urls.parent(file.entry.url) != folder]
     return files
@@ -72,7 +71,7 @@ def table_log_problems(files: Sequence[Listed]) -> Iterator[Problem]:
     """Such tables keep replaced files, so reading the folder would repeat rows and revive deleted ones."""
     for file in files:
         if not file.named and re.search(r"(^|/)(_delta_log/|\.hoodie/|metadata/.*\.metadata\.json$)", file.path):
-            root = redact(file.root)
+            root = file.root
             yield Problem(
                 root,
                 f"{root} holds a Delta, Iceberg or Hudi table, whose folder also keeps rows that were deleted or "
@@ -97,15 +96,15 @@ def split_problems(files: Sequence[Listed], folders: Sequence[str], by_file_name
     for root, splits in patterns.items():
         if len(splits) > 1:
             choices = " or ".join(
-                f"'{redact(root)}/{splits[split]}'" for split in sorted(splits, key=lambda s: s[:5] != "train")
+                f"'{root}/{splits[split]}'" for split in sorted(splits, key=lambda s: s[:5] != "train")
             )
-            yield Problem(redact(root), f"{redact(root)} holds the splits {', '.join(splits)}. Pick one: {choices}.")
+            yield Problem(root, f"{root} holds the splits {', '.join(splits)}. Pick one: {choices}.")
 
 
 def numbering_problems(files: Sequence[Listed]) -> Iterator[Problem]:
     series: dict[tuple[str, str, str], dict[int, str]] = defaultdict(dict)
     for file in files:
-        folder, _, name = redact(file.entry.url).rpartition("/")
+        folder, _, name = str(file.entry.url).rpartition("/")
         if not file.named and (match := _LAST_NUMBER.fullmatch(name)):
             series[f"{folder}/{match[1]}", match[3] or "", match[4]][int(match[2])] = match[2]
     for (before, total, after), numbers in series.items():

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardtool.core import limits, urls
-from shardtool.core.errors import BadInput, Error, UsageError, redact
+from shardtool.core.errors import BadInput, Error, UsageError
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import INDEX_NAME, JOB_NAME, MANIFEST_NAME, Index
@@ -73,7 +73,7 @@ def shard_entries(storage: Storage, dataset: Dataset, root: str, problems: list[
     for number, (url, shard, entry) in enumerate(zip(files, dataset.shards, entries, strict=True)):
         if entry is None or entry.size != shard.bytes:
             fault = "is missing" if entry is None else f"has changed: it has {entry.size:,} bytes, not {shard.bytes:,}"
-            problems.append(Problem(redact(url), f"{redact(url)} {fault}. Restore it, or write the index again."))
+            problems.append(Problem(url, f"{url} {fault}. Restore it, or write the index again."))
             entries[number] = None
     return entries
 
@@ -98,7 +98,7 @@ def list_files(locations: Sequence[str], storage: Storage) -> Listing:
                 raise
             found = False
         if not found and not _add_pattern(listing, location, storage):
-            raise Error(f"{redact(location)} matches no files. Check the path.")
+            raise Error(f"{location} matches no files. Check the path.")
     return listing
 
 
@@ -106,7 +106,7 @@ def _add_literal(listing: Listing, url: str, storage: Storage) -> bool:
     if entry := storage.stat(url):
         kind = codec.kind_of(storage, entry) if _may_be_document(url) else None
         if kind == "manifest":
-            raise UsageError(f"{redact(url)} is a manifest, not data. Name its dataset, or use `plan --from`.")
+            raise UsageError(f"{url} is a manifest, not data. Name its dataset, or use `plan --from`.")
         if kind == "index":
             _add_index(listing, entry, storage)
         else:
@@ -130,7 +130,7 @@ def _may_be_document(url: str) -> bool:
 
 
 def _unfinished(folder: str) -> BadInput:
-    return BadInput(f"{redact(folder)} holds an unfinished reshard. Run that `shardtool reshard` again to complete it.")
+    return BadInput(f"{folder} holds an unfinished reshard. Run that `shardtool reshard` again to complete it.")
 
 
 def _add_index(listing: Listing, entry: Entry, storage: Storage) -> None:
@@ -167,13 +167,13 @@ def _add_pattern(listing: Listing, pattern: str, storage: Storage) -> bool:
     special = re.search(rf"{wildcard}|\{{", rest)
     if not special:
         return False
-    root = pattern[: len(start) + special.start()].rpartition("/")[0] or "/"
+    root = urls.location(pattern[: len(start) + special.start()].rpartition("/")[0] or "/")
     before = len(listing.files)
     if re.search(wildcard, rest):
         for name in _expand_braces(rest):
             _add_glob(listing, glob.escape(start) + name, root, storage)
         return len(listing.files) > before
-    names = [start + name for name in _expand_braces(rest)]
+    names = [urls.location(start + name) for name in _expand_braces(rest)]
     missing = []
     for name, entry in zip(names, look_up(storage, names), strict=True):
         if entry:
@@ -181,10 +181,10 @@ def _add_pattern(listing: Listing, pattern: str, storage: Storage) -> bool:
         elif entries := [] if "." in urls.name(name) else storage.walk(name):
             _add_folder(listing, name, entries, root)
         else:
-            missing.append(redact(name))
+            missing.append(name)
     if missing:
         more = f", nor do {len(missing) - 1:,} more" if len(missing) > 1 else ""
-        message = f"{missing[0]} does not exist{more}. Restore it, or narrow the pattern {redact(pattern)}."
+        message = f"{missing[0]} does not exist{more}. Restore it, or narrow the pattern {pattern}."
         listing.problems.append(Problem(missing[0], message))
     return len(listing.files) > before
 
@@ -221,9 +221,7 @@ def _expand_braces(pattern: str) -> list[str]:
             if len(names) > limits.BRACE_NAMES:
                 break
     except (ValueError, RecursionError):
-        raise UsageError(
-            f"The braces in {redact(pattern)} do not pair up. Write them as in x-{{000..099}}.tar."
-        ) from None
+        raise UsageError(f"The braces in {pattern} do not pair up. Write them as in x-{{000..099}}.tar.") from None
     if max(count, len(names)) > limits.BRACE_NAMES:
-        raise BadInput(f"{redact(pattern)} names more than the limit of {limits.BRACE_NAMES:,} files. Narrow it.")
+        raise BadInput(f"{pattern} names more than the limit of {limits.BRACE_NAMES:,} files. Narrow it.")
     return names

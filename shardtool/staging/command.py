@@ -10,7 +10,7 @@ from typing import Any
 
 from shardtool.core import urls
 from shardtool.core.arguments import Location, Locations, location_list, whole_number
-from shardtool.core.errors import Error, UsageError, explaining_os_errors, redact
+from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.index import INDEX_NAME, JOB_NAME
@@ -103,7 +103,7 @@ def stage(
                 _mark(folder, one, storage)
     return Staged(
         folder=folder.path,
-        manifests=[redact(one.url) for one in named],
+        manifests=[str(one.url) for one in named],
         node=named[0].node,
         shards=len(wanted),
         needed_bytes=sum(each.shard.bytes for each in missing),
@@ -121,7 +121,7 @@ def stage(
 
 def _check_folder(folder: StagedFolder) -> None:
     if not urls.is_local(folder.path):
-        raise UsageError(f"--to must be a folder on this machine, not {redact(folder.path)}.")
+        raise UsageError(f"--to must be a folder on this machine, not {folder.path}.")
     if os.path.exists(folder.path) and not os.path.isdir(folder.path):
         raise Error(f"{folder.path} is a file, but --to must be a folder. Choose another.")
     is_resharded = os.path.exists(f"{folder.path}/{INDEX_NAME}") and glob.glob("shard-*", root_dir=folder.shards)
@@ -133,7 +133,7 @@ def _load(
     location: str, folder: StagedFolder, given: Given, options: Mapping[str, Any] | None, warnings: list[str]
 ) -> _Named:
     manifest, url = load_manifest(urls.normalize(location), folder, options, warnings.append)
-    name = shlex.quote(redact(location))
+    name = shlex.quote(str(location))
     placer = Placer(manifest.topology, name, lambda: folder.staged_nodes(folder.identity(manifest)))
     return _Named(url, manifest, placer.node(given))
 

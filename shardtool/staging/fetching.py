@@ -13,7 +13,7 @@ import xxhash
 
 from shardtool.core import urls
 from shardtool.core.checksums import file_checksum
-from shardtool.core.errors import BadInput, Error, redact
+from shardtool.core.errors import BadInput, Error
 from shardtool.core.progress import Meter
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.groups import read_group_lengths
@@ -139,9 +139,7 @@ class Fetcher:
         shard, files = wanted.shard, wanted.files
         entry = self._storage.stat(wanted.url)
         if entry is None:
-            raise BadInput(
-                f"{redact(wanted.url)} is missing. Restore it; a manifest finds its shards relative to itself."
-            )
+            raise BadInput(f"{wanted.url} is missing. Restore it; a manifest finds its shards relative to itself.")
         if entry.size != shard.bytes:
             raise _changed(entry, f"it has {entry.size:,} bytes, not {shard.bytes:,}")
         raw, fetched = None, shard.bytes
@@ -239,6 +237,4 @@ class Fetcher:
 
 
 def _changed(entry: Entry, how: str) -> BadInput:
-    return BadInput(
-        f"{redact(entry.url)} has changed or been damaged since it was planned: {how}. Restore it, or plan again."
-    )
+    return BadInput(f"{entry.url} has changed or been damaged since it was planned: {how}. Restore it, or plan again.")

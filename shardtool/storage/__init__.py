@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardtool.core import urls
-from shardtool.core.errors import redact
-from shardtool.core.urls import Entry
+from shardtool.core.urls import Entry, exact
 from shardtool.storage.backend import (
     Backend,
     Backoff,
@@ -83,12 +82,13 @@ class Storage:
         key = os.getpid(), store, repr((self._options, environment)), _registered_driver(scheme)
         with _backend_locks.setdefault(os.getpid(), threading.Lock()):
             if key not in _backends:
-                _backends[key] = _connect(url, self._options)
+                _backends[key] = _connect(exact(url), self._options)
             return _backends[key]
 
     def stat(self, url: str) -> Entry | None:
         """None unless `url` is a file."""
-        return retrying(lambda: self._backend(url).stat(url), self._attempts, self._cancelled)
+        entry = retrying(lambda: self._backend(url).stat(exact(url)), self._attempts, self._cancelled)
+        return entry and _from_backend(entry)
 
     def entry(self, url: str) -> Entry:
         if entry := self.stat(url):
@@ -97,10 +97,12 @@ class Storage:
 
     def walk(self, folder: str) -> list[Entry]:
         """Every file below a folder, in no particular order."""
-        return retrying(lambda: self._backend(folder).walk(folder), self._attempts)
+        entries = retrying(lambda: self._backend(folder).walk(exact(folder)), self._attempts)
+        return entries if urls.is_local(folder) else list(map(_from_backend, entries))
 
     def glob(self, pattern: str) -> list[Entry | str]:
-        return retrying(lambda: glob(self._backend(pattern), pattern), self._attempts)
+        matches = retrying(lambda: glob(self._backend(pattern), exact(pattern)), self._attempts)
+        return [urls.location(each) if isinstance(each, str) else _from_backend(each) for each in matches]
 
     def receive(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
         """Feed a byte range to `sink` in pieces. After a fault it carries on where it broke off."""
@@ -114,9 +116,9 @@ class Storage:
 
         while start < stop:
             try:
-                self._backend(entry.url).receive(entry, start, stop, counting_sink)
+                self._backend(entry.url).receive(_for_backend(entry), start, stop, counting_sink)
                 if start < stop:
-                    raise Transient(f"{redact(entry.url)}: the response ended early.")
+                    raise Transient(f"{entry.url}: the response ended early.")
             except Transient as fault:
                 backoff.wait(fault)
 
@@ -138,7 +140,7 @@ class Storage:
         A local file is built in `scratch`, or else beside its final name. `fence` raises if the right to
         publish has been lost.
         """
-        upload: Upload = self._backend(url).upload(url, scratch, durable)
+        upload: Upload = self._backend(url).upload(exact(url), scratch, durable)
         try:
             yield upload.write
             if fence:
@@ -161,7 +163,10 @@ class Storage:
         """Within one store. The file appears whole, and replaces any that has its new name."""
         backend = self._backend(url)
         fence()
-        if not (isinstance(backend, Mover) and retrying(lambda: backend.move(entry, url), self._attempts)):
+        if not (
+            isinstance(backend, Mover)
+            and retrying(lambda: backend.move(_for_backend(entry), exact(url)), self._attempts)
+        ):
             with self.create(url, fence=fence) as write:
                 self.receive(entry, 0, entry.size, write)
             self.remove([entry.url])
@@ -169,16 +174,25 @@ class Storage:
     def remove(self, files: Sequence[str]) -> None:
         """Delete files of one store, ignoring those already gone."""
         if files:
-            retrying(lambda: self._backend(files[0]).remove(files), self._attempts)
+            retrying(lambda: self._backend(files[0]).remove(list(map(exact, files))), self._attempts)
 
     def tidy(self, folder: str) -> None:
         """Remove empty folders."""
-        self._backend(folder).tidy(folder)
+        self._backend(folder).tidy(exact(folder))
 
     def abort_uploads(self, folder: str, is_own: Callable[[str], object]) -> None:
         """Abort the unfinished uploads below `folder` whose relative path `is_own` accepts."""
         if isinstance(backend := self._backend(folder), Multipart):
-            backend.abort_uploads(folder, is_own)
+            backend.abort_uploads(exact(folder), is_own)
+
+
+def _for_backend(entry: Entry) -> Entry:
+    """A driver would lose the login of a `Url` by formatting it, so backends deal in plain text."""
+    return entry._replace(url=exact(entry.url)) if isinstance(entry.url, urls.Url) else entry
+
+
+def _from_backend(entry: Entry) -> Entry:
+    return entry if urls.is_local(entry.url) else entry._replace(url=urls.location(entry.url))
 
 
 def _registered_driver(scheme: str) -> type | None:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar, runtime_checkable
 
-from shardtool.core.errors import BadInput, Error, redact
+from shardtool.core.errors import BadInput, Error
 from shardtool.core.urls import Entry
 
 T = TypeVar("T")
@@ -96,11 +96,11 @@ class Missing(Error):
 
 
 def missing(url: str) -> Missing:
-    return Missing(f"{redact(url)} does not exist. Check the path.")
+    return Missing(f"{url} does not exist. Check the path.")
 
 
 def changed(url: str) -> BadInput:
-    return BadInput(f"{redact(url)} changed while it was being read. Wait for its writer to finish, then start again.")
+    return BadInput(f"{url} changed while it was being read. Wait for its writer to finish, then start again.")
 
 
 def link_loop(folder: str) -> BadInput:

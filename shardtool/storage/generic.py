@@ -9,7 +9,7 @@ from typing import Any
 import fsspec
 
 from shardtool.core import urls
-from shardtool.core.errors import Error, UsageError, explaining_os_errors, redact
+from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.core.urls import Entry
 from shardtool.storage.backend import Bytes, Sink, Transient, Unreachable, Upload, Wanted, changed, missing, retrying
 
@@ -27,16 +27,16 @@ class GenericBackend:
         self._scheme = urls.scheme(url)
         self._secrets = [value for value in _strings(options) if len(value) >= 6 and "://" not in value]
         if "::" in self._scheme:
-            raise UsageError(f"{redact(url)} chains file systems, which is not supported. Name the store itself.")
+            raise UsageError(f"{url} chains file systems, which is not supported. Name the store itself.")
         try:
             self.filesystem = self._connect(url, options)
         except ImportError as error:
             driver = _DRIVERS.get(self._scheme)
             advice = f"Run: pip install {driver}" if driver else f"{error}."
-            raise Error(f"{redact(url)} needs a driver for {self._scheme}://. {advice}") from error
+            raise Error(f"{url} needs a driver for {self._scheme}://. {advice}") from error
         except Exception as error:
             raise Error(
-                f"Cannot open {redact(url)}: {self._describe(error)}. Check the URL and each --storage-option."
+                f"Cannot open {url}: {self._describe(error)}. Check the URL and each --storage-option."
             ) from None
 
     def _connect(self, url: str, options: Mapping[str, Any]) -> Any:
@@ -54,10 +54,8 @@ class GenericBackend:
         if isinstance(error, FileNotFoundError):
             return missing(url)
         if isinstance(error, ConnectionError | TimeoutError):
-            return Transient(f"{redact(url)}: {self._describe(error)}.")
-        return Error(
-            f"Cannot use {redact(url)}: {self._describe(error)}. Check the credentials and each --storage-option."
-        )
+            return Transient(f"{url}: {self._describe(error)}.")
+        return Error(f"Cannot use {url}: {self._describe(error)}. Check the credentials and each --storage-option.")
 
     def _unreachable(self, message: str) -> Transient:
         """Losing a server that has answered before is an outage, and not a wrong address."""
@@ -136,7 +134,7 @@ class GenericBackend:
 
     def put(self, path: str, url: str) -> None:
         with self.explaining(url):
-            self.filesystem.makedirs(urls.parent(url), exist_ok=True)
+            self.filesystem.makedirs(urls.exact(urls.parent(url)), exist_ok=True)
             self.filesystem.put_file(path, url)
 
     def remove(self, urls: Sequence[str]) -> None:

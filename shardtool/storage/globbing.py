@@ -20,12 +20,13 @@ _Children = Callable[[str, Wanted, str], Sequence[Entry | str]]
 
 def glob(backend: Backend, pattern: str) -> list[Entry | str]:
     """Matching files as entries, and matching folders as URLs."""
+    pattern, mark, query = pattern.partition("?") if urls.is_web(pattern) else (pattern, "", "")
     folder = _WILDCARD.split(pattern)[0].rpartition("/")[0]
     below = pattern[len(folder) + 1 :]
     names = (unquote(below) if urls.is_web(pattern) else below).split("/")
     if urls.is_local(pattern):
         return list(_Walker(backend.children, is_local=True).matches(folder or "/", names))
-    return list(_Walker(backend.children, walk=backend.walk).matches(folder, names))
+    return list(_Walker(backend.children, walk=backend.walk).matches(folder + mark + query, names))
 
 
 class _Walker:
@@ -47,7 +48,8 @@ class _Walker:
         elif below and not _WILDCARD.search(name):
             # The folder is not listed, since the user may not be allowed to.
             is_normalized = self._is_local or urls.is_web(folder)
-            yield from self.matches(urls.join(folder, name) if is_normalized else f"{folder}/{name}", below)
+            child_url = urls.exact(urls.join(folder, name)) if is_normalized else f"{folder}/{name}"
+            yield from self.matches(child_url, below)
         else:
             fits = re.compile(fnmatch.translate(name)).match
             sees_hidden = name.startswith(".") or not self._is_local

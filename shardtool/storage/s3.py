@@ -14,7 +14,7 @@ from typing import Any
 import aiohttp
 from botocore import exceptions as boto
 
-from shardtool.core.errors import Error, redact, without_login
+from shardtool.core.errors import Error, without_login
 from shardtool.core.urls import Entry
 from shardtool.storage.backend import (
     PIECE_BYTES,
@@ -70,7 +70,7 @@ def _check_range(url: str, response: Mapping[str, Any], start: int, stop: int) -
     if stated and int(stated[2]) < stop:
         raise changed(url)
     if (int(stated[1]) if stated else 0) != start or response.get("ContentLength", 0) > stop - start:
-        raise Error(f"The server of {redact(url)} ignores byte ranges. Check the endpoint, or copy the file first.")
+        raise Error(f"The server of {url} ignores byte ranges. Check the endpoint, or copy the file first.")
 
 
 class S3Backend(GenericBackend):
@@ -83,7 +83,7 @@ class S3Backend(GenericBackend):
         return S3Client(self._driver, options)
 
     def _explain(self, url: str, error: Exception) -> Exception:
-        what = f"{redact(url)}: {self._describe(error)}."
+        what = f"{url}: {self._describe(error)}."
         denied = isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError)
         if isinstance(error, boto.ClientError):
             code = error.response.get("Error", {}).get("Code", "")
@@ -95,7 +95,7 @@ class S3Backend(GenericBackend):
             if status in (412, 416):
                 return changed(url)
             if code == "NoSuchBucket":
-                return Missing(f"The bucket of {redact(url)} does not exist. Check its name and the endpoint.")
+                return Missing(f"The bucket of {url} does not exist. Check its name and the endpoint.")
             if status == 404:
                 return missing(url)
             denied = status in (401, 403) or "Token" in code
@@ -110,7 +110,7 @@ class S3Backend(GenericBackend):
         if isinstance(error, boto.EndpointConnectionError | boto.ConnectTimeoutError):
             return self._unreachable(what)
         if isinstance(error, UploadStalled):
-            return Transient(f"{redact(url)}: the upload stalled.")
+            return Transient(f"{url}: the upload stalled.")
         if isinstance(error, _BROKEN_CONNECTION) or type(error).__name__ == "ResponseParserError":
             return Transient(what)
         return super()._explain(url, error)

@@ -15,7 +15,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 from urllib3 import exceptions as failures
 
 from shardtool.core import urls
-from shardtool.core.errors import Error, UsageError, redact
+from shardtool.core.errors import Error, UsageError
 from shardtool.core.urls import Entry
 from shardtool.storage.backend import (
     PIECE_BYTES,
@@ -65,7 +65,7 @@ class WebBackend(GenericBackend):
         return WebClient(options["headers"])
 
     def _explain(self, url: str, error: Exception) -> Exception:
-        what = f"{redact(url)}: {self._describe(error)}."
+        what = f"{url}: {self._describe(error)}."
         if isinstance(error, Refusal):
             if error.status in (404, 410):
                 return missing(url)
@@ -113,7 +113,8 @@ class WebBackend(GenericBackend):
         links = _Links()
         with contextlib.suppress(Missing), self.explaining(folder), self._get(f"{address}/{mark}{query}") as page:
             links.read(page)
-        chosen = {urls.join(folder, name): name.endswith("/") for name in links.names if wanted(name.rstrip("/"))}
+        names = [name for name in links.names if wanted(name.rstrip("/"))]
+        chosen = {urls.exact(urls.join(folder, name)): name.endswith("/") for name in names}
 
         def look_up(url: str) -> Entry | str:
             return url if chosen[url] else retrying(lambda: self.stat(url)) or url
@@ -129,9 +130,7 @@ class WebBackend(GenericBackend):
                 raise changed(entry.url)
             position = _first_byte(response)
             if position > start:
-                raise Error(
-                    f"The server of {redact(entry.url)} sent other bytes than were asked for. Download it first."
-                )
+                raise Error(f"The server of {entry.url} sent other bytes than were asked for. Download it first.")
             while position < stop:
                 with self.explaining(entry.url):
                     piece = response.body.read(min(_READ_BYTES, stop - position))
@@ -149,7 +148,7 @@ class WebBackend(GenericBackend):
 
 
 def _read_only(url: str) -> UsageError:
-    return UsageError(f"Cannot write to {redact(url)}: HTTP is read-only. Choose a folder or an object store.")
+    return UsageError(f"Cannot write to {url}: HTTP is read-only. Choose a folder or an object store.")
 
 
 def _first_byte(response: Answer) -> int:
@@ -162,7 +161,7 @@ def _size(response: Answer) -> int:
     if (total := stated.rpartition("/")[2]).isdecimal():
         return int(total)
     if response.status == 206:
-        raise Error(f"The server does not tell the size of {redact(response.url)}. Download the file first.")
+        raise Error(f"The server does not tell the size of {response.url}. Download the file first.")
     return sum(len(piece) for piece in iter(lambda: response.body.read(PIECE_BYTES), b""))
 
 

@@ -1,7 +1,6 @@
 """The `verify` function."""
 
 import dataclasses
-import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any
 
 from shardtool.core import urls
 from shardtool.core.arguments import Location, Locations, location_list, whole_number
-from shardtool.core.errors import BadInput, Error, UsageError, explaining_os_errors, redact
+from shardtool.core.errors import BadInput, Error, UsageError, explaining_os_errors
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
@@ -57,7 +56,7 @@ def verify(
     if local is not None and against:
         raise UsageError("--against checks a dataset and --local a staged folder. Give one.")
     if local is not None:
-        result = _verify_staged(os.fspath(target), StagedFolder(local), node, jobs, storage_options, progress)
+        result = _verify_staged(urls.location(target), StagedFolder(local), node, jobs, storage_options, progress)
     elif node is not None:
         raise UsageError("--node says whose staged files to check, so it needs --local.")
     else:
@@ -80,7 +79,7 @@ def _verify_staged(
     progress: ProgressCallback | None,
 ) -> Verified:
     manifest, url = load_manifest(urls.normalize(location), folder, storage_options)
-    name, identity = shlex.quote(redact(location)), folder.identity(manifest)
+    name, identity = shlex.quote(str(location)), folder.identity(manifest)
     staged = folder.staged_nodes(identity)
     placer = Placer(manifest.topology, name, lambda: staged)
     try:
@@ -103,7 +102,7 @@ def _verify_staged(
     if node not in staged:
         problems.insert(0, Problem(folder.path, f"Node {node} of {name} is not staged in {folder.path}. {repair}"))
     samples = sum(length(manifest.partitions[partition]) for partition in manifest.nodes[node].partitions)
-    return Verified(redact(url), samples, len(shards), problems, node)
+    return Verified(str(url), samples, len(shards), problems, node)
 
 
 def _verify_datasets(
@@ -119,7 +118,7 @@ def _verify_datasets(
     if manifest := manifest_at(storage, url):
         if sources:
             raise UsageError(
-                f"--against compares a dataset with its source, and {redact(url)} is a manifest. Name the dataset."
+                f"--against compares a dataset with its source, and {url} is a manifest. Name the dataset."
             )
         datasets = [(dataset, dataset.locate(storage, url)) for dataset in manifest.datasets]
     elif indexed := sole_index(list_files([url], storage), [url]):
@@ -128,7 +127,7 @@ def _verify_datasets(
         problems += _manifest_problems(storage, index, root)
     else:
         raise BadInput(
-            f"{redact(url)} has no index to be verified against. `shardtool inspect --strict` checks plain files, and "
+            f"{url} has no index to be verified against. `shardtool inspect --strict` checks plain files, and "
             "its --save-index writes an index."
         )
     source = find(sources, storage) if sources else None
@@ -143,7 +142,7 @@ def _verify_datasets(
                 problems += check.against(source, made, own, csv_options)
                 digest = None if problems else f"{own.digest.total:016x}"
     samples, shards = sum(dataset.rows for dataset, _ in datasets), sum(len(dataset.shards) for dataset, _ in datasets)
-    return Verified(redact(url), samples, shards, problems, digest=digest, skipped=len(made.skipped) if made else 0)
+    return Verified(str(url), samples, shards, problems, digest=digest, skipped=len(made.skipped) if made else 0)
 
 
 def _manifest_problems(storage: Storage, index: Index, root: str) -> list[Problem]:
@@ -151,9 +150,9 @@ def _manifest_problems(storage: Storage, index: Index, root: str) -> list[Proble
     try:
         manifest = codec.read(storage, storage.entry(url), Manifest) if index.resharding else None
     except Error as error:
-        return [Problem(redact(url), str(error))]
+        return [Problem(url, str(error))]
     if manifest and _hashes(index.dataset) not in map(_hashes, manifest.datasets):
-        return [Problem(redact(url), f"{redact(url)} lists other shards than the index beside it. Plan it again.")]
+        return [Problem(url, f"{url} lists other shards than the index beside it. Plan it again.")]
     return []
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardtool.core import arrays, urls
-from shardtool.core.errors import BadInput, redact
+from shardtool.core.errors import BadInput
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.groups import read_group_lengths
@@ -152,11 +152,7 @@ class DatasetCheck:
         if urls.is_web(self._root):
             return []
         listed = {urls.join(self._root, shard.path) for shard in self._dataset.shards}
-        strays = (
-            redact(entry.url)
-            for entry in self._storage.walk(urls.join(self._root, "shards"))
-            if entry.url not in listed
-        )
+        strays = (entry.url for entry in self._storage.walk(urls.join(self._root, "shards")) if entry.url not in listed)
         return [
             Problem(name, f"{name} is not in the index, but other readers would take it for a shard. Remove it.")
             for name in strays
@@ -166,7 +162,7 @@ class DatasetCheck:
         self, source: Source, made: Resharding | None, own: Checked, csv_options: dict[str, str]
     ) -> list[Problem]:
         refuse_fatal(source.findings.problems)
-        name, skipped = redact(self._root), made.skipped if made else []
+        name, skipped = str(self._root), made.skipped if made else []
         reading = Reading(self._storage, {**(made.csv_options if made else self._dataset.csv_options), **csv_options})
         with open_stream(source, reading, self._kind, bool(skipped), self._engine, self._progress) as (stream, _):
             job = _Digesting(stream, self._schema and schemas.plain(self._schema), self._made_up(source))

@@ -1,6 +1,7 @@
 """Passwords, signed queries and storage options reach no file, result or message."""
 
 import functools
+import pickle
 import threading
 import traceback
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -8,6 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import shardtool
+from shardtool.core import urls
 from shardtool.core.errors import redact
 from tests.failures.stops import KILL, Forked, signal_before_publishing
 from tests.support.command_line import run
@@ -39,10 +41,25 @@ def test_only_the_secret_parts_of_a_url_are_removed(text, expected):
     assert redact(text) == (expected or text)
 
 
+def test_a_url_hides_its_secrets_as_text_and_keeps_them_for_the_store():
+    url = urls.join(urls.normalize("https://user:hunter2@host/raw?sig=hunter2"), "a.tar")
+    copies = [pickle.loads(pickle.dumps(url, protocol)) for protocol in range(pickle.HIGHEST_PROTOCOL + 1)]
+    for each in [url, urls.location(url), urls.normalize(url), *copies]:
+        assert (str(each), f"{each:.14}", repr([each])) == (
+            "https://host/raw/a.tar",
+            "https://host/r",
+            "['https://host/raw/a.tar']",
+        )
+        assert urls.exact(each) == "https://user:hunter2@host/raw/a.tar?sig=hunter2"
+    assert len({urls.normalize("https://host/get?file=a"), urls.normalize("https://host/get?file=b")}) == 2
+
+
 def assert_absent(secret, *things):
     for thing in things:
         text = "".join(traceback.format_exception(thing)) if isinstance(thing, Exception) else repr(thing)
         assert secret not in text
+        if not isinstance(thing, Exception):
+            assert secret.encode() not in pickle.dumps(thing)  # A `Url` hides its secrets from `repr` alone.
 
 
 def every_command(source, dataset, folder, **options):
@@ -108,6 +125,30 @@ def test_nor_in_any_refusal(site, tmp_path, name):
         with pytest.raises(shardtool.Error) as refusal:
             command()
         assert_absent("hunter2", refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("names", "patterns", "complaint"),
+    [
+        (["a.jsonl", "b.csv"], [""], "mixed formats"),
+        (["a.jsonl", "b.csv"], ["/*"], "mixed formats"),
+        (["train/a.jsonl", "test/a.jsonl"], [""], "holds the splits"),
+        (["train/a.jsonl", "test/a.jsonl"], ["/**/a.jsonl"], "holds the splits"),
+        (["0.jsonl"], ["/{0,1}.jsonl"], "does not exist"),
+        (["a.jsonl"], ["/a.jsonl", "/a.jsonl"], "named twice"),
+        (["a.jsonl", "_b.jsonl"], [""], "hidden"),
+        (["a.jsonl", "notes.txt"], [""], "not a shard"),
+        (["a.jsonl", "_delta_log/0.json"], [""], "Delta"),
+    ],
+)
+def test_nor_in_the_problems_that_inspect_finds(site, tmp_path, names, patterns, complaint):
+    for name in names:
+        path = tmp_path / "site" / "raw" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text('{"a": 1}\n{"a": 2}\n' if "json" in name else "a,b\n1,2\n")
+    result = shardtool.inspect(*(f"{site}/raw{pattern}?sig=hunter2" for pattern in patterns))
+    assert complaint in repr(result.problems)
+    assert_absent("hunter2", result)
 
 
 def test_s3_keys_are_in_no_file_result_or_refusal(flaky, s3, tmp_path, monkeypatch):
