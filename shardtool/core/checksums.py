@@ -4,7 +4,7 @@ import os
 
 import xxhash
 
-_PIECE_BYTES = 2**18
+_PIECE_BYTES = 2**20
 
 
 def checksum(data: bytes | bytearray | memoryview) -> str:

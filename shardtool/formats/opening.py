@@ -1,6 +1,7 @@
 """Turning any file, remote or compressed, into local bytes that a parser can seek in."""
 
 import contextlib
+import functools
 import io
 import os
 import sys
@@ -130,14 +131,13 @@ class OpenFile:
             return self._cleanup.enter_context(kept)
         copy = self._cleanup.enter_context((copies and copies.created(entry)) or self.temporary())
 
-        def write(piece: Bytes, offset: int) -> None:
-            self.spool(copy, piece, offset)
-            self._reported += len(piece)
-            self._report(len(piece))
+        def report(count: int) -> None:
+            self._reported += count
+            self._report(count)
 
         connections = ThreadPoolExecutor(_CONNECTIONS)
         try:
-            download(self.reading.storage, entry, write, connections)
+            download(self.reading.storage, entry, functools.partial(self.spool, copy), connections, report=report)
         finally:
             connections.shutdown(wait=False, cancel_futures=True)
         if copies:

@@ -208,10 +208,9 @@ class Fetcher:
             self._check()
             raw.write_at(piece, offset)
             written += len(piece)
-            self._meter.advance(len(piece))
 
         try:
-            download(self._storage, entry, write, self._connections, ranges)
+            download(self._storage, entry, write, self._connections, ranges, self._meter.advance)
         except (_Cancelled, GaveUp):
             if entry.size - sum(stop - start for start, stop in ranges) + written >= _WORTH_KEEPING_BYTES:
                 raw.close()

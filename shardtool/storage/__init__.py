@@ -14,6 +14,7 @@ from shardtool.storage.backend import (
     Backoff,
     Bytes,
     ExclusiveUpload,
+    Looping,
     Mover,
     Multipart,
     Sink,
@@ -104,8 +105,13 @@ class Storage:
         matches = retrying(lambda: glob(self._backend(pattern), exact(pattern)), self._attempts)
         return [urls.location(each) if isinstance(each, str) else _from_backend(each) for each in matches]
 
-    def receive(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
-        """Feed a byte range to `sink` in pieces. After a fault it carries on where it broke off."""
+    def receive(self, entry: Entry, start: int, stop: int, sink: Sink, *, any_thread: bool = False) -> None:
+        """Feed a byte range to `sink` in pieces. After a fault it carries on where it broke off.
+
+        With `any_thread`, the sink may run on a driver's event loop. It must then use no store and call no user's code.
+        """
+        backend = self._backend(entry.url)
+        attempt = backend.receive_on_loop if any_thread and isinstance(backend, Looping) else backend.receive
         backoff = Backoff(self._attempts, self._cancelled)
 
         def counting_sink(piece: Bytes) -> None:
@@ -116,7 +122,7 @@ class Storage:
 
         while start < stop:
             try:
-                self._backend(entry.url).receive(_for_backend(entry), start, stop, counting_sink)
+                attempt(_for_backend(entry), start, stop, counting_sink)
                 if start < stop:
                     raise Transient(f"{entry.url}: the response ended early.")
             except Transient as fault:

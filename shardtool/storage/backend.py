@@ -50,6 +50,14 @@ class Mover(Protocol):
         """Move a file without its bytes passing through this process. False if the store cannot."""
 
 
+@runtime_checkable
+class Looping(Protocol):
+    """A store whose driver receives everything on one event loop."""
+
+    def receive_on_loop(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
+        """Like `receive`, but `sink` runs on the loop's thread, which saves handing each piece to another."""
+
+
 class Backend(Protocol):
     """Methods make one attempt and raise `Transient` if another might succeed."""
 

@@ -18,6 +18,7 @@ from shardtool.core.errors import Error, without_login
 from shardtool.core.urls import Entry
 from shardtool.storage.backend import (
     PIECE_BYTES,
+    Bytes,
     Denied,
     GaveUp,
     Missing,
@@ -172,23 +173,35 @@ class S3Backend(GenericBackend):
         listed = self._list(folder, name_start, Delimiter="/")
         return [each for each in listed if wanted((each if isinstance(each, str) else each.url)[len(folder) + 1 :])]
 
-    def receive(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
+    @contextlib.contextmanager
+    def _body(self, entry: Entry, start: int, stop: int) -> Iterator[Any]:
         request = {"Key": _bucket_and_key(entry.url)[1], "Range": f"bytes={start}-{stop - 1}"}
         if entry.version:
             request["IfMatch"] = entry.version
         response = self.call("get_object", entry.url, **request)
         try:
             _check_range(entry.url, response, start, stop)
+            yield response["Body"]
+        finally:
+            self.filesystem.close(response["Body"])
+
+    def receive(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
+        with self._body(entry, start, stop) as body:
             while True:
-                pieces, fault = self.filesystem.read(response["Body"], PIECE_BYTES)
+                pieces: list[Bytes] = []
+                fault = self.filesystem.feed(body, pieces.append, PIECE_BYTES)
                 for piece in pieces:
                     sink(piece)
                 if fault:
                     raise self._explain(entry.url, fault)
                 if not pieces:
                     return
-        finally:
-            self.filesystem.close(response["Body"])
+
+    def receive_on_loop(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
+        with self._body(entry, start, stop) as body:
+            # Asking for one byte more reads to the response's end, which frees its connection for the next request.
+            if fault := self.filesystem.feed(body, sink, stop - start + 1):
+                raise self._explain(entry.url, fault)
 
     def upload(self, url: str, scratch: str | None, durable: bool) -> S3Upload:
         key = _bucket_and_key(url)[1]

@@ -13,6 +13,8 @@ import fsspec
 import fsspec.config
 from fsspec.asyn import sync
 
+from shardtool.storage.backend import PIECE_BYTES, Sink
+
 _CONFIG = {
     "retries": {"total_max_attempts": 1},  # one layer retries, and it is ours
     "max_pool_connections": 256,
@@ -95,21 +97,25 @@ class S3Client:
                 raise UploadStalled
         return sending.result()
 
-    def read(self, body: Any, size: int) -> tuple[list[bytes], Exception | None]:
-        """About that much of a response, or the rest of it. What arrived before a fault is returned with it."""
+    def feed(self, body: Any, sink: Sink, size: int) -> Exception | None:
+        """Hand the next `size` bytes of a response to `sink`, on the event loop's thread. Returns any fault in them."""
 
-        async def collect() -> tuple[list[bytes], Exception | None]:
-            pieces, room = [], size
-            try:
-                while room > 0 and (piece := await body.read(room)):
-                    pieces.append(piece)
-                    room -= len(piece)
-            except Exception as error:
-                return pieces, error
-            return pieces, None
+        faults: list[Exception] = []  # kept apart from those of the sink, which are raised
 
-        result: tuple[list[bytes], Exception | None] = sync(self._filesystem.loop, collect)
-        return result
+        async def feed_pieces(room: int) -> None:
+            while room > 0:
+                try:
+                    piece = await body.read(min(room, PIECE_BYTES))
+                except Exception as error:
+                    faults.append(error)
+                    return
+                if not piece:
+                    return
+                sink(piece)
+                room -= len(piece)
+
+        sync(self._filesystem.loop, feed_pieces, size)
+        return faults[0] if faults else None
 
     def close(self, body: Any) -> None:
         self._filesystem.loop.call_soon_threadsafe(body.close)

@@ -11,6 +11,7 @@ from shardtool.storage import Storage
 from shardtool.storage.backend import Bytes
 
 _RANGE_BYTES = 32 * 2**20
+_REPORT_SECONDS = 0.1
 _UNCERTAIN_BYTES = 2**16  # before a hole, since a block counts as written once its first byte is
 
 
@@ -33,35 +34,46 @@ def unwritten_ranges(entry: Entry, descriptor: int) -> list[tuple[int, int]]:
     return ranges
 
 
+class _Abandoned(Exception):
+    """The download has failed elsewhere, so this range stops too."""
+
+
 def download(
     storage: Storage,
     entry: Entry,
     write_at: Callable[[Bytes, int], None],
     connections: Executor,
     ranges: Sequence[tuple[int, int]] | None = None,
+    report: Callable[[int], None] = lambda count: None,
 ) -> None:
-    """Copy a whole file, or these ranges of it."""
+    """Copy a whole file, or these ranges of it. Only `report`, which counts new bytes, runs on the caller's thread."""
+    failures: list[BaseException] = []
+    written = reported = 0
+    writing = threading.Lock()  # the kernel admits one writer to a file, and lets the others spin
 
     def copy(position: int, stop: int) -> None:
         def sink(piece: Bytes) -> None:
-            nonlocal position
+            nonlocal position, written
             if failures:
-                raise failures[0]
+                raise _Abandoned
             with writing:
                 write_at(piece, position)
+                written += len(piece)
             position += len(piece)
 
         try:
             if not failures:
-                storage.receive(entry, position, stop, sink)
+                storage.receive(entry, position, stop, sink, any_thread=True)
         except BaseException as error:
             failures.append(error)
 
-    failures: list[BaseException] = []
-    writing = threading.Lock()  # the kernel admits one writer to a file, and lets the others spin
-    copies = [connections.submit(copy, *each) for each in (ranges_of(entry) if ranges is None else ranges)]
+    copies = {connections.submit(copy, *each) for each in (ranges_of(entry) if ranges is None else ranges)}
     try:
-        wait(copies)
+        while copies:
+            copies = wait(copies, _REPORT_SECONDS).not_done
+            if count := written - reported:
+                reported += count
+                report(count)
     except BaseException as error:
         failures.append(error)
         raise

@@ -86,6 +86,27 @@ def test_ranges_fetched_side_by_side_make_the_file(flaky, url, monkeypatch):
     assert copy == DATA
 
 
+def test_a_download_may_report_to_code_that_uses_the_store_itself(url):
+    reports = []
+
+    def report(count):
+        reports.append((count, Storage().entry(url).size))
+
+    with ThreadPoolExecutor(4) as connections:
+        transfer.download(Storage(), Storage().entry(url), lambda *piece: None, connections, report=report)
+    assert sum(count for count, _ in reports) == reports[0][1] == len(DATA)
+
+
+def test_a_failed_write_ends_a_download_as_itself_and_is_not_retried(flaky, url):
+    def write_at(piece, offset):
+        raise ConnectionError("the disk's own fault")
+
+    with ThreadPoolExecutor(4) as connections, pytest.raises(ConnectionError, match="disk's own"):
+        transfer.download(Storage(), Storage().entry(url), write_at, connections)
+    assert len(list(filter(is_get, flaky.requests))) == 1
+    assert Storage().read(Storage().entry(url)) == DATA
+
+
 def test_an_object_that_is_replaced_in_mid_download_is_not_spliced(flaky, s3, url):
     entry, answers = Storage().entry(url), iter([lambda: Reset(after=1000), lambda: put(s3, url, DATA[::-1]) and None])
     flaky.fault = lambda request: next(answers)()
