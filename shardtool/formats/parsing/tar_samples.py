@@ -34,7 +34,7 @@ from shardtool.formats.parsing.tar_headers import (
 BadSample = Callable[[str, str], None]  # takes the place and the reason
 
 _METADATA = re.compile(rb"__[^/]*__(/|$)|(.*/)?__MACOSX/", re.DOTALL)
-_KEY_AND_FIELD = re.compile(rb"\0((?:[^\0/]*/)*[^\0./]+)\.([^\0/]*)")  # of a name that follows a zero byte
+_KEY_AND_FIELD = re.compile(rb"\0((?:[^\0]*/|)[^\0./]+)\.([^\0/]*)")  # of a name that follows a zero byte
 _LONGEST_LINK_CHAIN = 40
 _SKETCH_SIZE = 32
 _PART_MEMBERS = 2**19  # about 50 MB while they are listed
