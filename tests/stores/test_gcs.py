@@ -14,7 +14,7 @@ from shardtool.storage import Storage
 from tests.stores.common import check_whole_journey, running
 from tests.support.data import FORMATS, make_source
 from tests.support.journeys import journeys  # noqa: F401
-from tests.support.tls import https_front, make_certificate
+from tests.support.tls import https_front
 
 
 class Bucket:
@@ -51,16 +51,6 @@ def emulator():
     command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--in-memory", "--host=127.0.0.1", "--port=9023"]
     with running(command, 9023) as endpoint:
         yield endpoint
-
-
-@pytest.fixture(scope="module", autouse=True)
-def certificate(tmp_path_factory):
-    """Trusted from the start, since aiohttp and gRPC each read their authorities once."""
-    path = make_certificate(tmp_path_factory.mktemp("certificate"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", str(path))
-        patch.setenv("SSL_CERT_FILE", str(path))
-        yield path
 
 
 @pytest.fixture
