@@ -52,6 +52,9 @@ class Forked:
             self.process.join()
             assert self.process.exitcode == -signal.SIGKILL, "it crashed; see the captured stderr"
             return KILL
+        except BaseException:  # After the test's timeout, waiting for a hung child would hang the whole run.
+            self.process.kill()
+            raise
         finally:
             self.process.join()
             self._results.close()
