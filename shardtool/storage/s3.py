@@ -154,7 +154,10 @@ class S3Backend(GenericBackend):
 
     def _list(self, folder: str, name_start: str = "", **request: str) -> Iterator[Entry | str]:
         """Files as entries and, given a Delimiter, folders as URLs. Each page is retried by itself."""
-        prefix, name_start = _bucket_and_key(f"{folder}/")[1], "" if _is_express(folder) else name_start
+        prefix = _bucket_and_key(f"{folder}/")[1]
+        # MinIO refuses a prefix whose last part is `.` or `..`.
+        if _is_express(folder) or not name_start.strip(". "):
+            name_start = ""
         while True:
             page = self.persist("list_objects_v2", folder, Prefix=prefix + name_start, **request)
             for item in page.get("Contents", ()):

@@ -14,7 +14,7 @@ from tests.support.journeys import journeys  # noqa: F401
 
 FILES = ["x.tar", ".x.tar", "a/x.tar", "a/y1.txt", "a/b/x.tar", "a/b/b/y2.tar", "a/.c/x.tar", "ab/x.tar", "[d]/x.tar"]
 PATTERNS = ["*", "*.tar", ".*", "*/x.tar", "a*/*.tar", "a/*/x.*", "*/.c/*", "*/b/*", "*/b", "?/y[0-9].*", "[!a]*/*"]
-PATTERNS += ["[[]d]/*", "*/nothing/*", "*/x.tar/*"]
+PATTERNS += ["[[]d]/*", "*/nothing/*", "*/x.tar/*", "a/.*/*", "..*"]
 DEEP_PATTERNS = ["**/*.tar", "**/x.tar", "a/**/y?.*", "**/b/*.tar", "*/**/.c/*", "**/b/**/*.tar"]
 
 
