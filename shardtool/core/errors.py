@@ -32,8 +32,10 @@ def redact(text: str) -> str:
 class Error(Exception):
     """A deliberate refusal. The message names the cause and the way out."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(redact(message))
+    def __init__(self, message: str, advice: str = "") -> None:
+        """Advice that suits only some commands is given apart, so that the others can leave it out."""
+        super().__init__(redact(f"{message} {advice}" if advice else message))
+        self.fault = redact(message)
 
 
 class UsageError(Error):
@@ -48,7 +50,9 @@ class Unreadable(BadInput):
     """One file is damaged, and `reshard --skip-bad` could leave it out."""
 
     def __init__(self, url: str, cause: str) -> None:
-        super().__init__(f"{url} cannot be read: {cause}. Replace the file, or leave it out with `reshard --skip-bad`.")
+        super().__init__(
+            f"{url} cannot be read: {cause}.", "Replace the file, or leave it out with `reshard --skip-bad`."
+        )
         self.url = redact(str(url))
         self.cause = cause
 

@@ -1,29 +1,95 @@
-"""File formats, each behind the protocol in `base`."""
+"""The registry of formats. Each has a line here, and a module of its name that follows a protocol in `base`.
+
+The lines hold all that is needed to recognise a file. So a module, and pyarrow with it, is imported only when its
+format is read.
+"""
 
 import importlib
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, cast
 
 if TYPE_CHECKING:
-    from shardtool.formats.base import Format, ShardFormat
+    from shardtool.formats.base import Parser, ShardParser, StageableParser
 
 # How samples are held in memory: whole tar members, lines of JSON, or the rows of a table.
 Kind = Literal["tar", "lines", "table"]
 
-KINDS: dict[str, Kind] = {
-    "tar": "tar",
-    "files": "tar",
-    "jsonl": "lines",
-    "parquet": "table",
-    "arrow": "table",
-    "csv": "table",
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    title: str  # for messages
+    sample: str  # what one sample is
+    kind: Kind = "table"
+    output: str = "parquet"  # what `reshard` writes unless it is told otherwise
+    extensions: tuple[str, ...] = ()  # these decide only where the content does not
+    magic: bytes = b""  # a pattern for the first bytes of a binary file
+    companion: str = ""  # a pattern for the name of a file that describes the data files
+    read_as: str = ""  # the --read-as that chooses it
+    is_stageable: bool = False  # `plan` and `stage` take its files as they are
+    is_self_counting: bool = False  # a few bytes of a file tell its samples and their types
+    is_ranged: bool = False  # a part of a remote file can be read without the rest
+
+
+FORMATS = {
+    each.name: each
+    for each in (
+        Format(
+            "tar",
+            "a tar",
+            "the members that share a key",
+            kind="tar",
+            output="tar",
+            extensions=("tar", "tgz", "tzst", "txz", "tbz2"),
+            is_stageable=True,
+        ),
+        Format(
+            "parquet",
+            "Parquet",
+            "a row",
+            extensions=("parquet", "pq", "parq"),
+            magic=rb"PAR[1E]",
+            is_stageable=True,
+            is_self_counting=True,
+        ),
+        Format(
+            "arrow",
+            "Arrow",
+            "a row",
+            output="arrow",
+            extensions=("arrow", "arrows", "feather", "ipc"),
+            magic=rb"(?s)ARROW1\0\0|\xff{4}.{4}[\x01-\x40]\0\0\0",
+            is_stageable=True,
+        ),
+        Format(
+            "jsonl",
+            "JSON",
+            "an object",
+            kind="lines",
+            output="jsonl",
+            extensions=("jsonl", "ndjson", "jsonlines", "json"),
+            is_stageable=True,
+        ),
+        Format("csv", "CSV", "a row", extensions=("csv", "tsv", "tab", "psv"), read_as="csv", is_stageable=True),
+        Format("files", "loose files", "the files that share a name", kind="tar", output="tar", read_as="files"),
+        Format("embedded", "a table with its media", "a row"),
+        Format("lines", "text", "a line", read_as="lines", is_ranged=True),
+        Format("npy", "NumPy arrays", "a row", read_as="rows", is_self_counting=True, is_ranged=True),
+        Format("megatron", "Megatron tokens", "a document", companion=r".*\.idx", is_ranged=True),
+        Format("mds", "Mosaic MDS", "a record", companion=r"index\.json", is_self_counting=True),
+    )
 }
+KINDS = {name: each.kind for name, each in FORMATS.items()}
 SHARD_FORMATS = ("tar", "parquet", "arrow", "jsonl")
 
 
-def format_named(name: str) -> "Format":
-    # Imported late, so that reading staged tars never loads pyarrow.
-    return cast("Format", importlib.import_module(f"shardtool.formats.{name}"))
+def format_named(name: str) -> "Parser":
+    return cast("Parser", importlib.import_module(f"shardtool.formats.{name}"))
 
 
-def shard_format_named(name: str) -> "ShardFormat":
-    return cast("ShardFormat", format_named(name))
+def stageable_format_named(name: str) -> "StageableParser":
+    return cast("StageableParser", format_named(name))
+
+
+def shard_format_named(name: str) -> "ShardParser":
+    return cast("ShardParser", format_named(name))

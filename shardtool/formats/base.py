@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_checkable
 
 from shardtool.core import limits
 from shardtool.core.errors import BadInput, Unreadable
@@ -43,13 +43,20 @@ class DataFile:
     constants: Mapping[str, int | str | None] = field(default_factory=dict)
     hash: str = ""  # checked, where an index gave one
     fault: str = ""  # why it cannot be read, where its first bytes already told
-    row_groups: range | None = None  # read only these
+    row_groups: range | None = None  # read only these parts, as its description numbered them
     first_row: int = 0
     loose: tuple[LooseSample, ...] = ()  # a bundle of small files that stands in for one shard
+    companions: tuple[Entry, ...] = ()  # other files that its samples are read from, or described by
+    details: Any = None  # whatever else its format needs to read it
 
     @property
     def name(self) -> str:
         return str(self.entry.url)
+
+    @property
+    def entries(self) -> list[Entry]:
+        """Every file that its samples depend on."""
+        return [entry for sample in self.loose for _, entry in sample.files] or [self.entry, *self.companions]
 
 
 @dataclass(frozen=True)
@@ -66,19 +73,42 @@ class Reading:
     references: bool = False  # samples may be left where they are, in a local file that allows it
 
 
+Code = Literal[
+    "damaged",  # a file or sample that --skip-bad can leave out
+    "invalid",  # data that cannot be taken as it is
+    "missing",
+    "repeated",  # the same samples are there twice
+    "mixed",  # files or columns that do not fit together
+    "splits",
+    "classes",
+    "ambiguous",  # two readings fit, and an option settles it
+    "one-object",  # a table that is wrapped in one JSON object
+    "paths",  # a table names media that it does not hold
+    "unsupported",
+    "left-out",
+    "oddity",
+]
+SKIP_ADVICE = "Mend it, or leave it out with `reshard --skip-bad`."
+
+
 @dataclass(frozen=True)
 class Problem:
     file: str
     message: str
     remedy: str = "reshard refuses it."  # what `reshard` will do about it
     fatal: bool = True
+    code: Code = "invalid"  # Programs test this, since the sentences may change.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "file", str(self.file))  # It is part of a result, so a URL loses its secrets.
 
     @classmethod
-    def warning(cls, file: str, message: str, remedy: str) -> Problem:
-        return cls(file, f"{file}: {message}", remedy, fatal=False)
+    def warning(cls, file: str, message: str, remedy: str, code: Code = "oddity") -> Problem:
+        return cls(file, f"{file}: {message}", remedy, fatal=False, code=code)
+
+    @classmethod
+    def damage(cls, file: str, message: str) -> Problem:
+        return cls(file, message, "reshard refuses it, or leaves it out with --skip-bad.", code="damaged")
 
 
 @dataclass
@@ -94,13 +124,13 @@ class Findings:
 
     def bad_sample(self, file: DataFile, place: str, reason: str) -> None:
         if not self.tolerant:
-            raise BadInput(f"{file.name}, {place}: {reason}. Mend it, or leave it out with `reshard --skip-bad`.")
+            raise BadInput(f"{file.name}, {place}: {reason}.", SKIP_ADVICE)
         if len(self.skipped) >= limits.BAD_SAMPLES:
             raise Unreadable(file.name, f"over {limits.BAD_SAMPLES:,} of its samples are bad ({place}: {reason})")
         self.skipped.append(Skipped(file=file.name, place=place, reason=reason))
 
-    def warn(self, file: DataFile, message: str, remedy: str) -> None:
-        self.problems.append(Problem.warning(file.name, message, remedy))
+    def warn(self, file: DataFile, message: str, remedy: str, code: Code = "oddity") -> None:
+        self.problems.append(Problem.warning(file.name, message, remedy, code))
 
     def ignore(self, kind: str, count: int = 1) -> None:
         self.ignored[kind] = self.ignored.get(kind, 0) + count
@@ -125,7 +155,7 @@ class Description:
     rows: int
     staged_bytes: int
     schema: pa.Schema | None = None
-    row_groups: list[tuple[int, int]] = field(default_factory=list)  # rows and bytes of each
+    row_groups: list[tuple[int, int]] = field(default_factory=list)  # rows and bytes of parts that can be read alone
     hash: str = ""
     key_sketch: list[int] = field(default_factory=list)  # a few hashes that equal keys in two files would share
 
@@ -140,13 +170,32 @@ class Seekable:
     fields: list[bytes] = field(default_factory=list)
 
 
-class Format(Protocol):
+class Parser(Protocol):
     def describe(self, source: OpenFile, findings: Findings) -> Description:
         """Count a file's samples and note its fields."""
 
     def batches(self, source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
         """A file's samples in order, held as the format's kind holds them."""
 
+
+@runtime_checkable
+class Settling(Protocol):
+    """A format whose columns get their types only from all of its files together."""
+
+    def settle(self, schemas: Sequence[pa.Schema]) -> list[pa.Schema]: ...
+
+
+class Accompanied(Protocol):
+    """A format whose data files are described by another file."""
+
+    def described_by(self, companion: Entry, files: Mapping[str, Entry], storage: Storage) -> list[DataFile] | None:
+        """None if the companion is not of this format. `files` holds the source's files by their URLs.
+
+        Each data file lists the companion among its own. One that is absent or damaged has a `fault`.
+        """
+
+
+class StageableParser(Parser, Protocol):
     def make_seekable(self, source: OpenFile, write: Write) -> Seekable:
         """Index a file, first copying it through `write` if it cannot be read in place."""
 
@@ -167,7 +216,7 @@ class ShardWriter(Protocol):
         """Finish the file, and return the bytes it will take when staged."""
 
 
-class ShardFormat(Format, Protocol):
+class ShardParser(StageableParser, Protocol):
     def writer(self, write: Write, shard: ShardSchema, findings: Findings) -> ShardWriter:
         """Output depends only on the samples, not on how they are cut into batches."""
 

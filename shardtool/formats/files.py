@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shardtool.core import arrays, limits, urls
-from shardtool.core.errors import BadInput, Unreadable
+from shardtool.core.errors import Unreadable
 from shardtool.engines import in_threads
 from shardtool.formats import tar
-from shardtool.formats.base import Description, Findings, LooseSample, Seekable, Write
+from shardtool.formats.base import Description, Findings, LooseSample
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.tar_headers import BLOCK
 from shardtool.formats.parsing.tar_members import new_member
@@ -92,7 +92,3 @@ def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
 
 def _encoded(name: str) -> bytes:
     return name.encode(errors="surrogateescape")
-
-
-def make_seekable(source: OpenFile, write: Write) -> Seekable:
-    raise BadInput(f"{source.file.name} holds loose files, not shards. Pack them with `shardtool reshard` first.")

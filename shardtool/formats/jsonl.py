@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _INDEX_BYTES_PER_LINE = 8
-ONE_OBJECT = (
+_ONE_OBJECT = (
     "It holds one JSON object that looks like a whole table. Write one record a line "
     '(in pandas, orient="records", lines=True), or an array of records.'
 )
@@ -74,7 +74,7 @@ def records(source: OpenFile, findings: Findings) -> Iterator[tuple[bytes, dict[
             yield line, record, number
         _count_fields(shapes, findings)
     if count == 1 and _holds_a_table(record):
-        findings.warn(source.file, ONE_OBJECT, "reshard counts it as one sample.")
+        findings.warn(source.file, _ONE_OBJECT, "reshard counts it as one sample.", "one-object")
 
 
 def _holds_a_table(record: dict[str, Any]) -> bool:

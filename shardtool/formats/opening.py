@@ -74,8 +74,8 @@ class OpenFile:
                 self._packed = self._download()
             if self.file.hash and file_checksum(self._packed.fileno()) != self.file.hash:
                 raise BadInput(
-                    f"{self.file.name} has changed or been damaged since its index was written. "
-                    "Restore it, or name the files themselves and not the index."
+                    f"{self.file.name} has changed or been damaged since its index was written.",
+                    "Restore it, or name the files themselves and not the index.",
                 )
         self._packed.seek(0)
         return self._packed

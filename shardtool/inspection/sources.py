@@ -15,7 +15,7 @@ from shardtool.formats.base import Problem, Reading
 from shardtool.inspection.results import Inspection, Spread, Steps
 from shardtool.sources.finding import Source
 from shardtool.sources.indexing import check_indexable, fields_of, index_of
-from shardtool.sources.survey import SKIPPABLE, default_jobs, survey
+from shardtool.sources.survey import default_jobs, survey
 from shardtool.storage import Storage
 
 _ANY_TOPOLOGY = "--nodes N --ranks-per-node R"
@@ -50,7 +50,7 @@ def _folder_beside(location: str) -> str:
 def _reshard_command(
     locations: Sequence[str], topology: Topology | None, problems: Sequence[Problem], csv_options: dict[str, str]
 ) -> str | None:
-    if any(problem.fatal and problem.remedy != SKIPPABLE for problem in problems):
+    if any(problem.fatal and problem.code != "damaged" for problem in problems):
         return None
     names = [str(location).rstrip("/") or "/" for location in locations]
     words = [*(names if len(names) <= 8 else [*names[:2], "..."]), _folder_beside(names[0])]

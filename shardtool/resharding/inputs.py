@@ -11,7 +11,7 @@ from shardtool.core import urls
 from shardtool.core.progress import ProgressCallback
 from shardtool.documents.codec import fingerprint
 from shardtool.engines import Engine
-from shardtool.formats import KINDS
+from shardtool.formats import FORMATS, KINDS
 from shardtool.formats.base import Findings, Reading
 from shardtool.resharding.budget import Budget
 from shardtool.resharding.options import Options
@@ -23,7 +23,6 @@ from shardtool.sources.stream import open_stream
 from shardtool.sources.survey import Survey
 from shardtool.storage import Entry
 
-_DEFAULT_FORMATS = {"csv": "parquet", "files": "tar"}
 _TYPICAL_COMPRESSION = 4
 _REFERENCE_SHARE = 12  # a reference takes about 80 bytes, and a tar sample at least 1,024
 
@@ -65,14 +64,12 @@ class FileInput:
         self.source = source
         self.name = str(name)
         self.source_format = source.format
-        self.format = format_name or _DEFAULT_FORMATS.get(source.format, source.format)
+        self.format = format_name or FORMATS[source.format].output
         self.names = [file.name for file in source.files]
         self.entries = [file.entry for file in source.files]
         self.classes = source.classes
         self.bytes = source.bytes
-        listed = (
-            entry for file in source.files for entry in [e for s in file.loose for _, e in s.files] or [file.entry]
-        )
+        listed = (entry for file in source.files for entry in file.entries)
         self.identity: str | None = fingerprint([(os.fsencode(str(e.url)), e.size, e.version) for e in listed])
 
     def read(self, setting: Setting) -> Intake:

@@ -14,7 +14,7 @@ from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.core.runs import Indices
 from shardtool.documents.codec import fingerprint
 from shardtool.engines import Engine, Report
-from shardtool.formats import Kind
+from shardtool.formats import FORMATS, Kind
 from shardtool.formats.base import DataFile, Findings
 from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import Categories
@@ -202,10 +202,11 @@ def scatter(
 
 
 def _parts(files: Sequence[DataFile], surveyed: Survey | None, target: int) -> Iterator[tuple[int, DataFile, int]]:
-    """Several workers can share a large local Parquet file, by row groups."""
+    """Several workers can share a large file that has parts, such as Parquet's row groups."""
     for number, file in enumerate(files):
         description = surveyed.descriptions[number] if surveyed else None
-        whole = file.compression or file.hash or not urls.is_local(file.entry.url) or file.entry.size <= target
+        is_seekable = not file.compression and (urls.is_local(file.entry.url) or FORMATS[file.format].is_ranged)
+        whole = not is_seekable or file.hash or file.entry.size <= target
         if whole or not description or not description.row_groups or not description.rows:
             yield number, file, file.entry.size
             continue

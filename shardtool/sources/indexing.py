@@ -8,6 +8,7 @@ from shardtool.core import urls
 from shardtool.core.errors import BadInput
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import Field, Index
+from shardtool.formats import FORMATS
 from shardtool.formats.base import Findings
 from shardtool.sources.finding import Source, refuse_fatal
 from shardtool.sources.survey import Survey
@@ -18,8 +19,9 @@ if TYPE_CHECKING:
 
 def check_indexable(source: Source) -> str:
     """Returns the dataset's root."""
-    if source.format == "files":
-        raise BadInput(f"{source.root or ''} holds loose files, not shards. Pack them with `shardtool reshard` first.")
+    if not FORMATS[source.format].is_stageable:
+        title = FORMATS[source.format].title
+        raise BadInput(f"{source.root or ''} holds {title}, not shards. Pack them with `shardtool reshard` first.")
     if source.root is None:
         raise BadInput("The files of one dataset must lie in one store. Join them with `shardtool reshard` first.")
     return source.root

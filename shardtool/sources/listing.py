@@ -73,7 +73,7 @@ def shard_entries(storage: Storage, dataset: Dataset, root: str, problems: list[
     for number, (url, shard, entry) in enumerate(zip(files, dataset.shards, entries, strict=True)):
         if entry is None or entry.size != shard.bytes:
             fault = "is missing" if entry is None else f"has changed: it has {entry.size:,} bytes, not {shard.bytes:,}"
-            problems.append(Problem(url, f"{url} {fault}. Restore it, or write the index again."))
+            problems.append(Problem(url, f"{url} {fault}. Restore it, or write the index again.", code="missing"))
             entries[number] = None
     return entries
 
@@ -185,7 +185,7 @@ def _add_pattern(listing: Listing, pattern: str, storage: Storage) -> bool:
     if missing:
         more = f", nor do {len(missing) - 1:,} more" if len(missing) > 1 else ""
         message = f"{missing[0]} does not exist{more}. Restore it, or narrow the pattern {pattern}."
-        listing.problems.append(Problem(missing[0], message))
+        listing.problems.append(Problem(missing[0], message, code="missing"))
     return len(listing.files) > before
 
 

@@ -2,26 +2,20 @@
 
 import contextlib
 import io
+import json
 import re
 from typing import NamedTuple
 
 from shardtool.core import urls
+from shardtool.formats import FORMATS
 from shardtool.formats.compression import DECODING_ERRORS, compression_of, decompressing
 from shardtool.formats.parsing.tar_headers import BLOCK, is_header
-from shardtool.formats.parsing.text import encoding_of
 from shardtool.storage import Entry, Storage
 
 DOCUMENT = "document"  # a manifest or index of our own
 
-_BY_EXTENSION = {
-    **dict.fromkeys(["tar", "tgz", "tzst", "txz", "tbz2"], "tar"),
-    **dict.fromkeys(["parquet", "pq", "parq"], "parquet"),
-    **dict.fromkeys(["arrow", "arrows", "feather", "ipc"], "arrow"),
-    **dict.fromkeys(["jsonl", "ndjson", "jsonlines", "json"], "jsonl"),
-    **dict.fromkeys(["csv", "tsv", "tab", "psv"], "csv"),
-}
+_BY_EXTENSION = {extension: each.name for each in FORMATS.values() for extension in each.extensions}
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2|lz4)$")
-_FORMAT_NAMES = {"tar": "a tar", "parquet": "Parquet", "arrow": "Arrow", "jsonl": "JSON", "csv": "CSV"}
 _MARKUP = re.compile(r"\s*<(!doctype|html|\?xml)", re.IGNORECASE)
 _LARGEST_PACKED_HEAD = 2**21  # bzip2 yields nothing before the end of a 900 kB block
 
@@ -56,7 +50,7 @@ def sniff(storage: Storage, entry: Entry) -> Sniffed:
             entry.size, _LARGEST_PACKED_HEAD
         ):
             packed += storage.read(entry, len(packed), 16 * len(packed))
-    text = head.decode(encoding_of(head), "replace")
+    text = head.decode(json.detect_encoding(head), "replace")
     is_text = not re.search(r"[\0-\x08\x0e-\x1a]", text)
     named = format_by_name(entry.url)
     if found := _format_by_content(head, text if is_text else None, named):
@@ -72,7 +66,7 @@ def _impostor(head: bytes, text: str, named: str) -> str:
     if head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         return "it is a zip archive or an Excel workbook (unpack or export it)"
     if text and (named not in ("csv", "jsonl") or _MARKUP.match(text)):
-        return f"it is not {_FORMAT_NAMES[named]}, but text that begins {text.strip()[:40]!r}"
+        return f"it is not {FORMATS[named].title}, but text that begins {text.strip()[:40]!r}"
     return ""
 
 
@@ -86,10 +80,7 @@ def _format_by_content(head: bytes, text: str | None, named: str | None) -> str 
     if is_header(head):
         return "tar"
     if text is None:
-        if head.startswith((b"PAR1", b"PARE")):
-            return "parquet"
-        is_stream = head.startswith(b"\xff\xff\xff\xff") and 0 < int.from_bytes(head[8:12], "little") <= 64
-        return "arrow" if head.startswith(b"ARROW1\0\0") or is_stream else None
+        return next((each.name for each in FORMATS.values() if each.magic and re.match(each.magic, head)), None)
     if re.match(r'\s*\{\s*"shardtool":\s*"(index|manifest)",\s*"version"', text):
         return DOCUMENT
     if re.match(r'\s*(\[\s*)?\{\s*("|\})', text):

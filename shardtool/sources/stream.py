@@ -19,7 +19,7 @@ from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables.casting import Categories, conform
 from shardtool.formats.tables.schemas import plain
 from shardtool.sources.finding import Source, refuse_fatal
-from shardtool.sources.survey import SKIPPABLE, Survey, survey
+from shardtool.sources.survey import Survey, survey
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def open_stream(
 def _refuse_problems(source: Source, surveyed: Survey, target: Kind, skip_bad: bool) -> None:
     problems = surveyed.findings.problems
     if surveyed.schema is not None and skip_bad:
-        problems = [problem for problem in problems if problem.remedy != SKIPPABLE]
+        problems = [problem for problem in problems if problem.code != "damaged"]
     refuse_fatal(problems)
     if KINDS[source.format] == "table" and target != "table":
         from shardtool.formats.conversion import check_convertible

@@ -13,9 +13,8 @@ from shardtool.core.checksums import file_checksum
 from shardtool.core.errors import BadInput, Unreadable
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.engines import Engine, Report, in_threads
-from shardtool.formats import KINDS, format_named
-from shardtool.formats.base import DataFile, Description, Findings, Problem, Reading
-from shardtool.formats.jsonl import ONE_OBJECT
+from shardtool.formats import FORMATS, KINDS, format_named
+from shardtool.formats.base import SKIP_ADVICE, DataFile, Description, Findings, Problem, Reading, Settling
 from shardtool.formats.opening import OpenFile
 from shardtool.sources.finding import Source, refuse_fatal
 from shardtool.sources.sniffing import extension
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Describe = Callable[[OpenFile, Findings], Description]
 
-SKIPPABLE = "reshard refuses it, or leaves it out with --skip-bad."
 _LISTED_PER_FILE = 3
 _WORTH_PROCESSES = 32 * 2**20
 
@@ -72,8 +70,9 @@ def survey(
     """Never raises for bad data: every fault becomes a problem, so that one run finds them all."""
     meter = Meter(progress, "Scanning", source.bytes)
     context = reading, describe or format_named(source.format).describe
-    if source.format == "parquet" and not reading.thorough and not any(file.compression for file in source.files):
-        threads = 1 if urls.is_local(source.files[0].entry.url) else 16  # only footers are read
+    is_packed = any(file.compression for file in source.files)
+    if FORMATS[source.format].is_self_counting and not reading.thorough and not is_packed:
+        threads = 1 if urls.is_local(source.files[0].entry.url) else 16  # only headers or footers are read
         outcomes = in_threads(lambda file: _describe_files(context, [file], meter.advance), source.files, threads)
     else:
         tasks = in_batches(source.files, [file.entry.size for file in source.files], source.bytes // (8 * engine.jobs))
@@ -86,7 +85,7 @@ def survey(
         findings.add(found)
     described = [(file, each) for file, each in zip(source.files, descriptions, strict=True) if each]
     schema = _common_schema(source, described, findings)
-    if schema is not None and KINDS[source.format] == "table" and source.format != "csv":
+    if schema is not None and KINDS[source.format] == "table" and not isinstance(format_named(source.format), Settling):
         findings.problems += _lossy_widenings(described, schema, reading, findings)
     findings.problems = [_judged(source, problem) for problem in findings.problems]
     findings.problems += _dataset_problems(source, described, findings)
@@ -114,11 +113,8 @@ def _describe_files(
             others = (
                 f" The file has {len(found.skipped):,} bad samples." if len(found.skipped) > _LISTED_PER_FILE else ""
             )
-            message = (
-                f"{file.name}, {skipped.place}: {skipped.reason}.{others} Mend it, or leave it out with `reshard "
-                "--skip-bad`."
-            )
-            found.problems.append(Problem(file.name, message, SKIPPABLE))
+            message = f"{file.name}, {skipped.place}: {skipped.reason}.{others} {SKIP_ADVICE}"
+            found.problems.append(Problem.damage(file.name, message))
         found.skipped = []
         findings.add(found)
         descriptions.append(description)
@@ -132,22 +128,22 @@ def _common_schema(
     typed = [(file, each.schema) for file, each in described if each.schema is not None and each.rows]
     if not typed:
         return None
-    from shardtool.formats import csv
     from shardtool.formats.tables.schemas import unify
 
     schemas = [schema for _, schema in typed]
-    if source.format == "csv":
-        schemas = csv.settle(schemas)
+    if isinstance(parser := format_named(source.format), Settling):
+        schemas = parser.settle(schemas)
     names = [file.name for file, _ in typed]
     before = len(findings.problems)
     common = unify(
-        zip(names, schemas, strict=True), lambda name, message: findings.problems.append(Problem(name, message))
+        zip(names, schemas, strict=True),
+        lambda name, message: findings.problems.append(Problem(name, message, code="mixed")),
     )
     differing = [name for name, schema in zip(names, schemas, strict=True) if not schema.equals(schemas[0])]
     if differing and len(findings.problems) == before:
         message = f"Its columns differ from those of {names[0]} ({len(differing):,} of the files differ)."
         findings.problems.append(
-            Problem.warning(differing[0], message, "reshard widens all to one schema, without loss.")
+            Problem.warning(differing[0], message, "reshard widens all to one schema, without loss.", "mixed")
         )
     return common
 
@@ -179,7 +175,7 @@ def _lossy_widenings(
 
 def _problem(file: DataFile, error: BadInput) -> Problem:
     if isinstance(error, Unreadable):
-        return Problem(file.name, str(error), SKIPPABLE)
+        return Problem.damage(file.name, str(error))
     return Problem(file.name, str(error))
 
 
@@ -201,7 +197,7 @@ def _dataset_problems(
     for file, description in described:
         if other := next((owners[key] for key in description.key_sketch if key in owners), None):
             remedy = "reshard keeps both samples, and makes keys unique within each shard."
-            yield Problem.warning(file.name, f"It has keys that {other.name} has too.", remedy)
+            yield Problem.warning(file.name, f"It has keys that {other.name} has too.", remedy, "repeated")
             break
         owners |= dict.fromkeys(description.key_sketch, file)
     yield from field_name_problems(source, findings)
@@ -221,8 +217,10 @@ def field_name_problems(source: Source, findings: Findings) -> Iterator[Problem]
 def _judged(source: Source, problem: Problem) -> Problem:
     """A file that is one JSON object is a sample like any other among many, but alone it is surely a mistake."""
     alone = len(source.files) == 1 and extension(source.files[0].entry.url) == "json"
-    return Problem(problem.file, problem.message) if alone and problem.message.endswith(ONE_OBJECT) else problem
+    return (
+        Problem(problem.file, problem.message, code=problem.code) if alone and problem.code == "one-object" else problem
+    )
 
 
 def refuse_wrapped_table(source: Source, findings: Findings) -> None:
-    refuse_fatal([_judged(source, problem) for problem in findings.problems if problem.message.endswith(ONE_OBJECT)])
+    refuse_fatal([_judged(source, problem) for problem in findings.problems if problem.code == "one-object"])

@@ -19,7 +19,7 @@ from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.staged import Receipt, StagedShard, encode_offsets
 from shardtool.engines.machine import cores
-from shardtool.formats import format_named
+from shardtool.formats import stageable_format_named
 from shardtool.formats.base import DataFile, Reading, Seekable
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.tar_headers import BLOCK
@@ -160,7 +160,7 @@ class Fetcher:
             rewritten.write(data)
 
         with self._unpacking, self._open(wanted, entry, packed) as source:
-            seekable = format_named(wanted.dataset.format).make_seekable(source, write)
+            seekable = stageable_format_named(wanted.dataset.format).make_seekable(source, write)
         if seekable.rows != shard.rows:
             raise _changed(entry, f"it has {seekable.rows:,} samples, not {shard.rows:,}")
         path = files.data_paths[0 if seekable.rewritten else -1]

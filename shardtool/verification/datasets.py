@@ -1,7 +1,6 @@
 """Checking a dataset's shards against its index, and its samples against its sources."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -27,8 +26,6 @@ from shardtool.sources.stream import Stream, open_stream
 from shardtool.storage import Storage
 from shardtool.storage.backend import Missing
 from shardtool.verification.digests import Digest, digest_of
-
-_ADVICE_FOR_RESHARD = re.compile(r" (Replace the file|Mend it|Restore it), or (leave it out|name the files) .*")
 
 
 @dataclass(frozen=True)
@@ -70,8 +67,7 @@ def _digest_file(job: _Digesting, task: tuple[int, DataFile], report: Report) ->
                 digest_of(converted, job.stream.target, job.keys_are_made_up) if job.is_wanted else Digest(len(batch))
             )
     except (BadInput, Missing) as error:
-        message = _ADVICE_FOR_RESHARD.sub("", str(error))
-        checked.findings.problems = [Problem(file.name, message, remedy="")]
+        checked.findings.problems = [Problem(file.name, error.fault, remedy="", code="damaged")]
     return checked
 
 
