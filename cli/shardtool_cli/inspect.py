@@ -19,6 +19,9 @@ def inspect(
     ranks_per_node: options.RanksPerNode = None,
     world_size: options.WorldSize = None,
     batch_size: Annotated[int | None, typer.Option(metavar="B", help="Samples a step on each rank.")] = None,
+    read_as: options.ReadAs = None,
+    embed: options.Embed = None,
+    classes: options.Classes = None,
     save_index: Annotated[
         str | None, typer.Option(metavar="FILE", help="Keep the counts and hashes, for `plan`.")
     ] = None,
@@ -47,6 +50,9 @@ def inspect(
             ranks_per_node=ranks_per_node,
             world_size=world_size,
             batch_size=batch_size,
+            read_as=read_as,
+            embed=embed,
+            classes=classes,
             save_index=save_index,
             epoch=epoch,
             step=step,

@@ -11,6 +11,7 @@ _BAR = 36
 _RANKS_SHOWN = 8
 _RANKS_SAMPLED = 5
 _PROBLEM_LINES = 18
+_SPLITS_SHOWN = 8
 
 
 def render(screen: Screen, result: Inspection) -> None:
@@ -22,10 +23,11 @@ def render(screen: Screen, result: Inspection) -> None:
     screen.line(
         (f"{counted(result.samples, 'sample')} in {files}", "bold"), f", {format_size(result.bytes)}{arrangement}"
     )
+    _reading(screen, result)
     _facts(screen, result)
     _histogram(screen, result)
     if result.steps:
-        _steps(screen, result.steps)
+        _steps(screen, result.steps, next(iter(result.splits), ""))
     screen.line()
     # Long messages wrap, so they are counted by the lines that they take.
     heights = ((len(problem.message) + len(problem.remedy) + 10) // _WIDTH + 1 for problem in result.problems)
@@ -40,6 +42,21 @@ def render(screen: Screen, result: Inspection) -> None:
     if result.saved_index:
         screen.line(f"Saved the index as {result.saved_index}")
     screen.next_command(result.next_command or "mend the problems above, and inspect again")
+
+
+def _reading(screen: Screen, result: Inspection) -> None:
+    if result.read_as:
+        screen.line(("Read as: ", "dim"), result.read_as)
+    for name, split in itertools.islice(result.splits.items(), _SPLITS_SHOWN):
+        hang = "; DDP would hang" if split.steps and split.steps.hangs else ""
+        how = f" ({split.read_as})" if split.read_as else ""
+        screen.line(
+            (f"  {name}: ", "bold"),
+            f"{counted(split.samples, 'sample')}, {format_size(split.bytes)}{how}",
+            (hang, "red"),
+        )
+    if len(result.splits) > _SPLITS_SHOWN:
+        screen.line((f"  ... and {len(result.splits) - _SPLITS_SHOWN:,} more splits, which --json lists.", "dim"))
 
 
 def _facts(screen: Screen, result: Inspection) -> None:
@@ -82,7 +99,7 @@ def _histogram(screen: Screen, result: Inspection) -> None:
         )
 
 
-def _steps(screen: Screen, steps: Steps) -> None:
+def _steps(screen: Screen, steps: Steps, split: str) -> None:
     per_rank = steps.per_rank
     fewest, most = min(per_rank), max(per_rank)
     how = "with a manifest" if steps.planned else "if whole files are dealt out"
@@ -92,7 +109,7 @@ def _steps(screen: Screen, steps: Steps) -> None:
         ranks = [ranks[n * (len(ranks) - 1) // (_RANKS_SAMPLED - 1)] for n in range(_RANKS_SAMPLED)]
         how += f" ({_RANKS_SAMPLED} of {len(per_rank):,} ranks)"
     screen.line()
-    screen.line((f"Steps at batch size {steps.batch_size}", "bold"), f" {how}")
+    screen.line((f"Steps{split and ' of '}{split} at batch size {steps.batch_size}", "bold"), f" {how}")
     # Any difference hangs the job, so it always gets at least one cell.
     reached = min(_BAR - steps.hangs, round(_BAR * fewest / max(1, most)))
     width = len(str(max(ranks)))

@@ -26,6 +26,15 @@ CsvOption = Annotated[
         metavar="KEY=VALUE", help="One of delimiter, encoding, skip_rows, header, decimal, quote or escape. Repeatable."
     ),
 ]
+ReadAs = Annotated[
+    str | None, typer.Option(metavar="KIND", help="Settle how files are read: lines, csv, rows, files or pairs.")
+]
+Embed = Annotated[
+    list[str] | None, typer.Option(metavar="COL", help="Put the files that this column names into it. Repeatable.")
+]
+Classes = Annotated[
+    str | None, typer.Option(metavar="FROM", help="Number classes as this dataset or file of names does.")
+]
 
 _ALWAYS_TEXT = ("key", "secret", "password", "username", "account_key", "account_name", "sas_token")
 

@@ -31,6 +31,9 @@ def reshard(
     only_keys: Annotated[str | None, typer.Option(metavar="FILE", help="Keep only these keys, one a line.")] = None,
     group_by: Annotated[str | None, typer.Option(metavar="COL", help="Keep rows that share a value together.")] = None,
     order_by: Annotated[str | None, typer.Option(metavar="COL", help="Sort the rows of each group.")] = None,
+    read_as: options.ReadAs = None,
+    embed: options.Embed = None,
+    classes: options.Classes = None,
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Leave unreadable samples and files out, and list them.")
     ] = False,
@@ -50,7 +53,8 @@ def reshard(
 ) -> None:
     """Rewrite a dataset as even, shuffled shards, with a manifest.
 
-    SRC is a file, folder, glob, brace pattern or dataset, local or at a URL. DST is a new folder.
+    SRC is a file, folder, glob, brace pattern or dataset, local or at a URL. DST is a new folder. Each split of
+    the source becomes the dataset DST/NAME.
 
     \b
     Example:
@@ -71,6 +75,9 @@ def reshard(
             only_keys=only_keys,
             group_by=group_by,
             order_by=order_by,
+            read_as=read_as,
+            embed=embed,
+            classes=classes,
             skip_bad=skip_bad,
             jobs=jobs,
             memory=memory,
@@ -97,9 +104,11 @@ def _render(screen: "Screen", result: "Resharded", destination: str) -> None:
     screen.line(
         ("Wrote " if result.rounds else "Already done: ", "green"), f"{what}, for {counted(result.world_size, 'rank')}."
     )
+    for name, split in result.splits.items():
+        screen.line((f"  {name}: ", "bold"), f"{counted(split.samples, 'sample')} in {counted(split.shards, 'shard')}")
     if result.rounds and result.reused_shards:
         screen.line(f"Kept {counted(result.reused_shards, 'shard')} from an earlier run.")
-    if result.padding >= result.world_size:
+    if any(each.padding >= each.world_size for each in result.splits.values() or [result]):
         screen.line(
             f"Whole groups leave the ranks uneven, which costs {counted(result.padding, 'sample')} of padding an epoch."
         )
@@ -112,4 +121,6 @@ def _render(screen: "Screen", result: "Resharded", destination: str) -> None:
     left_out = [f"{each.file}{each.place and ', '}{each.place}: {each.reason}" for each in result.skipped]
     screen.some(("Left out ", "yellow"), left_out)
     label = "Next, on each node" if result.nodes > 1 else "Next"
-    screen.next_command(f"shardtool stage {quoted(destination, 'manifest.json')} --to DIR", label)
+    screen.next_command(
+        f"shardtool stage {quoted(destination, *list(result.splits)[:1], 'manifest.json')} --to DIR", label
+    )

@@ -61,12 +61,14 @@ def _render(screen: "Screen", result: "Verified", target: str, local: str | None
         screen.some(("Problem: ", "red"), [problem.message for problem in result.problems], most=100)
         return
     screen.line(("Verified ", "green"), f"{counted(result.samples, 'sample')} in {counted(result.shards, 'shard')}.")
+    for name, split in result.splits.items():
+        screen.line((f"  {name}: ", "bold"), f"{counted(split.samples, 'sample')} in {counted(split.shards, 'shard')}")
     if result.digest:
         skipped = (
             f", but for the {result.skipped:,} bad samples or files that the index lists" if result.skipped else ""
         )
         screen.line(f"Each sample of the source is there exactly once{skipped} (digest {result.digest}).")
     if local is None:
-        screen.next_command(f"shardtool stage {quoted(target)} --to DIR")
+        screen.next_command(f"shardtool stage {quoted(target, *list(result.splits)[:1])} --to DIR")
     else:
         screen.next_reader(target, local)

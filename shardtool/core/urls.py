@@ -52,12 +52,29 @@ def exact(url: str) -> str:
     return str.__str__(url)
 
 
+class Member(NamedTuple):
+    """Where a file lies within a zip archive."""
+
+    archive: "Entry"
+    start: int  # of its header
+    stop: int
+    packed_size: int
+    method: int
+    checksum: int
+
+
 class Entry(NamedTuple):
     """A file as it was when listed."""
 
     url: str
     size: int
     version: str = ""  # an ETag or modification time; reads fail once it differs
+    member: Member | None = None
+
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether `url` is a path that can be opened."""
+        return self.member is None and is_local(self.url)
 
 
 def normalize(spelled: str | os.PathLike[str]) -> str:

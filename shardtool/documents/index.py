@@ -38,6 +38,10 @@ class Resharding(Record, kw_only=True):
     only_keys: bool = False
     renamed_keys: Count = 0
     skipped: list[Skipped] = []
+    read_as: str = ""
+    embed: list[str] = []
+    split: str = ""  # its name, if the source had several
+    classes_given: bool = False  # by --classes or by the other splits
 
 
 class Index(Document, kw_only=True):

@@ -19,7 +19,7 @@ Kind = Literal["tar", "lines", "table"]
 class Format:
     name: str
     title: str  # for messages
-    sample: str  # what one sample is
+    sample: str  # what one sample is, to follow "a sample"
     kind: Kind = "table"
     output: str = "parquet"  # what `reshard` writes unless it is told otherwise
     extensions: tuple[str, ...] = ()  # these decide only where the content does not
@@ -30,6 +30,10 @@ class Format:
     is_self_counting: bool = False  # a few bytes of a file tell its samples and their types
     is_ranged: bool = False  # a part of a remote file can be read without the rest
 
+    @property
+    def summary(self) -> str:
+        return f"{self.title.removeprefix('a ')}, a sample {self.sample}"
+
 
 FORMATS = {
     each.name: each
@@ -37,7 +41,7 @@ FORMATS = {
         Format(
             "tar",
             "a tar",
-            "the members that share a key",
+            "for each key",
             kind="tar",
             output="tar",
             extensions=("tar", "tgz", "tzst", "txz", "tbz2"),
@@ -71,7 +75,7 @@ FORMATS = {
             is_stageable=True,
         ),
         Format("csv", "CSV", "a row", extensions=("csv", "tsv", "tab", "psv"), read_as="csv", is_stageable=True),
-        Format("files", "loose files", "the files that share a name", kind="tar", output="tar", read_as="files"),
+        Format("files", "loose files", "a file", kind="tar", output="tar", read_as="files"),
         Format("embedded", "a table with its media", "a row"),
         Format("lines", "text", "a line", read_as="lines", is_ranged=True),
         Format("npy", "NumPy arrays", "a row", read_as="rows", is_self_counting=True, is_ranged=True),

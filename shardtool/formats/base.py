@@ -54,6 +54,11 @@ class DataFile:
         return str(self.entry.url)
 
     @property
+    def is_packed(self) -> bool:
+        """Whether its bytes can be read only from the start."""
+        return bool(self.compression or self.entry.member)
+
+    @property
     def entries(self) -> list[Entry]:
         """Every file that its samples depend on."""
         return [entry for sample in self.loose for _, entry in sample.files] or [self.entry, *self.companions]
@@ -121,6 +126,7 @@ class Findings:
     problems: list[Problem] = field(default_factory=list)
     fields: dict[str, Field] = field(default_factory=dict)
     renamed_keys: int = 0
+    path_columns: dict[str, Problem] = field(default_factory=dict)  # those that name media, each with its warning
 
     def bad_sample(self, file: DataFile, place: str, reason: str) -> None:
         if not self.tolerant:
@@ -146,6 +152,7 @@ class Findings:
             self.ignore(kind, count)
         self.problems += other.problems
         self.renamed_keys += other.renamed_keys
+        self.path_columns = other.path_columns | self.path_columns
         for name, counts in other.fields.items():
             self.count_field(name, counts.samples, counts.bytes)
 

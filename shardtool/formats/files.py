@@ -37,7 +37,7 @@ def _fault(sample: LooseSample) -> str | None:
     if sum(size for _, size in sizes) > limits.SAMPLE_BYTES:
         return f"it is over the limit of {limits.SAMPLE_BYTES:,} bytes"
     for _, entry in sample.files:
-        if urls.is_local(entry.url) and not os.access(entry.url, os.R_OK):
+        if entry.is_on_disk and not os.access(entry.url, os.R_OK):
             return (
                 f"{entry.url} cannot be read ({'permission denied' if os.path.exists(entry.url) else 'a broken link'})"
             )

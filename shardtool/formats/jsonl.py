@@ -15,6 +15,7 @@ from shardtool.core.errors import Unreadable
 from shardtool.core.runs import Indices, running_totals
 from shardtool.core.samples import parse_json
 from shardtool.formats.base import RECEIPT_BYTES, Description, Findings, Seekable, ShardSchema, Write, batched
+from shardtool.formats.media import warn_of_paths
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.json_records import BrokenJson, Chunk, Splitter, parse_record
 
@@ -69,6 +70,8 @@ def records(source: OpenFile, findings: Findings) -> Iterator[tuple[bytes, dict[
                 continue
             if constants:
                 line = _with_constants(line, record, constants)
+            if not count:
+                warn_of_paths(source, record, findings)
             shapes[tuple(record)] += 1
             count += 1
             yield line, record, number

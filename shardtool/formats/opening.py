@@ -9,7 +9,6 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
-from shardtool.core import urls
 from shardtool.core.checksums import file_checksum
 from shardtool.core.errors import BadInput, Unreadable, explaining_os_errors
 from shardtool.engines import Report
@@ -55,7 +54,7 @@ class OpenFile:
     @property
     def in_place(self) -> bool:
         """Whether the file can be read where it lies, without a copy."""
-        return urls.is_local(self.file.entry.url) and not self.file.compression
+        return self.file.entry.is_on_disk and not self.file.compression
 
     def reached(self, fraction: float) -> None:
         """Report progress through the file."""
@@ -67,7 +66,7 @@ class OpenFile:
     def packed(self) -> IO[bytes]:
         """The file's own bytes."""
         if self._packed is None:
-            if urls.is_local(self.file.entry.url):
+            if self.file.entry.is_on_disk:
                 self._packed = self._cleanup.enter_context(open(self.file.entry.url, "rb", buffering=0))  # noqa: SIM115
                 self._watched = self._packed.fileno()
             else:
@@ -108,7 +107,7 @@ class OpenFile:
 
     def read(self, start: int, stop: int) -> bytes:
         """A few of the decompressed bytes, without fetching the rest where that is possible."""
-        if self._packed is None and not self.file.compression:
+        if self._packed is None and not self.file.is_packed:
             return self.reading.storage.read(self.file.entry, start, stop)
         return os.pread(self.seekable().fileno(), stop - start, start)
 

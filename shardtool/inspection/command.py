@@ -1,7 +1,8 @@
 """The `inspect` function."""
 
 import dataclasses
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardtool.core import urls
@@ -13,9 +14,11 @@ from shardtool.formats.base import Reading
 from shardtool.formats.parsing.csv_dialect import check_options
 from shardtool.inspection.manifests import inspect_manifest
 from shardtool.inspection.results import Inspection
-from shardtool.inspection.sources import inspect_files, inspect_index, save
+from shardtool.inspection.sources import FileInspector, inspect_index, save
+from shardtool.sources.classes import given_classes
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.listing import list_files, manifest_at
+from shardtool.sources.source import Choices
 from shardtool.storage import Storage
 
 
@@ -26,6 +29,9 @@ def inspect(
     ranks_per_node: RanksPerNode | None = None,
     world_size: int | None = None,
     batch_size: int | None = None,
+    read_as: str | None = None,
+    embed: str | Sequence[str] | None = None,
+    classes: Location | Sequence[str] | None = None,
     save_index: Location | None = None,
     strict: bool = False,
     epoch: int | None = None,
@@ -43,7 +49,7 @@ def inspect(
     epoch = None if epoch is None else whole_number("--epoch", epoch, least=0)
     step = None if step is None else whole_number("--step", step, least=0)
     jobs = None if jobs is None else whole_number("--jobs", jobs)
-    options = check_options(csv_options)
+    choices = Choices.checked(read_as, embed, check_options(csv_options))
     check_engine(engine)
     storage, url = Storage(storage_options), urls.normalize(locations[0])
     save_to = None if save_index is None else urls.normalize(save_index)
@@ -59,15 +65,21 @@ def inspect(
     if (epoch, step) != (None, None):
         raise UsageError(f"--epoch and --step need a manifest, which {url} is not. Name its manifest.json.")
     listing = list_files(locations, storage)
-    if indexed := sole_index(listing, locations):
+    if not (choices.read_as or choices.embed or classes) and (indexed := sole_index(listing, locations)):
         result = inspect_index(*indexed, listing.problems, locations[0], topology, batch_size or 1)
         if save_to:
             save(*indexed, save_to, storage)
             result = dataclasses.replace(result, saved_index=str(save_to))
     else:
-        source = find(locations, storage, listing)
-        reading = Reading(storage, {**source.csv_options, **options}, thorough=save_to is not None)
-        result = inspect_files(source, locations, reading, topology, batch_size or 1, save_to, engine, jobs, progress)
+        source = find(
+            locations, storage, listing, dataclasses.replace(choices, classes=given_classes(classes, storage))
+        )
+        reading = Reading(storage, {**source.csv_options, **choices.csv_options}, thorough=save_to is not None)
+        flags = dataclasses.replace(choices, csv_options=reading.csv_options).words
+        if isinstance(classes, str | os.PathLike):
+            flags += ["--classes", str(urls.location(classes))]
+        inspector = FileInspector(locations, flags, reading, topology, batch_size or 1, engine, jobs, progress)
+        result = inspector.inspect(source, save_to)
     if strict and (objection := result.objection):
         raise BadInput(objection)
     return result

@@ -75,6 +75,9 @@ class Inspection:
     steps: Steps | None = None
     step_samples: list[StepSample] | None = None
     saved_index: str | None = None
+    read_as: str = ""  # how files are read, in one line
+    # If the source has splits, the counts above are their totals, and the steps are the first one's.
+    splits: dict[str, "Inspection"] = field(default_factory=dict)
 
     @property
     def objection(self) -> str | None:
@@ -86,4 +89,4 @@ class Inspection:
                 f"Ranks would take {min(self.steps.per_rank):,} to {max(self.steps.per_rank):,} steps, so DDP would "
                 "hang."
             )
-        return None
+        return next((each.objection for each in self.splits.values() if each.objection), None)

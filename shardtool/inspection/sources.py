@@ -1,7 +1,9 @@
 """Inspecting files and datasets."""
 
+import dataclasses
 import re
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 
 from shardtool.core import urls
@@ -11,11 +13,11 @@ from shardtool.core.progress import ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.index import MANIFEST_NAME, Index
 from shardtool.engines import open_engine
-from shardtool.formats.base import Problem, Reading
+from shardtool.formats.base import Findings, Problem, Reading
 from shardtool.inspection.results import Inspection, Spread, Steps
-from shardtool.sources.finding import Source
 from shardtool.sources.indexing import check_indexable, fields_of, index_of
-from shardtool.sources.survey import default_jobs, survey
+from shardtool.sources.source import Source
+from shardtool.sources.survey import Survey, default_jobs, survey
 from shardtool.storage import Storage
 
 _ANY_TOPOLOGY = "--nodes N --ranks-per-node R"
@@ -48,14 +50,13 @@ def _folder_beside(location: str) -> str:
 
 
 def _reshard_command(
-    locations: Sequence[str], topology: Topology | None, problems: Sequence[Problem], csv_options: dict[str, str]
+    locations: Sequence[str], topology: Topology | None, problems: Sequence[Problem], flags: Sequence[str]
 ) -> str | None:
     if any(problem.fatal and problem.code != "damaged" for problem in problems):
         return None
     names = [str(location).rstrip("/") or "/" for location in locations]
-    words = [*(names if len(names) <= 8 else [*names[:2], "..."]), _folder_beside(names[0])]
-    words += [word for pair in csv_options.items() for word in ("--csv-option", "=".join(pair))]
-    skip = " --skip-bad" * any(problem.fatal for problem in problems)
+    words = [*(names if len(names) <= 8 else [*names[:2], "..."]), _folder_beside(names[0]), *flags]
+    skip = " --skip-bad" if any(problem.fatal for problem in problems) else ""
     return f"shardtool reshard {shlex.join(words)} {topology.flags if topology else _ANY_TOPOLOGY}{skip}"
 
 
@@ -81,7 +82,7 @@ def inspect_index(
     if problems:
         command = None
     elif made is None:
-        command = _reshard_command([location], topology, [], {})
+        command = _reshard_command([location], topology, [], [])
     elif topology:
         command = f"shardtool plan {shlex.quote(str(location))} -o manifest.json {topology.flags}"
     else:
@@ -106,54 +107,115 @@ def inspect_index(
     )
 
 
-def inspect_files(
-    source: Source,
-    locations: Sequence[str],
-    reading: Reading,
-    topology: Topology | None,
-    batch_size: int,
-    save_to: str | None,
-    engine: str,
-    jobs: int | None,
-    progress: ProgressCallback | None,
-) -> Inspection:
-    root = check_indexable(source) if save_to else ""
-    with open_engine(engine, default_jobs(jobs, source.bytes, locations) if engine == "local" else jobs) as running:
-        surveyed = survey(source, reading, running, progress)
-    problems = sorted(surveyed.findings.problems, key=lambda problem: not problem.fatal)
-    counts = [description.rows if description else 0 for description in surveyed.descriptions]
-    sizes = [file.entry.size for file in source.files]
+def _shards_of(source: Source, surveyed: Survey) -> list[tuple[int, int]]:
+    """The samples and bytes of each file, as the user sees files."""
     if source.format == "files":  # each sample stands alone
-        counts = [1] * surveyed.rows
         sizes = [sum(entry.size for _, entry in sample.files) for file in source.files for sample in file.loose]
-    if topology and 0 < surveyed.rows < topology.world_size:
-        name = locations[0]
-        problems.insert(
-            0,
-            Problem(
-                name, f"{name} has only {surveyed.rows:,} samples for {topology.world_size:,} ranks. Use fewer ranks."
-            ),
+        return [(int(number < surveyed.rows), size) for number, size in enumerate(sizes)]
+    shards: dict[str, tuple[int, int]] = {}  # A table with media is read in bundles.
+    for file, description in zip(source.files, surveyed.descriptions, strict=True):
+        rows, size = shards.get(file.name, (0, 0))
+        shards[file.name] = rows + (description.rows if description else 0), size + file.entry.size
+    return list(shards.values())
+
+
+def _worst_first(problems: Sequence[Problem]) -> list[Problem]:
+    return sorted(dict.fromkeys(problems), key=lambda problem: not problem.fatal)
+
+
+@dataclasses.dataclass(frozen=True)
+class FileInspector:
+    locations: Sequence[str]
+    flags: Sequence[str]  # those that `reshard` needs to read the files in the same way
+    reading: Reading
+    topology: Topology | None
+    batch_size: int
+    engine: str
+    jobs: int | None
+    progress: ProgressCallback | None
+
+    def inspect(self, source: Source, save_to: str | None) -> Inspection:
+        root = check_indexable(source) if save_to else ""
+        if source.splits:
+            return self._inspect_splits(source)
+        surveyed = self._survey(source)
+        result = self._described(source, surveyed, self.locations[0])
+        if save_to and any(problem.fatal for problem in surveyed.findings.problems):
+            result.problems.append(
+                Problem.warning(save_to, "The index was not saved, because of the problems above.", "")
+            )
+        elif save_to:
+            save(index_of(source, surveyed, dict(self.reading.csv_options)), root, save_to, self.reading.storage)
+            return dataclasses.replace(result, saved_index=str(save_to))
+        return result
+
+    def _survey(self, source: Source) -> Survey:
+        jobs = default_jobs(self.jobs, source.bytes, self.locations) if self.engine == "local" else self.jobs
+        with open_engine(self.engine, jobs) as running:
+            return survey(source, self.reading, running, self.progress)
+
+    def _described(self, source: Source, surveyed: Survey, name: str) -> Inspection:
+        topology, problems = self.topology, _worst_first(surveyed.findings.problems)
+        if topology and 0 < surveyed.rows < topology.world_size:
+            message = f"{name} has only {surveyed.rows:,} samples for {topology.world_size:,} ranks. Use fewer ranks."
+            # A wrong reading explains a wrong count, so it comes first.
+            problems.insert(sum(each.fatal and each.code != "damaged" for each in problems), Problem(name, message))
+        shards = _shards_of(source, surveyed)
+        counts = [rows for rows, _ in shards if rows or source.format != "files"]
+        return Inspection(
+            kind="files",
+            format=source.table_format or source.format,
+            shards=len(shards),
+            samples=surveyed.rows,
+            bytes=source.bytes,
+            shard_samples=Spread.of(counts),
+            shard_bytes=Spread.of([size for _, size in shards]),
+            problems=problems,
+            next_command=_reshard_command(self.locations, topology, problems, self.flags),
+            fields=fields_of(surveyed.findings, surveyed.schema, surveyed.rows),
+            ignored=surveyed.findings.ignored,
+            classes=source.classes,
+            topology=topology.flags if topology else None,
+            steps=dealt_whole(counts, topology, self.batch_size),
+            read_as=source.summary,
         )
-    csv_options = dict(reading.csv_options)
-    if save_to and any(problem.fatal for problem in surveyed.findings.problems):
-        problems.append(Problem.warning(save_to, "The index was not saved, because of the problems above.", ""))
-        save_to = None
-    elif save_to:
-        save(index_of(source, surveyed, csv_options), root, save_to, reading.storage)
-    return Inspection(
-        kind="files",
-        format=source.format,
-        shards=len(sizes),
-        samples=surveyed.rows,
-        bytes=source.bytes,
-        shard_samples=Spread.of(counts),
-        shard_bytes=Spread.of(sizes),
-        problems=problems,
-        next_command=_reshard_command(locations, topology, problems, csv_options),
-        fields=fields_of(surveyed.findings, surveyed.schema, surveyed.rows),
-        ignored=surveyed.findings.ignored,
-        classes=source.classes,
-        topology=topology.flags if topology else None,
-        steps=dealt_whole(counts, topology, batch_size),
-        saved_index=str(save_to) if save_to else None,
-    )
+
+    def _inspect_splits(self, source: Source) -> Inspection:
+        splits: dict[str, Inspection] = {}
+        shards: list[tuple[int, int]] = []
+        fields = Findings()
+        for name, split in source.splits.items():
+            if split.listing.indexes:
+                index, root = split.listing.indexes[0]
+                splits[name] = inspect_index(index, root, split.listing.problems, root, self.topology, self.batch_size)
+                shards += [(shard.rows, shard.bytes) for shard in index.dataset.shards]
+            else:
+                surveyed = self._survey(split)
+                splits[name] = self._described(split, surveyed, split.pattern)
+                shards += _shards_of(split, surveyed)
+            fields.add(Findings(fields=splits[name].fields))
+            for column, field in splits[name].fields.items():
+                fields.fields[column].type = fields.fields[column].type or field.type
+        results = list(splits.values())
+        problems = _worst_first(
+            [*source.findings.problems, *(problem for each in results for problem in each.problems)]
+        )
+        is_resharded = all(each.kind == "dataset" for each in results)
+        command = _reshard_command(self.locations, self.topology, problems, self.flags)
+        return dataclasses.replace(
+            results[0],
+            shards=len(shards),
+            samples=sum(each.samples for each in results),
+            bytes=sum(each.bytes for each in results),
+            shard_samples=Spread.of([rows for rows, _ in shards]),
+            shard_bytes=Spread.of([size for _, size in shards]),
+            problems=problems,
+            next_command=results[0].next_command if is_resharded else command,
+            fields=fields.fields,
+            ignored=dict(sum((Counter(each.ignored) for each in results), Counter(source.findings.ignored))),
+            classes=source.classes,
+            key_digest=None,
+            skipped=[skipped for each in results for skipped in each.skipped],
+            read_as=source.summary,
+            splits=splits,
+        )

@@ -19,10 +19,11 @@ from shardtool.documents.manifest import Numbering, Window
 from shardtool.engines import in_threads, open_engine
 from shardtool.formats.base import Problem, Reading
 from shardtool.planning.footprint import Fields, describe_narrowed
-from shardtool.sources.finding import find, refuse_fatal, sole_index
+from shardtool.sources.finding import find, sole_index
 from shardtool.sources.indexing import check_indexable, index_of
 from shardtool.sources.listing import list_files
 from shardtool.sources.sniffing import format_by_name
+from shardtool.sources.source import refuse_fatal
 from shardtool.sources.survey import default_jobs, survey
 from shardtool.storage import Storage
 

@@ -44,18 +44,39 @@ class Destination:
     def refuse_overlap(self, folders: Sequence[str], files: Sequence[str]) -> None:
         refuse_overlap(self.root, self._spill, folders, files)
 
+    def for_splits(self, names: list[str]) -> dict[str, "Destination"]:
+        """A folder within this one for each split. Refuses if this one holds anything else."""
+        self._check_is_folder()
+        files = self._files()
+        if is_published(files) or JOB_NAME in files:
+            raise BadInput(
+                f"{self.name} holds one dataset, and this source has the splits {', '.join(names)}. Choose another "
+                "folder, or remove that dataset."
+            )
+        for path in sorted(files):
+            if path.partition("/")[0] not in names and not (self._overwrite or _is_work(path)):
+                raise BadInput(
+                    f"{self.name} already holds {path}, which belongs to no split of this source. Choose a new or "
+                    "empty folder."
+                )
+        places = {name: urls.join(self.root, name) for name in names}
+        return {name: Destination(self._storage, place, self._spill, self._overwrite) for name, place in places.items()}
+
     def spill_folder(self, job: str) -> str:
         return urls.join(self._spill or self._work, self._spill_name(job))
 
     def _spill_name(self, job: str) -> str:
         return f"shardtool-{codec.fingerprint([job, os.fsencode(self.name)])}"
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def _check_is_folder(self) -> None:
         if urls.is_web(self.root):
             raise UsageError(f"Cannot write to {self.name}: HTTP is read-only. Choose a folder or an object store.")
         if self._storage.stat(self.root):
             raise BadInput(f"{self.name} is a file, but DST must be a folder. Put a new folder last.")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        self._check_is_folder()
         if not urls.is_local(self.root):
             yield
             return

@@ -17,8 +17,8 @@ from shardtool.resharding.budget import Budget
 from shardtool.resharding.options import Options
 from shardtool.resharding.scatter import Scattered, Scattering, scatter
 from shardtool.resharding.spill import Spill
-from shardtool.sources.finding import Source
 from shardtool.sources.keys import KeySet
+from shardtool.sources.source import Source
 from shardtool.sources.stream import open_stream
 from shardtool.sources.survey import Survey
 from shardtool.storage import Entry
@@ -60,9 +60,10 @@ class Intake:
 
 
 class FileInput:
-    def __init__(self, source: Source, name: str, format_name: str | None) -> None:
+    def __init__(self, source: Source, name: str, format_name: str | None, split: str = "") -> None:
         self.source = source
-        self.name = str(name)
+        self.name = f"The split {split} of {name}" if split else str(name)
+        self.split = split
         self.source_format = source.format
         self.format = format_name or FORMATS[source.format].output
         self.names = [file.name for file in source.files]
@@ -70,7 +71,8 @@ class FileInput:
         self.classes = source.classes
         self.bytes = source.bytes
         listed = (entry for file in source.files for entry in file.entries)
-        self.identity: str | None = fingerprint([(os.fsencode(str(e.url)), e.size, e.version) for e in listed])
+        files = fingerprint([(os.fsencode(str(entry.url)), entry.size, entry.version) for entry in listed])
+        self.identity: str | None = fingerprint([files, source.grouping]) if source.grouping else files
 
     def read(self, setting: Setting) -> Intake:
         spill, options = setting.spill, setting.options
@@ -95,7 +97,7 @@ class FileInput:
             return sum(each.staged_bytes + 32 * each.rows for each in surveyed.descriptions if each)
         return sum(
             file.entry.size // _REFERENCE_SHARE
-            if reading.references and urls.is_local(file.entry.url) and not file.compression
+            if reading.references and file.entry.is_on_disk and not file.compression
             else file.entry.size * (_TYPICAL_COMPRESSION if file.compression else 1)
             for file in self.source.files
         )
@@ -104,6 +106,7 @@ class FileInput:
 class IterableInput:
     source_format = "python"
     identity = None
+    split = ""
     bytes = 0
 
     def __init__(self, samples: Iterable[Any], format_name: str | None) -> None:

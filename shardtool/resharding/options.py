@@ -29,6 +29,9 @@ class Options:
     order_by: str | None
     skip_bad: bool
     csv_options: dict[str, str]
+    read_as: str | None = None
+    embed: tuple[str, ...] = ()
+    classes: tuple[str, ...] | None = None  # unless the source's own folders give them
 
     def __post_init__(self) -> None:
         world = self.topology.world_size

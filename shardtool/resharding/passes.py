@@ -32,7 +32,7 @@ from shardtool.resharding.scatter import unpack_array
 from shardtool.resharding.spill import Bucket, into_buckets
 from shardtool.sources.indexing import fields_of, schema_text
 from shardtool.sources.keys import key_digest
-from shardtool.sources.survey import field_name_problems, refuse_wrapped_table
+from shardtool.sources.survey import field_problems, refuse_wrapped_table
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Passes:
         setting, source = self._setting, self._source
         if isinstance(source, FileInput):
             refuse_wrapped_table(source.source, self._findings)
-            self._findings.problems += field_name_problems(source.source, self._findings)
+            self._findings.problems += field_problems(source.source, self._findings)
         sorter = Sorter(setting.spill, self._spill_schema(), self._intake.budget)
         pieces = [piece for part in self._intake.parts for piece in part.pieces]
         buckets = into_buckets(pieces) if self._options.shuffle else [[piece] for piece in pieces]
@@ -169,7 +169,7 @@ class Passes:
             job=job,
             seed=options.seed,
             source_format=source.source_format,
-            csv_options=options.csv_options if source.source_format == "csv" else {},
+            csv_options=options.csv_options if source.source_format in ("csv", "lines", "embedded") else {},
             key_column=options.key_column or "",
             order_column=options.order_by or "",
             key_digest=key_digest(s for part in self._intake.parts for s in part.key_sums) if options.align_by else "",
@@ -179,6 +179,10 @@ class Passes:
                 msgspec.structs.replace(each, file=each.file.encode(errors="backslashreplace").decode())
                 for each in self._findings.skipped
             ],
+            read_as=options.read_as or "",
+            embed=list(options.embed),
+            split=source.split,
+            classes_given=options.classes is not None,
         )
         return Index(
             samples=rows,
@@ -195,4 +199,7 @@ class Passes:
             return indexes[0][0].dataset.sequences
         if any(index.dataset.arrangement not in ("source", "sequential") for index, _ in indexes):
             return []  # shuffled before, so neighbours are unrelated
+        if self._source.source_format == "embedded":  # The bundles of one table are one run.
+            tables = itertools.groupby(sorted(self._rows), self._source.names.__getitem__)
+            return [sum(self._rows[number] for number in numbers) for _, numbers in tables]
         return [self._rows[number] for number in sorted(self._rows)]

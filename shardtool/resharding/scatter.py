@@ -205,7 +205,7 @@ def _parts(files: Sequence[DataFile], surveyed: Survey | None, target: int) -> I
     """Several workers can share a large file that has parts, such as Parquet's row groups."""
     for number, file in enumerate(files):
         description = surveyed.descriptions[number] if surveyed else None
-        is_seekable = not file.compression and (urls.is_local(file.entry.url) or FORMATS[file.format].is_ranged)
+        is_seekable = not file.is_packed and (urls.is_local(file.entry.url) or FORMATS[file.format].is_ranged)
         whole = not is_seekable or file.hash or file.entry.size <= target
         if whole or not description or not description.row_groups or not description.rows:
             yield number, file, file.entry.size

@@ -1,49 +1,28 @@
-"""Deciding what a list of files is: shards of one format, or loose files."""
+"""Deciding what the user's locations stand for: their splits, and how the files of each are read."""
 
-import functools
-from collections import Counter, defaultdict
+import contextlib
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from shardtool.core import limits, urls
-from shardtool.core.errors import BadInput
-from shardtool.documents.index import Index
-from shardtool.engines import in_threads
-from shardtool.formats.base import DataFile, Findings, Problem
-from shardtool.sources import layout, loose
+from shardtool.core.errors import BadInput, UsageError
+from shardtool.documents import codec
+from shardtool.documents.index import INDEX_NAME, Index
+from shardtool.formats import FORMATS, KINDS, format_named
+from shardtool.formats.base import DataFile, Findings, Problem, Reading
+from shardtool.formats.media import media_kind
+from shardtool.formats.opening import OpenFile
+from shardtool.sources import archives, classes, layout, recognition, side_files
 from shardtool.sources.listing import Listed, Listing, list_files
-from shardtool.sources.sniffing import DOCUMENT, Sniffed, extension, format_by_name, sniff
+from shardtool.sources.recognition import LOOSE, Groups
+from shardtool.sources.sniffing import extension, format_by_name
+from shardtool.sources.source import Choices, Source, refuse_fatal
+from shardtool.sources.splits import Division, Split, divide
+from shardtool.sources.trees import read_tree
 from shardtool.storage import Storage
-from shardtool.storage.backend import Missing
 
-# Not opened to tell their format: a tree may hold millions.
-_MEDIA = frozenset(
-    "jpg jpeg png gif bmp tif tiff webp avif heic jxl ppm pgm dcm nii exr wav mp3 flac ogg opus m4a aac "  # noqa: SIM905
-    "mp4 mkv avi mov webm npy npz pt pth pdf".split()
-)
-_NOTES = frozenset("txt md rst log yaml yml toml py sh idx index crc md5 sha1 sha256 lock".split())  # noqa: SIM905
-_UNSUPPORTED = frozenset("zip 7z rar xls xlsx ods tfrecord tfrecords avro orc h5 hdf5 mds db sqlite".split())  # noqa: SIM905
-_IGNORED = "files that are not data"
-
-
-@dataclass
-class Source:
-    """Everything that the user's locations stand for, before any sample is read."""
-
-    format: str
-    files: list[DataFile]
-    root: str | None  # a folder that holds every file, if they are in one store
-    listing: Listing
-    findings: Findings
-    classes: list[str] = field(default_factory=list)
-
-    @property
-    def bytes(self) -> int:
-        return sum(file.entry.size for file in self.files)
-
-    @property
-    def csv_options(self) -> dict[str, str]:
-        return {key: value for index, _ in self.listing.indexes for key, value in index.dataset.csv_options.items()}
+_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # of an imagefolder or audiofolder
+_LARGEST_GLANCE = 16 * 2**20
 
 
 def sole_index(listing: Listing, locations: Sequence[str]) -> tuple[Index, str] | None:
@@ -51,144 +30,208 @@ def sole_index(listing: Listing, locations: Sequence[str]) -> tuple[Index, str] 
     return listing.indexes[0] if len(locations) == len(listing.indexes) == 1 else None
 
 
-def refuse_fatal(problems: Sequence[Problem]) -> None:
-    fatal = [problem for problem in problems if problem.fatal]
-    if fatal:
-        more = f" `shardtool inspect` lists {len(fatal) - 1:,} more." if len(fatal) > 1 else ""
-        raise BadInput(fatal[0].message + more)
+def find(
+    locations: Sequence[str], storage: Storage, listing: Listing | None = None, choices: Choices | None = None
+) -> Source:
+    listing = archives.unpacked(listing or list_files(locations, storage), storage)
+    finder = _Finder(listing, choices or Choices(), storage)
+    source = finder.source()
+    if source is None:
+        refuse_fatal(finder.findings.problems)
+        wanted = "table for --embed" if finder.choices.embed else "data files, and so no samples"
+        raise BadInput(f"{locations[0]} holds no {wanted}. Check the path.")
+    return source
 
 
-def find(locations: Sequence[str], storage: Storage, listing: Listing | None = None) -> Source:
-    listing = listing or list_files(locations, storage)
-    findings = Findings(problems=[*listing.problems, *layout.table_log_problems(listing.files)])
-    files = [
-        file
-        for file in layout.without_saved_extras(listing.files, storage, findings.problems)
-        if not layout.is_clutter(file)
-    ]
-    files = _without_repeats(files, findings)
-    root = urls.common_folder(file.root for file in files) if files else None
-    groups = _by_format(files, storage, findings)
-    if not groups:
-        refuse_fatal(findings.problems)
-        raise BadInput(f"{locations[0]} holds no data files, and so no samples. Check the path.")
-    if len(groups) > 1:
-        findings.problems.append(_mixture(groups))
-    name, members = max(groups.items(), key=lambda group: (group[0] != "files", sum(f.entry.size for f, _ in group[1])))
-    files = [file for file, _ in members]
-    if ignored := len(listing.files) - sum(map(len, groups.values())):
-        findings.ignored[_IGNORED] = ignored
-    findings.problems += layout.split_problems(files, listing.folders, by_file_name=name != "files")
-    classes = listing.indexes[0][0].classes if len(listing.indexes) == 1 else []
-    if name == "files":
-        if root is None:
-            raise BadInput("Loose files must all lie in one store. Reshard each store by itself first.")
-        bundles, classes = loose.bundle(files, root)
-        return Source(name, bundles, root, listing, findings, classes)
-    if len(files) > limits.SHARDS:
-        raise BadInput(f"There are {len(files):,} files, over the limit of {limits.SHARDS:,}. Reshard them in parts.")
-    findings.problems += layout.numbering_problems(files)
-    constants = [{}] * len(files) if name == "tar" else layout.hive_constants(files)
-    data_files = [
-        DataFile(file.entry, name, sniffed.compression, values, file.shard.hash if file.shard else "", sniffed.fault)
-        for (file, sniffed), values in zip(members, constants, strict=True)
-    ]
-    return Source(name, data_files, root, listing, findings, classes)
+class _Finder:
+    def __init__(self, listing: Listing, choices: Choices, storage: Storage) -> None:
+        self.choices = choices
+        self.findings = Findings(problems=[*listing.problems, *side_files.problems_of(listing.files, storage)])
+        self._listing = listing
+        self._storage = storage
+        self._declared = side_files.declared_splits(listing.files, storage)
 
+    def source(self) -> Source | None:
+        listing, findings = self._listing, self.findings
+        files = side_files.without_extras(listing.files, self._storage, findings.problems)
+        files = layout.without_repeats([file for file in files if not layout.is_clutter(file)], findings.problems)
+        if ignored := len(listing.files) - len(files):
+            findings.ignore(layout.NOT_DATA, ignored)
+        if self.choices.embed:
+            files = self._tables_among(files)
+        if not files:
+            return None
+        whole = set(listing.folders)
+        if all(file.entry.member or (file.root in whole and not file.named) for file in files):
+            division = self._divide(files, [file.path for file in files])
+            if division.splits:
+                return self._with_splits(division)
+            findings.problems += division.doubts
+        if len({file.root for file in files} | whole) > 1 or not whole:
+            self._warn_of_merging(files)
+        source = self._dataset(files, findings)
+        if source and self.choices.classes:
+            return self._with_given_classes({"": source})[""]
+        if source:
+            findings.problems += classes.sibling_problems(source, self._storage)
+        return source
 
-def _without_repeats(files: list[Listed], findings: Findings) -> list[Listed]:
-    distinct: dict[tuple[str, str], Listed] = {}
-    # Not the files' own links: a download cache keeps equal files as links to one blob.
-    real_folder = functools.cache(lambda folder: urls.resolved(folder) if urls.is_local(folder) else folder)
-    for file in files:
-        folder, _, base = file.entry.url.rpartition("/")
-        if (first := distinct.setdefault((real_folder(folder), base), file)) is not file:
-            name = file.entry.url
-            alias = f" (first as {first.entry.url})" * (first.entry.url != file.entry.url)
-            message = f"{name} is named twice{alias}, which would repeat its samples. Name it once."
-            findings.problems.append(Problem(name, message))
-    return list(distinct.values())
+    def _tables_among(self, files: list[Listed]) -> list[Listed]:
+        """With --embed, the other files are there only to be named."""
+        is_text = self.choices.format in ("lines", "csv")
+        return [
+            file
+            for file in files
+            if (file.named and not media_kind(file.entry.url))
+            or format_by_name(file.entry.url)
+            or (is_text and extension(file.entry.url) == "txt")
+        ]
 
+    def _divide(self, files: list[Listed], paths: list[str]) -> Division:
+        unnamed = sum(not format_by_name(file.entry.url) and not layout.is_note(file) for file in files)
+        shards = sum(bool(format_by_name(file.entry.url)) for file in files)
+        is_loose = self.choices.format == LOOSE or (self.choices.format is None and unnamed >= shards)
+        takes_text = is_loose or self.choices.format is not None
+        is_data = [
+            not (layout.is_note(file) or (not is_loose and layout.is_bookkeeping(file)))
+            or (takes_text and extension(file.entry.url) == "txt")
+            for file in files
+        ]
+        return divide(files, paths, is_data, is_loose, self._declared)
 
-def _stem(file: Listed) -> str:
-    return file.entry.url.rpartition(".")[0]
-
-
-def _by_format(files: list[Listed], storage: Storage, findings: Findings) -> dict[str, list[tuple[Listed, Sniffed]]]:
-    named = {format_by_name(file.entry.url) for file in files}
-    stems = Counter(map(_stem, files))
-    paired = {file.entry.url for file in files if extension(file.entry.url) == "json" and stems[_stem(file)] > 1}
-    is_loose = named.isdisjoint(("tar", "parquet", "arrow")) and (
-        any(extension(file.entry.url) in _MEDIA for file in files)
-        or any(not format_by_name(file.entry.url) and f"{_stem(file)}.json" in paired for file in files)
-    )
-    if not is_loose and named != {None}:
-        findings.problems += layout.hidden_shard_problems(files)
-        files = [file for file in files if not layout.is_bookkeeping(file)]
-
-    def identify(file: Listed) -> Sniffed:
-        url = file.entry.url
-        # Among loose files, only a table that belongs to no sample stands out: it usually holds the labels.
-        belongs = not format_by_name(url) or stems[_stem(file)] > 1 or (bool(paired) and extension(url) == "json")
-        if extension(url) in _MEDIA or (is_loose and belongs):
-            return Sniffed(None)
-        try:
-            sniffed = sniff(storage, file.entry)
-        except (Missing, PermissionError) as error:
-            fault = getattr(error, "strerror", None) or "it is gone or is a broken link"
-            return Sniffed(format_by_name(url), fault=fault)
-        if sniffed.format is None and file.named and sniffed.is_delimited and len(files) == 1:
-            return sniffed._replace(format="csv")
-        return sniffed
-
-    remote = any(not urls.is_local(file.entry.url) for file in files[:1] + files[-1:])
-    groups: dict[str, list[tuple[Listed, Sniffed]]] = defaultdict(list)
-    for file, sniffed in zip(
-        files, in_threads(identify, files) if remote and not is_loose else map(identify, files), strict=True
-    ):
-        if sniffed.format != DOCUMENT:
-            groups[sniffed.format or "files"].append((file, sniffed))
-    if not is_loose and "files" in groups:
-        _sort_out_strays(groups, findings)
-    return {name: members for name, members in groups.items() if members}
-
-
-def _sort_out_strays(groups: dict[str, list[tuple[Listed, Sniffed]]], findings: Findings) -> None:
-    strays = [file for file, _ in groups["files"]]
-    for file in strays:
-        if extension(file.entry.url) in _UNSUPPORTED or (file.named and len(strays) == len(groups) == 1):
-            name = file.entry.url
-            message = (
-                f"{name} is not tar, Parquet, Arrow, JSON or CSV. Unpack it or export it to one of those, or pass its "
-                "records to shardtool.reshard from Python."
+    def _warn_of_merging(self, files: list[Listed]) -> None:
+        """Files that were named, or picked by a wildcard, make one dataset even if they are of several splits."""
+        root = urls.common_folder(file.root for file in files)
+        splits = self._divide(files, [file.path_from(root or file.root) for file in files]).splits
+        if splits:
+            message = f"The files that you named are of the splits {', '.join(splits)}."
+            message += " Name their folder to get a dataset for each."
+            self.findings.problems.append(
+                Problem.warning(root or files[0].root, message, "reshard merges them.", "splits")
             )
-            findings.problems.append(Problem(name, message))
-            groups["files"] = [member for member in groups["files"] if member[0] is not file]
-    strays = [file for file, _ in groups["files"]]
-    if len(groups) > 1:
-        shards = sum(map(len, groups.values())) - len(strays)
-        notes = {
-            f.entry for f in strays if layout.is_bookkeeping(f) or (not f.named and extension(f.entry.url) in _NOTES)
-        }
-        texts = [file for file in strays if file.entry in notes and extension(file.entry.url) == "txt"]
-        if len(texts) <= shards:
-            groups["files"] = [member for member in groups["files"] if member[0].entry not in notes]
-            for file in texts:
-                problem = Problem.warning(file.entry.url, "It is not a shard.", "reshard leaves it out.")
-                findings.problems.append(problem)
 
+    def _with_splits(self, division: Division) -> Source | None:
+        findings = self.findings
+        found = {name: self._split(split) for name, split in division.splits.items()}
+        splits = {name: source for name, source in found.items() if source}
+        if not splits:
+            return None
+        splits = self._with_given_classes(splits) if self.choices.classes else classes.with_one_class_list(splits)
+        first = next(iter(splits.values()))
+        notes = [file for file in division.rest if layout.is_note(file) or layout.is_bookkeeping(file)]
+        if notes:
+            findings.ignore(layout.NOT_DATA, len(notes))
+        findings.problems += [
+            Problem.warning(file.entry.url, "It belongs to no split.", "reshard leaves it out.", "left-out")
+            for file in notes
+            if extension(file.entry.url) == "txt"
+        ]
+        if strays := sorted({file.entry.url for file in division.rest} - {file.entry.url for file in notes}):
+            patterns = " or ".join(f"'{each.pattern}'" for each in splits.values())
+            message = (
+                f"{strays[0]} belongs to none of the splits {', '.join(splits)} ({len(strays):,} in all). Move it "
+                f"into one, or reshard each split by itself: {patterns}."
+            )
+            findings.problems.append(Problem(strays[0], message, code="splits"))
+        files = [file for each in splits.values() for file in each.files]
+        summary = f"{len(splits):,} splits, each a dataset of its own: {', '.join(splits)}"
+        all_classes = max((each.classes for each in splits.values()), key=len)
+        return Source(first.format, files, first.root, self._listing, findings, summary, all_classes, splits=splits)
 
-def _mixture(groups: dict[str, list[tuple[Listed, Sniffed]]]) -> Problem:
-    choices = []
-    for name, members in groups.items():
-        file = members[0][0]
-        suffix = "".join(
-            "." + part for part in urls.name(file.entry.url).split(".")[1:][-2 if members[0][1].compression else -1 :]
-        )
-        folder = "**/" if any("/" in each.path for each, _ in members) else ""
-        others = (each for other, group in groups.items() if other != name for each, _ in group)
-        unique = suffix and not any(each.entry.url.endswith(suffix) for each in others)
-        example = f"'{file.root}/{folder}*{suffix}'" if unique else f"name them, such as {file.entry.url}"
-        choices.append(f"{len(members):,} {'loose' if name == 'files' else name} ({example})")
-    odd_one = min(groups.values(), key=len)[0][0].entry.url
-    return Problem(odd_one, f"The files have mixed formats, {odd_one} among them. Pick one kind: {'; '.join(choices)}.")
+    def _split(self, split: Split) -> Source | None:
+        index = next((file.entry for file in split.files if urls.name(file.entry.url) == INDEX_NAME), None)
+        if (
+            index and not index.member and codec.kind_of(self._storage, index) == "index"
+        ):  # `reshard` wrote these splits
+            source: Source | None = find(
+                [urls.parent(index.url)], self._storage, choices=dataclasses.replace(self.choices, classes=())
+            )
+        else:
+            source = self._dataset(split.files, Findings())
+            inner = self._divide(split.files, [file.path_in_split(file.root) for file in split.files]).splits
+            if source and inner:
+                message = f"{split.pattern} holds splits of its own: {', '.join(inner)}. Reshard that folder by itself."
+                source.findings.problems.append(Problem(split.pattern, message, code="splits"))
+        return source and dataclasses.replace(source, pattern=split.pattern)
+
+    def _with_given_classes(self, sources: dict[str, Source]) -> dict[str, Source]:
+        labelled = {name: each for name, each in sources.items() if each.format == LOOSE and each.classes}
+        if not labelled:
+            first = next(iter(sources.values()))
+            raise UsageError(
+                f"--classes numbers class folders, but {first.root} is read as {first.summary}. Leave it out."
+            )
+        return sources | {name: classes.relabelled(each, self.choices.classes) for name, each in labelled.items()}
+
+    def _dataset(self, files: list[Listed], findings: Findings) -> Source | None:
+        tables = [file for file in files if urls.name(file.entry.url) in _METADATA]
+        media = [file for file in files if not format_by_name(file.entry.url)] if tables else []
+        is_media_folder = any(media_kind(file.entry.url) for file in media) and len(tables) + len(media) == len(files)
+        if self.choices.embed:
+            source = self._as_it_lies(files, findings)
+            return source and (self._with_media(source, []) or source)
+        if is_media_folder and self.choices.format is None:
+            own = Findings()
+            if (source := self._as_it_lies(tables, own)) and (source := self._with_media(source, media)):
+                findings.add(source.findings)
+                return dataclasses.replace(source, findings=findings)
+        return self._as_it_lies(files, findings)
+
+    def _with_media(self, tables: Source, media: list[Listed]) -> Source | None:
+        from shardtool.sources.embedding import with_media
+
+        if KINDS[tables.format] == "tar":
+            raise UsageError(f"--embed needs a table, but {tables.root} is read as {tables.summary}. Leave it out.")
+        try:
+            return with_media(tables, media, self._listing.files, self.choices, self._storage)
+        except BadInput as error:
+            if not any(problem.fatal for problem in tables.findings.problems):
+                tables.findings.problems.append(Problem(tables.files[0].name, str(error)))
+            return tables
+
+    def _as_it_lies(self, files: list[Listed], findings: Findings) -> Source | None:
+        choices, listing = self.choices, self._listing
+        groups = recognition.by_format(files, choices, self._storage, findings)
+        if not groups:
+            return None
+        if len(groups) > 1 and not any(problem.code == "unsupported" for problem in self.findings.problems):
+            findings.problems.append(recognition.mixture(groups, self._embedding_advice(groups)))
+        name = max(groups, key=lambda name: (name != LOOSE, sum(each.file.entry.size for each in groups[name])))
+        if choices.format not in (None, *groups) and not (choices.read_as == "rows" and KINDS[name] == "table"):
+            raise UsageError(
+                f"--read-as {choices.read_as} does not fit {groups[name][0].file.name}, which is read as "
+                f"{FORMATS[name].title}. Leave it out."
+            )
+        root = urls.common_folder(file.root for file in files)
+        listed = [each.listed for each in groups[name]]
+        if name == LOOSE:
+            if root is None:
+                raise BadInput("Loose files must all lie in one store. Reshard each store by itself first.")
+            return read_tree(listed, root, listing, findings, choices, self._storage)
+        if len(listed) > limits.SHARDS:
+            raise BadInput(
+                f"There are {len(listed):,} files, over the limit of {limits.SHARDS:,}. Reshard them in parts."
+            )
+        findings.problems += [*layout.twin_problems(listed), *layout.numbering_problems(listed)]
+        data = [each.file for each in groups[name]] if name == "tar" else recognition.with_constants(groups[name])
+        known = listing.indexes[0][0].classes if len(listing.indexes) == 1 else []
+        return Source(name, data, root, listing, findings, FORMATS[name].summary, known)
+
+    def _embedding_advice(self, groups: Groups) -> str:
+        """The start of the advice for a table beside media."""
+        tables = [members[0].file for name, members in groups.items() if KINDS[name] != "tar"]
+        if len(tables) != 1 or not any(media_kind(each.file.name) for each in groups.get(LOOSE, ())):
+            return ""
+        column = self._column_of_paths(tables[0])
+        wish = f"To read {tables[0].name} with the files that it names" if column else "If the table names the media"
+        return f"{wish}, pass --embed {column or 'with its column of paths'}. Or pick"
+
+    def _column_of_paths(self, table: DataFile) -> str | None:
+        found = Findings(tolerant=True)
+        if table.entry.size <= _LARGEST_GLANCE:
+            with (
+                contextlib.suppress(BadInput),
+                OpenFile(table, Reading(self._storage, self.choices.csv_options)) as file,
+            ):
+                format_named(table.format).describe(file, found)
+        return next(iter(found.path_columns), None)

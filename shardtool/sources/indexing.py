@@ -10,7 +10,7 @@ from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import Field, Index
 from shardtool.formats import FORMATS
 from shardtool.formats.base import Findings
-from shardtool.sources.finding import Source, refuse_fatal
+from shardtool.sources.source import Source, refuse_fatal
 from shardtool.sources.survey import Survey
 
 if TYPE_CHECKING:
@@ -19,6 +19,13 @@ if TYPE_CHECKING:
 
 def check_indexable(source: Source) -> str:
     """Returns the dataset's root."""
+    if source.splits:
+        patterns = " or ".join(f"'{each.pattern}'" for each in source.splits.values())
+        raise BadInput(f"{source.root} holds the splits {', '.join(source.splits)}. Pick one: {patterns}.")
+    if member := next((file.entry.member for file in source.files if file.entry.member), None):
+        raise BadInput(
+            f"{member.archive.url} is a zip archive, not a shard. Unpack it, or use `shardtool reshard` first."
+        )
     if not FORMATS[source.format].is_stageable:
         title = FORMATS[source.format].title
         raise BadInput(f"{source.root or ''} holds {title}, not shards. Pack them with `shardtool reshard` first.")

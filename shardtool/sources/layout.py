@@ -1,34 +1,53 @@
-"""What the names of files and folders say: clutter, splits, Hive partitions and numbering."""
+"""What the names of files and folders say: clutter, copies, Hive partitions and numbering."""
 
+import functools
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from urllib.parse import unquote
-
-import msgspec
 
 from shardtool.core import urls
 from shardtool.formats.base import Problem
 from shardtool.sources.listing import Listed
-from shardtool.sources.sniffing import extension
-from shardtool.storage import Storage
+from shardtool.sources.sniffing import extension, without_compression
 
 Constants = dict[str, int | str | None]
+
+NOT_DATA = "files that are not data"
 
 _CLUTTER = re.compile(
     r"(^|/)(\.|__MACOSX/|__pycache__/|_temporary/)"
     r"|(^|/)(_SUCCESS|Thumbs\.db|desktop\.ini|dataset_infos?\.json|dataset_dict\.json)$"
     r"|(^|/)(?i:(README|LICEN[CS]E|NOTICE|CITATION)(\.(md|txt|rst|cff))?)$|_\$folder\$$"
 )
-_SPLIT = re.compile(
-    r"(?:^|[-_.])(train|training|test|testing|validation|valid|val|dev|eval)(?=$|[-_.\d])", re.IGNORECASE
-)
+_NOTES = frozenset("txt md rst log yaml yml toml py sh idx index crc md5 sha1 sha256 lock".split())  # noqa: SIM905
+_COPY = re.compile(r"( ?\(\d+\)| - Copy| copy( \d+)?)(?=\.[^/]*$)")
 _LAST_NUMBER = re.compile(r"(.*?)(\d+)(?:-of-(\d+))?(\D*(?:\.bz2|\.lz4)?)")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def is_clutter(file: Listed) -> bool:
-    return not file.named and bool(_CLUTTER.search(file.path))
+    return not file.named and is_clutter_path(file.path)
+
+
+def is_clutter_path(path: str) -> bool:
+    return bool(_CLUTTER.search(path))
+
+
+def shared_depth(folders: Iterable[str]) -> int:
+    """How many names all of these relative paths begin with."""
+    levels = zip(*(folder.split("/") if folder else [] for folder in folders), strict=False)
+    return len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+
+
+def pattern_of(folder: str, paths: Sequence[str]) -> str:
+    return f"{folder}/{paths[0]}" if len(paths) == 1 else f"{folder}/{{{','.join(paths)}}}"
+
+
+def is_note(file: Listed) -> bool:
+    """Beside shards, such a file is not data."""
+    return not file.named and extension(file.entry.url) in _NOTES
 
 
 def is_bookkeeping(file: Listed) -> bool:
@@ -41,64 +60,42 @@ def hidden_shard_problems(files: Sequence[Listed]) -> Iterator[Problem]:
     visible = {extension(file.entry.url) for file in files if not is_bookkeeping(file)} - {""}
     if hidden := [file for file in files if is_bookkeeping(file) and extension(file.entry.url) in visible]:
         message = f"Its name marks it as hidden, by an underscore ({len(hidden):,} in all). Rename it if it is data."
-        yield Problem.warning(hidden[0].entry.url, message, "reshard leaves it out.")
+        yield Problem.warning(hidden[0].entry.url, message, "reshard leaves it out.", "left-out")
 
 
-class _SavedFile(msgspec.Struct):
-    filename: str
-
-
-class _SavedState(msgspec.Struct):
-    files: list[_SavedFile] = msgspec.field(name="_data_files")
-
-
-def without_saved_extras(files: list[Listed], storage: Storage, problems: list[Problem]) -> list[Listed]:
-    """A `save_to_disk` folder lists its data in state.json. Any other Arrow file in it is a cache, or a repeat."""
-    for state in [file for file in files if not file.named and file.entry.url.endswith("/state.json")]:
-        try:
-            saved = msgspec.json.decode(storage.read(state.entry, 0, 2**26), type=_SavedState).files
-        except (msgspec.DecodeError, RecursionError):
-            continue
-        folder = urls.parent(state.entry.url)
-        wanted = {urls.join(folder, each.filename) for each in saved}
-        for url in sorted(wanted - {file.entry.url for file in files}):
-            problems.append(Problem(url, f"{url} is listed in state.json but is missing. Restore it."))
-        files = [file for file in files if file.entry.url in wanted or urls.parent(file.entry.url) != folder]
-    return files
-
-
-def table_log_problems(files: Sequence[Listed]) -> Iterator[Problem]:
-    """Such tables keep replaced files, so reading the folder would repeat rows and revive deleted ones."""
+def without_repeats(files: list[Listed], problems: list[Problem]) -> list[Listed]:
+    distinct: dict[tuple[str, str], Listed] = {}
+    # Not the files' own links: a download cache keeps equal files as links to one blob.
+    real_folder = functools.cache(lambda folder: urls.resolved(folder) if urls.is_local(folder) else folder)
     for file in files:
-        if not file.named and re.search(r"(^|/)(_delta_log/|\.hoodie/|metadata/.*\.metadata\.json$)", file.path):
-            root = file.root
-            yield Problem(
-                root,
-                f"{root} holds a Delta, Iceberg or Hudi table, whose folder also keeps rows that were deleted or "
-                "replaced. Export it to plain Parquet, or name its current files.",
-            )
-            return
+        folder, _, base = file.entry.url.rpartition("/")
+        if (first := distinct.setdefault((real_folder(folder), base), file)) is not file:
+            name = file.entry.url
+            alias = f" (first as {first.entry.url})" if first.entry.url != name else ""
+            message = f"{name} is named twice{alias}, which would repeat its samples. Name it once."
+            problems.append(Problem(name, message, code="repeated"))
+    return list(distinct.values())
 
 
-def split_problems(files: Sequence[Listed], folders: Sequence[str], by_file_name: bool) -> Iterator[Problem]:
-    """Merging splits would leak test data into training."""
-    patterns: dict[str, dict[str, str]] = defaultdict(dict)
-    whole = set(folders)
-    for file in files:
-        if file.named or file.root not in whole:
+def twin_problems(files: Sequence[Listed]) -> Iterator[Problem]:
+    """A shard beside its compressed form, or beside a copy that a browser or file manager has named."""
+    originals: dict[tuple[str, int | None], Listed] = {}
+    for file in sorted(files, key=lambda file: len(file.name_path)):
+        path = file.name_path
+        unpacked = re.sub(r"\.t(gz|zst|xz|bz2)$", ".tar", without_compression(path))
+        twin = originals.get((unpacked, None)) or originals.get((_COPY.sub("", path), file.entry.size))
+        originals[unpacked, None] = originals[path, file.entry.size] = file
+        if not twin or file.shard:
             continue
-        *parents, name = file.path.split("/")
-        depth = next((n for n, part in enumerate(parents) if _SPLIT.fullmatch(part.rstrip("0123456789"))), None)
-        if depth is not None:
-            patterns[file.root].setdefault(parents[depth].lower().rstrip("0123456789"), "/".join(parents[: depth + 1]))
-        elif by_file_name and (match := _SPLIT.search(name)):
-            patterns[file.root].setdefault(match[1].lower(), "/".join([*parents, name[: match.end()] + "*"]))
-    for root, splits in patterns.items():
-        if len(splits) > 1:
-            choices = " or ".join(
-                f"'{root}/{splits[split]}'" for split in sorted(splits, key=lambda s: s[:5] != "train")
-            )
-            yield Problem(root, f"{root} holds the splits {', '.join(splits)}. Pick one: {choices}.")
+        message = f"It seems to be a copy of {twin.entry.url}, which would repeat its samples."
+        if file.named:
+            yield Problem.warning(file.entry.url, message, "reshard reads both.", "repeated")
+        else:
+            ending = path.rpartition(".")[2]
+            pattern = f", as '{file.root}/**/*.{ending}' does" if not twin.name_path.endswith(ending) else ""
+            advice = f"Remove one of them, or name the files that you want{pattern}."
+            yield Problem(file.entry.url, f"{file.entry.url}: {message} {advice}", code="repeated")
+        return
 
 
 def numbering_problems(files: Sequence[Listed]) -> Iterator[Problem]:
@@ -117,7 +114,7 @@ def numbering_problems(files: Sequence[Listed]) -> Iterator[Problem]:
             gap = next(number for number in range(first, last + 1) if number not in numbers)
             name = f"{before}{gap:0{len(numbers[min(numbers)])}d}{'-of-' + total if total else ''}{after}"
             message = f"This file seems to be missing: the numbering has a gap ({absent:,} absent in all)."
-            yield Problem.warning(name, message, "reshard uses the files that are there.")
+            yield Problem.warning(name, message, "reshard uses the files that are there.", "missing")
 
 
 def hive_constants(files: Sequence[Listed]) -> list[Constants]:

@@ -25,16 +25,45 @@ _NUMBER_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.(-?\d+))?\}")
 _SINGLE_LOOKUPS = 32  # beyond this, one listing is cheaper than a request for each file
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Listed:
     entry: Entry
     root: str  # the folder that was named, or the last one before a wildcard
     named: bool = False  # one by one, so never taken for clutter
     shard: Shard | None = None  # what an index says of it
+    unpacked: str = ""  # where it would lie, if it is in an archive
+    split_height: int = 0  # how many names of its path follow the folder that names its split
+
+    @property
+    def location(self) -> str:
+        return self.unpacked or self.entry.url
+
+    @property
+    def name_path(self) -> str:
+        """Its location as plain text without a signed query, for matching names. It is no use for a request."""
+        return self.location if self.location[0] == "/" else str(self.location)
+
+    @property
+    def stem(self) -> str:
+        return self.name_path.rpartition(".")[0]
 
     @property
     def path(self) -> str:
-        return urls.relative(self.entry.url, self.root) or urls.name(self.entry.url)
+        return self.path_from(self.root)
+
+    def path_from(self, folder: str) -> str:
+        return urls.relative(self.location, folder) or urls.name(self.location)
+
+    def path_in_split(self, folder: str) -> str:
+        """Without the folder that names its split."""
+        if not self.split_height:
+            return self.path_from(folder)
+        names = self.path_from(folder).split("/")
+        del names[-1 - self.split_height]
+        return "/".join(names)
+
+    def in_split(self, height: int) -> "Listed":
+        return Listed(self.entry, self.root, self.named, self.shard, self.unpacked, height)
 
 
 @dataclass
@@ -43,6 +72,7 @@ class Listing:
     folders: list[str] = field(default_factory=list)  # those taken with all that is in them
     indexes: list[tuple[Index, str]] = field(default_factory=list)  # each with its dataset's root
     problems: list[Problem] = field(default_factory=list)
+    archived_folders: list[str] = field(default_factory=list)  # where the folders in archives would lie
 
 
 def natural_key(text: str) -> list[Any]:

@@ -2,45 +2,118 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from shardtool.core import urls
-from shardtool.formats.base import DataFile, LooseSample, batched
-from shardtool.formats.files import LABEL
-from shardtool.sources.listing import Listed
+from shardtool.formats.base import DataFile, LooseSample, Problem, batched
 from shardtool.storage import Entry
 
 _NO_EXTENSION = "bin"
 _LEAST_COST = 16_384  # a tiny file still takes a request, so bundles are not left to grow
+_MOST_QUALIFIED_FIELDS = 32
+_QUALIFIERS = re.compile(r"(?:\.[A-Za-z][\w-]*){1,2}$")
 
 
-def key_and_field(path: str) -> tuple[str, str]:
-    """Only the last extension names the field. Other dots are percent-encoded, so `unquote` recovers the name."""
-    folder, name = posixpath.split(path.replace("%", "%25"))
-    stem, dot, field = name.rpartition(".")
-    if not (stem and dot and field):
-        stem, field = name, _NO_EXTENSION
-    key = posixpath.join(folder, stem.replace(".", "%2E"))
-    return re.sub(r"^_(?=_)", "%5F", key), field  # webdataset skips names that begin like `__meta__`
+@dataclass(slots=True)
+class Piece:
+    """One file of a sample. Files with the same folder and stem make one."""
+
+    folder: str
+    stem: str
+    field: str
+    entry: Entry
+
+    @classmethod
+    def at(cls, path: str, entry: Entry) -> "Piece":
+        folder, _, name = path.rpartition("/")
+        stem, dot, field = name.rpartition(".")
+        return cls(folder, stem, field, entry) if stem and dot and field else cls(folder, name, _NO_EXTENSION, entry)
+
+    @property
+    def key(self) -> str:
+        """A key ends at the first dot, so dots are percent-encoded, and `unquote` recovers the name."""
+        key = posixpath.join(self.folder.replace("%", "%25"), self.stem.replace("%", "%25").replace(".", "%2E"))
+        return "%5F" + key[1:] if key.startswith("__") else key  # webdataset skips names that begin like `__meta__`
 
 
-def bundle(files: Sequence[Listed], root: str) -> tuple[list[DataFile], list[str]]:
-    """Bundles of samples, and the classes that folders stand for."""
-    samples: dict[str, list[tuple[str, Entry]]] = {}
-    for file in files:
-        key, field = key_and_field(urls.relative(file.entry.url, root) or file.path)
-        samples.setdefault(key, []).append((field, file.entry))
-    folders = {key: posixpath.dirname(urls.relative(members[0][1].url, root) or "") for key, members in samples.items()}
-    labelled = any(field.lower() == LABEL for members in samples.values() for field, _ in members)
-    # In the order of torchvision's ImageFolder, so that its checkpoints keep their meaning.
-    classes = [] if labelled or not any(folders.values()) else sorted(set(folders.values()))
-    numbers = {name: number for number, name in enumerate(classes)}
-    loose = (LooseSample(key, tuple(members), numbers.get(folders[key])) for key, members in samples.items())
-    bundles = [
+def _cuts(piece: Piece) -> Iterator[tuple[str, str]]:
+    """The stems and fields that its name may also stand for, the longer field first."""
+    qualifiers = _QUALIFIERS.search(piece.stem, 1) if "." in piece.stem else None
+    for dot in re.finditer(r"\.", qualifiers[0]) if qualifiers else ():
+        cut = len(piece.stem) - len(dot.string) + dot.start()
+        yield piece.stem[:cut], f"{piece.stem[cut + 1 :]}.{piece.field}"
+
+
+def join_qualified(pieces: Sequence[Piece], *, is_settled: bool) -> Iterator[Problem]:
+    """Makes `a.normalized.txt` a field of the sample `a.wav`, and `a.left.png` one with `a.right.png`.
+
+    Other dots, as in `22.05.jpg` or `J.Smith.jpg`, belong to the key: such an ending does not recur beside other files.
+    """
+    candidates = [(piece, cuts) for piece in pieces if (cuts := list(_cuts(piece)))]
+    if not candidates:
+        return
+    plain: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for piece in pieces:
+        plain[piece.folder, piece.stem].add(piece.field)
+    counts = Counter(field for _, cuts in candidates for _, field in cuts)
+    qualified: dict[tuple[str, str], set[str]] = defaultdict(set)  # by the last word, so that twins count once
+    for piece, cuts in candidates:
+        for stem, field in cuts:
+            if counts[field] > 1:
+                qualified[piece.folder, stem].add(piece.stem)
+    accompanied: Counter[str] = Counter()
+    for piece, cuts in candidates:
+        for stem, field in cuts:
+            beside = plain.get((piece.folder, stem), set())
+            recurs = counts[field] > 1
+            accompanied[field] += bool(
+                beside - {piece.field} or (recurs and (beside or len(qualified[piece.folder, stem]) > 1))
+            )
+    fields = {field for field, count in counts.items() if accompanied[field] >= 0.9 * count}
+    if len(fields) > _MOST_QUALIFIED_FIELDS:
+        return
+    copy = None
+    for piece, cuts in candidates:
+        if cut := next((cut for cut in cuts if cut[1] in fields), None):
+            if copy is None and piece.field in plain.get((piece.folder, cut[0]), ()):
+                copy = piece, f"{cut[0]}.{piece.field}"
+            piece.stem, piece.field = cut
+    if copy and not is_settled:
+        message = (
+            f"It may belong to {copy[1]}, or be a sample of its own. If it is one, replace the first dot of such names "
+            "with an underscore. --read-as files accepts this reading."
+        )
+        yield Problem.warning(copy[0].entry.url, message, "reshard makes one sample of them.", "ambiguous")
+
+
+def samples_of(pieces: Sequence[Piece]) -> dict[str, list[Piece]]:
+    samples: dict[str, list[Piece]] = {}
+    for piece in pieces:
+        samples.setdefault(piece.key, []).append(piece)
+    return samples
+
+
+def uneven_fields(samples: Sequence[LooseSample]) -> Iterator[Problem]:
+    def fields(sample: LooseSample) -> frozenset[str]:
+        return frozenset([*(field.lower() for field, _ in sample.files), *([] if sample.label is None else ["cls"])])
+
+    shapes = Counter(map(fields, samples))
+    if len(shapes) > 1:
+        usual, count = shapes.most_common(1)[0]
+        odd = next(sample for sample in samples if fields(sample) != usual)
+        message = (
+            f"Its sample has the fields {', '.join(sorted(fields(odd)))}, but {count:,} of the {len(samples):,} have "
+            f"{', '.join(sorted(usual))}. A batch needs the same fields in each, so even them out in a transform."
+        )
+        yield Problem.warning(odd.files[0][1].url, message, "reshard keeps them as they are.", "mixed")
+
+
+def bundles(samples: Sequence[LooseSample], root: str) -> list[DataFile]:
+    return [
         DataFile(Entry(root, sum(map(_size, group))), "files", loose=tuple(group))
-        for group in batched(loose, lambda sample: max(_LEAST_COST, _size(sample)))
+        for group in batched(samples, lambda sample: max(_LEAST_COST, _size(sample)))
     ]
-    return bundles, [name.encode(errors="backslashreplace").decode() for name in classes]
 
 
 def _size(sample: LooseSample) -> int:

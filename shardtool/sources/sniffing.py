@@ -25,6 +25,15 @@ class Sniffed(NamedTuple):
     compression: str = ""
     is_delimited: bool = False  # text whose first line has a comma, tab, semicolon or bar
     fault: str = ""
+    head: bytes = b""  # only of a file that its content does not explain
+
+    @property
+    def text(self) -> str:
+        return self.head.decode(json.detect_encoding(self.head), "replace")
+
+
+def without_compression(name: str) -> str:
+    return _COMPRESSED.sub("", name)
 
 
 def extension(url: str) -> str:
@@ -56,7 +65,8 @@ def sniff(storage: Storage, entry: Entry) -> Sniffed:
     if found := _format_by_content(head, text if is_text else None, named):
         return Sniffed(found, compression)
     is_delimited = is_text and bool(re.match(r"\s*[^\n]*[,\t;|]", text))
-    return Sniffed(named, compression, is_delimited, _impostor(head, text if is_text else "", named) if named else "")
+    fault = _impostor(head, text if is_text else "", named) if named else ""
+    return Sniffed(named, compression, is_delimited, fault, head)
 
 
 def _impostor(head: bytes, text: str, named: str) -> str:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from shardtool.core import urls
 from shardtool.core.errors import Unreadable
 from shardtool.core.progress import ProgressCallback
 from shardtool.documents.index import Skipped
@@ -18,7 +17,7 @@ from shardtool.formats.copies import keeping_copies
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables.casting import Categories, conform
 from shardtool.formats.tables.schemas import plain
-from shardtool.sources.finding import Source, refuse_fatal
+from shardtool.sources.source import Source, refuse_fatal
 from shardtool.sources.survey import Survey, survey
 
 
@@ -73,7 +72,7 @@ def open_stream(
     if kind != "table" and (kind, target) != ("lines", "table"):
         yield Stream(reading, kind, target, skip_bad), None
         return
-    is_local = all(urls.is_local(file.entry.url) for file in source.files)
+    is_local = all(file.entry.is_on_disk for file in source.files)
     with contextlib.nullcontext() if is_local else keeping_copies(reading.scratch) as copies:
         describe = _describe_json if kind == "lines" else None
         surveyed = survey(source, dataclasses.replace(reading, copies=copies), engine, progress, describe)

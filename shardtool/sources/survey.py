@@ -16,8 +16,8 @@ from shardtool.engines import Engine, Report, in_threads
 from shardtool.formats import FORMATS, KINDS, format_named
 from shardtool.formats.base import SKIP_ADVICE, DataFile, Description, Findings, Problem, Reading, Settling
 from shardtool.formats.opening import OpenFile
-from shardtool.sources.finding import Source, refuse_fatal
 from shardtool.sources.sniffing import extension
+from shardtool.sources.source import Source, refuse_fatal
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -70,7 +70,7 @@ def survey(
     """Never raises for bad data: every fault becomes a problem, so that one run finds them all."""
     meter = Meter(progress, "Scanning", source.bytes)
     context = reading, describe or format_named(source.format).describe
-    is_packed = any(file.compression for file in source.files)
+    is_packed = any(file.is_packed for file in source.files)
     if FORMATS[source.format].is_self_counting and not reading.thorough and not is_packed:
         threads = 1 if urls.is_local(source.files[0].entry.url) else 16  # only headers or footers are read
         outcomes = in_threads(lambda file: _describe_files(context, [file], meter.advance), source.files, threads)
@@ -188,7 +188,7 @@ def _dataset_problems(
         yield Problem(
             first, f"There are no samples in {first}{' or the other files' * (len(source.files) > 1)}. Check the path."
         )
-    if rows and source.format != "files":
+    if rows and source.format not in ("files", "embedded"):
         faulty = {problem.file for problem in findings.problems if problem.fatal}
         empty = (file for file, each in described if not each.rows and file.name not in faulty)
         for file in itertools.islice(empty, _LISTED_PER_FILE):
@@ -200,17 +200,24 @@ def _dataset_problems(
             yield Problem.warning(file.name, f"It has keys that {other.name} has too.", remedy, "repeated")
             break
         owners |= dict.fromkeys(description.key_sketch, file)
-    yield from field_name_problems(source, findings)
+    yield from field_problems(source, findings)
 
 
-def field_name_problems(source: Source, findings: Findings) -> Iterator[Problem]:
-    unique = [name for name, counts in findings.fields.items() if counts.samples == 1 and "." in name]
-    if source.format == "tar" and len(unique) > 2 and len(unique) > 0.8 * len(findings.fields):
+def field_problems(source: Source, findings: Findings) -> Iterator[Problem]:
+    """What shows only once the fields of all files are known."""
+    yield from itertools.islice(findings.path_columns.values(), _LISTED_PER_FILE)
+    counts = {name: field.samples for name, field in findings.fields.items()}
+    dotted = [name for name in counts if "." in name]
+    # Fields that are really parts of keys are more than the samples that have any one of them.
+    unique = [name for name in dotted if counts[name] == 1 or (name[0].isdigit() and len(dotted) > counts[name])]
+    if source.format == "tar" and len(unique) > 2 and len(unique) > 0.8 * len(counts):
         yield Problem.warning(
             source.files[0].name,
-            f"Nearly every field name is unique, such as {unique[0]!r}. A key ends at the first dot, so files with "
-            "dots in their names have merged into one sample. Unpack the tar and reshard the folder.",
+            f"Nearly every field name is unique, or is in few samples, such as {unique[0]!r}. A key ends at the first "
+            "dot, so files with dots in their names have merged into one sample. "
+            "Unpack the tar and reshard the folder.",
             "reshard keeps webdataset's grouping.",
+            "ambiguous",
         )
 
 

@@ -101,6 +101,11 @@ class Storage:
         entries = retrying(lambda: self._backend(folder).walk(exact(folder)), self._attempts)
         return entries if urls.is_local(folder) else list(map(_from_backend, entries))
 
+    def folders(self, folder: str) -> list[str]:
+        """Those directly in a folder, even empty ones."""
+        found = retrying(lambda: self._backend(folder).children(exact(folder), bool), self._attempts)
+        return [urls.location(each) for each in found if isinstance(each, str)]
+
     def glob(self, pattern: str) -> list[Entry | str]:
         matches = retrying(lambda: glob(self._backend(pattern), exact(pattern)), self._attempts)
         return [urls.location(each) if isinstance(each, str) else _from_backend(each) for each in matches]
@@ -110,6 +115,11 @@ class Storage:
 
         With `any_thread`, the sink may run on a driver's event loop. It must then use no store and call no user's code.
         """
+        if entry.member:
+            from shardtool.storage import zips
+
+            zips.receive(self.read, entry, start, stop, sink)
+            return
         backend = self._backend(entry.url)
         attempt = backend.receive_on_loop if any_thread and isinstance(backend, Looping) else backend.receive
         backoff = Backoff(self._attempts, self._cancelled)
@@ -131,7 +141,7 @@ class Storage:
     def read(self, entry: Entry, start: int = 0, stop: int | None = None) -> bytes:
         pieces: list[Bytes] = []
         stop = entry.size if stop is None else min(stop, entry.size)
-        if urls.is_local(entry.url):  # in one piece, which joining does not copy
+        if entry.is_on_disk:  # in one piece, which joining does not copy
             _LOCAL.receive(entry, start, stop, pieces.append, stop - start)
         else:
             self.receive(entry, start, stop, pieces.append)

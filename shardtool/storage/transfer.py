@@ -17,8 +17,8 @@ _UNCERTAIN_BYTES = 2**16  # before a hole, since a block counts as written once 
 
 def ranges_of(entry: Entry) -> list[tuple[int, int]]:
     """To be fetched at once, since one connection to S3 gives under 100 MB/s."""
-    # A web server that ignores Range would send the file once for each.
-    step = max(entry.size, 1) if urls.is_web(entry.url) else _RANGE_BYTES
+    # A web server that ignores Range would send the file once for each, and a zip's member is unpacked from its start.
+    step = max(entry.size, 1) if urls.is_web(entry.url) or entry.member else _RANGE_BYTES
     return [(start, min(entry.size, start + step)) for start in range(0, entry.size, step)]
 
 

@@ -12,7 +12,7 @@ from shardtool.core.errors import BadInput, Error, UsageError, explaining_os_err
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
-from shardtool.documents.index import MANIFEST_NAME, Index
+from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, Index
 from shardtool.documents.loading import load_manifest
 from shardtool.documents.manifest import Manifest, Shares, length
 from shardtool.documents.staged import StagedFolder
@@ -21,8 +21,11 @@ from shardtool.engines.machine import cores
 from shardtool.formats.base import Problem
 from shardtool.formats.parsing.csv_dialect import check_options
 from shardtool.reader.places import Given, Placer
+from shardtool.sources.classes import relabelled
 from shardtool.sources.finding import find, sole_index
-from shardtool.sources.listing import list_files, manifest_at
+from shardtool.sources.listing import Listing, list_files, manifest_at
+from shardtool.sources.source import Choices, Source, refuse_fatal
+from shardtool.sources.splits import training_first
 from shardtool.sources.survey import default_jobs
 from shardtool.storage import Storage
 from shardtool.verification.datasets import DatasetCheck
@@ -37,6 +40,7 @@ class Verified:
     node: int | None = None
     digest: str | None = None  # of the samples, once they have been found equal to the source's
     skipped: int = 0  # left out by `reshard --skip-bad`
+    splits: dict[str, "Verified"] = dataclasses.field(default_factory=dict)  # The counts above are then their totals.
 
 
 @explaining_os_errors()
@@ -61,9 +65,8 @@ def verify(
         raise UsageError("--node says whose staged files to check, so it needs --local.")
     else:
         sources = location_list("SRC", [against]) if against else []
-        result = _verify_datasets(
-            urls.normalize(target), sources, Storage(storage_options), check_options(csv_options), jobs, progress
-        )
+        verifier = _Verifier(sources, Storage(storage_options), check_options(csv_options), jobs, progress)
+        result = verifier.verify(urls.normalize(target))
     # A remedy says what `reshard` would do, which is beside the point here.
     return dataclasses.replace(
         result, problems=[dataclasses.replace(problem, remedy="") for problem in result.problems]
@@ -105,44 +108,100 @@ def _verify_staged(
     return Verified(str(url), samples, len(shards), problems, node)
 
 
-def _verify_datasets(
-    url: str,
-    sources: list[str],
-    storage: Storage,
-    csv_options: dict[str, str],
-    jobs: int | None,
-    progress: ProgressCallback | None,
-) -> Verified:
-    problems: list[Problem] = []
-    made = None
-    if manifest := manifest_at(storage, url):
-        if sources:
-            raise UsageError(
-                f"--against compares a dataset with its source, and {url} is a manifest. Name the dataset."
-            )
-        datasets = [(dataset, dataset.locate(storage, url)) for dataset in manifest.datasets]
-    elif indexed := sole_index(list_files([url], storage), [url]):
-        index, root = indexed
-        datasets, made = [(index.dataset, root)], index.resharding
-        problems += _manifest_problems(storage, index, root)
-    else:
+@dataclass
+class _Verifier:
+    sources: list[str]
+    storage: Storage
+    csv_options: dict[str, str]
+    jobs: int | None
+    progress: ProgressCallback | None
+    found: dict[str, Source] = dataclasses.field(default_factory=dict)  # so that splits share one look at the source
+
+    def verify(self, url: str) -> Verified:
+        if manifest := manifest_at(self.storage, url):
+            if self.sources:
+                raise UsageError(
+                    f"--against compares a dataset with its source, and {url} is a manifest. Name the dataset."
+                )
+            return self._datasets(url, [(each, each.locate(self.storage, url)) for each in manifest.datasets], None)
+        listing = list_files([url], self.storage)
+        if indexed := sole_index(listing, [url]):
+            return self._indexed(url, *indexed)
+        if names := self._split_names(listing):
+            return self._splits(url, names)
         raise BadInput(
             f"{url} has no index to be verified against. `shardtool inspect --strict` checks plain files, and "
             "its --save-index writes an index."
         )
-    source = find(sources, storage) if sources else None
-    total = sum(shard.bytes for dataset, _ in datasets for shard in dataset.shards)
-    digest = None
-    with open_engine("local", default_jobs(jobs, total, [url, *sources])) as engine:
-        for dataset, root in datasets:
-            check = DatasetCheck(dataset, root, storage, engine, progress)
-            own = check.shards(made, source)
-            problems += own.findings.problems
-            if source and not own.findings.problems:
-                problems += check.against(source, made, own, csv_options)
-                digest = None if problems else f"{own.digest.total:016x}"
-    samples, shards = sum(dataset.rows for dataset, _ in datasets), sum(len(dataset.shards) for dataset, _ in datasets)
-    return Verified(str(url), samples, shards, problems, digest=digest, skipped=len(made.skipped) if made else 0)
+
+    def _split_names(self, listing: Listing) -> list[str]:
+        indexes = [file for file in listing.files if file.path.partition("/")[2] in (INDEX_NAME, MANIFEST_NAME)]
+        names = {file.path.partition("/")[0] for file in indexes if codec.kind_of(self.storage, file.entry)}
+        return sorted(names, key=training_first)
+
+    def _splits(self, url: str, names: list[str]) -> Verified:
+        splits = {name: self.verify(urls.join(url, name)) for name in names}
+        results = list(splits.values())
+        problems = [problem for each in results for problem in each.problems]
+        wanted = {name for source in self.found.values() for name in source.splits}
+        problems += [
+            Problem(url, f"{url} lacks the split {name} of the source. Run `shardtool reshard` again.", code="missing")
+            for name in sorted(wanted - set(names))
+        ]
+        is_compared = self.sources and not problems
+        return Verified(
+            str(url),
+            sum(each.samples for each in results),
+            sum(each.shards for each in results),
+            problems,
+            digest=f"{sum(int(each.digest or '0', 16) for each in results) % 2**64:016x}" if is_compared else None,
+            skipped=sum(each.skipped for each in results),
+            splits=splits,
+        )
+
+    def _indexed(self, url: str, index: Index, root: str) -> Verified:
+        result = self._datasets(url, [(index.dataset, root)], index)
+        problems = _manifest_problems(self.storage, index, root) + result.problems
+        return dataclasses.replace(result, problems=problems, digest=None if problems else result.digest)
+
+    def _source_of(self, url: str, index: Index) -> Source:
+        """Read as `reshard` was told to read it, and of its splits only this dataset's."""
+        made = index.resharding
+        csv_options = {**(made.csv_options if made else {}), **self.csv_options}
+        choices = Choices(made.read_as or None, tuple(made.embed), (), csv_options) if made else Choices()
+        if made and made.classes_given and index.classes:
+            choices = dataclasses.replace(choices, classes=tuple(index.classes))
+        if repr(choices) not in self.found:
+            self.found[repr(choices)] = find(self.sources, self.storage, choices=choices)
+        source = self.found[repr(choices)]
+        if source.splits:
+            refuse_fatal(source.findings.problems)
+            name = (made and made.split) or urls.name(url)
+            if name not in source.splits:
+                patterns = " or ".join(f"'{each.pattern}'" for each in source.splits.values())
+                raise BadInput(
+                    f"{self.sources[0]} has no split {name}. Compare {url} with one of its splits: {patterns}."
+                )
+            source = source.splits[name]
+        is_unlabelled = made and made.classes_given and not index.classes and source.format == "files"
+        return relabelled(source, []) if is_unlabelled else source
+
+    def _datasets(self, url: str, datasets: list[tuple[Dataset, str]], index: Index | None) -> Verified:
+        made = index.resharding if index else None
+        source = self._source_of(url, index) if self.sources and index else None
+        total = sum(shard.bytes for dataset, _ in datasets for shard in dataset.shards)
+        problems: list[Problem] = []
+        digest = None
+        with open_engine("local", default_jobs(self.jobs, total, [url, *self.sources])) as engine:
+            for dataset, root in datasets:
+                check = DatasetCheck(dataset, root, self.storage, engine, self.progress)
+                own = check.shards(made, source)
+                problems += own.findings.problems
+                if source and not own.findings.problems:
+                    problems += check.against(source, made, own, self.csv_options)
+                    digest = None if problems else f"{own.digest.total:016x}"
+        samples, shards = sum(each.rows for each, _ in datasets), sum(len(each.shards) for each, _ in datasets)
+        return Verified(str(url), samples, shards, problems, digest=digest, skipped=len(made.skipped) if made else 0)
 
 
 def _manifest_problems(storage: Storage, index: Index, root: str) -> list[Problem]:

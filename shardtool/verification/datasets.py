@@ -19,9 +19,9 @@ from shardtool.formats.base import DataFile, Findings, Problem, Reading
 from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import Categories, conform
 from shardtool.sources import keys
-from shardtool.sources.finding import Source, refuse_fatal
 from shardtool.sources.listing import shard_entries
 from shardtool.sources.sniffing import sniff
+from shardtool.sources.source import Source, refuse_fatal
 from shardtool.sources.stream import Stream, open_stream
 from shardtool.storage import Storage
 from shardtool.storage.backend import Missing

@@ -1,0 +1,49 @@
+"""Telling media files by their names, and noticing a table that names them."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from shardtool.core import urls
+from shardtool.core.errors import Error
+from shardtool.formats.base import Findings, Problem
+from shardtool.formats.opening import OpenFile
+
+_EXTENSIONS = {
+    "image": "jpg jpeg png gif bmp tif tiff webp avif heic jxl ppm pgm dcm nii exr",
+    "audio": "wav mp3 flac ogg opus m4a aac aif aiff sph",
+    "video": "mp4 mkv avi mov webm",
+    "pdf": "pdf",
+    "array": "npy npz pt pth",
+}
+MEDIA = {extension: kind for kind, extensions in _EXTENSIONS.items() for extension in extensions.split()}
+_LONGEST_PATH = 1024
+
+
+def media_kind(path: str) -> str | None:
+    stem, _, extension = path.rpartition(".")
+    return MEDIA.get(extension.lower()) if stem else None
+
+
+def warn_of_paths(source: OpenFile, row: Mapping[str, Any], findings: Findings) -> None:
+    """From one row of a table. Its shards would reach the nodes without the files that it names."""
+    if any(isinstance(value, bytes) for value in row.values()):
+        return  # It holds its media, so a path only says where they came from.
+    for column, value in row.items():
+        path = value[0] if isinstance(value, list) and value else value
+        if not (isinstance(path, str) and len(path) < _LONGEST_PATH and media_kind(path)) or "://" in path:
+            continue
+        if re.search("path|file", column, re.IGNORECASE) or _exists(source, path):
+            message = (
+                f"The column {column!r} holds paths of media, such as {path!r:.60}. To put the files into the shards, "
+                f"pass --embed {column}."
+            )
+            problem = Problem.warning(source.file.name, message, "reshard keeps only the paths.", "paths")
+            findings.path_columns.setdefault(column, problem)
+
+
+def _exists(source: OpenFile, path: str) -> bool:
+    try:
+        return bool(source.reading.storage.stat(urls.join(urls.parent(source.file.entry.url), path)))
+    except (Error, OSError, ValueError):
+        return False

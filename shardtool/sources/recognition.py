@@ -1,0 +1,206 @@
+"""Sorting files by their formats: shards of some kind, or loose files."""
+
+import dataclasses
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+from shardtool.core import urls
+from shardtool.core.errors import Unreadable
+from shardtool.engines import in_threads
+from shardtool.formats import FORMATS, format_named
+from shardtool.formats.base import Accompanied, DataFile, Findings, Problem
+from shardtool.formats.media import MEDIA
+from shardtool.sources import doubts, layout
+from shardtool.sources.listing import Listed
+from shardtool.sources.sniffing import DOCUMENT, Sniffed, extension, format_by_name, sniff
+from shardtool.sources.source import Choices
+from shardtool.storage import Storage
+from shardtool.storage.backend import Missing
+
+LOOSE = "files"
+_TFRECORD = "tfrecord"
+
+
+class Recognised(NamedTuple):
+    listed: Listed
+    file: DataFile
+
+
+Groups = dict[str, list[Recognised]]
+
+
+def by_format(files: list[Listed], choices: Choices, storage: Storage, findings: Findings) -> Groups:
+    """Files that are in no group are not data, and are counted as ignored."""
+    if choices.format == LOOSE:
+        return {LOOSE: [Recognised(file, DataFile(file.entry, LOOSE)) for file in files]} if files else {}
+    groups: Groups = defaultdict(list)
+    files = files if choices.format else _claim_accompanied(files, storage, groups)
+    total = len(files) + sum(map(len, groups.values()))
+    kinds = [extension(file.entry.url) for file in files]
+    named = [format_by_name(file.entry.url) for file in files]
+    chosen = _chosen(files, choices.format)
+    fields = _fields_of_loose(files, named, kinds) if not (groups or chosen) else None
+    if fields is None and (groups or any(named)):
+        findings.problems += layout.hidden_shard_problems(files)
+        files = [file for file in files if not layout.is_bookkeeping(file)]
+
+    def identify(file: Listed) -> Sniffed:
+        url = file.entry.url
+        if file not in chosen and (
+            extension(url) in MEDIA or (fields is not None and not format_by_name(url)) or url in (fields or ())
+        ):
+            return Sniffed(None)
+        try:
+            sniffed = sniff(storage, file.entry)
+        except (Missing, PermissionError, Unreadable) as error:
+            fault = (
+                getattr(error, "cause", None) or getattr(error, "strerror", None) or "it is gone or is a broken link"
+            )
+            return Sniffed(choices.format if file in chosen else format_by_name(url), fault=fault)
+        if file in chosen and sniffed.format in (None, "csv", "jsonl"):
+            return sniffed._replace(format=choices.format)
+        if sniffed.format is None and doubts.is_tfrecord(url, sniffed.head):
+            return sniffed._replace(format=_TFRECORD)
+        if sniffed.format is None and file.named and sniffed.is_delimited and len(files) == 1:
+            if not choices.csv_options.keys() - {"encoding"} and doubts.is_prose(sniffed.text):
+                findings.problems.append(doubts.prose_problem(file))
+                return sniffed._replace(format="lines")
+            return sniffed._replace(format="csv")
+        return sniffed._replace(head=b"")
+
+    remote = any(not urls.is_local(file.entry.url) for file in files[:1] + files[-1:])
+    identified = in_threads(identify, files) if remote and fields is None else map(identify, files)
+    for file, sniffed in zip(files, identified, strict=True):
+        if sniffed.format != DOCUMENT:
+            name, content_hash = sniffed.format or LOOSE, file.shard.hash if file.shard else ""
+            data = DataFile(file.entry, name, sniffed.compression, hash=content_hash, fault=sniffed.fault)
+            groups[name].append(Recognised(file, data))
+    if records := groups.pop(_TFRECORD, None):
+        findings.problems.append(
+            doubts.tfrecord_problem([each.listed for each in records], records[0].file.compression)
+        )
+        return {LOOSE: records}
+    if fields is None and LOOSE in groups:
+        _sort_out_strays(groups, findings)
+    if ignored := total - sum(map(len, groups.values())):
+        findings.ignore(layout.NOT_DATA, ignored)
+    return {name: members for name, members in groups.items() if members}
+
+
+def _claim_accompanied(files: list[Listed], storage: Storage, groups: Groups) -> list[Listed]:
+    """Adds the data files that another file describes to their groups, and returns the rest."""
+    claimed: set[str] = set()
+    for each in (each for each in FORMATS.values() if each.companion):
+        fits = re.compile(rf"/(?:{each.companion})$").search
+        companions = [file for file in files if fits(file.name_path)]
+        listed = {file.entry.url: file for file in files} if companions else {}
+        entries = {url: file.entry for url, file in listed.items()}
+        for companion in sorted(companions, key=lambda file: file.name_path.count("/")):
+            if companion.entry.url in claimed or companion.shard:
+                continue
+            for file in (
+                cast(Accompanied, format_named(each.name)).described_by(companion.entry, entries, storage) or ()
+            ):
+                claimed.update(entry.url for entry in file.entries)
+                groups[each.name].append(Recognised(listed.get(file.entry.url, companion), file))
+    return [file for file in files if file.entry.url not in claimed] if claimed else files
+
+
+def _chosen(files: list[Listed], name: str | None) -> set[Listed]:
+    """The files that --read-as speaks of: those that the user named, and those that have no other plain meaning."""
+    if name is None:
+        return set()
+
+    def fits(file: Listed) -> bool:
+        kind, usual = extension(file.entry.url), format_by_name(file.entry.url)
+        if name == "npy":
+            return kind == "npy"
+        return usual == name or kind in doubts.TEXT or not (usual or kind in MEDIA or layout.is_note(file))
+
+    fitting = {file for file in files if file.named or fits(file)}
+    return fitting or {file for file in files if name != "npy" and extension(file.entry.url) not in MEDIA}
+
+
+def _fields_of_loose(files: list[Listed], named: list[str | None], kinds: list[str]) -> set[str] | None:
+    """The URLs of the tables that are fields of loose samples, as 1.json is beside 1.jpg. None among shards.
+
+    Any other table among loose files stands out, since it usually holds the labels.
+    """
+    if not set(named).isdisjoint(("tar", "parquet", "arrow")):
+        return None
+    tables = [file for file, name in zip(files, named, strict=True) if name]
+    has_media = any(kind in MEDIA for kind in kinds)
+    if not tables:
+        return set() if has_media else None
+    stems = Counter(file.stem for file in files)
+    plain = {file.stem for file, name in zip(files, named, strict=True) if not name}
+    if not has_media and not any(file.stem in plain and extension(file.entry.url) == "json" for file in tables):
+        return None
+    # A sample's files may also lie in parallel folders, or have two extensions.
+    media = {_first_word(file) for file, kind in zip(files, kinds, strict=True) if kind in MEDIA}
+    fields = {file.entry.url for file in tables if stems[file.stem] > 1 or _first_word(file) in media}
+    paired = {extension(url) for url in fields} & {"json"}
+    folders = {url.rpartition("/")[0] for url in fields}
+    return fields | {
+        file.entry.url
+        for file in tables
+        if extension(file.entry.url) in paired and file.name_path.rpartition("/")[0] in folders
+    }
+
+
+def _first_word(file: Listed) -> str:
+    return file.name_path.rpartition("/")[2].partition(".")[0]
+
+
+def _sort_out_strays(groups: Groups, findings: Findings) -> None:
+    strays = [each.listed for each in groups[LOOSE]]
+    is_alone = len(strays) == len(groups) == 1 and strays[0].named
+    refused = {file for file in strays if is_alone or extension(file.entry.url) in doubts.UNSUPPORTED}
+    findings.problems += [doubts.unsupported_problem(file) for file in strays if file in refused]
+    if len(groups) > 1:
+        shards = sum(map(len, groups.values())) - len(strays)
+        notes = {file for file in strays if layout.is_bookkeeping(file) or layout.is_note(file)}
+        texts = [file for file in strays if file in notes and extension(file.entry.url) == "txt"]
+        left_out = refused | notes if len(texts) <= shards else refused
+        groups[LOOSE] = [each for each in groups[LOOSE] if each.listed not in left_out]
+        for file in (file for file in texts if file in left_out):
+            findings.problems.append(
+                Problem.warning(file.entry.url, "It is not a shard.", "reshard leaves it out.", "left-out")
+            )
+
+
+def with_constants(members: Sequence[Recognised]) -> list[DataFile]:
+    constants = layout.hive_constants([each.listed for each in members])
+    return [dataclasses.replace(each.file, constants=values) for each, values in zip(members, constants, strict=True)]
+
+
+def mixture(groups: Groups, advice: str = "") -> Problem:
+    choices = []
+    for name, members in groups.items():
+        others = [each.listed for other, group in groups.items() if other != name for each in group]
+        example = _pattern(members, others) or f"name them, such as {members[0].listed.entry.url}"
+        choices.append(f"{len(members):,} {'loose' if name == LOOSE else name} ({example})")
+    odd_one = min(groups.values(), key=len)[0].listed.entry.url
+    message = f"The files have mixed formats, {odd_one} among them. {advice or 'Pick'} one kind: {'; '.join(choices)}."
+    return Problem(odd_one, message, code="mixed")
+
+
+def _pattern(members: list[Recognised], others: list[Listed]) -> str | None:
+    """One that matches all of these files, and none of the others."""
+    endings = sorted(
+        {
+            ".".join(urls.name(each.listed.entry.url).split(".")[1:][-2 if each.file.compression else -1 :])
+            for each in members
+        }
+    )
+    if "" in endings or len(endings) > 8 or members[0].listed.entry.member:
+        return None
+    rivals = [file for file in others if file.name_path.endswith(tuple(f".{each}" for each in endings))]
+    depths = {each.listed.path.count("/") for each in members}
+    if rivals and (len(depths) > 1 or any(file.path.count("/") in depths for file in rivals)):
+        return None
+    folder = "*/" * max(depths) if rivals else "**/" if any(depths) else ""
+    ending = endings[0] if len(endings) == 1 else f"{{{','.join(endings)}}}"
+    return f"'{members[0].listed.root}/{folder}*.{ending}'"

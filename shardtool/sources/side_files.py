@@ -1,0 +1,217 @@
+"""Files that other tools keep beside their data, and that change what the data means."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import msgspec
+
+from shardtool.core import urls
+from shardtool.formats.base import Problem
+from shardtool.sources.layout import pattern_of
+from shardtool.sources.listing import Listed
+from shardtool.sources.sniffing import extension, format_by_name
+from shardtool.storage import Storage
+
+T = TypeVar("T")
+
+_MOST_BYTES = 2**26
+_TABLE_LOG = re.compile(r"(^|/)(_delta_log/|\.hoodie/|metadata/.*\.metadata\.json$)")
+_SHAR = re.compile(r"(\w+)\.\d{6}\.(tar|jsonl(\.gz)?)")
+_ENERGON_SPLIT = re.compile(r"""^\s+["']?(\w+)["']?:(.*?)(?=^\s+["']?\w+["']?:|^\S|\Z)""", re.MULTILINE | re.DOTALL)
+_SHARD_NAME = re.compile(r"""[^\s"',\[\]]+\.tar""")
+
+
+class _SavedFile(msgspec.Struct):
+    filename: str
+
+
+class _SavedState(msgspec.Struct):
+    files: list[_SavedFile] = msgspec.field(name="_data_files")
+
+
+class _SavedSplits(msgspec.Struct):
+    splits: list[str]
+
+
+class _Commit(msgspec.Struct):
+    removed: list[str]
+
+
+class _EnergonSplits(msgspec.Struct):
+    split_parts: dict[str, list[str]]
+
+
+class _LitdataIndex(msgspec.Struct):
+    chunks: list[_SavedFile]
+
+
+def _parsed(file: Listed, kind: type[T], storage: Storage) -> T | None:
+    try:
+        return msgspec.json.decode(storage.read(file.entry, 0, _MOST_BYTES), type=kind)
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        return None
+
+
+def _named(files: Sequence[Listed], *endings: str) -> list[Listed]:
+    return [file for file in files if not file.named and file.name_path.endswith(endings)]
+
+
+def declared_splits(files: Sequence[Listed], storage: Storage) -> set[str]:
+    """The folders that `DatasetDict.save_to_disk` wrote, whatever their names."""
+    saved = (_parsed(file, _SavedSplits, storage) for file in _named(files, "/dataset_dict.json"))
+    return {name for each in saved if each and len(each.splits) > 1 for name in each.splits}
+
+
+def without_extras(files: list[Listed], storage: Storage, problems: list[Problem]) -> list[Listed]:
+    """Leaves out what describes the data but could be taken for it."""
+    files = _without_saved_extras(files, storage, problems)
+    return _without_download_logs(_without_meta_folder(files, problems))
+
+
+def _without_saved_extras(files: list[Listed], storage: Storage, problems: list[Problem]) -> list[Listed]:
+    """A `save_to_disk` folder lists its data in state.json. Any other Arrow file in it is a cache, or a repeat."""
+    for state in _named(files, "/state.json"):
+        if saved := _parsed(state, _SavedState, storage):
+            folder = urls.parent(state.entry.url)
+            wanted = {urls.join(folder, each.filename) for each in saved.files}
+            for url in sorted(wanted - {file.entry.url for file in files}):
+                problems.append(
+                    Problem(url, f"{url} is listed in state.json but is missing. Restore it.", code="missing")
+                )
+            files = [file for file in files if file.entry.url in wanted or urls.parent(file.entry.url) != folder]
+    return files
+
+
+def _without_meta_folder(files: list[Listed], problems: list[Problem]) -> list[Listed]:
+    """LeRobot keeps its samples in data/, and tables of tasks and episodes in meta/."""
+    owners = {
+        file.entry.url.rpartition("/data/")[0]
+        for file in files
+        if "/data/" in file.entry.url and "/data/" in f"/{file.path}" and format_by_name(file.entry.url)
+    }
+    folders = tuple(f"{owner}/{name}/" for owner in owners for name in ("meta", "metadata"))
+    about = dict.fromkeys(file for file in files if not file.named and file.entry.url.startswith(folders))
+    if table := next((file for file in about if format_by_name(file.entry.url)), None):
+        message = f"Its folder describes the samples in data/ ({len(about):,} files). Name it too if it holds samples."
+        problems.append(Problem.warning(table.entry.url, message, "reshard leaves it out.", "left-out"))
+    return [file for file in files if file not in about] if about else files
+
+
+def download_logs(files: Sequence[Listed]) -> list[Listed]:
+    """img2dataset writes 00000.parquet and 00000_stats.json beside each folder 00000/ of its samples."""
+    logs = [
+        file for file in _named(files, ".parquet", "_stats.json") if re.search(r"/\d{5,}[._][^/]*$", file.name_path)
+    ]
+    folders = (
+        {file.name_path.rpartition("/")[0] for file in files if not format_by_name(file.entry.url)} if logs else ()
+    )
+    return [file for file in logs if re.sub(r"(_stats)?\.\w+$", "", file.name_path) in folders]
+
+
+def _without_download_logs(files: list[Listed]) -> list[Listed]:
+    logs = set(download_logs(files))
+    return [file for file in files if file not in logs] if logs else files
+
+
+def problems_of(files: Sequence[Listed], storage: Storage) -> Iterator[Problem]:
+    """Layouts whose files would give wrong samples if they were read as they lie."""
+    yield from _table_log(files)
+    yield from _superseded(files, storage)
+    yield from _energon(files, storage)
+    yield from _shar(files)
+    yield from _litdata(files, storage)
+
+
+def _table_log(files: Sequence[Listed]) -> Iterator[Problem]:
+    for file in files:
+        if not file.named and _TABLE_LOG.search(file.name_path) and _TABLE_LOG.search(file.path):
+            message = (
+                f"{file.root} holds a Delta, Iceberg or Hudi table, whose folder also keeps rows that were deleted or "
+                "replaced. Export it to plain Parquet, or name its current files."
+            )
+            yield Problem(file.root, message, code="repeated")
+            return
+
+
+def _superseded(files: Sequence[Listed], storage: Storage) -> Iterator[Problem]:
+    """Databricks leaves the files of overwritten and of failed jobs, until a vacuum removes them."""
+    markers = [file for file in files if not file.named and re.search(r"/_(committed|started)_\w+$", file.name_path)]
+    if not markers:
+        return
+    stale: set[str] = set()
+    present = {file.name_path for file in markers}
+    for marker in markers:
+        folder, _, name = marker.name_path.rpartition("/")
+        _, state, job = name.split("_", 2)
+        if state == "committed":
+            commit = _parsed(marker, _Commit, storage)
+            stale.update(f"{folder}/{each}" for each in (commit.removed if commit else ()))
+        elif f"{folder}/_committed_{job}" not in present:
+            stale.update(file.name_path for file in files if f"-tid-{job}-" in file.name_path)
+    if old := [file for file in files if file.name_path in stale]:
+        jobs = {file.name_path: re.search(r"-tid-\d+-", file.name_path) for file in files}
+        current = sorted({job[0] for path, job in jobs.items() if job and path not in stale})
+        choice = current[0] if len(current) == 1 else f"{{{','.join(current)}}}"
+        example = f": '{old[0].root}/**/*{choice}*'" if current else ""
+        message = (
+            f"{old[0].entry.url} was replaced or never finished, as the _committed_ and _started_ files beside it "
+            f"record ({len(old):,} in all). Run VACUUM on the folder, or name its current files{example}."
+        )
+        yield Problem(old[0].entry.url, message, code="repeated")
+
+
+def _energon(files: Sequence[Listed], storage: Storage) -> Iterator[Problem]:
+    for file in _named(files, "/.nv-meta/split.yaml", "/.nv-meta/split.json"):
+        if parsed := _parsed(file, _EnergonSplits, storage):
+            parts = parsed.split_parts
+        else:
+            text = storage.read(file.entry, 0, _MOST_BYTES).decode(errors="replace").partition("split_parts:")[2]
+            parts = {name: _SHARD_NAME.findall(shards) for name, shards in _ENERGON_SPLIT.findall(text)}
+        parts = {name: shards for name, shards in parts.items() if shards}
+        if len(parts) != 1:
+            folder = urls.parent(urls.parent(file.entry.url))
+            choices = "; ".join(f"{name}: {_some_of(folder, shards)}" for name, shards in parts.items())
+            message = (
+                f"{file.entry.url} divides the shards into splits, which would be merged. Reshard each by naming its "
+                f"shards{f' ({choices})' if choices else ''}."
+            )
+            yield Problem(file.entry.url, message, code="splits")
+
+
+def _some_of(folder: str, shards: list[str]) -> str:
+    if len(shards) > 8:
+        return f"the {len(shards):,} that it lists, from {shards[0]} to {shards[-1]}"
+    return f"'{pattern_of(folder, shards)}'"
+
+
+def _shar(files: Sequence[Listed]) -> Iterator[Problem]:
+    fields: dict[str, dict[str, Listed]] = defaultdict(dict)
+    for file in files:
+        folder, _, name = file.name_path.rpartition("/")
+        if match := _SHAR.fullmatch(name):
+            fields[folder].setdefault(match[1], file)
+    for found in fields.values():
+        if len(found) > 1 and not found.keys().isdisjoint(("cuts", "recording")):
+            folder = urls.parent(next(iter(found.values())).entry.url)
+            message = (
+                f"{folder} is a Lhotse Shar folder, which spreads each sample over the files {', '.join(found)}. Join "
+                "them in Python and pass the samples to shardtool.reshard, as docs/inputs.md shows under Other loaders."
+            )
+            yield Problem(folder, message, code="unsupported")
+            return
+
+
+def _litdata(files: Sequence[Listed], storage: Storage) -> Iterator[Problem]:
+    chunks = (file for file in files if "/chunk-" in file.name_path and extension(file.entry.url) == "bin")
+    folders = {file.name_path.rpartition("/")[0] for file in chunks}
+    for file in _named(files, "/index.json") if folders else ():
+        if file.name_path.rpartition("/")[0] in folders and _parsed(file, _LitdataIndex, storage) is not None:
+            folder = urls.parent(file.entry.url)
+            message = (
+                f"{folder} is a litdata folder, whose chunks each hold many samples and may need unpickling. Read it "
+                f"from Python: import litdata, shardtool; shardtool.reshard(litdata.StreamingDataset({folder!r}), DST, "
+                "world_size=W)"
+            )
+            yield Problem(folder, message, code="unsupported")

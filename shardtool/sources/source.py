@@ -1,0 +1,87 @@
+"""What the user's locations stand for, and the options that say how to read them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardtool.core.arguments import one_of
+from shardtool.core.errors import BadInput, UsageError
+from shardtool.formats import FORMATS
+from shardtool.formats.base import DataFile, Findings, Problem
+from shardtool.sources.listing import Listing
+
+PAIRS = "pairs"
+_FORMATS_BY_CHOICE = {each.read_as: each.name for each in FORMATS.values() if each.read_as} | {PAIRS: "files"}
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user has settled. Everything else is recognised, or reported as a doubt."""
+
+    read_as: str | None = None
+    embed: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+    csv_options: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def checked(cls, read_as: str | None, embed: Any, csv_options: Mapping[str, str]) -> "Choices":
+        if read_as is not None:
+            one_of("--read-as", read_as, sorted(_FORMATS_BY_CHOICE))
+        columns = list(embed) if isinstance(embed, list | tuple) else [] if embed is None else [embed]
+        for column in columns:
+            if not (isinstance(column, str) and column):
+                raise UsageError(f"--embed takes the name of a column, not {column!r}.")
+        choices = cls(read_as, tuple(sorted(set(columns))), csv_options=csv_options)
+        if columns and choices.format == "files":
+            raise UsageError(f"--embed needs a table, and --read-as {read_as} reads loose files. Give one.")
+        return choices
+
+    @property
+    def format(self) -> str | None:
+        return _FORMATS_BY_CHOICE.get(self.read_as or "")
+
+    @property
+    def words(self) -> list[str]:
+        """As on the command line, without --classes."""
+        pairs = [("--read-as", self.read_as)] if self.read_as else []
+        pairs += [("--embed", column) for column in self.embed]
+        pairs += [("--csv-option", f"{key}={value}") for key, value in self.csv_options.items()]
+        return [word for pair in pairs for word in pair]
+
+
+@dataclass
+class Source:
+    """Everything that the user's locations stand for, before any sample is read."""
+
+    format: str
+    files: list[DataFile]
+    root: str | None  # a folder that holds every file, if they are in one store
+    listing: Listing
+    findings: Findings
+    summary: str  # how it is read, in one line
+    classes: list[str] = field(default_factory=list)
+    classes_given: bool = False  # by --classes or by the other splits, and not by its own folders alone
+    table_format: str = ""  # of the tables whose media are embedded
+    splits: dict[str, "Source"] = field(default_factory=dict)  # If there are any, only they may be read.
+    pattern: str = ""  # the location that picks this split alone
+    grouping: str = ""  # a hash of the keys, fields and labels of loose files, unless their paths give them plainly
+
+    @property
+    def bytes(self) -> int:
+        return sum(file.entry.size for file in self.files)
+
+    @property
+    def csv_options(self) -> dict[str, str]:
+        return {key: value for index, _ in self.listing.indexes for key, value in index.dataset.csv_options.items()}
+
+    @property
+    def problems(self) -> list[Problem]:
+        """Its own, and those of its splits."""
+        return [*self.findings.problems, *(problem for each in self.splits.values() for problem in each.problems)]
+
+
+def refuse_fatal(problems: Sequence[Problem]) -> None:
+    fatal = [problem for problem in problems if problem.fatal]
+    if fatal:
+        more = f" `shardtool inspect` lists {len(fatal) - 1:,} more." if len(fatal) > 1 else ""
+        raise BadInput(fatal[0].message + more)

@@ -1,0 +1,60 @@
+"""The ways in which people spell a split in the name of a folder or a file."""
+
+import re
+from collections import Counter
+
+# A word begins and ends at anything but a letter, or where the case changes, as in `cifarTrainSet`.
+_WORD = re.compile(
+    r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
+    r"(?i:(trainval|train|test|val|dev|eval|holdout|heldout|unlabell?ed|unsupervised)"
+    r"(?:(?<=train)ing|(?<=test)ing|(?<=val)id(?:ation)?|(?<=eval)uation)?(?:set|data|split)?)"
+    r"(?:(?![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
+)
+# The words that follow, as in `test_matched-00000`, up to the first that numbers the file.
+_QUALIFIERS = re.compile(r"(?:[-_]?(?!(?i:part|shard|chunk)(?![a-z]))[A-Za-z]+(?=[-_.]|$))*")
+_HIVE_KEY = re.compile(r"^(?i:split|set|subset|partition)=")
+_HUB_NAME = re.compile(r"([\w.]+)-\d{5}-of-\d{5}")
+_NUMBERED = re.compile(r"(.*?)[-_ ]?(?!(?:19|20)\d\d$)(?<!\d)\d+")  # by anything but a year
+
+
+def split_word(name: str) -> str:
+    """Such as "train" for `train_sft`, `TrainSet` and `split=training`. Empty if the name has none."""
+    match = _WORD.search(name) if "=" not in name or _HIVE_KEY.match(name) else None
+    return match[1].lower() if match else ""
+
+
+def is_plain_split(name: str) -> bool:
+    """Whether a folder's name can mean nothing else, as `val2017` cannot and `test_tube` can."""
+    return bool(_WORD.fullmatch(of_folder(name).rstrip("0123456789").rstrip("-_ .")))
+
+
+def without_word(name: str) -> str:
+    return _WORD.sub("", name, count=1)
+
+
+def of_folder(name: str) -> str:
+    return _HIVE_KEY.sub("", name)
+
+
+def of_file(name: str, *, with_qualifiers: bool) -> str:
+    """Such as `test_sft` for `chat-test_sft-00001.parquet`. Empty if the name has no such word."""
+    if not (match := _WORD.search(name)):
+        return ""
+    qualifiers = _QUALIFIERS.match(name, match.end()) if with_qualifiers else None
+    return match[0] + (qualifiers[0] if qualifiers else "")
+
+
+def by_hub_convention(name: str) -> str:
+    """The Hub names the files of any split as in `extra-00000-of-00002.parquet`."""
+    return match[1] if (match := _HUB_NAME.match(name)) else ""
+
+
+def without_number(name: str) -> str:
+    return re.split(r"[-_]?\d|\.", name)[0]
+
+
+def dataset_names(spelled: set[str]) -> dict[str, str]:
+    """`train_0` and `train_1` are pieces of one split. `train2014` and `train2017` are not."""
+    pieces = {name: match[1] for name in spelled if (match := _NUMBERED.fullmatch(name)) and is_plain_split(name)}
+    counts = Counter(pieces.values())
+    return {name: pieces[name] if counts[pieces.get(name, "")] > 1 else name for name in spelled}

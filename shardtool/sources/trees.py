@@ -1,0 +1,139 @@
+"""Reading a tree of loose files: which files make a sample, and which class each sample has."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+from shardtool.core import urls
+from shardtool.core.arguments import counted
+from shardtool.documents.codec import fingerprint
+from shardtool.formats.base import Findings, LooseSample, Problem
+from shardtool.formats.files import LABEL
+from shardtool.formats.media import MEDIA
+from shardtool.sources import classes, doubts, layout, loose, side_files
+from shardtool.sources.listing import Listed, Listing
+from shardtool.sources.loose import Piece
+from shardtool.sources.pairing import pair
+from shardtool.sources.source import Choices, Source
+from shardtool.sources.split_names import split_word
+from shardtool.storage import Storage
+
+_PLURALS = {"image": "images", "audio": "audio files", "video": "videos", "pdf": "PDF files", "array": "arrays"}
+
+
+def read_tree(
+    files: Sequence[Listed], root: str, listing: Listing, findings: Findings, choices: Choices, storage: Storage
+) -> Source:
+    problems = findings.problems
+    paths = [file.path_in_split(root) for file in files]
+    pieces = [Piece.at(path, file.entry) for path, file in zip(paths, files, strict=True)]
+    problems += loose.join_qualified(pieces, is_settled=choices.read_as is not None)
+    notes = set() if choices.read_as else _notes(files, pieces, findings)
+    kept = [number for number in range(len(files)) if number not in notes] if notes else range(len(files))
+    pieces = [pieces[number] for number in kept]
+    shared = layout.shared_depth({piece.folder for piece in pieces if piece.folder})
+    parallel = pair(pieces, shared, root, choices.read_as, problems)
+    grouped = loose.samples_of(pieces)
+
+    has_labels = any(piece.field.lower() == LABEL for piece in pieces)
+    folders = set() if has_labels or side_files.download_logs(listing.files) else {piece.folder for piece in pieces}
+    depth = classes.class_depth(folders)
+    class_of = {folder: folder.split("/")[depth] for folder in folders if folder}
+    names = set(class_of.values())
+    if names and not parallel:
+        first = next(number for number, piece in zip(kept, pieces, strict=True) if piece.folder)
+        holder = urls.join(files[first].location, *[".."] * (paths[first].count("/") + 1 - depth))
+        if empty := classes.empty_classes(holder, names, listing, storage):
+            message = f"This class has no files ({len(empty):,} in all). Remove the folder if it is no class."
+            problems.append(Problem.warning(urls.join(holder, empty[0]), message, "It keeps its number.", "classes"))
+            names.update(empty)
+    numbers = {name: number for number, name in enumerate(sorted(names))}
+    labels = {folder: numbers[name] for folder, name in class_of.items()}
+    samples = [
+        LooseSample(key, tuple((piece.field, piece.entry) for piece in members), labels.get(members[0].folder))
+        for key, members in grouped.items()
+    ]
+    if choices.read_as is None and not any(problem.code == "unsupported" for problem in problems):
+        problems += doubts.container_problems(samples, len(names), storage)
+    problems += loose.uneven_fields(samples)
+    return Source(
+        "files",
+        loose.bundles(samples, root),
+        root,
+        listing,
+        findings,
+        _summary(pieces, len(samples), len(names), parallel),
+        list(map(classes.printable, numbers)),
+        grouping="" if _is_plain(files, root, samples) else _hash_of(samples),
+    )
+
+
+def _notes(files: Sequence[Listed], pieces: Sequence[Piece], findings: Findings) -> set[int]:
+    """The numbers of files such as classes.txt, which lie among media but belong to none."""
+    notes = [number for number, file in enumerate(files) if layout.is_note(file)]
+    media = [piece for piece in pieces if piece.field.lower() in MEDIA] if notes else []
+    stems, folders = {piece.stem for piece in media}, {piece.folder for piece in media}
+    counts = Counter(pieces[number].folder for number in notes)
+    alone = [
+        number
+        for number in notes
+        if pieces[number].stem not in stems
+        and counts[folder := pieces[number].folder] < 2 * len(media)
+        and (not folder or (folder not in folders and any(each.startswith(folder + "/") for each in folders)))
+    ]
+    if not media or len(alone) > 16:
+        return set()
+    lists = {split_word(pieces[number].stem): files[number] for number in alone if pieces[number].field == "txt"}
+    if len(lists.keys() - {""}) > 1:
+        names = " and ".join(urls.name(file.entry.url) for word, file in lists.items() if word)
+        example = next(file for word, file in lists.items() if word)
+        message = (
+            f"{example.root}: {names} seem to divide the files into splits, which would be merged. If each lists a "
+            f"path on a line, name the lists and pass --read-as lines --embed text. Otherwise move them away."
+        )
+        findings.problems.append(Problem(example.entry.url, message, code="splits"))
+    elif alone:
+        message = f"It belongs to no sample ({len(alone):,} in all). --read-as files makes a sample of it."
+        findings.problems.append(
+            Problem.warning(files[alone[0]].entry.url, message, "reshard leaves it out.", "left-out")
+        )
+    if alone:
+        findings.ignore(layout.NOT_DATA, len(alone))
+    return set(alone)
+
+
+def _summary(pieces: Sequence[Piece], samples: int, class_count: int, parallel: list[str]) -> str:
+    fields = Counter(piece.field.lower() for piece in pieces)
+    kinds = {MEDIA.get(field, "") for field in fields}
+    if len(pieces) > samples:
+        shown = [field for field, _ in fields.most_common(5)]
+        what = f"files grouped by name ({', '.join(sorted(shown))}{', ...' if len(fields) > len(shown) else ''})"
+    else:
+        what = _PLURALS.get(kinds.pop(), "files") if len(kinds) == 1 else "files"
+    if parallel:
+        what += f" across the folders {' and '.join(parallel)}"
+    if class_count:
+        return f"{counted(class_count, 'class folder')} of {what}"
+    return what if len(pieces) > samples else f"{what}, a sample a file"
+
+
+def _is_plain(files: Sequence[Listed], root: str, samples: Sequence[LooseSample]) -> bool:
+    """Whether each file's key and field are just its path and extension, and each folder is a class.
+
+    The job's hash of such a tree covers only its files, so that a rerun still knows a dataset made by release 1.
+    """
+    plain = {file.entry.url: Piece.at(urls.relative(file.entry.url, root) or file.path, file.entry) for file in files}
+    folders = sorted({piece.folder for piece in plain.values()})
+    has_labels = folders == [""] or any(piece.field.lower() == LABEL for piece in plain.values())
+    labels = {} if has_labels else {folder: number for number, folder in enumerate(folders)}
+    return all(
+        ((piece := plain[entry.url]).key, piece.field, labels.get(piece.folder)) == (sample.key, field, sample.label)
+        for sample in samples
+        for field, entry in sample.files
+    )
+
+
+def _hash_of(samples: Sequence[LooseSample]) -> str:
+    return fingerprint(
+        [(os.fsencode("\0".join([each.key, *(field for field, _ in each.files)])), each.label) for each in samples]
+    )
