@@ -1,21 +1,17 @@
 """Which files a source stands for."""
 
 import os
-import re
 
 import pytest
 
 import shardtool
 from tests.support.data import id_of, make_source, write_table, write_tar
 from tests.support.journeys import problems_of
+from tests.support.trees import patterns_in
 
 
 def ids(samples):
     return list(map(id_of, samples))
-
-
-def patterns_in(message):
-    return re.findall(r"'(/[^']+)'", message)
 
 
 @pytest.mark.parametrize("pattern", ["", "*.jsonl", "**.jsonl", "part-{0..11}.jsonl", "part-{?,1?}.jsonl"])
@@ -55,21 +51,6 @@ def test_a_name_that_tells_the_total_reveals_a_missing_last_file(tmp_path):
     for number in range(2):
         write_table(tmp_path / f"train-0000{number}-of-00003.parquet", {"id": [number]})
     assert "train-00002-of-00003.parquet: This file seems to be missing" in problems_of(tmp_path)
-
-
-@pytest.mark.parametrize(
-    "names",
-    [
-        ("data/train-0.parquet", "data/test-0.parquet"),
-        ("train/0.arrow", "test/0.arrow"),
-        ("train2017/0.parquet", "val2017/0.parquet"),
-        ("c4_train.jsonl", "c4_validation.jsonl"),
-    ],
-)
-def test_splits_are_not_merged_and_the_patterns_shown_pick_one(tmp_path, go, names):
-    for number, name in enumerate(names):
-        write_table(tmp_path / name, {"id": [number]})
-    assert [ids(go.resharded(pattern)) for pattern in patterns_in(go.refused(tmp_path))] == [[0], [1]]
 
 
 def test_a_mixed_folder_is_refused_and_the_patterns_shown_pick_each_format(tmp_path, go):

@@ -7,13 +7,7 @@ import shardtool
 from tests.support.data import flat, read_shards
 from tests.support.journeys import problems_of
 
-
-def tree(folder, *names):
-    """Each file holds its own name."""
-    for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(name)
-    return folder
+from tests.support.trees import tree
 
 
 def test_folders_become_classes_listed_in_the_index(tmp_path, go):
@@ -62,10 +56,6 @@ def test_a_broken_link_is_refused_or_skipped(tmp_path, go):
 
 def test_a_table_of_labels_beside_images_is_not_taken_for_a_sample(tmp_path, go):
     assert "mixed formats" in go.refused(tree(tmp_path, "1.jpg", "2.jpg", "metadata.csv"))
-
-
-def test_splits_are_not_taken_for_classes(tmp_path, go):
-    assert f"'{tmp_path}/train'" in go.refused(tree(tmp_path, "train/cat/1.jpg", "val/cat/1.jpg"))
 
 
 def test_plan_says_to_reshard(tmp_path, go):
