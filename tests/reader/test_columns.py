@@ -33,6 +33,19 @@ def only_batch(cluster, **options):
     return batch
 
 
+def with_flat_tensors(schema):
+    """A transform. The random schemas' tensors have the shape (1, 2) as arrays, and are flat as Python's lists."""
+
+    def flattened(value):
+        if isinstance(value, np.ndarray):
+            assert value.shape[-2:] == (1, 2)
+            return value[..., 0, :]
+        return list(map(flattened, value)) if isinstance(value, list) else value
+
+    names = [field.name for field in schema if "fixed_shape_tensor" in str(field.type)]
+    return lambda batch: batch | {name: flattened(batch[name]) for name in names}
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_columns_equal_samples_for_random_schemas_in_both_layouts(tmp_path, seed):
     (tmp_path / "raw").mkdir()
@@ -40,7 +53,9 @@ def test_columns_equal_samples_for_random_schemas_in_both_layouts(tmp_path, seed
     copied = planned(tmp_path, tmp_path / "raw")
     (reader,) = copied.readers(300, remainder="keep")
     assert list(map(repr, sorted(flat(reader), key=id_of))) == list(map(repr, rows))
-    check_columns_equal_samples(copied, 1 + seed % 9, remainder="mask", with_index=True)
+    check_columns_equal_samples(
+        copied, 1 + seed % 9, remainder="mask", with_index=True, transform=with_flat_tensors(schema)
+    )
 
     # Only a file without dictionaries or views is used in place, so write the rows again as `stage` would see them.
     for path in (tmp_path / "raw").iterdir():
@@ -72,7 +87,7 @@ def test_each_kind_of_column_has_its_documented_form(tmp_path, link):
         "nested": [{"a": 1}, {"a": 2}, None],
     }
     batch = only_batch(planned(tmp_path, write_table(tmp_path / "raw.arrow", table), link=link))
-    assert plain(batch) == pa.table(table).to_pydict()
+    assert plain(batch) == pa.table(table).to_pydict() | {"tensor": np.arange(12).reshape(3, 2, 2).tolist()}
     arrays = {"small": "i1", "half": "f2", "flag": "?", "tokens": "u2", "tensor": "i8"}
     assert {name: (type(batch[name]), batch[name].dtype) for name in arrays} == {
         name: (np.ndarray, np.dtype(code)) for name, code in arrays.items()

@@ -84,7 +84,7 @@ class _BatchRows(LocatedTable):
         return {
             field.name: self._through_arrow(field.name, part)
             if is_opaque(field.type)
-            else read_column(form, field.name, field.type, buffers, top)
+            else read_column(form, field, buffers, top)
             for field in self._layout.schema
         }
 

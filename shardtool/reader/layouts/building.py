@@ -1,6 +1,5 @@
 """Building Arrow arrays from chosen rows, and turning them into the values that users get."""
 
-import itertools
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,9 +9,10 @@ from numpy.typing import NDArray
 from shardtool.core import arrays, limits
 from shardtool.core.runs import Indices, running_totals
 from shardtool.core.samples import Sample
-from shardtool.documents.records import child_types, length_type, storage_type
+from shardtool.documents.records import child_types, length_type
 from shardtool.reader.columns import Column, Columns, is_masked, rows_of, settled
 from shardtool.reader.layouts.base import Form, Unrepresentable
+from shardtool.reader.layouts.numeric import holds_numbers, numeric_column
 
 Flags = NDArray[np.bool_]
 
@@ -51,10 +51,11 @@ def _checked(lengths: Indices) -> Indices:
     return lengths
 
 
-def read_column(form: Form, name: str, kind: pa.DataType, buffers: Buffers, top: Items) -> Column:
+def read_column(form: Form, field: pa.Field, buffers: Buffers, top: Items) -> Column:
+    kind = field.type
     dtype = length_type(kind)
     if dtype is None or not arrays.is_byteslike(kind):
-        return column_in(form, name, build(kind, buffers, top))
+        return column_in(form, field, build(kind, buffers, top))
     # Text and bytes are most of what is read, and an Arrow array would copy them twice more.
     nulls = buffers.nulls(top)
     lengths, starts = buffers.lengths(top, dtype)
@@ -98,57 +99,16 @@ def build(kind: pa.DataType, buffers: Buffers, items: Items) -> pa.Array:
     return pa.Array.from_buffers(kind, count, own)
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return arrays.is_listlike(kind) and not pa.types.is_map(kind)
-
-
-def _holds_numbers(kind: pa.DataType) -> bool:
-    return _holds_numbers(kind.value_type) if _is_list(kind) else arrays.is_number(kind)
-
-
-def _block(array: pa.Array) -> NDArray[Any] | None:
-    """Numbers, or lists of them that all have one shape, as a single writable array."""
-    if arrays.is_number(array.type):
-        values = arrays.to_numpy(array)
-        values = values if values.flags.writeable else values.copy()
-        return np.ma.MaskedArray(values, arrays.to_numpy(array.is_null())) if array.null_count else values
-    if array.null_count:
-        return None
-    offsets, items = arrays.list_items(array)
-    width = int(offsets[-1]) // max(1, len(array))
-    if (np.diff(offsets) == width).all() and (block := _block(items)) is not None:
-        return block.reshape(len(array), width, *block.shape[1:])
-    return None
-
-
-def _numeric_column(array: pa.Array) -> Column:
-    """One array, or else one for each row. A row of ragged shape stays a list."""
-    if (block := _block(array)) is not None:
-        return block
-    offsets, items = arrays.list_items(array)
-    flat = _block(items) if arrays.is_number(items.type) else None
-    rows: list[Any] = []
-    for row, (start, stop) in enumerate(itertools.pairwise(offsets.tolist())):
-        if array.null_count and not array[row].is_valid:
-            rows.append(None)
-        else:
-            block = _block(items[start:stop]) if flat is None else flat[start:stop]
-            rows.append(array[row].as_py() if block is None else settled(block))
-    return rows
-
-
-def column_in(form: Form, name: str, array: pa.Array) -> Column:
-    if form is Form.NUMPY and _is_list(storage_type(array.type)) and _holds_numbers(storage_type(array.type)):
-        array = getattr(array, "storage", array)  # such as a tensor type
-    if form is not Form.PYTHON and _holds_numbers(array.type):
-        return _numeric_column(array)
+def column_in(form: Form, field: pa.Field, array: pa.Array) -> Column:
+    if form is not Form.PYTHON and holds_numbers(array.type):
+        return numeric_column(field, array)
     try:
         return array.to_pylist()
     except UnicodeDecodeError:
         raise  # Arrow's text is UTF-8, so this is damage
     except (OverflowError, ValueError) as error:
         raise Unrepresentable(
-            f"the column {name!r} ({array.type}) has a value that Python cannot hold: {error}"
+            f"the column {field.name!r} ({array.type}) has a value that Python cannot hold: {error}"
         ) from None
 
 

@@ -88,12 +88,16 @@ class _Records(LocatedTable):
             columns[name] = np.ma.MaskedArray(columns[name], nulls)
         for name in layout.number_names if form is Form.PYTHON or layout.extended else ():
             if name in layout.extended:
-                columns[name] = column_in(form, name, _extension_array(layout.schema.field(name).type, columns[name]))
+                field = layout.schema.field(name)
+                columns[name] = column_in(form, field, _extension_array(field.type, columns[name]))
             elif form is Form.PYTHON:
                 columns[name] = columns[name].tolist()
         for name, kind in layout.others:
-            column = read_column(form, name, layout.stored_type(name, kind), cursor, top)
-            columns[name] = _from_streams(column) if name in layout.opaque else column
+            if name in layout.opaque:
+                streams = read_column(form, pa.field(name, layout.stored_type(name, kind)), cursor, top)
+                columns[name] = _from_streams(streams)
+            else:
+                columns[name] = read_column(form, layout.schema.field(name), cursor, top)
         cursor.check_end()
         return columns
 
