@@ -21,6 +21,7 @@ else:
 
 # These import torch, whose absence is explained above.
 from shardtool.adapters import samplers
+from shardtool.adapters.collation import collate_samples
 from shardtool.adapters.rank_check import check_ranks
 from shardtool.adapters.tensors import ForParent, to_tensors, without_masks
 
@@ -167,8 +168,10 @@ class _Batches:
             batch = without_masks(batch)
             if self._collate is None:
                 return ForParent(batch) if in_worker else to_tensors(batch)
+        if self._collate is None or self._collate is torch.utils.data.default_collate:
+            return collate_samples(batch)
         try:
-            return (self._collate or torch.utils.data.default_collate)(batch)
+            return self._collate(batch)
         except StopIteration as error:  # torch would take it for the end of the epoch
             raise RuntimeError("StopIteration (in collate_fn)") from error
 
