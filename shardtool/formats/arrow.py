@@ -1,5 +1,6 @@
 """Arrow IPC, in the file layout or the stream layout."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing import arrow_giants
 from shardtool.formats.tables import reading
 from shardtool.formats.tables.casting import Categories
+from shardtool.formats.tables.index_column import IndexColumn
 from shardtool.formats.tables.writing import Output, TableWriter
 
 _SEAM = b"ARROW1ARROW1\0\0"
@@ -91,16 +93,40 @@ def _to_the_end(source: OpenFile, mapped: Mapped, stored: Iterator[pa.RecordBatc
         raise Unreadable(source.file.name, f"more follows the end of its Arrow stream at byte {stream.tell():,}")
 
 
+def _index_column(source: OpenFile, schema: pa.Schema) -> IndexColumn:
+    def count_rows() -> int:
+        mapped, _, stored = _open(source)
+        rows = 0
+        for batch in stored:
+            rows += len(batch)
+            mapped.release()
+        return rows
+
+    def is_uncompressed() -> bool:
+        mapped, _, stored = _open(source)
+        return all(_places(mapped, batch) is not None for batch in itertools.islice(stored, 1))
+
+    return IndexColumn(source, schema, count_rows, is_uncompressed)
+
+
 def describe(source: OpenFile, findings: Findings) -> Description:
-    schema = reading.schema_with_constants(source.file, _open(source)[1])
-    return reading.measure(source.file, schema, batches(source, findings), findings)
+    mapped, schema, stored = _open(source)
+    index = _index_column(source, schema)
+    schema = reading.schema_with_constants(source.file, index.schema(findings))
+    return reading.measure(source.file, schema, _completed(source, mapped, stored, index), findings)
 
 
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
-    mapped, _, stored = _open(source)
-    for batch in stored:
-        for part in _checked_parts(batch, mapped):
-            yield reading.with_constants(source.file, part)
+    mapped, schema, stored = _open(source)
+    yield from _completed(source, mapped, stored, _index_column(source, schema))
+
+
+def _completed(
+    source: OpenFile, mapped: Mapped, stored: Iterator[pa.RecordBatch], index: IndexColumn
+) -> Iterator[pa.RecordBatch]:
+    """With the columns that the file's metadata and its folders' names hold."""
+    for part in index.added_to(part for batch in stored for part in _checked_parts(batch, mapped)):
+        yield reading.with_constants(source.file, part)
 
 
 def _checked_parts(batch: pa.RecordBatch, mapped: Mapped) -> Iterator[pa.RecordBatch]:

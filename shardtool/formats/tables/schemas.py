@@ -10,6 +10,7 @@ from pyarrow import types
 
 from shardtool.core.arrays import is_listlike
 from shardtool.core.errors import BadInput
+from shardtool.formats.tables.pandas_metadata import with_shared_index
 
 _FEATURES = b"huggingface"
 _FAMILIES: tuple[Callable[[pa.DataType], bool], ...] = (
@@ -176,7 +177,8 @@ def merge(first: pa.Schema, second: pa.Schema) -> pa.Schema:
         document = json.loads(metadata[_FEATURES])
         document["info"]["features"] = {**features, **other_features, **typed}
         metadata[_FEATURES] = json.dumps(document).encode()
-    return pa.schema(_widen_fields("", list(first), list(second)), metadata or None)
+    merged = pa.schema(_widen_fields("", list(first), list(second)), metadata or None)
+    return with_shared_index(merged, first, second)
 
 
 def _features(schema: pa.Schema) -> dict[str, Any]:
