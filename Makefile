@@ -11,7 +11,7 @@ WITH_STORES := unshare --net --pid --fork --kill-child --mount-proc bash -c 'ip 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py demo-output
 
-test: $(VENV)/.test-installed
+test: $(VENV)/.test-installed .tools/peers/.installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 # Needs root and .ci/install-slurm. bash reaps the daemons' orphans, and they all end with the namespaces.
@@ -63,6 +63,11 @@ $(STORES)/.installed: requirements/stores.txt | $(VENV)/.test-installed
 	$(PIP) --target "$(STORES)/drivers" --requirement requirements/stores.txt
 	$(PIP) --target "$(STORES)/older" --no-deps "adlfs<2026.8"
 	npm install --silent --no-audit --ignore-scripts --prefix "$(STORES)" azurite@3
+	touch $@
+
+.tools/peers/.installed: requirements/peers-no-deps.txt | $(VENV)/.test-installed
+	rm -rf .tools/peers
+	$(PIP) --no-deps --target .tools/peers --requirement requirements/peers-no-deps.txt
 	touch $@
 
 .tools/s3/bin/minio:

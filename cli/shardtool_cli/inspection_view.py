@@ -18,7 +18,7 @@ def render(screen: Screen, result: Inspection) -> None:
     if result.step_samples is not None:
         _step_samples(screen, result.step_samples)
         return
-    files = counted(result.shards, "loose sample" if result.format == "files" else f"{result.format} shard")
+    files = "loose files" if result.format == "files" else counted(result.shards, f"{result.format} shard")
     arrangement = {"source": "", "sequential": ", not shuffled"}.get(result.arrangement, f", {result.arrangement}")
     screen.line(
         (f"{counted(result.samples, 'sample')} in {files}", "bold"), f", {format_size(result.bytes)}{arrangement}"

@@ -46,13 +46,17 @@ class Resharding(Record, kw_only=True):
 
 class Index(Document, kw_only=True):
     KIND: ClassVar[str] = "index"
-    VERSION: ClassVar[int] = 1
+    VERSION: ClassVar[int] = 2  # Version 2 adds how the source was read.
 
     samples: Count
     fields: dict[str, Field] = {}
     classes: list[str] = []
     resharding: Resharding | None = None
     dataset: Dataset
+
+    def needed_version(self) -> int:
+        made = self.resharding
+        return 2 if made and (made.read_as or made.embed or made.split or made.classes_given) else 1
 
     def check(self) -> None:
         self.dataset.check()

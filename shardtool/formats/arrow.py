@@ -12,6 +12,7 @@ from shardtool.core.errors import Unreadable
 from shardtool.core.mapping import Mapped
 from shardtool.core.runs import Indices, running_totals
 from shardtool.formats.base import BATCH_BYTES, Description, Findings, Seekable, ShardSchema, Write
+from shardtool.formats.media import warning_of_paths
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing import arrow_giants
 from shardtool.formats.tables import reading
@@ -113,7 +114,8 @@ def describe(source: OpenFile, findings: Findings) -> Description:
     mapped, schema, stored = _open(source)
     index = _index_column(source, schema)
     schema = reading.schema_with_constants(source.file, index.schema(findings))
-    return reading.measure(source.file, schema, _completed(source, mapped, stored, index), findings)
+    rows = warning_of_paths(source, _completed(source, mapped, stored, index), findings)
+    return reading.measure(source.file, schema, rows, findings)
 
 
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:

@@ -1,13 +1,18 @@
 """Telling media files by their names, and noticing a table that names them."""
 
+from __future__ import annotations
+
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from shardtool.core import urls
 from shardtool.core.errors import Error
 from shardtool.formats.base import Findings, Problem
 from shardtool.formats.opening import OpenFile
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _EXTENSIONS = {
     "image": "jpg jpeg png gif bmp tif tiff webp avif heic jxl ppm pgm dcm nii exr",
@@ -18,6 +23,7 @@ _EXTENSIONS = {
 }
 MEDIA = {extension: kind for kind, extensions in _EXTENSIONS.items() for extension in extensions.split()}
 _LONGEST_PATH = 1024
+_LONGEST_VALUE = 2**20
 
 
 def media_kind(path: str) -> str | None:
@@ -27,8 +33,6 @@ def media_kind(path: str) -> str | None:
 
 def warn_of_paths(source: OpenFile, row: Mapping[str, Any], findings: Findings) -> None:
     """From one row of a table. Its shards would reach the nodes without the files that it names."""
-    if any(isinstance(value, bytes) for value in row.values()):
-        return  # It holds its media, so a path only says where they came from.
     for column, value in row.items():
         path = value[0] if isinstance(value, list) and value else value
         if not (isinstance(path, str) and len(path) < _LONGEST_PATH and media_kind(path)) or "://" in path:
@@ -40,6 +44,25 @@ def warn_of_paths(source: OpenFile, row: Mapping[str, Any], findings: Findings) 
             )
             problem = Problem.warning(source.file.name, message, "reshard keeps only the paths.", "paths")
             findings.path_columns.setdefault(column, problem)
+
+
+def warning_of_paths(
+    source: OpenFile, batches: Iterable[pa.RecordBatch], findings: Findings
+) -> Iterator[pa.RecordBatch]:
+    """The same batches, whose first row has been looked at."""
+    is_first = True
+    for batch in batches:
+        if is_first and len(batch) and not holds_bytes(batch.schema):
+            texts = [field.name for field in batch.schema if "string" in str(field.type)]
+            short = [name for name in texts if batch[name][:1].nbytes < _LONGEST_VALUE]
+            warn_of_paths(source, {name: batch[name][0].as_py() for name in short}, findings)
+        is_first &= not len(batch)
+        yield batch
+
+
+def holds_bytes(schema: pa.Schema) -> bool:
+    """Such a table has its media, so a path only says where they came from."""
+    return "binary" in str(schema.types)
 
 
 def _exists(source: OpenFile, path: str) -> bool:

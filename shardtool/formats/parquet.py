@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from shardtool.core import arrays, limits
 from shardtool.core.errors import BadInput, Unreadable
 from shardtool.formats.base import Description, Findings, Seekable, ShardSchema, Write
+from shardtool.formats.media import holds_bytes, warn_of_paths
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.parquet_batches import Batches
 from shardtool.formats.tables import reading
@@ -57,6 +58,18 @@ def _index_column(source: OpenFile, file: pq.ParquetFile) -> IndexColumn:
     return IndexColumn(source, file.schema_arrow, count_rows, is_zstd)
 
 
+def _least_texts(footer: pq.ParquetFile) -> dict[str, str]:
+    """An example of each text column, from the statistics, so that no page is read."""
+    group, texts = footer.metadata.row_group(0), {}
+    for number in range(group.num_columns):
+        leaf = footer.schema.column(number)
+        statistics = group.column(number).statistics if leaf.logical_type.type == "STRING" else None
+        if statistics and statistics.has_min_max:
+            texts[leaf.path.partition(".list.")[0]] = statistics.min_raw.decode(errors="replace")
+    columns = set(footer.schema_arrow.names)
+    return {name: text for name, text in texts.items() if name in columns}
+
+
 def describe(source: OpenFile, findings: Findings) -> Description:
     if source.reading.thorough:
         source.packed()  # fetched once, for the footer too
@@ -69,6 +82,8 @@ def describe(source: OpenFile, findings: Findings) -> Description:
     if total != footer.metadata.num_rows:
         message = f"Its footer says {footer.metadata.num_rows:,} rows, but its row groups hold {total:,}."
         findings.warn(source.file, message, "reshard trusts the row groups.")
+    if total and not holds_bytes(schema):
+        warn_of_paths(source, _least_texts(footer), findings)
     if source.reading.thorough:
         return reading.measure(source.file, schema, batches(source, findings), findings)
     return Description(total, page_bytes, schema, sizes)

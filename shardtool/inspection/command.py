@@ -15,9 +15,9 @@ from shardtool.formats.parsing.csv_dialect import check_options
 from shardtool.inspection.manifests import inspect_manifest
 from shardtool.inspection.results import Inspection
 from shardtool.inspection.sources import FileInspector, inspect_index, save
-from shardtool.sources.classes import given_classes
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.listing import list_files, manifest_at
+from shardtool.sources.loose.classes import given_classes
 from shardtool.sources.source import Choices
 from shardtool.storage import Storage
 

@@ -24,8 +24,8 @@ from shardtool.resharding.key_file import KeyFile
 from shardtool.resharding.options import DEFAULT_SHARD_SIZE, Options
 from shardtool.resharding.passes import Outcome, Passes, manifest_of
 from shardtool.resharding.spill import Spill, SpillLost
-from shardtool.sources.classes import given_classes
 from shardtool.sources.finding import find
+from shardtool.sources.loose.classes import given_classes
 from shardtool.sources.source import Choices, refuse_fatal
 from shardtool.sources.survey import default_jobs
 from shardtool.storage import Storage

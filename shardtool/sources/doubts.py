@@ -24,6 +24,7 @@ _ADVICE = {
 _SHARD_NAME = re.compile(r"(?i:(?<![a-z])(part|shard|chunk)[-_.]?\d)|\d-of-\d")
 _LARGE_BYTES = 64 * 2**20
 _FILES_OPENED = 8
+_CUT_HEAD = 128  # A head of so many characters may end within a line.
 _TFRECORD_NAME = re.compile(r"\.tfrec(ords?)?($|[-.])")
 
 
@@ -64,8 +65,8 @@ def _has_lines(entry: Entry, storage: Storage) -> bool:
 
 def is_prose(head: str) -> bool:
     """Whether text whose first line has a delimiter is sentences, and not the rows of a table."""
-    *whole, last = head.splitlines()
-    lines = [line for line in (whole or [last]) if line.strip()]
+    whole = head.rpartition("\n")[0] if len(head) >= _CUT_HEAD else head
+    lines = [line for line in (whole.strip() or head).splitlines() if line.strip()]
     delimiter = max("\t|;,", key=lambda each: min((line.count(each) for line in lines), default=0))
     if '"' not in head and not any(len({line.count(each) for line in lines}) == 1 for each in "\t|;," if each in head):
         return True
@@ -114,11 +115,12 @@ def tfrecord_problem(files: Sequence[Listed], compression: str) -> Problem:
 def unsupported_problem(file: Listed) -> Problem:
     name = file.entry.url
     advice = {
+        **_ADVICE,
         "mds": "Name the folder that holds its index.json",
         **dict.fromkeys(UNSUPPORTED - {"mds"}, "Unpack it or export it to one of those"),
     }.get(extension(name), "Pass --read-as lines if it is text with a sample a line, or export it to one of those")
     message = (
-        f"{name} is not tar, Parquet, Arrow, JSON or CSV. {advice}, or pass its records to "
+        f"{name} is not tar, Parquet, Arrow, JSON or CSV. {advice}. You can also pass its records to "
         "shardtool.reshard from Python."
     )
     return Problem(name, message, code="unsupported")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Sequence
 
 from shardtool.core import limits, urls
@@ -12,16 +13,18 @@ from shardtool.formats import FORMATS, KINDS, format_named
 from shardtool.formats.base import DataFile, Findings, Problem, Reading
 from shardtool.formats.media import media_kind
 from shardtool.formats.opening import OpenFile
-from shardtool.sources import archives, classes, layout, recognition, side_files
+from shardtool.sources import archives, layout, recognition, side_files
 from shardtool.sources.listing import Listed, Listing, list_files
+from shardtool.sources.loose import classes
+from shardtool.sources.loose.trees import read_tree
 from shardtool.sources.recognition import LOOSE, Groups
 from shardtool.sources.sniffing import extension, format_by_name
 from shardtool.sources.source import Choices, Source, refuse_fatal
 from shardtool.sources.splits import Division, Split, divide
-from shardtool.sources.trees import read_tree
 from shardtool.storage import Storage
 
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # of an imagefolder or audiofolder
+_HEAD_BYTES = 2**20
 _LARGEST_GLANCE = 16 * 2**20
 
 
@@ -170,12 +173,18 @@ class _Finder:
         if self.choices.embed:
             source = self._as_it_lies(files, findings)
             return source and (self._with_media(source, []) or source)
-        if is_media_folder and self.choices.format is None:
+        if is_media_folder and self.choices.format is None and any(map(self._may_name_files, tables)):
             own = Findings()
             if (source := self._as_it_lies(tables, own)) and (source := self._with_media(source, media)):
                 findings.add(source.findings)
                 return dataclasses.replace(source, findings=findings)
         return self._as_it_lies(files, findings)
+
+    def _may_name_files(self, table: Listed) -> bool:
+        if extension(table.entry.url) == "parquet":
+            return True
+        head = self._storage.read(table.entry, 0, _HEAD_BYTES)
+        return "file_name" in head.decode(json.detect_encoding(head), "replace")
 
     def _with_media(self, tables: Source, media: list[Listed]) -> Source | None:
         from shardtool.sources.embedding import with_media

@@ -128,6 +128,9 @@ def _common_schema(
     typed = [(file, each.schema) for file, each in described if each.schema is not None and each.rows]
     if not typed:
         return None
+    import pyarrow as pa
+
+    from shardtool.formats.tables.pandas_metadata import is_from_range
     from shardtool.formats.tables.schemas import unify
 
     schemas = [schema for _, schema in typed]
@@ -139,6 +142,9 @@ def _common_schema(
         zip(names, schemas, strict=True),
         lambda name, message: findings.problems.append(Problem(name, message, code="mixed")),
     )
+    # The first part of a frame that was cut into files has pandas' default index, and so no column for it.
+    if ids := {name for name in common.names if is_from_range(common, name)}:
+        schemas = [pa.schema([field for field in schema if field.name not in ids]) for schema in schemas]
     differing = [name for name, schema in zip(names, schemas, strict=True) if not schema.equals(schemas[0])]
     if differing and len(findings.problems) == before:
         message = f"Its columns differ from those of {names[0]} ({len(differing):,} of the files differ)."

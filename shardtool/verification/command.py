@@ -21,9 +21,9 @@ from shardtool.engines.machine import cores
 from shardtool.formats.base import Problem
 from shardtool.formats.parsing.csv_dialect import check_options
 from shardtool.reader.places import Given, Placer
-from shardtool.sources.classes import relabelled
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.listing import Listing, list_files, manifest_at
+from shardtool.sources.loose.classes import relabelled
 from shardtool.sources.source import Choices, Source, refuse_fatal
 from shardtool.sources.splits import training_first
 from shardtool.sources.survey import default_jobs

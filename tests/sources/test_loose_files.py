@@ -6,7 +6,6 @@ import pytest
 import shardtool
 from tests.support.data import flat, read_shards
 from tests.support.journeys import problems_of
-
 from tests.support.trees import tree
 
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 import shardtool
 from tests.support.data import FORMATS, make_source, write_table
+from tests.support.trees import tree
 
 # Documents record where they were written, and this place is the same on every machine.
 ORIGIN = "memory://frozen"
@@ -54,6 +55,8 @@ def _write_manifests(raw):
         ),
     }
     write_table(raw / "kinds/a.arrow", kinds)
+    tree(raw / "animals", "ant/0.jpg", "ant/1.jpg", "cow/2.jpg")
+    write_table(raw / "animals.jsonl", {"picture": ["animals/ant/0.jpg", "animals/cow/2.jpg"], "legs": [6, 4]})
     for year in (2024, 2025):
         (raw / f"csv/year={year}").mkdir(parents=True)
         (raw / f"csv/year={year}/a.csv").write_text("id;name\n" + "".join(f"{n};é{n}\n" for n in range(year % 10)))
@@ -74,6 +77,8 @@ def _write_manifests(raw):
         reshard("jsonl", "jsonl", shards=4),
         reshard("grouped", "users", group_by="user", order_by="id"),
         reshard("kinds", "kinds"),
+        reshard("classes", "animals", read_as="files", classes=["ant", "bee", "cow"]),
+        reshard("embedded", "animals.jsonl", embed="picture"),
         plan("pins", "csv-index.json", pin={"year=2024/*": 1}),
         plan("columns", "tar", columns="txt", nodes=3),
         plan("mix", "parquet", "jsonl"),

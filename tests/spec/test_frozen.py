@@ -90,7 +90,7 @@ def test_a_dataset_verifies_and_can_be_planned_and_resharded_again(copy, dataset
     verified = shardtool.verify(copy / dataset)
     assert (verified.samples, verified.problems) == (samples, [])
     assert shardtool.plan(copy / dataset, output=tmp_path / "plan.json", nodes=2).samples == samples
-    shardtool.reshard(copy / dataset, tmp_path / "again", world_size=3)
+    shardtool.reshard(copy / dataset, tmp_path / "again", world_size=min(3, samples))
     assert shardtool.verify(tmp_path / "again", against=[copy / dataset]).problems == []
 
 

@@ -46,9 +46,8 @@ def empty_classes(folder: str, occupied: set[str], listing: Listing, storage: St
     """The folders beside the classes that hold nothing. Each keeps its number."""
     archived = {urls.name(each) for each in listing.archived_folders if urls.parent(each) == folder}
     is_whole = any(urls.contains(each, folder) for each in listing.folders)
-    present = {*archived, *(_subfolders(folder, storage) if is_whole else ())}
-    if not present >= occupied:
-        return []
+    stored = set(_subfolders(folder, storage) if is_whole else ())
+    present = archived | stored if stored >= occupied else archived  # Otherwise the splits lie below the classes.
 
     def is_empty(url: str) -> bool:
         held = [*storage.walk(url), *(file.entry for file in listing.files if file.unpacked.startswith(url + "/"))]

@@ -10,10 +10,11 @@ from shardtool.documents.codec import fingerprint
 from shardtool.formats.base import Findings, LooseSample, Problem
 from shardtool.formats.files import LABEL
 from shardtool.formats.media import MEDIA
-from shardtool.sources import classes, doubts, layout, loose, side_files
+from shardtool.sources import doubts, layout, side_files
 from shardtool.sources.listing import Listed, Listing
-from shardtool.sources.loose import Piece
-from shardtool.sources.pairing import pair
+from shardtool.sources.loose import classes, grouping
+from shardtool.sources.loose.grouping import Piece
+from shardtool.sources.loose.pairing import pair
 from shardtool.sources.source import Choices, Source
 from shardtool.sources.split_names import split_word
 from shardtool.storage import Storage
@@ -27,18 +28,20 @@ def read_tree(
     problems = findings.problems
     paths = [file.path_in_split(root) for file in files]
     pieces = [Piece.at(path, file.entry) for path, file in zip(paths, files, strict=True)]
-    problems += loose.join_qualified(pieces, is_settled=choices.read_as is not None)
+    problems += grouping.join_qualified(pieces, is_settled=choices.read_as is not None)
     notes = set() if choices.read_as else _notes(files, pieces, findings)
     kept = [number for number in range(len(files)) if number not in notes] if notes else range(len(files))
     pieces = [pieces[number] for number in kept]
     shared = layout.shared_depth({piece.folder for piece in pieces if piece.folder})
     parallel = pair(pieces, shared, root, choices.read_as, problems)
-    grouped = loose.samples_of(pieces)
+    grouped = grouping.samples_of(pieces)
 
     has_labels = any(piece.field.lower() == LABEL for piece in pieces)
     folders = set() if has_labels or side_files.download_logs(listing.files) else {piece.folder for piece in pieces}
     depth = classes.class_depth(folders)
     class_of = {folder: folder.split("/")[depth] for folder in folders if folder}
+    if parallel and len(set(class_of.values())) == 1:  # That one folder only wraps the parallel ones.
+        class_of = {}
     names = set(class_of.values())
     if names and not parallel:
         first = next(number for number, piece in zip(kept, pieces, strict=True) if piece.folder)
@@ -55,10 +58,10 @@ def read_tree(
     ]
     if choices.read_as is None and not any(problem.code == "unsupported" for problem in problems):
         problems += doubts.container_problems(samples, len(names), storage)
-    problems += loose.uneven_fields(samples)
+    problems += grouping.uneven_fields(samples)
     return Source(
         "files",
-        loose.bundles(samples, root),
+        grouping.bundles(samples, root),
         root,
         listing,
         findings,
