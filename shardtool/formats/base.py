@@ -28,7 +28,7 @@ _BATCH_ROWS = 16_384
 RECEIPT_BYTES = 400  # roughly, the head of a staged shard's offset index
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class LooseSample:
     key: str
     files: tuple[tuple[str, Entry], ...]  # by field

@@ -10,7 +10,6 @@ from shardtool.engines import in_threads
 from shardtool.formats.base import Problem
 from shardtool.sources import layout
 from shardtool.sources.listing import Listed, Listing, natural_key
-from shardtool.sources.sniffing import format_by_name
 from shardtool.sources.split_names import split_word
 from shardtool.storage import Entry, Storage, zips
 
@@ -39,13 +38,13 @@ class _Archive:
 
 def unpacked(listing: Listing, storage: Storage) -> Listing:
     """The listing as it would be once the archives were unpacked."""
-    files = [file for file in listing.files if urls.name(file.entry.url).lower().endswith(_ENDING)]
+    files = [file for file in listing.files if file.extension == "zip" and file.name.lower().endswith(_ENDING)]
     if not files:
         return listing
     archived = {file.entry.url for file in files}
     others = [file for file in listing.files if file.entry.url not in archived]
     # Like any file that shares its stem with a loose one, such an archive is a field of that sample.
-    stems = {file.stem for file in others if not format_by_name(file.entry.url) and not layout.is_note(file)}
+    stems = {file.stem for file in others if not file.format_by_name and not layout.is_note(file)}
     wanted = dict.fromkeys(file for file in files if file.stem not in stems and not layout.is_clutter(file))
     archives = {each.file: each for each in in_threads(lambda file: _opened(file, storage), wanted)}
     result = dataclasses.replace(listing, files=[], problems=list(listing.problems), archived_folders=[])

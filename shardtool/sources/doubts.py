@@ -30,6 +30,8 @@ _TFRECORD_NAME = re.compile(r"\.tfrec(ords?)?($|[-.])")
 
 def container_problems(samples: Sequence[LooseSample], class_count: int, storage: Storage) -> Iterator[Problem]:
     """Loose files that may each hold many samples. A folder of few or large ones surely does."""
+    if extension(samples[0].files[0][1].url) not in _ADVICE and len(samples) > 1:
+        return
     entries = [entry for sample in samples for _, entry in sample.files]
     kinds = {extension(entry.url) for entry in entries}
     first, is_known = entries[0], kinds <= _ADVICE.keys()

@@ -18,7 +18,6 @@ from shardtool.sources.listing import Listed, Listing, list_files
 from shardtool.sources.loose import classes
 from shardtool.sources.loose.trees import read_tree
 from shardtool.sources.recognition import LOOSE, Groups
-from shardtool.sources.sniffing import extension, format_by_name
 from shardtool.sources.source import Choices, Source, refuse_fatal
 from shardtool.sources.splits import Division, Split, divide
 from shardtool.storage import Storage
@@ -86,18 +85,18 @@ class _Finder:
             file
             for file in files
             if (file.named and not media_kind(file.entry.url))
-            or format_by_name(file.entry.url)
-            or (is_text and extension(file.entry.url) == "txt")
+            or file.format_by_name
+            or (is_text and file.extension == "txt")
         ]
 
     def _divide(self, files: list[Listed], paths: list[str]) -> Division:
-        unnamed = sum(not format_by_name(file.entry.url) and not layout.is_note(file) for file in files)
-        shards = sum(bool(format_by_name(file.entry.url)) for file in files)
+        unnamed = sum(not file.format_by_name and not layout.is_note(file) for file in files)
+        shards = sum(bool(file.format_by_name) for file in files)
         is_loose = self.choices.format == LOOSE or (self.choices.format is None and unnamed >= shards)
         takes_text = is_loose or self.choices.format is not None
         is_data = [
             not (layout.is_note(file) or (not is_loose and layout.is_bookkeeping(file)))
-            or (takes_text and extension(file.entry.url) == "txt")
+            or (takes_text and file.extension == "txt")
             for file in files
         ]
         return divide(files, paths, is_data, is_loose, self._declared)
@@ -127,7 +126,7 @@ class _Finder:
         findings.problems += [
             Problem.warning(file.entry.url, "It belongs to no split.", "reshard leaves it out.", "left-out")
             for file in notes
-            if extension(file.entry.url) == "txt"
+            if file.extension == "txt"
         ]
         if strays := sorted({file.entry.url for file in division.rest} - {file.entry.url for file in notes}):
             patterns = " or ".join(f"'{each.pattern}'" for each in splits.values())
@@ -142,7 +141,7 @@ class _Finder:
         return Source(first.format, files, first.root, self._listing, findings, summary, all_classes, splits=splits)
 
     def _split(self, split: Split) -> Source | None:
-        index = next((file.entry for file in split.files if urls.name(file.entry.url) == INDEX_NAME), None)
+        index = next((file.entry for file in split.files if file.name == INDEX_NAME), None)
         if (
             index and not index.member and codec.kind_of(self._storage, index) == "index"
         ):  # `reshard` wrote these splits
@@ -167,8 +166,8 @@ class _Finder:
         return sources | {name: classes.relabelled(each, self.choices.classes) for name, each in labelled.items()}
 
     def _dataset(self, files: list[Listed], findings: Findings) -> Source | None:
-        tables = [file for file in files if urls.name(file.entry.url) in _METADATA]
-        media = [file for file in files if not format_by_name(file.entry.url)] if tables else []
+        tables = [file for file in files if file.name in _METADATA]
+        media = [file for file in files if not file.format_by_name] if tables else []
         is_media_folder = any(media_kind(file.entry.url) for file in media) and len(tables) + len(media) == len(files)
         if self.choices.embed:
             source = self._as_it_lies(files, findings)
@@ -181,7 +180,7 @@ class _Finder:
         return self._as_it_lies(files, findings)
 
     def _may_name_files(self, table: Listed) -> bool:
-        if extension(table.entry.url) == "parquet":
+        if table.extension == "parquet":
             return True
         head = self._storage.read(table.entry, 0, _HEAD_BYTES)
         return "file_name" in head.decode(json.detect_encoding(head), "replace")
@@ -205,7 +204,7 @@ class _Finder:
             return None
         if len(groups) > 1 and not any(problem.code == "unsupported" for problem in self.findings.problems):
             findings.problems.append(recognition.mixture(groups, self._embedding_advice(groups)))
-        name = max(groups, key=lambda name: (name != LOOSE, sum(each.file.entry.size for each in groups[name])))
+        name = max(groups, key=lambda name: (name != LOOSE, sum(each.listed.entry.size for each in groups[name])))
         if choices.format not in (None, *groups) and not (choices.read_as == "rows" and KINDS[name] == "table"):
             raise UsageError(
                 f"--read-as {choices.read_as} does not fit {groups[name][0].file.name}, which is read as "
@@ -229,7 +228,7 @@ class _Finder:
     def _embedding_advice(self, groups: Groups) -> str:
         """The start of the advice for a table beside media."""
         tables = [members[0].file for name, members in groups.items() if KINDS[name] != "tar"]
-        if len(tables) != 1 or not any(media_kind(each.file.name) for each in groups.get(LOOSE, ())):
+        if len(tables) != 1 or not any(media_kind(each.listed.name) for each in groups.get(LOOSE, ())):
             return ""
         column = self._column_of_paths(tables[0])
         wish = f"To read {tables[0].name} with the files that it names" if column else "If the table names the media"

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from shardtool.core import urls
 from shardtool.formats.base import Problem
 from shardtool.sources.listing import Listed
-from shardtool.sources.sniffing import extension, without_compression
+from shardtool.sources.sniffing import without_compression
 
 Constants = dict[str, int | str | None]
 
@@ -47,7 +47,7 @@ def pattern_of(folder: str, paths: Sequence[str]) -> str:
 
 def is_note(file: Listed) -> bool:
     """Beside shards, such a file is not data."""
-    return not file.named and extension(file.entry.url) in _NOTES
+    return not file.named and file.extension in _NOTES
 
 
 def is_bookkeeping(file: Listed) -> bool:
@@ -57,8 +57,8 @@ def is_bookkeeping(file: Listed) -> bool:
 
 def hidden_shard_problems(files: Sequence[Listed]) -> Iterator[Problem]:
     """Bookkeeping that has the extension of the data may be data after all."""
-    visible = {extension(file.entry.url) for file in files if not is_bookkeeping(file)} - {""}
-    if hidden := [file for file in files if is_bookkeeping(file) and extension(file.entry.url) in visible]:
+    visible = {file.extension for file in files if not is_bookkeeping(file)} - {""}
+    if hidden := [file for file in files if is_bookkeeping(file) and file.extension in visible]:
         message = f"Its name marks it as hidden, by an underscore ({len(hidden):,} in all). Rename it if it is data."
         yield Problem.warning(hidden[0].entry.url, message, "reshard leaves it out.", "left-out")
 

@@ -4,6 +4,7 @@ import glob
 import math
 import os
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ from shardtool.documents.index import INDEX_NAME, JOB_NAME, MANIFEST_NAME, Index
 from shardtool.documents.manifest import Manifest
 from shardtool.engines import in_threads
 from shardtool.formats.base import Problem
+from shardtool.sources import sniffing
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Denied
 
@@ -25,7 +27,7 @@ _NUMBER_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.(-?\d+))?\}")
 _SINGLE_LOOKUPS = 32  # beyond this, one listing is cheaper than a request for each file
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Listed:
     entry: Entry
     root: str  # the folder that was named, or the last one before a wildcard
@@ -33,15 +35,23 @@ class Listed:
     shard: Shard | None = None  # what an index says of it
     unpacked: str = ""  # where it would lie, if it is in an archive
     split_height: int = 0  # how many names of its path follow the folder that names its split
+    # These are asked for many times, of what may be millions of files.
+    name_path: str = field(init=False)  # its location without a signed query: for matching names, not for requests
+    extension: str = field(init=False)
+    format_by_name: str | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.name_path = str(self.location)
+        self.extension = sys.intern(sniffing.extension(self.entry.url))
+        self.format_by_name = sniffing.FORMATS_BY_EXTENSION.get(self.extension)
 
     @property
     def location(self) -> str:
         return self.unpacked or self.entry.url
 
     @property
-    def name_path(self) -> str:
-        """Its location as plain text without a signed query, for matching names. It is no use for a request."""
-        return self.location if self.location[0] == "/" else str(self.location)
+    def name(self) -> str:
+        return self.name_path.rpartition("/")[2]
 
     @property
     def stem(self) -> str:
@@ -52,6 +62,8 @@ class Listed:
         return self.path_from(self.root)
 
     def path_from(self, folder: str) -> str:
+        if folder[0] == "/" and self.name_path.startswith(folder + "/"):
+            return self.name_path[len(folder) + 1 :]
         return urls.relative(self.location, folder) or urls.name(self.location)
 
     def path_in_split(self, folder: str) -> str:
@@ -61,9 +73,6 @@ class Listed:
         names = self.path_from(folder).split("/")
         del names[-1 - self.split_height]
         return "/".join(names)
-
-    def in_split(self, height: int) -> "Listed":
-        return Listed(self.entry, self.root, self.named, self.shard, self.unpacked, height)
 
 
 @dataclass

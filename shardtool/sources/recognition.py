@@ -14,18 +14,28 @@ from shardtool.formats.base import Accompanied, DataFile, Findings, Problem
 from shardtool.formats.media import MEDIA
 from shardtool.sources import doubts, layout
 from shardtool.sources.listing import Listed
-from shardtool.sources.sniffing import DOCUMENT, Sniffed, extension, format_by_name, sniff
+from shardtool.sources.sniffing import DOCUMENT, Sniffed, extension, sniff
 from shardtool.sources.source import Choices
 from shardtool.storage import Storage
 from shardtool.storage.backend import Missing
 
 LOOSE = "files"
 _TFRECORD = "tfrecord"
+_UNOPENED = Sniffed(None)
 
 
 class Recognised(NamedTuple):
     listed: Listed
-    file: DataFile
+    found: Sniffed | DataFile
+
+    @property
+    def file(self) -> DataFile:
+        """It is made only on demand, since loose files, which may be millions, need none."""
+        listed, found = self
+        if isinstance(found, DataFile):
+            return found
+        content_hash = listed.shard.hash if listed.shard else ""
+        return DataFile(listed.entry, found.format or LOOSE, found.compression, hash=content_hash, fault=found.fault)
 
 
 Groups = dict[str, list[Recognised]]
@@ -34,12 +44,12 @@ Groups = dict[str, list[Recognised]]
 def by_format(files: list[Listed], choices: Choices, storage: Storage, findings: Findings) -> Groups:
     """Files that are in no group are not data, and are counted as ignored."""
     if choices.format == LOOSE:
-        return {LOOSE: [Recognised(file, DataFile(file.entry, LOOSE)) for file in files]} if files else {}
+        return {LOOSE: [Recognised(file, _UNOPENED) for file in files]} if files else {}
     groups: Groups = defaultdict(list)
     files = files if choices.format else _claim_accompanied(files, storage, groups)
     total = len(files) + sum(map(len, groups.values()))
-    kinds = [extension(file.entry.url) for file in files]
-    named = [format_by_name(file.entry.url) for file in files]
+    kinds = [file.extension for file in files]
+    named = [file.format_by_name for file in files]
     chosen = _chosen(files, choices.format)
     fields = _fields_of_loose(files, named, kinds) if not (groups or chosen) else None
     if fields is None and (groups or any(named)):
@@ -47,18 +57,17 @@ def by_format(files: list[Listed], choices: Choices, storage: Storage, findings:
         files = [file for file in files if not layout.is_bookkeeping(file)]
 
     def identify(file: Listed) -> Sniffed:
-        url = file.entry.url
-        if file not in chosen and (
-            extension(url) in MEDIA or (fields is not None and not format_by_name(url)) or url in (fields or ())
-        ):
-            return Sniffed(None)
+        url, kind, usual = file.entry.url, file.extension, file.format_by_name
+        is_field = fields is not None and (not usual or url in fields)
+        if file not in chosen and (kind in MEDIA or is_field):
+            return _UNOPENED
         try:
             sniffed = sniff(storage, file.entry)
         except (Missing, PermissionError, Unreadable) as error:
             fault = (
                 getattr(error, "cause", None) or getattr(error, "strerror", None) or "it is gone or is a broken link"
             )
-            return Sniffed(choices.format if file in chosen else format_by_name(url), fault=fault)
+            return Sniffed(choices.format if file in chosen else usual, fault=fault)
         if file in chosen and sniffed.format in (None, "csv", "jsonl"):
             return sniffed._replace(format=choices.format)
         if sniffed.format is None and doubts.is_tfrecord(url, sniffed.head):
@@ -74,9 +83,7 @@ def by_format(files: list[Listed], choices: Choices, storage: Storage, findings:
     identified = in_threads(identify, files) if remote and fields is None else map(identify, files)
     for file, sniffed in zip(files, identified, strict=True):
         if sniffed.format != DOCUMENT:
-            name, content_hash = sniffed.format or LOOSE, file.shard.hash if file.shard else ""
-            data = DataFile(file.entry, name, sniffed.compression, hash=content_hash, fault=sniffed.fault)
-            groups[name].append(Recognised(file, data))
+            groups[sniffed.format or LOOSE].append(Recognised(file, sniffed))
     if records := groups.pop(_TFRECORD, None):
         findings.problems.append(
             doubts.tfrecord_problem([each.listed for each in records], records[0].file.compression)
@@ -114,13 +121,13 @@ def _chosen(files: list[Listed], name: str | None) -> set[Listed]:
         return set()
 
     def fits(file: Listed) -> bool:
-        kind, usual = extension(file.entry.url), format_by_name(file.entry.url)
+        kind, usual = file.extension, file.format_by_name
         if name == "npy":
             return kind == "npy"
         return usual == name or kind in doubts.TEXT or not (usual or kind in MEDIA or layout.is_note(file))
 
     fitting = {file for file in files if file.named or fits(file)}
-    return fitting or {file for file in files if name != "npy" and extension(file.entry.url) not in MEDIA}
+    return fitting or {file for file in files if name != "npy" and file.extension not in MEDIA}
 
 
 def _fields_of_loose(files: list[Listed], named: list[str | None], kinds: list[str]) -> set[str] | None:
@@ -136,7 +143,7 @@ def _fields_of_loose(files: list[Listed], named: list[str | None], kinds: list[s
         return set() if has_media else None
     stems = Counter(file.stem for file in files)
     plain = {file.stem for file, name in zip(files, named, strict=True) if not name}
-    if not has_media and not any(file.stem in plain and extension(file.entry.url) == "json" for file in tables):
+    if not has_media and not any(file.stem in plain and file.extension == "json" for file in tables):
         return None
     # A sample's files may also lie in parallel folders, or have two extensions.
     media = {_first_word(file) for file, kind in zip(files, kinds, strict=True) if kind in MEDIA}
@@ -144,25 +151,23 @@ def _fields_of_loose(files: list[Listed], named: list[str | None], kinds: list[s
     paired = {extension(url) for url in fields} & {"json"}
     folders = {url.rpartition("/")[0] for url in fields}
     return fields | {
-        file.entry.url
-        for file in tables
-        if extension(file.entry.url) in paired and file.name_path.rpartition("/")[0] in folders
+        file.entry.url for file in tables if file.extension in paired and file.name_path.rpartition("/")[0] in folders
     }
 
 
 def _first_word(file: Listed) -> str:
-    return file.name_path.rpartition("/")[2].partition(".")[0]
+    return file.name.partition(".")[0]
 
 
 def _sort_out_strays(groups: Groups, findings: Findings) -> None:
     strays = [each.listed for each in groups[LOOSE]]
     is_alone = len(strays) == len(groups) == 1 and strays[0].named
-    refused = {file for file in strays if is_alone or extension(file.entry.url) in doubts.UNSUPPORTED}
+    refused = {file for file in strays if is_alone or file.extension in doubts.UNSUPPORTED}
     findings.problems += [doubts.unsupported_problem(file) for file in strays if file in refused]
     if len(groups) > 1:
         shards = sum(map(len, groups.values())) - len(strays)
         notes = {file for file in strays if layout.is_bookkeeping(file) or layout.is_note(file)}
-        texts = [file for file in strays if file in notes and extension(file.entry.url) == "txt"]
+        texts = [file for file in strays if file in notes and file.extension == "txt"]
         left_out = refused | notes if len(texts) <= shards else refused
         groups[LOOSE] = [each for each in groups[LOOSE] if each.listed not in left_out]
         for file in (file for file in texts if file in left_out):

@@ -11,7 +11,6 @@ from shardtool.core import urls
 from shardtool.formats.base import Problem
 from shardtool.sources.layout import pattern_of
 from shardtool.sources.listing import Listed
-from shardtool.sources.sniffing import extension, format_by_name
 from shardtool.storage import Storage
 
 T = TypeVar("T")
@@ -89,11 +88,11 @@ def _without_meta_folder(files: list[Listed], problems: list[Problem]) -> list[L
     owners = {
         file.entry.url.rpartition("/data/")[0]
         for file in files
-        if "/data/" in file.entry.url and "/data/" in f"/{file.path}" and format_by_name(file.entry.url)
+        if "/data/" in file.entry.url and "/data/" in f"/{file.path}" and file.format_by_name
     }
     folders = tuple(f"{owner}/{name}/" for owner in owners for name in ("meta", "metadata"))
     about = dict.fromkeys(file for file in files if not file.named and file.entry.url.startswith(folders))
-    if table := next((file for file in about if format_by_name(file.entry.url)), None):
+    if table := next((file for file in about if file.format_by_name), None):
         message = f"Its folder describes the samples in data/ ({len(about):,} files). Name it too if it holds samples."
         problems.append(Problem.warning(table.entry.url, message, "reshard leaves it out.", "left-out"))
     return [file for file in files if file not in about] if about else files
@@ -104,9 +103,7 @@ def download_logs(files: Sequence[Listed]) -> list[Listed]:
     logs = [
         file for file in _named(files, ".parquet", "_stats.json") if re.search(r"/\d{5,}[._][^/]*$", file.name_path)
     ]
-    folders = (
-        {file.name_path.rpartition("/")[0] for file in files if not format_by_name(file.entry.url)} if logs else ()
-    )
+    folders = {file.name_path.rpartition("/")[0] for file in files if not file.format_by_name} if logs else ()
     return [file for file in logs if re.sub(r"(_stats)?\.\w+$", "", file.name_path) in folders]
 
 
@@ -204,7 +201,7 @@ def _shar(files: Sequence[Listed]) -> Iterator[Problem]:
 
 
 def _litdata(files: Sequence[Listed], storage: Storage) -> Iterator[Problem]:
-    chunks = (file for file in files if "/chunk-" in file.name_path and extension(file.entry.url) == "bin")
+    chunks = (file for file in files if "/chunk-" in file.name_path and file.extension == "bin")
     folders = {file.name_path.rpartition("/")[0] for file in chunks}
     for file in _named(files, "/index.json") if folders else ():
         if file.name_path.rpartition("/")[0] in folders and _parsed(file, _LitdataIndex, storage) is not None:

@@ -14,7 +14,7 @@ from shardtool.storage import Entry, Storage
 
 DOCUMENT = "document"  # a manifest or index of our own
 
-_BY_EXTENSION = {extension: each.name for each in FORMATS.values() for extension in each.extensions}
+FORMATS_BY_EXTENSION = {extension: each.name for each in FORMATS.values() for extension in each.extensions}
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2|lz4)$")
 _MARKUP = re.compile(r"\s*<(!doctype|html|\?xml)", re.IGNORECASE)
 _LARGEST_PACKED_HEAD = 2**21  # bzip2 yields nothing before the end of a 900 kB block
@@ -43,7 +43,7 @@ def extension(url: str) -> str:
 
 
 def format_by_name(url: str) -> str | None:
-    return _BY_EXTENSION.get(extension(url))
+    return FORMATS_BY_EXTENSION.get(extension(url))
 
 
 def packing_of(head: bytes) -> str:

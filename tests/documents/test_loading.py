@@ -52,7 +52,7 @@ DAMAGE = {
     "a list": (lambda text: b"[]", "is damaged"),
     "deep": (lambda text: text.rstrip()[:-1] + b',"x":' + b"[" * 100_000 + b"]" * 100_000 + b"}", "is damaged"),
     "edited": (lambda text: text.replace(b"shard-00001", b"shard-00000"), "do not match its checksum"),
-    "newer": (with_fields(version=2, datasets="new", dataset="new"), "version 2, from a newer shardtool.*Upgrade"),
+    "newer": (with_fields(version=9, datasets="new", dataset="new"), "version 9, from a newer shardtool.*Upgrade"),
     "no version": (with_fields(version=0), "has no format version"),
     "another program's": (lambda text: b'{"shards": []}', "some other JSON file"),
 }

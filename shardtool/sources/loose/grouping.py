@@ -1,7 +1,7 @@
 """Grouping loose files into samples."""
 
-import posixpath
 import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -28,12 +28,15 @@ class Piece:
     def at(cls, path: str, entry: Entry) -> "Piece":
         folder, _, name = path.rpartition("/")
         stem, dot, field = name.rpartition(".")
-        return cls(folder, stem, field, entry) if stem and dot and field else cls(folder, name, _NO_EXTENSION, entry)
+        if not (stem and dot and field):
+            stem, field = name, _NO_EXTENSION
+        return cls(sys.intern(folder), stem, sys.intern(field), entry)
 
     @property
     def key(self) -> str:
         """A key ends at the first dot, so dots are percent-encoded, and `unquote` recovers the name."""
-        key = posixpath.join(self.folder.replace("%", "%25"), self.stem.replace("%", "%25").replace(".", "%2E"))
+        key = self.stem.replace("%", "%25").replace(".", "%2E")
+        key = f"{self.folder.replace('%', '%25')}/{key}" if self.folder else key
         return "%5F" + key[1:] if key.startswith("__") else key  # webdataset skips names that begin like `__meta__`
 
 

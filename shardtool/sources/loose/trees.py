@@ -26,8 +26,7 @@ def read_tree(
     files: Sequence[Listed], root: str, listing: Listing, findings: Findings, choices: Choices, storage: Storage
 ) -> Source:
     problems = findings.problems
-    paths = [file.path_in_split(root) for file in files]
-    pieces = [Piece.at(path, file.entry) for path, file in zip(paths, files, strict=True)]
+    pieces = [Piece.at(file.path_in_split(root), file.entry) for file in files]
     problems += grouping.join_qualified(pieces, is_settled=choices.read_as is not None)
     notes = set() if choices.read_as else _notes(files, pieces, findings)
     kept = [number for number in range(len(files)) if number not in notes] if notes else range(len(files))
@@ -37,7 +36,8 @@ def read_tree(
     grouped = grouping.samples_of(pieces)
 
     has_labels = any(piece.field.lower() == LABEL for piece in pieces)
-    folders = set() if has_labels or side_files.download_logs(listing.files) else {piece.folder for piece in pieces}
+    all_folders = {piece.folder for piece in pieces}
+    folders = set() if has_labels or side_files.download_logs(listing.files) else all_folders
     depth = classes.class_depth(folders)
     class_of = {folder: folder.split("/")[depth] for folder in folders if folder}
     if parallel and len(set(class_of.values())) == 1:  # That one folder only wraps the parallel ones.
@@ -45,7 +45,7 @@ def read_tree(
     names = set(class_of.values())
     if names and not parallel:
         first = next(number for number, piece in zip(kept, pieces, strict=True) if piece.folder)
-        holder = urls.join(files[first].location, *[".."] * (paths[first].count("/") + 1 - depth))
+        holder = urls.join(files[first].location, *[".."] * (files[first].path_in_split(root).count("/") + 1 - depth))
         if empty := classes.empty_classes(holder, names, listing, storage):
             message = f"This class has no files ({len(empty):,} in all). Remove the folder if it is no class."
             problems.append(Problem.warning(urls.join(holder, empty[0]), message, "It keeps its number.", "classes"))
@@ -59,6 +59,10 @@ def read_tree(
     if choices.read_as is None and not any(problem.code == "unsupported" for problem in problems):
         problems += doubts.container_problems(samples, len(names), storage)
     problems += grouping.uneven_fields(samples)
+    # Where each folder is a class and each extension a field, the job's hash covers only the files, as it did in
+    # release 1. So a rerun still knows such a dataset, and does not take any other for finished.
+    by_rank = {folder: rank for rank, folder in enumerate(sorted(all_folders))} if any(all_folders) else {}
+    is_plain = (has_labels or labels == by_rank) and not parallel and not any("." in piece.field for piece in pieces)
     return Source(
         "files",
         grouping.bundles(samples, root),
@@ -67,7 +71,7 @@ def read_tree(
         findings,
         _summary(pieces, len(samples), len(names), parallel),
         list(map(classes.printable, numbers)),
-        grouping="" if _is_plain(files, root, samples) else _hash_of(samples),
+        grouping="" if is_plain else _hash_of(samples),
     )
 
 
@@ -118,22 +122,6 @@ def _summary(pieces: Sequence[Piece], samples: int, class_count: int, parallel: 
     if class_count:
         return f"{counted(class_count, 'class folder')} of {what}"
     return what if len(pieces) > samples else f"{what}, a sample a file"
-
-
-def _is_plain(files: Sequence[Listed], root: str, samples: Sequence[LooseSample]) -> bool:
-    """Whether each file's key and field are just its path and extension, and each folder is a class.
-
-    The job's hash of such a tree covers only its files, so that a rerun still knows a dataset made by release 1.
-    """
-    plain = {file.entry.url: Piece.at(urls.relative(file.entry.url, root) or file.path, file.entry) for file in files}
-    folders = sorted({piece.folder for piece in plain.values()})
-    has_labels = folders == [""] or any(piece.field.lower() == LABEL for piece in plain.values())
-    labels = {} if has_labels else {folder: number for number, folder in enumerate(folders)}
-    return all(
-        ((piece := plain[entry.url]).key, piece.field, labels.get(piece.folder)) == (sample.key, field, sample.label)
-        for sample in samples
-        for field, entry in sample.files
-    )
 
 
 def _hash_of(samples: Sequence[LooseSample]) -> str:
