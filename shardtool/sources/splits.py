@@ -171,8 +171,7 @@ def _divided(files: Sequence[Listed], paths: Sequence[str], is_data: Sequence[bo
         if not height:
             parts[-1] = parts[-1][: parts[-1].rindex(mark.name) + len(mark.name) + 1] + "*"
         starts[names[mark.name]].add("/".join(parts[: mark.depth + 1]))
-        file.split_height = height
-        splits[names[mark.name]].files.append(file)
+        splits[names[mark.name]].files.append(dataclasses.replace(file, split_height=height))
     for name, split in splits.items():
         split.pattern = pattern_of(str(split.files[0].root), sorted(starts[name]))
     return Division({name: splits[name] for name in sorted(splits, key=training_first)}, rest)
