@@ -25,6 +25,9 @@ def plan(
         int | None, typer.Option(metavar="SEED", help="Seeds the dealing and every epoch. Default: 0.")
     ] = None,
     disk: Annotated[str | None, typer.Option(metavar="SIZE", help="Refuse a plan that needs more on any node.")] = None,
+    cache: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Hold at most this on a node, and fetch during training.")
+    ] = None,
     columns: Annotated[str | None, typer.Option(metavar="A,B", help="Stage only these columns or fields.")] = None,
     weights: Annotated[
         str | None, typer.Option(metavar="0.7,0.3", help="Mix the datasets in these proportions.")
@@ -68,6 +71,7 @@ def plan(
             world_size=world_size,
             seed=seed,
             disk=disk,
+            cache=cache,
             columns=columns,
             weights=weights,
             pin=pin,
@@ -93,26 +97,29 @@ def _render(screen: "Screen", result: "Planned", output: str) -> None:
     screen.line(
         ("Planned ", "green"), f"{counted(result.samples, 'sample')} in {counted(result.shards, 'shard')} for {ranks}."
     )
-    header = ["node", "ranks", "samples", "shards", "to fetch", "on disk", "was node", "to move"]
-    width = len(header) if result.moved_bytes is not None else len(header) - 2
-    rows = [
-        [
-            *(f"{count:,}" for count in (node.node, node.ranks, node.samples, node.shards)),
-            *map(format_size, (node.fetch_bytes, node.disk_bytes)),
-            "new" if node.previous_node is None else str(node.previous_node),
-            format_size(node.moved_bytes or 0),
-        ][:width]
-        for node in result.nodes[:_NODES_SHOWN]
-    ]
-    screen.table(header[:width], rows)
+    nodes = result.nodes[:_NODES_SHOWN]
+    counts = {"node": "node", "ranks": "ranks", "samples": "samples", "shards": "shards"}
+    sizes = {"to fetch": "fetch_bytes", "on disk": "disk_bytes"}
+    if result.cache_bytes:
+        sizes = {
+            "share": "fetch_bytes",
+            "before step 0": "first_step_bytes",
+            "kept": "kept_bytes",
+            "each later epoch": "epoch_bytes",
+        }
+    columns = {label: [f"{getattr(node, name):,}" for node in nodes] for label, name in counts.items()}
+    columns |= {label: [format_size(getattr(node, name)) for node in nodes] for label, name in sizes.items()}
+    if result.moved_bytes is not None:
+        columns["was node"] = ["new" if node.previous_node is None else str(node.previous_node) for node in nodes]
+        columns["to move"] = [format_size(node.moved_bytes or 0) for node in nodes]
+    screen.table(list(columns), list(zip(*columns.values(), strict=True)))
     if len(result.nodes) > _NODES_SHOWN:
-        fullest = format_size(max(node.disk_bytes for node in result.nodes))
-        screen.line(
-            (
-                f"... and {len(result.nodes) - _NODES_SHOWN:,} more, which --json lists. The fullest holds {fullest}.",
-                "dim",
-            )
-        )
+        fullest = format_size(min(max(node.disk_bytes for node in result.nodes), result.cache_bytes or 2**62))
+        more = len(result.nodes) - _NODES_SHOWN
+        screen.line((f"... and {more:,} more, which --json lists. The fullest holds {fullest}.", "dim"))
+    if result.cache_bytes:
+        blocks = " and ".join(f"{count:,}" for count in result.block_shards or ())
+        screen.line(f"A node holds at most {format_size(result.cache_bytes)}. Shards in a block: {blocks}.")
     if result.shared_bytes:
         screen.line(f"Some shards serve more than one node, so {format_size(result.shared_bytes)} is fetched twice.")
     if result.padding >= result.partitions:  # less is only rounding
@@ -123,13 +130,17 @@ def _render(screen: "Screen", result: "Planned", output: str) -> None:
     if result.short_groups:
         screen.line(f"Left out, as shorter than the window: {counted(result.short_groups, 'group')}.")
     if result.moved_bytes is not None:
-        partitions = "kept, so old states still load" if result.kept_partitions else "recut"
+        changed = "recut or reordered" if result.cache_bytes else "recut"
+        partitions = "kept, so old states still load" if result.kept_partitions else changed
         screen.line(f"The partitions are {partitions}. To move: {format_size(result.moved_bytes)}.")
     if result.remaining_samples is not None:
         screen.line(
             f"The interrupted epoch has {counted(result.remaining_samples, 'sample')} left, and "
             f"{result.remaining_padding:,} of padding."
         )
+    if result.cache_bytes:
+        screen.next_reader(output, "DIR")
+        return
     screen.next_command(
         f"shardtool stage {quoted(output)} --to DIR", "Next, on each node" if len(result.nodes) > 1 else "Next"
     )

@@ -27,6 +27,9 @@ def stage(
     prune: Annotated[
         bool, typer.Option("--prune", help="Remove staged files that these manifests don't need.")
     ] = False,
+    drop_other_nodes: Annotated[
+        bool, typer.Option("--drop-other-nodes", help="With --prune, also remove their other nodes' shares.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")] = False,
     storage_option: options.StorageOption = None,
     json: options.Json = False,
@@ -50,6 +53,7 @@ def stage(
             link=link,
             verify=verify,
             prune=prune,
+            drop_other_nodes=drop_other_nodes,
             dry_run=dry_run,
             storage_options=options.storage_options(storage_option),
             progress=progress,

@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Literal
 
+import msgspec
 import numpy as np
 
 from shardtool.core import limits
@@ -35,6 +36,11 @@ class Node(Record, kw_only=True):
     partitions: list[Count]
 
 
+class Cache(Record, kw_only=True):
+    bytes: Positive  # that a node may hold
+    blocks: list[Positive]  # for each dataset, the most shards in a block
+
+
 class Carryover(Record, kw_only=True):
     """An epoch that another manifest began and this one finishes."""
 
@@ -45,14 +51,16 @@ class Carryover(Record, kw_only=True):
     partitions: list[Partition]  # the old ones
     consumed: list[Count]  # from each old partition
     remaining: list[Count]  # in each new partition
+    cache: Cache | None = None  # the old one
 
 
 class Manifest(Document, kw_only=True):
     KIND: ClassVar[str] = "manifest"
-    VERSION: ClassVar[int] = 1
+    VERSION: ClassVar[int] = 2  # Version 2 adds the cache.
 
-    order: Literal["feistel-1"]
+    order: Literal["feistel-1", "blocks-1"]
     seed: int
+    cache: Cache | None = None
     window: Window | None = None
     weights: list[Positive] | None = None
     pins: dict[str, Count] = {}
@@ -72,7 +80,13 @@ class Manifest(Document, kw_only=True):
 
     def plan_identity(self) -> str:
         """The same on any topology."""
-        return fingerprint([self.order, self.seed, self.partitions])
+        return fingerprint([self.order, self.seed, self.partitions, *([self.cache.blocks] if self.cache else [])])
+
+    def with_cache(self, cache: Cache | None) -> "Manifest":
+        return msgspec.structs.replace(self, order="blocks-1" if cache else "feistel-1", cache=cache)
+
+    def needed_version(self) -> int:
+        return self.VERSION if self.cache or (self.carryover and self.carryover.cache) else 1
 
     def check(self) -> None:
         for dataset in self.datasets:
@@ -91,6 +105,11 @@ class Manifest(Document, kw_only=True):
                 raise ValueError("the weights do not fit the datasets")
             if any(len({dataset for dataset, _, _ in partition}) != len(sizes) for partition in self.partitions):
                 raise ValueError("a partition lacks one of the weighted datasets")
+        if (self.order == "blocks-1") != bool(self.cache):
+            raise ValueError("the order does not fit the cache")
+        for cache in filter(None, (self.cache, self.carryover.cache if self.carryover else None)):
+            if len(cache.blocks) != len(sizes) or (self.window and any(each.sequences for each in self.datasets)):
+                raise ValueError("the blocks do not fit the datasets")
         if carry := self.carryover:
             _check_partitions(carry.partitions, sizes)
             if (len(carry.consumed), len(carry.remaining)) != (len(carry.partitions), count) or self.weights:
@@ -147,6 +166,17 @@ class Shares:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self.numberings = [Numbering(dataset, manifest.window) for dataset in manifest.datasets]
+
+    def pieces(self, partition: int) -> dict[int, dict[int, list[tuple[int, int]]]]:
+        """A partition's ranges by dataset, and then by shard in order of appearance. No sample may span two shards."""
+        found: dict[int, dict[int, list[tuple[int, int]]]] = {}
+        for dataset, start, stop in sorted(self._manifest.partitions[partition], key=lambda each: each[0]):
+            shards = self.numberings[dataset].shards_of(start, stop)
+            edges = self.numberings[dataset].stretch_samples[shards.start : shards.stop + 1].clip(start, stop).tolist()
+            for shard, first, last in zip(shards, edges, edges[1:], strict=False):
+                if first < last:
+                    found.setdefault(dataset, {}).setdefault(shard, []).append((first, last))
+        return found
 
     def of_node(self, node: int) -> list[tuple[int, int]]:
         """(dataset, shard) pairs, in order."""

@@ -1,5 +1,7 @@
 """The layout of a folder that `stage` fills."""
 
+import contextlib
+import copy
 import errno
 import os
 import re
@@ -172,6 +174,16 @@ class StagedShard(NamedTuple):
         offsets = StagedFile(self.offsets, arrays_start + receipt.arrays_bytes)
         return OpenShard(receipt, data, offsets, arrays_start, small_index)
 
+    def version(self) -> tuple[int, ...] | None:
+        """Which files these are, or None if one is missing. A file that is still open or mapped keeps its number."""
+        for path in self.data_paths:
+            with contextlib.suppress(FileNotFoundError):
+                return os.stat(self.offsets).st_ino, os.stat(path).st_ino
+        return None
+
+    def is_whole(self) -> bool:
+        return self.fault() is None
+
     def fault(self, *, thorough: bool = False) -> str | None:
         """What is wrong that staging again would mend, judged by sizes or, if `thorough`, by every byte."""
         path = self.offsets
@@ -206,6 +218,16 @@ class StagedFolder:
         self.path = urls.normalize(path)
         self.shards = os.path.join(self.path, "shards")
         self.manifests = os.path.join(self.path, "manifests")
+        self.caches = os.path.join(self.path, "cache")
+
+    def holding(self, manifest: Manifest) -> "StagedFolder":
+        """This folder, with `shards` where that manifest's lie. Plans of the same data share one cache."""
+        if not manifest.cache:
+            return self
+        data = sorted((dataset.shards[0].hash, dataset.rows) for dataset in manifest.datasets)
+        other = copy.copy(self)
+        other.shards = os.path.join(self.caches, fingerprint(data))
+        return other
 
     def shard(self, dataset: Dataset, shard: Shard) -> StagedShard:
         reading = [dataset.format, dataset.schema, dataset.csv_options, dataset.columns]

@@ -15,8 +15,11 @@ _TRIED_ONE_BY_ONE = 64  # nodes; larger plans take too long to try them all
 
 def check_disk(manifest: Manifest, draft: Draft, room: int) -> None:
     needed = _fullest(manifest)
-    if needed <= room:
+    if min(needed, manifest.cache.bytes if manifest.cache else needed) <= room:
         return
+    if manifest.cache:
+        cache, disk = format_size(manifest.cache.bytes), format_size(room)
+        raise BadInput(f"--cache is {cache}, but --disk is only {disk}. Lower --cache.")
     largest = max(shard.staged_bytes for dataset in manifest.datasets for shard in dataset.shards)
     if largest <= room and (topology := _topology_that_fits(manifest, draft, room)):
         advice = f"{topology.nodes:,} nodes would fit: plan for {topology.flags}"
@@ -30,7 +33,10 @@ def check_disk(manifest: Manifest, draft: Draft, room: int) -> None:
     sizes = [format_size(size) for size in (needed, room)]
     if sizes[0] == sizes[1]:
         sizes = [f"{size:,} bytes" for size in (needed, room)]
-    raise BadInput(f"A node needs {sizes[0]} on disk, but --disk is {sizes[1]}. {advice}, or stage fewer --columns.")
+    raise BadInput(
+        f"A node needs {sizes[0]} on disk, but --disk is {sizes[1]}. {advice}, or stage fewer --columns. To fetch the "
+        "shards during training instead, pass --cache with that size."
+    )
 
 
 def _fullest(manifest: Manifest) -> int:

@@ -133,13 +133,15 @@ def with_carryover(new: Manifest, old: Manifest, state: State, name: str) -> Man
         return _counted(new, earlier)
     _check_origin(state, old, name)
     pace = state.binding_pace(len(old.partitions))
-    if new.partitions == old.partitions and pace is None:
+    if new.plan_identity() == old.plan_identity() and pace is None:
         return msgspec.structs.replace(new, carryover=earlier if state.carryover else None)
     if old.weights:
         count = len(old.partitions)
         cause = (
             f"{name} was saved with a global batch that {count} partitions cannot share evenly. Resume as it was saved"
             if pace
+            else "this --cache changes its order. Keep the old --cache"
+            if new.partitions == old.partitions
             else f"these nodes cannot share the {count} old partitions evenly. Choose nodes that can"
         )
         raise BadInput(
@@ -164,6 +166,7 @@ def with_carryover(new: Manifest, old: Manifest, state: State, name: str) -> Man
         partitions=old.partitions,
         consumed=consumed,
         remaining=[],
+        cache=old.cache,
     )
     return _counted(new, carryover)
 

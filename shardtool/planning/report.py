@@ -16,6 +16,10 @@ class NodeShare:
     disk_bytes: int
     previous_node: int | None = None  # its number in the plan given to --from
     moved_bytes: int | None = None  # the part of `fetch_bytes` that it did not hold under that plan
+    # With a cache, `fetch_bytes` and `disk_bytes` are those of the whole share, which the node never holds at once.
+    first_step_bytes: int | None = None
+    kept_bytes: int | None = None
+    epoch_bytes: int | None = None  # fetched in each later epoch
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Planned:
     remaining_samples: int | None  # of the interrupted epoch
     remaining_padding: int | None
     warnings: list[str]
+    cache_bytes: int | None = None
+    block_shards: list[int] | None = None  # for each dataset
 
 
 def node_shares(

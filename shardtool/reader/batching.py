@@ -10,11 +10,10 @@ import numpy as np
 
 from shardtool.core.errors import Error
 from shardtool.core.permutation import derive_key
-from shardtool.core.runs import Indices
 from shardtool.core.samples import PADDING, Sample
 from shardtool.reader.columns import Columns
 from shardtool.reader.cursor import Step
-from shardtool.reader.orders import Order
+from shardtool.reader.orders import PlannedOrder
 from shardtool.reader.steps import Draws, Schedule
 from shardtool.reader.store import Batch, Store
 
@@ -33,7 +32,7 @@ _SPARES_PER_GAP = 8  # tried before a batch repeats its own samples
 class Batcher:
     store: Store
     schedule: Schedule
-    order: Order  # where spares come from
+    order: PlannedOrder  # where spares come from
     transform: Transform | None
     remainder: str
     rank: int
@@ -49,7 +48,7 @@ class Batcher:
             draws = self.schedule.draws(first.epoch, consumed, steps, stride)
             wanted = ~draws.padding if self.remainder == "keep" else np.ones_like(draws.padding)
             counts = wanted.sum(axis=1)
-            batches = self.store.read(draws.ids[wanted], counts[counts > 0])
+            batches = self.store.read_steps(draws, wanted, self.schedule.order, first.epoch)
             for number, size in enumerate(counts.tolist()):
                 if not size or (self.transform is None and self.remainder != "mask"):
                     yield next(batches) if size else None
@@ -68,7 +67,7 @@ class Batcher:
             if self.remainder == "keep":
                 return [sample for sample in batch if sample is not None] or None
             gaps = [place for place, sample in enumerate(batch) if sample is None]
-            for place, spare in zip(gaps, self._spares(step, draws.partitions, batch, len(gaps)), strict=False):
+            for place, spare in zip(gaps, self._spares(step, draws, batch, len(gaps)), strict=False):
                 batch[place], padding[place] = spare, True
         return list(map(_marked, batch, padding)) if self.remainder == "mask" else batch
 
@@ -104,10 +103,10 @@ class Batcher:
                 )
         return dict(columns)
 
-    def _spares(self, step: Step, partitions: Indices, batch: list[Any], count: int) -> Iterator[Any]:
+    def _spares(self, step: Step, draws: Draws, batch: list[Any], count: int) -> Iterator[Any]:
         """Samples from elsewhere in the batch's partitions. The step alone picks them, so a resume repeats them."""
         kept = [sample for sample in batch if sample is not None]
-        for tried, spare in enumerate(self._candidates(step, partitions.tolist())):
+        for tried, spare in enumerate(self._candidates(step, draws)):
             if spare is not None:
                 kept.append(spare)
                 yield spare
@@ -117,14 +116,11 @@ class Batcher:
             raise all_skipped(self.rank)
         yield from map(copy.copy, itertools.cycle(kept))
 
-    def _candidates(self, step: Step, partitions: list[int]) -> Iterator[Any]:
-        for partition in dict.fromkeys(partitions):
-            size = int(self.order.lengths[partition])
-            start = derive_key("spare", step.epoch, step.consumed, self.rank) % size
-            for first in range(0, size, _SPARES_AT_ONCE):
-                ids = self.order.ids(
-                    partition, step.epoch, start + np.arange(first, min(size, first + _SPARES_AT_ONCE))
-                )
+    def _candidates(self, step: Step, draws: Draws) -> Iterator[Any]:
+        key = derive_key("spare", step.epoch, step.consumed, self.rank)
+        for partition in dict.fromkeys(draws.partitions.tolist()):
+            own = draws.ids[draws.partitions == partition]
+            for ids in self.order.spares(partition, step.epoch, key, own, _SPARES_AT_ONCE):
                 samples: Any = itertools.chain.from_iterable(self.store.read(ids, np.ones_like(ids)))
                 yield from map(self._transformed, samples, ids.tolist())
 

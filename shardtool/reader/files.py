@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,15 +63,27 @@ def _helper(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, "shardtool")
 
 
-def _release(maps: list[tuple[int, int]], descriptors: dict[int, int], copies: list[bytes]) -> None:
-    for address, size in maps:
-        libc.munmap(address, size)
-        allowance.maps += 1
-        allowance.mapped_bytes += size
-    for descriptor in descriptors.values():
-        os.close(descriptor)
-    allowance.descriptors += len(descriptors)
-    allowance.copied_bytes += sum(map(len, copies))
+@dataclass
+class _Held:
+    """What some files take from the allowance, by their numbers."""
+
+    maps: dict[int, tuple[int, int]] = field(default_factory=dict)
+    descriptors: dict[int, int] = field(default_factory=dict)
+    copies: dict[int, bytes] = field(default_factory=dict)
+
+    def release(self, number: int) -> None:
+        if mapped := self.maps.pop(number, None):
+            libc.munmap(*mapped)
+            allowance.maps += 1
+            allowance.mapped_bytes += mapped[1]
+        if number in self.descriptors:
+            os.close(self.descriptors.pop(number))
+            allowance.descriptors += 1
+        allowance.copied_bytes += len(self.copies.pop(number, b""))
+
+    def release_all(self) -> None:
+        for number in {*self.maps, *self.descriptors, *self.copies}:
+            self.release(number)
 
 
 class Files:
@@ -85,21 +97,24 @@ class Files:
         self._last_bytes = np.zeros((count, 2), np.int64)  # the address of each file's last byte, and 1
         self._is_touchable = np.zeros(count, np.bool_)  # in memory, and not a link
         self._checked_at = np.zeros(count)
-        self._maps: list[tuple[int, int]] = []
-        self._descriptors: dict[int, int] = {}
-        self._copies: list[bytes] = []
+        self._held = _Held()
         self.disk = DiskWatch()
-        weakref.finalize(self, _release, self._maps, self._descriptors, self._copies).atexit = False
+        weakref.finalize(self, self._held.release_all).atexit = False
 
     def add(self, number: int, file: StagedFile, copy: bytes | None = None) -> None:
         """`copy` is the whole file, if the caller has it at hand."""
         self._files[number], self._sizes[number], self._checked_at[number] = file, file.size, time.monotonic()
         if copy and len(copy) <= allowance.copied_bytes and can_copy_out():
             allowance.copied_bytes -= len(copy)
-            self._copies.append(copy)
+            self._held.copies[number] = copy
             self._note_address(number, address_of(copy))
         else:
             self._to_map[number] = file.size > 0 and can_copy_out()
+
+    def remove(self, number: int) -> None:
+        self._files.pop(number, None)
+        self._sizes[number] = self._addresses[number] = self._to_map[number] = self._is_touchable[number] = 0
+        self._held.release(number)
 
     def prefetch(self, ranges: Ranges) -> None:
         """If reads have been reaching the disk, have it start on all these at once. Does not wait."""
@@ -217,7 +232,7 @@ class Files:
         libc.madvise(address, size, mmap.MADV_RANDOM)
         allowance.maps -= 1
         allowance.mapped_bytes -= size
-        self._maps.append((address, size))
+        self._held.maps[number] = address, size
         self._note_address(number, address)
 
     def _note_address(self, number: int, address: int) -> None:
@@ -234,12 +249,12 @@ class Files:
                 if number != current:
                     if borrowed:
                         os.close(borrowed.pop())
-                    current, descriptor = number, self._descriptors.get(number, -1)
+                    current, descriptor = number, self._held.descriptors.get(number, -1)
                     if descriptor < 0:
                         descriptor = open_at_random(self._files[number].path)
                         if allowance.descriptors > 0:
                             allowance.descriptors -= 1
-                            self._descriptors[number] = descriptor
+                            self._held.descriptors[number] = descriptor
                         else:
                             borrowed.append(descriptor)
                 yield place, descriptor, start, size

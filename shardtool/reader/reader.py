@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import shlex
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,7 +19,7 @@ from shardtool.reader.batching import Batcher, Transform, all_skipped
 from shardtool.reader.cursor import Cursor, Step, layout_of
 from shardtool.reader.launchers import Launch, dataloader_worker, process_group
 from shardtool.reader.layouts.base import Form
-from shardtool.reader.orders import Order, order_of
+from shardtool.reader.orders import Order, PlannedOrder, order_of
 from shardtool.reader.places import Given, Place, Placer
 from shardtool.reader.source import StagedSource
 from shardtool.reader.steps import Schedule, check_fit
@@ -28,9 +29,10 @@ T = TypeVar("T")
 
 
 class Reader:
-    """Yields this rank's batches, each a list of samples or a dict of columns, from a folder that `stage` has filled.
+    """Yields this rank's batches, each a list of samples or a dict of columns, from a local folder.
 
-    docs/reader.md describes every argument.
+    `stage` fills that folder, or with a manifest that has a cache the reader does. docs/reader.md
+    describes every argument.
     """
 
     def __init__(
@@ -69,7 +71,8 @@ class Reader:
         self._folder = StagedFolder(local)
         self._name = shlex.quote(str(urls.location(manifest)))
         with explaining_os_errors():
-            self.manifest, _ = load_manifest(urls.normalize(manifest), self._folder, storage_options)
+            self.manifest, self._url = load_manifest(urls.normalize(manifest), self._folder, storage_options)
+        self._storage_options = storage_options if self.manifest.cache else None
         self.cursor = Cursor(self.manifest, self._name, self.shuffle)
         self._store: Store | None = None
         self._place: Place | None = None
@@ -215,7 +218,16 @@ class Reader:
 
     def _new_store(self, node: int) -> Store:
         form = Form.NUMPY if self.batch_format == "numpy" else Form.LISTS if self._lists == "numpy" else Form.PYTHON
-        return Store(self.manifest, StagedSource(self.manifest, self._name, self._folder, node), form, self._with_index)
+        where = self.manifest, self._name, self._folder, node
+        if not self.manifest.cache:
+            return Store(self.manifest, StagedSource(*where), form, self._with_index)
+        from shardtool.reader.blockwise import BlockStore
+
+        # Fetching needs parsers and stores, which lie above the reader. So it is found by name, and known by protocol.
+        source = importlib.import_module("shardtool.staging.cache").CachedSource(
+            *where, self._url, self._storage_options
+        )
+        return BlockStore(self.manifest, source, form, self._with_index)
 
     def _steps_from(self, step: Step) -> int:
         return self._schedule_of(step).steps(step.consumed)
@@ -260,7 +272,7 @@ class Reader:
         return Pace(self.batch_size, place.world_size * self.batch_size, layout_of(self.manifest))
 
     @functools.cached_property
-    def _order(self) -> Order:
+    def _order(self) -> PlannedOrder:
         return order_of(self.manifest, self.shuffle)
 
     def _carried_order(self) -> Order:

@@ -73,6 +73,11 @@ class Shelf:
         self._notes[number, : len(notes)] = notes
         self._layout_of[number] = self._layout_numbers[key]
 
+    def close(self, shard: int) -> None:
+        self._files.remove(2 * shard)
+        self._files.remove(2 * shard + 1)
+        self._layout_of[shard] = -1
+
     def _layouts_of(self, shards: Indices) -> Indices:
         if (unopened := self._layout_of[shards] < 0).any():
             for shard in distinct(shards[unopened]).tolist():

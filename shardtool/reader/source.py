@@ -1,9 +1,13 @@
 """Where a reader's shards come from. The rest of the reader knows only the protocol."""
 
+import contextlib
 import errno
+import fcntl
 import os
 import shlex
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from shardtool.core.errors import Error
@@ -32,6 +36,19 @@ class ShardSource(Protocol):
         """Why opening or reading the shard failed, and the way out."""
 
 
+class CachingSource(ShardSource, Protocol):
+    """One whose shards come and go. These methods number the shards through all datasets."""
+
+    def expect(self, shards: Sequence[int]) -> None:
+        """These will be read next, in about this order. It is called while holding."""
+
+    def portions(self, shards: list[int]) -> list[list[int]]:
+        """The shards in groups, each of which can be held at once."""
+
+    def holding(self, shards: Sequence[int]) -> AbstractContextManager[list[object]]:
+        """Waits for the shards, and keeps them in place. It gives values that change when a shard's files do."""
+
+
 class StagedSource:
     """A node's share in a folder that `stage` has filled."""
 
@@ -40,11 +57,30 @@ class StagedSource:
         self._name = name
         self._folder = folder
         self._node = node
-        self._command = f"shardtool stage {name} --to {shlex.quote(folder.path)} --node {node}"
+
+    @property
+    def _command(self) -> str:
+        """It keeps --link, since a plain `stage` would replace every link by a copy."""
+        paths = (
+            path for place in Shares(self._manifest).of_node(self._node) for path in self._files(*place).data_paths
+        )
+        link = " --link" if any(map(os.path.islink, paths)) else ""
+        return f"shardtool stage {self._name} --to {shlex.quote(self._folder.path)} --node {self._node}{link}"
+
+    def _lock(self, marker: str) -> bool:
+        """Tells `stage` that the node's files are in use, for as long as this source lives. False if it has none."""
+        try:
+            descriptor = os.open(marker, os.O_RDONLY)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        with contextlib.suppress(OSError):  # Some cluster file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        return os.path.exists(marker)  # It may have been pruned during the wait.
 
     def present(self) -> list[tuple[int, int]]:
         identity = self._folder.identity(self._manifest)
-        if not os.path.exists(self._folder.marker_path(identity, self._node)):
+        if not self._lock(self._folder.marker_path(identity, self._node)):
             cause = f"Node {self._node} of {self._name} is not staged in {self._folder.path}."
             if len(others := self._folder.staged_nodes(identity)) == 1:
                 raise Error(

@@ -19,6 +19,7 @@ class Draws(NamedTuple):
     ids: Indices
     padding: NDArray[np.bool_]
     partitions: Indices
+    positions: Indices
 
 
 class Schedule:
@@ -60,7 +61,7 @@ class Schedule:
         partitions, positions = self._positions(consumed, steps, stride)
         ids = map_by_value(partitions, lambda partition, some: self.order.ids(partition, epoch, positions[some]))
         padding = positions >= self.order.lengths[partitions]
-        return Draws(ids.reshape(steps, -1), padding.reshape(steps, -1), partitions.reshape(steps, -1))
+        return Draws._make(each.reshape(steps, -1) for each in (ids, padding, partitions, positions))
 
 
 def check_fit(manifest: Manifest, name: str, place: Place, batch_size: int, remainder: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardtool.core.runs import Indices, find_runs, running_totals
 from shardtool.core.samples import DATASET, INDEX, Sample
@@ -13,8 +14,10 @@ from shardtool.reader.columns import Columns, merged, windows_of
 from shardtool.reader.layouts.base import Decoded, Form, Located
 from shardtool.reader.memory import keep_freed_memory
 from shardtool.reader.numbering import RowFinder
+from shardtool.reader.orders import Order
 from shardtool.reader.shelf import FAILURES, Shelf
 from shardtool.reader.source import ShardSource
+from shardtool.reader.steps import Draws
 
 Batch = list[Any] | Columns
 
@@ -24,26 +27,26 @@ _COLUMN_CHUNK_BYTES = 2**21
 _SAMPLE_CHUNK_BYTES, _CHUNK_SAMPLES = 2**23, 2048
 
 
-class _Chunk:
+class Chunk:
     """Consecutive rows in memory. Rows of one layout were decoded together, and each part knows their places."""
 
     def __init__(self, parts: list[tuple[Indices, Decoded]], length: int) -> None:
-        self._parts = parts
+        self.parts = parts
         self._length = length
 
     def samples(self) -> list[Sample]:
-        if len(self._parts) == 1:
-            return self._parts[0][1].samples()
+        if len(self.parts) == 1:
+            return self.parts[0][1].samples()
         samples: list[Any] = [None] * self._length
-        for places, part in self._parts:
+        for places, part in self.parts:
             for place, sample in zip(places.tolist(), part.samples(), strict=True):
                 samples[place] = sample
         return samples
 
     def columns(self, start: int, stop: int) -> Columns:
-        if len(self._parts) == 1:
-            return self._parts[0][1].columns(start, stop)
-        own = [(places[a:b] - start, part.columns(a, b)) for places, part, a, b in _overlaps(self._parts, start, stop)]
+        if len(self.parts) == 1:
+            return self.parts[0][1].columns(start, stop)
+        own = [(places[a:b] - start, part.columns(a, b)) for places, part, a, b in _overlaps(self.parts, start, stop)]
         return own[0][1] if len(own) == 1 else merged(own, stop - start)
 
 
@@ -71,6 +74,11 @@ class Store:
         shards, rows = self._finder.rows(np.array([sample_id]), self._shelf.group_lengths)
         return self._shelf.path_of(int(shards[0])), int(rows[0])
 
+    def read_steps(self, draws: Draws, wanted: NDArray[np.bool_], order: Order, epoch: int) -> Iterator[Batch]:
+        """A batch for each step that has a wanted sample."""
+        counts = wanted.sum(axis=1)
+        return self.read(draws.ids[wanted], counts[counts > 0])
+
     def read(self, ids: Indices, counts: Indices) -> Iterator[Batch]:
         """A batch for each of `counts`, which must be positive and add up to the ids."""
         added = {}
@@ -88,7 +96,7 @@ class Store:
                 del samples
             del chunk  # or it would stay in memory while the next is read
 
-    def _columns(self, chunk: _Chunk, added: dict[str, Indices], start: int, stop: int) -> Columns:
+    def _columns(self, chunk: Chunk, added: dict[str, Indices], start: int, stop: int) -> Columns:
         length = self.rows_per_sample
         columns = chunk.columns(start * length, stop * length)
         if self._has_windows:
@@ -97,7 +105,7 @@ class Store:
             columns[name] = numbers[start:stop].copy()
         return columns
 
-    def _samples(self, chunk: _Chunk, added: dict[str, Indices], count: int) -> list[Sample]:
+    def _samples(self, chunk: Chunk, added: dict[str, Indices], count: int) -> list[Sample]:
         length = self.rows_per_sample
         samples = (
             [chunk.columns(n * length, (n + 1) * length) for n in range(count)]
@@ -109,13 +117,16 @@ class Store:
                 sample[name] = number
         return samples
 
-    def _chunks(self, ids: Indices, batch_bounds: Indices) -> Iterator[tuple[Indices, _Chunk]]:
+    def _chunks(self, ids: Indices, batch_bounds: Indices) -> Iterator[tuple[Indices, Chunk]]:
         """Whole batches with their bounds. The disk fetches each chunk while the one before is being used."""
         shards, rows = self._finder.rows(ids, self._shelf.group_lengths)
         row_bounds, at_work = batch_bounds * self.rows_per_sample, slice(None)
         try:
             located = self._shelf.locate(shards, rows)
-            cuts = _cuts(located, row_bounds, self._form)
+            sizes = np.empty(len(rows), np.int64)
+            for places, part in located:
+                sizes[places] = part.sizes
+            cuts = chunk_cuts(sizes, row_bounds, self._form)
             spans = list(itertools.pairwise(row_bounds[cuts].tolist()))
             _prefetch(located, spans[:1])
             for number, (start, stop) in enumerate(spans):
@@ -125,7 +136,7 @@ class Store:
         except FAILURES as failure:
             raise self._shelf.blame(shards[at_work], rows[at_work], self._form, failure) from None
 
-    def _decoded(self, located: list[tuple[Indices, Located]], start: int, stop: int) -> _Chunk:
+    def _decoded(self, located: list[tuple[Indices, Located]], start: int, stop: int) -> Chunk:
         parts, size = [], 0
         for places, part, first, last in _overlaps(located, start, stop):
             parts.append((places[first:last] - start, part.read(slice(first, last), self._form)))
@@ -133,17 +144,14 @@ class Store:
         self._shelf.disk.note_read(stop - start, size)
         if size > _COLUMN_CHUNK_BYTES // 2:
             keep_freed_memory()
-        return _Chunk(parts, stop - start)
+        return Chunk(parts, stop - start)
 
 
-def _cuts(located: list[tuple[Indices, Located]], row_bounds: Indices, form: Form) -> list[int]:
+def chunk_cuts(row_sizes: Indices, row_bounds: Indices, form: Form) -> list[int]:
     """The batches at which chunks begin, and then the number of batches."""
     limit = _COLUMN_CHUNK_BYTES if form is Form.NUMPY else _SAMPLE_CHUNK_BYTES
     least_row_bytes = 0 if form is Form.NUMPY else limit // _CHUNK_SAMPLES
-    sizes = np.empty(row_bounds[-1], np.int64)
-    for places, part in located:
-        sizes[places] = np.maximum(part.sizes, least_row_bytes)
-    sizes = np.add.reduceat(sizes, row_bounds[:-1])
+    sizes = np.add.reduceat(np.maximum(row_sizes, least_row_bytes), row_bounds[:-1])
     is_last = (np.diff(running_totals(sizes) // limit) > 0) | (sizes > limit // 2)
     return [0, *(np.flatnonzero(is_last[:-1]) + 1).tolist(), len(sizes)]
 

@@ -1,5 +1,6 @@
 """The `stage` function."""
 
+import contextlib
 import dataclasses
 import glob
 import os
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardtool.core import urls
-from shardtool.core.arguments import Location, Locations, location_list, whole_number
+from shardtool.core.arguments import Location, Locations, counted, format_size, location_list, whole_number
 from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
@@ -21,10 +22,13 @@ from shardtool.engines import in_threads
 from shardtool.engines.machine import cores
 from shardtool.reader.places import Given, Placer
 from shardtool.staging import pruning
-from shardtool.staging.fetching import Fetcher, Tally, Wanted
+from shardtool.staging.cache.filling import Filling
+from shardtool.staging.cache.source import CachedSource
+from shardtool.staging.fetching import Tally, Wanted, fetch_all
 from shardtool.staging.space import shards_at_once
+from shardtool.staging.users import Users, holding_off_readers
 from shardtool.storage import Storage
-from shardtool.storage.local import opened_folder, partial_path, wait_for_lock
+from shardtool.storage.local import LocalUpload, opened_folder, partial_path, wait_for_lock
 
 _CONNECTIONS = 32
 
@@ -45,10 +49,12 @@ class Staged:
     pruned_bytes: int
     dry_run: bool
     warnings: list[str]
+    in_use_files: int = 0  # that would have been pruned or replaced, if no job were reading them
 
 
 @dataclass(frozen=True)
 class _Named:
+    name: str  # for messages
     url: str
     manifest: Manifest
     node: int
@@ -65,6 +71,7 @@ def stage(
     link: bool = False,
     verify: bool = False,
     prune: bool = False,
+    drop_other_nodes: bool = False,
     dry_run: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     progress: ProgressCallback | None = None,
@@ -72,51 +79,134 @@ def stage(
     """Fetch this node's shards of each manifest into the local folder `to`."""
     folder, storage = StagedFolder(to), Storage(storage_options)
     _check_folder(folder)
+    if drop_other_nodes and not prune:
+        raise UsageError("--drop-other-nodes widens what --prune removes. Give both.")
     connections = _CONNECTIONS if jobs is None else whole_number("--jobs", jobs, most=1024)
     warnings: list[str] = []
     given = Given(node, rank=rank, world_size=world_size)
     named = [_load(each, folder, given, storage_options, warnings) for each in location_list("MANIFEST", manifests)]
-    wanted = list({each.files.stem: each for one in named for each in _wanted(one, folder, link)}.values())
-    pairs = [(one.manifest, one.node) for one in named]
-    unstaged = (each for each in wanted if not each.is_read_in_place and not os.path.exists(each.files.offsets))
-    resumable = {partial_path(each.raw_path) for each in unstaged}
-    tally = Tally()
-    if dry_run:
-        spare = pruning.unneeded(folder, pairs, resumable) if prune else {}
-        missing, damaged = _survey(wanted, verify, storage, progress)
-        shards_at_once(folder, missing, freed=sum(spare.values()))
-    else:
-        os.makedirs(folder.path, exist_ok=True)
-        with opened_folder(folder.path) as lock:
+    work = _Staging(folder, storage, named, link, verify, dry_run, progress, warnings)
+    with contextlib.ExitStack() as held:
+        if not dry_run:
+            os.makedirs(folder.path, exist_ok=True)
+            lock = held.enter_context(opened_folder(folder.path))
             # Pruning waits for other stagers, whose shards no marker protects yet.
             wait_for_lock(lock, lambda: None, shared=not prune)
-            spare = pruning.unneeded(folder, pairs, resumable) if prune else {}
-            storage.remove(list(spare))
+        if prune:
+            work.prune(drop_other_nodes)
+        if not dry_run:
             wait_for_lock(lock, lambda: None, shared=True)
-            pruning.remove_abandoned(folder, resumable)
-            missing, damaged = _survey(wanted, verify, storage, progress)
-            if missing:
-                at_once = shards_at_once(folder, missing)
-                meter = Meter(progress, "Fetching", sum(each.shard.bytes for each in missing))
-                tally = Fetcher(storage, connections, at_once, meter, verify).fetch(missing)
-            for one in named:
+        work.fetch_shares(connections)
+        for one in named:
+            if one.manifest.cache:
+                work.fill_cache(one, connections, storage_options)
+            if not dry_run:
                 _mark(folder, one, storage)
-    return Staged(
-        folder=folder.path,
-        manifests=[str(one.url) for one in named],
-        node=named[0].node,
-        shards=len(wanted),
-        needed_bytes=sum(each.shard.bytes for each in missing),
-        fetched_bytes=tally.fetched_bytes,
-        fetched_shards=tally.fetched_shards,
-        linked_shards=tally.linked_shards,
-        disk_bytes=sum(each.shard.staged_bytes for each in wanted),
-        damaged=damaged,
-        pruned_files=len(spare),
-        pruned_bytes=sum(spare.values()),
-        dry_run=dry_run,
-        warnings=warnings,
-    )
+    return work.result()
+
+
+class _Staging:
+    """One run of the command. A dry run goes the same way, and changes nothing."""
+
+    def __init__(
+        self,
+        folder: StagedFolder,
+        storage: Storage,
+        named: list[_Named],
+        link: bool,
+        verify: bool,
+        dry_run: bool,
+        progress: ProgressCallback | None,
+        warnings: list[str],
+    ) -> None:
+        self._folder, self._storage, self._named = folder, storage, named
+        self._link, self._verify, self._dry_run = link, verify, dry_run
+        self._progress, self._warnings = progress, warnings
+        whole = (each for one in named if not one.manifest.cache for each in _wanted(one, folder, link))
+        self._wanted = list({each.files.stem: each for each in whole}.values())
+        unstaged = (
+            each for each in self._wanted if not each.is_read_in_place and not os.path.exists(each.files.offsets)
+        )
+        self._resumable = {partial_path(each.raw_path) for each in unstaged}
+        self._missing: list[Wanted] = []
+        self._damaged: list[str] = []
+        self._pruned: dict[str, int] = {}
+        self._in_use = 0
+        self._tally = Tally()
+
+    def prune(self, other_nodes: bool) -> None:
+        pairs = [(one.manifest, one.node) for one in self._named]
+        with holding_off_readers(self._folder) as users:
+            spare = pruning.unneeded(self._folder, pairs, self._resumable, other_nodes)
+            unused = {path: size for path, size in spare.items() if not users.use(path)}
+            self._storage.remove([] if self._dry_run else list(unused))
+        cached, busy = pruning.prune_caches(self._folder, [manifest for manifest, _ in pairs], self._dry_run)
+        self._pruned = unused | cached
+        if busy := busy | {path: size for path, size in spare.items() if path not in unused}:
+            self._in_use += len(busy)
+            self._warnings.append(
+                f"Left {counted(len(busy), 'file')} ({format_size(sum(busy.values()))}) in {self._folder.path} that "
+                "a running job has in use. Run the command again once it has ended."
+            )
+
+    def fetch_shares(self, connections: int) -> None:
+        if not self._dry_run:
+            pruning.remove_abandoned(self._folder, self._resumable)
+        has_links = not self._link and any(each.is_link for each in self._wanted)
+        with holding_off_readers(self._folder) if has_links else contextlib.nullcontext(Users()) as users:
+            busy = {each.files.stem for each in self._wanted if users.use(each.files.offsets) and each.is_link}
+            if busy:
+                self._in_use += len(busy)
+                self._warnings.append(
+                    f"Left {counted(len(busy), 'link')} in {self._folder.path} that a running job has in use. To "
+                    "get copies, run the command again once it has ended."
+                )
+            wanted = [
+                dataclasses.replace(each, link=True) if each.files.stem in busy else each for each in self._wanted
+            ]
+            self._missing, self._damaged = _survey(wanted, self._verify, self._storage, self._progress)
+            at_once = self._check_space(self._missing)
+            if self._missing and not self._dry_run:
+                meter = Meter(self._progress, "Fetching", sum(each.shard.bytes for each in self._missing))
+                self._tally = fetch_all(self._missing, self._storage, connections, at_once, meter, self._verify)
+        if self._link and self._tally.fetched_shards:
+            is_remote = not all(each.is_read_in_place for each in self._missing)
+            cause = "they are not on this machine" if is_remote else "they have to be unpacked or rewritten to be read"
+            self._warnings.append(f"--link had to copy {counted(self._tally.fetched_shards, 'shard')}, since {cause}.")
+
+    def fill_cache(self, one: _Named, connections: int, storage_options: Mapping[str, Any] | None) -> None:
+        source = CachedSource(one.manifest, one.name, self._folder, one.node, one.url, storage_options)
+        filling = Filling.survey(source, one.manifest, one.node, self._verify)
+        self._wanted += filling.shards.values()
+        self._missing += filling.missing
+        self._damaged += filling.damaged.values()
+        self._check_space(filling.growth)
+        if not self._dry_run:
+            self._tally += filling.fetch(connections, self._progress)
+        if self._link:
+            self._warnings.append(f"--link had to copy the shards of {one.name}, since a cache holds only copies.")
+
+    def _check_space(self, missing: list[Wanted]) -> int:
+        return shards_at_once(self._folder, missing, freed=sum(self._pruned.values()) if self._dry_run else 0)
+
+    def result(self) -> Staged:
+        return Staged(
+            folder=self._folder.path,
+            manifests=[str(one.url) for one in self._named],
+            node=self._named[0].node,
+            shards=len(self._wanted),
+            needed_bytes=sum(each.shard.bytes for each in self._missing),
+            fetched_bytes=self._tally.fetched_bytes,
+            fetched_shards=self._tally.fetched_shards,
+            linked_shards=self._tally.linked_shards,
+            disk_bytes=sum(each.shard.staged_bytes for each in self._wanted),
+            damaged=self._damaged,
+            pruned_files=len(self._pruned),
+            pruned_bytes=sum(self._pruned.values()),
+            dry_run=self._dry_run,
+            warnings=self._warnings,
+            in_use_files=self._in_use,
+        )
 
 
 def _check_folder(folder: StagedFolder) -> None:
@@ -135,7 +225,7 @@ def _load(
     manifest, url = load_manifest(urls.normalize(location), folder, options, warnings.append)
     name = shlex.quote(str(location))
     placer = Placer(manifest.topology, name, lambda: folder.staged_nodes(folder.identity(manifest)))
-    return _Named(url, manifest, placer.node(given))
+    return _Named(name, url, manifest, placer.node(given))
 
 
 def _wanted(named: _Named, folder: StagedFolder, link: bool) -> list[Wanted]:
@@ -168,12 +258,18 @@ def _survey(
 
 
 def _mark(folder: StagedFolder, named: _Named, storage: Storage) -> None:
-    """The marker comes last: it tells the reader that the node is whole."""
-    files = {
-        folder.copy_path(named.url): codec.encode(named.manifest),
-        folder.marker_path(folder.identity(named.manifest), named.node): b"",
-    }
-    for path, data in files.items():
-        entry = storage.stat(path)
-        if entry is None or storage.read(entry._replace(version="")) != data:
-            storage.write(path, data)
+    """The marker comes last: it tells the reader that the node is whole, and other stagers what the reader uses."""
+    copy, text = folder.copy_path(named.url), codec.encode(named.manifest)
+    entry = storage.stat(copy)
+    if entry is None or storage.read(entry._replace(version="")) != text:
+        storage.write(copy, text)
+    marker = folder.marker_path(folder.identity(named.manifest), named.node)
+    if not os.path.exists(marker):  # A new file would not have the locks that readers hold on the old one.
+        stems = [] if named.manifest.cache else [each.files.stem for each in _wanted(named, folder, link=False)]
+        upload = LocalUpload(marker)  # which waits for any other stager that is writing it
+        try:
+            if not os.path.exists(marker):
+                upload.write("".join(f"{os.path.basename(stem)}\n" for stem in stems).encode())
+                upload.commit()
+        finally:
+            upload.abort()

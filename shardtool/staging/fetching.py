@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import operator
 import os
 import threading
-from collections.abc import Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import IO
 
@@ -63,6 +64,10 @@ class Wanted:
         formats = ("tar", "jsonl", "arrow") if self.is_read_in_place else ("tar", "jsonl")
         return self.dataset.format in formats and self.dataset.columns is None
 
+    @property
+    def is_link(self) -> bool:
+        return any(map(os.path.islink, self.files.data_paths))
+
     def fault(self, thorough: bool) -> str | None:
         if not self.link and (link := next(filter(os.path.islink, self.files.data_paths), None)):
             return f"{link} is a link, not a copy"
@@ -75,37 +80,57 @@ class Tally:
     fetched_shards: int = 0
     linked_shards: int = 0
 
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*map(operator.add, dataclasses.astuple(self), dataclasses.astuple(other)))
+
 
 class _Cancelled(Error):
     pass
 
 
+Use = Callable[[int], None]  # hears of bytes before they are written, and may refuse them by raising
+
+
+class _MeteredFile(OpenFile):
+    use: Use
+
+    def spool(self, file: IO[bytes], data: Bytes, offset: int) -> None:
+        self.use(memoryview(data).nbytes)
+        super().spool(file, data, offset)
+
+
+def fetch_all(
+    wanted: Sequence[Wanted], storage: Storage, connections: int, at_once: int, meter: Meter, thorough: bool
+) -> Tally:
+    shards, requests = ThreadPoolExecutor(min(connections, at_once)), ThreadPoolExecutor(connections)
+    fetcher = Fetcher(storage, requests, meter, thorough)
+    futures: list[Future[Tally]] = []
+    try:
+        for each in wanted:
+            futures.append(shards.submit(fetcher.fetch_one, each))
+        for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+            future.result()
+    finally:
+        fetcher.cancel()
+        shards.shutdown(wait=False, cancel_futures=True)
+        # Long enough to remove unfinished files, but a stalled connection must not hold up Ctrl-C.
+        # A task that a thread has just taken is neither queued nor running yet, so each is cancelled itself.
+        wait([future for future in futures if not future.cancel()], _SECONDS_TO_STOP)
+        requests.shutdown(wait=False)
+    return sum((future.result() for future in futures), Tally())
+
+
 class Fetcher:
-    def __init__(self, storage: Storage, connections: int, at_once: int, meter: Meter, thorough: bool) -> None:
+    def __init__(self, storage: Storage, connections: Executor, meter: Meter, thorough: bool) -> None:
         self._cancelled = threading.Event()
         self._storage = storage.until(self._cancelled)
         self._meter = meter
         self._thorough = thorough
-        self._shards = ThreadPoolExecutor(min(connections, at_once))
-        self._connections = ThreadPoolExecutor(connections)
+        self._connections = connections
         self._unpacking = threading.Semaphore(min(cores(), _UNPACKED_AT_ONCE))  # each holds a record batch
 
-    def fetch(self, wanted: Sequence[Wanted]) -> Tally:
-        futures: list[Future[Tally]] = []
-        try:
-            for each in wanted:
-                futures.append(self._shards.submit(self._stage, each))
-            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                future.result()
-        finally:
-            self._cancelled.set()
-            self._shards.shutdown(wait=False, cancel_futures=True)
-            # Long enough to remove unfinished files, but a stalled connection must not hold up Ctrl-C.
-            # A task that a thread has just taken is neither queued nor running yet, so each is cancelled itself.
-            wait([future for future in futures if not future.cancel()], _SECONDS_TO_STOP)
-            self._connections.shutdown(wait=False)
-        tallies = [dataclasses.astuple(future.result()) for future in futures]
-        return Tally(*map(sum, zip(*tallies, strict=True)))
+    def cancel(self) -> None:
+        self._cancelled.set()
 
     def _check(self) -> None:
         if self._cancelled.is_set():
@@ -116,7 +141,7 @@ class Fetcher:
         cleanup.callback(upload.abort)
         return upload
 
-    def _stage(self, wanted: Wanted) -> Tally:
+    def fetch_one(self, wanted: Wanted, use: Use = lambda _: None) -> Tally:
         files = wanted.files
         with contextlib.ExitStack() as holding:
             # Holding the unfinished offset index is the lock on the shard.
@@ -126,16 +151,17 @@ class Fetcher:
                 return Tally()
             self._storage.remove([files.offsets, *files.data_paths])
             with contextlib.ExitStack() as cleanup:
-                receipt, seekable, fetched = self._place_data(wanted, cleanup)
+                receipt, seekable, fetched = self._place_data(wanted, cleanup, use)
             arrays = dict(seekable.arrays)
             if wanted.shard.groups_hash:
                 arrays["groups"] = read_group_lengths(self._storage, wanted.root, wanted.shard)
             for block in encode_offsets(receipt, arrays):
+                use(len(block))
                 offsets.write(block)
             offsets.commit()
         return Tally(linked_shards=1) if receipt.linked_version else Tally(fetched, 1)
 
-    def _place_data(self, wanted: Wanted, cleanup: contextlib.ExitStack) -> tuple[Receipt, Seekable, int]:
+    def _place_data(self, wanted: Wanted, cleanup: contextlib.ExitStack, use: Use) -> tuple[Receipt, Seekable, int]:
         shard, files = wanted.shard, wanted.files
         entry = self._storage.stat(wanted.url)
         if entry is None:
@@ -149,6 +175,7 @@ class Fetcher:
                 raise _changed(entry, "its checksum differs")
             self._meter.advance(shard.bytes)
         else:
+            use(shard.bytes)
             raw, fetched = self._download(wanted, entry, cleanup)
             packed = cleanup.enter_context(open(raw.descriptor, "rb", buffering=0, closefd=False))  # noqa: SIM115
 
@@ -156,10 +183,11 @@ class Fetcher:
 
         def write(data: Bytes) -> None:
             self._check()
+            use(memoryview(data).nbytes)
             digest.update(data)
             rewritten.write(data)
 
-        with self._unpacking, self._open(wanted, entry, packed) as source:
+        with self._unpacking, self._open(wanted, entry, packed, use) as source:
             seekable = stageable_format_named(wanted.dataset.format).make_seekable(source, write)
         if seekable.rows != shard.rows:
             raise _changed(entry, f"it has {seekable.rows:,} samples, not {shard.rows:,}")
@@ -216,7 +244,7 @@ class Fetcher:
                 raw.close()
             raise
 
-    def _open(self, wanted: Wanted, entry: Entry, packed: IO[bytes]) -> OpenFile:
+    def _open(self, wanted: Wanted, entry: Entry, packed: IO[bytes], use: Use) -> OpenFile:
         dataset, schema = wanted.dataset, None
         if dataset.format not in ("tar", "jsonl"):
             from shardtool.formats.tables.schemas import decode_schema
@@ -232,7 +260,9 @@ class Fetcher:
             os.path.dirname(wanted.files.stem),
             references=wanted.is_read_in_place,
         )
-        return OpenFile(file, reading, copy=packed)
+        source = _MeteredFile(file, reading, copy=packed)
+        source.use = use
+        return source
 
 
 def _changed(entry: Entry, how: str) -> BadInput:

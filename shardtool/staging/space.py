@@ -1,28 +1,31 @@
 """Fitting a node's shards, and the room it takes to unpack them, on its disk."""
 
 import contextlib
+import heapq
 import itertools
 import os
-import re
 import shutil
 from collections.abc import Sequence
 
 from shardtool.core.arguments import format_size
 from shardtool.core.errors import Error
 from shardtool.documents.staged import StagedFolder
+from shardtool.partitioning.residency import is_rewritten, passing_bytes
 from shardtool.staging.fetching import SHARDS_AT_ONCE, Wanted
 from shardtool.storage.local import PARTIAL_SUFFIX
-
-_COMPRESSED = re.compile(r"\.(t?gz|t?zstd?|t?xz|t?bz2|lz4)$", re.IGNORECASE)
 
 
 def shards_at_once(folder: StagedFolder, missing: Sequence[Wanted], freed: int = 0) -> int:
     """As many as there is room to unpack side by side. Refuses if there is not room for one."""
-    copied = [each for each in missing if _is_rewritten(each) or not each.is_read_in_place]
+    copied = [
+        each for each in missing if not each.is_read_in_place or is_rewritten(each.dataset, each.shard, in_place=True)
+    ]
     if not copied:
         return SHARDS_AT_ONCE
     staged = sum(each.shard.staged_bytes for each in copied)
-    passing = sorted(map(_passing_bytes, copied), reverse=True)[:SHARDS_AT_ONCE]
+    passing = heapq.nlargest(
+        SHARDS_AT_ONCE, (passing_bytes(each.dataset, each.shard, in_place=each.is_read_in_place) for each in copied)
+    )
     place = folder.path
     while not os.path.exists(place):
         place = os.path.dirname(place)
@@ -34,24 +37,9 @@ def shards_at_once(folder: StagedFolder, missing: Sequence[Wanted], freed: int =
         return fitting
     raise Error(
         f"{folder.path} has {format_size(free)} of free space, but this node needs "
-        f"{format_size(staged + passing[0])}. Make room, pass --prune, or plan for more nodes or fewer --columns."
+        f"{format_size(staged + passing[0])}. Make room, pass --prune, or plan for more nodes, fewer --columns "
+        "or a smaller --cache."
     )
-
-
-def _is_rewritten(wanted: Wanted) -> bool:
-    """A guess, since only the file's first bytes tell whether it is compressed."""
-    shard = wanted.shard
-    return not wanted.may_be_seekable or bool(_COMPRESSED.search(shard.path)) or shard.staged_bytes > 2 * shard.bytes
-
-
-def _passing_bytes(wanted: Wanted) -> int:
-    """What a shard takes only while it is being staged."""
-    if not _is_rewritten(wanted):
-        return 0
-    fetched = 0 if wanted.is_read_in_place else wanted.shard.bytes
-    # A compressed tar is scanned in a temporary copy.
-    is_spooled = wanted.dataset.format == "tar" and wanted.shard.staged_bytes > wanted.shard.bytes
-    return fetched + wanted.shard.staged_bytes * is_spooled
 
 
 def _reclaimable(folder: StagedFolder, missing: Sequence[Wanted]) -> int:

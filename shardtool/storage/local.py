@@ -175,6 +175,7 @@ class LocalUpload:
             with contextlib.suppress(OSError):
                 if os.path.samestat(os.fstat(self.descriptor), os.stat(self.temporary)):
                     os.unlink(self.temporary)
+                    os.ftruncate(self.descriptor, 0)  # A process that was forked meanwhile still has it open.
             self.close()
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """The `verify` function."""
 
 import dataclasses
+import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -92,17 +93,24 @@ def _verify_staged(
             raise
         node = placer.node(Given(staged[0]))
     shards = [(manifest.datasets[d], manifest.datasets[d].shards[s]) for d, s in Shares(manifest).of_node(node)]
+    folder = folder.holding(manifest)
+    if manifest.cache:  # It need not hold any shard.
+        shards = [pair for pair in shards if os.path.exists(folder.shard(*pair).offsets)]
     meter = Meter(progress, "Verifying", sum(shard.staged_bytes for _, shard in shards))
+    is_linked = any(os.path.islink(path) for pair in shards for path in folder.shard(*pair).data_paths)
     repair = f"Run: shardtool stage {name} --to {shlex.quote(folder.path)} --node {node} --verify"
+    repair += " --link" if is_linked else ""
 
     def examine(pair: tuple[Dataset, Shard]) -> Problem | None:
         files = folder.shard(*pair)
         fault = files.fault(thorough=True)
+        if manifest.cache and not os.path.exists(files.offsets):
+            fault = None  # A reader has evicted it meanwhile.
         meter.advance(pair[1].staged_bytes)
         return Problem(files.data_paths[0], f"{fault}. It holds {pair[1].path}. {repair}") if fault else None
 
     problems = list(filter(None, in_threads(examine, shards, jobs or cores())))
-    if node not in staged:
+    if node not in staged and not (manifest.cache and shards):
         problems.insert(0, Problem(folder.path, f"Node {node} of {name} is not staged in {folder.path}. {repair}"))
     samples = sum(length(manifest.partitions[partition]) for partition in manifest.nodes[node].partitions)
     return Verified(str(url), samples, len(shards), problems, node)

@@ -46,7 +46,9 @@ def permuted(items, k):
 
 def load(path):
     fields = json.loads(Path(path).read_bytes())
-    assert (fields.pop("shardtool"), fields.pop("version"), fields["order"]) == ("manifest", 1, "feistel-1")
+    version = 2 if "cache" in fields or "cache" in fields.get("carryover", {}) else 1
+    order = "blocks-1" if "cache" in fields else "feistel-1"
+    assert (fields.pop("shardtool"), fields.pop("version"), fields["order"]) == ("manifest", version, order)
     checksum = fields.pop("checksum")
     text = json.dumps(fields, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
     assert xxhash.xxh3_128_hexdigest(text.encode()) == checksum
@@ -90,10 +92,43 @@ def merged(lists):
     return [(first if ((i + 1) * a + n // 2) // n > (i * a + n // 2) // n else second).pop(0) for i in range(n)]
 
 
-def partition_order(plan, p, epoch):
+def pieces_of(items, samples):
+    pieces = {}
+    for d, sample in items:
+        pieces.setdefault((d, samples[d][sample][0][0]), []).append((d, sample))
+    return list(pieces.values())
+
+
+def in_blocks(plan, p, number, items, samples):
+    """One pass over a partition's items of one dataset."""
+    d = items[0][0]
+    pieces = permuted(pieces_of(items, samples), key(plan["seed"], "blocks", number, p, d))
+    m = len(pieces)
+    count = -(-m // plan["cache"]["blocks"][d])
+    blocks = ([item for piece in pieces[b * m // count : (b + 1) * m // count] for item in piece] for b in range(count))
+    return [
+        item for b, block in enumerate(blocks) for item in permuted(block, key(plan["seed"], "blocks", number, p, d, b))
+    ]
+
+
+def items_of(plan, p):
+    return [(d, sample) for d, start, stop in plan["partitions"][p] for sample in range(start, stop)]
+
+
+def padding_of(plan, p, epoch, order, ordinary, samples):
+    """What the positions past a partition's end stand for, again and again."""
+    if "cache" not in plan:
+        return order or ordinary
+    (piece,) = [each for each in pieces_of(items_of(plan, p), samples) if (order or ordinary)[-1] in each]
+    return permuted(piece, key(plan["seed"], "padding", epoch, p))
+
+
+def partition_order(plan, p, epoch, samples=None):
     """(dataset, sample) at each position. `plan` has a seed and partitions, and perhaps weights."""
-    items = [(d, sample) for d, start, stop in plan["partitions"][p] for sample in range(start, stop)]
+    items = items_of(plan, p)
     datasets = sorted({d for d, _ in items})
+    if "cache" in plan and not plan.get("weights"):
+        return merged([in_blocks(plan, p, epoch, [item for item in items if item[0] == d], samples) for d in datasets])
     if len(datasets) == 1 and not plan.get("weights"):
         return permuted(items, key(plan["seed"], "epoch", epoch, p))
     if not plan.get("weights"):
@@ -106,7 +141,10 @@ def partition_order(plan, p, epoch):
     order = []
     for d, c in itertools.islice(schedule(plan["weights"]), epoch * len(items), (epoch + 1) * len(items)):
         own = [item for item in items if item[0] == d]
-        order.append(permuted(own, key(plan["seed"], "pass", c // len(own), p, d))[c % len(own)])
+        if "cache" in plan:
+            order.append(in_blocks(plan, p, c // len(own), own, samples)[c % len(own)])
+        else:
+            order.append(permuted(own, key(plan["seed"], "pass", c // len(own), p, d))[c % len(own)])
     return order
 
 
@@ -114,10 +152,12 @@ def batches(path, epoch, node, local_rank, ranks, batch_size, remainder="pad", c
     """Each a list of (rows, is_padding)."""
     manifest = load(path)
     samples = [samples_of(dataset, manifest.get("window"), Path(path).parent) for dataset in manifest["datasets"]]
-    ordinary = orders = [partition_order(manifest, p, epoch) for p in range(len(manifest["partitions"]))]
+    ordinary = orders = [partition_order(manifest, p, epoch, samples) for p in range(len(manifest["partitions"]))]
     if carried:
         old = manifest["carryover"]
-        read = {item for q, count in enumerate(old["consumed"]) for item in partition_order(old, q, epoch)[:count]}
+        read = {
+            item for q, count in enumerate(old["consumed"]) for item in partition_order(old, q, epoch, samples)[:count]
+        }
         orders = [[item for item in order if item not in read] for order in ordinary]
         assert list(map(len, orders)) == old["remaining"]
     q = manifest["nodes"][node]["partitions"]
@@ -127,8 +167,10 @@ def batches(path, epoch, node, local_rank, ranks, batch_size, remainder="pad", c
         turns = sorted(range(first, first + per_step), key=lambda t: (t % k, t))
         batch = []
         for t in turns[local_rank * batch_size :][:batch_size]:
-            order = orders[q[t % k]] or ordinary[q[t % k]]
-            dataset, sample = order[t // k % len(order)]
+            p, i = q[t % k], t // k
+            if i >= len(order := orders[p]):
+                i, order = i - len(order), padding_of(manifest, p, epoch, order, ordinary[p], samples)
+            dataset, sample = order[i % len(order)]
             batch.append((samples[dataset][sample], t // k >= len(orders[q[t % k]])))
         if batch := [each for each in batch if not (remainder == "keep" and each[1])]:
             yield batch

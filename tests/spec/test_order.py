@@ -9,6 +9,7 @@ import pytest
 import shardtool
 from shardtool.core.permutation import Permutation, derive_key
 from tests.spec import independent_reader as spec
+from tests.support import caches
 from tests.support.cluster import Cluster, epoch_of
 from tests.support.data import flat, id_of, ids_of, make_source, read_shard, read_shards, write_table
 
@@ -53,10 +54,25 @@ def as_read(batches):
     return [[(ids(sample), sample.get("__padding__", False)) for sample in batch] for batch in batches]
 
 
-@pytest.mark.parametrize("name", PLANS)
+def in_shards(folder):
+    return [caches.resharded(folder, shards, 5, width=0, first=first) for first, shards in ((0, 50), (1000, 19))]
+
+
+WITH_CACHE = {
+    "blocks": lambda folder: (in_shards(folder)[0], {"cache": "90kB"}),
+    "blocks of several datasets": lambda folder: (in_shards(folder), {"cache": "120kB"}),
+    "blocks with weights": lambda folder: (in_shards(folder), {"cache": "120kB", "weights": [1, 2]}),
+    "long blocks": lambda folder: (make_source(folder / "raw", [700] * 20), {"cache": "2MB"}),
+    "blocks of windows": lambda folder: (grouped(folder), {"cache": "1MB", "window": 4, "stride": 3}),
+}
+
+
+@pytest.mark.parametrize("name", PLANS | WITH_CACHE)
 def test_both_readers_agree(tmp_path, name):
-    datasets, options = PLANS[name](tmp_path)
-    manifest = shardtool.plan(datasets, output=tmp_path / "plan.json", **TOPOLOGY, **options).manifest
+    datasets, options = (PLANS | WITH_CACHE)[name](tmp_path)
+    planned = shardtool.plan(datasets, output=tmp_path / "plan.json", **TOPOLOGY, **options)
+    manifest = planned.manifest
+    assert name not in WITH_CACHE or min(planned.block_shards) > 1
     cluster = Cluster(manifest, tmp_path)
     for remainder, ranks in [("mask", 4), ("drop", 4), ("keep", 4), *[("mask", 6)] * (name != "pins")]:
         reader = cluster.readers(5, [ranks // 2, ranks], remainder=remainder)[ranks // 2 + 2]
@@ -65,8 +81,10 @@ def test_both_readers_agree(tmp_path, name):
         assert as_read(epoch_of(reader, 2)) == expected
 
 
-def test_both_readers_finish_a_carried_over_epoch_alike(tmp_path):
-    old = shardtool.reshard(make_source(tmp_path / "raw"), tmp_path / "even", nodes=3).manifest
+@pytest.mark.parametrize("cache", [None, "50kB"])
+def test_both_readers_finish_a_carried_over_epoch_alike(tmp_path, cache):
+    dataset = shardtool.reshard(make_source(tmp_path / "raw"), tmp_path / "even", nodes=3, shards=30).dataset
+    old = shardtool.plan(dataset, output=tmp_path / "old.json", nodes=3, cache=cache).manifest
     reader = Cluster(old, tmp_path / "old").readers(8)[0]
     reader.set_epoch(1)
     next(batch for step, batch in enumerate(reader) if step == 9)

@@ -3,7 +3,7 @@
 A sample's id is its number in its dataset, plus the samples of all earlier datasets.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Protocol
 
 from shardtool.core.runs import Indices
@@ -15,11 +15,22 @@ class Order(Protocol):
     lengths: Indices  # of each partition's epoch
 
     def ids(self, partition: int, epoch: int, positions: Indices) -> Indices:
-        """The samples at these positions. Positions past the partition's end start it again."""
+        """The samples at these positions. Positions past the partition's end are padding."""
 
 
-_ORDERS: dict[str, Callable[[Manifest, bool], Order]] = {"feistel-1": FeistelOrder}
+class PlannedOrder(Order, Protocol):
+    """The order of a whole epoch, as a manifest names it."""
+
+    def positions_of(self, partition: int, epoch: int, ids: Indices) -> Indices:
+        """The inverse of `ids`, where there are no weights."""
+
+    def spares(self, partition: int, epoch: int, key: int, batch: Indices, at_once: int) -> Iterator[Indices]:
+        """Samples that may stand in for those of a batch that a transform has skipped."""
 
 
-def order_of(manifest: Manifest, shuffle: bool) -> Order:
-    return _ORDERS[manifest.order](manifest, shuffle)
+def order_of(manifest: Manifest, shuffle: bool) -> PlannedOrder:
+    if manifest.order == "feistel-1":
+        return FeistelOrder(manifest, shuffle)
+    from shardtool.reader.orders.blocks import BlockOrder  # only a manifest with a cache needs it
+
+    return BlockOrder(manifest, shuffle)

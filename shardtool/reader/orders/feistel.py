@@ -1,6 +1,7 @@
 """The order "feistel-1": a full shuffle of each partition in each epoch."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,19 +12,19 @@ from shardtool.documents.manifest import Manifest, Partition, dataset_starts, le
 from shardtool.reader.orders.mixing import Interleaving, Mixer
 
 
-def by_dataset(ranges: Partition) -> Partition:
+def _by_dataset(ranges: Partition) -> Partition:
     """A partition's ranges as they lie end to end. A sample's number in this arrangement is its place."""
     return sorted(ranges, key=lambda each: each[0])
 
 
 def _sizes_by_dataset(ranges: Partition) -> Counter[int]:
     sizes: Counter[int] = Counter()
-    for dataset, start, stop in by_dataset(ranges):
+    for dataset, start, stop in _by_dataset(ranges):
         sizes[dataset] += stop - start
     return sizes
 
 
-def interleaving_of(ranges: Partition, shuffle: bool, *key_parts: int | str) -> Interleaving:
+def _interleaving_of(ranges: Partition, shuffle: bool, *key_parts: int | str) -> Interleaving:
     """From a partition's positions to its places."""
     sizes = _sizes_by_dataset(ranges)
     keys = [derive_key(*key_parts, dataset) for dataset in sizes] if len(sizes) > 1 else [derive_key(*key_parts)]
@@ -62,11 +63,22 @@ class FeistelOrder:
         ranges, within = find_runs(known.range_starts, places)
         return known.first_ids[ranges] + within
 
+    def positions_of(self, partition: int, epoch: int, ids: Indices) -> Indices:
+        known = self._places_of(partition)
+        by_id = np.argsort(known.first_ids)
+        ranges, within = find_runs(known.first_ids[by_id], ids)
+        return self._interleaving(partition, epoch).positions_of(known.range_starts[by_id[ranges]] + within)
+
+    def spares(self, partition: int, epoch: int, key: int, batch: Indices, at_once: int) -> Iterator[Indices]:
+        size = int(self.lengths[partition])
+        for first in range(0, size, at_once):
+            yield self.ids(partition, epoch, key % size + np.arange(first, min(size, first + at_once)))
+
     def _interleaving(self, partition: int, epoch: int) -> Interleaving:
         latest = self._interleavings.get(partition)
         if latest is None or latest[0] != epoch:
             key_parts = self._manifest.seed, "epoch", epoch, partition
-            latest = epoch, interleaving_of(self._manifest.partitions[partition], self._shuffle, *key_parts)
+            latest = epoch, _interleaving_of(self._manifest.partitions[partition], self._shuffle, *key_parts)
             self._interleavings[partition] = latest
         return latest[1]
 
@@ -89,7 +101,7 @@ class FeistelOrder:
     def _places_of(self, partition: int) -> _Places:
         if partition not in self._places:
             ranges = self._manifest.partitions[partition]
-            datasets, starts, stops = np.array(by_dataset(ranges)).T
+            datasets, starts, stops = np.array(_by_dataset(ranges)).T
             self._places[partition] = _Places(
                 running_totals(stops - starts),
                 self._dataset_starts[datasets] + starts,

@@ -27,6 +27,12 @@ class Mixer:
         datasets = self._choices[places]
         return datasets, periods * self._weights[datasets] + self._earlier[places]
 
+    def positions_of(self, dataset: int, draws: Indices) -> Indices:
+        """The inverse, for one dataset."""
+        periods, earlier = np.divmod(draws, self._weights[dataset])
+        positions: Indices = periods * len(self._choices) + np.flatnonzero(self._choices == dataset)[earlier]
+        return positions
+
 
 @functools.lru_cache(4)
 def _one_period(weights: tuple[int, ...]) -> tuple[Indices, Indices]:

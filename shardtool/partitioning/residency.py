@@ -1,0 +1,108 @@
+"""How a node spends its cache: which shards it keeps for good, and the room that the others pass through."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from shardtool.documents import codec
+from shardtool.documents.dataset import Dataset, Shard
+from shardtool.documents.manifest import Manifest, Shares
+
+Place = tuple[int, int]  # a dataset, and a shard's number in it
+
+_COMPRESSED = re.compile(r"\.(t?gz|t?zstd?|t?xz|t?bz2|lz4)$", re.IGNORECASE)
+_RECEIPT_MARGIN = 128
+_COLUMNS_MARGIN = 0.15  # The size of some columns alone is only estimated.
+
+
+def is_rewritten(dataset: Dataset, shard: Shard, *, in_place: bool = False) -> bool:
+    """A guess, since only the file's first bytes tell whether it is compressed."""
+    may_serve = dataset.columns is None and dataset.format in (
+        ("tar", "jsonl", "arrow") if in_place else ("tar", "jsonl")
+    )
+    return not may_serve or bool(_COMPRESSED.search(shard.path)) or shard.staged_bytes > 2 * shard.bytes
+
+
+def passing_bytes(dataset: Dataset, shard: Shard, *, in_place: bool = False) -> int:
+    """What a shard takes only while it is being staged."""
+    if not is_rewritten(dataset, shard, in_place=in_place):
+        return 0
+    # A compressed tar is scanned in a temporary copy.
+    is_spooled = dataset.format == "tar" and shard.staged_bytes > shard.bytes
+    return (0 if in_place else shard.bytes) + (shard.staged_bytes if is_spooled else 0)
+
+
+def resting_bytes(dataset: Dataset, shard: Shard) -> int:
+    """What is set aside for a staged shard."""
+    groups = 8 * shard.rows if shard.groups_hash else 0
+    margin = int(_COLUMNS_MARGIN * shard.staged_bytes) if dataset.columns is not None else 0
+    return shard.staged_bytes + groups + margin + _RECEIPT_MARGIN
+
+
+@dataclass(frozen=True)
+class Residency:
+    room: int  # for shards: the cache, less the folder's copy of the manifest
+    least: int  # the smallest cache that the node can work with
+    working: int  # the room for the blocks that are being read and fetched
+    kept: list[Place]  # the most valuable first
+    refetched: dict[Place, float]  # how often each other shard is fetched in an epoch
+
+
+class Residencies:
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._shares = Shares(manifest)
+        self._overhead = len(codec.encode(manifest))
+
+    def of_node(self, node: int) -> Residency:
+        manifest, cache = self._manifest, self._manifest.cache
+        assert cache
+        passes: Counter[Place] = Counter()  # over the shard in an epoch
+        sizes: dict[Place, int] = {}
+        always: set[Place] = set()
+        working = 0
+        for partition in manifest.nodes[node].partitions:
+            for dataset, places, count in self._passes_of(partition):
+                # A shard that two partitions read would otherwise be fetched twice in one pass.
+                always.update(place for place in places if place in sizes)
+                sizes |= {place: resting_bytes(*self._at(place)) for place in places}
+                passes.update(dict.fromkeys(places, count))
+                if len(places) <= 2 * cache.blocks[dataset]:
+                    always.update(places)
+                else:
+                    working += 2 * cache.blocks[dataset] * max(sizes[place] for place in places)
+        room, passing = cache.bytes - self._overhead, max(passing_bytes(*self._at(place)) for place in sizes)
+        total = sum(sizes.values())
+        working = min(working, total - sum(sizes[place] for place in always))
+        least = self._overhead + passing + working + sum(sizes[place] for place in always)
+        # Under a new order in each pass, no choice of shards to keep beats a fixed one. Hashes spread it evenly.
+        ranked = sorted(
+            sizes, key=lambda place: (place not in always, -round(passes[place], 2), self._at(place)[1].hash)
+        )
+        free = total if total + passing <= room else room - passing - working
+        kept = []
+        for place in ranked:
+            if place not in always and sizes[place] > free:
+                break
+            kept.append(place)
+            free -= sizes[place]
+        return Residency(room, least, working, kept, {place: passes[place] for place in ranked[len(kept) :]})
+
+    def _at(self, place: Place) -> tuple[Dataset, Shard]:
+        dataset = self._manifest.datasets[place[0]]
+        return dataset, dataset.shards[place[1]]
+
+    def _passes_of(self, partition: int) -> list[tuple[int, list[Place], float]]:
+        """Each dataset, its shards in the partition, and the passes that an epoch makes over them."""
+        pieces, weights = self._shares.pieces(partition), self._manifest.weights
+        samples: Counter[int] = Counter()
+        for dataset, start, stop in self._manifest.partitions[partition]:
+            samples[dataset] += stop - start
+        return [
+            (
+                dataset,
+                [(dataset, shard) for shard in shards],
+                samples.total() * weights[dataset] / sum(weights) / samples[dataset] if weights else 1.0,
+            )
+            for dataset, shards in pieces.items()
+        ]

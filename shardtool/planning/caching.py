@@ -1,0 +1,101 @@
+"""Fitting a plan to a cache: the size of its blocks, and whether the cache is large enough."""
+
+import math
+from dataclasses import dataclass
+
+from shardtool.core.arguments import format_size
+from shardtool.core.errors import BadInput, UsageError
+from shardtool.documents.manifest import Cache, Manifest
+from shardtool.partitioning.residency import Residencies, passing_bytes, resting_bytes
+from shardtool.planning.datasets import Located
+from shardtool.reader.orders.blocks import BlockOrder
+
+_BLOCKS_IN_A_CACHE = 10
+_LARGEST_BLOCK_BYTES = 2**30
+_MARGIN_BYTES = 64  # The manifest, which the cache holds too, grows with the digits of its size.
+
+
+@dataclass(frozen=True)
+class CacheUse:
+    """What a node fetches, in the bytes of the store, and keeps, in those of its disk."""
+
+    first_step_bytes: int
+    kept_bytes: int
+    epoch_bytes: int  # fetched in each later epoch
+
+
+def _least(manifest: Manifest) -> int:
+    residencies = Residencies(manifest)
+    return max(residencies.of_node(node).least for node in range(len(manifest.nodes)))
+
+
+def with_cache(manifest: Manifest, size: int, located: list[Located]) -> Manifest:
+    """A manifest that has blocks keeps them if they fit, since its states load only under the same order."""
+    for each in located:
+        if manifest.window and each.dataset.sequences:
+            raise UsageError(
+                f"The windows of {each.root} span its shards, so --cache would fetch each shard twice. Plan the source "
+                "files, or reshard them with --group-by."
+            )
+    partitions = max(len(node.partitions) for node in manifest.nodes)
+    block_bytes = min(_LARGEST_BLOCK_BYTES, size // partitions // _BLOCKS_IN_A_CACHE) // len(manifest.datasets)
+    largest = [max(shard.staged_bytes for shard in dataset.shards) for dataset in manifest.datasets]
+    usual = [max(1, block_bytes // max(1, each)) for each in largest]
+    for blocks in [*([manifest.cache.blocks] if manifest.cache else []), usual, [1] * len(largest)]:
+        cached = manifest.with_cache(Cache(bytes=size, blocks=blocks))
+        if (least := _least(cached)) <= size:
+            return cached
+    raise _too_small(cached, size, least + _MARGIN_BYTES, partitions)
+
+
+def _rounded_up(size: int) -> str:
+    digits = max(0, len(str(size)) - 3)
+    return _as_option(-(-size // 10**digits) * 10**digits)
+
+
+def _as_option(size: int) -> str:
+    power = min(4, (len(str(size)) - 1) // 3)
+    return f"{size / 1000**power:g}{('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _too_small(manifest: Manifest, size: int, least: int, partitions: int) -> BadInput:
+    pairs = [(dataset, shard) for dataset in manifest.datasets for shard in dataset.shards]
+    largest = max(shard.bytes for _, shard in pairs)
+    # Half of what would just fit leaves room for the larger manifest, and for shards that come out a little large.
+    unpacking = max((resting_bytes(*pair) + passing_bytes(*pair)) / max(1, pair[1].bytes) for pair in pairs)
+    shard_size = min(largest, size / unpacking / (2 * partitions * len(manifest.datasets) + 1)) / 2
+    manifest_bytes = 256 * sum(shard.bytes for _, shard in pairs) / max(1, shard_size)
+    digits = 10 ** int(math.log10(max(1, shard_size)))
+    smaller = f", or reshard with --shard-size {_as_option(int(shard_size) // digits * digits)}"
+    return BadInput(
+        f"--cache is {format_size(size)}, but a node needs room for two shards of each dataset for each of its ranks, "
+        f"for any that its ranks share, and to unpack one. Pass --cache {_rounded_up(least)} or more"
+        f"{smaller if manifest_bytes < size / 4 else ''}."
+    )
+
+
+def cache_use(manifest: Manifest) -> list[CacheUse]:
+    """For each node."""
+    residencies, order = Residencies(manifest), BlockOrder(manifest, shuffle=True)
+    shards = [shard for dataset in manifest.datasets for shard in dataset.shards]
+    uses = []
+    for number, node in enumerate(manifest.nodes):
+        residency = residencies.of_node(number)
+        first = {shard for partition in node.partitions for shard in order.outlook(partition, 0, 0).now}
+        kept = (manifest.datasets[dataset].shards[shard] for dataset, shard in residency.kept)
+        again = (manifest.datasets[d].shards[s].bytes * times for (d, s), times in residency.refetched.items())
+        uses.append(
+            CacheUse(
+                sum(shards[each].bytes for each in first), sum(each.staged_bytes for each in kept), round(sum(again))
+            )
+        )
+    return uses
+
+
+def shuffle_warnings(located: list[Located]) -> list[str]:
+    return [
+        f"{each.root} was never shuffled, and with --cache each batch comes from only a few of its files. If they are "
+        "sorted by label, time or source, that harms training. `shardtool reshard` mends it."
+        for each in located
+        if each.dataset.arrangement in ("source", "sequential")
+    ]

@@ -1,0 +1,96 @@
+"""Reading from a cache, whose shards come and go. A shard is touched only while the source holds it in place."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Protocol, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardtool.core.runs import Indices, distinct, find_runs, running_totals
+from shardtool.documents.manifest import Manifest, Numbering
+from shardtool.reader.layouts.base import Decoded, Form
+from shardtool.reader.orders import Order
+from shardtool.reader.orders.blocks import Outlook
+from shardtool.reader.shelf import FAILURES
+from shardtool.reader.source import CachingSource
+from shardtool.reader.steps import Draws
+from shardtool.reader.store import Batch, Chunk, Store, chunk_cuts
+
+
+class _Foreseeable(Protocol):
+    def outlook(self, partition: int, epoch: int, position: int) -> Outlook: ...
+
+
+class BlockStore(Store):
+    def __init__(self, manifest: Manifest, source: CachingSource, form: Form, with_index: bool) -> None:
+        super().__init__(manifest, source, form, with_index)
+        self._source = source
+        samples = np.concatenate(
+            [np.diff(Numbering(each, manifest.window).stretch_samples) for each in manifest.datasets]
+        )
+        self._first_ids = running_totals(samples)  # of each shard
+        shards = [shard for dataset in manifest.datasets for shard in dataset.shards]
+        self._row_bytes = np.array([shard.staged_bytes // max(1, shard.rows) for shard in shards])
+        self._versions: dict[int, object] = {}  # of the shards that are open
+
+    def read_steps(self, draws: Draws, wanted: NDArray[np.bool_], order: Order, epoch: int) -> Iterator[Batch]:
+        """Steps are read no further ahead than to the end of a block, and the source hears of each new block."""
+        step, counts = 0, wanted.sum(axis=1)
+        while step < len(counts):
+            partitions, positions = draws.partitions[step:], draws.positions[step:]
+            outlooks = {
+                partition: cast(_Foreseeable, order).outlook(
+                    partition, epoch, int(positions[partitions == partition][0])
+                )
+                for partition in distinct(partitions[0]).tolist()
+            }
+            self._expect(list(outlooks.values()))
+            is_within = np.zeros(partitions.shape, np.bool_)
+            for partition, outlook in outlooks.items():
+                is_within |= (partitions == partition) & (positions < outlook.until)
+            # A batch that straddles two blocks is read by itself.
+            steps = slice(step, step + max(1, int(np.append(is_within.all(axis=1), False).argmin())))
+            if counts[steps].any():
+                yield from self.read(draws.ids[steps][wanted[steps]], counts[steps][counts[steps] > 0])
+            step = steps.stop
+
+    def _expect(self, outlooks: list[Outlook]) -> None:
+        shards = [
+            *(shard for each in outlooks for shard in each.now),
+            *(shard for each in outlooks for shard in each.next),
+        ]
+        with self._source.holding([]):
+            for shard in self._versions.keys() - set(shards):
+                self._shelf.close(shard)
+                del self._versions[shard]
+            self._source.expect(shards)
+
+    def _chunks(self, ids: Indices, batch_bounds: Indices) -> Iterator[tuple[Indices, Chunk]]:
+        shards = find_runs(self._first_ids, ids)[0]
+        sizes = np.repeat(self._row_bytes[shards], self.rows_per_sample)
+        cuts = chunk_cuts(sizes, batch_bounds * self.rows_per_sample, self._form)
+        for first, last in itertools.pairwise(cuts):
+            samples = slice(batch_bounds[first], batch_bounds[last])
+            parts = []
+            # A large batch may lie in more shards than the cache holds at once.
+            for portion in self._source.portions(list(dict.fromkeys(shards[samples].tolist()))):
+                places = np.flatnonzero(np.isin(shards[samples], portion))
+                rows = (places[:, None] * self.rows_per_sample + np.arange(self.rows_per_sample)).ravel()
+                parts += [(rows[some], part) for some, part in self._read_held(ids[samples][places], portion)]
+            yield batch_bounds[first : last + 1], Chunk(parts, (samples.stop - samples.start) * self.rows_per_sample)
+
+    def _read_held(self, ids: Indices, portion: list[int]) -> list[tuple[Indices, Decoded]]:
+        with self._source.holding(portion) as versions:
+            for shard, version in zip(portion, versions, strict=True):
+                if self._versions.get(shard) != version:  # It was evicted and fetched again, so its maps are void.
+                    self._shelf.close(shard)
+                    self._versions[shard] = version
+            shards, rows = self._finder.rows(ids, self._shelf.group_lengths)
+            try:
+                located = self._shelf.locate(shards, rows)
+                for places, part in located:
+                    part.prefetch(slice(0, len(places)))
+                return self._decoded(located, 0, len(rows)).parts
+            except FAILURES as failure:
+                raise self._shelf.blame(shards, rows, self._form, failure) from None

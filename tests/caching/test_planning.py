@@ -1,0 +1,70 @@
+import re
+
+import pytest
+
+import shardtool
+from tests.support import caches
+from tests.support.command_line import run
+from tests.support.data import make_source
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    return caches.resharded(tmp_path_factory.mktemp("dataset"), 8, per_shard=100, world_size=4)
+
+
+def test_a_block_is_a_tenth_of_a_ranks_part_of_the_cache(tmp_path, dataset):
+    shard = shardtool.plan(dataset, output=tmp_path / "a.json", nodes=1).nodes[0].disk_bytes // 8
+    plan = shardtool.plan(dataset, output=tmp_path / "a.json", world_size=2, cache=70 * shard)
+    assert plan.block_shards == [3]
+    assert shardtool.plan(dataset, output=tmp_path / "a.json", nodes=1, cache="1PB").block_shards[0] * shard <= 2**30
+
+
+def test_too_small_a_cache_is_refused_with_two_ways_out(tmp_path, dataset):
+    options = {"output": tmp_path / "a.json", "world_size": 2}
+    with pytest.raises(shardtool.Error) as refusal:
+        shardtool.plan(dataset, cache="300kB", **options)
+    size, shard_size = re.search(
+        r"--cache (\S+) or more, or reshard with --shard-size (\S+)\.$", str(refusal.value)
+    ).groups()
+    assert not (tmp_path / "a.json").exists()
+    assert shardtool.plan(dataset, cache=size, **options).block_shards == [1]
+    smaller = shardtool.reshard(dataset, tmp_path / "smaller", world_size=2, shard_size=shard_size).dataset
+    assert shardtool.plan(smaller, cache="300kB", **options).cache_bytes == 300_000
+
+
+def test_disk_offers_a_cache_and_bounds_it(tmp_path, dataset):
+    options = {"output": tmp_path / "a.json", "nodes": 1, "disk": "400kB"}
+    with pytest.raises(shardtool.Error, match="pass --cache with that size"):
+        shardtool.plan(dataset, **options)
+    assert shardtool.plan(dataset, cache="400kB", **options).warnings == []
+    with pytest.raises(shardtool.Error, match=r"--cache is 500\.0 kB, but --disk is only 400\.0 kB"):
+        shardtool.plan(dataset, cache="500kB", **options)
+
+
+def test_data_that_was_never_shuffled_gets_a_warning_even_on_one_rank(tmp_path):
+    plan = shardtool.plan(make_source(tmp_path / "raw"), output=tmp_path / "a.json", nodes=1, cache="1GB")
+    assert "was never shuffled, and with --cache each batch comes from only a few" in plan.warnings[0]
+
+
+def test_windows_that_span_shards_are_refused(tmp_path):
+    dataset = caches.resharded(tmp_path, 4, shuffle=False)
+    with pytest.raises(shardtool.Error, match="span its shards, so --cache would fetch each shard twice"):
+        shardtool.plan(dataset, output=tmp_path / "a.json", nodes=1, window=3, cache="1GB")
+
+
+def test_another_size_keeps_the_order_where_its_blocks_fit(tmp_path):
+    old = caches.planned(tmp_path, caches.resharded(tmp_path, 128))
+    state = caches.readers(old, tmp_path, 4)[0].state_dict()
+    larger = shardtool.plan(previous=old.manifest, output=tmp_path / "a.json", cache=2 * old.cache_bytes)
+    assert (larger.kept_partitions, larger.block_shards) == (True, old.block_shards)
+    caches.readers(larger, tmp_path, 4)[0].load_state_dict(state)
+    smaller = shardtool.plan(previous=old.manifest, output=tmp_path / "b.json", cache=old.cache_bytes // 6)
+    with pytest.raises(shardtool.Error, match=r"--resume state\.json"):
+        caches.readers(smaller, tmp_path, 4)[0].load_state_dict(state)
+
+
+def test_the_command_shows_what_each_node_fetches_and_keeps(tmp_path, dataset):
+    screen = run("plan", dataset, "-o", "a.json", "--nodes", 2, "--cache", "350kB", cwd=tmp_path).stdout
+    assert re.search(r"share +before step 0 +kept +each later epoch\n +0 +1 +400 +4 +4\d\d\.\d kB +10\d\.\d kB", screen)
+    assert "Next, in Python: shardtool.Reader('a.json', local='DIR'" in screen

@@ -1,0 +1,123 @@
+"""Real processes that share a cache, are killed, and lose their store."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import shardtool
+from tests.adapters.job import rendezvous
+from tests.support import caches
+from tests.support.data import flat, ids_of
+from tests.support.proxy import ACCESS_DENIED, INTERNAL_ERROR, SLOW_DOWN, Reset, ShortBody, Stall
+
+HERE = Path(__file__).parent
+
+
+def start(plan, folder, rank):
+    command = [sys.executable, HERE / "reading.py", plan.manifest, folder, rank, plan.world_size]
+    return subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def finished(process):
+    output, errors = process.communicate()
+    assert (process.returncode, errors) == (0, "")
+    return list(map(json.loads, output.splitlines()))
+
+
+def two_epochs(plan, folder, batch_size=3):
+    return [ids_of([*reader, *reader]) for reader in caches.readers(plan, folder, batch_size)]
+
+
+def shard_requests(proxy):
+    return [request for request in proxy.requests if request.method == "GET" and "/shards/" in request.path]
+
+
+def test_ranks_and_their_peers_share_the_smallest_cache(tmp_path):
+    dataset = caches.resharded(tmp_path, 20, format="parquet", world_size=2)
+    options = {"output": tmp_path / "plan.json", "world_size": 2}
+    plan = shardtool.plan(dataset, cache=caches.least_cache(dataset, **options), **options)
+    with caches.Watch(tmp_path / "shared") as watch:
+        processes = [start(plan, tmp_path / "shared", rank) for rank in (0, 1, 0, 1)]
+        assert list(map(finished, processes)) == 2 * two_epochs(plan, tmp_path)
+    assert 0 < watch.peak <= plan.cache_bytes
+
+
+def remote(tmp_path, s3, shards, **topology):
+    dataset = caches.resharded(tmp_path, shards, dst=f"{s3.new_bucket()}/even", width=2000)
+    return caches.planned(tmp_path, dataset, **topology)
+
+
+def test_a_reader_that_is_killed_in_mid_fetch_leaves_nothing_to_clean_up(tmp_path, s3, proxy):
+    plan = remote(tmp_path, s3, 16)
+    expected = two_epochs(plan, tmp_path)[0]
+    caches.settle()
+    proxy.fault = lambda request: Stall(after=5000) if request.method == "GET" else None
+    with caches.Watch(tmp_path / "local") as watch:
+        victim = start(plan, tmp_path / "local", 0)
+        while not list(tmp_path.glob("local/cache/*/.*raw.partial")):
+            assert victim.poll() is None
+        proxy.fault = None
+        survivor = start(plan, tmp_path / "local", 0)
+        victim.kill()
+        victim.communicate()
+        assert finished(survivor) == expected
+    assert watch.peak <= plan.cache_bytes
+    assert not [path for path in tmp_path.glob("local/cache/*/*") if "partial" in path.name or "room" in path.name]
+
+
+@pytest.mark.parametrize("fault", [SLOW_DOWN, INTERNAL_ERROR, Reset(after=3000), ShortBody(after=3000)], ids=repr)
+def test_passing_faults_of_the_store_do_not_reach_the_training_loop(tmp_path, s3, proxy, fault):
+    plan = remote(tmp_path, s3, 8, share=0.7)
+    seen = Counter()
+
+    def every_first_attempt(request):
+        seen[request.method, request.path] += 1
+        return fault if request.method == "GET" and seen[request.method, request.path] == 1 else None
+
+    proxy.fault = every_first_attempt
+    assert sorted(flat(ids_of(caches.readers(plan, tmp_path, 4)[0]))) == list(range(64))
+    assert sum(bool(request.fault) for request in proxy.requests) == 8
+
+
+@pytest.mark.parametrize("fault", [INTERNAL_ERROR, ACCESS_DENIED], ids=repr)
+def test_a_store_that_stays_down_is_an_error_that_names_the_shard(tmp_path, s3, proxy, monkeypatch, fault):
+    monkeypatch.setenv("SHARDTOOL_ATTEMPTS", "2")
+    (reader,) = caches.readers(remote(tmp_path, s3, 12), tmp_path, 4)
+    batches = iter(reader)
+    read = [next(batches) for _ in range(3)]
+    proxy.fault = lambda request: fault
+    with pytest.raises(shardtool.Error, match=r"cannot be fetched.*shards/shard-\d+\.jsonl"):
+        read.extend(batches)
+    proxy.fault = None
+    reader.load_state_dict(reader.state_dict())
+    assert sorted(flat(ids_of([*read, *reader]))) == list(range(96))
+
+
+@pytest.mark.frameworks
+def test_two_nodes_train_from_s3_are_killed_and_resume_on_empty_disks(tmp_path, s3, proxy):
+    pytest.importorskip("torch")
+    plan = remote(tmp_path, s3, 48, nodes=2)
+
+    def launch(fatal_step):
+        shared = {**os.environ, **rendezvous(), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
+        command = [sys.executable, str(HERE / "training.py"), plan.manifest, str(tmp_path), str(fatal_step)]
+        nodes = [{**shared, "RANK": str(node), "GROUP_RANK": str(node)} for node in range(2)]
+        return [each.wait() for each in [subprocess.Popen(command, env=env, start_new_session=True) for env in nodes]]
+
+    with caches.Watch(tmp_path / "disk-0") as watch:
+        assert launch(61) == [-9, -9]
+    for node in range(2):
+        shutil.rmtree(tmp_path / f"disk-{node}")
+    proxy.requests.clear()
+    assert launch(0) == [0, 0]
+    assert 0 < watch.peak <= plan.cache_bytes
+    # A quarter of the second epoch had been read. Each node also fetches a block of the third.
+    assert len(shard_requests(proxy)) <= 48 - 12 + 2 * plan.block_shards[0]
+    seen = [list(map(json.loads, (tmp_path / f"seen-{node}.jsonl").read_text().splitlines())) for node in range(2)]
+    assert seen == two_epochs(plan, tmp_path, 4)

@@ -1,0 +1,130 @@
+"""Plans with a cache, and watching what a cache takes and fetches."""
+
+import contextlib
+import os
+import re
+import threading
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+import shardtool
+from shardtool.core.arguments import parse_size
+from shardtool.staging.cache.locks import Lock, Locks
+from tests.support.data import make_source
+
+
+def least_cache(*datasets, **options):
+    """The size that a refusal advises."""
+    try:
+        shardtool.plan(*datasets, cache=1, **options)
+    except shardtool.Error as error:
+        if match := re.search(r"Pass --cache (\S+) or more", str(error)):
+            return parse_size("--cache", match[1])
+        raise
+    raise AssertionError("a cache of one byte was accepted")
+
+
+def resharded(folder, shards, per_shard=8, format="jsonl", width=1000, first=0, **options):
+    source = make_source(Path(folder) / f"raw-{first}", [shards * per_shard], format, first, width)
+    options = {"world_size": 1, "dst": Path(folder) / f"even-{first}", **options}
+    return shardtool.reshard(source, shards=shards, jobs=1, **options).dataset
+
+
+def planned(folder, dataset, share=0.5, **topology):
+    """With a cache of about that part of what a node would hold."""
+    options = {"output": Path(folder) / "cached.json", **(topology or {"nodes": 1})}
+    whole = max(node.disk_bytes for node in shardtool.plan(dataset, **options).nodes)
+    return shardtool.plan(dataset, cache=int(share * whole), **options)
+
+
+def readers(plan, folder, batch_size, **options):
+    """One for each rank, with a folder for each node. Nothing is staged."""
+    return [
+        shardtool.Reader(
+            plan.manifest,
+            local=Path(folder) / f"node-{node.node}",
+            batch_size=batch_size,
+            node=node.node,
+            local_rank=rank,
+            ranks_per_node=node.ranks,
+            **options,
+        )
+        for node in plan.nodes
+        for rank in range(node.ranks)
+    ]
+
+
+def settle():
+    """Waits for the fetches that are under way."""
+    while busy := [each for each in threading.enumerate() if each.name == "shardtool-fetch"]:
+        busy[0].join()
+
+
+def held_bytes(folder, processes=()):
+    """With the files that are deleted, but that these processes still have open or mapped."""
+    paths = [str(path) for path in Path(folder).rglob("*")]
+    for process in processes:
+        for kind in "fd", "map_files":
+            with contextlib.suppress(OSError):
+                links = [entry.path for entry in os.scandir(f"/proc/{process}/{kind}")]
+                paths += [link for link in links if _leads_into(link, folder)]
+    sizes = {}
+    for path in paths:
+        with contextlib.suppress(OSError):
+            if os.path.isfile(path):
+                status = os.stat(path)
+                sizes[status.st_ino] = status.st_size
+    return sum(sizes.values())
+
+
+def _leads_into(link, folder):
+    with contextlib.suppress(OSError):
+        return os.readlink(link).startswith(str(folder))
+
+
+class Watch:
+    """The most that a folder takes, for this process and all its children."""
+
+    def __init__(self, folder):
+        self.peak = 0
+        self._folder = Path(folder)
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stop.set()
+        self._thread.join()
+
+    def _run(self):
+        while not self._stop.wait(0.02):
+            self.look()
+        self.look()
+
+    def look(self):
+        processes = [os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))]
+        for path in self._folder.glob("cache/*/locks"):
+            # Without the lock, a shard could be counted along with the one that takes its place.
+            locks = Locks(str(path.parent))
+            locks.take(Lock.ROOM)
+            self.peak = max(self.peak, held_bytes(self._folder, processes))
+            locks.release(Lock.ROOM)
+
+
+def counting_fetches(monkeypatch):
+    """How often this process has fetched each shard, by its path."""
+    from shardtool.staging import fetching
+
+    counts, download = Counter(), fetching.download
+
+    def counting(storage, entry, *arguments):
+        counts[str(entry.url)] += 1
+        download(storage, entry, *arguments)
+
+    monkeypatch.setattr(fetching, "download", counting)
+    return counts
