@@ -62,7 +62,8 @@ def test_each_pass_holds_each_sample_once_and_leaves_each_shard_once(manifest, s
         )
         drawn = ids[(starts[dataset] <= ids) & (ids < starts[dataset + 1])]
         for first in range(0, len(drawn) - len(own) + 1, len(own)):
-            assert sorted(one_pass := drawn[first : first + len(own)]) == own
+            one_pass = drawn[first : first + len(own)]
+            assert sorted(one_pass) == own
             shards = np.searchsorted(first_ids(manifest), one_pass, side="right").tolist()
             assert max(len(set(shards[: n + 1]) & set(shards[n:])) for n in range(len(own))) <= block
     if not manifest.weights:

@@ -79,6 +79,8 @@ def _write_manifests(raw):
         reshard("kinds", "kinds"),
         reshard("classes", "animals", read_as="files", classes=["ant", "bee", "cow"]),
         reshard("embedded", "animals.jsonl", embed="picture"),
+        reshard("small-shards", "tar", shards=12),
+        plan("blocks", "small-shards", cache="130kB"),
         plan("pins", "csv-index.json", pin={"year=2024/*": 1}),
         plan("columns", "tar", columns="txt", nodes=3),
         plan("mix", "parquet", "jsonl"),

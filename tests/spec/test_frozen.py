@@ -36,7 +36,9 @@ def test_every_format_version_is_frozen():
     states = [resume["state"] for each in EXPECTED.values() for resume in each["resumes"]]
     frozen = {
         "index": {json.loads(path.read_text())["version"] for path in stored("*/index.json")},
-        "manifest": {json.loads(path.read_text())["version"] for path in stored("*/manifest.json")},
+        "manifest": {
+            json.loads(path.read_text())["version"] for path in stored("*/manifest.json") + stored("blocks.json")
+        },
         "state": {each["version"] for each in states},
         "offset index": {int(path.read_bytes()[7:8]) for path in stored("staged/shards/*.idx")},
     }
