@@ -79,8 +79,10 @@ FORMATS = {
         Format("embedded", "a table with its media", "a row"),
         Format("lines", "text", "a line", read_as="lines", is_ranged=True),
         Format("npy", "NumPy arrays", "a row", read_as="rows", is_self_counting=True, is_ranged=True),
-        Format("megatron", "Megatron tokens", "a document", companion=r".*\.idx", is_ranged=True),
-        Format("mds", "Mosaic MDS", "a record", companion=r"index\.json", is_self_counting=True),
+        Format(
+            "megatron", "Megatron tokens", "a document", companion=r".*\.idx(\.(gz|zstd?|xz|bz2|lz4))?", is_ranged=True
+        ),
+        Format("mds", "Mosaic MDS", "a record", companion=r"index\.json", is_self_counting=True, is_ranged=True),
     )
 }
 KINDS = {name: each.kind for name, each in FORMATS.items()}

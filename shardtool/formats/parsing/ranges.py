@@ -1,0 +1,60 @@
+"""Reading a file by ranges of bytes, so that several workers can share it."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from shardtool.core import urls
+from shardtool.formats.base import BATCH_BYTES, DataFile
+from shardtool.formats.opening import OpenFile
+
+PART_BYTES = 2**20  # roughly the least that one worker is given
+READ_BYTES = BATCH_BYTES  # a multiple of PART_BYTES
+MOST_ROWS = 2**16  # in one batch, since each row costs memory however short it is
+_READ_AHEAD = 4
+
+
+def fetch_if_checked(source: OpenFile) -> None:
+    """A file whose hash is taken is fetched whole anyway, and its ranges then come from that copy."""
+    if source.reading.thorough or source.file.hash:
+        source.packed()
+
+
+def read_ranges(source: OpenFile, ranges: Iterable[tuple[int, int]]) -> Iterator[bytes]:
+    """The bytes of each range in turn. A few requests to a store run ahead, to hide the wait for each."""
+    if urls.is_local(source.file.entry.url) or source.file.compression:
+        yield from (source.read(start, stop) for start, stop in ranges)
+        return
+    pending: deque[Future[bytes]] = deque()
+    threads = ThreadPoolExecutor(_READ_AHEAD)
+    try:
+        for start, stop in ranges:
+            is_giant = stop - start > 2 * READ_BYTES
+            pending.append(threads.submit(source.read, start, stop))
+            while len(pending) > (0 if is_giant else _READ_AHEAD):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+def steps(start: int, stop: int, length: int) -> Iterator[tuple[int, int]]:
+    return ((at, min(stop, at + length)) for at in range(start, stop, length))
+
+
+def equal_parts(rows: int, size: int) -> list[tuple[int, int]]:
+    """The row groups of a file that can be entered at any row."""
+    return [(stop - start, (stop - start) * size // rows) for start, stop in steps(0, rows, _part_rows(rows, size))]
+
+
+def wanted_rows(file: DataFile, rows: int, size: int) -> tuple[int, int]:
+    """Where the file's share of `equal_parts` starts and stops."""
+    if file.row_groups is None:
+        return 0, rows
+    length = _part_rows(rows, size)
+    return file.row_groups.start * length, min(rows, file.row_groups.stop * length)
+
+
+def _part_rows(rows: int, size: int) -> int:
+    return max(1, PART_BYTES * rows // max(1, size))
