@@ -56,5 +56,5 @@ def check(data):
     with tables.written({"index.json": index, "a.mds": shard}) as entries:
         for file in tables.described("mds", "index.json", entries) or ():
             assert all(urls.contains(os.path.dirname(entries["a.mds"].url), each.url) for each in file.entries)
-            if (table := tables.read_or_none(file)) is not None:
+            if file.details and (table := tables.read_or_none(file)) is not None:
                 assert len(table) == file.details.samples

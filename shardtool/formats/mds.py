@@ -94,6 +94,8 @@ class _Table:
 
 
 def describe(source: OpenFile, findings: Findings) -> Description:
+    if source.file.details is None:
+        return Description(0, 0)
     ranges.fetch_if_checked(source)
     file, table = source.file, _Table(source)
     shard: Shard = file.details
@@ -121,6 +123,8 @@ def settle(schemas: Sequence[pa.Schema]) -> list[pa.Schema]:
 
 
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
+    if source.file.details is None:
+        return iter(())
     table = _Table(source)
     if source.file.row_groups is not None:
         table.learn_array_types()

@@ -7,11 +7,14 @@ import pytest
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
-import shardtool
 from fuzz import tables
 from shardtool.core import limits
 from shardtool.core.errors import BadInput
 from shardtool.formats.base import DataFile
+from shardtool.formats.parsing.ranges import PART_BYTES
+from tests.formats.outputs import shards_of, verified_as
+from tests.support.journeys import problems_of
+from tests.support.trees import put, verified, zipped
 
 LINES = st.lists(st.text("aé한😀 \t\f\v\x85\u2028\ufeff\u0a0a", max_size=40), max_size=20)
 
@@ -78,3 +81,40 @@ def test_a_line_past_the_limit(monkeypatch, ending):
     assert len(texts(b"a\n" + b"b" * 100 + ending)) == 2
     with pytest.raises(BadInput, match="line 2 is over the limit of 100 bytes"):
         texts(b"a\n" + b"b" * 101 + ending)
+
+
+def test_prose_in_every_format(go, tmp_path):
+    lines = ["It rained, so we stayed", "She left, he followed", "Well, that is all"]
+    path = put(tmp_path / "prose" / "corpus.txt", "\n".join(lines) + "\n")
+    for source, format in ((path, "parquet"), (path.parent, "arrow"), (path, "jsonl")):
+        assert verified_as(go, source, format, read_as="lines") == [{"text": line} for line in lines]
+    assert [each["text"].decode() for each in verified_as(go, path, "tar", read_as="lines")] == lines
+
+
+def test_compressed_and_zipped_files_get_the_columns_of_their_folders(go, tmp_path):
+    put(tmp_path / "lang=de" / "0.txt.gz", gzip.compress("ä\n\n".encode("cp1252")))
+    zipped(tmp_path / "lang=fr" / "1.zip", {"1.txt": "é".encode("cp1252")})
+    samples = verified(go, tmp_path, read_as="lines", csv_options={"encoding": "cp1252"})
+    assert samples == [{"text": "ä", "lang": "de"}, {"text": "", "lang": "de"}, {"text": "é", "lang": "fr"}]
+
+
+def test_bad_lines_are_refused_or_skipped(go, tmp_path):
+    path = put(tmp_path / "a.txt", b"one\ncaf\xe9\nthree\n\xff")
+    assert "a.txt, line 2" in go.refusal(path, read_as="lines")
+    assert go.resharded(path, read_as="lines", skip_bad=True) == [{"text": "one"}, {"text": "three"}]
+    assert [each.place for each in go.result.skipped] == ["line 2", "line 4"]
+
+
+def test_carriage_returns_and_zero_bytes_are_pointed_out(go, tmp_path):
+    warnings = problems_of(put(tmp_path / "a.txt", b"one\ntwo\rmore\nthree\0\n"), read_as="lines")
+    assert "Line 2 holds a carriage return" in warnings and "Line 3 holds a zero byte" in warnings
+    assert "would be one sample" in go.refusal(put(tmp_path / "mac.txt", b"one\rtwo\rthree\r"), read_as="lines")
+
+
+def test_workers_share_a_remote_file(go, tmp_path, s3, proxy):
+    lines = [f"{number} {'é' * (number % 999)}" for number in range(3000)]
+    path, url = put(tmp_path / "a.txt", "\r\n".join(lines)), s3.new_bucket() + "/a.txt"
+    s3.upload(path, url)
+    assert [each["text"] for each in verified(go, url, read_as="lines")] == lines
+    assert any(str(each.range).startswith(f"bytes={PART_BYTES}-") for each in proxy.requests)  # the second part
+    assert shards_of(go, path, read_as="lines", jobs=2) == shards_of(go, url, read_as="lines")

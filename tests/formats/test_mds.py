@@ -2,7 +2,6 @@
 
 import gzip
 import hashlib
-import json
 import pickle
 from pathlib import Path
 
@@ -13,11 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as strategies
 
-import shardtool
 from fuzz import tables
 from fuzz.mds_folder import index_of, shard_of, uint32
 from shardtool.core import limits
 from shardtool.core.errors import BadInput
+from tests.formats.outputs import shards_of, verified_as
+from tests.support.journeys import problems_of
+from tests.support.trees import put, verified, zipped
 
 # MDSWriter and merge_index of mosaicml-streaming 0.13.0 wrote the folders whose names begin with mds.
 WRITTEN = Path(__file__).parent / "written"
@@ -192,3 +193,64 @@ def test_past_a_limit(monkeypatch, name):
     monkeypatch.setattr(limits, name, 10)
     with pytest.raises(BadInput, match=r"limit of 10\b"):
         read(contents_of("mds-merged/snappy"))
+
+
+def write(folder, contents):
+    for name, data in contents.items():
+        put(folder / name, data)
+    return folder
+
+
+def test_a_merged_folder_in_every_format(go):
+    for format in ("parquet", "arrow", "jsonl", "tar"):
+        assert [int(each["n"]) for each in verified_as(go, WRITTEN / "mds-merged", format)] == list(range(15))
+
+
+@pytest.mark.parametrize("format", ["parquet", "arrow"])
+def test_every_encoding_reaches_the_reader(go, format):
+    first, _ = verified_as(go, WRITTEN / "mds-encodings", format)
+    assert (first["pkl"], first["pil"]["pixels"]) == (pickle.dumps({"a": 1}, 4), b"\1\2")
+
+
+def test_folders_without_a_merged_index_and_one_without_samples(go, tmp_path):
+    write(tmp_path / "group=1", folder_of())
+    zipped(tmp_path / "group=2" / "a.zip", packed(gzip.compress(SHARD)))
+    write(tmp_path / "group=3", {"index.json": index_of()})
+    assert verified(go, tmp_path) == [row | {"group": group} for group in (1, 2) for row in ROWS]
+
+
+def test_the_index_alone_names_its_shards(go, tmp_path):
+    assert verified(go, write(tmp_path, folder_of()) / "index.json") == ROWS
+
+
+def test_a_shard_that_the_index_does_not_list_is_refused(go, tmp_path):
+    assert "b.mds" in go.refusal(write(tmp_path, folder_of() | {"b.mds": SHARD}))
+
+
+def test_bad_samples_and_missing_shards_are_refused_or_skipped(go, tmp_path):
+    write(tmp_path / "1", of_cells("ndarray:uint8", b"\4\2a", b"\4\1b", b"", b"\4\2cd"))
+    write(tmp_path / "2", {"index.json": index_of(ENTRY)})
+    assert "is missing" in go.refusal(tmp_path)
+    assert [bytes(list(each["c"])) for each in go.resharded(tmp_path, skip_bad=True)] == [b"b", b"cd"]
+    assert len(go.result.skipped) == 3
+
+
+def test_an_integer_beyond_int64_makes_its_whole_column_text(go, tmp_path):
+    write(tmp_path / "1", of_cells("str_int", b"-1"))
+    assert verified(go, tmp_path) == [{"c": -1}]
+    write(tmp_path / "2", of_cells("str_int", b"2", b"%d" % 2**63))
+    assert [each["c"] for each in verified(go, tmp_path)] == ["-1", "2", str(2**63)]
+
+
+def test_an_unknown_encoding_stays_bytes(go, tmp_path):
+    assert verified(go, write(tmp_path, of_cells("wav", b"RIFF"))) == [{"c": b"RIFF"}]
+    assert "unknown encoding, 'wav'" in problems_of(tmp_path)
+
+
+def test_workers_share_a_remote_shard(go, tmp_path, s3):
+    rows = [{"n": n, "text": "é" * (n % 999)} for n in range(3000)]
+    write(tmp_path / "1", folder_of(*shard_of(COLUMNS, [(uint32(row["n"]), row["text"].encode()) for row in rows])))
+    write(tmp_path / "2", packed(gzip.compress(SHARD)))
+    s3.upload(tmp_path, url := s3.new_bucket())
+    assert verified(go, url) == rows + ROWS
+    assert shards_of(go, tmp_path, jobs=2) == shards_of(go, url)

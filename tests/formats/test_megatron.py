@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import json
 import lzma
 import struct
 from pathlib import Path
@@ -12,13 +13,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import shardtool
 from fuzz import tables
 from fuzz.megatron_index import index_of
 from shardtool.core import limits
 from shardtool.core.errors import BadInput
 from shardtool.formats import megatron
 from shardtool.storage import Entry
+from tests.formats.outputs import shards_of, verified_as
+from tests.support.journeys import problems_of
+from tests.support.trees import put, verified, zipped
 
 # IndexedDatasetBuilder of megatron-core 0.16.1 wrote these.
 WRITTEN = Path(__file__).parent / "written" / "megatron"
@@ -131,3 +134,53 @@ def test_another_kind_of_index_is_not_taken():
 def test_the_index_of_a_remote_tar_costs_no_request(names):
     entries = [Entry(f"s3://bucket/{name}", 102) for name in names]
     assert megatron.described_by(entries[0], {entry.url: entry for entry in entries}, storage=None) is None
+
+
+def pair(folder, name="text_document", index=INDEX, tokens=TOKENS):
+    put(folder / f"{name}.bin", tokens)
+    return put(folder / f"{name}.idx", index)
+
+
+def documents(samples):
+    return [json.loads(ids) if isinstance(ids := each["input_ids"], bytes) else list(ids) for each in samples]
+
+
+def test_a_folder_in_every_format(go, tmp_path):
+    pair(tmp_path)
+    for format in ("parquet", "arrow", "jsonl", "tar"):
+        assert documents(verified_as(go, tmp_path, format)) == DOCUMENTS
+
+
+def test_the_index_alone_names_the_pair(go, tmp_path):
+    assert documents(verified(go, pair(tmp_path))) == DOCUMENTS
+
+
+def test_a_zip_under_a_hive_folder(go, tmp_path):
+    zipped(tmp_path / "lang=de" / "a.zip", {"a.idx": INDEX, "a.bin": TOKENS})
+    samples = verified(go, tmp_path)
+    assert documents(samples) == DOCUMENTS and {each["lang"] for each in samples} == {"de"}
+
+
+def test_missing_tokens_are_refused_or_skipped(go, tmp_path):
+    pair(tmp_path, "a")
+    put(tmp_path / "b.idx", INDEX)
+    assert "b.bin, are missing" in go.refusal(tmp_path)
+    assert documents(go.resharded(tmp_path, skip_bad=True)) == DOCUMENTS
+
+
+def test_doubts_are_pointed_out(tmp_path):
+    pair(tmp_path, "a", index_of([3, 4, 5], [0]))
+    pair(tmp_path, "b", index_of([3, 4, 5], [0, 1]))
+    pair(tmp_path, "c", index_of([12], [0, 1], 7, 4), np.arange(12, dtype="<u4").tobytes())
+    warnings = problems_of(tmp_path)
+    assert all(each in warnings for each in ("marks no documents", "last 2 sequences", "reshard reads uint32"))
+
+
+def test_workers_share_a_remote_file(go, tmp_path, s3):
+    lengths = [number % 700 for number in range(2000)]
+    tokens, url = np.arange(sum(lengths), dtype="<i4"), s3.new_bucket()
+    pair(tmp_path, "a", index_of(lengths, range(0, 2001, 2), 4, 4), tokens.tobytes())
+    s3.upload(tmp_path, url)
+    found = documents(verified(go, url))
+    assert len(found) == 1000 and np.array_equal(np.concatenate(found), tokens)
+    assert shards_of(go, tmp_path, jobs=2) == shards_of(go, url)

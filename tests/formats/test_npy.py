@@ -3,6 +3,7 @@
 import datetime
 import gzip
 import io
+import json
 import struct
 
 import numpy as np
@@ -12,11 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as strategies
 
-import shardtool
 from fuzz import tables
 from fuzz.npy_arrays import saved
 from shardtool.core.errors import BadInput
 from shardtool.formats.base import DataFile
+from tests.formats.outputs import shards_of, verified_as
+from tests.support.trees import put, verified, zipped
 
 
 def table(data, compression="", part_bytes=16):
@@ -84,7 +86,7 @@ def test_a_compressed_file(order):
     assert table(gzip.compress(saved(array)), "gzip")["array"].to_pylist() == array.tolist()
 
 
-def zipped():
+def npz():
     file = io.BytesIO()
     np.savez(file, np.arange(3))
     return file.getvalue()
@@ -101,7 +103,7 @@ REFUSED = {
     "cut short inside its header": GOOD[:50],
     "several arrays in a row": GOOD * 2,
     "1 more bytes": GOOD + b"\0",
-    "such as .npz": zipped(),
+    "such as .npz": npz(),
     "not a .npy file": b"",
     "version after 3.0": GOOD[:6] + b"\4" + GOOD[7:],
     "header is damaged": with_header(shape="(-2,)"),
@@ -118,3 +120,35 @@ REFUSED = {
 def test_a_refusal_names_the_file_and_the_cause(message):
     with pytest.raises(BadInput, match=f"a.npy cannot be read: .*{message}"):
         table(REFUSED[message])
+
+
+def test_a_folder_of_arrays_in_every_format(go, tmp_path):
+    array = np.arange(8000, dtype=np.int32).reshape(1000, 8)
+    for number in range(2):
+        put(tmp_path / f"part-{number}.npy", saved(array[500 * number :][:500]))
+    for format in ("parquet", "arrow", "jsonl", "tar"):
+        rows = [each["array"] for each in verified_as(go, tmp_path, format, read_as="rows")]
+        assert np.array_equal(list(map(json.loads, rows)) if format == "tar" else rows, array)
+
+
+def test_rarer_types_survive_parquet_in_a_zip_under_a_hive_folder(go, tmp_path):
+    fields = [("half", "f2", (2,)), ("flag", "?"), ("name", "U2"), ("raw", "V2"), ("z", "c8"), ("day", "M8[D]")]
+    zipped(tmp_path / "run=7" / "a.zip", {"a.npy": saved(np.ones(3, [*fields, ("deep", "u1", (1,) * 30)]))})
+    samples = verified(go, tmp_path, read_as="rows")
+    assert [(list(each["half"]), each["name"], each["run"]) for each in samples] == [([1, 1], "1", 7)] * 3
+
+
+def test_a_cut_file_is_refused_or_skipped(go, tmp_path):
+    put(tmp_path / "a.npy", GOOD[:-16])
+    put(tmp_path / "b.npy", GOOD)
+    assert "a.npy cannot be read: it is cut short" in go.refusal(tmp_path, read_as="rows")
+    assert len(go.resharded(tmp_path, read_as="rows", skip_bad=True)) == 3
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_workers_share_a_file_here_or_in_a_store(go, tmp_path, s3, order):
+    array = np.asarray(np.arange(600_000, dtype=">i4").reshape(-1, 500), order=order)
+    path, url = put(tmp_path / "a.npy", saved(array)), s3.new_bucket() + "/a.npy"
+    s3.upload(path, url)
+    assert np.array_equal([each["array"] for each in verified(go, url, read_as="rows")], array)
+    assert shards_of(go, path, read_as="rows", jobs=2 if order == "C" else 1) == shards_of(go, url, read_as="rows")

@@ -46,7 +46,7 @@ class _Index(msgspec.Struct):
 
 
 def shards_of(index: Entry, files: Mapping[str, Entry], storage: Storage) -> list[DataFile] | None:
-    """None if it is another kind of index."""
+    """None if it is another kind of index. One without shards stands for itself, and has no `details`."""
     head = storage.read(index, 0, _HEAD_BYTES)
     if not re.match(rb"\s*\{", head) or not re.search(rb'"shards"\s*:\s*\[', head):
         return None
@@ -61,8 +61,10 @@ def shards_of(index: Entry, files: Mapping[str, Entry], storage: Storage) -> lis
         parsed = msgspec.json.decode(head if len(head) == index.size else storage.read(index), type=_Index)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         return refused(f"it is a damaged MDS index ({error})") if is_surely_mds else None
+    if parsed.version == 2 and not parsed.shards:  # A writer that got no samples leaves this.
+        return [DataFile(index, "mds", companions=(index,))]
     if not any(shard.format == "mds" for shard in parsed.shards):
-        return [] if parsed.version == 2 and not parsed.shards else None  # A writer with no samples leaves that.
+        return None
     if len(parsed.shards) > limits.SHARDS:
         return refused(f"it lists more than the limit of {limits.SHARDS:,} shards")
     for copy in (copy for shard in parsed.shards for copy in shard.copies):

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from shardtool.core import urls
 from shardtool.formats.base import BATCH_BYTES, DataFile
 from shardtool.formats.opening import OpenFile
 
@@ -22,7 +21,7 @@ def fetch_if_checked(source: OpenFile) -> None:
 
 def read_ranges(source: OpenFile, ranges: Iterable[tuple[int, int]]) -> Iterator[bytes]:
     """The bytes of each range in turn. A few requests to a store run ahead, to hide the wait for each."""
-    if urls.is_local(source.file.entry.url) or source.file.compression:
+    if source.in_place or source.file.is_packed:
         yield from (source.read(start, stop) for start, stop in ranges)
         return
     pending: deque[Future[bytes]] = deque()
