@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -21,6 +22,7 @@ from shardtool.storage import Entry, Storage
 # Tokens can begin with any bytes, so only the name tells whether they are compressed.
 _COMPRESSIONS = {"": "", ".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2", ".lz4": "lz4"}
 _OTHER_INDEXED = ("", ".tar", ".rec", ".tfrecord", ".tfrecords")
+_ONE_SIDE = re.compile(r"\.(\w+)-(\w+)\.(\1|\2)\.bin")  # as in fairseq's train.de-en.de.bin
 _PACKED_HEAD_BYTES = 2**21  # bzip2 yields nothing before the end of a 900 kB block
 
 
@@ -95,6 +97,9 @@ def _batches(source: OpenFile, index: Index) -> Iterator[pa.RecordBatch]:
 
 
 def describe(source: OpenFile, findings: Findings) -> Description:
+    if side := _ONE_SIDE.search(urls.name(source.file.name)):
+        message = f"It is one side of a parallel corpus. To read this side alone, name '*.{side[3]}.idx'."
+        findings.warn(source.file, message, "reshard does not pair it with the other side.", "ambiguous")
     with _opened_index(source) as index:
         for doubt, remedy in index.doubts:
             findings.warn(source.file, doubt, remedy)

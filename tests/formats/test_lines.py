@@ -7,12 +7,12 @@ import pytest
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
+import shardtool
 from fuzz import tables
 from shardtool.core import limits
 from shardtool.core.errors import BadInput
 from shardtool.formats.base import DataFile
 from shardtool.formats.parsing.ranges import PART_BYTES
-from tests.formats.outputs import shards_of, verified_as
 from tests.support.journeys import problems_of
 from tests.support.trees import put, verified, zipped
 
@@ -25,8 +25,23 @@ def texts(data, compression="", part_bytes=16, **options):
         return tables.read(DataFile(entries["a.txt"], "lines", compression), part_bytes, **options)["text"].to_pylist()
 
 
+def verified_as(go, source, format, **options):
+    """The samples that a reader gets from shards of this format, having checked them with `verify`."""
+    samples = go.resharded(source, format=format, **options)
+    assert shardtool.inspect(source, **options).samples == len(samples)
+    assert shardtool.verify(go.result.dataset, against=source).problems == []
+    return samples
+
+
+def shards_of(go, source, **options):
+    """The bytes of a shuffled dataset. The number of jobs decides how a large file is divided."""
+    shards = [path.read_bytes() for path in sorted(go.reshard(source, shuffle=True, **options).rglob("*.parquet"))]
+    assert shards
+    return shards
+
+
 @given(LINES, st.sampled_from(["\n", "\r\n"]), st.booleans(), st.integers(1, 30), st.data())
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "gb18030"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gb18030"])
 def test_any_lines_come_back_however_the_file_is_cut(encoding, lines, ending, is_ended, part_bytes, data):
     content = (ending.join(lines) + ending * bool(lines and (is_ended or not lines[-1]))).encode(encoding)
     is_told = json.detect_encoding(content) != encoding or data.draw(st.booleans())

@@ -16,7 +16,7 @@ from fuzz import tables
 from fuzz.mds_folder import index_of, shard_of, uint32
 from shardtool.core import limits
 from shardtool.core.errors import BadInput
-from tests.formats.outputs import shards_of, verified_as
+from tests.formats.test_lines import shards_of, verified_as
 from tests.support.journeys import problems_of
 from tests.support.trees import put, verified, zipped
 
@@ -225,6 +225,11 @@ def test_the_index_alone_names_its_shards(go, tmp_path):
 
 def test_a_shard_that_the_index_does_not_list_is_refused(go, tmp_path):
     assert "b.mds" in go.refusal(write(tmp_path, folder_of() | {"b.mds": SHARD}))
+
+
+def test_a_damaged_index_is_blamed_and_not_its_shards(go, tmp_path):
+    write(tmp_path, {"index.json": index_of(ENTRY)[:-9], "a.mds": SHARD})
+    assert "damaged MDS index" in go.refusal(tmp_path)
 
 
 def test_bad_samples_and_missing_shards_are_refused_or_skipped(go, tmp_path):

@@ -19,7 +19,7 @@ from shardtool.core import limits
 from shardtool.core.errors import BadInput
 from shardtool.formats import megatron
 from shardtool.storage import Entry
-from tests.formats.outputs import shards_of, verified_as
+from tests.formats.test_lines import shards_of, verified_as
 from tests.support.journeys import problems_of
 from tests.support.trees import put, verified, zipped
 
@@ -174,6 +174,13 @@ def test_doubts_are_pointed_out(tmp_path):
     pair(tmp_path, "c", index_of([12], [0, 1], 7, 4), np.arange(12, dtype="<u4").tobytes())
     warnings = problems_of(tmp_path)
     assert all(each in warnings for each in ("marks no documents", "last 2 sequences", "reshard reads uint32"))
+
+
+def test_the_sides_of_a_parallel_corpus_are_pointed_out(go, tmp_path):
+    for language in ("de", "en"):
+        pair(tmp_path, f"train.de-en.{language}", index_of([3, 4, 5], None))
+    assert "name '*.de.idx'" in problems_of(tmp_path)
+    assert documents(go.resharded(tmp_path / "*.de.idx")) == DOCUMENTS
 
 
 def test_workers_share_a_remote_file(go, tmp_path, s3):

@@ -17,7 +17,7 @@ from fuzz import tables
 from fuzz.npy_arrays import saved
 from shardtool.core.errors import BadInput
 from shardtool.formats.base import DataFile
-from tests.formats.outputs import shards_of, verified_as
+from tests.formats.test_lines import shards_of, verified_as
 from tests.support.trees import put, verified, zipped
 
 

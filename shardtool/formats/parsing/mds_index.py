@@ -53,7 +53,10 @@ def shards_of(index: Entry, files: Mapping[str, Entry], storage: Storage) -> lis
     is_surely_mds = re.search(rb'"format"\s*:\s*"mds"|\.mds"', head) and b'"column_' in head
 
     def refused(fault: str) -> list[DataFile]:
-        return [DataFile(index, "mds", fault=fault, companions=(index,))]
+        # The shards beside it cannot be read without it, and need no complaint of their own.
+        shards = (entry for url, entry in files.items() if ".mds" in urls.name(url))
+        beside = [entry for entry in shards if urls.parent(entry.url) == urls.parent(index.url)]
+        return [DataFile(index, "mds", fault=fault, companions=(index, *beside))]
 
     if index.size > limits.DOCUMENT_BYTES:
         return refused(f"it is over the limit of {limits.DOCUMENT_BYTES:,} bytes") if is_surely_mds else None
