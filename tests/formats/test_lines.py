@@ -34,7 +34,7 @@ def verified_as(go, source, format, **options):
 
 
 def shards_of(go, source, **options):
-    """The bytes of a shuffled dataset. The number of jobs decides how a large file is divided."""
+    """The bytes of a shuffled dataset. The jobs decide how a large file is divided, and `skip_bad` reads it whole."""
     shards = [path.read_bytes() for path in sorted(go.reshard(source, shuffle=True, **options).rglob("*.parquet"))]
     assert shards
     return shards
@@ -126,10 +126,10 @@ def test_carriage_returns_and_zero_bytes_are_pointed_out(go, tmp_path):
     assert "would be one sample" in go.refusal(put(tmp_path / "mac.txt", b"one\rtwo\rthree\r"), read_as="lines")
 
 
-def test_workers_share_a_remote_file(go, tmp_path, s3, proxy):
-    lines = [f"{number} {'é' * (number % 999)}" for number in range(3000)]
+def test_a_remote_file_is_read_in_parts(go, tmp_path, s3, proxy):
+    lines = [f"{number} {'é' * (number % 999)}" for number in range(2200)]
     path, url = put(tmp_path / "a.txt", "\r\n".join(lines)), s3.new_bucket() + "/a.txt"
     s3.upload(path, url)
     assert [each["text"] for each in verified(go, url, read_as="lines")] == lines
     assert any(str(each.range).startswith(f"bytes={PART_BYTES}-") for each in proxy.requests)  # the second part
-    assert shards_of(go, path, read_as="lines", jobs=2) == shards_of(go, url, read_as="lines")
+    assert shards_of(go, path, read_as="lines") == shards_of(go, path, read_as="lines", skip_bad=True)

@@ -14,7 +14,7 @@ from shardtool.core.runs import running_totals
 # In these the byte 10 is always a newline, and no line depends on those before it.
 _SPLITTABLE = re.compile(r"utf-8(-sig)?|ascii|iso8859-\d+|cp(125\d|437|850|866|932|949|950)|koi8-.|gbk|big5|shift_jis")
 _MARKING = "shardtool-mark-undecodable"
-codecs.register_error(_MARKING, lambda error: ("\udc80", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARKING, lambda error: ("\udc80", error.end))
 
 
 class LongLine(Exception):
