@@ -6,7 +6,16 @@ from pathlib import Path
 
 import atheris
 
-TARGETS = ("tar_scan", "json_splitter", "documents", "text_lines", "npy_arrays", "megatron_index", "mds_folder")
+TARGETS = (
+    "tar_scan",
+    "json_splitter",
+    "documents",
+    "zip_members",
+    "text_lines",
+    "npy_arrays",
+    "megatron_index",
+    "mds_folder",
+)
 
 if len(sys.argv) < 3 or sys.argv[1] not in TARGETS:
     sys.exit(f"Usage: python -m fuzz {'|'.join(TARGETS)} CORPUS_FOLDER [-max_total_time=60]")

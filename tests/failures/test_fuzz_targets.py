@@ -4,12 +4,14 @@ import random
 
 import pytest
 
-from fuzz import documents, json_splitter, mds_folder, megatron_index, npy_arrays, tar_scan, text_lines
+from fuzz import documents, json_splitter, mds_folder, megatron_index, npy_arrays, tar_scan, text_lines, zip_members
 
 TABLES = [text_lines, npy_arrays, megatron_index, mds_folder]
 
 
-@pytest.mark.parametrize("target", [tar_scan, json_splitter, documents, *TABLES], ids=lambda module: module.__name__)
+@pytest.mark.parametrize(
+    "target", [tar_scan, json_splitter, documents, zip_members, *TABLES], ids=lambda module: module.__name__
+)
 def test_each_seed_passes_whole_and_cut(target):
     for seed in target.seeds():
         for stop in (len(seed), *range(0, len(seed), 97)):
