@@ -25,6 +25,7 @@ class Format:
     extensions: tuple[str, ...] = ()  # these decide only where the content does not
     magic: bytes = b""  # a pattern for the first bytes of a binary file
     companion: str = ""  # a pattern for the name of a file that describes the data files
+    companion_endings: tuple[str, str] | None = None  # of a data file and its companion, if only these differ
     read_as: str = ""  # the --read-as that chooses it
     is_stageable: bool = False  # `plan` and `stage` take its files as they are
     is_self_counting: bool = False  # a few bytes of a file tell its samples and their types
@@ -80,7 +81,12 @@ FORMATS = {
         Format("lines", "text", "a line", read_as="lines", is_ranged=True),
         Format("npy", "NumPy arrays", "a row", read_as="rows", is_self_counting=True, is_ranged=True),
         Format(
-            "megatron", "Megatron tokens", "a document", companion=r".*\.idx(\.(gz|zstd?|xz|bz2|lz4))?", is_ranged=True
+            "megatron",
+            "Megatron tokens",
+            "a document",
+            companion=r".*\.idx(\.(gz|zstd?|xz|bz2|lz4))?",
+            companion_endings=(".bin", ".idx"),
+            is_ranged=True,
         ),
         Format("mds", "Mosaic MDS", "a record", companion=r"index\.json", is_self_counting=True, is_ranged=True),
     )

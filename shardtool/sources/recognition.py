@@ -1,5 +1,6 @@
 """Sorting files by their formats: shards of some kind, or loose files."""
 
+import contextlib
 import dataclasses
 import re
 from collections import Counter, defaultdict
@@ -9,15 +10,15 @@ from typing import NamedTuple, cast
 from shardtool.core import urls
 from shardtool.core.errors import Unreadable
 from shardtool.engines import in_threads
-from shardtool.formats import FORMATS, format_named
+from shardtool.formats import FORMATS, Format, format_named
 from shardtool.formats.base import Accompanied, DataFile, Findings, Problem
 from shardtool.formats.media import MEDIA
 from shardtool.sources import doubts, layout
 from shardtool.sources.listing import Listed
 from shardtool.sources.sniffing import DOCUMENT, Sniffed, extension, sniff
 from shardtool.sources.source import Choices
-from shardtool.storage import Storage
-from shardtool.storage.backend import Missing
+from shardtool.storage import Entry, Storage
+from shardtool.storage.backend import Denied, Missing
 
 LOOSE = "files"
 _TFRECORD = "tfrecord"
@@ -101,8 +102,8 @@ def _claim_accompanied(files: list[Listed], storage: Storage, groups: Groups) ->
     claimed: set[str] = set()
     for each in (each for each in FORMATS.values() if each.companion):
         fits = re.compile(rf"/(?:{each.companion})$").search
-        companions = [file for file in files if fits(file.name_path)]
-        listed = {file.entry.url: file for file in files} if companions else {}
+        companions = [file for file in files if fits(file.name_path)] or _unlisted_companions(files, each, storage)
+        listed = {file.entry.url: file for file in [*files, *companions]} if companions else {}
         entries = {url: file.entry for url, file in listed.items()}
         for companion in sorted(companions, key=lambda file: file.name_path.count("/")):
             if companion.entry.url in claimed or companion.shard:
@@ -113,6 +114,22 @@ def _claim_accompanied(files: list[Listed], storage: Storage, groups: Groups) ->
                 claimed.update(entry.url for entry in file.entries)
                 groups[each.name].append(Recognised(listed.get(file.entry.url, companion), file))
     return [file for file in files if file.entry.url not in claimed] if claimed else files
+
+
+def _unlisted_companions(files: list[Listed], format: Format, storage: Storage) -> list[Listed]:
+    """Those of data files that were named alone, or picked by a pattern such as `*.bin`."""
+    if format.companion_endings is None:
+        return []
+    ending, other = format.companion_endings
+    data = [file for file in files if file.name_path.endswith(ending) and not file.entry.member]
+
+    def beside(file: Listed) -> Entry | None:
+        with contextlib.suppress(Denied):  # A role that may not list is told so of any name that does not exist.
+            return storage.stat(urls.join(urls.parent(file.entry.url), file.name.removesuffix(ending) + other))
+        return None
+
+    found = in_threads(beside, data) if data and beside(data[0]) else []
+    return [Listed(entry, file.root) for file, entry in zip(data, found, strict=False) if entry]
 
 
 def _chosen(files: list[Listed], name: str | None) -> set[Listed]:

@@ -175,6 +175,13 @@ def test_raw_tokens_are_refused_and_the_manual_cuts_them(tmp_path, go):
     assert [each["input_ids"] for each in samples] == [[0, 1, 2], [3, 4, 5], [6]]
 
 
+@pytest.mark.parametrize("name", ["*.bin", "text_document.bin"])
+def test_tokens_that_have_an_index_are_read_with_it(tmp_path, go, name):
+    put(tmp_path / "text_document.bin", np.arange(3, dtype="<u2").tobytes())
+    put(tmp_path / "text_document.idx", b"MMIDIDX\0\0" + struct.pack("<QBQQ2i2q3q", 1, 8, 2, 3, 1, 2, 0, 2, 0, 1, 2))
+    assert verified(go, tmp_path / name) == [{"input_ids": [0]}, {"input_ids": [1, 2]}]
+
+
 @pytest.mark.parametrize("name", ["c4-train.tfrecord-00000-of-00002", "0.tfrecords", "train-00000-of-01024"])
 def test_tfrecords_are_refused_by_name(tmp_path, go, name):
     put(tmp_path / name, struct.pack("<QII", 0, 0x07980329, 0xA282EAD8))
