@@ -1,6 +1,7 @@
 """The file of agreed keys that --only-keys names."""
 
 import io
+import json
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,7 +11,6 @@ from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices
 from shardtool.formats.base import DataFile, Reading, batched
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing.text import encoding_of
 from shardtool.sources import keys
 from shardtool.sources.sniffing import sniff
 from shardtool.storage import Storage
@@ -28,7 +28,7 @@ class KeyFile:
 
     def _batches(self) -> Iterator[list[bytes]]:
         with OpenFile(self._file, self._reading) as source:
-            encoding = encoding_of(source.stream().read(8))
+            encoding = json.detect_encoding(source.stream().read(4))
             lines = (line.rstrip("\n") for line in io.TextIOWrapper(source.stream(), encoding, "surrogateescape"))
             yield from batched((line.encode(errors="surrogateescape") for line in lines if line.strip()), len)
 

@@ -1,6 +1,7 @@
 """Splitting JSON text into records, each one line of UTF-8, without re-encoding any value."""
 
 import codecs
+import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,6 @@ from typing import IO, Any
 from shardtool.core import limits
 from shardtool.core.samples import parse_json
 from shardtool.formats.base import BATCH_BYTES
-from shardtool.formats.parsing.text import encoding_of
 
 # Records, and the line on which each begins
 Chunk = tuple[list[bytes], Sequence[int]]
@@ -64,19 +64,16 @@ class Splitter:
         return self._values(first) if _SPREAD_OVER_LINES.match(first) else self._lines(first)
 
     def _utf8_pieces(self, stream: IO[bytes]) -> Iterator[bytes]:
-        piece = stream.read(BATCH_BYTES)
-        encoding = encoding_of(piece)
+        first = stream.read(BATCH_BYTES)
+        encoding = json.detect_encoding(first)
         self.verbatim &= encoding == "utf-8"
-        decoder = None if encoding.startswith("utf-8") else codecs.getincrementaldecoder(encoding)()
-        while piece:
-            yield (
-                decoder.decode(piece).encode()
-                if decoder
-                else piece.removeprefix(codecs.BOM_UTF8 * (encoding == "utf-8-sig"))
-            )
-            piece, encoding = stream.read(BATCH_BYTES), ""
-        if decoder:
-            decoder.decode(b"", final=True)
+        pieces = itertools.chain([first], iter(lambda: stream.read(BATCH_BYTES), b""))
+        # UTF-8 is checked record by record, so that a bad byte costs only its own line.
+        if encoding.startswith("utf-8"):
+            yield next(pieces).removeprefix(codecs.BOM_UTF8)
+            yield from pieces
+        else:
+            yield from map(str.encode, codecs.iterdecode(pieces, encoding))
 
     def _lines(self, piece: bytes) -> Iterator[Chunk]:
         unfinished: list[bytes] = []
