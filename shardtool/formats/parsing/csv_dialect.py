@@ -10,14 +10,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from shardtool.core import limits
 from shardtool.core.errors import BadInput, UsageError
+from shardtool.formats.parsing.csv_header import FirstRow, judge_first_row
 
-OPTIONS = ("delimiter", "encoding", "skip_rows", "header", "decimal", "quote", "escape")
+OPTIONS = ("delimiter", "encoding", "skip_rows", "header", "decimal", "quote", "escape", "blank_lines")
 _DELIMITERS = ",\t;|"
 _SPELLED = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|", "backslash": "\\"}
 _ROWS_EXAMINED = 200
-_ESCAPED = re.compile(r"""\\(["'\\])""")
-_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 
 
 def check_options(given: Mapping[str, Any] | None) -> dict[str, str]:
@@ -34,6 +34,7 @@ def check_options(given: Mapping[str, Any] | None) -> dict[str, str]:
             "decimal": (value in (".", ","), "a point or a comma"),
             "quote": (value in ("none", '"', "'"), "a quotation mark, or none"),
             "escape": (value == "\\", "backslash"),
+            "blank_lines": (value in ("null", "skip"), "null or skip"),
         }[key]
         if not valid:
             raise UsageError(f"--csv-option {key} must be {wanted}, not {value!r}.")
@@ -58,12 +59,22 @@ class Syntax:
     backslashes: bool  # before a quotation mark within a cell, as Spark writes
     spaced: bool = False  # a space follows each delimiter
 
-    def reader(self, lines: Iterable[str], *, strict: bool) -> Any:
+    def without_backslashes(self, lines: bytes) -> bytes:
+        """Double each escaped quotation mark. A parser's own escaping would also eat the backslashes of C:\\data."""
+        if b"\\" not in lines:
+            return lines
+        lines = lines.replace(b"\\\\", b"\xff")  # This byte never occurs in UTF-8.
+        for mark in (b'"', b"'"):
+            lines = lines.replace(b"\\" + mark, mark + mark if mark == self.quote.encode() else mark)
+        return lines.replace(b"\xff", b"\\")
+
+    def reader(self, lines: Iterable[str]) -> Any:
+        """Python's lenient parser, for the few rows that are looked at one by one."""
+        csv.field_size_limit(max(csv.field_size_limit(), limits.TEXT_RECORD_BYTES))
         if self.backslashes:
-            # Not the reader's `escapechar`, which would also eat the backslashes of C:\data.
-            lines = (_ESCAPED.sub(lambda match: match[1] * (1 + (match[1] == self.quote)), line) for line in lines)
+            lines = (self.without_backslashes(line.encode()).decode() for line in lines)
         quoting: dict[str, Any] = {"quoting": csv.QUOTE_NONE} if self.quote == "none" else {"quotechar": self.quote}
-        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.spaced, strict=strict, **quoting)
+        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.spaced, **quoting)
 
 
 @dataclass(frozen=True)
@@ -72,6 +83,7 @@ class Dialect:
     skip_lines: int
     has_header: bool
     names: list[str]  # empty where the header has no name
+    header_doubt: str = ""  # a warning, if the header may be data
 
 
 def detect(head: str, is_whole: bool, name: str, options: Mapping[str, str]) -> Dialect:
@@ -85,7 +97,7 @@ def detect(head: str, is_whole: bool, name: str, options: Mapping[str, str]) -> 
 
     def rows_under(syntax: Syntax) -> list[tuple[int, list[str]]]:
         """Rows that are not empty, each with the number of lines before it."""
-        reader = syntax.reader(lines[skip:], strict=False)
+        reader = syntax.reader(itertools.islice(lines, skip, None))
         rows, before = [], skip
         for row in itertools.islice(reader, _ROWS_EXAMINED):
             if any(cell.strip() for cell in row):
@@ -97,26 +109,30 @@ def detect(head: str, is_whole: bool, name: str, options: Mapping[str, str]) -> 
     rows = rows_under(syntax := syntax_of(delimiter))
     if not rows:
         return Dialect(syntax, skip, False, [])
-    if (later := rows[0][1][1:]) and all(cell.startswith(" ") for cell in later):
+    if delimiter != " " and (later := rows[0][1][1:]) and all(cell.startswith(" ") for cell in later):
         rows = rows_under(syntax := syntax_of(delimiter, spaced=True))
     before, first = rows[0]
     if options.get("header") == "false":
-        return Dialect(syntax, before, False, [""] * len(first))
+        # In one column, blank lines above the first value are rows too.
+        starts_with_nulls = len(first) == 1 and delimiter not in "".join(lines[skip:before])
+        return Dialect(syntax, skip if starts_with_nulls else before, False, [""] * len(first))
     if "skip_rows" not in options:
         _refuse_title(rows, name)
-    numbered = first == [str(number) for number in range(len(first))]  # pandas' default names
-    if "header" not in options and not numbered and _looks_like_data(rows):
-        raise BadInput(
-            f"{name}: the first row, {delimiter.join(first)!r:.60}, looks like data and not column names. "
-            "Pass --csv-option header=false, or header=true if it is a header."
-        )
+    verdict = FirstRow.NAMES if "header" in options else judge_first_row([row for _, row in rows])
+    doubt = (
+        f"first row, {delimiter.join(first)!r:.60}, looks like data and not column names. "
+        "Pass --csv-option header=false, or header=true if it is a header."
+    )
+    if verdict is FirstRow.DATA:
+        raise BadInput(f"{name}: the {doubt}")
     named = [cell for cell in first if cell]
     if len(set(named)) < len(named):
         raise BadInput(
             f"{name}: two columns are named {Counter(named).most_common(1)[0][0]!r}. Rename one, or number the "
-            f"columns with --csv-option skip_rows={before + 1} --csv-option header=false."
+            f"columns with --csv-option skip_rows={before + 1} --csv-option header=false. If that row is data, "
+            "pass only --csv-option header=false."
         )
-    return Dialect(syntax, before, True, first)
+    return Dialect(syntax, before, True, first, f"The {doubt}" if verdict is FirstRow.DOUBTFUL else "")
 
 
 def _usual_width(rows: list[tuple[int, list[str]]]) -> tuple[int, float]:
@@ -159,10 +175,3 @@ def _refuse_title(rows: list[tuple[int, list[str]]], name: str) -> None:
             f"{name}: line {rows[0][0] + 1}, {rows[0][1][0]!r:.60}, looks like a title above the header, since later "
             f"rows have {width} cells. Pass --csv-option skip_rows={header[0]}, or skip_rows=0 if it is the header."
         )
-
-
-def _looks_like_data(rows: list[tuple[int, list[str]]]) -> bool:
-    """Every column of numbers begins with a number too. Years as column names are the usual false alarm."""
-    columns = itertools.zip_longest(*(row for _, row in rows), fillvalue="")
-    numeric = [column[0] for column in columns if len(column) > 1 and all(map(_NUMBER.fullmatch, column[1:]))]
-    return bool(numeric) and all(map(_NUMBER.fullmatch, numeric))

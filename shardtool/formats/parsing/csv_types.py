@@ -2,41 +2,101 @@
 
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shardtool.core import arrays
 
 TYPES = {"int": pa.int64(), "float": pa.float64(), "bool": pa.bool_()}
 COMMA = "comma"  # floats written with a decimal comma
 ALL = frozenset({*TYPES, COMMA})
 
-_NULLS = ("", "NA")
-_INTEGER = r"^(0|-?[1-9][0-9]*)$"
 _FLOAT = r"^(-?(0|[1-9][0-9]*|(0|[1-9][0-9]*)?\.[0-9]+)([eE][-+]?[0-9]{1,2})?|nan|NaN|-?inf)$"
 _BOOLEAN = r"^(true|false|True|False|TRUE|FALSE)$"
 _GROUPED = r"^(-?[0-9]+|-?[1-9][0-9]{0,2}[.,][0-9]{3})$"
 _DIGITS = r"^[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?$"
 _THOUSANDS = r"^-?[1-9][0-9]{0,2}((,[0-9]{3})+(\.[0-9]+)?|([. \x{a0}\x{202f}'][0-9]{3})+,[0-9]+)$"
 _ALWAYS_EXACT_DIGITS = 15
+_ALWAYS_EXACT_INTEGER = 2**53
+_FIRST_FEW = 8
+
+
+def _lengths(cells: pa.Array) -> NDArray[np.int32]:
+    return arrays.to_numpy(pc.binary_length(cells))
+
+
+def _have_values(cells: pa.Array) -> NDArray[np.bool_]:
+    """False for the cells that become null in a typed column: blank lines, empty cells and `NA`."""
+    offsets = arrays.value_offsets(cells)
+    lengths = np.diff(offsets)
+    have_values: NDArray[np.bool_] = lengths > 0
+    if len(pairs := np.flatnonzero(lengths == 2)):
+        text, starts = np.frombuffer(cells.buffers()[2], np.uint8), offsets[pairs]
+        have_values[pairs] = (text[starts] != ord("N")) | (text[starts + 1] != ord("A"))
+    return have_values
+
+
+def with_nulls(array: pa.Array, have_values: NDArray[np.bool_]) -> pa.Array:
+    """Made from buffers, because a Python scalar in a pyarrow call imports pandas."""
+    validity = arrays.from_numpy(np.append(np.zeros(array.offset, np.bool_), have_values)).buffers()[1]
+    return pa.Array.from_buffers(array.type, len(array), [validity, *array.buffers()[1:]], offset=array.offset)
 
 
 def values(cells: pa.Array) -> pa.Array:
     """The cells that would not become null in a typed column."""
-    return cells.filter(pc.invert(pc.is_in(cells, pa.array(_NULLS))))
+    return _where(cells, _have_values(cells))
+
+
+def _where(cells: pa.Array, wanted: NDArray[np.bool_]) -> pa.Array:
+    return cells if wanted.all() else cells.filter(arrays.from_numpy(wanted))
 
 
 def _all_match(cells: pa.Array, pattern: str) -> bool:
-    return pc.all(pc.match_substring_regex(cells, pattern), min_count=0).as_py() is True
+    """A column that fails nearly always does so at once, so the first few cells are tried first."""
+    parts = [cells[:_FIRST_FEW], cells] if len(cells) > 100 * _FIRST_FEW else [cells]
+    return all(pc.match_substring_regex(part, pattern).false_count == 0 for part in parts)
 
 
 def surviving(cells: pa.Array, candidates: frozenset[str]) -> frozenset[str]:
     """Those of `candidates` under which none of these values changes."""
-    tests = {
-        "int": lambda: _all_match(cells, _INTEGER) and all(-(2**63) <= int(cell[:21]) < 2**63 for cell in _long(cells)),
-        "float": lambda: _are_floats(cells),
-        COMMA: lambda: _all_match(cells, r"^[^.]*$") and _are_floats(pc.replace_substring(cells, ",", ".")),
-        "bool": lambda: _all_match(cells, _BOOLEAN),
-    }
-    return frozenset(name for name in candidates if tests[name]())
+    if not len(cells) or not candidates:
+        return candidates
+    if "bool" in candidates and _all_match(cells, _BOOLEAN):
+        return frozenset({"bool"})
+    if "int" in candidates and _are_integers(cells):
+        return candidates & _types_of_integers(cells, candidates)
+    text = bytes(arrays.value_bytes(cells))
+    has_point, has_comma = b"." in text, b"," in text
+    allowed = candidates - {"int", "bool", "float" if has_comma else "", COMMA if has_point else ""}
+    if allowed and _are_floats(pc.replace_substring(cells, ",", ".") if has_comma else cells):
+        return allowed
+    return frozenset()
+
+
+def _are_integers(cells: pa.Array) -> bool:
+    """Much quicker than a pattern. A minus may come first, and a zero may come first only if it is alone."""
+    text, offsets = np.frombuffer(arrays.value_bytes(cells), np.uint8), arrays.value_offsets(cells)
+    starts, lengths = offsets[:-1] - offsets[0], np.diff(offsets)
+    are_negative = text[starts] == ord("-")
+    if np.count_nonzero((text < ord("0")) | (text > ord("9"))) != np.count_nonzero(are_negative):
+        return False
+    if (are_negative & (lengths == 1)).any():
+        return False
+    return not ((text[starts + are_negative] == ord("0")) & (lengths > 1)).any()
+
+
+def _types_of_integers(cells: pa.Array, candidates: frozenset[str]) -> set[str]:
+    allowed = {"int", "float", COMMA}
+    if not len(long := _long(cells)):
+        return allowed
+    try:
+        numbers = arrays.to_numpy(long.cast(pa.int64()))
+        long = _where(long, (numbers > _ALWAYS_EXACT_INTEGER) | (numbers < -_ALWAYS_EXACT_INTEGER))
+    except pa.ArrowInvalid:
+        allowed.remove("int")
+    return allowed if candidates != {"int"} and _are_floats(long) else allowed & {"int"}
 
 
 def could_be_thousands(cells: pa.Array) -> bool:
@@ -66,13 +126,18 @@ class NearMiss:
         return self._first if self._numbers > 2 and self._others <= max(1, self._numbers // 20) else ""
 
 
-def _long(cells: pa.Array) -> list[str]:
-    long: list[str] = cells.filter(pc.greater(pc.binary_length(cells), _ALWAYS_EXACT_DIGITS)).to_pylist()
-    return long
+def _long(cells: pa.Array) -> pa.Array:
+    return _where(cells, _lengths(cells) > _ALWAYS_EXACT_DIGITS)
 
 
 def _are_floats(cells: pa.Array) -> bool:
-    return _all_match(cells, _FLOAT) and all(map(_is_exact, _long(cells)))
+    if not _all_match(cells, _FLOAT):
+        return False
+    if not len(long := _long(cells)):
+        return True
+    # Most programs write the fewest digits that name a float, as pyarrow does. Only the other cells need Python.
+    others = long.filter(pc.not_equal(long.cast(pa.float64()).cast(pa.string()), long))
+    return all(map(_is_exact, others.to_pylist()))
 
 
 def _is_exact(cell: str) -> bool:
@@ -86,5 +151,8 @@ def _is_exact(cell: str) -> bool:
 def convert(cells: pa.Array, kind: pa.DataType) -> pa.Array:
     if kind not in TYPES.values():
         return cells
-    cells = pc.if_else(pc.is_in(cells, pa.array(_NULLS)), None, cells)
-    return (pc.replace_substring(cells, ",", ".") if kind == TYPES["float"] else cells).cast(kind)
+    if not (have_values := _have_values(cells)).all():
+        cells = with_nulls(cells, have_values)
+    if kind == TYPES["float"] and b"," in bytes(arrays.value_bytes(cells)):
+        cells = pc.replace_substring(cells, ",", ".")
+    return cells.cast(kind)

@@ -1,0 +1,106 @@
+"""Reading one CSV file as batches of text, and reporting what is wrong or doubtful in it."""
+
+import codecs
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from shardtool.core.errors import BadInput, Unreadable
+from shardtool.formats.base import Findings
+from shardtool.formats.opening import OpenFile
+from shardtool.formats.parsing import csv_cells, csv_text
+from shardtool.formats.parsing.csv_blank_lines import BlankLines, is_double_spaced
+from shardtool.formats.parsing.csv_dialect import Dialect, detect
+from shardtool.formats.parsing.csv_records import Records
+from shardtool.formats.parsing.csv_stray_quotes import StrayQuotes
+
+_HEAD_BYTES = 2**20
+_BATCH_ROWS = 16_384
+
+
+class CsvFile:
+    def __init__(self, source: OpenFile, findings: Findings) -> None:
+        self._source = source
+        self._findings = findings
+        self._options = source.reading.csv_options
+        self._encoding = "utf-8"
+        with self._explaining_errors():
+            self._encoding = csv_text.encoding_of(source, findings)
+            self.dialect = self._detect()
+        self._stray_quotes = StrayQuotes(len(self.dialect.names))
+
+    def _detect(self) -> Dialect:
+        head = b""
+        for piece in csv_text.utf8_pieces(self._source.stream(), self._encoding):
+            if len(head := head + piece) >= _HEAD_BYTES:
+                break
+        text = codecs.getincrementaldecoder("utf-8")().decode(head[:_HEAD_BYTES])
+        if "\0" in text:
+            raise Unreadable(self._source.file.name, f"it is not text in {self._encoding}, since it holds zero bytes")
+        return detect(text, len(head) < _HEAD_BYTES, self._source.file.name, self._options)
+
+    def text_batches(self) -> Iterator[list[pa.Array]]:
+        """The cells of each column. No batch is empty."""
+        with self._explaining_errors():
+            for columns in self._one_column() if len(self.dialect.names) == 1 else self._columns():
+                for first in range(0, len(columns[0]) if columns else 0, _BATCH_ROWS):
+                    yield [cells.slice(first, _BATCH_ROWS) for cells in columns]
+
+    def report_doubts(self) -> None:
+        """Call this after the last batch. It raises if the rows were plainly not the ones that the author meant."""
+        if self.dialect.header_doubt:
+            self._findings.warn(self._source.file, self.dialect.header_doubt, "reshard takes it for the header.")
+        if "quote" not in self._options and "escape" not in self._options:
+            with self._explaining_errors():
+                self._stray_quotes.report(self._source.file, self._findings, self._split_unquoted)
+
+    def _split_unquoted(self) -> Iterator[Records]:
+        syntax = dataclasses.replace(self.dialect.syntax, quote="none")
+        return csv_cells.split(self._blocks(), dataclasses.replace(self.dialect, syntax=syntax))
+
+    def _columns(self) -> Iterator[list[pa.Array]]:
+        for rows in self._rows():
+            if empty := rows.empty + int(rows.are_blank.sum()):
+                self._findings.ignore("empty rows", empty)
+            if rows.repeated_headers:
+                self._findings.ignore("repeated header rows", rows.repeated_headers)
+            yield rows.columns
+
+    def _one_column(self) -> Iterator[list[pa.Array]]:
+        choice = self._options.get("blank_lines")
+        double_spaced = choice is None and is_double_spaced(csv_cells.split(self._blocks(), self.dialect))
+        blank_lines = BlankLines(self._source.file, self._findings, choice, double_spaced=double_spaced)
+        for rows in self._rows():
+            yield from ([cells] for cells in blank_lines.restore(rows.columns[0], rows.are_blank))
+        yield from ([cells] for cells in blank_lines.finish())
+
+    def _rows(self) -> Iterator[csv_cells.Rows]:
+        width, option = len(self.dialect.names), f"--csv-option delimiter={self.dialect.syntax.delimiter!r}"
+        for rows in csv_cells.read(self._blocks(), self.dialect):
+            self._source.streamed()
+            self._stray_quotes.add(rows.records, len(rows.ragged))
+            for line, cells in rows.ragged:
+                reason = f"it has {cells} cells, not {width}, with {option}"
+                self._findings.bad_sample(self._source.file, f"line {line}", reason)
+            yield rows
+
+    def _blocks(self) -> Iterator[bytes]:
+        return csv_text.line_blocks(self._source.stream(), self._encoding)
+
+    @contextlib.contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        name = self._source.file.name
+        try:
+            yield
+        except csv_text.BrokenCsv as error:
+            raise Unreadable(name, str(error)) from None
+        except UnicodeError as error:
+            near = b""
+            if isinstance(error, UnicodeDecodeError):
+                near = error.object[max(0, error.start - 15) : error.end + 10]
+            raise BadInput(
+                f"{name} is not valid {self._encoding}, near {near!r}. Name its encoding: for a file from Excel "
+                "on Windows, that is usually --csv-option encoding=cp1252."
+            ) from None
