@@ -17,6 +17,7 @@ SAMPLES = {
     "wide": 1_000_000,
     "tokens": 64_000,
     "photos": 8_000,
+    "table": 1_000_000,
 }
 
 

@@ -5,12 +5,14 @@ captions  tar: about 300 B of `txt` and `json`, so headers and padding are most 
 text      Parquet with zstd: `id`, about 1 kB of `text`, `url` and `score`
 wide      Parquet with zstd: 100 float32 columns
 tokens    Parquet with zstd: `input_ids`, 2,048 int32 a row
+table     CSV: `id`, about 100 B of `caption`, `url`, `score`, `width`, `height` and `safe`
 photos    tar: real 512x384 JPEGs with `cls`, for jobs that decode
 
 Ids rise through the files. The layouts are `uneven` (13 files, the largest 17 times the smallest), `even` (8 files),
 `single` (one file, and for Parquet one row group) and `gzip` (one compressed tar).
 """
 
+import csv
 import gzip
 import io
 import itertools
@@ -116,6 +118,25 @@ def write_parquet(workload: str, random: np.random.Generator, batches: list[rang
     pq.write_table(table, f"{stem}.parquet", row_group_size=group_rows, compression="zstd")
 
 
+def table_rows(random: np.random.Generator, ids: range) -> Iterator[tuple[object, ...]]:
+    """A third of the captions need quoting, and some hold a line break or a letter beyond ASCII."""
+    endings = random.choice(
+        ["", ", too", ' "quoted"', "\nand more", " café"], len(ids), p=[0.6, 0.25, 0.05, 0.03, 0.07]
+    )
+    captions = [caption + end for caption, end in zip(prose(random, len(ids), 15).to_pylist(), endings, strict=True)]
+    urls = [f"https://example.com/images/{id}.jpg" for id in ids]
+    scores, sizes = random.random(len(ids)).tolist(), random.integers(64, 4096, (2, len(ids))).tolist()
+    return zip(ids, captions, urls, scores, *sizes, (score > 0.1 for score in scores), strict=True)
+
+
+def write_csv(workload: str, random: np.random.Generator, batches: list[range], stem: Path, layout: str) -> None:
+    with open(f"{stem}.csv", "w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["id", "caption", "url", "score", "width", "height", "safe"])
+        for ids in batches:
+            writer.writerows(table_rows(random, ids))
+
+
 def main(workload: str, samples: str, layout: str, folder: str) -> None:
     shares = FILE_SHARES[layout]
     bounds = [int(samples) * share // sum(shares) for share in itertools.accumulate(shares, initial=0)]
@@ -123,7 +144,7 @@ def main(workload: str, samples: str, layout: str, folder: str) -> None:
         random = np.random.default_rng([1, number])
         batches = [range(start, min(start + BATCH, stop)) for start in range(first, stop, BATCH)]
         stem = Path(folder, f"source-{number:02d}")
-        write = write_parquet if workload in TABLES else write_tar
+        write = write_csv if workload == "table" else write_parquet if workload in TABLES else write_tar
         write(workload, random, batches, stem, layout)
 
 

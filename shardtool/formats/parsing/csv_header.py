@@ -43,10 +43,12 @@ def judge_first_row(rows: Sequence[list[str]]) -> FirstRow:
     if _numbers_head_all_numbers(rows):
         return FirstRow.DATA
     # Files joined by `cat` repeat their header, which must not pass for a value.
-    below = [row for row in rows[1:] if len(row) == len(first) and (len(row) == 1 or row[1:] != first[1:])]
+    below = [row for row in rows[1:] if len(row) == len(first) and not _repeats(row, first)]
     has_form_of_data = resembles_data = has_name = False
     for number, (top, *cells) in enumerate(zip(first, *below, strict=True)):
         top = _shortened(top)
+        if has_name and not any(form.fullmatch(top) for form in _FORMS):
+            continue  # This column cannot change the verdict.
         values = [cell for cell in map(_shortened, cells) if cell not in _MISSING]
         # An empty first name counts as a name, since pandas writes it above its index.
         if not values or (top in _MISSING and (top or number)):
@@ -70,6 +72,10 @@ def _numbers_head_all_numbers(rows: Sequence[list[str]]) -> bool:
     columns = itertools.zip_longest(*rows, fillvalue="")
     tops = [column[0] for column in columns if len(column) > 1 and all(map(_PLAIN_NUMBER.fullmatch, column[1:]))]
     return bool(tops) and all(map(_PLAIN_NUMBER.fullmatch, tops))
+
+
+def _repeats(row: list[str], header: list[str]) -> bool:
+    return len(row) > 1 and [row[0].lstrip("\ufeff").strip('"'), *row[1:]] == header
 
 
 def _shortened(cell: str) -> str:

@@ -1,5 +1,6 @@
 """Typing CSV columns. A column gets a type only if every cell survives it, and is text otherwise."""
 
+import re
 from decimal import Decimal
 
 import numpy as np
@@ -13,14 +14,14 @@ TYPES = {"int": pa.int64(), "float": pa.float64(), "bool": pa.bool_()}
 COMMA = "comma"  # floats written with a decimal comma
 ALL = frozenset({*TYPES, COMMA})
 
-_FLOAT = r"^(-?(0|[1-9][0-9]*|(0|[1-9][0-9]*)?\.[0-9]+)([eE][-+]?[0-9]{1,2})?|nan|NaN|-?inf)$"
-_BOOLEAN = r"^(true|false|True|False|TRUE|FALSE)$"
-_GROUPED = r"^(-?[0-9]+|-?[1-9][0-9]{0,2}[.,][0-9]{3})$"
+_FLOAT = r"-?(0|[1-9][0-9]*|(0|[1-9][0-9]*)?\.[0-9]+)([eE][-+]?[0-9]{1,2})?|nan|NaN|-?inf"
+_BOOLEAN = r"true|false|True|False|TRUE|FALSE"
+_GROUPED = r"-?[0-9]+|-?[1-9][0-9]{0,2}[.,][0-9]{3}"
 _DIGITS = r"^[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?$"
 _THOUSANDS = r"^-?[1-9][0-9]{0,2}((,[0-9]{3})+(\.[0-9]+)?|([. \x{a0}\x{202f}'][0-9]{3})+,[0-9]+)$"
 _ALWAYS_EXACT_DIGITS = 15
 _ALWAYS_EXACT_INTEGER = 2**53
-_FIRST_FEW = 8
+_LINE_BREAK = arrays.from_bytes([b"\n"]).cast(pa.string())[0]
 
 
 def _lengths(cells: pa.Array) -> NDArray[np.int32]:
@@ -54,9 +55,14 @@ def _where(cells: pa.Array, wanted: NDArray[np.bool_]) -> pa.Array:
 
 
 def _all_match(cells: pa.Array, pattern: str) -> bool:
-    """A column that fails nearly always does so at once, so the first few cells are tried first."""
-    parts = [cells[:_FIRST_FEW], cells] if len(cells) > 100 * _FIRST_FEW else [cells]
-    return all(pc.match_substring_regex(part, pattern).false_count == 0 for part in parts)
+    """Matching all the cells as the lines of one text is several times as fast as matching each."""
+    if not len(cells):
+        return True
+    if not re.fullmatch(pattern, cells[0].as_py()) or b"\n" in bytes(arrays.value_bytes(cells)):
+        return False
+    as_one_list = pa.ListArray.from_arrays(arrays.from_numpy(np.array([0, len(cells)], np.int32)), cells)
+    lines = pc.binary_join(as_one_list, _LINE_BREAK)
+    return bool(pc.match_substring_regex(lines, rf"^({pattern})(\n({pattern}))*$").true_count)
 
 
 def surviving(cells: pa.Array, candidates: frozenset[str]) -> frozenset[str]:
@@ -69,7 +75,11 @@ def surviving(cells: pa.Array, candidates: frozenset[str]) -> frozenset[str]:
         return candidates & _types_of_integers(cells, candidates)
     text = bytes(arrays.value_bytes(cells))
     has_point, has_comma = b"." in text, b"," in text
-    allowed = candidates - {"int", "bool", "float" if has_comma else "", COMMA if has_point else ""}
+    allowed = candidates & {"float", COMMA}
+    if has_comma:
+        allowed -= {"float"}
+    if has_point:
+        allowed -= {COMMA}
     if allowed and _are_floats(pc.replace_substring(cells, ",", ".") if has_comma else cells):
         return allowed
     return frozenset()
