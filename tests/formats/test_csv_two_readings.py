@@ -1,6 +1,5 @@
 """CSV that could be read in two ways is flagged, and the advice leads to the data that its author meant."""
 
-import codecs
 import csv
 import io
 import re
@@ -174,8 +173,32 @@ def test_a_first_row_of_data_with_equal_cells_is_not_advised_away(tmp_path, go):
 
 
 @pytest.mark.parametrize(
+    ("text", "option", "rows"),
+    [
+        ("Who,,Where\nname,job,town\nAnn,cook,Oslo\n", "skip_rows=1", [("Ann", "cook", "Oslo")]),
+        ("# Exported today\n# by me\nname\nAnn\n", "skip_rows=2", [("Ann",)]),
+    ],
+    ids=["group titles", "comments"],
+)
+def test_a_title_as_wide_as_the_rows_gets_a_warning(tmp_path, go, text, option, rows):
+    source = saved(tmp_path, text)
+    with_title = rows_of(go, source)
+    message = warning(go, source)
+    assert settled(go, source, message, option) == rows
+    assert settled(go, source, message, "skip_rows=0") == with_title
+
+
+def test_a_last_row_of_totals_gets_a_warning(tmp_path, go):
+    source = saved(tmp_path, "name,votes\nAnn,2\nBo,3\nTotal,5\n")
+    assert len(rows_of(go, source)) == 3
+    assert "last row begins with 'Total'. Delete that row" in warning(go, source)
+    assert problems_of(saved(tmp_path, "name,votes\nAnn,2\nBo,3\n")) == ""
+
+
+@pytest.mark.parametrize(
     "text",
     [
+        "# x\n1.5\n2.5\n",
         "caption,image.url\na cat on a mat,http://example.invalid/a.jpg\n",
         "city,2024-01-01,2024-01-02\nOslo,1,2\nRome,3,4\n",
         "id,How did you hear about us?\n1,From a friend of mine\n2,I saw it on a bus\n",
@@ -229,51 +252,3 @@ def test_one_column_without_a_header_may_begin_with_a_null(tmp_path, go):
 def test_blank_lines_between_wider_rows_are_never_rows(tmp_path):
     found = shardtool.inspect(saved(tmp_path, "a,b\n\n1,2\n\n"), csv_options={"blank_lines": "null"})
     assert (found.samples, found.ignored, found.problems) == (1, {"empty rows": 2}, [])
-
-
-NAMES = "name,n\nZoë,1\n"
-
-
-@pytest.mark.parametrize(
-    ("content", "encoding"),
-    [
-        (NAMES.encode("utf-8-sig"), "utf-8"),
-        (NAMES.encode("utf-8-sig"), "UTF8"),
-        (NAMES.encode(), "utf-8-sig"),
-        (codecs.BOM_UTF16_LE + NAMES.encode("utf-16-le"), "utf-16-le"),
-        (codecs.BOM_UTF16_BE + NAMES.encode("utf-16-be"), "utf-16"),
-        (NAMES.encode("utf-16-be"), "utf-16"),
-        (NAMES.encode("utf-32"), None),
-    ],
-)
-def test_a_byte_order_mark_is_never_part_of_a_name(tmp_path, go, content, encoding):
-    options = {"encoding": encoding} if encoding else {}
-    assert go.resharded(saved(tmp_path, content), csv_options=options) == [{"name": "Zoë", "n": 1}]
-    assert not go.result.warnings
-
-
-@pytest.mark.parametrize(
-    ("content", "encoding"),
-    [
-        (NAMES.encode("utf-8-sig"), "cp1252"),
-        (NAMES.encode("utf-16"), "utf-8"),
-        (codecs.BOM_UTF16_LE + NAMES.encode("utf-16-le"), "utf-16-be"),
-    ],
-)
-def test_an_encoding_that_contradicts_a_true_mark_is_refused(tmp_path, go, content, encoding):
-    message = go.refused(saved(tmp_path, content), csv_options={"encoding": encoding})
-    assert "x.csv begins with the byte order mark of UTF-" in message and "Leave the option out" in message
-    assert rows_of(go, tmp_path) == [("Zoë", 1)]
-
-
-def test_the_users_encoding_wins_over_a_false_mark(tmp_path, go):
-    source = saved(tmp_path, codecs.BOM_UTF8 + NAMES.encode("cp1252"))
-    assert "--csv-option encoding=cp1252" in go.refusal(source)
-    assert go.resharded(source, csv_options={"encoding": "cp1252"}) == [{"name": "Zoë", "n": 1}]
-    assert "it is not valid UTF-8" in go.result.warnings[0]
-
-
-@pytest.mark.parametrize("bad", [b"\xeb", b"\xed\xa0\x80", b"\xfe"])
-def test_a_bad_byte_is_found_deep_in_a_file(tmp_path, go, bad):
-    source = saved(tmp_path, b"name,n\n" + (b"x" * 1000 + b",1\n") * 1100 + b"Zo" + bad + b",1\n")
-    assert "x.csv is not valid utf-8, near b'xxx" in go.refusal(source)

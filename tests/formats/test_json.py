@@ -22,6 +22,7 @@ SAVED = {
     "joined-marks.jsonl": b"".join(line.encode("utf-8-sig") for line in LINES.splitlines(True)),
     "utf-16.jsonl": LINES.encode("utf-16"),
     "utf-16-be.json": codecs.BOM_UTF16_BE + ARRAY.encode("utf-16-be"),
+    "unmarked-utf-16.jsonl": LINES.encode("utf-16-le"),
     "lines.json": LINES.encode(),
     "array.json": ARRAY.encode(),
     "array.jsonl": json.dumps(RECORDS, indent=2).encode(),

@@ -13,6 +13,7 @@ from shardtool.core import arrays
 from shardtool.core.runs import Indices
 from shardtool.formats.parsing import csv_records
 from shardtool.formats.parsing.csv_dialect import Dialect
+from shardtool.formats.parsing.csv_header import repeats_header
 from shardtool.formats.parsing.csv_records import Flags, Records
 from shardtool.formats.parsing.csv_text import BrokenCsv
 
@@ -150,7 +151,6 @@ def _empty_rows(columns: list[pa.Array]) -> Indices:
 
 
 def _repeated_headers(columns: list[pa.Array], dialect: Dialect) -> Indices:
-    """Files joined by `cat` have a header at each seam, perhaps after a byte order mark."""
     if not dialect.has_header or not any(dialect.names[1:]):
         return np.empty(0, np.int64)
     named = next(number for number, name in enumerate(dialect.names) if number and name)
@@ -159,7 +159,7 @@ def _repeated_headers(columns: list[pa.Array], dialect: Dialect) -> Indices:
     if not len(found):
         return found
     rows = zip(*(cells.take(arrays.from_numpy(found)).to_pylist() for cells in columns), strict=True)
-    return found[np.array([[row[0].lstrip("\ufeff").strip('"'), *row[1:]] == dialect.names for row in rows])]
+    return np.compress([repeats_header(row, dialect.names) for row in rows], found)
 
 
 def _drop(rows: Rows, unwanted: Indices) -> int:

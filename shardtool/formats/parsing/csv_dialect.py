@@ -12,7 +12,7 @@ from typing import Any
 
 from shardtool.core import limits
 from shardtool.core.errors import BadInput, UsageError
-from shardtool.formats.parsing.csv_header import FirstRow, judge_first_row
+from shardtool.formats.parsing.csv_header import FirstRow, judge_first_row, likelier_header
 
 OPTIONS = ("delimiter", "encoding", "skip_rows", "header", "decimal", "quote", "escape", "blank_lines")
 _DELIMITERS = ",\t;|"
@@ -83,7 +83,7 @@ class Dialect:
     skip_lines: int
     has_header: bool
     names: list[str]  # empty where the header has no name
-    header_doubt: str = ""  # a warning, if the header may be data
+    header_doubt: str = ""  # a warning, if the header may not be one
 
 
 def detect(head: str, is_whole: bool, name: str, options: Mapping[str, str]) -> Dialect:
@@ -132,7 +132,19 @@ def detect(head: str, is_whole: bool, name: str, options: Mapping[str, str]) -> 
             f"columns with --csv-option skip_rows={before + 1} --csv-option header=false. If that row is data, "
             "pass only --csv-option header=false."
         )
-    return Dialect(syntax, before, True, first, f"The {doubt}" if verdict is FirstRow.DOUBTFUL else "")
+    if verdict is FirstRow.DOUBTFUL:
+        return Dialect(syntax, before, True, first, f"The {doubt}")
+    return Dialect(syntax, before, True, first, "" if "skip_rows" in options else _title_doubt(rows))
+
+
+def _title_doubt(rows: list[tuple[int, list[str]]]) -> str:
+    """A title that is as wide as the rows may also be a real header, so it gets only a warning."""
+    if not (number := likelier_header([row for _, row in rows])):
+        return ""
+    return (
+        f"Line {rows[0][0] + 1} may be a title above the header. Pass --csv-option skip_rows={rows[number][0]} if "
+        "it is, or skip_rows=0 if it is the header."
+    )
 
 
 def _usual_width(rows: list[tuple[int, list[str]]]) -> tuple[int, float]:

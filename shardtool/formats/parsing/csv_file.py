@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -18,6 +19,7 @@ from shardtool.formats.parsing.csv_stray_quotes import StrayQuotes
 
 _HEAD_BYTES = 2**20
 _BATCH_ROWS = 16_384
+_TOTAL = re.compile(r"\s*(Grand )?(Totals?|TOTALS?|Sum|SUM):?\s*")
 
 
 class CsvFile:
@@ -30,6 +32,7 @@ class CsvFile:
             self._encoding = csv_text.encoding_of(source, findings)
             self.dialect = self._detect()
         self._stray_quotes = StrayQuotes(len(self.dialect.names))
+        self._last_batch: list[pa.Array] = []
 
     def _detect(self) -> Dialect:
         head = b""
@@ -46,12 +49,17 @@ class CsvFile:
         with self._explaining_errors():
             for columns in self._one_column() if len(self.dialect.names) == 1 else self._columns():
                 for first in range(0, len(columns[0]) if columns else 0, _BATCH_ROWS):
-                    yield [cells.slice(first, _BATCH_ROWS) for cells in columns]
+                    self._last_batch = [cells.slice(first, _BATCH_ROWS) for cells in columns]
+                    yield self._last_batch
 
     def report_doubts(self) -> None:
         """Call this after the last batch. It raises if the rows were plainly not the ones that the author meant."""
         if self.dialect.header_doubt:
             self._findings.warn(self._source.file, self.dialect.header_doubt, "reshard takes it for the header.")
+        label, *sums = [cells[-1].as_py() or "" for cells in self._last_batch] or [""]
+        if _TOTAL.fullmatch(label) and any(cell[-1:].isdigit() for cell in sums):
+            message = f"Its last row begins with {label!r}. Delete that row if it only adds up the others."
+            self._findings.warn(self._source.file, message, "reshard keeps it as a sample.")
         if "quote" not in self._options and "escape" not in self._options:
             with self._explaining_errors():
                 self._stray_quotes.report(self._source.file, self._findings, self._split_unquoted)

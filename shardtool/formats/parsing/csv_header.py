@@ -28,6 +28,8 @@ _FORMS = [
         r'\[\s*[-\d"\'\[{].*[,\s].*\]|\{\s*["\'].*\}',
     )
 ]
+_COMMENTS = ("# ", "```")
+_NAME = re.compile(r"[^\W\d][\w ()-]{0,60}")
 _DIGITS = re.compile(r"\d+")
 _PATH = re.compile(r"\S*[/\\]\S+\.\w{1,5}|\S*(/[^\s/]+){2,}")
 _SENTENCE_END = re.compile(r".*[.!?\u3002\uff01\uff1f]", re.DOTALL)
@@ -42,8 +44,7 @@ def judge_first_row(rows: Sequence[list[str]]) -> FirstRow:
         return FirstRow.NAMES  # pandas' default names
     if _numbers_head_all_numbers(rows):
         return FirstRow.DATA
-    # Files joined by `cat` repeat their header, which must not pass for a value.
-    below = [row for row in rows[1:] if len(row) == len(first) and not _repeats(row, first)]
+    below = [row for row in rows[1:] if len(row) == len(first) and not repeats_header(row, first)]
     has_form_of_data = resembles_data = has_name = False
     for number, (top, *cells) in enumerate(zip(first, *below, strict=True)):
         top = _shortened(top)
@@ -67,6 +68,18 @@ def judge_first_row(rows: Sequence[list[str]]) -> FirstRow:
     return FirstRow.DOUBTFUL if resembles_data and not has_name else FirstRow.NAMES
 
 
+def likelier_header(rows: Sequence[list[str]]) -> int:
+    """The number of a later row that looks more like the header than the first one does, or else 0."""
+    first = rows[0]
+    if len(first) == 1:
+        number = next((number for number, row in enumerate(rows) if not row[0].startswith(_COMMENTS)), 0)
+    else:
+        # A spreadsheet's row of group titles leaves gaps above the names.
+        number = int(len(rows) > 2 and len(rows[1]) == len(first) and any(first) and not all(first[1:]))
+    are_names = all(_NAME.fullmatch(cell) for cell in rows[number])
+    return number if are_names else 0
+
+
 def _numbers_head_all_numbers(rows: Sequence[list[str]]) -> bool:
     """Every column of numbers begins with a number too. Years as column names are the usual false alarm."""
     columns = itertools.zip_longest(*rows, fillvalue="")
@@ -74,7 +87,8 @@ def _numbers_head_all_numbers(rows: Sequence[list[str]]) -> bool:
     return bool(tops) and all(map(_PLAIN_NUMBER.fullmatch, tops))
 
 
-def _repeats(row: list[str], header: list[str]) -> bool:
+def repeats_header(row: Sequence[str], header: list[str]) -> bool:
+    """Files joined by `cat` have one at each seam. With one column, the name may just as well be a value."""
     return len(row) > 1 and [row[0].lstrip("\ufeff").strip('"'), *row[1:]] == header
 
 

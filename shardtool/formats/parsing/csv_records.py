@@ -72,7 +72,7 @@ def split(blocks: Iterable[bytes], syntax: Syntax, skip_lines: int, width: int) 
     # Doubling what is held keeps a long record from being scanned over and over.
     while more := _take(blocks, max(chunk_bytes, min(len(unfinished), limits.TEXT_RECORD_BYTES // 4))):
         records, is_broken = _scan(b"".join([b"\n", unfinished, *more]), syntax, line)
-        for number in np.flatnonzero(np.diff(records.starts) >= limits.TEXT_RECORD_BYTES):
+        for number in np.flatnonzero(np.diff(records.starts) >= limits.TEXT_RECORD_BYTES).tolist():
             _check_length(records[number], *records.lines[number : number + 2])
         if len(records):
             yield records

@@ -36,7 +36,7 @@ class StrayQuotes:
 
     def add(self, records: Records, ragged: int) -> None:
         self._ragged += ragged
-        if self._has_quoted_header is None:
+        if self._has_quoted_header is None:  # The first chunk's data still holds the header, before its records.
             self._has_quoted_header = records.starts[0] > 1 and records.data.startswith(b'\n"')
         for number in np.flatnonzero(np.diff(records.lines) > 1)[: _ENOUGH_RECORDS - self._counts.total()]:
             kind = self._judge(records[number], records.syntax.delimiter.encode())
@@ -84,7 +84,7 @@ class StrayQuotes:
         """Whether no more rows are ragged without quoting than with it."""
         allowed = self._ragged
         for records in chunks:
-            for number in np.flatnonzero((records.count_cells() != self._width) & ~records.are_blank()):
+            for number in np.flatnonzero((records.count_cells() != self._width) & ~records.are_blank()).tolist():
                 allowed -= bool(records[number].replace(records.syntax.delimiter.encode(), b"").strip())
                 if allowed < 0:
                     return False
