@@ -9,6 +9,7 @@ import atheris
 TARGETS = (
     "tar_scan",
     "json_splitter",
+    "csv_cells",
     "documents",
     "zip_members",
     "text_lines",

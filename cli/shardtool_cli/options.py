@@ -23,7 +23,8 @@ StorageOption = Annotated[
 CsvOption = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="KEY=VALUE", help="One of delimiter, encoding, skip_rows, header, decimal, quote or escape. Repeatable."
+        metavar="KEY=VALUE",
+        help="One of delimiter, encoding, skip_rows, header, decimal, quote, escape or blank_lines. Repeatable.",
     ),
 ]
 ReadAs = Annotated[

@@ -42,6 +42,7 @@ class DataFile:
     compression: str = ""
     constants: Mapping[str, int | str | None] = field(default_factory=dict)
     hash: str = ""  # checked, where an index gave one
+    rows: int | None = None  # as an index or a manifest counted them
     fault: str = ""  # why it cannot be read, where its first bytes already told
     row_groups: range | None = None  # read only these parts, as its description numbered them
     first_row: int = 0

@@ -8,6 +8,7 @@ import pyarrow as pa
 from shardtool.core import arrays
 from shardtool.core.errors import BadInput
 from shardtool.formats.base import Description, Findings, Seekable, Write
+from shardtool.formats.media import warn_of_paths
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing import csv_types
 from shardtool.formats.parsing.csv_dialect import Dialect
@@ -73,7 +74,7 @@ def _decimal_mark(source: OpenFile, dialect: Dialect, columns: dict[str, _Column
     if dialect.syntax.delimiter == ";" and not points and not unsure:
         return ","
     if dialect.syntax.delimiter == "," and (points or unsure):
-        findings.warn(source.file, advice, "reshard keeps the column as text.")
+        findings.warn(source.file, advice, "reshard keeps the column as text.", "ambiguous")
         return "."
     raise BadInput(f"{source.file.name}: {advice}")
 
@@ -84,6 +85,10 @@ def describe(source: OpenFile, findings: Findings) -> Description:
     columns = {_name(dialect, number): _Column() for number in range(len(dialect.names))}
     rows = 0
     for batch in file.text_batches():
+        if not rows:
+            warn_of_paths(
+                source, {name: cells[0].as_py() for name, cells in zip(columns, batch, strict=True)}, findings
+            )
         for column, cells in zip(columns.values(), batch, strict=True):
             column.add(cells)
         rows += len(batch[0])

@@ -5,11 +5,13 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardtool.core import arrays, limits
 from shardtool.core.errors import BadInput, Unreadable
+from shardtool.core.runs import Indices
 from shardtool.formats.base import Description, Findings, Seekable, ShardSchema, Write
 from shardtool.formats.media import holds_bytes, warn_of_paths
 from shardtool.formats.opening import OpenFile
@@ -23,6 +25,8 @@ from shardtool.storage.backend import PIECE_BYTES
 _MAGIC = b"PAR1"
 _TRAILER_BYTES = 8
 _LONG_VALUE_BYTES = 128
+# pyarrow needs about 18 bytes for each list item of a row group, however narrow the items are.
+_MOST_ITEMS = 2**22
 
 
 def _footer(source: OpenFile) -> pq.ParquetFile:
@@ -137,6 +141,12 @@ def _reads_null_fixed_lists() -> bool:
     return True
 
 
+def _list_items(batch: pa.RecordBatch) -> Indices:
+    """How many items each row's lists have together."""
+    lists = [column for column in batch.columns if arrays.is_listlike(column.type)]
+    return sum((np.diff(arrays.list_items(column)[0]) for column in lists), np.zeros(len(batch), np.int64))
+
+
 class _Writer(TableWriter):
     def __init__(self, write: Write, shard: ShardSchema, findings: Findings) -> None:
         super().__init__(shard.schema, findings)
@@ -172,7 +182,9 @@ class _Writer(TableWriter):
                 )
         self._file = self._file or self._open(batch)
         try:
-            self._file.write_batch(self._restored(batch, Categories(self._categories)), row_group_size=len(batch))
+            restored = self._restored(batch, Categories(self._categories))
+            for part in arrays.slices_by_size(_list_items(batch), _MOST_ITEMS):
+                self._file.write_batch(restored[part], row_group_size=len(batch))
         except pa.ArrowNotImplementedError as error:  # such as string views within a struct
             raise BadInput(f"Parquet cannot hold the type of a column ({error}). Use --format arrow.") from None
 

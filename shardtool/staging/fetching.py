@@ -251,7 +251,7 @@ class Fetcher:
 
             schema = decode_schema(dataset.schema)
         compression = packing_of(os.pread(packed.fileno(), BLOCK, 0))
-        file = DataFile(entry, dataset.format, compression, wanted.shard.constants or {})
+        file = DataFile(entry, dataset.format, compression, wanted.shard.constants or {}, rows=wanted.shard.rows)
         reading = Reading(
             self._storage,
             dataset.csv_options,

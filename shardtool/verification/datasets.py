@@ -115,6 +115,7 @@ class DatasetCheck:
                 sniff(self._storage, entry).compression if is_raw else "",
                 shard.constants or {},
                 shard.hash,
+                shard.rows,
             )
             for shard, entry in present
         ]

@@ -4,9 +4,19 @@ import random
 
 import pytest
 
-from fuzz import documents, json_splitter, mds_folder, megatron_index, npy_arrays, tar_scan, text_lines, zip_members
+from fuzz import (
+    csv_cells,
+    documents,
+    json_splitter,
+    mds_folder,
+    megatron_index,
+    npy_arrays,
+    tar_scan,
+    text_lines,
+    zip_members,
+)
 
-TABLES = [text_lines, npy_arrays, megatron_index, mds_folder]
+TABLES = [csv_cells, text_lines, npy_arrays, megatron_index, mds_folder]
 
 
 @pytest.mark.parametrize(

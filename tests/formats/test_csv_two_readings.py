@@ -10,7 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardtool
+from shardtool.documents import codec
+from shardtool.documents.manifest import Manifest
 from shardtool.formats.parsing import csv_records, csv_text
+from tests.support.cluster import read_back
 from tests.support.journeys import problems_of
 
 
@@ -247,6 +250,17 @@ def test_a_column_that_only_begins_as_if_double_spaced_keeps_its_nulls(tmp_path,
 
 def test_one_column_without_a_header_may_begin_with_a_null(tmp_path, go):
     assert rows_of(go, saved(tmp_path, "\n1\n2\n"), header=False) == [(None,), (1,), (2,)]
+
+
+def test_a_manifest_that_counted_no_blank_lines_keeps_its_samples(tmp_path, go):
+    """Release 0.1.0 wrote such manifests, with no option in them."""
+    source, path = saved(tmp_path, "v\n1\n\n2\n3\n"), go.fresh() / "manifest.json"
+    shardtool.plan(source, output=path, world_size=1, csv_options={"blank_lines": "skip"})
+    manifest = codec.decode(path.read_bytes(), Manifest, str(path))
+    manifest.datasets[0].csv_options = {}
+    path.write_bytes(codec.encode(manifest))
+    assert read_back(path, go.fresh()) == [{"v": 1}, {"v": 2}, {"v": 3}]
+    assert not shardtool.verify(path).problems
 
 
 def test_blank_lines_between_wider_rows_are_never_rows(tmp_path):

@@ -55,7 +55,8 @@ class CsvFile:
     def report_doubts(self) -> None:
         """Call this after the last batch. It raises if the rows were plainly not the ones that the author meant."""
         if self.dialect.header_doubt:
-            self._findings.warn(self._source.file, self.dialect.header_doubt, "reshard takes it for the header.")
+            remedy = "reshard takes it for the header."
+            self._findings.warn(self._source.file, self.dialect.header_doubt, remedy, "ambiguous")
         label, *sums = [cells[-1].as_py() or "" for cells in self._last_batch] or [""]
         if _TOTAL.fullmatch(label) and any(cell[-1:].isdigit() for cell in sums):
             message = f"Its last row begins with {label!r}. Delete that row if it only adds up the others."
@@ -77,12 +78,19 @@ class CsvFile:
             yield rows.columns
 
     def _one_column(self) -> Iterator[list[pa.Array]]:
-        choice = self._options.get("blank_lines")
+        choice = self._options.get("blank_lines") or ("skip" if self._was_counted_without_blanks() else None)
         double_spaced = choice is None and is_double_spaced(csv_cells.split(self._blocks(), self.dialect))
         blank_lines = BlankLines(self._source.file, self._findings, choice, double_spaced=double_spaced)
         for rows in self._rows():
             yield from ([cells] for cells in blank_lines.restore(rows.columns[0], rows.are_blank))
         yield from ([cells] for cells in blank_lines.finish())
+
+    def _was_counted_without_blanks(self) -> bool:
+        """Release 0.1.0 skipped every blank line, and its indexes and manifests must keep their samples."""
+        if self._source.file.rows is None:
+            return False
+        filled = sum(int((~records.are_blank()).sum()) for records in csv_cells.split(self._blocks(), self.dialect))
+        return filled - self.dialect.has_header == self._source.file.rows
 
     def _rows(self) -> Iterator[csv_cells.Rows]:
         width, option = len(self.dialect.names), f"--csv-option delimiter={self.dialect.syntax.delimiter!r}"
