@@ -202,6 +202,8 @@ class _Finder:
         groups = recognition.by_format(files, choices, self._storage, findings)
         if not groups:
             return None
+        if LOOSE in groups and any(problem.code == "unsupported" for problem in self.findings.problems):
+            groups = {LOOSE: groups[LOOSE]}  # The other loader's index is no table, and scanning it would only mislead.
         if len(groups) > 1 and not any(problem.code == "unsupported" for problem in self.findings.problems):
             findings.problems.append(recognition.mixture(groups, self._embedding_advice(groups)))
         name = max(groups, key=lambda name: (name != LOOSE, sum(each.listed.entry.size for each in groups[name])))

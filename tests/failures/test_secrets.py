@@ -132,8 +132,8 @@ def test_nor_in_any_refusal(site, tmp_path, name):
     [
         (["a.jsonl", "b.csv"], [""], "mixed formats"),
         (["a.jsonl", "b.csv"], ["/*"], "mixed formats"),
-        (["train/a.jsonl", "test/a.jsonl"], [""], "holds the splits"),
-        (["train/a.jsonl", "test/a.jsonl"], ["/**/a.jsonl"], "holds the splits"),
+        (["train/a.jsonl", "test/a.jsonl", "more/a.jsonl"], [""], "none of the splits"),
+        (["train/a.jsonl", "test/a.jsonl"], ["/train", "/test"], "are of the splits"),
         (["0.jsonl"], ["/{0,1}.jsonl"], "does not exist"),
         (["a.jsonl"], ["/a.jsonl", "/a.jsonl"], "named twice"),
         (["a.jsonl", "_b.jsonl"], [""], "hidden"),

@@ -109,9 +109,9 @@ def test_a_resume_asks_for_nothing_before_its_position(cluster, asked):
     assert 64 * WIDTH <= sum(asked) <= 64 * (WIDTH + 32)
 
 
-def held(cluster):
+def held(cluster, part="shards"):
     """The maps and the descriptors of staged files in this process."""
-    process, folder = psutil.Process(), str(cluster.folders[0])
+    process, folder = psutil.Process(), str(cluster.folders[0] / part)
     return [
         sum(each.path.startswith(folder) for each in kind)
         for kind in (process.memory_maps(False), process.open_files())
@@ -126,9 +126,10 @@ def test_all_readers_together_stay_within_the_allowance_and_give_it_back(cluster
     readers = [cluster.readers(300)[0] for _ in range(2)]
     assert [list(reader) for reader in readers] == [expected] * 2
     assert held(cluster) == [amounts.get("maps", 0), 3]
+    assert held(cluster, "manifests") == [0, 2], "each reader locks its marker, so that `stage` knows of it"
     del readers
     gc.collect()
-    assert (held(cluster), files.allowance) == ([0, 0], files.Allowance(descriptors=3, **amounts))
+    assert (held(cluster, ""), files.allowance) == ([0, 0], files.Allowance(descriptors=3, **amounts))
 
 
 def test_a_sandbox_that_forbids_copying_from_maps_gets_the_same_batches(cluster, monkeypatch):

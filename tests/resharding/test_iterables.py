@@ -207,5 +207,6 @@ class TestDatasets:
         splits = datasets.DatasetDict(train=pictures, test=pictures)
         assert "such as one split" in go.refusal(splits)
         splits.save_to_disk(tmp_path / "saved")
-        assert f"'{tmp_path}/saved/train'" in go.refused(tmp_path / "saved")
+        output = go.reshard(tmp_path / "saved")
+        assert [shardtool.inspect(output / name).samples for name in ("train", "test")] == [6, 6]
         assert len(go.both(tmp_path / "saved/train")) == 6
