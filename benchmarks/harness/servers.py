@@ -4,6 +4,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from benchmarks.harness.bench import Bench
@@ -18,8 +19,10 @@ def minio(bench: Bench) -> AbstractContextManager[S3Server]:
 
 
 @contextmanager
-def throttled(server: S3Server, delay_seconds: float, bytes_per_second: int) -> Iterator[S3Server]:
-    command = program("throttle", urlsplit(server.endpoint).port, delay_seconds, bytes_per_second)
+def throttled(
+    server: S3Server, delay_seconds: float, bytes_per_second: int, counter: Path | None = None
+) -> Iterator[S3Server]:
+    command = program("throttle", urlsplit(server.endpoint).port, delay_seconds, bytes_per_second, counter or "")
     with subprocess.Popen([str(word) for word in command], cwd=ROOT, stdout=subprocess.PIPE) as process:
         try:
             yield S3Server(f"http://127.0.0.1:{int(process.stdout.readline())}")

@@ -1,5 +1,6 @@
-"""Make a server on loopback look distant: throttle PORT DELAY_SECONDS BYTES_PER_SECOND. Prints its own port.
+"""Make a server on loopback look distant: throttle PORT DELAY_SECONDS BYTES_PER_SECOND [COUNTER].
 
+It prints its own port, and keeps the number of bytes that it has sent in the file COUNTER.
 It shares the cores with the contenders, so it parses nothing and moves responses with splice, inside the kernel.
 """
 
@@ -12,10 +13,12 @@ import threading
 import time
 from contextlib import suppress
 
+from benchmarks.programs.sent_bytes import SentBytes
+
 PIECE_BYTES = 1 << 19  # small, because an ordinary user's pipes may hold 64 MiB in all
 
 
-def relay(client: socket.socket, port: int, delay: float, bytes_per_second: float) -> None:
+def relay(client: socket.socket, port: int, delay: float, bytes_per_second: float, sent: SentBytes | None) -> None:
     with client, socket.create_connection(("127.0.0.1", port)) as server, suppress(ConnectionError):
         poller = select.poll()
         for side in client, server:
@@ -42,16 +45,19 @@ def relay(client: socket.socket, port: int, delay: float, bytes_per_second: floa
                 due = max(due, now - PIECE_BYTES / bytes_per_second) if answered else now
                 due += size / bytes_per_second
                 time.sleep(max(0.0, due - now))
+                if sent:
+                    sent.add(size)
                 while size:
                     size -= os.splice(outlet, client.fileno(), size)
                 answered = True
 
 
-def main(port: str, delay: str, bytes_per_second: str) -> None:
+def main(port: str, delay: str, bytes_per_second: str, counter: str = "") -> None:
+    sent = SentBytes(counter) if counter else None
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
         print(listener.getsockname()[1], flush=True)
         while True:
-            arguments = (listener.accept()[0], int(port), float(delay), float(bytes_per_second))
+            arguments = (listener.accept()[0], int(port), float(delay), float(bytes_per_second), sent)
             threading.Thread(target=relay, args=arguments, daemon=True).start()
 
 
