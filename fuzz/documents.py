@@ -11,11 +11,13 @@ from shardtool.core import urls
 from shardtool.core.errors import Error
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
+from shardtool.documents.history import Carryover, Progress, Queue, Shuffle, Strand
 from shardtool.documents.index import Index
-from shardtool.documents.manifest import Carryover, Manifest, Node, Shares, Window
+from shardtool.documents.manifest import Manifest, Node, Shares, Window
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.state import State, parse_state
-from shardtool.reader.orders import order_of
+from shardtool.partitioning.overview import changes_of
+from shardtool.reader.orders import order_of, rest_of_epoch
 
 FOLDER = StagedFolder("/staged")  # only its names are worked out
 NOT_A_DOCUMENT = msgspec.DecodeError, ValueError, RecursionError
@@ -31,7 +33,13 @@ def seeds():
     plain = Manifest(order="feistel-1", seed=0, nodes=nodes, partitions=halves, datasets=[dataset])
     carried = Carryover(state="", epoch=1, seed=0, shuffle=True, partitions=halves, consumed=[1, 1], remaining=[5, 5])
     mixed = [[(0, 0, 6), (1, 0, 6)], [(0, 6, 12), (1, 6, 12)]]
+    shuffles = [Shuffle(dataset=0, number=1, spans=[(0, 12)], key="k", is_carried=True)]
+    queues = [[Queue(stages=[[Strand(shuffle=0, spans=[(n, n + 6)], left=2)]], next_pass=2)] for n in (0, 6)]
+    stopped = {"name": "n", "state": "s", "epoch": 1, "shuffle": True, "remaining": [2, 2], "read": [20]}
+    progress = Progress(**stopped, shuffles=shuffles, queues=queues, carryover=carried)
     for changes in (
+        {"progress": progress, "history": [plain.summary("old.json")]},
+        {"progress": progress, "weights": [1]},
         {},
         {"carryover": carried, "pins": {"a*": 1}},
         {"window": Window(length=2, stride=1), "partitions": [[(0, 0, 5)], [(0, 5, 10)]]},
@@ -93,5 +101,7 @@ def _use(document):
         shares = Shares(document)
         for node in range(len(document.nodes)):
             assert all(0 <= shard < len(document.datasets[d].shards) for d, shard in shares.of_node(node))
-        ids = order_of(document, shuffle=True).ids(0, 1, np.arange(4))
-        assert 0 <= ids.min() <= ids.max() < sum(each.samples for each in shares.numberings)
+        changes_of(document, [""] * len(document.datasets))
+        for order in [order_of(document, shuffle=True), *([rest_of_epoch(document)] if document.progress else [])]:
+            ids = order.ids(0, 2, np.arange(4))
+            assert 0 <= ids.min() <= ids.max() < sum(each.samples for each in shares.numberings)

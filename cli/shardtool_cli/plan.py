@@ -30,7 +30,8 @@ def plan(
     ] = None,
     columns: Annotated[str | None, typer.Option(metavar="A,B", help="Stage only these columns or fields.")] = None,
     weights: Annotated[
-        str | None, typer.Option(metavar="0.7,0.3", help="Mix the datasets in these proportions.")
+        str | None,
+        typer.Option(metavar="0.7,0.3", help="Mix the datasets in these proportions. With --from, 0 pauses one."),
     ] = None,
     pin: Annotated[
         list[str] | None, typer.Option(metavar="GLOB=RANK", help="Send matching shards to a rank. Repeatable.")
@@ -40,13 +41,17 @@ def plan(
         int | None, typer.Option(metavar="S", help="Rows from one window to the next. Default: 1.")
     ] = None,
     previous: Annotated[
-        str | None, typer.Option("--from", metavar="OLD", help="Fit this manifest to other nodes.")
+        str | None, typer.Option("--from", metavar="OLD", help="Change the nodes or the mix of this manifest.")
+    ] = None,
+    add: Annotated[
+        list[str] | None, typer.Option(metavar="DATASET", help="A further dataset for OLD. Repeatable.")
     ] = None,
     lost: Annotated[
         list[int] | None, typer.Option(metavar="NODE", help="A node of OLD that is gone. Repeatable.")
     ] = None,
     resume: Annotated[
-        str | None, typer.Option(metavar="STATE.json", help="Finish the epoch that this state stopped in.")
+        str | None,
+        typer.Option(metavar="STATE", help="Carry on from this state: a JSON file, or a checkpoint of Trainer."),
     ] = None,
     storage_option: options.StorageOption = None,
     csv_option: options.CsvOption = None,
@@ -61,6 +66,8 @@ def plan(
       shardtool plan s3://b/even -o plan.json --nodes 8 --ranks-per-node 4
       shardtool plan --from plan.json -o new.json --nodes 7 --ranks-per-node 4 \\
           --lost 2 --resume state.json
+      shardtool plan --from mix.json -o anneal.json --resume state.json \\
+          --add s3://b/math --weights 0.5,0.2,0.3
     """
     run(
         lambda progress: shardtool.plan(
@@ -78,6 +85,7 @@ def plan(
             window=window,
             stride=stride,
             previous=previous,
+            add=add,
             lost=lost,
             resume=resume,
             storage_options=options.storage_options(storage_option),
@@ -91,6 +99,7 @@ def plan(
 
 def _render(screen: "Screen", result: "Planned", output: str) -> None:
     from shardtool.core.arguments import counted, format_size
+    from shardtool_cli import mix_view
     from shardtool_cli.output import quoted
 
     ranks = f"{counted(result.world_size, 'rank')} on {counted(len(result.nodes), 'node')}"
@@ -117,6 +126,7 @@ def _render(screen: "Screen", result: "Planned", output: str) -> None:
         fullest = format_size(min(max(node.disk_bytes for node in result.nodes), result.cache_bytes or 2**62))
         more = len(result.nodes) - _NODES_SHOWN
         screen.line((f"... and {more:,} more, which --json lists. The fullest holds {fullest}.", "dim"))
+    mix_view.render(screen, result.datasets, result.history)
     if result.cache_bytes:
         blocks = " and ".join(f"{count:,}" for count in result.block_shards or ())
         screen.line(f"A node holds at most {format_size(result.cache_bytes)}. Shards in a block: {blocks}.")
@@ -130,8 +140,11 @@ def _render(screen: "Screen", result: "Planned", output: str) -> None:
     if result.short_groups:
         screen.line(f"Left out, as shorter than the window: {counted(result.short_groups, 'group')}.")
     if result.moved_bytes is not None:
-        changed = "recut or reordered" if result.cache_bytes else "recut"
-        partitions = "kept, so old states still load" if result.kept_partitions else changed
+        partitions = "recut or reordered" if result.cache_bytes else "recut"
+        if result.kept_partitions:
+            partitions = "kept, so old states still load" if result.keeps_order else "kept, in a new order"
+        elif result.history and any(change.startswith("added") for change in result.history[-1].changes):
+            partitions = "extended"
         screen.line(f"The partitions are {partitions}. To move: {format_size(result.moved_bytes)}.")
     if result.remaining_samples is not None:
         screen.line(

@@ -12,6 +12,7 @@ from shardtool.adapters.torch import Loader
 from shardtool.core.arguments import counted
 from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.core.samples import DATASET, INDEX, KEY, PADDING
+from shardtool.documents.state import STATE_FILE
 from shardtool.reader.columns import samples_of
 from shardtool.reader.reader import Reader
 from shardtool.reader.store import Batch
@@ -31,7 +32,6 @@ _CALLED = "_get_output_dir", "_set_signature_columns_if_needed", "get_cp_size", 
 framework("accelerate", "state.GradientState._add_dataloader", "state.GradientState._remove_dataloader")
 transformers = framework("transformers", *(f"Trainer.{name}" for name in _OVERRIDDEN + _CALLED))
 
-STATE_FILE = "shardtool_state.json"
 _BOOKKEEPING = (KEY, PADDING, DATASET, INDEX)
 _WORKER_OPTIONS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
 

@@ -72,9 +72,13 @@ class Dataset(Record, kw_only=True):
             self, root=path or str(root), absolute_root="" if inside or not path else str(root)
         )
 
+    def named_from(self, document_url: str) -> str:
+        """Where `root` leads, whether the dataset is there or not."""
+        return urls.location(self.root) if urls.scheme(self.root) else urls.join(urls.parent(document_url), self.root)
+
     def locate(self, storage: Readable, document_url: str) -> str:
         """Where the dataset lies now."""
-        root = urls.location(self.root) if urls.scheme(self.root) else urls.join(urls.parent(document_url), self.root)
+        root = self.named_from(document_url)
         if self.absolute_root in ("", str(root)):
             return root
         # Every resharded dataset has the same file names, so a name alone does not show that this is the one.

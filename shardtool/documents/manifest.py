@@ -1,5 +1,6 @@
 """The manifest: which samples each partition holds, and which partitions each node reads."""
 
+import functools
 from typing import ClassVar, Literal
 
 import msgspec
@@ -8,8 +9,10 @@ import numpy as np
 from shardtool.core import limits
 from shardtool.core.arguments import Topology
 from shardtool.core.runs import Indices, find_runs, running_totals
+from shardtool.core.spans import Span, divided
 from shardtool.documents.codec import Count, Document, Positive, Record, fingerprint
 from shardtool.documents.dataset import Dataset
+from shardtool.documents.history import Carryover, EarlierPlan, Progress
 
 # (dataset, start, stop), in that dataset's own numbering of samples
 Range = tuple[Count, Count, Count]
@@ -20,6 +23,14 @@ LONGEST_MIX_PERIOD = 100_000
 
 def length(partition: Partition) -> int:
     return sum(stop - start for _, start, stop in partition)
+
+
+def spans_by_dataset(partition: Partition) -> dict[int, list[Span]]:
+    """The datasets come in order, and the spans of each as they are listed."""
+    found: dict[int, list[Span]] = {}
+    for dataset, start, stop in sorted(partition, key=lambda each: each[0]):
+        found.setdefault(dataset, []).append((start, stop))
+    return found
 
 
 class Window(Record, kw_only=True):
@@ -41,37 +52,31 @@ class Cache(Record, kw_only=True):
     blocks: list[Positive]  # for each dataset, the most shards in a block
 
 
-class Carryover(Record, kw_only=True):
-    """An epoch that another manifest began and this one finishes."""
-
-    state: str  # the fingerprint of the state it stopped in
-    epoch: Count
-    seed: int
-    shuffle: bool
-    partitions: list[Partition]  # the old ones
-    consumed: list[Count]  # from each old partition
-    remaining: list[Count]  # in each new partition
-    cache: Cache | None = None  # the old one
-
-
 class Manifest(Document, kw_only=True):
     KIND: ClassVar[str] = "manifest"
-    VERSION: ClassVar[int] = 2  # Version 2 adds the cache.
+    VERSION: ClassVar[int] = 2  # Version 2 adds the cache, the history and the progress.
 
     order: Literal["feistel-1", "blocks-1"]
     seed: int
     cache: Cache | None = None
     window: Window | None = None
-    weights: list[Positive] | None = None
+    weights: list[Count] | None = None
     pins: dict[str, Count] = {}
     nodes: list[Node]
     partitions: list[Partition]
+    history: list[EarlierPlan] = []
+    progress: Progress | None = None
     carryover: Carryover | None = None
     datasets: list[Dataset]
 
     @property
     def topology(self) -> Topology:
         return Topology(tuple(node.ranks for node in self.nodes))
+
+    @property
+    def interrupted(self) -> Progress | Carryover | None:
+        """The epoch that another manifest began and this one finishes."""
+        return self.progress or self.carryover
 
     def data_identity(self) -> str:
         """The same wherever the data lies, however it is cut and whichever columns are read."""
@@ -80,13 +85,31 @@ class Manifest(Document, kw_only=True):
 
     def plan_identity(self) -> str:
         """The same on any topology."""
-        return fingerprint([self.order, self.seed, self.partitions, *([self.cache.blocks] if self.cache else [])])
+        parts: list[object] = [self.order, self.seed, self.partitions]
+        if self.cache:
+            parts.append(self.cache.blocks)
+        if self.progress and self.weights:  # Passes run on across epochs, so every later epoch depends on it.
+            parts.append(self.progress.name)
+        return fingerprint(parts)
+
+    def summary(self, url: str) -> EarlierPlan:
+        return EarlierPlan(
+            manifest=url,
+            data=self.data_identity(),
+            plan=self.plan_identity(),
+            carryover=self.interrupted.name if self.interrupted else None,
+            nodes=len(self.nodes),
+            world_size=self.topology.world_size,
+            datasets=len(self.datasets),
+            weights=self.weights,
+            cache=self.cache.bytes if self.cache else None,
+        )
 
     def with_cache(self, cache: Cache | None) -> "Manifest":
         return msgspec.structs.replace(self, order="blocks-1" if cache else "feistel-1", cache=cache)
 
     def needed_version(self) -> int:
-        return self.VERSION if self.cache or (self.carryover and self.carryover.cache) else 1
+        return self.VERSION if self.cache or self.history or self.progress else 1
 
     def check(self) -> None:
         for dataset in self.datasets:
@@ -101,19 +124,37 @@ class Manifest(Document, kw_only=True):
         if world > limits.RANKS or any(len(node.partitions) * world != count * node.ranks for node in self.nodes):
             raise ValueError("the nodes do not hold partitions in proportion to their ranks")
         if self.weights is not None:
-            if len(self.weights) != len(sizes) or sum(self.weights) > LONGEST_MIX_PERIOD:
+            if len(self.weights) != len(sizes) or not 0 < sum(self.weights) <= LONGEST_MIX_PERIOD:
                 raise ValueError("the weights do not fit the datasets")
             if any(len({dataset for dataset, _, _ in partition}) != len(sizes) for partition in self.partitions):
                 raise ValueError("a partition lacks one of the weighted datasets")
         if (self.order == "blocks-1") != bool(self.cache):
             raise ValueError("the order does not fit the cache")
-        for cache in filter(None, (self.cache, self.carryover.cache if self.carryover else None)):
-            if len(cache.blocks) != len(sizes) or (self.window and any(each.sequences for each in self.datasets)):
-                raise ValueError("the blocks do not fit the datasets")
+        spans_shards = self.window and any(each.sequences for each in self.datasets)
+        if self.cache and (len(self.cache.blocks) != len(sizes) or spans_shards):
+            raise ValueError("the blocks do not fit the datasets")
+        self._check_past(sizes)
+
+    def _check_past(self, sizes: list[int]) -> None:
+        for earlier in self.history:
+            if earlier.datasets > len(sizes) or {len(earlier.read), len(earlier.weights or ())} - {0, earlier.datasets}:
+                raise ValueError("the history does not fit the datasets")
         if carry := self.carryover:
             _check_partitions(carry.partitions, sizes)
-            if (len(carry.consumed), len(carry.remaining)) != (len(carry.partitions), count) or self.weights:
+            fits = (len(carry.consumed), len(carry.remaining)) == (len(carry.partitions), len(self.partitions))
+            if not fits or self.weights or self.cache or self.progress:
                 raise ValueError("the interrupted epoch does not fit the partitions")
+        if self.progress:
+            held = [[each.get(d, []) for d in range(len(sizes))] for each in map(spans_by_dataset, self.partitions)]
+            self.progress.check(held, sizes, bool(self.weights))
+            if self.cache and any(len(stage) > 1 for row in self.progress.queues for q in row for stage in q.stages):
+                raise ValueError("the progress does not fit the blocks")
+            if carry := self.progress.carryover:
+                datasets = {dataset for partition in carry.partitions for dataset, _, _ in partition}
+                _check_partitions(carry.partitions, sizes[: len(datasets)])
+                carried = {shuffle.dataset for shuffle in self.progress.shuffles if shuffle.is_carried}
+                if len(carry.consumed) != len(carry.partitions) or carried - datasets:
+                    raise ValueError("the interrupted epoch does not fit the partitions")
 
 
 def _check_partitions(partitions: list[Partition], sizes: list[int]) -> None:
@@ -167,15 +208,15 @@ class Shares:
         self._manifest = manifest
         self.numberings = [Numbering(dataset, manifest.window) for dataset in manifest.datasets]
 
-    def pieces(self, partition: int) -> dict[int, dict[int, list[tuple[int, int]]]]:
-        """A partition's ranges by dataset, and then by shard in order of appearance. No sample may span two shards."""
-        found: dict[int, dict[int, list[tuple[int, int]]]] = {}
-        for dataset, start, stop in sorted(self._manifest.partitions[partition], key=lambda each: each[0]):
-            shards = self.numberings[dataset].shards_of(start, stop)
-            edges = self.numberings[dataset].stretch_samples[shards.start : shards.stop + 1].clip(start, stop).tolist()
-            for shard, first, last in zip(shards, edges, edges[1:], strict=False):
-                if first < last:
-                    found.setdefault(dataset, {}).setdefault(shard, []).append((first, last))
+    @functools.cached_property
+    def _edges(self) -> list[list[int]]:
+        return [numbering.stretch_samples.tolist() for numbering in self.numberings]
+
+    def pieces(self, dataset: int, spans: list[Span]) -> dict[int, list[Span]]:
+        """The spans by shard, in order of appearance. No sample may lie in two shards."""
+        found: dict[int, list[Span]] = {}
+        for shard, span in divided(spans, self._edges[dataset]):
+            found.setdefault(shard, []).append(span)
         return found
 
     def of_node(self, node: int) -> list[tuple[int, int]]:

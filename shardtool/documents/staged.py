@@ -224,7 +224,9 @@ class StagedFolder:
         """This folder, with `shards` where that manifest's lie. Plans of the same data share one cache."""
         if not manifest.cache:
             return self
-        data = sorted((dataset.shards[0].hash, dataset.rows) for dataset in manifest.datasets)
+        # A dataset that is added later joins the run's cache, which would otherwise be left behind, full.
+        first = manifest.datasets[: manifest.history[0].datasets] if manifest.history else manifest.datasets
+        data = sorted((dataset.shards[0].hash, dataset.rows) for dataset in first)
         other = copy.copy(self)
         other.shards = os.path.join(self.caches, fingerprint(data))
         return other

@@ -10,6 +10,7 @@ from shardtool.core.errors import BadInput
 from shardtool.documents.codec import Count, fingerprint, too_new
 
 VERSION = 2  # Version 2 writes `pace` as text. A state without one is still written as version 1.
+STATE_FILE = "shardtool_state.json"  # in a checkpoint of Trainer
 _PACE = re.compile(r"(\d{1,18})/(\d{1,18})/(\w+)", re.ASCII)
 
 

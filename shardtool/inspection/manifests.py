@@ -10,6 +10,7 @@ from shardtool.core.runs import Indices
 from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.manifest import Manifest, dataset_starts
 from shardtool.inspection.results import Inspection, Spread, Steps, StepSample
+from shardtool.partitioning import overview
 from shardtool.reader.numbering import RowFinder
 from shardtool.reader.orders import order_of
 from shardtool.reader.places import Place
@@ -66,6 +67,7 @@ def inspect_manifest(
             if step >= count:
                 raise UsageError(f"There is no step {step}: an epoch has {count:,} steps, counted from 0.")
             listed = _step_samples(manifest, url, storage, batch_size, epoch or 0, step)
+    names = overview.dataset_names([dataset.named_from(url) for dataset in manifest.datasets])
     return Inspection(
         kind="manifest",
         format="+".join(dict.fromkeys(dataset.format for dataset in manifest.datasets)),
@@ -80,4 +82,6 @@ def inspect_manifest(
         topology=manifest.topology.flags,
         steps=steps,
         step_samples=listed,
+        datasets=overview.dataset_shares(manifest, names),
+        history=overview.changes_of(manifest, names),
     )

@@ -8,6 +8,7 @@ import numpy as np
 from shardtool.core.arguments import counted
 from shardtool.documents.index import Field, Skipped
 from shardtool.formats.base import Problem
+from shardtool.partitioning.overview import Change, DatasetShare
 
 _BINS = 6
 
@@ -78,6 +79,8 @@ class Inspection:
     read_as: str = ""  # how files are read, in one line
     # If the source has splits, the counts above are their totals, and the steps are the first one's.
     splits: dict[str, "Inspection"] = field(default_factory=dict)
+    datasets: list[DatasetShare] = field(default_factory=list)  # These two are of a manifest.
+    history: list[Change] = field(default_factory=list)
 
     @property
     def objection(self) -> str | None:

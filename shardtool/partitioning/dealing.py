@@ -31,14 +31,20 @@ def deal(
     window: Window | None = None,
     pins: Mapping[tuple[int, int], int] | None = None,
     group_starts: GroupStarts = lambda _: None,
+    dealt: Sequence[Partition] = (),
 ) -> list[Partition]:
-    """One partition for each rank, possibly empty. `pins` maps (dataset, shard) to a rank."""
+    """One partition for each rank, possibly empty. `pins` maps (dataset, shard) to a rank.
+
+    The partitions in `dealt` hold the first datasets already, and only the others are added to them.
+    """
     pins = pins or {}
     starts = [Numbering(dataset, window).stretch_samples.tolist() for dataset in datasets]
-    partitions: list[Partition] = [[] for _ in range(ranks)]
+    partitions: list[Partition] = [list(each) for each in dealt] or [[] for _ in range(ranks)]
+    first = max((number + 1 for partition in dealt for number, _, _ in partition), default=0)
     for (number, shard), rank in sorted(pins.items()):
-        partitions[rank].append((number, starts[number][shard], starts[number][shard + 1]))
-    for number, dataset in enumerate(datasets):
+        if number >= first:
+            partitions[rank].append((number, starts[number][shard], starts[number][shard + 1]))
+    for number, dataset in list(enumerate(datasets))[first:]:
         loads = list(map(length, partitions))
         runs = None if window or pins else _runs(dataset, starts[number], loads, seed, number)
         if runs:

@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from shardtool.core.spans import size_of
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
-from shardtool.documents.manifest import Manifest, Shares
+from shardtool.documents.manifest import Manifest, Shares, length, spans_by_dataset
 
 Place = tuple[int, int]  # a dataset, and a shard's number in it
 
@@ -76,8 +77,15 @@ class Residencies:
         working = min(working, total - sum(sizes[place] for place in always))
         least = self._overhead + passing + working + sum(sizes[place] for place in always)
         # Under a new order in each pass, no choice of shards to keep beats a fixed one. Hashes spread it evenly.
+        twice = {place for partition in manifest.nodes[node].partitions for place in self._met_twice(partition)}
         ranked = sorted(
-            sizes, key=lambda place: (place not in always, -round(passes[place], 2), self._at(place)[1].hash)
+            sizes,
+            key=lambda place: (
+                place not in always,
+                place not in twice,
+                -round(passes[place], 2),
+                self._at(place)[1].hash,
+            ),
         )
         free = total if total + passing <= room else room - passing - working
         kept = []
@@ -94,15 +102,27 @@ class Residencies:
 
     def _passes_of(self, partition: int) -> list[tuple[int, list[Place], float]]:
         """Each dataset, its shards in the partition, and the passes that an epoch makes over them."""
-        pieces, weights = self._shares.pieces(partition), self._manifest.weights
-        samples: Counter[int] = Counter()
-        for dataset, start, stop in self._manifest.partitions[partition]:
-            samples[dataset] += stop - start
+        held, weights = spans_by_dataset(self._manifest.partitions[partition]), self._manifest.weights
+        total = length(self._manifest.partitions[partition])
         return [
             (
                 dataset,
-                [(dataset, shard) for shard in shards],
-                samples.total() * weights[dataset] / sum(weights) / samples[dataset] if weights else 1.0,
+                [(dataset, shard) for shard in self._shares.pieces(dataset, spans)],
+                total * weights[dataset] / sum(weights) / size_of(spans) if weights else 1.0,
             )
-            for dataset, shards in pieces.items()
+            for dataset, spans in held.items()
         ]
+
+    def _met_twice(self, partition: int) -> set[Place]:
+        """After a change, one shard may hold parts of two passes that were begun apart."""
+        progress = self._manifest.progress
+        if progress is None:
+            return set()
+        meetings = Counter(
+            (dataset, shard, progress.shuffles[strand.shuffle].number)
+            for dataset, queue in enumerate(progress.queues[partition])
+            for stage in queue.stages
+            for strand in stage
+            for shard in self._shares.pieces(dataset, strand.spans)
+        )
+        return {(dataset, shard) for (dataset, shard, _), count in meetings.items() if count > 1}

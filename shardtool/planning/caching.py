@@ -1,6 +1,7 @@
 """Fitting a plan to a cache: the size of its blocks, and whether the cache is large enough."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardtool.core.arguments import format_size
@@ -8,7 +9,7 @@ from shardtool.core.errors import BadInput, UsageError
 from shardtool.documents.manifest import Cache, Manifest
 from shardtool.partitioning.residency import Residencies, passing_bytes, resting_bytes
 from shardtool.planning.datasets import Located
-from shardtool.reader.orders.blocks import BlockOrder
+from shardtool.reader.blockwise import first_shards
 
 _BLOCKS_IN_A_CACHE = 10
 _LARGEST_BLOCK_BYTES = 2**30
@@ -29,8 +30,13 @@ def _least(manifest: Manifest) -> int:
     return max(residencies.of_node(node).least for node in range(len(manifest.nodes)))
 
 
-def with_cache(manifest: Manifest, size: int, located: list[Located]) -> Manifest:
-    """A manifest that has blocks keeps them if they fit, since its states load only under the same order."""
+def with_cache(
+    manifest: Manifest, size: int, located: list[Located], finish: Callable[[Manifest], Manifest]
+) -> Manifest:
+    """A manifest that has blocks keeps them if they fit, since its states load only under the same order.
+
+    `finish` adds whatever depends on the blocks. That takes room too, since the cache holds a copy of the manifest.
+    """
     for each in located:
         if manifest.window and each.dataset.sequences:
             raise UsageError(
@@ -41,8 +47,9 @@ def with_cache(manifest: Manifest, size: int, located: list[Located]) -> Manifes
     block_bytes = min(_LARGEST_BLOCK_BYTES, size // partitions // _BLOCKS_IN_A_CACHE) // len(manifest.datasets)
     largest = [max(shard.staged_bytes for shard in dataset.shards) for dataset in manifest.datasets]
     usual = [max(1, block_bytes // max(1, each)) for each in largest]
-    for blocks in [*([manifest.cache.blocks] if manifest.cache else []), usual, [1] * len(largest)]:
-        cached = manifest.with_cache(Cache(bytes=size, blocks=blocks))
+    old = manifest.cache.blocks if manifest.cache else []
+    for blocks in [old + usual[len(old) :], usual, [1] * len(largest)]:
+        cached = finish(manifest.with_cache(Cache(bytes=size, blocks=blocks)))
         if (least := _least(cached)) <= size:
             return cached
     raise _too_small(cached, size, least + _MARGIN_BYTES, partitions)
@@ -76,12 +83,12 @@ def _too_small(manifest: Manifest, size: int, least: int, partitions: int) -> Ba
 
 def cache_use(manifest: Manifest) -> list[CacheUse]:
     """For each node."""
-    residencies, order = Residencies(manifest), BlockOrder(manifest, shuffle=True)
+    residencies, first_of = Residencies(manifest), first_shards(manifest)
     shards = [shard for dataset in manifest.datasets for shard in dataset.shards]
     uses = []
-    for number, node in enumerate(manifest.nodes):
+    for number in range(len(manifest.nodes)):
         residency = residencies.of_node(number)
-        first = {shard for partition in node.partitions for shard in order.outlook(partition, 0, 0).now}
+        first = first_of(number)
         kept = (manifest.datasets[dataset].shards[shard] for dataset, shard in residency.kept)
         again = (manifest.datasets[d].shards[s].bytes * times for (d, s), times in residency.refetched.items())
         uses.append(

@@ -40,6 +40,17 @@ def with_columns(loaded: Sequence[Loaded], columns: list[str]) -> list[Located]:
     return list(narrowed)
 
 
+def with_same_columns(loaded: Loaded, columns: list[str]) -> Located:
+    """A dataset that joins a plan keeps those of the plan's `columns` that it has."""
+    narrowed, names = _narrowed(loaded, set(columns))
+    if columns and set(columns).isdisjoint(names):
+        raise BadInput(
+            f"{narrowed.root} has none of the columns {', '.join(columns)}, which the old manifest reads. Give its "
+            f"columns those names, or plan afresh with one of its own: {', '.join(names[:_NAMES_SHOWN])}."
+        )
+    return narrowed
+
+
 def _narrowed(loaded: Loaded, wanted: set[str]) -> tuple[Located, list[str]]:
     """Also returns the names to choose from."""
     located, fields = loaded.located, loaded.fields

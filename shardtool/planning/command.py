@@ -12,10 +12,11 @@ from shardtool.core.errors import BadInput, UsageError, explaining_os_errors
 from shardtool.core.progress import ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest, length
-from shardtool.documents.state import State, parse_state
 from shardtool.formats.parsing.csv_dialect import check_options
+from shardtool.partitioning import overview
 from shardtool.planning import caching, drafts, replanning
 from shardtool.planning.capacity import check_disk
+from shardtool.planning.changing import Past
 from shardtool.planning.drafts import Draft
 from shardtool.planning.placement import Choices, Pins, check_pinned_ranks, parse_columns, parse_pins, parse_window
 from shardtool.planning.report import Planned, node_shares, padding_of
@@ -38,44 +39,48 @@ def plan(
     window: int | None = None,
     stride: int | None = None,
     previous: Location | None = None,
+    add: Locations | None = None,
     lost: int | Sequence[int] | None = None,
     resume: Location | Mapping[str, Any] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     csv_options: Mapping[str, Any] | None = None,
     progress: ProgressCallback | None = None,
 ) -> Planned:
-    """Write a manifest that pins `datasets` to nodes, or that fits the `previous` manifest to other nodes."""
-    # To change only the cache of an old manifest, its own topology serves.
-    needs_topology = previous is None or cache is None or lost not in (None, [])
-    topology = (arguments.topology if needs_topology else arguments.optional_topology)(
+    """Write a manifest that pins `datasets` to nodes, or that changes the nodes or the mix of the `previous` one."""
+    topology = (arguments.topology if previous is None else arguments.optional_topology)(
         nodes, ranks_per_node, world_size
     )
     room = None if disk is None else arguments.parse_size("--disk", disk)
     cache = None if cache is None else arguments.parse_size("--cache", cache)
     seed = None if seed is None else whole_number("--seed", seed, least=-(2**63))
     gone = [whole_number("--lost", node, least=0) for node in comma_list([] if lost is None else lost)]
+    added = arguments.location_list("--add", [add]) if add else []
     storage = Storage(storage_options)
     url = urls.normalize(output)
     _check_output(storage, url)
     choices = Choices(seed or 0, parse_columns(columns), weights, parse_pins(pin), parse_window(window, stride))
+    past = None
     if previous is None:
-        if gone or resume is not None:
-            raise UsageError("--lost and --resume change an existing plan. Name it with --from.")
+        if gone or added or resume is not None:
+            raise UsageError("--add, --lost and --resume change an existing plan. Name it with --from.")
         locations = arguments.location_list("DATASET, or an old manifest with --from", datasets)
         assert topology
         check_pinned_ranks(choices.pins, topology.world_size)  # before any file is read
         draft = drafts.fresh(locations, choices, storage, check_options(csv_options), progress)
     else:
-        draft = drafts.from_previous(urls.normalize(previous), storage, gone)
-        changes = any(datasets) or choices.columns or weights is not None or choices.pins or choices.window
-        if changes or (draft.old and seed not in (None, draft.old.seed)):
+        past = Past.read(previous, resume, storage)
+        if any(datasets) or choices.columns or choices.pins or choices.window or seed not in (None, past.manifest.seed):
             raise UsageError(
-                "--from keeps the old datasets, seed, columns, weights, pins and windows. To change them, plan afresh."
+                "--from keeps the old datasets, seed, columns, pins and windows. Name further datasets with --add. To "
+                "change the rest, plan afresh."
             )
+        topology = topology or past.manifest.topology
+        gone = past.still_lost(gone, topology)
+        draft = drafts.from_previous(past, gone, added, weights, storage, check_options(csv_options), progress)
 
-    if topology is None:
-        assert draft.old
-        topology = draft.old.topology
+    def finish(manifest: Manifest) -> Manifest:
+        return past.continued(manifest, gone) if past else manifest
+
     manifest = draft.build(topology)
     if fault := draft.shortage(manifest):
         raise BadInput(fault)
@@ -83,16 +88,14 @@ def plan(
         manifest, datasets=[each.dataset.seen_from(each.root, url) for each in draft.located]
     )
     if cache := cache or (manifest.cache.bytes if manifest.cache else None):
-        manifest = caching.with_cache(manifest, cache, draft.located)
+        manifest = caching.with_cache(manifest, cache, draft.located, finish)
+    else:
+        manifest = finish(manifest)
     if room is not None:
         check_disk(manifest, draft, room)
-    if draft.old and manifest.plan_identity() != draft.old.plan_identity():
-        manifest = msgspec.structs.replace(manifest, carryover=None)
-    if draft.old and resume is not None:
-        manifest = replanning.with_carryover(manifest, draft.old, *_read_state(storage, resume))
     manifest.check()
     storage.write(url, codec.encode(manifest))
-    return _report(manifest, draft, url, replanning.survivors(draft.old, topology, gone) if draft.old else None)
+    return _report(manifest, draft, url, past, gone)
 
 
 def _check_output(storage: Storage, url: str) -> None:
@@ -101,25 +104,20 @@ def _check_output(storage: Storage, url: str) -> None:
         raise BadInput(f"{url} exists and is not a manifest, so it is not overwritten. Choose another -o.")
 
 
-def _read_state(storage: Storage, resume: Location | Mapping[str, Any]) -> tuple[State, str]:
-    if isinstance(resume, Mapping):
-        return parse_state(resume), "The state"
-    entry = storage.entry(urls.normalize(resume))
-    try:
-        fields = msgspec.json.decode(storage.read(entry, 0, 2**20))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise BadInput(f"{entry.url} is not JSON. Write the reader's state_dict() to it with json.dump.") from None
-    return parse_state(fields, entry.url), entry.url
-
-
-def _report(manifest: Manifest, draft: Draft, url: str, kept: list[int] | None) -> Planned:
-    nodes, shared = node_shares(manifest, draft.old, kept)
-    lengths, carryover = list(map(length, manifest.partitions)), manifest.carryover
+def _report(manifest: Manifest, draft: Draft, url: str, past: Past | None, lost: list[int]) -> Planned:
+    old, stop = draft.old, past.stop if past else None
+    nodes, shared = node_shares(manifest, old, replanning.survivors(old, manifest.topology, lost) if old else None)
+    lengths, interrupted = list(map(length, manifest.partitions)), manifest.interrupted
+    if stop and interrupted and stop.identity != interrupted.state:
+        interrupted = None  # The run has moved on since that epoch was carried over.
     warnings = draft.skew_warnings if len(lengths) > 1 else []
     if manifest.cache:
         uses = map(dataclasses.asdict, caching.cache_use(manifest))
         nodes = [dataclasses.replace(node, **use) for node, use in zip(nodes, uses, strict=True)]
         warnings = caching.shuffle_warnings(draft.located)
+    if old and not stop and old.data_identity() != manifest.data_identity():
+        warnings = [*warnings, "Without --resume, every dataset starts again, and no old state loads."]
+    names = overview.dataset_names([each.root for each in draft.located])
     return Planned(
         manifest=str(url),
         samples=sum(lengths),
@@ -131,10 +129,17 @@ def _report(manifest: Manifest, draft: Draft, url: str, kept: list[int] | None) 
         padding=padding_of(lengths),
         short_groups=draft.short_groups,
         moved_bytes=sum(node.moved_bytes or 0 for node in nodes) if draft.old else None,
-        kept_partitions=draft.old.plan_identity() == manifest.plan_identity() if draft.old else None,
-        remaining_samples=sum(carryover.remaining) if carryover else None,
-        remaining_padding=padding_of(carryover.remaining) if carryover else None,
+        kept_partitions=_arrangement(old) == _arrangement(manifest) if old else None,
+        remaining_samples=sum(interrupted.remaining) if interrupted else None,
+        remaining_padding=padding_of(interrupted.remaining) if interrupted else None,
         warnings=draft.warnings + warnings,
         cache_bytes=manifest.cache.bytes if manifest.cache else None,
         block_shards=manifest.cache.blocks if manifest.cache else None,
+        keeps_order=past.keeps_order(manifest) if past else None,
+        datasets=overview.dataset_shares(manifest, names, stop.standing.read if stop else None),
+        history=overview.changes_of(manifest, names),
     )
+
+
+def _arrangement(manifest: Manifest) -> object:
+    return manifest.partitions, manifest.cache.blocks if manifest.cache else None

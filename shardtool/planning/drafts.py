@@ -1,17 +1,21 @@
 """A plan that lacks only its topology, so that --disk can try others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from shardtool.core.arguments import Topology, counted
-from shardtool.core.errors import UsageError
+import msgspec
+
+from shardtool.core import urls
+from shardtool.core.arguments import Topology, comma_list, counted
+from shardtool.core.errors import BadInput, UsageError
 from shardtool.core.progress import ProgressCallback
-from shardtool.documents import codec
-from shardtool.documents.loading import find_manifest
+from shardtool.core.runs import Indices
 from shardtool.documents.manifest import Manifest, Numbering
 from shardtool.partitioning.dealing import deal, planned_nodes
+from shardtool.partitioning.overview import dataset_names
 from shardtool.planning import datasets, replanning
-from shardtool.planning.columns import with_columns
+from shardtool.planning.changing import Past
+from shardtool.planning.columns import with_columns, with_same_columns
 from shardtool.planning.datasets import Located
 from shardtool.planning.placement import Choices, parse_weights, pinned_shards
 from shardtool.storage import Storage
@@ -91,16 +95,82 @@ def fresh(
     )
 
 
-def from_previous(location: str, storage: Storage, lost: list[int]) -> Draft:
-    entry = find_manifest(storage, location)
-    old = codec.read(storage, entry, Manifest)
-    located = [Located(dataset, dataset.locate(storage, entry.url), storage) for dataset in old.datasets]
+def from_previous(
+    past: Past,
+    lost: list[int],
+    added: list[str],
+    given_weights: str | Sequence[float] | None,
+    storage: Storage,
+    csv_options: dict[str, str],
+    progress: ProgressCallback | None,
+) -> Draft:
+    old = past.manifest
+    located = [Located(dataset, dataset.locate(storage, past.url), storage) for dataset in old.datasets]
+    columns = sorted({name for dataset in old.datasets for name in dataset.columns or ()})
+    is_narrowed = any(dataset.columns is not None for dataset in old.datasets)
+    named = datasets.as_datasets(added, storage, given_weights is not None) if added else []
+    loaded = [datasets.load(each, columns or None, storage, csv_options, progress) for each in named]
+    new = [with_same_columns(each, columns) if is_narrowed else each.located for each in loaded]
+    new = _not_yet_added(new, located, past)
+    short_groups = sum(datasets.count_windows(each, old.window) for each in new) if old.window else 0
+    if old.pins:
+        _refuse_unpinnable(new, old.window is not None)
+    located += new
+    weights = _new_weights(old, given_weights, located)
+
+    def group_starts(number: int) -> Indices | None:
+        return located[number].group_starts()
 
     def build(topology: Topology) -> Manifest:
-        kept = replanning.survivors(old, topology, lost)
-        return replanning.replan(old, topology, kept, lambda n: located[n].group_starts())
+        manifest = replanning.replan(old, topology, replanning.survivors(old, topology, lost), group_starts)
+        chosen, partitions = [each.dataset for each in located], manifest.partitions
+        if new:
+            pinned = pinned_shards(old.pins, chosen, topology.world_size)
+            partitions = deal(chosen, len(partitions), old.seed, old.window, pinned, group_starts, partitions)
+        return msgspec.structs.replace(manifest, datasets=chosen, partitions=partitions, weights=weights)
 
-    return Draft(located, build, old)
+    return Draft(
+        located,
+        build,
+        old,
+        short_groups,
+        warnings=[problem.message for each in loaded for problem in each.problems],
+        skew_warnings=[warning for each in new if (warning := _skew_warning(each, old.window is not None))],
+    )
+
+
+def _not_yet_added(new: list[Located], located: list[Located], past: Past) -> list[Located]:
+    """Shards are told by their contents, since a copy of a dataset would repeat its samples too."""
+    owners = {shard.hash: number for number, each in enumerate(located) for shard in each.dataset.shards if shard.rows}
+    # A command that is run again with the same state finds its datasets there.
+    latest = past.repeated.datasets if past.repeated else len(located)
+    fresh = []
+    for each in new:
+        hashes = [shard.hash for shard in each.dataset.shards]
+        if any(hashes == [shard.hash for shard in other.dataset.shards] for other in located[latest:]):
+            continue
+        if shard := next((shard for shard in each.dataset.shards if shard.hash in owners), None):
+            raise BadInput(
+                f"{urls.join(each.root, shard.path)} is in {past.url} already, as part of "
+                f"{located[owners[shard.hash]].root}, so --add would repeat its samples. Leave it out; --weights can "
+                "give a dataset more turns."
+            )
+        fresh.append(each)
+    datasets.refuse_overlap(fresh)
+    return fresh
+
+
+def _new_weights(old: Manifest, given: str | Sequence[float] | None, located: list[Located]) -> list[int] | None:
+    if given is not None and old.pins:
+        raise UsageError("--weights gives every rank a part of each dataset, which the old pins undo. Plan afresh.")
+    if given is None and not (old.weights and len(located) > len(old.weights)):
+        return old.weights
+    if given is None or len(comma_list(given)) != len(located):
+        names = ", ".join(dataset_names([each.root for each in located]))
+        raise UsageError(
+            f"--weights needs one value for each of the {len(located):,} datasets, in this order: {names}."
+        )
+    return parse_weights(given, len(located), may_pause=True)
 
 
 def _refuse_unpinnable(located: list[Located], windowed: bool) -> None:

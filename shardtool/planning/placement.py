@@ -93,7 +93,7 @@ def pinned_shards(pins: Mapping[str, int], datasets: Sequence[Dataset], ranks: i
     return {place: pins[pattern] for place, pattern in owners.items()}
 
 
-def parse_weights(given: str | Sequence[float], count: int) -> list[int]:
+def parse_weights(given: str | Sequence[float], count: int, *, may_pause: bool = False) -> list[int]:
     """Whole numbers in the same proportions: exactly if their sum can stay within the period, else the nearest."""
     parts = comma_list(given)
     if len(parts) != count:
@@ -104,15 +104,20 @@ def parse_weights(given: str | Sequence[float], count: int) -> list[int]:
         weights = [Fraction(float(Fraction(part) if "/" in str(part) else part)) for part in parts]
     except (ValueError, TypeError, OverflowError, ZeroDivisionError):
         weights = []
-    if not weights or min(weights) <= 0:
-        raise UsageError(f"--weights must be positive numbers, not {given!r}. To give a dataset none, leave it out.")
+    if may_pause and (not any(weights) or min(weights) < 0):
+        raise UsageError(f"--weights must be positive numbers, or 0 to pause some of the datasets, not {given!r}.")
+    if not may_pause and (not weights or min(weights) <= 0):
+        raise UsageError(
+            f"--weights must be positive numbers, not {given!r}. To give a dataset none, leave it out, and bring it "
+            "in later with `plan --from --add`."
+        )
     total = sum(weights)
     shares = [(weight / total).limit_denominator(LONGEST_MIX_PERIOD) for weight in weights]
     period = math.lcm(*(share.denominator for share in shares))
     if period > LONGEST_MIX_PERIOD or sum(shares) != 1:
         shares, period = [weight / total for weight in weights], LONGEST_MIX_PERIOD - count
     whole = [round(share * period) for share in shares]
-    if min(whole) == 0:
+    if whole.count(0) > weights.count(Fraction(0)):
         raise UsageError(
             f"--weights {given!r} has one under 1/{LONGEST_MIX_PERIOD:,} of the total. Raise it, or leave it out."
         )

@@ -7,15 +7,12 @@ from collections.abc import Collection, Sequence
 import msgspec
 
 from shardtool.core.arguments import Topology
-from shardtool.core.errors import BadInput, UsageError
+from shardtool.core.errors import UsageError
 from shardtool.core.runs import Indices
-from shardtool.documents.manifest import Carryover, Manifest, Node, Numbering, Partition, length
-from shardtool.documents.state import State
+from shardtool.documents.manifest import Manifest, Node, Numbering, Partition, length
 from shardtool.partitioning.cuts import cut, even_shares, level, merged
 from shardtool.partitioning.dealing import GroupStarts, deal, planned_nodes
 from shardtool.planning.placement import pinned_shards
-from shardtool.reader.cursor import layout_of
-from shardtool.reader.orders.carried import count_unread
 
 Holding = dict[int, Partition]  # samples of one dataset, by the shard that they lie in
 
@@ -42,7 +39,7 @@ def replan(old: Manifest, topology: Topology, kept: list[int], group_starts: Gro
     # A few large groups can leave a node with fewer groups than ranks.
     if any(len({dataset for dataset, _, _ in partition}) < needed for partition in partitions):
         partitions = deal(old.datasets, world, old.seed, old.window, pins, group_starts)
-    return msgspec.structs.replace(old, nodes=nodes, partitions=partitions, carryover=None)
+    return msgspec.structs.replace(old, nodes=nodes, partitions=partitions)
 
 
 def _share_partitions(old: Manifest, topology: Topology, kept: list[int]) -> list[Node]:
@@ -124,79 +121,3 @@ def _exchange(held: list[Holding], kept: list[int], quotas: list[int], groups: I
     moving = _ranges(spare)
     wanted = level([length(ranges) - quota for ranges, quota in zip(own, quotas, strict=True)], length(moving))
     return [merged(ranges + taken) for ranges, taken in zip(own, cut(moving, wanted, groups), strict=True)]
-
-
-def with_carryover(new: Manifest, old: Manifest, state: State, name: str) -> Manifest:
-    """Make `new` finish the epoch in which `state` was saved under `old`."""
-    earlier = old.carryover
-    if earlier and state.identity == earlier.state:  # nothing has been trained since the last replan
-        return _counted(new, earlier)
-    _check_origin(state, old, name)
-    pace = state.binding_pace(len(old.partitions))
-    if new.plan_identity() == old.plan_identity() and pace is None:
-        return msgspec.structs.replace(new, carryover=earlier if state.carryover else None)
-    if old.weights:
-        count = len(old.partitions)
-        cause = (
-            f"{name} was saved with a global batch that {count} partitions cannot share evenly. Resume as it was saved"
-            if pace
-            else "this --cache changes its order. Keep the old --cache"
-            if new.partitions == old.partitions
-            else f"these nodes cannot share the {count} old partitions evenly. Choose nodes that can"
-        )
-        raise BadInput(
-            f"--resume cannot recut an epoch that has weights, and {cause}, or replan without --resume and start "
-            f"epoch {state.epoch + 1}."
-        )
-    consumed = _consumed_by_partition(state, old)
-    if earlier and state.carryover:
-        if not state.consumed:
-            return _counted(new, msgspec.structs.replace(earlier, state=state.identity))
-        if any(read < left for read, left in zip(consumed, earlier.remaining, strict=True)):
-            raise BadInput(
-                f"Epoch {state.epoch} has been recut once already. Give --resume the state that it was first "
-                f"interrupted in, or replan without --resume and start epoch {state.epoch + 1}."
-            )
-        consumed = list(map(length, old.partitions))
-    carryover = Carryover(
-        state=state.identity,
-        epoch=state.epoch,
-        seed=old.seed,
-        shuffle=state.shuffle,
-        partitions=old.partitions,
-        consumed=consumed,
-        remaining=[],
-        cache=old.cache,
-    )
-    return _counted(new, carryover)
-
-
-def _check_origin(state: State, old: Manifest, name: str) -> None:
-    pace = state.binding_pace(len(old.partitions))
-    for fits, difference in (
-        (state.data == old.data_identity(), "other data, weights or windows"),
-        (state.plan == old.plan_identity(), "other partitions or another seed"),
-        (state.carryover in (None, old.carryover and old.carryover.state), "another interrupted epoch"),
-        (pace is None or pace.layout == layout_of(old), "other nodes"),
-    ):
-        if not fits:
-            raise BadInput(
-                f"{name} was saved with {difference} than the manifest given to --from has. "
-                "Name the manifest that the run was using."
-            )
-    if state.pace is None and state.consumed % len(old.partitions):
-        raise BadInput(f"{name} is damaged: its position fits no step. Pass what state_dict() returned.")
-
-
-def _consumed_by_partition(state: State, old: Manifest) -> list[int]:
-    consumed = [0] * len(old.partitions)
-    for node in old.nodes:
-        turns = state.consumed * len(node.partitions) // len(old.partitions)
-        for place, partition in enumerate(node.partitions):
-            consumed[partition] = min(length(old.partitions[partition]), -((place - turns) // len(node.partitions)))
-    return consumed
-
-
-def _counted(manifest: Manifest, carryover: Carryover) -> Manifest:
-    counted = msgspec.structs.replace(carryover, remaining=count_unread(manifest, carryover))
-    return msgspec.structs.replace(manifest, carryover=counted)

@@ -1,9 +1,10 @@
 """What a plan costs."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardtool.documents.manifest import Manifest, Shares, length
+from shardtool.partitioning.overview import Change, DatasetShare
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Planned:
     warnings: list[str]
     cache_bytes: int | None = None
     block_shards: list[int] | None = None  # for each dataset
+    keeps_order: bool | None = None  # so that any state of the plan given to --from loads
+    datasets: list[DatasetShare] = field(default_factory=list)
+    history: list[Change] = field(default_factory=list)
 
 
 def node_shares(

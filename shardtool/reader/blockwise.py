@@ -1,7 +1,7 @@
 """Reading from a cache, whose shards come and go. A shard is touched only while the source holds it in place."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol, cast
 
 import numpy as np
@@ -10,16 +10,31 @@ from numpy.typing import NDArray
 from shardtool.core.runs import Indices, distinct, find_runs, running_totals
 from shardtool.documents.manifest import Manifest, Numbering
 from shardtool.reader.layouts.base import Decoded, Form
-from shardtool.reader.orders import Order
-from shardtool.reader.orders.blocks import Outlook
+from shardtool.reader.orders import Order, order_of, rest_of_epoch
+from shardtool.reader.orders.timeline import Outlook
 from shardtool.reader.shelf import FAILURES
 from shardtool.reader.source import CachingSource
 from shardtool.reader.steps import Draws
 from shardtool.reader.store import Batch, Chunk, Store, chunk_cuts
 
 
-class _Foreseeable(Protocol):
+class Foreseeable(Protocol):
     def outlook(self, partition: int, epoch: int, position: int) -> Outlook: ...
+
+
+def first_shards(manifest: Manifest) -> Callable[[int], list[int]]:
+    """What a node needs for its first step, which is in epoch 0 or at the place of the latest change."""
+    progress = manifest.progress
+    if progress and any(progress.remaining):
+        order, epoch = rest_of_epoch(manifest), progress.epoch
+    else:
+        order, epoch = order_of(manifest, progress.shuffle if progress else True), progress.epoch + 1 if progress else 0
+
+    def of_node(node: int) -> list[int]:
+        outlooks = (cast(Foreseeable, order).outlook(each, epoch, 0) for each in manifest.nodes[node].partitions)
+        return list(dict.fromkeys(shard for outlook in outlooks for shard in outlook.now))
+
+    return of_node
 
 
 class BlockStore(Store):
@@ -40,7 +55,7 @@ class BlockStore(Store):
         while step < len(counts):
             partitions, positions = draws.partitions[step:], draws.positions[step:]
             outlooks = {
-                partition: cast(_Foreseeable, order).outlook(
+                partition: cast(Foreseeable, order).outlook(
                     partition, epoch, int(positions[partitions == partition][0])
                 )
                 for partition in distinct(partitions[0]).tolist()

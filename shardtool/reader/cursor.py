@@ -8,6 +8,7 @@ import msgspec
 from shardtool.core.arguments import whole_number
 from shardtool.core.errors import Error
 from shardtool.documents.codec import fingerprint
+from shardtool.documents.history import outdated
 from shardtool.documents.manifest import Manifest
 from shardtool.documents.state import Pace, State, parse_state
 
@@ -23,6 +24,15 @@ class Step(NamedTuple):
 def layout_of(manifest: Manifest) -> str:
     """Which partitions share a node, however the nodes are numbered."""
     return fingerprint(sorted(node.partitions for node in manifest.nodes))[:16]
+
+
+def carried_into(manifest: Manifest, state: State) -> State:
+    """The state that the manifest was planned with stands for the start of the rest of its epoch."""
+    interrupted = manifest.interrupted
+    if not interrupted or state.identity != interrupted.state:
+        return state
+    identities = {"data": manifest.data_identity(), "plan": manifest.plan_identity(), "carryover": interrupted.name}
+    return msgspec.structs.replace(state, consumed=0, pace=None, **identities)
 
 
 class Cursor:
@@ -71,19 +81,22 @@ class Cursor:
         self._epoch_is_set = self.is_placed = True
 
     def load(self, fields: Any) -> None:
-        state, carryover = parse_state(fields), self._manifest.carryover
-        if state.data != self.state.data:
-            raise Error(
-                f"The state was saved with other data, weights or windows than {self._name} has. "
-                "Use the manifest it was saved with, or start without it."
-            )
+        state, interrupted = carried_into(self._manifest, parse_state(fields)), self._manifest.interrupted
         if state.shuffle != self.state.shuffle:
             raise Error(f"The state was saved with shuffle={state.shuffle}. Give the Reader the same.")
-        if carryover and state.identity == carryover.state:
-            state = msgspec.structs.replace(
-                state, plan=self.state.plan, consumed=0, pace=None, carryover=carryover.state
-            )
-        if state.plan != self.state.plan or state.carryover not in (None, carryover and carryover.state):
+        has_other_data = state.data != self.state.data
+        if (
+            has_other_data
+            or state.plan != self.state.plan
+            or state.carryover not in (None, interrupted and interrupted.name)
+        ):
+            if cause := outdated(state, self._manifest.history, self._name):
+                raise Error(f"The state {cause}")
+            if has_other_data:
+                raise Error(
+                    f"The state was saved with other data, weights or windows than {self._name} has. "
+                    "Use the manifest it was saved with, or start without it."
+                )
             raise self._misfit(f"The state was saved with other partitions or another seed than {self._name} has.")
         if state.pace is None and state.consumed % len(self._manifest.partitions):
             raise Error("The state is damaged: its position fits no step. Pass what state_dict() returned.")
@@ -122,9 +135,9 @@ class Cursor:
     def advance(self, iteration: int, to: Step, pace: Pace, finished: bool) -> None:
         """Called before a batch is yielded, because frameworks stop at `len` and never resume the generator."""
         if iteration > self._retired:
-            carryover = self._manifest.carryover
+            interrupted = self._manifest.interrupted
             if to != self.step:  # an iteration with no steps leaves the position, and so the pace that led there
                 self.state.pace = pace if pace.global_batch_size % len(self._manifest.partitions) else None
             self.state.epoch, self.state.consumed = to.epoch, to.consumed
-            self.state.carryover = carryover.state if carryover and to.carried else None
+            self.state.carryover = interrupted.name if interrupted and to.carried else None
             self.finished = finished

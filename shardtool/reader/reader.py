@@ -19,7 +19,7 @@ from shardtool.reader.batching import Batcher, Transform, all_skipped
 from shardtool.reader.cursor import Cursor, Step, layout_of
 from shardtool.reader.launchers import Launch, dataloader_worker, process_group
 from shardtool.reader.layouts.base import Form
-from shardtool.reader.orders import Order, PlannedOrder, order_of
+from shardtool.reader.orders import PlannedOrder, order_of, rest_of_epoch
 from shardtool.reader.places import Given, Place, Placer
 from shardtool.reader.source import StagedSource
 from shardtool.reader.steps import Schedule, check_fit
@@ -235,7 +235,7 @@ class Reader:
     def _schedule_of(self, step: Step) -> Schedule:
         place = self.place
         if step.carried not in self._schedules:
-            order = self._carried_order() if step.carried else self._order
+            order = rest_of_epoch(self.manifest) if step.carried else self._order
             self._schedules[step.carried] = Schedule(self.manifest, order, place, self.batch_size, self.remainder)
         return self._schedules[step.carried]
 
@@ -262,8 +262,8 @@ class Reader:
 
     def _check_pace(self) -> None:
         if self.cursor.loaded_pace:
-            carryover = self.manifest.carryover
-            lengths = carryover.remaining if carryover and self.cursor.step.carried else self._order.lengths
+            interrupted = self.manifest.interrupted
+            lengths = interrupted.remaining if interrupted and self.cursor.step.carried else self._order.lengths
             self.cursor.check_pace(self._pace, len(lengths) * int(max(lengths)))
 
     @property
@@ -274,12 +274,6 @@ class Reader:
     @functools.cached_property
     def _order(self) -> PlannedOrder:
         return order_of(self.manifest, self.shuffle)
-
-    def _carried_order(self) -> Order:
-        from shardtool.reader.orders.carried import CarriedOrder  # few runs ever need it
-
-        assert self.manifest.carryover
-        return CarriedOrder(self.manifest, self.manifest.carryover)
 
 
 def expect_reader(value: object, taker: str) -> Reader:

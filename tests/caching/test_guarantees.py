@@ -1,5 +1,6 @@
 """The design's guarantees under the block order, on readers that fetch as they go."""
 
+import gc
 import json
 from collections import Counter
 
@@ -14,6 +15,7 @@ from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.manifest import Cache, Manifest, Node
 from shardtool.partitioning.dealing import deal
 from shardtool.reader.orders.blocks import BlockOrder
+from shardtool.reader.orders.passes import Passes
 from tests.support import caches
 from tests.support.cluster import Cluster, epoch_of, real
 from tests.support.data import flat, id_of, ids_of, make_source, write_table
@@ -66,8 +68,10 @@ def test_each_pass_holds_each_sample_once_and_leaves_each_shard_once(manifest, s
             assert sorted(one_pass) == own
             shards = np.searchsorted(first_ids(manifest), one_pass, side="right").tolist()
             assert max(len(set(shards[: n + 1]) & set(shards[n:])) for n in range(len(own))) <= block
-    if not manifest.weights:
-        assert order.positions_of(0, epoch, ids).tolist() == list(range(size))
+    passes = Passes(manifest)
+    one_pass = passes.of(passes.ordinary(0, 0, epoch, shuffle))
+    turns = np.arange(one_pass.samples)
+    assert one_pass.turns(one_pass.ids(turns)).tolist() == turns.tolist()
 
 
 @settings(max_examples=60)
@@ -115,6 +119,7 @@ def test_readers_keep_every_guarantee_in_any_cache(format, nodes, batch_size, se
         resumed.load_state_dict(json.loads(json.dumps(saver.state_dict())))
         assert [*resumed, *resumed] == [*first[-1][steps:], *second[-1]]
         del readers, saver, resumed
+        gc.collect()  # so that they start no more fetches in a folder that is about to go
         caches.settle()
 
 

@@ -132,7 +132,7 @@ def test_nor_in_any_refusal(site, tmp_path, name):
     [
         (["a.jsonl", "b.csv"], [""], "mixed formats"),
         (["a.jsonl", "b.csv"], ["/*"], "mixed formats"),
-        (["train/a.jsonl", "test/a.jsonl", "more/a.jsonl"], [""], "none of the splits"),
+        (["train/a.jsonl", "test/a.jsonl", "more.jsonl"], [""], "none of the splits"),
         (["train/a.jsonl", "test/a.jsonl"], ["/train", "/test"], "are of the splits"),
         (["0.jsonl"], ["/{0,1}.jsonl"], "does not exist"),
         (["a.jsonl"], ["/a.jsonl", "/a.jsonl"], "named twice"),

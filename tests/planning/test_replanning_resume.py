@@ -3,13 +3,11 @@
 import json
 import shlex
 
-import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import shardtool
-from shardtool.reader.orders.carried import CarriedOrder
 from tests.support import command_line
 from tests.support.data import flat, id_of, write_table
 from tests.support.elastic import SAMPLES, Run, changes, make_datasets, saved, train, trained
@@ -144,6 +142,13 @@ def test_starting_the_epoch_afresh_reads_all_of_it(three):
     assert trained(train(three.replan([1, 1], resume=state).readers(4))) == EVERY_ID
 
 
+def test_a_weighted_mix_keeps_its_order_where_the_partitions_are_kept(folder, datasets):
+    old = Run.start(folder, datasets["several"], [1, 1, 1], weights=[1, 1])
+    _, state = interrupt(old.readers(4), 0.5)
+    rest = finish(old.replan([2, 1], resume=state).readers(4, state))
+    assert trained(rest) == trained(finish(old.readers(4, state)))
+
+
 class TestASecondChange:
     @pytest.fixture
     def carried(self, three):
@@ -172,12 +177,12 @@ class TestASecondChange:
         _, later = interrupt(readers, 0.5, epoch=1)
         assert run.replan([2, 2], resume=later).planned.remaining_samples is None
 
-    def test_that_recuts_within_the_epoch_is_refused(self, carried):
-        run, _, state = carried
+    def test_that_recuts_within_the_epoch_repeats_nothing(self, carried):
+        run, done, state = carried
         readers = run.readers(4, state)
-        train(readers, 1)
-        with pytest.raises(shardtool.Error, match=r"Epoch 0 has been recut once already.*start epoch 1"):
-            run.replan([1] * 3, resume=saved(readers))
+        done += trained(train(readers, 1))
+        rest = finish(run.replan([1] * 3, resume=saved(readers)).readers(4, saved(readers)))
+        assert sorted(done + trained(rest)) == EVERY_ID
 
     def test_after_the_epoch_goes_on_to_the_next(self, carried):
         run, _, state = carried
@@ -214,8 +219,11 @@ class TestRefusals:
     def test_a_manifest_takes_only_the_state_that_it_was_made_for(self, three):
         (_, given), (_, other) = interrupt(three.readers(4), 0.5), interrupt(three.readers(4), 0.6)
         new, sibling = three.replan([1, 1], resume=given), three.replan([1, 1], resume=other)
-        for state in (other, saved(sibling.readers(4, other))):
-            with pytest.raises(shardtool.Error, match=r"plan --from .* --resume state\.json"):
+        for state, advice in (
+            (other, f"It belongs to {three.manifest}"),
+            (saved(sibling.readers(4, other)), r"plan --from .* --resume state\.json"),
+        ):
+            with pytest.raises(shardtool.Error, match=advice):
                 new.readers(4, state)
 
     def test_a_state_from_another_manifest(self, folder, datasets, three):
@@ -229,22 +237,7 @@ class TestRefusals:
         with pytest.raises(shardtool.Error, match="saved with other nodes than the manifest given to --from"):
             three.replan([1, 1], resume=state)
 
-    def test_weights_unless_the_partitions_are_kept(self, folder, datasets):
-        old = Run.start(folder, datasets["several"], [1, 1, 1], weights=[1, 1])
-        _, state = interrupt(old.readers(4), 0.5)
-        with pytest.raises(shardtool.Error, match=r"has weights.*cannot share the 3 old partitions.*start epoch 1"):
-            old.replan([1, 1], resume=state)
-        rest = finish(old.replan([2, 1], resume=state).readers(4, state))
-        assert trained(rest) == trained(finish(old.readers(4, state)))
-
     def test_a_damaged_state(self, three):
         _, state = interrupt(three.readers(4), 0.5)
         with pytest.raises(shardtool.Error, match="damaged: its position fits no step"):
             three.replan([1, 1], resume={**state, "consumed": 4})
-
-    def test_a_manifest_whose_counts_are_wrong(self, three):
-        _, state = interrupt(three.readers(4), 0.5)
-        manifest = three.replan([1, 1], resume=state).readers(4)[0].manifest
-        manifest.carryover.remaining[0] -= 1
-        with pytest.raises(shardtool.Error, match=r"partition 0 has \d+ samples left.*plan --from"):
-            CarriedOrder(manifest, manifest.carryover).ids(0, 0, np.arange(4))

@@ -119,12 +119,19 @@ def freeze(folder):
     shared = shardtool.plan(f"{ORIGIN}/tar", output=f"{ORIGIN}/four.json", nodes=4).manifest
     # Two ranks with batches of 3 cannot draw equally from four partitions, so this state has a pace.
     manifests.append(stage(shardtool.plan(previous=shared, output=f"{ORIGIN}/shared.json", nodes=2).manifest))
+    changed, latest = [_stop_and_finish(f"{ORIGIN}/weights.json", staged)], f"{ORIGIN}/weights.json"
+    annealing = {"add": f"{ORIGIN}/small-shards", "weights": [0, 1, 2], "cache": "400kB"}
+    for name, change in ("grown", {"nodes": 3}), ("annealed", {"nodes": 2, "lost": 0, **annealing}):
+        state = changed[-1]["state"]
+        latest = stage(shardtool.plan(previous=latest, output=f"{ORIGIN}/{name}.json", resume=state, **change).manifest)
+        changed.append(_stop_and_finish(latest, staged, state))
     expected = {
-        "epochs": {manifest.removeprefix(f"{ORIGIN}/"): epochs(manifest, staged) for manifest in manifests},
+        "epochs": {manifest.removeprefix(f"{ORIGIN}/"): epochs(manifest, staged) for manifest in [*manifests, latest]},
         "resumes": [
             stopped,
             _stop_and_finish(manifests[-2], staged, stopped["state"]),
             _stop_and_finish(manifests[-1], staged),
+            *changed,
         ],
     }
     fsspec.filesystem("memory").get(f"{ORIGIN}/", f"{folder}/", recursive=True)

@@ -1,7 +1,9 @@
 """docs/order.md and docs/formats.md, followed to the letter. It shares no code with shardtool."""
 
+import functools
 import itertools
 import json
+from collections import Counter
 from pathlib import Path
 
 import xxhash
@@ -46,7 +48,7 @@ def permuted(items, k):
 
 def load(path):
     fields = json.loads(Path(path).read_bytes())
-    version = 2 if "cache" in fields or "cache" in fields.get("carryover", {}) else 1
+    version = 2 if {"cache", "history", "progress"} & fields.keys() else 1
     order = "blocks-1" if "cache" in fields else "feistel-1"
     assert (fields.pop("shardtool"), fields.pop("version"), fields["order"]) == ("manifest", version, order)
     checksum = fields.pop("checksum")
@@ -74,7 +76,7 @@ def samples_of(dataset, window, folder):
 
 def schedule(weights):
     """Yields (dataset, its earlier draws) for ever."""
-    period, margin = sum(weights), max(2, 2 * len(weights) - 2)
+    period, margin = sum(weights), max(2, 2 * sum(w > 0 for w in weights) - 2)
     for periods in itertools.count():
         c = [0] * len(weights)
         for t in range(1, period + 1):
@@ -86,7 +88,7 @@ def schedule(weights):
 
 def merged(lists):
     if len(lists) == 1:
-        return lists[0]
+        return list(lists[0])
     first, second = merged(lists[: len(lists) // 2]), merged(lists[len(lists) // 2 :])
     a, n = len(first), len(first) + len(second)
     return [(first if ((i + 1) * a + n // 2) // n > (i * a + n // 2) // n else second).pop(0) for i in range(n)]
@@ -99,16 +101,17 @@ def pieces_of(items, samples):
     return list(pieces.values())
 
 
-def in_blocks(plan, p, number, items, samples):
-    """One pass over a partition's items of one dataset."""
-    d = items[0][0]
-    pieces = permuted(pieces_of(items, samples), key(plan["seed"], "blocks", number, p, d))
+def shuffled(items, text, *more):
+    return permuted(items, key(text, *more)) if text else items
+
+
+def in_blocks(items, text, most, samples):
+    """One pass over some items of one dataset."""
+    pieces = shuffled(pieces_of(items, samples), text)
     m = len(pieces)
-    count = -(-m // plan["cache"]["blocks"][d])
+    count = -(-m // most)
     blocks = ([item for piece in pieces[b * m // count : (b + 1) * m // count] for item in piece] for b in range(count))
-    return [
-        item for b, block in enumerate(blocks) for item in permuted(block, key(plan["seed"], "blocks", number, p, d, b))
-    ]
+    return [item for b, block in enumerate(blocks) for item in shuffled(block, text, b)]
 
 
 def items_of(plan, p):
@@ -123,29 +126,62 @@ def padding_of(plan, p, epoch, order, ordinary, samples):
     return permuted(piece, key(plan["seed"], "padding", epoch, p))
 
 
+def whole_pass(plan, p, d, number, samples):
+    items = items_of(plan, p)
+    own = [item for item in items if item[0] == d]
+    if "cache" in plan:
+        return in_blocks(own, f"{plan['seed']}/blocks/{number}/{p}/{d}", plan["cache"]["blocks"][d], samples)
+    if "weights" in plan:
+        return permuted(own, key(plan["seed"], "pass", number, p, d))
+    return permuted(own, key(plan["seed"], "epoch", number, p, *([d] if own != items else [])))
+
+
 def partition_order(plan, p, epoch, samples=None):
     """(dataset, sample) at each position. `plan` has a seed and partitions, and perhaps weights."""
     items = items_of(plan, p)
+    if "weights" not in plan:
+        return merged([whole_pass(plan, p, d, epoch, samples) for d in sorted({d for d, _ in items})])
+    sizes, one_pass = Counter(d for d, _ in items), functools.cache(lambda d, r: whole_pass(plan, p, d, r, samples))
+    draws = itertools.islice(schedule(plan["weights"]), epoch * len(items), (epoch + 1) * len(items))
+    return [one_pass(d, c // sizes[d])[c % sizes[d]] for d, c in draws]
+
+
+def read_before(carryover):
+    orders = (partition_order(carryover, q, carryover["epoch"]) for q in range(len(carryover["partitions"])))
+    return {item for order, count in zip(orders, carryover["consumed"], strict=True) for item in order[:count]}
+
+
+def strand_order(progress, strand, samples):
+    shuffle = progress["shuffles"][strand["shuffle"]]
+    d, text = shuffle["dataset"], shuffle.get("key")
+    items = [(d, sample) for start, stop in shuffle["spans"] for sample in range(start, stop)]
+    order = in_blocks(items, text, most, samples) if (most := shuffle.get("block_shards")) else shuffled(items, text)
+    own = {(d, sample) for start, stop in strand["spans"] for sample in range(start, stop)}
+    if shuffle.get("is_carried"):
+        own -= read_before(progress["carryover"])
+    return [item for item in order if item in own][-strand["left"] :]
+
+
+def continued_order(plan, p, epoch, samples):
+    """The rest of the interrupted epoch or, with weights, a later one."""
+    progress, items = plan["progress"], items_of(plan, p)
+
+    def queued(d):
+        stages = progress["queues"][p][d].get("stages", [])
+        return [item for stage in stages for item in merged([strand_order(progress, each, samples) for each in stage])]
+
+    def stream(d):
+        yield from queued(d)
+        for number in itertools.count(progress["queues"][p][d].get("next_pass", 0)):
+            yield from whole_pass(plan, p, d, number, samples)
+
     datasets = sorted({d for d, _ in items})
-    if "cache" in plan and not plan.get("weights"):
-        return merged([in_blocks(plan, p, epoch, [item for item in items if item[0] == d], samples) for d in datasets])
-    if len(datasets) == 1 and not plan.get("weights"):
-        return permuted(items, key(plan["seed"], "epoch", epoch, p))
-    if not plan.get("weights"):
-        return merged(
-            [
-                permuted([item for item in items if item[0] == d], key(plan["seed"], "epoch", epoch, p, d))
-                for d in datasets
-            ]
-        )
-    order = []
-    for d, c in itertools.islice(schedule(plan["weights"]), epoch * len(items), (epoch + 1) * len(items)):
-        own = [item for item in items if item[0] == d]
-        if "cache" in plan:
-            order.append(in_blocks(plan, p, c // len(own), own, samples)[c % len(own)])
-        else:
-            order.append(permuted(own, key(plan["seed"], "pass", c // len(own), p, d))[c % len(own)])
-    return order
+    if "weights" not in plan:
+        return merged(list(map(queued, datasets)))
+    streams, remaining, later = list(map(stream, datasets)), progress["remaining"][p], epoch - progress["epoch"]
+    drawn = (next(streams[d]) for d, _ in itertools.islice(schedule(plan["weights"]), progress.get("turn", 0), None))
+    first = remaining + (later - 1) * len(items) if later else 0
+    return list(itertools.islice(drawn, first, first + (len(items) if later else remaining)))
 
 
 def batches(path, epoch, node, local_rank, ranks, batch_size, remainder="pad", consumed=0, carried=False):
@@ -153,13 +189,13 @@ def batches(path, epoch, node, local_rank, ranks, batch_size, remainder="pad", c
     manifest = load(path)
     samples = [samples_of(dataset, manifest.get("window"), Path(path).parent) for dataset in manifest["datasets"]]
     ordinary = orders = [partition_order(manifest, p, epoch, samples) for p in range(len(manifest["partitions"]))]
-    if carried:
-        old = manifest["carryover"]
-        read = {
-            item for q, count in enumerate(old["consumed"]) for item in partition_order(old, q, epoch, samples)[:count]
-        }
+    if "progress" in manifest and (carried or ("weights" in manifest and epoch > manifest["progress"]["epoch"])):
+        orders = [continued_order(manifest, p, epoch, samples) for p in range(len(orders))]
+    elif carried:
+        read = read_before(manifest["carryover"])
         orders = [[item for item in order if item not in read] for order in ordinary]
-        assert list(map(len, orders)) == old["remaining"]
+    if carried:
+        assert list(map(len, orders)) == (manifest.get("progress") or manifest["carryover"])["remaining"]
     q = manifest["nodes"][node]["partitions"]
     k, per_step = len(q), ranks * batch_size
     end = k * max(map(len, orders)) if remainder != "drop" else k * min(map(len, orders)) - per_step + 1

@@ -1,7 +1,10 @@
 """The real reader against one that was written from the docs."""
 
 import functools
+import itertools
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -97,6 +100,44 @@ def test_both_readers_finish_a_carried_over_epoch_alike(tmp_path, cache):
     for node, reader in enumerate(Cluster(new, tmp_path / "new").readers(8, remainder="mask")):
         reader.load_state_dict(state)
         assert as_read(reader) == by_the_docs(new, 1, node, 0, 1, 8, carried=True)
+
+
+@pytest.mark.parametrize("weights", [None, [3, 2]], ids=["plain", "weighted"])
+@pytest.mark.parametrize("cache", [None, "150kB"])
+def test_both_readers_agree_through_changes_of_every_kind(tmp_path, weights, cache):
+    datasets = [caches.resharded(tmp_path, shards, 5, width=0, first=1000 * n) for n, shards in enumerate([30, 7, 11])]
+    manifest, state = (
+        shardtool.plan(datasets[:2], output=tmp_path / "0.json", nodes=3, weights=weights, cache=cache).manifest,
+        None,
+    )
+    changes = [
+        {"nodes": 2, "lost": 1},
+        {"add": datasets[2], "weights": weights and [0, 2, 1]},
+        {"nodes": 3},
+        {"nodes": 2, "cache": "120kB", "weights": weights and [1, 2, 1]},
+    ]
+    for number, change in enumerate(changes, 1):
+        reader = Cluster(manifest, tmp_path).readers(2)[0]
+        reader.load_state_dict(state) if state else reader.set_epoch(1)
+        list(itertools.islice(reader, 6))
+        state = reader.state_dict()
+        manifest = shardtool.plan(
+            previous=manifest, output=tmp_path / f"{number}.json", resume=state, **change
+        ).manifest
+        for node, reader in enumerate(Cluster(manifest, tmp_path).readers(7, remainder="mask")):
+            reader.load_state_dict(state)
+            assert as_read(reader) == by_the_docs(manifest, 1, node, 0, 1, 7, carried=True)
+            assert as_read(epoch_of(reader, 3)) == by_the_docs(manifest, 3, node, 0, 1, 7)
+
+
+def test_both_readers_finish_an_epoch_that_release_1_carried_over_alike(tmp_path):
+    frozen = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "frozen")
+    stopped, carried = (each["state"] for each in json.loads((frozen / "expected.json").read_text())["resumes"])
+    again = shardtool.plan(previous=frozen / "carried.json", output=frozen / "again.json", nodes=2, resume=carried)
+    for manifest, state in (frozen / "carried.json", stopped), (again.manifest, carried):
+        for node, reader in enumerate(Cluster(manifest, tmp_path).readers(3, remainder="mask")):
+            reader.load_state_dict(state)
+            assert as_read(reader) == by_the_docs(manifest, 1, node, 0, 1, 3, carried=True)
 
 
 def test_reshard_writes_the_documented_order(tmp_path):

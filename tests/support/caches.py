@@ -3,7 +3,9 @@
 import contextlib
 import os
 import re
+import stat
 import threading
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -58,8 +60,8 @@ def readers(plan, folder, batch_size, **options):
 
 def settle():
     """Waits for the fetches that are under way."""
-    while busy := [each for each in threading.enumerate() if each.name == "shardtool-fetch"]:
-        busy[0].join()
+    while any(each.name == "shardtool-fetch" for each in threading.enumerate()):
+        time.sleep(0.002)
 
 
 def held_bytes(folder, processes=()):
@@ -73,8 +75,11 @@ def held_bytes(folder, processes=()):
     sizes = {}
     for path in paths:
         with contextlib.suppress(OSError):
-            if os.path.isfile(path):
-                status = os.stat(path)
+            # By now a descriptor's number may stand for another file, so the file is pinned and judged again.
+            pinned = os.open(path, os.O_PATH)
+            status, is_inside = os.fstat(pinned), _leads_into(f"/proc/self/fd/{pinned}", folder)
+            os.close(pinned)
+            if is_inside and stat.S_ISREG(status.st_mode):
                 sizes[status.st_ino] = status.st_size
     return sum(sizes.values())
 

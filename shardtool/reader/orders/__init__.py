@@ -1,6 +1,7 @@
 """The order of each partition in each epoch, as a pure function of position. docs/order.md specifies it.
 
-A sample's id is its number in its dataset, plus the samples of all earlier datasets.
+A sample's id is its number in its dataset, plus the samples of all earlier datasets. The orders that only some
+manifests need are imported on demand.
 """
 
 from collections.abc import Iterator
@@ -19,18 +20,36 @@ class Order(Protocol):
 
 
 class PlannedOrder(Order, Protocol):
-    """The order of a whole epoch, as a manifest names it."""
-
-    def positions_of(self, partition: int, epoch: int, ids: Indices) -> Indices:
-        """The inverse of `ids`, where there are no weights."""
+    """The order of whole epochs."""
 
     def spares(self, partition: int, epoch: int, key: int, batch: Indices, at_once: int) -> Iterator[Indices]:
         """Samples that may stand in for those of a batch that a transform has skipped."""
 
 
-def order_of(manifest: Manifest, shuffle: bool) -> PlannedOrder:
+def ordinary_order(manifest: Manifest, shuffle: bool) -> PlannedOrder:
+    """The one that the manifest names, as if it had no past."""
     if manifest.order == "feistel-1":
         return FeistelOrder(manifest, shuffle)
-    from shardtool.reader.orders.blocks import BlockOrder  # only a manifest with a cache needs it
+    from shardtool.reader.orders.blocks import BlockOrder
 
     return BlockOrder(manifest, shuffle)
+
+
+def order_of(manifest: Manifest, shuffle: bool) -> PlannedOrder:
+    progress = manifest.progress
+    if not (progress and manifest.weights and progress.shuffle == shuffle):
+        return ordinary_order(manifest, shuffle)
+    from shardtool.reader.orders.continued import ContinuedOrder
+
+    return ContinuedOrder(manifest, progress, is_rest=False)
+
+
+def rest_of_epoch(manifest: Manifest) -> Order:
+    """Of the one that was interrupted."""
+    from shardtool.reader.orders.carried import CarriedOrder
+    from shardtool.reader.orders.continued import ContinuedOrder
+
+    if manifest.progress:
+        return ContinuedOrder(manifest, manifest.progress, is_rest=True)
+    assert manifest.carryover
+    return CarriedOrder(manifest, manifest.carryover)

@@ -64,6 +64,7 @@ class FeistelOrder:
         return known.first_ids[ranges] + within
 
     def positions_of(self, partition: int, epoch: int, ids: Indices) -> Indices:
+        """The inverse of `ids`, where there are no weights."""
         known = self._places_of(partition)
         by_id = np.argsort(known.first_ids)
         ranges, within = find_runs(known.first_ids[by_id], ids)

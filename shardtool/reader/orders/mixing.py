@@ -14,18 +14,25 @@ from shardtool.core.runs import Indices, find_runs, running_totals
 class Mixer:
     """Tijdeman's solution to the chairman assignment problem, repeated with the period sum(weights).
 
-    After any number of draws, each dataset is less than one sample from its exact share.
+    After any number of draws, each dataset is less than one sample from its exact share. Weights may be 0.
     """
 
     def __init__(self, weights: Sequence[int]) -> None:
         self._weights = np.array(weights)
-        self._choices, self._earlier = _one_period(tuple(weights))
+        choices, self._earlier = _one_period(tuple(filter(None, weights)))
+        self._choices = choices if all(weights) else np.flatnonzero(weights)[choices]
 
     def __call__(self, positions: Indices) -> tuple[Indices, Indices]:
         """The dataset at each position, and how many samples it has given before."""
         periods, places = np.divmod(positions, len(self._choices))
         datasets = self._choices[places]
         return datasets, periods * self._weights[datasets] + self._earlier[places]
+
+    def counts(self, position: int) -> Indices:
+        """How many samples each dataset has given before a position."""
+        periods, place = divmod(position, len(self._choices))
+        counts: Indices = periods * self._weights + np.bincount(self._choices[:place], minlength=len(self._weights))
+        return counts
 
     def positions_of(self, dataset: int, draws: Indices) -> Indices:
         """The inverse, for one dataset."""
@@ -97,6 +104,19 @@ class Interleaving:
             positions = np.where(in_first, before, positions - before)
             low, high = np.where(in_first, low, middle), np.where(in_first, middle, high)
         return self._starts[low] + (self._shuffles(low, positions) if self._shuffles else positions)
+
+    def counts(self, position: int) -> list[int]:
+        """How many samples each dataset has before a position."""
+        starts = self._starts.tolist()
+
+        def among(low: int, high: int, count: int) -> list[int]:
+            if high - low == 1 or not count:
+                return [count] * (high - low)
+            middle, total = low + (high - low) // 2, starts[high] - starts[low]
+            first = (count * (starts[middle] - starts[low]) + total // 2) // total
+            return among(low, middle, first) + among(middle, high, count - first)
+
+        return among(0, len(starts) - 1, position)
 
     def positions_of(self, places: Indices) -> Indices:
         """The inverse."""

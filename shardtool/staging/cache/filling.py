@@ -7,7 +7,7 @@ from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents.manifest import Manifest
 from shardtool.engines import in_threads
 from shardtool.engines.machine import cores
-from shardtool.reader.orders.blocks import BlockOrder
+from shardtool.reader.blockwise import first_shards
 from shardtool.staging.cache.prefetch import name_of
 from shardtool.staging.cache.source import CachedSource
 from shardtool.staging.fetching import Tally, Wanted
@@ -17,7 +17,7 @@ _SHARDS_AT_ONCE = 256
 
 @dataclass
 class Filling:
-    """The shards that the node keeps, and then those of its first steps in epoch 0."""
+    """The shards that the node keeps, and then those of its first steps."""
 
     source: CachedSource
     shards: dict[int, Wanted]
@@ -26,8 +26,7 @@ class Filling:
 
     @classmethod
     def survey(cls, source: CachedSource, manifest: Manifest, node: int, thorough: bool) -> "Filling":
-        order = BlockOrder(manifest, shuffle=True)
-        first = [shard for each in manifest.nodes[node].partitions for shard in order.outlook(each, 0, 0).now]
+        first = first_shards(manifest)(node)
         shards = {number: source.wanted(number) for number in [*source.kept, *first]}
         present = [each for each in map(source.wanted, source.share) if os.path.exists(each.files.offsets)]
         faults = in_threads(lambda each: each.fault(thorough), present, cores())

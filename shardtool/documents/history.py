@@ -1,0 +1,128 @@
+"""What a manifest records of the plans before it, and of how far they had read."""
+
+from collections.abc import Sequence
+
+from shardtool.core.spans import Span, size_of, union, without
+from shardtool.documents.codec import Count, Positive, Record
+from shardtool.documents.state import State
+
+Spans = list[tuple[Count, Count]]  # in one dataset's own numbering of samples
+
+
+class EarlierPlan(Record, kw_only=True):
+    """A manifest that `plan --from` replaced."""
+
+    manifest: str
+    data: str  # These three are what its states hold.
+    plan: str
+    carryover: str | None = None
+    nodes: Positive
+    world_size: Positive
+    datasets: Positive
+    weights: list[Count] | None = None
+    cache: Positive | None = None
+    lost: list[Count] = []
+    state: str | None = None  # the fingerprint of the state that it stopped in, if that was given
+    epoch: Count = 0
+    read: list[Count] = []  # the samples that the whole run had taken from each dataset by then
+
+
+class Carryover(Record, kw_only=True):
+    """An interrupted epoch, as release 0.1.0 recorded it. New manifests have a `Progress` instead."""
+
+    state: str  # the fingerprint of the state it stopped in
+    epoch: Count
+    seed: int
+    shuffle: bool
+    partitions: list[list[tuple[Count, Count, Count]]]  # the old ones
+    consumed: list[Count]  # from each old partition
+    remaining: list[Count]  # in each new partition
+
+    @property
+    def name(self) -> str:
+        return self.state
+
+
+class Shuffle(Record, kw_only=True):
+    """The order in which a pass over some samples was begun."""
+
+    dataset: Count
+    number: Count  # of the pass
+    spans: Spans
+    key: str = ""  # empty if it is not shuffled
+    block_shards: Count = 0  # 0 for a full shuffle
+    is_carried: bool = False  # It leaves out the samples that `Progress.carryover` counts as read.
+
+
+class Strand(Record, kw_only=True):
+    """Some samples of a shuffle. The last `left` of them, in its order, are still to be read."""
+
+    shuffle: Count
+    spans: Spans
+    left: Positive
+
+
+class Queue(Record, kw_only=True):
+    """What a partition reads of a dataset before it begins a whole pass."""
+
+    stages: list[list[Strand]] = []  # They follow each other, and the strands of one take turns.
+    next_pass: Count = 0
+
+    @property
+    def samples(self) -> int:
+        return sum(strand.left for stage in self.stages for strand in stage)
+
+
+class Progress(Record, kw_only=True):
+    """Where each dataset stood at the latest change of the order."""
+
+    name: str  # A state carries this for as long as it is in the interrupted epoch.
+    state: str  # the fingerprint of the state that the run stopped in
+    epoch: Count
+    shuffle: bool
+    remaining: list[Count]  # the positions that each partition has in the rest of that epoch
+    turn: Count = 0  # of the schedule of weights
+    read: list[Count]  # from each dataset, in the whole run
+    shuffles: list[Shuffle]
+    queues: list[list[Queue]]  # for each partition and dataset
+    carryover: Carryover | None = None
+
+    def check(self, held: Sequence[Sequence[list[Span]]], sizes: Sequence[int], is_weighted: bool) -> None:
+        """`held` has the spans of each partition and dataset, and `sizes` each dataset's samples."""
+        shape = [len(sizes)] * len(held)
+        if list(map(len, self.queues)) != shape or (len(self.remaining), len(self.read)) != (len(held), len(sizes)):
+            raise ValueError("the progress does not fit the partitions")
+        for shuffle in self.shuffles:
+            size = sizes[shuffle.dataset] if shuffle.dataset < len(sizes) else 0
+            if not _lie_within(shuffle.spans, [(0, size)]) or (shuffle.is_carried and not self.carryover):
+                raise ValueError("a shuffle does not fit its dataset")
+        for queues, spans, remaining in zip(self.queues, held, self.remaining, strict=True):
+            for dataset, queue in enumerate(queues):
+                for stage in queue.stages:
+                    if not stage or not all(self._fits(strand, dataset, spans[dataset]) for strand in stage):
+                        raise ValueError("a strand does not fit its shuffle or its partition")
+            if not is_weighted and remaining != sum(queue.samples for queue in queues):
+                raise ValueError("the samples that are left do not add up")
+
+    def _fits(self, strand: Strand, dataset: int, held: list[Span]) -> bool:
+        if strand.shuffle >= len(self.shuffles) or (shuffle := self.shuffles[strand.shuffle]).dataset != dataset:
+            return False
+        is_within = _lie_within(strand.spans, shuffle.spans) and _lie_within(strand.spans, held)
+        return is_within and strand.left <= size_of(strand.spans)
+
+
+def _lie_within(spans: list[Span], outer: list[Span]) -> bool:
+    are_sound = all(start < stop for start, stop in spans) and 0 < size_of(spans) == size_of(union(spans))
+    return are_sound and not without(spans, outer)
+
+
+def outdated(state: State, history: Sequence[EarlierPlan], name: str) -> str | None:
+    """What to tell the user, if the state was saved under one of the plans before the manifest `name`."""
+    for number, earlier in reversed(list(enumerate(history, 1))):
+        if (state.data, state.plan) == (earlier.data, earlier.plan) and state.carryover in (None, earlier.carryover):
+            return (
+                f"is from before change {number} of {name}. It belongs to {earlier.manifest}, as that was before the "
+                "change. Load the checkpoint that the latest change was planned with, or a later one. To go back to "
+                "this one, use its own manifest, or plan --from that."
+            )
+    return None

@@ -1,0 +1,176 @@
+"""Where each dataset stands in a reader's state: which passes are under way, and what is left of them."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from shardtool.core.errors import BadInput
+from shardtool.core.runs import find_runs
+from shardtool.core.spans import Span, size_of, without
+from shardtool.documents.history import Carryover, Progress, Queue, Shuffle, outdated
+from shardtool.documents.manifest import Manifest, length
+from shardtool.documents.state import State
+from shardtool.reader.cursor import carried_into, layout_of
+from shardtool.reader.orders.carried import CarriedOrder
+from shardtool.reader.orders.continued import first_moment, turns_after
+from shardtool.reader.orders.passes import Passes
+from shardtool.reader.orders.timeline import Turns
+
+_SCANNED_AT_ONCE = 65_536
+
+
+class Begun(NamedTuple):
+    """Samples whose pass is under way. The last `left` of them, in the order of `shuffle`, are unread."""
+
+    shuffle: Shuffle
+    spans: list[Span]
+    left: int
+
+
+class Waiting(NamedTuple):
+    """Samples of which none has been read in the pass `number`."""
+
+    dataset: int
+    number: int
+    spans: list[Span]
+
+
+@dataclass
+class Standing:
+    """Each sample is in exactly one entry of `begun` or `waiting`."""
+
+    epoch: int
+    shuffle: bool
+    read: list[int]  # from each dataset, in the whole run
+    left_in_epoch: int = 0
+    turn: int = 0  # of the schedule of weights
+    begun: list[Begun] = field(default_factory=list)
+    waiting: list[Waiting] = field(default_factory=list)
+    carryover: Carryover | None = None  # which the shuffles that are carried refer to
+
+
+def checked_state(state: State, name: str, old: Manifest, old_name: str) -> State:
+    """The state as a reader of the old manifest would hold it."""
+    state, interrupted = carried_into(old, state), old.interrupted
+    pace = state.binding_pace(len(old.partitions))
+    for fits, difference in (
+        (state.data == old.data_identity(), "other data, weights or windows"),
+        (state.plan == old.plan_identity(), "other partitions or another seed"),
+        (state.carryover in (None, interrupted and interrupted.name), "another interrupted epoch"),
+        (pace is None or pace.layout == layout_of(old), "other nodes"),
+    ):
+        if not fits:
+            cause = outdated(state, old.history, old_name) or (
+                f"was saved with {difference} than the manifest given to --from has. Name the manifest that the run "
+                "was using."
+            )
+            raise BadInput(f"{name} {cause}")
+    if state.pace is None and state.consumed % len(old.partitions):
+        raise BadInput(f"{name} is damaged: its position fits no step. Pass what state_dict() returned.")
+    return state
+
+
+def standing_of(manifest: Manifest, state: State) -> Standing:
+    """It is arithmetic on counts, and looks at no sample, unless the manifest has a `carryover`."""
+    passes, progress = Passes(manifest), _progress_behind(manifest, state)
+    interrupted = manifest.interrupted if state.carryover else None
+    lengths = interrupted.remaining if interrupted else list(map(length, manifest.partitions))
+    consumed = _consumed_by_partition(state, manifest, lengths)
+    read = list(progress.read) if progress else _read_before_ordinary_epochs(manifest, state, passes)
+    standing = Standing(state.epoch, state.shuffle, read, sum(lengths) - sum(consumed))
+    if isinstance(interrupted, Carryover):
+        _add_carried(standing, passes, interrupted, consumed)
+        return standing
+    standing.carryover = progress.carryover if progress else None
+    for partition, held in enumerate(passes.held):
+        if progress:
+            turns = turns_after(manifest, progress, partition)
+            moment = first_moment(progress, partition, state.epoch, lengths[partition]) + consumed[partition]
+        else:
+            turns = Turns(list(map(size_of, held.values())), manifest.weights)
+            moment = state.epoch * lengths[partition] + consumed[partition]
+        if manifest.weights and not partition:
+            standing.turn = (moment + (progress.turn if progress else 0)) % sum(manifest.weights)
+        for dataset, draws in zip(held, turns.draws_before(moment), strict=True):
+            standing.read[dataset] += draws
+            _add_stream(standing, passes, progress, partition, dataset, draws)
+    return standing
+
+
+def _progress_behind(manifest: Manifest, state: State) -> Progress | None:
+    """The manifest's, if the state's order follows from it."""
+    progress = manifest.progress
+    is_later = progress and manifest.weights and state.epoch > progress.epoch and state.shuffle == progress.shuffle
+    return progress if state.carryover or is_later else None
+
+
+def _read_before_ordinary_epochs(manifest: Manifest, state: State, passes: Passes) -> list[int]:
+    """Ordinary epochs count their draws from epoch 0, but a dataset may have been added later."""
+    progress, sizes = manifest.progress, np.diff(passes.first_ids).tolist()
+    if not progress or manifest.weights or state.epoch <= progress.epoch:
+        return [0] * len(sizes)
+    return [
+        read + sum(queues[dataset].samples for queues in progress.queues) - (progress.epoch + 1) * size
+        for dataset, (read, size) in enumerate(zip(progress.read, sizes, strict=True))
+    ]
+
+
+def _consumed_by_partition(state: State, manifest: Manifest, lengths: list[int]) -> list[int]:
+    consumed = [0] * len(lengths)
+    for node in manifest.nodes:
+        turns = state.consumed * len(node.partitions) // len(lengths)
+        for place, partition in enumerate(node.partitions):
+            consumed[partition] = min(lengths[partition], -((place - turns) // len(node.partitions)))
+    return consumed
+
+
+def _add_stream(
+    standing: Standing, passes: Passes, progress: Progress | None, partition: int, dataset: int, draws: int
+) -> None:
+    """What is left of one partition's stream of one dataset after so many draws."""
+    queue = progress.queues[partition][dataset] if progress else Queue()
+    held = passes.held[partition][dataset]
+    pending: list[Begun] = []
+    for stage in queue.stages:
+        assert progress
+        sizes = [strand.left for strand in stage]
+        taken = Turns(sizes, None).draws_before(min(draws, sum(sizes)))
+        draws -= sum(taken)
+        pending += [
+            Begun(progress.shuffles[strand.shuffle], strand.spans, strand.left - count)
+            for strand, count in zip(stage, taken, strict=True)
+            if count < strand.left
+        ]
+    whole, drawn = divmod(draws, size_of(held))
+    current = passes.ordinary(partition, dataset, queue.next_pass + whole, standing.shuffle)
+    pending.append(Begun(current, held, size_of(held) - drawn))
+    # A sample may be queued for several passes, and stands at the first of them.
+    seen: list[Span] = []
+    for each in pending:
+        if each.left < size_of(each.spans):
+            standing.begun.append(each)
+        elif spans := without(each.spans, seen):
+            standing.waiting.append(Waiting(dataset, each.shuffle.number, spans))
+        seen += each.spans
+
+
+def _add_carried(standing: Standing, passes: Passes, carryover: Carryover, consumed: list[int]) -> None:
+    order = CarriedOrder(passes.manifest, carryover)
+    standing.carryover = carryover
+    for partition, held in enumerate(passes.held):
+        left = np.zeros(len(standing.read), np.int64)
+        for first in range(consumed[partition], carryover.remaining[partition], _SCANNED_AT_ONCE):
+            positions = np.arange(first, min(first + _SCANNED_AT_ONCE, carryover.remaining[partition]))
+            datasets = find_runs(passes.first_ids, order.ids(partition, standing.epoch, positions))[0]
+            left += np.bincount(datasets, minlength=len(left))
+        for dataset, spans in held.items():
+            standing.read[dataset] += (standing.epoch + 1) * size_of(spans) - int(left[dataset])
+            shuffle = passes.ordinary(partition, dataset, standing.epoch, standing.shuffle)
+            if left[dataset]:
+                standing.begun.append(
+                    Begun(msgspec.structs.replace(shuffle, is_carried=True), spans, int(left[dataset]))
+                )
+            else:
+                standing.waiting.append(Waiting(dataset, standing.epoch + 1, spans))

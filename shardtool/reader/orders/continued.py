@@ -1,0 +1,107 @@
+"""The order after a change: each partition finishes the passes that were begun, and then makes whole ones."""
+
+import functools
+from collections.abc import Iterator
+from typing import cast
+
+import numpy as np
+
+from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
+from shardtool.documents.history import Progress, Strand
+from shardtool.documents.manifest import Manifest
+from shardtool.reader.orders import ordinary_order
+from shardtool.reader.orders.blocks import BlockOrder
+from shardtool.reader.orders.carried import Unread
+from shardtool.reader.orders.mixing import Interleaving
+from shardtool.reader.orders.passes import Passes, Run
+from shardtool.reader.orders.strands import StrandRun
+from shardtool.reader.orders.timeline import Head, Outlook, Stream, Timeline, Turns
+
+
+class _Stage:
+    """Strands that take turns."""
+
+    def __init__(self, runs: list[StrandRun], sizes: list[int]) -> None:
+        self._runs = runs
+        self._starts = running_totals(sizes)
+        self._interleaving = Interleaving(sizes, None)
+
+    def ids(self, turns: Indices) -> Indices:
+        strands, within = find_runs(self._starts, self._interleaving(turns))
+        return map_by_value(strands, lambda strand, some: self._runs[strand].ids(within[some]))
+
+
+def turns_after(manifest: Manifest, progress: Progress, partition: int) -> Turns:
+    """Its moments are counted from the change. Without weights, it serves only the interrupted epoch."""
+    datasets = sorted({dataset for dataset, _, _ in manifest.partitions[partition]})
+    return Turns([progress.queues[partition][dataset].samples for dataset in datasets], manifest.weights, progress.turn)
+
+
+def first_moment(progress: Progress, partition: int, epoch: int, epoch_length: int) -> int:
+    """Of the rest of the interrupted epoch, or of a later one."""
+    return 0 if epoch == progress.epoch else progress.remaining[partition] + (epoch - progress.epoch - 1) * epoch_length
+
+
+class ContinuedOrder:
+    """The rest of the interrupted epoch if `is_rest`, and otherwise whole epochs of a manifest with weights."""
+
+    def __init__(self, manifest: Manifest, progress: Progress, *, is_rest: bool) -> None:
+        self._manifest = manifest
+        self._progress = progress
+        self._is_rest = is_rest
+        self._ordinary = ordinary_order(manifest, progress.shuffle)
+        self.lengths = np.array(progress.remaining) if is_rest else self._ordinary.lengths
+        self._passes = Passes(manifest)
+        self._unread = Unread(manifest, progress.carryover) if progress.carryover else None
+        self._timelines: dict[int, Timeline] = {}
+
+    def _is_ordinary(self, partition: int, epoch: int) -> bool:
+        """With nothing left, padding still has to come from somewhere."""
+        return not self.lengths[partition] if self._is_rest else epoch <= self._progress.epoch
+
+    def _first_moment(self, partition: int, epoch: int) -> int:
+        return 0 if self._is_rest else first_moment(self._progress, partition, epoch, int(self.lengths[partition]))
+
+    def ids(self, partition: int, epoch: int, positions: Indices) -> Indices:
+        ordinary, size = self._ordinary, int(self.lengths[partition])
+        if self._is_ordinary(partition, epoch):
+            return ordinary.ids(partition, epoch, positions + ordinary.lengths[partition] - size)
+        timeline, first = self._timeline(partition), self._first_moment(partition, epoch)
+        if not isinstance(ordinary, BlockOrder):
+            return timeline.ids(first + positions % size)
+        return ordinary.padded(
+            partition, epoch, timeline.ids(first + np.minimum(positions, size - 1)), positions - size
+        )
+
+    def spares(self, partition: int, epoch: int, key: int, batch: Indices, at_once: int) -> Iterator[Indices]:
+        return self._ordinary.spares(partition, epoch, key, batch, at_once)
+
+    def outlook(self, partition: int, epoch: int, position: int) -> Outlook:
+        ordinary, size = cast(BlockOrder, self._ordinary), int(self.lengths[partition])
+        if self._is_ordinary(partition, epoch):
+            return ordinary.outlook(partition, epoch, position + int(ordinary.lengths[partition]) - size)
+        first = self._first_moment(partition, epoch)
+        return self._timeline(partition).outlook(first + min(position, size - 1)).within(first, size)
+
+    def _timeline(self, partition: int) -> Timeline:
+        if partition not in self._timelines:
+            progress = self._progress
+            streams = [
+                Stream(self._passes, partition, dataset, progress.shuffle, self._head(partition, dataset))
+                for dataset in self._passes.held[partition]
+            ]
+            self._timelines[partition] = Timeline(turns_after(self._manifest, progress, partition), streams)
+        return self._timelines[partition]
+
+    def _head(self, partition: int, dataset: int) -> Head:
+        queue = self._progress.queues[partition][dataset]
+        sizes = [sum(strand.left for strand in stage) for stage in queue.stages]
+        return Head(sizes, [functools.partial(self._stage, stage) for stage in queue.stages], queue.next_pass)
+
+    def _stage(self, strands: list[Strand]) -> Run:
+        runs = []
+        for strand in strands:
+            shuffle = self._progress.shuffles[strand.shuffle]
+            is_member = self._unread if shuffle.is_carried else None
+            runs.append(StrandRun(self._passes, shuffle, strand.spans, strand.left, is_member))
+        return runs[0] if len(runs) == 1 else _Stage(runs, [strand.left for strand in strands])
