@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import msgspec
+
 from shardtool.core.arguments import format_size
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.documents.manifest import Cache, Manifest
@@ -49,8 +51,11 @@ def with_cache(
     usual = [max(1, block_bytes // max(1, each)) for each in largest]
     old = manifest.cache.blocks if manifest.cache else []
     for blocks in [old + usual[len(old) :], usual, [1] * len(largest)]:
-        cached = finish(manifest.with_cache(Cache(bytes=size, blocks=blocks)))
-        if (least := _least(cached)) <= size:
+        cached = manifest.with_cache(Cache(bytes=size, blocks=blocks))
+        is_last_hope = max(blocks) == 1
+        if not is_last_hope and _least(msgspec.structs.replace(cached, progress=None)) > size:
+            continue  # `finish` can take a while.
+        if (least := _least(cached := finish(cached))) <= size:
             return cached
     raise _too_small(cached, size, least + _MARGIN_BYTES, partitions)
 

@@ -9,7 +9,8 @@ import msgspec
 from shardtool.core.arguments import Topology
 from shardtool.core.errors import UsageError
 from shardtool.core.runs import Indices
-from shardtool.documents.manifest import Manifest, Node, Numbering, Partition, length
+from shardtool.core.spans import union, without
+from shardtool.documents.manifest import Manifest, Node, Numbering, Partition, length, spans_by_dataset
 from shardtool.partitioning.cuts import cut, even_shares, level, merged
 from shardtool.partitioning.dealing import GroupStarts, deal, planned_nodes
 from shardtool.planning.placement import pinned_shards
@@ -68,11 +69,31 @@ def _recut(
         loads = list(map(length, partitions))
         sizes = share(loads, sum(length(_ranges(holding)) for holding in held))
         quotas = [sum(sizes[partition] for partition in node.partitions) for node in nodes]
-        for node, ranges in zip(nodes, _exchange(held, kept, quotas, groups), strict=True):
+        for number, (node, ranges) in enumerate(zip(nodes, _exchange(held, kept, quotas, groups), strict=True)):
             shares = share([loads[partition] for partition in node.partitions], length(ranges))
-            for partition, part in zip(node.partitions, cut(ranges, shares, groups), strict=True):
+            earlier = old.nodes[kept[number]].partitions if number < len(kept) else []
+            # Groups are cut afresh, since that balances them best.
+            parts = (
+                _within_node(dataset, ranges, shares, [old.partitions[each] for each in earlier])
+                if groups is None
+                else cut(ranges, shares, groups)
+            )
+            for partition, part in zip(node.partitions, parts, strict=True):
                 partitions[partition] += part
     return list(map(merged, partitions))
+
+
+def _within_node(dataset: int, ranges: Partition, shares: list[int], earlier: list[Partition]) -> list[Partition]:
+    """Samples stay in their partition where they can, since each one that leaves must be counted in mid-epoch."""
+    spare = union((start, stop) for _, start, stop in ranges)
+    parts: list[Partition] = [[] for _ in shares]
+    for number, (share, partition) in enumerate(zip(shares, earlier, strict=False)):
+        own = spans_by_dataset(partition).get(dataset, [])
+        present = [(dataset, *span) for span in without(own, without(own, spare))]
+        (parts[number],) = cut(present, [min(share, length(present))])
+        spare = without(spare, (each[1:] for each in parts[number]))
+    lacking = [share - length(part) for share, part in zip(shares, parts, strict=True)]
+    return [part + more for part, more in zip(parts, cut([(dataset, *span) for span in spare], lacking), strict=True)]
 
 
 def _shard_edges(manifest: Manifest, dataset: int) -> list[int]:

@@ -4,7 +4,7 @@ import pytest
 
 import shardtool
 from tests.adapters.job import BATCH_SIZE, SAMPLES, STARTS, Job
-from tests.support.data import flat, write_table
+from tests.support.data import flat, make_source, write_table
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -202,6 +202,22 @@ def test_a_resume_with_another_batch_size_carries_on_at_the_same_sample(tmp_path
 
     first = train(before, max_steps=12 // before)
     assert first + train(after, True, max_steps=12 // before + 20 // after) == flat(job.expected())
+
+
+def test_a_checkpoint_carries_on_under_new_weights_and_added_data(tmp_path):
+    first, second = (make_source(tmp_path / str(n), [24], first=n) for n in (0, 100))
+    manifest = shardtool.plan(first, output=tmp_path / "mix.json", nodes=1).manifest
+
+    def train(steps, resume=None):
+        shardtool.stage(manifest, to=tmp_path / "local")
+        reader = shardtool.Reader(manifest, local=tmp_path / "local", batch_size=BATCH_SIZE, transform=labelled)
+        trainer = make_trainer(tmp_path / "out", reader, max_steps=steps)
+        trainer.train(resume)
+        return flat(trainer.model.seen)
+
+    seen = train(3)
+    shardtool.plan(previous=manifest, output=manifest, add=second, weights=[1, 2], resume=tmp_path / "out/checkpoint-3")
+    assert sorted(seen + train(12, resume=True)) == [*range(24), *range(100, 124)]
 
 
 def test_other_datasets_are_left_to_the_stock_trainer(tmp_path):

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -32,6 +34,16 @@ def test_a_forecast_from_windows_beats_repeating_the_last_value(tmp_path):
     assert found["windows by node"] == [1120, 1120] and found["sensors too short for a window"] == [1]
     assert found["epoch 3 loss"][0] < 0.005  # the noise alone accounts for 0.0025
     assert found["loss of repeating the last value"][0] > 0.2
+
+
+@pytest.mark.frameworks
+def test_a_mix_is_annealed_and_loses_two_nodes_without_a_repeat(tmp_path):
+    text = printed_by("anneal_mix.py", tmp_path)
+    assert re.findall(r"lost node (\d)", text) == ["1", "2"]
+    # 15 steps on four nodes and 15 on three at 3 to 1, and then 30 on two without the first dataset.
+    assert re.findall(r"(\w+): (\d+) samples, \2 different", text) == [("web", "630"), ("code", "450"), ("math", "240")]
+    losses = list(map(float, re.findall(r"loss (\S+)", text)))
+    assert len(losses) == 12 and losses[-1] < losses[0] / 2
 
 
 def test_a_mix_follows_its_weights_and_new_ones_fetch_nothing(tmp_path):

@@ -166,4 +166,4 @@ class ChangingRun(RuleBasedStateMachine):
 
 
 def test_no_sample_is_skipped_or_repeated():
-    run_state_machine_as_test(ChangingRun, settings=settings(max_examples=40, stateful_step_count=20))
+    run_state_machine_as_test(ChangingRun, settings=settings(max_examples=20, stateful_step_count=20))

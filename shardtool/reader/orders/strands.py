@@ -5,7 +5,8 @@ takes one inverse permutation to tell, after any number of changes.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,11 +23,8 @@ _WINDOW = 2**15  # turns or samples that are worked out at once
 _MOST_LISTED = 2**22  # samples of a strand that may be held in memory
 
 
-def _chunks(places: Places) -> Iterator[tuple[Indices, Indices]]:
-    """Places, and their ids."""
-    for first in range(0, places.samples, _WINDOW):
-        some = np.arange(first, min(places.samples, first + _WINDOW))
-        yield some, places.ids(some)
+def _windows(numbers: range) -> Iterator[Indices]:
+    return (np.arange(first, min(numbers.stop, first + _WINDOW)) for first in numbers[::_WINDOW])
 
 
 class StrandRun:
@@ -52,22 +50,34 @@ class StrandRun:
         return self._pass.ids(self._turns_in_pass(turns))
 
     def left_in(self, parts: Sequence[list[Span]]) -> list[int]:
-        """How many unread samples each part of the spans has. Those of the largest part are never looked at."""
-        sizes = list(map(size_of, parts))
-        largest = sizes.index(max(sizes))
-        others = [number for number in range(len(parts)) if number != largest]
-        counts = np.zeros(len(parts), np.int64)
-        if others:
-            first_unread = self._turns_in_pass(np.array([0]))[0]
-            starts = running_totals([sizes[number] for number in others])
-            spans = [span for number in others for span in parts[number]]
-            for places, ids in _chunks(self._passes.places(self._shuffle.dataset, spans)):
-                is_unread = self._pass.turns(ids) >= first_unread
-                if self._is_member:
-                    is_unread &= self._is_member(ids)
-                counts[others] += np.diff(places[is_unread].searchsorted(starts))
-        counts[largest] = self._left - counts.sum()
-        return [int(count) for count in counts]
+        """How many unread samples each part of the spans has. It goes through whichever samples are fewest."""
+        sizes = np.array(list(map(size_of, parts)))
+        places = self._passes.places(self._shuffle.dataset, [span for part in parts for span in part])
+        first_unread, starts = int(self._turns_in_pass(np.array([0]))[0]), running_totals(sizes)
+        unread, largest = range(first_unread, self._pass.samples), int(sizes.argmax())
+
+        def count(chunks: Iterable[Indices]) -> Indices:
+            counts = np.zeros(len(parts), np.int64)
+            for ids in chunks:
+                counts += np.bincount(find_runs(starts, places.places(self._members(ids)))[0], minlength=len(parts))
+            return counts
+
+        if places.samples - sizes[largest] <= min(len(unread), first_unread):
+            others = itertools.chain(_windows(range(starts[largest])), _windows(range(starts[largest + 1], starts[-1])))
+            counts = count(ids[self._pass.turns(ids) >= first_unread] for ids in map(places.ids, others))
+            counts[largest] = self._left - counts.sum()
+        elif len(unread) <= first_unread or self._is_member:
+            counts = count(map(self._pass.ids, _windows(unread)))
+        else:
+            counts = sizes - count(map(self._pass.ids, _windows(range(first_unread))))
+        return [int(each) for each in counts]
+
+    def _are_members(self, ids: Indices) -> NDArray[np.bool_]:
+        are_held = self._own.hold(ids)
+        return are_held & self._is_member(ids) if self._is_member else are_held
+
+    def _members(self, ids: Indices) -> Indices:
+        return ids if self._is_whole else ids[self._are_members(ids)]
 
     def _turns_in_pass(self, turns: Indices) -> Indices:
         if self._is_whole:
@@ -78,7 +88,7 @@ class StrandRun:
         return map_by_value(windows, lambda window, some: self._turns_in_window(window)[within[some]])
 
     def _turns_of(self, places: Places) -> Iterator[Indices]:
-        for _, ids in _chunks(places):
+        for ids in map(places.ids, _windows(range(places.samples))):
             yield self._pass.turns(ids[self._is_member(ids)] if self._is_member else ids)
 
     def _check_count(self, count: int) -> None:
@@ -112,9 +122,7 @@ class StrandRun:
         latest = self._latest
         if latest is None or latest[0] != window:
             turns = np.arange(window * _WINDOW, min((window + 1) * _WINDOW, self._pass.samples))
-            ids = self._pass.ids(turns)
-            is_own = self._own.hold(ids)
-            latest = self._latest = window, turns[is_own & self._is_member(ids) if self._is_member else is_own]
+            latest = self._latest = window, turns[self._are_members(self._pass.ids(turns))]
         return latest[1]
 
     # What follows serves a cache. The strand has the blocks of its pass, less the shards that it lacks or has read.
