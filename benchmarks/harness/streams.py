@@ -51,7 +51,8 @@ class Stream:
         self._prepare("reshard", self._source, f"{self._bucket}/even", "--world-size", 1, "--shards", shards)
         planned = self._manifest("even/manifest.json")["datasets"][0]["shards"]
         self.cache = cache or sum(shard["staged_bytes"] for shard in planned) // 2
-        self._prepare("plan", f"{self._bucket}/even", "-o", f"{self._bucket}/cached.json", "--cache", self.cache)
+        files = "--from", f"{self._bucket}/even", "-o", f"{self._bucket}/cached.json"
+        self._prepare("plan", *files, "--cache", self.cache)
         self._block_samples = self._manifest("cached.json")["cache"]["blocks"][0] * self._shard_samples
         self.stored_bytes = {"shardtool": sum(shard["bytes"] for shard in planned)}
         if bench.peers:
