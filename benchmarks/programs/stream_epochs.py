@@ -21,6 +21,8 @@ def open_shardtool(options: argparse.Namespace) -> Iterable[list]:
 def open_litdata(options: argparse.Namespace) -> Iterable[list]:
     import litdata
 
+    # Its client would refuse the store on loopback, and it has no option for that.
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     dataset = litdata.StreamingDataset(
         options.source,
         cache_dir=options.local,
