@@ -8,7 +8,7 @@ from benchmarks.harness.disk_use import watching_disk
 from benchmarks.harness.report import Row, cells, rate_row, size
 from benchmarks.harness.streams import WORKERS, Stream, distant_store, with_workers
 
-SHARE_OF_WORKLOAD = {"images": 0.5, "text": 0.25}
+SHARE_OF_WORKLOAD = {"images": 0.25, "text": 0.25}
 MOST_REFETCHED = 0.65
 
 

@@ -16,7 +16,7 @@ from tests.support.s3 import S3Server
 
 SHARDS = 128
 WORKERS = (0, 2)
-LITDATA_MAX_PRE_DOWNLOAD = 2
+LITDATA_MAX_PRE_DOWNLOAD = 8  # With its default of 2, it would be bound by the speed of one connection.
 
 
 @dataclass(frozen=True)
