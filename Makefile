@@ -11,7 +11,7 @@ WITH_STORES := unshare --net --pid --fork --kill-child --mount-proc bash -c 'ip 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py demo-output
 
-test: $(VENV)/.test-installed .tools/peers/.installed
+test: $(VENV)/.test-installed .tools/peers/.installed .tools/tokenizers
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 # Needs root and .ci/install-slurm. bash reaps the daemons' orphans, and they all end with the namespaces.
@@ -30,7 +30,7 @@ lint: $(VENV)/.lint-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.bench-installed .tools/s3/bin/minio
+bench: $(VENV)/.bench-installed .tools/s3/bin/minio .tools/tokenizers
 	PATH="$(CURDIR)/.tools/s3/bin:$$PATH" $(BIN)/python -m benchmarks $(ARGS)
 
 clean:
@@ -69,6 +69,10 @@ $(STORES)/.installed: requirements/stores.txt | $(VENV)/.test-installed
 	rm -rf .tools/peers
 	$(PIP) --no-deps --target .tools/peers --requirement requirements/peers-no-deps.txt
 	touch $@
+
+# The tests of these two real tokenizers are skipped where the Hub is out of reach.
+.tools/tokenizers: | $(VENV)/.test-installed
+	-HF_HUB_OFFLINE=0 $(BIN)/python -m tests.support.tokenizers $@
 
 .tools/s3/bin/minio:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/s3" --channel conda-forge minio-server s5cmd

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from shardtool.core.errors import Error
 
 if TYPE_CHECKING:
+    from shardtool.adapters.packed import collate_packed
     from shardtool.adapters.torch import Loader
     from shardtool.adapters.webdataset import decode
     from shardtool.inspection import inspect
@@ -17,13 +18,14 @@ if TYPE_CHECKING:
     from shardtool.verification import verify
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Loader", "Reader", "decode", "inspect", "plan", "reshard", "stage", "verify"]
+__all__ = ["Error", "Loader", "Reader", "collate_packed", "decode", "inspect", "plan", "reshard", "stage", "verify"]
 
 # Imported on first use, so that `import shardtool` costs no torch, pyarrow or fsspec.
 _HOMES = {
     "Loader": "shardtool.adapters.torch",
     "Reader": "shardtool.reader.reader",
     "adapters": "shardtool.adapters",
+    "collate_packed": "shardtool.adapters.packed",
     "decode": "shardtool.adapters.webdataset",
     "inspect": "shardtool.inspection",
     "plan": "shardtool.planning",

@@ -4,7 +4,7 @@ import itertools
 
 from shardtool.core.arguments import counted, format_size
 from shardtool.inspection import Inspection, Steps, StepSample
-from shardtool_cli import mix_view
+from shardtool_cli import mix_view, steps_view
 from shardtool_cli.output import Screen
 
 _WIDTH = 80
@@ -26,6 +26,7 @@ def render(screen: Screen, result: Inspection) -> None:
     )
     _reading(screen, result)
     _facts(screen, result)
+    steps_view.render(screen, result.made_by)
     mix_view.render(screen, result.datasets, result.history)
     _histogram(screen, result)
     if result.steps:

@@ -34,6 +34,27 @@ def reshard(
     read_as: options.ReadAs = None,
     embed: options.Embed = None,
     classes: options.Classes = None,
+    split: Annotated[
+        str | None,
+        typer.Option(metavar="NAME=FRACTION,...", help="Write DST/NAME for each, as in train=0.99,val=0.01."),
+    ] = None,
+    map: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:FUNCTION", help="Turn each sample into a dict, a list of them or None."),
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="NAME_OR_PATH", help="A Hugging Face tokenizer, to make input_ids.")
+    ] = None,
+    text_column: Annotated[
+        str, typer.Option(metavar="COL", help="The text or the chat messages to tokenize.")
+    ] = "text",
+    pack: Annotated[int | None, typer.Option(metavar="L", help="Pack the documents into rows of L tokens.")] = None,
+    rank_by: Annotated[
+        str | None, typer.Option(metavar="COL", help="Give each sample to the rank that this names.")
+    ] = None,
+    dirichlet: Annotated[
+        float | None, typer.Option(metavar="ALPHA", help="Share each value of --rank-by among the ranks.")
+    ] = None,
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Leave unreadable samples and files out, and list them.")
     ] = False,
@@ -57,8 +78,10 @@ def reshard(
     the source becomes the dataset DST/NAME.
 
     \b
-    Example:
+    Examples:
       shardtool reshard s3://b/raw s3://b/even --nodes 4 --ranks-per-node 8
+      shardtool reshard raw ready --world-size 8 --map clean:keep_english \\
+          --split train=0.99,val=0.01 --tokenizer gpt2 --pack 2048
     """
     run(
         lambda progress: shardtool.reshard(
@@ -78,6 +101,13 @@ def reshard(
             read_as=read_as,
             embed=embed,
             classes=classes,
+            split=split,
+            map=map,
+            tokenizer=tokenizer,
+            text_column=text_column,
+            pack=pack,
+            rank_by=rank_by,
+            dirichlet=dirichlet,
             skip_bad=skip_bad,
             jobs=jobs,
             memory=memory,
@@ -95,6 +125,7 @@ def reshard(
 
 def _render(screen: "Screen", result: "Resharded", destination: str) -> None:
     from shardtool.core.arguments import counted, format_size
+    from shardtool_cli import steps_view
     from shardtool_cli.output import quoted
 
     what = (
@@ -106,12 +137,12 @@ def _render(screen: "Screen", result: "Resharded", destination: str) -> None:
     )
     for name, split in result.splits.items():
         screen.line((f"  {name}: ", "bold"), f"{counted(split.samples, 'sample')} in {counted(split.shards, 'shard')}")
+    steps_view.render(screen, result.steps)
     if result.rounds and result.reused_shards:
         screen.line(f"Kept {counted(result.reused_shards, 'shard')} from an earlier run.")
     if any(each.padding >= each.world_size for each in result.splits.values() or [result]):
-        screen.line(
-            f"Whole groups leave the ranks uneven, which costs {counted(result.padding, 'sample')} of padding an epoch."
-        )
+        cause = "--rank-by leaves" if any(step.name == "rank" for step in result.steps) else "Whole groups leave"
+        screen.line(f"{cause} the ranks uneven, which costs {counted(result.padding, 'sample')} of padding an epoch.")
     if result.key_digest:
         screen.line(f"Key digest: {result.key_digest}")
     if result.renamed_keys:

@@ -67,7 +67,9 @@ def _render(screen: "Screen", result: "Verified", target: str, local: str | None
         skipped = (
             f", but for the {result.skipped:,} bad samples or files that the index lists" if result.skipped else ""
         )
-        screen.line(f"Each sample of the source is there exactly once{skipped} (digest {result.digest}).")
+        whose = "that the split takes from" if result.unchecked else "of"
+        screen.line(f"Each sample {whose} the source is there exactly once{skipped} (digest {result.digest}).")
+    screen.some(("Not checked: ", "yellow"), result.unchecked)
     if local is None:
         screen.next_command(f"shardtool stage {quoted(target, *list(result.splits)[:1])} --to DIR")
     else:

@@ -15,6 +15,7 @@ EMBEDDING_TABLE_BYTES = 8 * 2**30
 BUNDLES = 2**23  # of loose files, or of rows with their media. Each takes about 4 MiB.
 CLASS_LIST_BYTES = 64 * 2**20
 BRACE_NAMES = 1_000_000
+PACK_TOKENS = 2**22
 SHARDS = 1_000_000
 RANKS = 1_000_000
 BAD_SAMPLES = 100_000  # in one file, before the whole of it counts as bad

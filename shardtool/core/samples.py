@@ -13,6 +13,9 @@ DATASET = "__dataset__"
 INDEX = "__index__"
 PADDING = "__padding__"
 
+# The columns that --tokenizer and --pack write.
+INPUT_IDS, LOSS_MASK, SEQ_LENGTHS = "input_ids", "loss_mask", "seq_lengths"
+
 _decode = msgspec.json.Decoder().decode
 
 

@@ -9,8 +9,8 @@ from shardtool.core import limits, urls
 from shardtool.documents.codec import Count, Positive, Readable, Record
 
 FormatName = Literal["tar", "parquet", "arrow", "jsonl", "csv"]
-# "source" was never resharded, and "sequential" was resharded without a shuffle.
-Arrangement = Literal["source", "sequential", "shuffled", "aligned", "grouped"]
+# "source" was never resharded, and "sequential" was resharded without a shuffle. "assigned" is from --rank-by.
+Arrangement = Literal["source", "sequential", "shuffled", "aligned", "grouped", "assigned"]
 
 _HASH = re.compile(r"[0-9a-f]{32}")
 # fsspec drivers that run programs, unpickle or write caches. A stranger's document may not choose one.
@@ -41,6 +41,7 @@ class Dataset(Record, kw_only=True):
     csv_options: dict[str, str] = {}
     columns: list[str] | None = None
     sequences: list[Positive] = []  # rows of each source file, if "sequential"
+    rank_shards: list[Positive] = []  # how many consecutive shards each rank has, if "assigned"
     shards: list[Shard]
 
     @property
@@ -57,6 +58,8 @@ class Dataset(Record, kw_only=True):
                 raise ValueError(f"the root {root!r} is not a plain path or URL")
         if self.sequences and sum(self.sequences) != self.rows:
             raise ValueError("the sequences do not add up to the rows")
+        if sum(self.rank_shards) != (len(self.shards) if self.arrangement == "assigned" else 0):
+            raise ValueError("the ranks' shards do not add up")
         for shard in self.shards:
             path = shard.path
             if not path.strip("./") or path[0] == "/" or "\0" in path or ".." in path.split("/"):

@@ -25,6 +25,17 @@ class Skipped(Record, kw_only=True):
     reason: str
 
 
+class StepRecord(Record, kw_only=True):
+    """What a step of `reshard` did. It names a function or a tokenizer, and holds neither."""
+
+    name: str  # split, map, tokenize, pack or rank
+    settings: dict[str, str] = {}
+    samples_in: Count = 0
+    samples_out: Count = 0
+    documents: Count = 0
+    tokens: Count = 0
+
+
 class Resharding(Record, kw_only=True):
     """How `reshard` made a dataset."""
 
@@ -42,11 +53,12 @@ class Resharding(Record, kw_only=True):
     embed: list[str] = []
     split: str = ""  # its name, if the source had several
     classes_given: bool = False  # by --classes or by the other splits
+    steps: list[StepRecord] = []
 
 
 class Index(Document, kw_only=True):
     KIND: ClassVar[str] = "index"
-    VERSION: ClassVar[int] = 2  # Version 2 adds how the source was read.
+    VERSION: ClassVar[int] = 2  # Version 2 adds how the source was read, and the steps.
 
     samples: Count
     fields: dict[str, Field] = {}
@@ -56,7 +68,7 @@ class Index(Document, kw_only=True):
 
     def needed_version(self) -> int:
         made = self.resharding
-        return 2 if made and (made.read_as or made.embed or made.split or made.classes_given) else 1
+        return 2 if made and (made.read_as or made.embed or made.split or made.classes_given or made.steps) else 1
 
     def check(self) -> None:
         self.dataset.check()

@@ -54,7 +54,7 @@ class Cache(Record, kw_only=True):
 
 class Manifest(Document, kw_only=True):
     KIND: ClassVar[str] = "manifest"
-    VERSION: ClassVar[int] = 2  # Version 2 adds the cache, the history and the progress.
+    VERSION: ClassVar[int] = 2  # Version 2 adds the cache, the history, the progress and assigned datasets.
 
     order: Literal["feistel-1", "blocks-1"]
     seed: int
@@ -72,6 +72,11 @@ class Manifest(Document, kw_only=True):
     @property
     def topology(self) -> Topology:
         return Topology(tuple(node.ranks for node in self.nodes))
+
+    @property
+    def is_assigned(self) -> bool:
+        """Whether --rank-by has tied some of its samples to ranks."""
+        return any(dataset.rank_shards for dataset in self.datasets)
 
     @property
     def interrupted(self) -> Progress | Carryover | None:
@@ -109,7 +114,7 @@ class Manifest(Document, kw_only=True):
         return msgspec.structs.replace(self, order="blocks-1" if cache else "feistel-1", cache=cache)
 
     def needed_version(self) -> int:
-        return self.VERSION if self.cache or self.history or self.progress else 1
+        return self.VERSION if self.cache or self.history or self.progress or self.is_assigned else 1
 
     def check(self) -> None:
         for dataset in self.datasets:

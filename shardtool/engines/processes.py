@@ -4,6 +4,7 @@ Each worker has a pipe of its own. The executors of loky and of Python share one
 worker that is killed loses the others' tasks too, and one that is killed while it answers hangs them.
 """
 
+import contextlib
 import multiprocessing
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
@@ -15,6 +16,16 @@ import cloudpickle
 from shardtool.core.errors import Error
 from shardtool.engines import RETRIES, Context, Report, Result, Task
 from shardtool.engines.worker import Worker
+
+
+def in_own_process(function: Callable[[Task], Result], task: Task) -> Result:
+    """For work whose imports would stay in this process's memory."""
+    if multiprocessing.current_process().daemon:
+        return function(task)
+    with contextlib.closing(ProcessEngine(1)) as engine:
+        work = cloudpickle.dumps((lambda _, given, report: function(given), None))
+        result: Result = engine._deal(work, [task], lambda _: None)[0]
+    return result
 
 
 class ProcessEngine:

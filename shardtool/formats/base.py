@@ -90,6 +90,7 @@ Code = Literal[
     "ambiguous",  # two readings fit, and an option settles it
     "one-object",  # a table that is wrapped in one JSON object
     "paths",  # a table names media that it does not hold
+    "masks",  # --pack leaves out a column that may say which tokens count
     "unsupported",
     "left-out",
     "oddity",
@@ -130,11 +131,14 @@ class Findings:
     path_columns: dict[str, Problem] = field(default_factory=dict)  # those that name media, each with its warning
 
     def bad_sample(self, file: DataFile, place: str, reason: str) -> None:
+        self.bad_place(file.name, place, reason)
+
+    def bad_place(self, name: str, place: str, reason: str) -> None:
         if not self.tolerant:
-            raise BadInput(f"{file.name}, {place}: {reason}.", SKIP_ADVICE)
+            raise BadInput(f"{name}, {place}: {reason}.", SKIP_ADVICE)
         if len(self.skipped) >= limits.BAD_SAMPLES:
-            raise Unreadable(file.name, f"over {limits.BAD_SAMPLES:,} of its samples are bad ({place}: {reason})")
-        self.skipped.append(Skipped(file=file.name, place=place, reason=reason))
+            raise Unreadable(name, f"over {limits.BAD_SAMPLES:,} of its samples are bad ({place}: {reason})")
+        self.skipped.append(Skipped(file=name, place=place, reason=reason))
 
     def warn(self, file: DataFile, message: str, remedy: str, code: Code = "oddity") -> None:
         self.problems.append(Problem.warning(file.name, message, remedy, code))

@@ -1,6 +1,7 @@
 """Inspecting files and datasets."""
 
 import dataclasses
+import itertools
 import re
 import shlex
 from collections import Counter
@@ -15,6 +16,7 @@ from shardtool.documents.index import MANIFEST_NAME, Index
 from shardtool.engines import open_engine
 from shardtool.formats.base import Findings, Problem, Reading
 from shardtool.inspection.results import Inspection, Spread, Steps
+from shardtool.partitioning.dealing import check_assignment
 from shardtool.sources.indexing import check_indexable, fields_of, index_of
 from shardtool.sources.source import Source
 from shardtool.sources.survey import Survey, default_jobs, survey
@@ -79,6 +81,11 @@ def inspect_index(
     steps = dealt_whole([shard.rows for shard in shards], topology, batch_size)
     if made and topology and len(shards) % topology.world_size == 0:
         steps = _padded([shard.rows for shard in shards], topology.world_size, batch_size)
+    if (counts := index.dataset.rank_shards) and topology and len(counts) == topology.world_size:
+        edges = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        steps = _padded([sum(shard.rows for shard in shards[a:b]) for a, b in edges], len(counts), batch_size)
+    elif counts and topology:
+        check_assignment(index.dataset, topology.world_size)
     if problems:
         command = None
     elif made is None:
@@ -104,6 +111,7 @@ def inspect_index(
         skipped=made.skipped if made else [],
         topology=topology.flags if topology else None,
         steps=steps,
+        made_by=made.steps if made else [],
     )
 
 

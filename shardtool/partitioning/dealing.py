@@ -4,7 +4,8 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from shardtool.core.arguments import Topology
+from shardtool.core.arguments import Topology, counted
+from shardtool.core.errors import BadInput
 from shardtool.core.permutation import shuffled
 from shardtool.core.runs import Indices
 from shardtool.documents.dataset import Dataset
@@ -24,6 +25,14 @@ def planned_nodes(topology: Topology) -> list[Node]:
     ]
 
 
+def check_assignment(dataset: Dataset, ranks: int) -> None:
+    if dataset.rank_shards and len(dataset.rank_shards) != ranks:
+        raise BadInput(
+            f"--rank-by has assigned a dataset's samples to {counted(len(dataset.rank_shards), 'rank')}, so it cannot "
+            f"be planned for {ranks:,}. Keep that number of ranks, or reshard it again."
+        )
+
+
 def deal(
     datasets: Sequence[Dataset],
     ranks: int,
@@ -38,6 +47,8 @@ def deal(
     The partitions in `dealt` hold the first datasets already, and only the others are added to them.
     """
     pins = pins or {}
+    for dataset in datasets:
+        check_assignment(dataset, ranks)
     starts = [Numbering(dataset, window).stretch_samples.tolist() for dataset in datasets]
     partitions: list[Partition] = [list(each) for each in dealt] or [[] for _ in range(ranks)]
     first = max((number + 1 for partition in dealt for number, _, _ in partition), default=0)
@@ -47,7 +58,10 @@ def deal(
     for number, dataset in list(enumerate(datasets))[first:]:
         loads = list(map(length, partitions))
         runs = None if window or pins else _runs(dataset, starts[number], loads, seed, number)
-        if runs:
+        if dataset.rank_shards:
+            edges = [starts[number][shard] for shard in itertools.accumulate(dataset.rank_shards, initial=0)]
+            parts = [[(number, start, stop)] for start, stop in itertools.pairwise(edges)]
+        elif runs:
             parts = _longest_to_emptiest([[(number, *run)] for run in runs], loads)
         else:
             count = len(starts[number]) - 1

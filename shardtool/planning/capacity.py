@@ -21,7 +21,9 @@ def check_disk(manifest: Manifest, draft: Draft, room: int) -> None:
         cache, disk = format_size(manifest.cache.bytes), format_size(room)
         raise BadInput(f"--cache is {cache}, but --disk is only {disk}. Lower --cache.")
     largest = max(shard.staged_bytes for dataset in manifest.datasets for shard in dataset.shards)
-    if largest <= room and (topology := _topology_that_fits(manifest, draft, room)):
+    if manifest.is_assigned:
+        advice = "--rank-by fixes the ranks: put fewer of them on a node"
+    elif largest <= room and (topology := _topology_that_fits(manifest, draft, room)):
         advice = f"{topology.nodes:,} nodes would fit: plan for {topology.flags}"
     elif manifest.pins and largest <= room:
         advice = "More nodes would not help: pin less to one node"

@@ -124,6 +124,8 @@ def from_previous(
     def build(topology: Topology) -> Manifest:
         manifest = replanning.replan(old, topology, replanning.survivors(old, topology, lost), group_starts)
         chosen, partitions = [each.dataset for each in located], manifest.partitions
+        if any(each.dataset.rank_shards for each in new) and manifest.nodes != planned_nodes(topology):
+            raise BadInput("An added dataset is assigned to ranks, but the old partitions no longer are. Plan afresh.")
         if new:
             pinned = pinned_shards(old.pins, chosen, topology.world_size)
             partitions = deal(chosen, len(partitions), old.seed, old.window, pinned, group_starts, partitions)
@@ -175,6 +177,8 @@ def _new_weights(old: Manifest, given: str | Sequence[float] | None, located: li
 
 def _refuse_unpinnable(located: list[Located], windowed: bool) -> None:
     for each in located:
+        if each.dataset.rank_shards:
+            raise UsageError(f"--rank-by has assigned the samples of {each.root} already. Leave --pin out.")
         if each.dataset.arrangement == "aligned":
             raise UsageError(
                 f"{each.root} is aligned, and --pin would send its keys to other ranks than the other "

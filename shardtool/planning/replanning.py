@@ -12,7 +12,7 @@ from shardtool.core.runs import Indices
 from shardtool.core.spans import union, without
 from shardtool.documents.manifest import Manifest, Node, Numbering, Partition, length, spans_by_dataset
 from shardtool.partitioning.cuts import cut, even_shares, level, merged
-from shardtool.partitioning.dealing import GroupStarts, deal, planned_nodes
+from shardtool.partitioning.dealing import GroupStarts, check_assignment, deal, planned_nodes
 from shardtool.planning.placement import pinned_shards
 
 Holding = dict[int, Partition]  # samples of one dataset, by the shard that they lie in
@@ -28,6 +28,10 @@ def survivors(old: Manifest, topology: Topology, lost: Sequence[int]) -> list[in
 
 def replan(old: Manifest, topology: Topology, kept: list[int], group_starts: GroupStarts) -> Manifest:
     count, world = len(old.partitions), topology.world_size
+    if old.is_assigned:  # Each partition stays with its rank's number, on whichever node that now is.
+        for dataset in old.datasets:
+            check_assignment(dataset, world)
+        return msgspec.structs.replace(old, nodes=planned_nodes(topology))
     pins = pinned_shards(old.pins, old.datasets, world)
     if pins and topology == old.topology and kept == list(range(topology.nodes)):
         return old

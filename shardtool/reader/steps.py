@@ -68,6 +68,10 @@ def check_fit(manifest: Manifest, name: str, place: Place, batch_size: int, rema
     """Refuse ranks and batches that would part data from the rank that it is tied to, or leave no step."""
     plan, partitions = manifest.topology, len(manifest.partitions)
     actual = Topology(tuple(ranks * place.world_size // plan.world_size for ranks in plan.ranks))
+    if actual != plan and manifest.is_assigned:
+        raise Error(
+            f"{name} was planned for {plan.flags}, and --rank-by ties its data to those ranks. Launch as planned."
+        )
     if actual != plan and (manifest.pins or remainder == "keep"):
         cause = "its pins" if manifest.pins else 'remainder="keep"'
         raise Error(

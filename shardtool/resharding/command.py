@@ -1,57 +1,38 @@
-"""The `reshard` function: its arguments, its life cycle and its result."""
+"""The `reshard` function: its arguments, and the datasets that it has to write."""
 
+import contextlib
 import dataclasses
 import os
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from shardtool.core import arguments, urls
 from shardtool.core.arguments import Location, RanksPerNode, parse_size, whole_number
-from shardtool.core.errors import BadInput, UsageError, explaining_os_errors
+from shardtool.core.errors import UsageError, explaining_os_errors
 from shardtool.core.progress import ProgressCallback
-from shardtool.documents.codec import fingerprint
-from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, Skipped
-from shardtool.documents.manifest import length
 from shardtool.engines import check_engine, machine, open_engine
 from shardtool.formats.base import Findings
 from shardtool.formats.parsing.csv_dialect import check_options
 from shardtool.resharding.budget import LEAST_DEFAULT_MEMORY, default_memory, jobs_that_fit, memory_per_job
 from shardtool.resharding.destination import Destination
-from shardtool.resharding.inputs import FileInput, Input, IterableInput, Setting
+from shardtool.resharding.inputs import FileInput, Input
 from shardtool.resharding.key_file import KeyFile
 from shardtool.resharding.options import DEFAULT_SHARD_SIZE, Options
-from shardtool.resharding.passes import Outcome, Passes, manifest_of
-from shardtool.resharding.spill import Spill, SpillLost
+from shardtool.resharding.passes import Outcome
+from shardtool.resharding.results import Resharded, joined, result_of
+from shardtool.resharding.running import run
+from shardtool.resharding.spill import Spill
+from shardtool.resharding.work import Output, Work
 from shardtool.sources.finding import find
 from shardtool.sources.loose.classes import given_classes
-from shardtool.sources.source import Choices, refuse_fatal
+from shardtool.sources.source import Choices, Source, refuse_fatal
 from shardtool.sources.survey import default_jobs
+from shardtool.steps.recipe import Recipe
 from shardtool.storage import Storage
 
-
-@dataclass(frozen=True)
-class Resharded:
-    dataset: str
-    manifest: str
-    index: str
-    format: str
-    samples: int
-    shards: int
-    bytes: int
-    nodes: int
-    world_size: int
-    padding: int  # samples that each epoch repeats because partitions differ
-    key_digest: str | None
-    renamed_keys: int
-    skipped: list[Skipped]
-    ignored: dict[str, int]  # things in the source that are not samples
-    reused_shards: int  # finished by an earlier run
-    rounds: int  # of spilling; 0 if there was nothing left to do
-    warnings: list[str]
-    # If the source has splits, the counts above are their totals, and the manifest and index are the first one's.
-    splits: dict[str, "Resharded"] = dataclasses.field(default_factory=dict)
+_COST_OF_STEPS = 32  # They make a byte about so many times as slow, and so worth more processes.
 
 
 @explaining_os_errors()
@@ -73,6 +54,13 @@ def reshard(
     read_as: str | None = None,
     embed: str | Sequence[str] | None = None,
     classes: Location | Sequence[str] | None = None,
+    split: str | Mapping[str, float] | None = None,
+    map: str | Callable[[dict[str, Any]], Any] | None = None,
+    tokenizer: Any = None,
+    text_column: str = "text",
+    pack: int | None = None,
+    rank_by: str | None = None,
+    dirichlet: float | None = None,
     skip_bad: bool = False,
     jobs: int | None = None,
     memory: int | str | None = None,
@@ -86,12 +74,13 @@ def reshard(
     """Rewrite sources as even, shuffled shards: `reshard(SRC, ..., DST, world_size=8)`.
 
     A source is a path, URL or pattern, a list of those, or one iterable of dicts. A source with splits becomes one
-    dataset for each, `DST/NAME`.
+    dataset for each, `DST/NAME`, as do the fractions of `split`. docs/steps.md describes that and the other steps.
     """
     sources = list(locations if dst is not None else locations[:-1])
     if not sources:
         raise UsageError("reshard needs a source and then a destination: reshard SRC... DST.")
-    (root,) = map(urls.normalize, arguments.location_list("DST", [locations[-1] if dst is None else dst]))
+    (given_root,) = arguments.location_list("DST", [locations[-1] if dst is None else dst])
+    root = urls.normalize(given_root)
     choices = Choices.checked(read_as, embed, check_options(csv_options))
     options = Options(
         arguments.topology(nodes, ranks_per_node, world_size),
@@ -119,19 +108,24 @@ def reshard(
     spill_root = None if spill is None else urls.normalize(spill)
     destination = Destination(storage, root, spill_root, overwrite)
 
-    source = _open_input(sources, options, choices, storage, destination)
+    found = _find(sources, choices, storage, destination)
+    if isinstance(found, Source) and found.splits and split is not None:
+        patterns = " or ".join(f"'{each.pattern}'" for each in found.splits.values())
+        raise UsageError(f"{found.root} has splits of its own. Leave --split out, or name one of them: {patterns}.")
+    steps = {"split": split, "map": map, "tokenizer": tokenizer, "text_column": text_column, "pack": pack}
+    steps |= {"rank_by": rank_by, "dirichlet": dirichlet}
+    recipe = Recipe.checked(steps, options.topology.world_size, options.seed, options.key_column, options.shuffle)
     key_file = KeyFile(storage, options.only_keys) if options.only_keys else None
-    command = _Command(options, key_file, storage, spill_root, engine, jobs, memory, progress)
-    if not (isinstance(source, FileInput) and source.source.splits):
-        return command.write(source, destination)
-    whole = source.source
-    places = destination.for_splits(list(whole.splits))
-    # The smallest goes first, since it is the most likely to have too few samples for the ranks.
-    results = {
-        name: command.write(FileInput(split, source.name, options.format, name), places[name])
-        for name, split in sorted(whole.splits.items(), key=lambda item: item[1].bytes)
-    }
-    return _joined({name: results[name] for name in whole.splits}, root, whole.findings)
+    command = _Command(options, recipe, key_file, storage, spill_root, engine, jobs, memory, progress)
+    with recipe.running():
+        if not isinstance(found, Source):
+            return command.write(found, destination)
+        name = arguments.location_list("SRC", sources)[0]
+        return (
+            command.write_each_split(found, name, destination)
+            if found.splits
+            else command.write(FileInput(found, name), destination)
+        )
 
 
 @dataclass(frozen=True)
@@ -139,6 +133,7 @@ class _Command:
     """What is the same for every dataset that one command writes."""
 
     options: Options
+    recipe: Recipe
     key_file: KeyFile | None
     storage: Storage
     spill: str | None
@@ -147,38 +142,61 @@ class _Command:
     memory: int | None
     progress: ProgressCallback | None
 
+    def write_each_split(self, whole: Source, name: str, destination: Destination) -> Resharded:
+        """Those that the source has by itself."""
+        places, warnings = destination.for_splits(list(whole.splits))
+        # The smallest goes first, since it is the most likely to have too few samples for the ranks.
+        results = {
+            split: self.write(FileInput(source, name, split), places[split])
+            for split, source in sorted(whole.splits.items(), key=lambda item: item[1].bytes)
+        }
+        return joined({split: results[split] for split in whole.splits}, destination.root, whole.findings, warnings)
+
     def write(self, source: Input, destination: Destination) -> Resharded:
-        keys = self.key_file.keys if self.key_file else None
-        options = dataclasses.replace(self.options, format=source.format, only_keys=keys.identity if keys else None)
-        if isinstance(source, FileInput):
-            options = dataclasses.replace(
-                options,
-                csv_options={**source.source.csv_options, **options.csv_options},
-                classes=tuple(source.classes) if source.source.classes_given else None,
-            )
+        options, splitter = self._options_for(source), self.recipe.splitter
+        fractions = splitter.fractions if splitter else {"": Fraction(1)}
+        places, leftovers = destination.for_splits(list(fractions)) if splitter else ({"": destination}, [])
         jobs, memory, warnings = self._resources(source, destination.root)
-        job = options.job(source.identity)
-        with destination.locked():
-            if index := destination.examine(job if source.identity else None, job):
-                outcome = Outcome(index, Findings(), reused_shards=len(index.dataset.shards))
-            else:
-                with open_engine(self.engine, jobs) as running:
-                    spilled = Spill(self.storage, destination.spill_folder(job))
-                    setting = Setting(options, keys, spilled, running, memory, self.engine == "local", self.progress)
-                    outcome = _run(source, setting, self.key_file, destination, job)
-            destination.clean_up(job)
-        return _result(outcome, options, destination.root, warnings)
+        outcomes: dict[str, Outcome] = {}
+        outputs = []
+        with contextlib.ExitStack() as held:
+            for split, place in places.items():
+                held.enter_context(place.locked())
+                job = dataclasses.replace(options, steps=self.recipe.identity(split)).job(source.identity)
+                if index := place.examine(job if source.identity else None, job):
+                    outcomes[split] = Outcome(index, Findings(), reused_shards=len(index.dataset.shards))
+                    place.clean_up(job)
+                else:
+                    outputs.append(
+                        Output(split, fractions[split], place, job, Spill(self.storage, place.spill_folder(job)))
+                    )
+            if outputs:
+                with open_engine(self.engine, jobs) as engine:
+                    work = Work(
+                        options, self.recipe, self.key_file, engine, memory, self.engine == "local", self.progress
+                    )
+                    outcomes |= run(source, work, outputs)
+        results = {split: result_of(outcomes[split], options, place.root, warnings) for split, place in places.items()}
+        return joined(results, destination.root, None, leftovers) if splitter else results[""]
+
+    def _options_for(self, source: Input) -> Options:
+        """With steps and no --format, the samples decide the format."""
+        return dataclasses.replace(
+            self.options,
+            format=self.options.format or (None if self.recipe.steps else source.usual_format),
+            only_keys=self.key_file.keys.identity if self.key_file else None,
+            csv_options={**source.csv_options, **self.options.csv_options},
+            classes=tuple(source.classes) if source.classes_given else None,
+        )
 
     def _resources(self, source: Input, root: str) -> tuple[int | None, int, list[str]]:
         """The jobs, the memory, and any warning about them."""
         if self.engine != "local":
-            return (
-                self.jobs,
-                self.memory or LEAST_DEFAULT_MEMORY,
-                [],
-            )  # for each of Ray's workers, whose machines are unknown
+            # The memory is for each of Ray's workers, whose machines are unknown.
+            return self.jobs, self.memory or LEAST_DEFAULT_MEMORY, []
         places = [root, self.spill or root, *(entry.url for entry in source.entries[:1])]
-        wanted = default_jobs(self.jobs, source.bytes if source.identity else 2**62, places) or machine.cores()
+        size = source.bytes * (_COST_OF_STEPS if self.recipe.steps else 1) if source.identity else 2**62
+        wanted = default_jobs(self.jobs, size, places) or machine.cores()
         memory = self.memory or default_memory(wanted, machine.memory())
         remote_spill = not urls.is_local(places[1])
         jobs = jobs_that_fit(memory, wanted, remote_spill)
@@ -187,14 +205,15 @@ class _Command:
         return jobs, memory, [warning] if jobs < wanted else []
 
 
-def _open_input(
-    sources: list[Any], options: Options, choices: Choices, storage: Storage, destination: Destination
-) -> Input:
+def _find(sources: list[Any], choices: Choices, storage: Storage, destination: Destination) -> Source | Input:
+    """Files, or the input that a Python iterable is."""
     first = sources[0]
     names_files = isinstance(first, str | os.PathLike) or (
         isinstance(first, list | tuple) and first and isinstance(first[0], str | os.PathLike)
     )
     if len(sources) == 1 and not names_files:
+        from shardtool.resharding.iterables import IterableInput
+
         if isinstance(first, Mapping) or not (isinstance(first, Iterable) or hasattr(first, "__getitem__")):
             raise UsageError(
                 f"A {type(first).__name__} is not a source. Pass paths, or one iterable of dicts, such as one split."
@@ -202,7 +221,7 @@ def _open_input(
         if choices.read_as or choices.embed or choices.classes:
             raise UsageError("read_as, embed and classes say how to read files. Leave them out for a Python source.")
         destination.refuse_overlap([], [])
-        return IterableInput(first, options.format)
+        return IterableInput(first)
     locations = arguments.location_list("SRC", sources)
     destination.refuse_overlap(list(map(urls.normalize, locations)), [])
     source = find(locations, storage, choices=choices)
@@ -210,83 +229,4 @@ def _open_input(
     companions = (entry.url for file in source.files for entry in file.companions)
     destination.refuse_overlap(listing.folders, [*(file.entry.url for file in listing.files), *companions])
     refuse_fatal(source.problems)
-    return FileInput(source, locations[0], options.format)
-
-
-def _run(source: Input, setting: Setting, key_file: KeyFile | None, destination: Destination, job: str) -> Outcome:
-    claim = destination.claim(job)
-
-    def attempt() -> Outcome:
-        if urls.is_local(setting.spill.folder):
-            os.makedirs(setting.spill.folder, exist_ok=True)
-        intake = source.read(setting)
-        # Only now is an iterable known. Another run may also have finished here since the first look.
-        whole_job = fingerprint([job, intake.content]) if intake.content else job
-        if index := destination.examine(whole_job, job, restarted=False):
-            return Outcome(index, intake.findings, reused_shards=len(index.dataset.shards))
-        return Passes(source, intake, setting, key_file).write(
-            destination, dataclasses.replace(claim, job=whole_job), whole_job
-        )
-
-    try:
-        try:
-            outcome = attempt()
-        except SpillLost:
-            claim.check()
-            destination.remove_work_in(setting.spill.folder)
-            if not source.identity:
-                raise
-            outcome = attempt()
-        claim.check()  # a successor may have removed the index, and needs the receipts
-    except BaseException as error:
-        destination.abandon(claim, for_good=isinstance(error, BadInput | UsageError) or not source.identity)
-        raise
-    return outcome
-
-
-def _result(outcome: Outcome, options: Options, root: str, warnings: list[str]) -> Resharded:
-    index, made = outcome.index, outcome.index.resharding
-    assert made
-    lengths = list(map(length, manifest_of(index, options).partitions))
-    return Resharded(
-        dataset=str(root),
-        manifest=str(urls.join(root, MANIFEST_NAME)),
-        index=str(urls.join(root, INDEX_NAME)),
-        format=index.dataset.format,
-        samples=index.samples,
-        shards=len(index.dataset.shards),
-        bytes=sum(shard.bytes for shard in index.dataset.shards),
-        nodes=options.topology.nodes,
-        world_size=len(lengths),
-        padding=max(lengths) * len(lengths) - index.samples,
-        key_digest=made.key_digest or None,
-        renamed_keys=made.renamed_keys,
-        skipped=made.skipped,
-        ignored=dict(outcome.findings.ignored),
-        reused_shards=outcome.reused_shards,
-        rounds=outcome.rounds,
-        warnings=[*_warnings(outcome.findings), *warnings] if outcome.rounds else [],
-    )
-
-
-def _warnings(findings: Findings) -> list[str]:
-    return list(dict.fromkeys(f"{each.message} {each.remedy}" for each in findings.problems if not each.fatal))
-
-
-def _joined(splits: dict[str, Resharded], root: str, shared: Findings) -> Resharded:
-    results = list(splits.values())
-    counts = ("samples", "shards", "bytes", "padding", "renamed_keys", "reused_shards")
-    totals: dict[str, Any] = {name: sum(getattr(each, name) for each in results) for name in counts}
-    rounds = max(each.rounds for each in results)
-    warnings = [*(_warnings(shared) if rounds else []), *(warning for each in results for warning in each.warnings)]
-    return dataclasses.replace(
-        results[0],
-        dataset=str(root),
-        key_digest=None,
-        skipped=[skipped for each in results for skipped in each.skipped],
-        ignored=dict(sum((Counter(each.ignored) for each in results), Counter(shared.ignored))),
-        rounds=rounds,
-        warnings=list(dict.fromkeys(warnings)),
-        splits=splits,
-        **totals,
-    )
+    return source

@@ -44,23 +44,35 @@ class Destination:
     def refuse_overlap(self, folders: Sequence[str], files: Sequence[str]) -> None:
         refuse_overlap(self.root, self._spill, folders, files)
 
-    def for_splits(self, names: list[str]) -> dict[str, "Destination"]:
-        """A folder within this one for each split. Refuses if this one holds anything else."""
+    def for_splits(self, names: list[str]) -> tuple[dict[str, "Destination"], list[str]]:
+        """A folder within this one for each split. Refuses if this one holds anything else.
+
+        With --overwrite, datasets of other names stay, and it also returns a warning of each.
+        """
         self._check_is_folder()
         files = self._files()
         if is_published(files) or JOB_NAME in files:
             raise BadInput(
-                f"{self.name} holds one dataset, and this source has the splits {', '.join(names)}. Choose another "
+                f"{self.name} holds one dataset, and this command writes the splits {', '.join(names)}. Choose another "
                 "folder, or remove that dataset."
             )
         for path in sorted(files):
             if path.partition("/")[0] not in names and not (self._overwrite or _is_work(path)):
                 raise BadInput(
-                    f"{self.name} already holds {path}, which belongs to no split of this source. Choose a new or "
+                    f"{self.name} already holds {path}, which belongs to none of the splits. Choose a new or "
                     "empty folder."
                 )
         places = {name: urls.join(self.root, name) for name in names}
-        return {name: Destination(self._storage, place, self._spill, self._overwrite) for name, place in places.items()}
+        others = sorted(
+            {name for name, _, rest in (path.partition("/") for path in files) if rest == INDEX_NAME} - set(names)
+        )
+        return (
+            {name: Destination(self._storage, place, self._spill, self._overwrite) for name, place in places.items()},
+            [
+                f"{self.name}/{name} is from an earlier command, and may share samples with these splits."
+                for name in others
+            ],
+        )
 
     def spill_folder(self, job: str) -> str:
         return urls.join(self._spill or self._work, self._spill_name(job))

@@ -1,96 +1,116 @@
-"""The two kinds of input, files and Python iterables, behind one method."""
+"""What `reshard` needs of an input, and the input that is files."""
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Protocol
 
 import pyarrow as pa
 
-from shardtool.core import urls
-from shardtool.core.progress import ProgressCallback
 from shardtool.documents.codec import fingerprint
-from shardtool.engines import Engine
-from shardtool.formats import FORMATS, KINDS
+from shardtool.documents.index import Index
+from shardtool.formats import FORMATS, KINDS, Kind
 from shardtool.formats.base import Findings, Reading
 from shardtool.resharding.budget import Budget
-from shardtool.resharding.options import Options
-from shardtool.resharding.scatter import Scattered, Scattering, scatter
+from shardtool.resharding.portions import ParkedPortion, Portion, file_portions, with_large_ones_divided
 from shardtool.resharding.spill import Spill
-from shardtool.sources.keys import KeySet
+from shardtool.resharding.work import Work
 from shardtool.sources.source import Source
-from shardtool.sources.stream import open_stream
-from shardtool.sources.survey import Survey
+from shardtool.sources.stream import Stream, open_stream
+from shardtool.sources.survey import Survey, field_problems, in_batches, refuse_wrapped_table
 from shardtool.storage import Entry
 
 _TYPICAL_COMPRESSION = 4
 _REFERENCE_SHARE = 12  # a reference takes about 80 bytes, and a tar sample at least 1,024
 
-
-@dataclass(frozen=True)
-class Setting:
-    """What reading needs besides the input."""
-
-    options: Options
-    wanted_keys: KeySet | None
-    spill: Spill
-    engine: Engine
-    memory: int
-    memory_is_shared: bool
-    progress: ProgressCallback | None
-
-    def scattering(self, data_bytes: int | None) -> tuple[Scattering, Budget]:
-        jobs = self.engine.jobs
-        budget = Budget.of(
-            self.memory, jobs if self.memory_is_shared else 1, jobs, not urls.is_local(self.spill.folder), data_bytes
-        )
-        fan_out = budget.fan_out(data_bytes) if self.options.shuffle else 1
-        return Scattering(self.options, self.wanted_keys, self.spill, budget.run_bytes, fan_out), budget
+Task = list[Portion]
 
 
 @dataclass
-class Intake:
-    """An input, once it has been read."""
+class OpenInput:
+    """Its fields are final only once all its tasks have run."""
 
-    parts: list[Scattered]
-    budget: Budget
+    # The tasks come in waves, each of which is finished before the next is asked for.
+    waves: Callable[[Budget], Iterator[list[Task]]]
+    stream: Stream | None = None
+    spill_bytes: int | None = None  # an estimate
+    is_bound_to_driver: bool = False  # Its tasks cannot be sent to a worker.
     schema: pa.Schema | None = None  # as declared, with dictionaries and metadata
     findings: Findings = field(default_factory=Findings)
     content: str = ""  # a hash of samples that no listing identifies
 
 
+class Input(Protocol):
+    name: str
+    source_format: str
+    usual_format: str  # of the output
+    split: str  # its name, if it is one of a source's own splits
+    identity: str | None  # None if only its samples can tell
+    bytes: int
+    names: Sequence[str]  # of its files, as are the entries
+    entries: Sequence[Entry]
+    classes: list[str]
+    classes_given: bool
+    csv_options: dict[str, str]
+    indexes: Sequence[Index]  # of the datasets that it is made of
+
+    def opened(self, work: Work, target: Kind, spill: Spill) -> contextlib.AbstractContextManager[OpenInput]:
+        """Without steps, its samples will be stored as `target`. It may use `spill` for as long as it is open."""
+
+    def review(self, findings: Findings) -> None:
+        """Refuses, or adds warnings, by what reading all of it has shown."""
+
+
 class FileInput:
-    def __init__(self, source: Source, name: str, format_name: str | None, split: str = "") -> None:
-        self.source = source
+    def __init__(self, source: Source, name: str, split: str = "") -> None:
+        self._source = source
         self.name = f"The split {split} of {name}" if split else str(name)
         self.split = split
         self.source_format = source.format
-        self.format = format_name or FORMATS[source.format].output
-        self.names = [file.name for file in source.files]
-        self.entries = [file.entry for file in source.files]
-        self.classes = source.classes
+        self.usual_format = FORMATS[source.format].output
+        self.names: Sequence[str] = [file.name for file in source.files]
+        self.entries: Sequence[Entry] = [file.entry for file in source.files]
+        self.classes, self.classes_given = source.classes, source.classes_given
+        self.csv_options = source.csv_options
+        self.indexes: Sequence[Index] = [index for index, _ in source.listing.indexes]
         self.bytes = source.bytes
         listed = (entry for file in source.files for entry in file.entries)
         files = fingerprint([(os.fsencode(str(entry.url)), entry.size, entry.version) for entry in listed])
         self.identity: str | None = fingerprint([files, source.grouping]) if source.grouping else files
 
-    def read(self, setting: Setting) -> Intake:
-        spill, options = setting.spill, setting.options
+    @contextlib.contextmanager
+    def opened(self, work: Work, target: Kind, spill: Spill) -> Iterator[OpenInput]:
+        source, options, steps = self._source, work.options, work.recipe.steps
+        reads_values = steps or work.recipe.ranker or options.order_by or options.key_column not in (None, "__key__")
         reading = Reading(
             spill.storage,
             options.csv_options,
-            scratch=spill.folder if urls.is_local(spill.folder) and os.path.isdir(spill.folder) else None,
-            references=self.source_format == self.format == "tar"
-            and not (options.key_column not in (None, "__key__") or options.order_by),
+            scratch=spill.folder if not spill.is_remote and os.path.isdir(spill.folder) else None,
+            references=source.format == target == "tar" and not reads_values,
         )
-        target, engine, progress = KINDS[self.format], setting.engine, setting.progress
-        with open_stream(self.source, reading, target, options.skip_bad, engine, progress) as (stream, surveyed):
-            schema = surveyed.schema if surveyed and target == "table" else None
-            check_writable(self.format, schema)
-            job, budget = setting.scattering(self._spill_estimate(reading, surveyed))
-            parts = scatter(job, stream, self.source.files, surveyed, budget, engine, progress)
-        findings = Findings(problems=(surveyed or self.source).findings.problems, ignored=self.source.findings.ignored)
-        return Intake(parts, budget, schema, findings)
+        target = KINDS[source.format] if steps else target
+        parked: list[str] = []
+
+        def waves(budget: Budget) -> Iterator[list[Task]]:
+            # Finished tasks survive a kill, so they are kept short, and more so where steps make them slow.
+            most = max(1, min(source.bytes // budget.tasks + 1, (1 if steps else 8) * budget.run_bytes))
+            files = list(file_portions(source.files, None if options.skip_bad else surveyed, most))
+            portions: Sequence[Portion] = files
+            if steps:
+                portions, found = with_large_ones_divided(files, 2 * most, stream, spill, work.engine, work.progress)
+                parked.extend(each.piece.file for each in portions if isinstance(each, ParkedPortion))
+                opened.findings.add(found)
+            yield in_batches(portions, [each.size for each in portions], most)
+
+        with open_stream(source, reading, target, options.skip_bad, work.engine, work.progress) as (stream, surveyed):
+            opened = OpenInput(waves, stream, self._spill_estimate(reading, surveyed))
+            opened.schema = surveyed.schema if surveyed and target == "table" else None
+            opened.findings.add(
+                Findings(problems=(surveyed or source).findings.problems, ignored=source.findings.ignored)
+            )
+            yield opened
+        spill.remove(parked)
 
     def _spill_estimate(self, reading: Reading, surveyed: Survey | None) -> int:
         if surveyed:
@@ -99,37 +119,9 @@ class FileInput:
             file.entry.size // _REFERENCE_SHARE
             if reading.references and file.entry.is_on_disk and not file.compression
             else file.entry.size * (_TYPICAL_COMPRESSION if file.compression else 1)
-            for file in self.source.files
+            for file in self._source.files
         )
 
-
-class IterableInput:
-    source_format = "python"
-    identity = None
-    split = ""
-    bytes = 0
-
-    def __init__(self, samples: Iterable[Any], format_name: str | None) -> None:
-        self._samples = samples
-        self.name = "The Python source"
-        self.format = format_name or "parquet"
-        self.names = ["the Python source"]
-        self.entries: list[Entry] = []
-        self.classes: list[str] = []
-
-    def read(self, setting: Setting) -> Intake:
-        from shardtool.resharding.iterables import scatter_iterable
-
-        job, budget = setting.scattering(None)
-        part, schema, content = scatter_iterable(job, self._samples, KINDS[self.format], setting.progress)
-        return Intake([part], budget, schema if KINDS[self.format] == "table" else None, content=content)
-
-
-Input = FileInput | IterableInput
-
-
-def check_writable(format_name: str, schema: pa.Schema | None) -> None:
-    if format_name == "parquet" and schema is not None:
-        from shardtool.formats import parquet
-
-        parquet.check_writable(schema)
+    def review(self, findings: Findings) -> None:
+        refuse_wrapped_table(self._source, findings)
+        findings.problems += field_problems(self._source, findings)

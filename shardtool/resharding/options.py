@@ -13,6 +13,10 @@ from shardtool.formats import SHARD_FORMATS
 DEFAULT_SHARD_SIZE = "256MB"
 
 
+class TooFew(BadInput):
+    """A dataset cannot give every rank or shard something."""
+
+
 @dataclass(frozen=True)
 class Options:
     """Give every new field a default, under which `reshard` writes what it did without the field. See `job`."""
@@ -32,6 +36,7 @@ class Options:
     read_as: str | None = None
     embed: tuple[str, ...] = ()
     classes: tuple[str, ...] | None = None  # unless the source's own folders give them
+    steps: tuple[object, ...] = ()  # what identifies them
 
     def __post_init__(self) -> None:
         world = self.topology.world_size
@@ -85,8 +90,8 @@ class Options:
                 ("groups", " (`plan --window` can still share a long group out)") if self.group_by else ("samples", "")
             )
             needed = f"{world:,} ranks" if units < world else f"{self.shards:,} shards"
-            raise BadInput(
-                f"{name} has only {units:,} {noun}, fewer than the {needed}. Ask for at most {units:,}{advice}."
+            raise TooFew(
+                f"{name} has only {units:,} {noun}, fewer than the {needed}.", f"Ask for at most {units:,}{advice}."
             )
         if self.shards:
             return self.shards

@@ -1,35 +1,40 @@
 """The columns that travel with each sample to say where it belongs. docs/order.md specifies the order."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 
 from shardtool.core import arrays
 from shardtool.core.permutation import Words, derive_key, hash_numbers, mix
 from shardtool.core.runs import Indices
+from shardtool.sources.samples import ROW_BITS
 
-HASH, SECOND_HASH, ORDER, ORIGIN, KEY, SIZE = (
-    f"__shardtool_{name}__" for name in ("hash", "second_hash", "order", "origin", "key", "size")
+HASH, SECOND_HASH, ORDER, ORIGIN, PART, KEY, SIZE, RANK = (
+    f"__shardtool_{name}__" for name in ("hash", "second_hash", "order", "origin", "part", "key", "size", "rank")
 )
-SORT_COLUMNS = (HASH, SECOND_HASH, ORDER, ORIGIN)
-_ROW_BITS = 40
+SORT_COLUMNS = (HASH, SECOND_HASH, ORDER, ORIGIN, PART)
 
 
-def origins(source: int, first_row: int, count: int) -> Indices:
-    first = (source << _ROW_BITS) + first_row
-    return np.arange(first, first + count)
+def source_of(origin: Any) -> Any:
+    return origin >> ROW_BITS
 
 
-def source_of(origin: Indices) -> Indices:
-    return origin >> _ROW_BITS
+def row_of(origin: Any) -> Any:
+    return origin & ((1 << ROW_BITS) - 1)
 
 
-def row_of(origin: Indices) -> Indices:
-    return origin & ((1 << _ROW_BITS) - 1)
+def shuffling_hash(seed: int, origins: Indices, parts: Indices) -> Words:
+    """Among the first parts of rows it is a bijection, so without steps no two samples ever tie."""
+    hashes = hash_numbers(derive_key(seed, "reshard"), origins)
+    return np.where(parts, hash_numbers(hashes, parts), hashes) if parts.any() else hashes
 
 
-def shuffling_hash(seed: int, origin: Indices) -> Words:
-    """A bijection, so no two samples ever tie."""
-    return hash_numbers(derive_key(seed, "reshard"), origin)
+def within_ranks(hashes: Words, ranks: Indices, world_size: int) -> Words:
+    """Each rank gets an equal range of the hashes, in the order of the ranks."""
+    width = np.uint64((2**64 - 1) // world_size)
+    placed: Words = ranks.astype(np.uint64) * width + hashes % width
+    return placed
 
 
 def keyed_hash(seed: int, key_hashes: Words) -> Words:
@@ -38,7 +43,7 @@ def keyed_hash(seed: int, key_hashes: Words) -> Words:
 
 
 def sorted_places(batch: pa.RecordBatch) -> Indices:
-    if SECOND_HASH not in batch.schema.names:
+    if {SECOND_HASH, PART, RANK}.isdisjoint(batch.schema.names):  # No two hashes are equal.
         return np.argsort(arrays.to_numpy(batch[HASH]))
     import pyarrow.compute as pc
 
@@ -56,4 +61,4 @@ def key_changes(words: Words) -> Indices:
 
 
 def payload(schema: pa.Schema) -> list[str]:
-    return [name for name in schema.names if name not in (*SORT_COLUMNS, KEY, SIZE)]
+    return [name for name in schema.names if name not in (*SORT_COLUMNS, KEY, SIZE, RANK)]

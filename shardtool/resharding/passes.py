@@ -1,4 +1,4 @@
-"""From scattered samples to a published dataset."""
+"""From one output's scattered samples to its published dataset."""
 
 import itertools
 from collections import Counter
@@ -11,28 +11,29 @@ import pyarrow as pa
 from shardtool.core.errors import BadInput
 from shardtool.core.progress import Meter
 from shardtool.documents.dataset import Dataset
-from shardtool.documents.index import Index, Resharding
+from shardtool.documents.index import Index, Resharding, Skipped
 from shardtool.documents.manifest import Manifest
 from shardtool.formats import KINDS
 from shardtool.formats.base import Findings, ShardSchema
 from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import Categories
-from shardtool.partitioning.cuts import balanced_cuts, even_cuts
+from shardtool.partitioning.cuts import even_cuts
 from shardtool.partitioning.dealing import deal, planned_nodes
-from shardtool.resharding import census, ordering
+from shardtool.resharding import census, cutting, ordering
 from shardtool.resharding.buckets import Sorter, split_until_small
 from shardtool.resharding.claim import Claim, Written
-from shardtool.resharding.destination import Destination
 from shardtool.resharding.gather import Gathering, gather, shard_paths
-from shardtool.resharding.inputs import FileInput, Input, Intake, Setting, check_writable
-from shardtool.resharding.key_file import KeyFile
-from shardtool.resharding.options import Options
+from shardtool.resharding.inputs import Input
+from shardtool.resharding.options import Options, TooFew
+from shardtool.resharding.packs import pack_documents
 from shardtool.resharding.publication import Publication
-from shardtool.resharding.scatter import unpack_array
-from shardtool.resharding.spill import Bucket, into_buckets
+from shardtool.resharding.scatter import Spilled, check_writable
+from shardtool.resharding.scatterer import Scattered, Scattering, unpack_array
+from shardtool.resharding.spill import into_buckets
+from shardtool.resharding.work import Output, Work
 from shardtool.sources.indexing import fields_of, schema_text
 from shardtool.sources.keys import key_digest
-from shardtool.sources.survey import field_problems, refuse_wrapped_table
+from shardtool.steps.recipe import Counts, add_counts
 
 
 @dataclass
@@ -50,119 +51,180 @@ def manifest_of(index: Index, options: Options) -> Manifest:
 
 
 class Passes:
-    def __init__(self, source: Input, intake: Intake, setting: Setting, key_file: KeyFile | None) -> None:
+    """`prepare` makes every refusal that the samples can cause. Only `write` touches the destination."""
+
+    def __init__(self, source: Input, spilled: Spilled, work: Work, output: Output) -> None:
         self._source = source
-        self._intake = intake
-        self._setting = setting
-        self._options = setting.options
-        self._key_file = key_file
+        self._spilled = spilled
+        self._work = work
+        self._output = output
+        self._options = work.options
+        self._name = f"The split {output.split} of {source.name}" if output.split else source.name
+        self._parts = spilled.parts[output.split]
+        self.rows_read = sum(part.rows_read for part in self._parts)
         self._findings = Findings()
-        self._findings.add(intake.findings)
-        self._rows: Counter[int] = Counter()
+        self._findings.add(spilled.findings)
         self._categories = Categories()
-        for part in intake.parts:
+        self._step_counts: Counts = {}
+        for part in self._parts:
             self._findings.add(part.findings)
-            self._rows.update(part.rows)
+            add_counts(self._step_counts, part.step_counts)
             for path, packed in part.categories.items():
                 self._categories.note(path, unpack_array(packed))
-        self._bytes = sum(part.size for part in intake.parts)
+        self._rounds = 0
+        self._rank_shards: list[int] = []
+        self.units = 0  # the samples, or the groups, that `prepare` has found
 
-    def write(self, destination: Destination, claim: Claim, job: str) -> Outcome:
-        setting, source = self._setting, self._source
-        if isinstance(source, FileInput):
-            refuse_wrapped_table(source.source, self._findings)
-            self._findings.problems += field_problems(source.source, self._findings)
-        sorter = Sorter(setting.spill, self._spill_schema(), self._intake.budget)
-        pieces = [piece for part in self._intake.parts for piece in part.pieces]
+    @property
+    def _rows(self) -> int:
+        return sum(count for part in self._parts for count in part.rows.values())
+
+    @property
+    def _bytes(self) -> int:
+        return sum(part.size for part in self._parts)
+
+    def _rank_rows(self) -> list[int]:
+        counts = sum((Counter(part.rank_rows) for part in self._parts), Counter[int]())
+        return [counts[rank] for rank in range(self._options.topology.world_size)]
+
+    def prepare(self) -> None:
+        if self._work.recipe.steps:  # The user's function may well have read the files that a column names.
+            self._findings.path_columns = {}
+        self._source.review(self._findings)
+        self._sort_into_buckets()
+        if self._work.recipe.pack:
+            self._parts = self._packs()
+            self._sort_into_buckets()
+        self._cuts = self._find_cuts()
+        self._schema = self._shard_schema()
+
+    def _sort_into_buckets(self) -> None:
+        self._sorter = Sorter(self._output.spill, self._spill_schema(), self._spilled.budget)
+        pieces = [piece for part in self._parts for piece in part.pieces]
         buckets = into_buckets(pieces) if self._options.shuffle else [[piece] for piece in pieces]
-        buckets, rounds = split_until_small(sorter, buckets, setting.engine, setting.progress)
-        cuts = self._cuts(sorter, buckets)
-        schema = self._shard_schema(sorter.schema)
+        self._buckets, rounds = split_until_small(self._sorter, buckets, self._work.engine, self._work.progress)
+        self._rounds += rounds
 
-        paths = shard_paths(len(cuts) - 1, source.format)
+    def _packs(self) -> list[Scattered]:
+        budget, target = self._spilled.budget, KINDS[self._spilled.format]
+        fan_out = budget.fan_out(self._bytes) if self._options.shuffle else 1
+        job = Scattering(self._options, None, self._output.spill, target, budget.run_bytes, fan_out)
+        sections = self._rank_rows() if self._work.recipe.ranker else [self._rows]
+        tokens = self._step_counts["pack"]["tokens"]
+        return pack_documents(self._sorter, self._buckets, sections, tokens, job, self._work)
+
+    def write(self, claim: Claim) -> Outcome:
+        work, format_name, cuts = self._work, self._spilled.format, self._cuts
+        paths = shard_paths(len(cuts) - 1, format_name)
         shards = list(zip(paths, np.diff(cuts).tolist(), strict=True))
-        publication = Publication(claim, shards, destination.repairable(job))
+        publication = Publication(claim, shards, self._output.destination.repairable(claim.job))
         done = dict(publication.finished)
         todo = [number for number, path in enumerate(paths) if path not in done]
         reused = len(done)
         categories = {path: values for path, values in self._categories.values.items() if values is not None}
-        giant_columns = frozenset(name for part in self._intake.parts for name in part.giant_columns)
-        shard = ShardSchema(schema, categories, giant_columns)
-        gathering = Gathering(
-            sorter, publication.writing, source.format, shard, bool(self._options.group_by), source.entries
-        )
-        meter = Meter(setting.progress, "Writing", self._bytes)
+        giant_columns = frozenset(name for part in self._parts for name in part.giant_columns)
+        shard = ShardSchema(self._schema, categories, giant_columns)
+        is_grouped = bool(self._options.group_by)
+        gathering = Gathering(self._sorter, publication.writing, format_name, shard, is_grouped, self._source.entries)
+        meter = Meter(work.progress, "Writing", self._bytes)
         meter.advance(self._bytes * reused // len(paths))
-        done |= {each.shard.path: each for each in gather(gathering, buckets, cuts, todo, setting.engine, meter)}
+        done |= {each.shard.path: each for each in gather(gathering, self._buckets, cuts, todo, work.engine, meter)}
         meter.finish()
 
         written = [done[path] for path in paths]
-        index = publication.completed(self._index(written, schema, job))
+        index = publication.completed(self._index(written, claim.job))
         publication.publish(written, index, manifest_of(index, self._options))
-        return Outcome(index, self._findings, rounds, reused)
+        return Outcome(index, self._findings, self._rounds, reused)
 
     def _spill_schema(self) -> pa.Schema:
-        found = [
-            schemas.decode_schema(text) for text in dict.fromkeys(part.schema for part in self._intake.parts) if text
-        ]
+        found = [schemas.decode_schema(text) for text in dict.fromkeys(part.schema for part in self._parts) if text]
         if not found:
-            if self._key_file and any(part.rows_read for part in self._intake.parts):
-                raise self._key_file.missing(np.empty(0, np.int64), self._options.align_by or "")
-            skipped = self._findings.skipped
-            reason = f" once the bad ones are left out ({skipped[0].file}: {skipped[0].reason})" if skipped else ""
-            raise BadInput(f"{self._source.name} has no samples{reason}. Check the source.")
-        while len(found) > 1:
-            found[:2] = [schemas.merge(*found[:2])]
-        return found[0]
+            raise self._no_samples()
+        try:
+            while len(found) > 1:
+                found[:2] = [schemas.merge(*found[:2])]
+        except schemas.Conflict as error:
+            raise BadInput(
+                f"{self._name}: {error.column!r} has {error.first} and then {error.second}. Give it one type."
+            ) from None
+        if not self._work.recipe.steps or KINDS[self._spilled.format] != "table" or self._work.recipe.pack:
+            return found[0]
+        return schemas.with_known_types(found[0], self._spilled.schema)
 
-    def _shard_schema(self, spilled: pa.Schema) -> pa.Schema | None:
-        if KINDS[self._source.format] != "table":
+    def _no_samples(self) -> BadInput:
+        if self.rows_read and (missing := self._missing_keys()):
+            return missing
+        skipped, taken = self._findings.skipped, self._step_counts.get("split", {}).get("out", 0)
+        if self._output.split and self.rows_read and not skipped:
+            return TooFew(f"{self._name} has no samples.", "Give it a larger fraction.")
+        reason = f" once the bad ones are left out ({skipped[0].file}: {skipped[0].reason})" if skipped else ""
+        if taken and self._work.recipe.steps and not skipped:
+            return BadInput(
+                f"The steps leave nothing of the {taken:,} samples of {self._name}. Check what --map returns."
+            )
+        return BadInput(f"{self._name} has no samples{reason}. Check the source.")
+
+    def _missing_keys(self) -> BadInput | None:
+        key_file, splitter = self._work.key_file, self._work.recipe.splitter
+        if key_file is None:
             return None
-        declared = self._intake.schema
-        schema = self._categories.fitted(
-            pa.schema(map(spilled.field, ordering.payload(spilled))) if declared is None else declared
-        )
-        check_writable(self._source.format, schema)
+        everywhere = np.ones(len(key_file.keys), np.bool_)
+        expected = splitter.holds(self._output.split, key_file.keys.hashes) if splitter else everywhere
+        if self._rows >= expected.sum():
+            return None
+        found = np.flatnonzero(~expected)
+        if self._rows:
+            found = np.append(found, census.found_keys(self._sorter, self._buckets, key_file.keys, self._work.engine))
+        return key_file.missing(found, self._options.align_by or "")
+
+    def _shard_schema(self) -> pa.Schema | None:
+        if KINDS[self._spilled.format] != "table":
+            return None
+        declared, spilled = self._spilled.schema, self._sorter.schema
+        schema = pa.schema(map(spilled.field, ordering.payload(spilled)))
+        if declared is not None:
+            schema = schemas.with_known_metadata(schema, declared) if self._work.recipe.steps else declared
+        schema = self._categories.fitted(schema)
+        check_writable(self._spilled.format, schema)
         return schema
 
-    def _cuts(self, sorter: Sorter, buckets: list[Bucket]) -> list[int]:
-        options, engine, progress, source = self._options, self._setting.engine, self._setting.progress, self._source
-        rows = self._rows.total()
-        size = self._bytes
-        if source.source_format == source.format == "parquet":  # it will compress about as well as it did
-            size = source.bytes * rows // sum(part.rows_read for part in self._intake.parts)
+    def _find_cuts(self) -> list[int]:
+        options, work, source, size = self._options, self._work, self._source, self._bytes
+        self.units = rows = self._rows
+        if source.source_format == self._spilled.format == "parquet" and not work.recipe.steps:
+            size = source.bytes * rows // self.rows_read  # It will compress about as well as it did.
         if options.align_by:
-            census.refuse_repeated_keys(sorter, buckets, source.names, engine, progress)
-            if self._key_file and rows < len(self._key_file.keys):
-                raise self._key_file.missing(
-                    census.found_keys(sorter, buckets, self._key_file.keys, engine), options.align_by
-                )
-        if not options.group_by:
-            return even_cuts(rows, options.shard_count(size, rows, source.name))
-        boundaries = census.group_boundaries(sorter, buckets, engine, progress)
-        world = options.topology.world_size
-        per_rank = options.shard_count(size, len(boundaries) - 1, source.name) // world
-        # Partitions are balanced first, because their differences are what costs padding.
-        ranks = balanced_cuts(boundaries, [1] * world, least=per_rank)
-        cuts = [0]
-        for first, last in itertools.pairwise(ranks):
-            own = boundaries[first : last + 1]
-            cuts += own[balanced_cuts(own, [1] * per_rank)[1:]].tolist()
-        return cuts
+            census.refuse_repeated_keys(self._sorter, self._buckets, source.names, work.engine, work.progress)
+            if missing := self._missing_keys():
+                raise missing
+        if options.group_by:
+            boundaries = census.group_boundaries(self._sorter, self._buckets, work.engine, work.progress)
+            self.units = len(boundaries) - 1
+            shards = options.shard_count(size, self.units, self._name)
+            return cutting.cuts_between_groups(boundaries, shards, options.topology.world_size)
+        shards = options.shard_count(size, rows, self._name)
+        if work.recipe.ranker is None:
+            return even_cuts(rows, shards)
+        cutting.refuse_empty_ranks(rank_rows := self._rank_rows(), work.recipe.ranker, self._name)
+        self._rank_shards = cutting.shards_by_rank(rank_rows, shards)
+        return cutting.cuts_within_ranks(rank_rows, self._rank_shards)
 
-    def _index(self, written: list[Written], schema: pa.Schema | None, job: str) -> Index:
-        options, source, rows = self._options, self._source, self._rows.total()
+    def _index(self, written: list[Written], job: str) -> Index:
+        options, source, recipe, format_name = self._options, self._source, self._work.recipe, self._spilled.format
         measured = Findings()
         for each in written:
             measured.add(Findings(fields=each.fields))
-        if schema is None and KINDS.get(source.source_format) == KINDS[source.format] and not options.only_keys:
+        is_whole_source = not (options.only_keys or recipe.steps or recipe.splitter)
+        if self._schema is None and KINDS.get(source.source_format) == KINDS[format_name] and is_whole_source:
             measured = self._findings
         dataset = Dataset(
             root=".",
-            format=source.format,  # type: ignore[arg-type]
-            arrangement=options.arrangement,
-            schema=schema_text(schema),
-            sequences=[] if options.shuffle else self._sequences(),
+            format=format_name,  # type: ignore[arg-type]
+            arrangement="assigned" if recipe.ranker else options.arrangement,
+            schema=schema_text(self._schema),
+            # Neighbours in a split or among packs were no neighbours in the source.
+            sequences=[] if options.shuffle or recipe.splitter or recipe.pack else self._sequences(),
+            rank_shards=self._rank_shards,
             shards=[each.shard for each in written],
         )
         resharding = Resharding(
@@ -172,34 +234,39 @@ class Passes:
             csv_options=options.csv_options if source.source_format in ("csv", "lines", "embedded") else {},
             key_column=options.key_column or "",
             order_column=options.order_by or "",
-            key_digest=key_digest(s for part in self._intake.parts for s in part.key_sums) if options.align_by else "",
+            key_digest=key_digest(s for part in self._parts for s in part.key_sums) if options.align_by else "",
             only_keys=bool(options.only_keys),
             renamed_keys=sum(each.renamed_keys for each in written),
-            skipped=[
-                msgspec.structs.replace(each, file=each.file.encode(errors="backslashreplace").decode())
-                for each in self._findings.skipped
-            ],
+            skipped=self._skipped(),
             read_as=options.read_as or "",
             embed=list(options.embed),
             split=source.split,
             classes_given=options.classes is not None,
+            steps=recipe.records(self._step_counts, self._output.split, self._rows),
         )
-        return Index(
-            samples=rows,
-            fields=fields_of(measured, schema, rows),
-            classes=source.classes,
-            resharding=resharding,
-            dataset=dataset,
-        )
+        fields = fields_of(measured, self._schema, self._rows)
+        return Index(samples=self._rows, fields=fields, classes=source.classes, resharding=resharding, dataset=dataset)
+
+    def _skipped(self) -> list[Skipped]:
+        """With steps, the order in which they are found depends on the tasks."""
+        skipped = self._findings.skipped
+        if self._work.recipe.steps:
+            skipped = sorted(skipped, key=lambda each: (each.file, len(each.place.partition(" (")[0]), each.place))
+        return [
+            msgspec.structs.replace(each, file=each.file.encode(errors="backslashreplace").decode()) for each in skipped
+        ]
 
     def _sequences(self) -> list[int]:
         """The runs of rows that a window may not cross: the source files, or those of an earlier reshard."""
-        indexes = self._source.source.listing.indexes if isinstance(self._source, FileInput) else []
-        if len(indexes) == 1 and sum(indexes[0][0].dataset.sequences) == self._rows.total():
-            return indexes[0][0].dataset.sequences
-        if any(index.dataset.arrangement not in ("source", "sequential") for index, _ in indexes):
+        rows = sum((Counter(part.rows) for part in self._parts), Counter[int]())
+        earlier = [index.dataset for index in self._source.indexes]
+        if len(earlier) == 1 and earlier[0].sequences and self._work.recipe.steps:
+            return []  # Their files are shards, and the steps may have moved the ends of their sequences.
+        if len(earlier) == 1 and sum(earlier[0].sequences) == rows.total():
+            return earlier[0].sequences
+        if any(dataset.arrangement not in ("source", "sequential") for dataset in earlier):
             return []  # shuffled before, so neighbours are unrelated
         if self._source.source_format == "embedded":  # The bundles of one table are one run.
-            tables = itertools.groupby(sorted(self._rows), self._source.names.__getitem__)
-            return [sum(self._rows[number] for number in numbers) for _, numbers in tables]
-        return [self._rows[number] for number in sorted(self._rows)]
+            tables = itertools.groupby(sorted(rows), self._source.names.__getitem__)
+            return [sum(rows[number] for number in numbers) for _, numbers in tables]
+        return [rows[number] for number in sorted(rows)]

@@ -1,236 +1,147 @@
-"""The first pass: read each source once, and spill its samples by range of hash."""
+"""The first pass: read the input once, take its samples through the steps, and spill them for each output."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import msgspec
-import numpy as np
 import pyarrow as pa
 
-from shardtool.core import arrays, urls
-from shardtool.core.errors import BadInput
-from shardtool.core.progress import Meter, ProgressCallback
-from shardtool.core.runs import Indices
+from shardtool.core.progress import Meter
 from shardtool.documents.codec import fingerprint
-from shardtool.engines import Engine, Report
-from shardtool.formats import FORMATS, Kind
-from shardtool.formats.base import DataFile, Findings
-from shardtool.formats.tables import schemas
+from shardtool.engines import Report
+from shardtool.formats import KINDS
+from shardtool.formats.base import Findings
+from shardtool.formats.records import check_reads_back
 from shardtool.formats.tables.casting import Categories
-from shardtool.formats.tables.writing import ROW_GROUP_BYTES
-from shardtool.resharding import ordering
 from shardtool.resharding.budget import Budget
-from shardtool.resharding.options import Options
-from shardtool.resharding.spill import Piece, Spill, by_hash, joined
-from shardtool.sources import keys
+from shardtool.resharding.inputs import Input, OpenInput, Task
+from shardtool.resharding.scatterer import Scattered, Scatterer, Scattering
+from shardtool.resharding.work import Output, Work
+from shardtool.sources.samples import Samples
 from shardtool.sources.stream import Stream
-from shardtool.sources.survey import Survey, in_batches
+from shardtool.steps.recipe import Recipe, add_counts
 
 
-class Scattered(msgspec.Struct):
-    """What some sources came to. It holds no samples, since it returns to the driver."""
+@dataclass
+class Spilled:
+    """An input, once all of it has been read."""
 
-    pieces: list[Piece] = []
-    schema: str = ""  # of the spill
-    rows: dict[int, int] = {}  # by source
-    rows_read: int = 0
-    size: int = 0
-    key_sums: list[tuple[int, int]] = []
-    categories: dict[str, bytes | None] = {}
-    giant_columns: set[str] = set()
-    findings: Findings = msgspec.field(default_factory=Findings)
-
-
-@dataclass(frozen=True)
-class Scattering:
-    options: Options
-    wanted_keys: keys.KeySet | None
-    spill: Spill
-    run_bytes: int
-    fan_out: int
-
-
-class Scatterer:
-    """Tags batches with their place in the order, and spills them a run at a time."""
-
-    def __init__(self, job: Scattering, name: str) -> None:
-        self.result = Scattered()
-        self.categories = Categories()
-        self._job = job
-        self._name = name
-        self._schema: pa.Schema | None = None
-        self._run: list[pa.RecordBatch] = []
-        self._run_bytes = 0
-
-    def add(
-        self,
-        original: pa.RecordBatch,
-        kind: Kind,
-        batch: pa.RecordBatch,
-        target: Kind,
-        file: str,
-        source: int,
-        first_row: int,
-    ) -> None:
-        """`original` holds the keys, and `batch` the same samples as they will be written."""
-        options = self._job.options
-        origin = ordering.origins(source, first_row, len(batch))
-        tags = {ordering.ORIGIN: origin, ordering.SIZE: _sizes(original, kind, batch, target)}
-        columns = {name: arrays.from_numpy(values) for name, values in tags.items()}
-        wanted = None
-        if column := options.key_column:
-            texts = keys.as_text(keys.column_of(original, kind, column, file, first_row), column, file)
-            hashes = keys.hash_keys(texts)
-            wanted = self._job.wanted_keys.contains(hashes) if self._job.wanted_keys else None
-            self.result.key_sums.append(keys.sum_of(hashes if wanted is None else hashes[wanted]))
-            columns[ordering.HASH] = arrays.from_numpy(ordering.keyed_hash(options.seed, hashes))
-            columns[ordering.SECOND_HASH] = arrays.from_numpy(hashes[:, 1])
-            if options.align_by:
-                columns[ordering.KEY] = arrays.from_bytes(texts)
-            if options.order_by:
-                values = keys.column_of(original, kind, options.order_by, file, first_row)
-                columns[ordering.ORDER] = keys.as_sortable(values, options.order_by, file)
-        else:
-            place = ordering.shuffling_hash(options.seed, origin) if options.shuffle else origin.astype(np.uint64)
-            columns[ordering.HASH] = arrays.from_numpy(place)
-        for name, values in columns.items():
-            if name in batch.schema.names:
-                raise BadInput(f"{file} has a column named {name}, which shardtool needs for itself. Rename it.")
-            batch = batch.append_column(name, values)
-        self.result.rows_read += len(batch)
-        self._hold(batch if wanted is None else batch.filter(arrays.from_numpy(wanted)), source, file)
-
-    def _hold(self, batch: pa.RecordBatch, source: int, file: str) -> None:
-        if not len(batch):
-            return
-        try:
-            self._schema = batch.schema if self._schema is None else schemas.merge(self._schema, batch.schema)
-        except schemas.Conflict as error:
-            raise BadInput(
-                f"{file}: {error.column!r} has {error.first} and then {error.second}. Give it one type."
-            ) from None
-        self.result.rows[source] = self.result.rows.get(source, 0) + len(batch)
-        sizes = arrays.to_numpy(batch[ordering.SIZE])
-        self.result.size += int(sizes.sum())
-        if sizes.max() >= ROW_GROUP_BYTES:
-            self.result.giant_columns |= {
-                name for name in batch.schema.names if arrays.value_sizes(batch[name]).max() >= ROW_GROUP_BYTES
-            }
-        step = max(1, len(batch) * self._job.run_bytes // (4 * max(1, batch.nbytes)))
-        for start in range(0, len(batch), step):
-            part = batch.slice(start, step)
-            if self._run_bytes + part.nbytes > self._job.run_bytes:
-                self._flush()
-            self._run.append(part)
-            self._run_bytes += part.nbytes
-
-    def _flush(self) -> None:
-        if self._run:
-            run, self._run_bytes = joined(self._run, self._schema), 0
-            name = f"{self._name}-{len(self.result.pieces)}"
-            self.result.pieces += self._job.spill.write(name, run, by_hash(run, self._job.fan_out))
-
-    def finish(self) -> Scattered:
-        self._flush()
-        self.result.schema = "" if self._schema is None else schemas.encode_schema(self._schema)
-        self.result.categories = {path: pack_array(values) for path, values in self.categories.values.items()}
-        return self.result
-
-
-def _sizes(original: pa.RecordBatch, kind: Kind, batch: pa.RecordBatch, target: Kind) -> Indices:
-    """What each sample will take in a shard, before compression."""
-    if target == "lines":
-        return np.diff(arrays.value_offsets(batch["line"])) + 1
-    if "tar" in (kind, target):  # as a table, a tar gains null columns that depend on the batch
-        return arrays.to_numpy((batch if target == "tar" else original)["length"])
-    return arrays.row_sizes(batch)
-
-
-def pack_array(values: pa.Array | None) -> bytes | None:
-    if values is None:
-        return None
-    sink, batch = pa.BufferOutputStream(), arrays.record_batch({"": values})
-    with pa.ipc.new_stream(sink, batch.schema) as stream:
-        stream.write_batch(batch)
-    packed: bytes = sink.getvalue().to_pybytes()
-    return packed
-
-
-def unpack_array(packed: bytes | None) -> pa.Array | None:
-    return None if packed is None else pa.ipc.open_stream(packed).read_next_batch().column(0)
+    format: str  # of the shards
+    parts: dict[str, list[Scattered]]  # for each output, by its split
+    budget: Budget
+    schema: pa.Schema | None  # as the input declares it
+    findings: Findings
+    content: str  # a hash of samples that no listing identifies
 
 
 @dataclass(frozen=True)
-class _Task:
+class _Context:
+    stream: Stream | None
+    recipe: Recipe
+    outputs: dict[str, Scattering]
+    must_read_back: bool  # The samples go into tars only if `decode` would give them back as they are.
+
+
+@dataclass(frozen=True)
+class _Named:
     name: str
     is_finished: bool
-    files: list[tuple[int, DataFile, int]]  # each with its source number, and its share of that file's bytes
+    portions: Task
+
+    @property
+    def size(self) -> int:
+        return sum(each.size for each in self.portions)
 
 
-def scatter(
-    job: Scattering,
-    stream: Stream,
-    files: Sequence[DataFile],
-    surveyed: Survey | None,
-    budget: Budget,
-    engine: Engine,
-    progress: ProgressCallback | None,
-) -> list[Scattered]:
-    total = sum(file.entry.size for file in files)
-    # Finished tasks survive a kill, so they are kept short.
-    target = max(1, min(total // budget.tasks + 1, 8 * budget.run_bytes))
-    parts = list(_parts(files, surveyed if not stream.skip_bad else None, target))
-    finished = job.spill.finished()
-    tasks = []
-    for group in in_batches(parts, [size for _, _, size in parts], target):
-        name = fingerprint(
-            [job.run_bytes, job.fan_out, [(n, file.first_row, str(file.row_groups)) for n, file, _ in group]]
-        )
-        tasks.append(_Task(name, name in finished, group))
-    largest_first = sorted(tasks, key=lambda task: -sum(size for _, _, size in task.files))
-    meter = Meter(progress, "Reading", total)
-    results = dict(
-        zip(
-            (task.name for task in largest_first),
-            engine.map(_run, (job, stream), largest_first, meter.advance),
-            strict=True,
-        )
-    )
-    meter.finish()
-    return [results[task.name] for task in tasks]
+def scatter(source: Input, format_name: str, work: Work, outputs: Sequence[Output]) -> Spilled:
+    recipe, options = work.recipe, work.options
+    target = "table" if recipe.pack else KINDS[format_name]
+    # The last output is finished last, so its spill outlives every task.
+    with source.opened(work, target, outputs[-1].spill) as opened:
+        if not recipe.steps and target == "table":
+            check_writable(format_name, opened.schema)
+        size = opened.spill_bytes
+        budget = work.budget(outputs[0].spill, size)
+        jobs = {
+            each.split: Scattering(
+                options,
+                work.key_file.keys if work.key_file else None,
+                each.spill,
+                target,
+                max(1, int(budget.run_bytes * each.fraction)),
+                budget.fan_out(size and int(size * each.fraction)) if options.shuffle else 1,
+            )
+            for each in outputs
+        }
+        context = _Context(opened.stream, recipe, jobs, target == "tar" and options.format is None)
+        naming = [budget.run_bytes, budget.fan_out(size) if options.shuffle else 1, *([target] if recipe.steps else [])]
+        results = _run_all(context, opened, naming, budget, work, source.bytes or None)
+    parts = {split: [result[split] for result in results] for split in jobs}
+    return Spilled(format_name, parts, budget, opened.schema, opened.findings, opened.content)
 
 
-def _parts(files: Sequence[DataFile], surveyed: Survey | None, target: int) -> Iterator[tuple[int, DataFile, int]]:
-    """Several workers can share a large file that has parts, such as Parquet's row groups."""
-    for number, file in enumerate(files):
-        description = surveyed.descriptions[number] if surveyed else None
-        is_seekable = not file.is_packed and (urls.is_local(file.entry.url) or FORMATS[file.format].is_ranged)
-        whole = not is_seekable or file.hash or file.entry.size <= target
-        if whole or not description or not description.row_groups or not description.rows:
-            yield number, file, file.entry.size
+def _run_all(
+    context: _Context, opened: OpenInput, naming: list[object], budget: Budget, work: Work, total: int | None
+) -> list[dict[str, Scattered]]:
+    """In the order of the input."""
+    finished = frozenset.intersection(*(job.spill.finished() for job in context.outputs.values()))
+    results, meter = [], None
+    for wave in opened.waves(budget):
+        meter = meter or Meter(work.progress, "Reading", total)
+        names = [fingerprint([*naming, [each.key for each in portions]]) for portions in wave]
+        if opened.is_bound_to_driver:
+            results += [
+                _run(context, _Named(name, False, each), meter.advance) for name, each in zip(names, wave, strict=True)
+            ]
             continue
-        shares = [rows * file.entry.size // description.rows for rows, _ in description.row_groups]
-        first_row = 0
-        for groups in in_batches(range(len(shares)), shares, target):
-            part = dataclasses.replace(file, row_groups=range(groups[0], groups[-1] + 1), first_row=first_row)
-            yield number, part, sum(shares[group] for group in groups)
-            first_row += sum(description.row_groups[group][0] for group in groups)
+        tasks = [_Named(name, name in finished, portions) for name, portions in zip(names, wave, strict=True)]
+        largest_first = sorted(tasks, key=lambda task: -task.size)
+        done = work.engine.map(_run, context, largest_first, meter.advance)
+        by_name = {task.name: result for task, result in zip(largest_first, done, strict=True)}
+        results += map(by_name.__getitem__, names)
+    if meter:
+        meter.finish()
+    return results
 
 
-def _run(context: tuple[Scattering, Stream], task: _Task, report: Report) -> Scattered:
-    job, stream = context
+def _run(context: _Context, task: _Named, report: Report) -> dict[str, Scattered]:
+    jobs = context.outputs
+    if task.is_finished:
+        recalled = {split: result for split, job in jobs.items() if (result := job.spill.recall(task.name, Scattered))}
+        if len(recalled) == len(jobs):
+            report(task.size)
+            return recalled
+    scatterers = {split: Scatterer(job, task.name) for split, job in jobs.items()}
+    found, categories, rows = Findings(), Categories(), 0
+    for split, scatterer in scatterers.items():
+        scatterer.categories = categories
+        scatterer.result.findings.tolerant = jobs[split].options.skip_bad
+    for portion in task.portions:
+        for samples in portion.samples(context.stream, found, categories, report):
+            rows += len(samples)
+            for split, own in context.recipe.splitter.divide(samples) if context.recipe.splitter else [("", samples)]:
+                if split in scatterers:
+                    _add(context, own, scatterers[split])
+    results = {split: scatterer.finish() for split, scatterer in scatterers.items()}
+    for split, result in results.items():
+        result.rows_read = rows
+        result.findings.add(found)
+        add_counts(result.step_counts, {"split": {"in": rows}})
+        jobs[split].spill.record(task.name, result)
+    return results
 
-    def work() -> Scattered:
-        scatterer = Scatterer(job, task.name)
-        for number, file, size in task.files:
-            row = file.first_row
-            for batch in stream.batches(file, scatterer.result.findings, scatterer.categories, report):
-                converted = stream.converted(batch, file.name, number, row)
-                scatterer.add(batch, stream.kind, converted, stream.target, file.name, number, row)
-                row += len(batch)
-            report(0 if file.row_groups is None else size)
-        return scatterer.finish()
 
-    report(sum(size for _, _, size in task.files) if task.is_finished else 0)
-    return job.spill.once(task.name, task.is_finished, Scattered, work)
+def _add(context: _Context, samples: Samples, scatterer: Scatterer) -> None:
+    recipe, result = context.recipe, scatterer.result
+    add_counts(result.step_counts, {"split": {"out": len(samples)}})
+    for each in recipe.rewrite(samples, result.step_counts, result.findings):
+        if context.must_read_back and isinstance(each.data, list):
+            check_reads_back(each.data, each.file)
+        ranks = recipe.ranker.ranks(each) if recipe.ranker else None
+        scatterer.add(recipe.pack.documents(each) if recipe.pack else each, ranks)
+
+
+def check_writable(format_name: str, schema: pa.Schema | None) -> None:
+    if format_name == "parquet" and schema is not None:
+        from shardtool.formats import parquet
+
+        parquet.check_writable(schema)

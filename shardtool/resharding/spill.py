@@ -83,6 +83,10 @@ class Spill:
     storage: Storage
     folder: str
 
+    @property
+    def is_remote(self) -> bool:
+        return not urls.is_local(self.folder)
+
     def write(self, name: str, batch: pa.RecordBatch, parts: Sequence[Indices]) -> list[Piece]:
         file, offset, pieces = f"{name}.run", 0, []
         with self.storage.create(urls.join(self.folder, file), durable=False) as write:
@@ -97,12 +101,12 @@ class Spill:
         return pieces
 
     def read(self, pieces: Sequence[Piece], schema: pa.Schema) -> pa.RecordBatch:
-        parallel = len(pieces) > 1 and not urls.is_local(self.folder)
+        parallel = len(pieces) > 1 and self.is_remote
         return joined(
-            in_threads(self._read_piece, pieces, 8) if parallel else list(map(self._read_piece, pieces)), schema
+            in_threads(self.read_piece, pieces, 8) if parallel else list(map(self.read_piece, pieces)), schema
         )
 
-    def _read_piece(self, piece: Piece) -> pa.RecordBatch:
+    def read_piece(self, piece: Piece) -> pa.RecordBatch:
         url = urls.join(self.folder, urls.name("/" + piece.file))
         try:
             data = self._fetched(Entry(url, piece.offset + piece.length), piece)
@@ -130,16 +134,22 @@ class Spill:
         names = (urls.name(entry.url) for entry in self.storage.walk(self.folder))
         return frozenset(name.removesuffix(".done") for name in names if name.endswith(".done"))
 
+    def recall(self, name: str, kind: type[T]) -> T | None:
+        """What a task has left in its receipt, if that is whole."""
+        try:
+            entry = self.storage.entry(urls.join(self.folder, f"{name}.done"))
+            return msgspec.msgpack.decode(self.storage.read(entry), type=kind)
+        except (msgspec.DecodeError, Missing):
+            return None
+
+    def record(self, name: str, result: object) -> None:
+        self.storage.write(urls.join(self.folder, f"{name}.done"), msgspec.msgpack.encode(result), durable=False)
+
     def once(self, name: str, is_finished: bool, kind: type[T], work: Callable[[], T]) -> T:
         """The result of `work`, which is not done again after a restart."""
-        url = urls.join(self.folder, f"{name}.done")
-        if is_finished:
-            try:
-                return msgspec.msgpack.decode(self.storage.read(self.storage.entry(url)), type=kind)
-            except (msgspec.DecodeError, Missing):
-                pass
-        result = work()
-        self.storage.write(url, msgspec.msgpack.encode(result), durable=False)
+        result = self.recall(name, kind) if is_finished else None
+        if result is None:
+            self.record(name, result := work())
         return result
 
 

@@ -16,6 +16,7 @@ from shardtool.formats.embedded import Bundle, Column, embedded_type, paths_in
 from shardtool.formats.media import media_kind
 from shardtool.formats.tables.casting import Categories, conform
 from shardtool.sources.listing import Listed
+from shardtool.sources.samples import Samples
 from shardtool.sources.source import Choices, Source
 from shardtool.sources.stream import open_stream
 from shardtool.storage import Entry, Storage
@@ -74,7 +75,7 @@ def _read(tables: Source, reading: Reading) -> Iterator[_Table]:
         for file in tables.files:
             table, categories = _Table(file, [], Findings()), Categories()
             for batch in stream.batches(file, table.findings, categories, lambda _: None):
-                converted = stream.converted(batch, file.name, 0, 0)
+                converted = Samples.at(file.name, 0, 0, batch, stream.kind, stream.reading.schema).stored("table")
                 table.batches.append(conform(converted, survey.schema, file.name, categories).cast(survey.schema))
                 if (size := size + converted.nbytes) > limits.EMBEDDING_TABLE_BYTES:
                     raise BadInput(

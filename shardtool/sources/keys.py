@@ -11,37 +11,9 @@ from xxhash import xxh3_128_digest
 
 from shardtool.core.checksums import checksum
 from shardtool.core.errors import BadInput
-from shardtool.core.samples import KEY
-from shardtool.formats import Kind
-from shardtool.formats.conversion import to_records
 
 KeyHashes = NDArray[np.uint64]  # two words for each key
 _WHOLE_HASH = np.dtype("V16")
-
-
-def column_of(batch: pa.RecordBatch, kind: Kind, name: str, file: str, first_row: int) -> "pa.Array | list[Any]":
-    """Refuses a sample that has no value there."""
-    if kind == "table":
-        if name not in batch.schema.names:
-            raise BadInput(f"{file} has no column {name!r}. Choose from: {', '.join(batch.schema.names)}.")
-        column = batch[name]
-        # pandas writes a missing number as NaN.
-        may_lack = column.null_count or pa.types.is_floating(column.type)
-        values = column.cast(pa.float32()) if pa.types.is_float16(column.type) else column  # for older pyarrow
-        gaps = values.is_null(nan_is_null=True) if may_lack else None
-        absent = gaps.to_pylist() if gaps is not None and gaps.true_count else []
-    else:
-        column = (
-            batch["key"].to_pylist() if (kind, name) == ("tar", KEY) else [r.get(name) for r in to_records(batch, kind)]
-        )
-        absent = [value is None or value != value for value in column]
-    if any(absent):
-        hint = f" For a tar, the key is {KEY}." * (kind == "tar")
-        raise BadInput(
-            f"{file}: {name!r} is null or missing in sample {first_row + absent.index(True)} (counting from 0). "
-            f"Every sample needs a value there.{hint}"
-        )
-    return column
 
 
 def as_text(column: "pa.Array | Sequence[Any]", name: str, file: str) -> list[bytes]:
@@ -120,6 +92,10 @@ class KeySet:
     @property
     def identity(self) -> str:
         return checksum(self._sorted.tobytes())
+
+    @property
+    def hashes(self) -> KeyHashes:
+        return self._sorted.view(np.uint64).reshape(-1, 2)
 
     def places(self, hashes: KeyHashes) -> NDArray[np.intp]:
         return np.searchsorted(self._sorted, np.ascontiguousarray(hashes).view(_WHOLE_HASH).ravel())

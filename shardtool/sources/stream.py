@@ -17,6 +17,7 @@ from shardtool.formats.copies import keeping_copies
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables.casting import Categories, conform
 from shardtool.formats.tables.schemas import plain
+from shardtool.sources.samples import Samples
 from shardtool.sources.source import Source, refuse_fatal
 from shardtool.sources.survey import Survey, survey
 
@@ -50,17 +51,14 @@ class Stream:
             found = Findings(skipped=[Skipped(file=file.name, place="", reason=error.cause)])
         findings.add(found)
 
-    def converted(self, batch: pa.RecordBatch, name: str, source_number: int, first_row: int) -> pa.RecordBatch:
-        if self.kind == self.target:
-            return batch
-        from shardtool.formats.conversion import convert
-
-        keys = spare_keys(source_number, first_row, len(batch)) if self.target == "tar" else []
-        return convert(batch, self.kind, self.target, self.reading.schema, name, keys)
-
-
-def spare_keys(source_number: int, first_row: int, count: int) -> list[str]:
-    return [f"{source_number:05d}-{row:09d}" for row in range(first_row, first_row + count)]
+    def samples(
+        self, file: DataFile, number: int, findings: Findings, categories: Categories, report: Report
+    ) -> Iterator[Samples]:
+        """`number` is the file's among all sources."""
+        row = file.first_row
+        for batch in self.batches(file, findings, categories, report):
+            yield Samples.at(file.name, number, row, batch, self.kind, self.reading.schema)
+            row += len(batch)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from shardtool.core.errors import BadInput, Error, UsageError, explaining_os_err
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
-from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, Index
+from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, Index, Resharding
 from shardtool.documents.loading import load_manifest
 from shardtool.documents.manifest import Manifest, Shares, length
 from shardtool.documents.staged import StagedFolder
@@ -30,6 +30,7 @@ from shardtool.sources.splits import training_first
 from shardtool.sources.survey import default_jobs
 from shardtool.storage import Storage
 from shardtool.verification.datasets import DatasetCheck
+from shardtool.verification.steps import ONLY_A_PART, part_left_out, rewriting_steps, splitter_of, unchecked_parts
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Verified:
     digest: str | None = None  # of the samples, once they have been found equal to the source's
     skipped: int = 0  # left out by `reshard --skip-bad`
     splits: dict[str, "Verified"] = dataclasses.field(default_factory=dict)  # The counts above are then their totals.
+    unchecked: list[str] = dataclasses.field(default_factory=list)  # what --against could not compare
 
 
 @explaining_os_errors()
@@ -124,6 +126,7 @@ class _Verifier:
     jobs: int | None
     progress: ProgressCallback | None
     found: dict[str, Source] = dataclasses.field(default_factory=dict)  # so that splits share one look at the source
+    made: list[Resharding] = dataclasses.field(default_factory=list)  # of each dataset so far
 
     def verify(self, url: str) -> Verified:
         if manifest := manifest_at(self.storage, url):
@@ -152,11 +155,15 @@ class _Verifier:
         results = list(splits.values())
         problems = [problem for each in results for problem in each.problems]
         wanted = {name for source in self.found.values() for name in source.splits}
+        wanted |= {name for made in self.made if (splitter := splitter_of(made)[0]) for name in splitter.fractions}
         problems += [
-            Problem(url, f"{url} lacks the split {name} of the source. Run `shardtool reshard` again.", code="missing")
+            Problem(url, f"{url} lacks the split {name}. Run `shardtool reshard` again.", code="missing")
             for name in sorted(wanted - set(names))
         ]
-        is_compared = self.sources and not problems
+        is_compared = self.sources and not problems and all(each.digest for each in results)
+        unchecked = [note for each in results for note in each.unchecked if not note.startswith(ONLY_A_PART)]
+        if self.sources and (left_out := part_left_out(self.made, names)):
+            unchecked.append(left_out)
         return Verified(
             str(url),
             sum(each.samples for each in results),
@@ -165,6 +172,7 @@ class _Verifier:
             digest=f"{sum(int(each.digest or '0', 16) for each in results) % 2**64:016x}" if is_compared else None,
             skipped=sum(each.skipped for each in results),
             splits=splits,
+            unchecked=list(dict.fromkeys(unchecked)),
         )
 
     def _indexed(self, url: str, index: Index, root: str) -> Verified:
@@ -196,6 +204,7 @@ class _Verifier:
 
     def _datasets(self, url: str, datasets: list[tuple[Dataset, str]], index: Index | None) -> Verified:
         made = index.resharding if index else None
+        self.made += [made] if made else []
         source = self._source_of(url, index) if self.sources and index else None
         total = sum(shard.bytes for dataset, _ in datasets for shard in dataset.shards)
         problems: list[Problem] = []
@@ -207,9 +216,10 @@ class _Verifier:
                 problems += own.findings.problems
                 if source and not own.findings.problems:
                     problems += check.against(source, made, own, self.csv_options)
-                    digest = None if problems else f"{own.digest.total:016x}"
+                    digest = None if problems or rewriting_steps(made) else f"{own.digest.total:016x}"
         samples, shards = sum(each.rows for each, _ in datasets), sum(len(each.shards) for each, _ in datasets)
-        return Verified(str(url), samples, shards, problems, digest=digest, skipped=len(made.skipped) if made else 0)
+        skipped, unchecked = len(made.skipped) if made else 0, unchecked_parts(made) if source else []
+        return Verified(str(url), samples, shards, problems, digest=digest, skipped=skipped, unchecked=unchecked)
 
 
 def _manifest_problems(storage: Storage, index: Index, root: str) -> list[Problem]:

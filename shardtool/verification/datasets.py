@@ -20,12 +20,15 @@ from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import Categories, conform
 from shardtool.sources import keys
 from shardtool.sources.listing import shard_entries
+from shardtool.sources.samples import Samples
 from shardtool.sources.sniffing import sniff
 from shardtool.sources.source import Source, refuse_fatal
 from shardtool.sources.stream import Stream, open_stream
+from shardtool.steps.splitting import Splitter
 from shardtool.storage import Storage
 from shardtool.storage.backend import Missing
 from shardtool.verification.digests import Digest, digest_of
+from shardtool.verification.steps import count_packed_tokens, rewriting_steps, splitter_of, step_named
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ class _Digesting:
     key_column: str = ""
     wanted: keys.KeySet | None = None  # without it, the keys are collected
     is_wanted: bool = True  # otherwise samples are only counted
+    splitter: Splitter | None = None
+    split: str = ""  # the only one whose samples count
+    packed_length: int = 0  # of the rows, if their tokens are to be counted
 
 
 @dataclass
@@ -43,32 +49,40 @@ class Checked:
     digest: Digest = field(default_factory=Digest)
     key_hashes: list[keys.KeyHashes] = field(default_factory=list)
     findings: Findings = field(default_factory=Findings)
+    packed: int = 0  # tokens
 
 
 def _digest_file(job: _Digesting, task: tuple[int, DataFile], report: Report) -> Checked:
-    (number, file), checked, row = task, Checked(), 0
+    (number, file), checked = task, Checked()
     try:
-        for batch in job.stream.batches(file, checked.findings, Categories(), report):
-            converted = job.stream.converted(batch, file.name, number, row)
-            if column := job.key_column:
-                hashes = keys.hash_keys(
-                    keys.as_text(keys.column_of(batch, job.stream.kind, column, file.name, row), column, file.name)
-                )
-                if job.wanted:
-                    converted = converted.filter(arrays.from_numpy(job.wanted.contains(hashes)))
-                else:
-                    checked.key_hashes.append(hashes)
-            if job.schema is not None:
-                # Columns that the schema lacks stay, so that losing one shows.
-                extra = [each for each in converted.schema if each.name not in job.schema.names]
-                converted = conform(converted, pa.schema([*job.schema, *extra]), file.name)
-            row += len(batch)
-            checked.digest.add(
-                digest_of(converted, job.stream.target, job.keys_are_made_up) if job.is_wanted else Digest(len(batch))
-            )
+        for samples in job.stream.samples(file, number, checked.findings, Categories(), report):
+            parts = dict(job.splitter.divide(samples)) if job.splitter else {job.split: samples}
+            if job.split in parts:
+                checked.digest.add(_digest(job, parts[job.split], checked))
     except (BadInput, Missing) as error:
         checked.findings.problems = [Problem(file.name, error.fault, remedy="", code="damaged")]
     return checked
+
+
+def _digest(job: _Digesting, samples: Samples, checked: Checked) -> Digest:
+    if job.packed_length:
+        checked.packed += count_packed_tokens(
+            samples.stored(samples.kind), samples.kind, job.packed_length, samples.file
+        )
+    if not job.is_wanted:
+        return Digest(len(samples))
+    converted = samples.stored(job.stream.target)
+    if column := job.key_column:
+        hashes = keys.hash_keys(keys.as_text(samples.column(column), column, samples.file))
+        if job.wanted:
+            converted = converted.filter(arrays.from_numpy(job.wanted.contains(hashes)))
+        else:
+            checked.key_hashes.append(hashes)
+    if job.schema is not None:
+        # Columns that the schema lacks stay, so that losing one shows.
+        extra = [each for each in converted.schema if each.name not in job.schema.names]
+        converted = conform(converted, pa.schema([*job.schema, *extra]), samples.file)
+    return digest_of(converted, job.stream.target, job.keys_are_made_up)
 
 
 def _digest_files(
@@ -85,6 +99,7 @@ def _total(results: Sequence[Checked]) -> Checked:
     for each in results:
         total.digest.add(each.digest)
         total.key_hashes += each.key_hashes
+        total.packed += each.packed
         total.findings.problems += [problem for problem in each.findings.problems if problem.fatal]
         total.findings.skipped += each.findings.skipped
     return total
@@ -123,13 +138,24 @@ class DatasetCheck:
             Reading(self._storage, self._dataset.csv_options, self._schema), self._kind, self._kind, skip_bad=False
         )
         key_column = made.key_column if source and made and made.only_keys else ""
-        job = _Digesting(stream, None, self._made_up(source), key_column, is_wanted=source is not None)
+        pack = step_named(made, "pack")
+        job = _Digesting(
+            stream,
+            None,
+            self._made_up(source),
+            key_column,
+            is_wanted=source is not None and not rewriting_steps(made),
+            packed_length=int(pack.settings["length"]) if pack else 0,
+        )
         results = _digest_files(job, files, "Verifying", self._engine, self._progress)
         for (shard, _), file, result in zip(present, files, results, strict=True):
             if not any(problem.fatal for problem in result.findings.problems):
                 problems += self._count_problems(shard, file.name, result.digest.samples)
         total = _total(results)
         total.findings.problems += problems + ([] if is_raw else self._strays())
+        if pack and total.packed != pack.tokens and not total.findings.problems:
+            counts = f"{total.packed:,} tokens, but {pack.tokens:,} went in"
+            total.findings.problems.append(Problem(self._root, f"The packs of {self._root} hold {counts}."))
         return total
 
     def _made_up(self, source: Source | None) -> bool:
@@ -161,8 +187,11 @@ class DatasetCheck:
         refuse_fatal(source.findings.problems)
         name, skipped = str(self._root), made.skipped if made else []
         reading = Reading(self._storage, {**(made.csv_options if made else self._dataset.csv_options), **csv_options})
-        with open_stream(source, reading, self._kind, bool(skipped), self._engine, self._progress) as (stream, _):
+        rewriting, (splitter, split) = rewriting_steps(made), splitter_of(made)
+        target = KINDS[source.format] if rewriting else self._kind
+        with open_stream(source, reading, target, bool(skipped), self._engine, self._progress) as (stream, _):
             job = _Digesting(stream, self._schema and schemas.plain(self._schema), self._made_up(source))
+            job = dataclasses.replace(job, is_wanted=not rewriting, splitter=splitter, split=split)
             if made and own.key_hashes:
                 hashes = np.concatenate(own.key_hashes)
                 if keys.key_digest([keys.sum_of(hashes)]) != made.key_digest:
@@ -171,6 +200,11 @@ class DatasetCheck:
             theirs = _total(_digest_files(job, source.files, "Reading the source", self._engine, self._progress))
         if theirs.findings.problems:
             return theirs.findings.problems
+        if rewriting:
+            if theirs.digest.samples == rewriting[0].samples_in:
+                return []
+            counts = f"{rewriting[0].samples_in:,} samples, but the source has {theirs.digest.samples:,} for it"
+            return [Problem(name, f"{name} was made from {counts}.")]
         if len(theirs.findings.skipped) != len(skipped):
             counts = f"{len(theirs.findings.skipped):,} bad samples or files, but {name} lists {len(skipped):,}"
             return [Problem(name, f"The source has {counts} as skipped.")]

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pytest
 
 import shardtool
+from tests.support import tokenizers
 from tests.support.command_line import SHARDTOOL, run, run_json
 from tests.support.data import contents, make_source, write_table
 from tests.support.proxy import S3Error
@@ -102,6 +103,16 @@ def test_grouped_tables_come_out_the_same_on_a_joined_cluster(head, tmp_path):
     shardtool.reshard(tmp_path / "raw", tmp_path / "local", world_size=4, group_by="user", order_by="id", jobs=1)
     arguments = ("--world-size", 4, "--group-by", "user", "--order-by", "id", "--engine", "ray")
     run("reshard", "raw", "ray", *arguments, env=head.environment, cwd=tmp_path)
+    assert contents(tmp_path / "ray") == contents(tmp_path / "local")
+
+
+def test_steps_come_out_the_same_on_a_cluster_that_lacks_the_users_files(head, tmp_path):
+    tokenizers.bytewise(tmp_path / "tokenizer")
+    write_table(tmp_path / "raw/a.jsonl", {"text": [f"{n} " * (n % 30) for n in range(2000)]})
+    (tmp_path / "clean.py").write_text("def keep(sample):\n    return sample if '7' in sample['text'] else None\n")
+    steps = "--map", "clean:keep", "--split", "a=0.5,b=0.5", "--tokenizer", "tokenizer", "--pack", 64
+    for engine in "local", "ray":
+        run("reshard", "raw", engine, "--world-size", 2, *steps, "--engine", engine, env=head.environment, cwd=tmp_path)
     assert contents(tmp_path / "ray") == contents(tmp_path / "local")
 
 

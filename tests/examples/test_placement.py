@@ -1,4 +1,4 @@
-"""The examples of alignment, windows and weights."""
+"""The examples of alignment, windows, weights and steps."""
 
 import re
 import subprocess
@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import tokenizers
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def printed_by(example, folder):
-    done = subprocess.run([sys.executable, EXAMPLES / example], capture_output=True, text=True, cwd=folder)
+def printed_by(example, folder, *arguments):
+    done = subprocess.run([sys.executable, EXAMPLES / example, *arguments], capture_output=True, text=True, cwd=folder)
     assert done.returncode == 0, done.stderr
     assert not list(folder.iterdir())
     return done.stdout
@@ -44,6 +46,21 @@ def test_a_mix_is_annealed_and_loses_two_nodes_without_a_repeat(tmp_path):
     assert re.findall(r"(\w+): (\d+) samples, \2 different", text) == [("web", "630"), ("code", "450"), ("math", "240")]
     losses = list(map(float, re.findall(r"loss (\S+)", text)))
     assert len(losses) == 12 and losses[-1] < losses[0] / 2
+
+
+def test_averaging_beats_a_client_whose_labels_are_skewed(tmp_path):
+    found = figures(printed_by("federated_averaging.py", tmp_path))
+    by_class = list(zip(*(found[f"client {n}'s labels"] for n in range(5)), strict=True))
+    assert sum(map(max, by_class)) > 0.5 * sum(map(sum, by_class))
+    assert found["averaged"][0] > max(0.9, found["client 0 alone"][0] + 0.1)
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("example", ["pretrain_packed.py", "finetune_chats.py"])
+def test_a_model_learns_from_packs(tmp_path_factory, tmp_path, example):
+    tokenizers.bytewise(folder := tmp_path_factory.mktemp("tokenizer"), "unmarked")
+    losses = list(map(float, re.findall(r"loss (\d+\.\d+)", printed_by(example, tmp_path, folder))))
+    assert losses[-1] < min(1, losses[0])
 
 
 def test_a_mix_follows_its_weights_and_new_ones_fetch_nothing(tmp_path):

@@ -111,9 +111,9 @@ def run_stopped(command, way, step):
     return Forked(stopped).outcome(), bool(reached.value)
 
 
-def at_every_step(command, way, prepare):
+def at_every_step(command, way, prepare, stride=1):
     """Yields after each stopped run, until the command no longer reaches the step."""
-    for step in itertools.count():
+    for step in itertools.count(0, stride):
         prepare()
         outcome, reached = run_stopped(command, way, step)
         if not reached:

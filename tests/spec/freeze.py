@@ -57,6 +57,7 @@ def _write_manifests(raw):
     write_table(raw / "kinds/a.arrow", kinds)
     tree(raw / "animals", "ant/0.jpg", "ant/1.jpg", "cow/2.jpg")
     write_table(raw / "animals.jsonl", {"picture": ["animals/ant/0.jpg", "animals/cow/2.jpg"], "legs": [6, 4]})
+    write_table(raw / "tokens.jsonl", {"input_ids": [[n] * (1 + n % 5) for n in range(12)], "client": [0, 1] * 6})
     for year in (2024, 2025):
         (raw / f"csv/year={year}").mkdir(parents=True)
         (raw / f"csv/year={year}/a.csv").write_text("id;name\n" + "".join(f"{n};é{n}\n" for n in range(year % 10)))
@@ -80,6 +81,7 @@ def _write_manifests(raw):
         reshard("classes", "animals", read_as="files", classes=["ant", "bee", "cow"]),
         reshard("embedded", "animals.jsonl", embed="picture"),
         reshard("small-shards", "tar", shards=12),
+        reshard("packed", "tokens.jsonl", map=dict, pack=8, rank_by="client"),
         plan("blocks", "small-shards", cache="130kB"),
         plan("pins", "csv-index.json", pin={"year=2024/*": 1}),
         plan("columns", "tar", columns="txt", nodes=3),

@@ -181,6 +181,33 @@ def merge(first: pa.Schema, second: pa.Schema) -> pa.Schema:
     return with_shared_index(merged, first, second)
 
 
+def with_known_types(found: pa.Schema, known: pa.Schema | None) -> pa.Schema:
+    """For samples that Python code has made of a table's. A column of nulls alone takes its old type."""
+    types_by_name = {field.name: field.type for field in plain(known)} if known else {}
+
+    def named_alike(_: str, kind: pa.DataType) -> pa.DataType:
+        is_list = is_listlike(kind) and not types.is_map(kind)
+        return with_items(kind, pa.field("item", kind.value_type)) if is_list else kind
+
+    def settled(field: pa.Field) -> pa.Field:
+        old = types_by_name.get(field.name)
+        if old is not None and (types.is_null(field.type) or field.type == old):
+            return field.with_type(old)
+        # A list's items are named by whichever batch came first, unless that is undone.
+        return map_types(pa.schema([field]), named_alike).field(0)
+
+    return pa.schema(map(settled, found))
+
+
+def with_known_metadata(found: pa.Schema, known: pa.Schema) -> pa.Schema:
+    """`datasets` keeps the features of the columns that have kept their types. Other metadata needs all of them to."""
+    kept = {field.name for field in known if field.name in found.names and found.field(field.name).type == field.type}
+    if len(kept) == len(known):
+        return found.with_metadata(known.metadata or {})
+    features = {name: feature for name, feature in _features(known).items() if name in kept}
+    return found.with_metadata({_FEATURES: json.dumps({"info": {"features": features}})}) if features else found
+
+
 def _features(schema: pa.Schema) -> dict[str, Any]:
     try:
         return dict(json.loads(schema.metadata[_FEATURES])["info"]["features"])

@@ -1,0 +1,99 @@
+"""The pass that --pack adds: join neighbours among the shuffled documents into rows, and spill those anew."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from shardtool.core import arrays
+from shardtool.core.progress import Meter
+from shardtool.core.runs import running_totals
+from shardtool.core.samples import INPUT_IDS
+from shardtool.documents.codec import fingerprint
+from shardtool.engines import Report
+from shardtool.resharding import ordering
+from shardtool.resharding.buckets import Sorter
+from shardtool.resharding.scatterer import Scattered, Scatterer, Scattering
+from shardtool.resharding.spill import Bucket, joined, rows_of, size_of
+from shardtool.resharding.work import Work
+from shardtool.sources.samples import Samples
+from shardtool.steps.packing import Pack
+
+# The documents that are packed together. They decide the packs, so they may not depend on --memory or --jobs.
+_WINDOW_TOKENS = 2**22
+_LEAST_WINDOW_ROWS = 128  # Only a window's last row is left half empty.
+
+
+@dataclass(frozen=True)
+class _Task:
+    buckets: list[Bucket]
+    first_position: int  # of those buckets
+    edges: list[int]  # the positions at which its windows begin, and the end of the last
+
+
+def _window_tokens(pack: Pack) -> int:
+    return max(_WINDOW_TOKENS, _LEAST_WINDOW_ROWS * pack.length)
+
+
+def pack_documents(
+    sorter: Sorter, buckets: list[Bucket], sections: Sequence[int], tokens: int, job: Scattering, work: Work
+) -> list[Scattered]:
+    """No pack joins documents of two `sections`, which are the counts of each rank's documents or of all."""
+    pack = work.recipe.pack
+    assert pack
+    per_window = max(1, _window_tokens(pack) * sum(sections) // tokens)
+    edges = [0]
+    for count in filter(None, sections):
+        windows = -(-count // per_window)
+        edges += [edges[-1] + count * number // windows for number in range(1, windows + 1)]
+    starts = running_totals(list(map(rows_of, buckets))).tolist()
+    # A task reads whole buckets, so it takes enough windows to be worth the two that it shares with its neighbours.
+    per_task = max(1, min(4 * len(edges) // len(buckets), len(edges) // sorter.budget.tasks))
+    tasks = []
+    for number in range(0, len(edges) - 1, per_task):
+        own = edges[number : number + per_task + 1]
+        first, last = bisect.bisect_right(starts, own[0]) - 1, bisect.bisect_left(starts, own[-1])
+        tasks.append(_Task(buckets[first:last], starts[first], own))
+    meter = Meter(work.progress, "Packing", sum(map(size_of, buckets)))
+    results = work.engine.map(_run, (sorter, job, pack, sorter.spill.finished()), tasks, meter.advance)
+    meter.finish()
+    sorter.spill.remove({piece.file for bucket in buckets for piece in bucket})
+    return results
+
+
+def _run(context: tuple[Sorter, Scattering, Pack, frozenset[str]], task: _Task, report: Report) -> Scattered:
+    sorter, job, pack, finished = context
+    name = fingerprint(["pack", job.run_bytes, job.fan_out, task])
+
+    def work() -> Scattered:
+        scatterer = Scatterer(job, name)
+        for position, documents in _windows(sorter, task, 2 * _window_tokens(pack)):
+            rank = documents[ordering.RANK][0].as_py() if ordering.RANK in documents.schema.names else None
+            # A pack is numbered like a document of its window. There are never more packs than documents.
+            for batch in pack.packs(documents):
+                packs = Samples.at("The packs", 0, position, batch, "table")
+                scatterer.add(packs, None if rank is None else np.full(len(batch), rank))
+                position += len(batch)
+            report(documents.nbytes)
+        return scatterer.finish()
+
+    return job.spill.once(name, name in finished, Scattered, work)
+
+
+def _windows(sorter: Sorter, task: _Task, most_tokens: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """Each with its position. A window ends early where unshuffled documents are much longer than the average."""
+    position, stop = task.edges[0], task.edges[-1]
+    held: list[pa.RecordBatch] = []
+    start, tokens, ends = position, 0, iter(task.edges[1:])
+    end = next(ends)
+    for batch in sorter.in_order(task.buckets, position - task.first_position, stop - task.first_position):
+        while len(batch):
+            totals = tokens + np.cumsum(np.diff(arrays.value_offsets(batch[INPUT_IDS])))
+            count = min(len(batch), end - position, int(totals.searchsorted(most_tokens)) + 1)
+            held.append(batch[:count])
+            batch, position, tokens = batch[count:], position + count, int(totals[count - 1])
+            if position == end or tokens >= most_tokens:
+                yield start, joined(held, sorter.schema)
+                start, tokens, end = position, 0, next(ends, stop) if position == end else end

@@ -1,0 +1,121 @@
+"""What `reshard` returns."""
+
+import dataclasses
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from shardtool.core import urls
+from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, Skipped, StepRecord
+from shardtool.documents.manifest import length
+from shardtool.formats.base import Findings
+from shardtool.resharding.options import Options
+from shardtool.resharding.passes import Outcome, manifest_of
+
+
+@dataclass(frozen=True)
+class Resharded:
+    dataset: str
+    manifest: str
+    index: str
+    format: str
+    samples: int
+    shards: int
+    bytes: int
+    nodes: int
+    world_size: int
+    padding: int  # samples that each epoch repeats because partitions differ
+    key_digest: str | None
+    renamed_keys: int
+    skipped: list[Skipped]
+    ignored: dict[str, int]  # things in the source that are not samples
+    reused_shards: int  # finished by an earlier run
+    rounds: int  # of spilling; 0 if there was nothing left to do
+    warnings: list[str]
+    # If there are splits, the counts are their totals, and the manifest and index are the first one's.
+    splits: dict[str, "Resharded"] = dataclasses.field(default_factory=dict)
+    steps: list[StepRecord] = dataclasses.field(default_factory=list)
+    documents: int | None = None  # These two are given with --tokenizer or --pack.
+    tokens: int | None = None
+    fill: float | None = None  # the part of the packs that is not padding
+
+
+def result_of(outcome: Outcome, options: Options, root: str, warnings: list[str]) -> Resharded:
+    index, made = outcome.index, outcome.index.resharding
+    assert made
+    lengths = list(map(length, manifest_of(index, options).partitions))
+    return Resharded(
+        dataset=str(root),
+        manifest=str(urls.join(root, MANIFEST_NAME)),
+        index=str(urls.join(root, INDEX_NAME)),
+        format=index.dataset.format,
+        samples=index.samples,
+        shards=len(index.dataset.shards),
+        bytes=sum(shard.bytes for shard in index.dataset.shards),
+        nodes=options.topology.nodes,
+        world_size=len(lengths),
+        padding=max(lengths) * len(lengths) - index.samples,
+        key_digest=made.key_digest or None,
+        renamed_keys=made.renamed_keys,
+        skipped=made.skipped,
+        ignored=dict(outcome.findings.ignored),
+        reused_shards=outcome.reused_shards,
+        rounds=outcome.rounds,
+        warnings=[*_warnings(outcome.findings), *warnings] if outcome.rounds else [],
+        **_of_steps(made.steps),
+    )
+
+
+def _of_steps(steps: list[StepRecord]) -> dict[str, Any]:
+    by_name = {step.name: step for step in steps}
+    if pack := by_name.get("pack"):
+        fill = pack.tokens / (pack.samples_out * int(pack.settings["length"]))
+        return {"steps": steps, "documents": pack.documents, "tokens": pack.tokens, "fill": fill}
+    tokenize = by_name.get("tokenize")
+    return {"steps": steps} | ({"documents": tokenize.documents, "tokens": tokenize.tokens} if tokenize else {})
+
+
+def _warnings(findings: Findings) -> list[str]:
+    # Each task warns of a mask that --pack leaves out, and names its own first file.
+    masks = [each for each in findings.problems if each.code == "masks"]
+    problems = [each for each in findings.problems if not each.fatal and each.code != "masks"] + masks[:1]
+    return list(dict.fromkeys(f"{each.message} {each.remedy}" for each in problems))
+
+
+def joined(splits: dict[str, Resharded], root: str, shared: Findings | None, warnings: list[str]) -> Resharded:
+    """`shared` is what concerns none of a source's own splits. It is None for --split, which has one source."""
+    results = list(splits.values())
+    counts = ("samples", "shards", "bytes", "padding", "renamed_keys", "reused_shards")
+    totals: dict[str, Any] = {name: sum(getattr(each, name) for each in results) for name in counts}
+    rounds = max(each.rounds for each in results)
+    warnings = [
+        *(_warnings(shared) if rounds and shared else []),
+        *warnings,
+        *(w for each in results for w in each.warnings),
+    ]
+    skipped = {msgspec.structs.astuple(one): one for each in results for one in each.skipped}
+    ignored = [Counter(each.ignored) for each in results]
+    return dataclasses.replace(
+        results[0],
+        dataset=str(root),
+        key_digest=None,
+        skipped=list(skipped.values()),
+        ignored=dict(sum(ignored, Counter(shared.ignored)) if shared else max(ignored, key=Counter.total)),
+        rounds=rounds,
+        warnings=list(dict.fromkeys(warnings)),
+        splits=splits,
+        **totals,
+        **_of_steps(list(map(_summed, zip(*(each.steps for each in results), strict=True)))),
+    )
+
+
+def _summed(records: tuple[StepRecord, ...]) -> StepRecord:
+    first, names = records[0], ("samples_in", "samples_out", "documents", "tokens")
+    totals = {name: sum(getattr(each, name) for each in records) for name in names}
+    if first.name == "split":  # Each split has seen the whole source.
+        return msgspec.structs.replace(
+            first, samples_out=totals["samples_out"], settings={"fractions": first.settings["fractions"]}
+        )
+    return msgspec.structs.replace(first, **totals)

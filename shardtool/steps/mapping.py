@@ -1,0 +1,56 @@
+"""`--map`: the user's own function of a sample."""
+
+import traceback
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardtool.core.errors import BadInput
+from shardtool.formats.records import copied
+from shardtool.steps.base import Log, Row
+from shardtool.steps.functions import UserFunction
+
+
+@dataclass(frozen=True)
+class Map:
+    function: UserFunction
+    name = "map"
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return {"function": self.function.name, "hash": self.function.identity}
+
+    @property
+    def identity(self) -> object:
+        return self.function.identity
+
+    def apply(self, rows: Iterator[Row], log: Log) -> Iterator[Row]:
+        function = self.function.loaded()
+        for number, sample in rows:
+            try:
+                result = function(sample)
+                is_many = isinstance(result, list | tuple | Iterator)
+                # They are copied as they come, since a function may fill the same dict or array again.
+                results = [copied(each) for each in (result if is_many else [] if result is None else [result])]
+            except MemoryError:
+                raise
+            except Exception as error:
+                self._report(log, (number, sample), error)
+                continue
+            for each in results:
+                if not isinstance(each, Mapping) or not each:
+                    raise BadInput(
+                        f"{log.file}, row {number}: {self.function.name} returned {each!r:.60}. It must return a "
+                        "dict with at least one field, a list of those, or None to leave the sample out."
+                    )
+            yield from ((number, each) for each in results)
+
+    def _report(self, log: Log, row: tuple[int, Any], error: Exception) -> None:
+        frames = traceback.extract_tb(error.__traceback__)
+        place = f" in line {frames[1].lineno} of {Path(frames[1].filename).name}" if len(frames) > 1 else ""
+        text = str(error).strip().rstrip(".").encode(errors="backslashreplace").decode()
+        try:
+            log.bad_sample(row, f"{self.function.name} raised {type(error).__name__}{place}: {text:.300}")
+        except BadInput as refusal:
+            raise refusal from error

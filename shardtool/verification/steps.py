@@ -1,0 +1,69 @@
+"""What can be checked of the steps that made a dataset. No function or tokenizer is run again."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from shardtool.core import arrays
+from shardtool.core.errors import BadInput
+from shardtool.core.samples import INPUT_IDS, SEQ_LENGTHS, parse_json
+from shardtool.documents.index import Resharding, StepRecord
+from shardtool.formats import Kind
+from shardtool.formats.conversion import to_records
+from shardtool.steps.splitting import Splitter, parse_fractions
+
+ONLY_A_PART = "The samples of the source that are not in the split"
+_FLAGS = {"map": "--map", "tokenize": "--tokenizer", "pack": "--pack"}
+
+
+def step_named(made: Resharding | None, name: str) -> StepRecord | None:
+    return next((step for step in made.steps if step.name == name), None) if made else None
+
+
+def rewriting_steps(made: Resharding | None) -> list[StepRecord]:
+    return [step for step in made.steps if step.name in _FLAGS] if made else []
+
+
+def splitter_of(made: Resharding | None) -> tuple[Splitter | None, str]:
+    """With the name of the dataset's own split."""
+    if made is None or (step := step_named(made, "split")) is None:
+        return None, ""
+    fractions = parse_fractions(step.settings.get("fractions", ""))
+    return Splitter(fractions, made.seed, made.key_column or None), step.settings.get("name", "")
+
+
+def count_packed_tokens(batch: pa.RecordBatch, kind: Kind, length: int, name: str) -> int:
+    """The tokens of the documents in some packs, each of which must be whole."""
+    if kind == "table":
+        offsets, items = arrays.list_items(batch[SEQ_LENGTHS])
+        widths = np.diff(arrays.value_offsets(batch[INPUT_IDS]))
+        filled = np.add.reduceat(arrays.to_numpy(items), offsets[:-1], dtype=np.int64)
+    else:
+        decode = parse_json if kind == "tar" else list
+        pairs = [(decode(each[INPUT_IDS]), decode(each[SEQ_LENGTHS])) for each in to_records(batch, kind)]
+        widths, filled = np.array([(len(ids), sum(lengths)) for ids, lengths in pairs]).T
+    if (widths != length).any() or (filled > length).any():
+        raise BadInput(f"{name} has a pack that is not {length:,} tokens long.")
+    return int(filled.sum())
+
+
+def unchecked_parts(made: Resharding | None) -> list[str]:
+    notes = []
+    if steps := rewriting_steps(made):
+        flags = " and ".join(_FLAGS[step.name] for step in steps)
+        packs = " The packs hold as many tokens as went into them." if step_named(made, "pack") else ""
+        notes.append(
+            f"The contents of the samples, since verify does not run {flags} again. The source has as many samples "
+            f"as went into the steps.{packs}"
+        )
+    if split := splitter_of(made)[1]:
+        notes.append(f"{ONLY_A_PART} {split}.")
+    return notes
+
+
+def part_left_out(made: Sequence[Resharding], names: Sequence[str]) -> str | None:
+    """Of a folder that has all splits of one --split."""
+    splitter = splitter_of(made[0])[0] if made else None
+    rest = 1 - sum(splitter.fractions.get(name, 0) for name in names) if splitter else 0
+    return f"The {float(rest):.1%} of the source that --split left out." if rest > 1e-9 else None

@@ -1,0 +1,3 @@
+from tests.support.journeys import journeys
+
+__all__ = ["journeys"]
