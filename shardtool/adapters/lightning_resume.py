@@ -38,7 +38,15 @@ class _Hooks:
         reader = _training_reader(trainer)
         self._between_steps = None if reader is None else reader.state_dict()
 
-    on_train_epoch_start = on_train_batch_end = _note_state
+    on_train_epoch_start = _note_state
+
+    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any, **__: Any) -> None:
+        self._note_state(trainer)
+        reader, interval = _training_reader(trainer), trainer.log_every_n_steps
+        if reader is not None and interval and (trainer.global_step == 1 or not trainer.global_step % interval):
+            from shardtool.reader.statistics import WAITING_METRIC
+
+            module.log(WAITING_METRIC, reader.statistics.recent_waiting(), on_step=True, on_epoch=False, batch_size=1)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         """One that is saved within a step, as on an exception, must not count the batch that was never trained on."""

@@ -10,6 +10,7 @@ from shardtool.reader.columns import samples_of
 from shardtool.reader.cursor import Step
 from shardtool.reader.launchers import dataloader_worker, process_group
 from shardtool.reader.reader import Reader
+from shardtool.reader.statistics import Delivery
 
 
 class Samples:
@@ -38,7 +39,7 @@ class Samples:
         worker = dataloader_worker()
         own = range(count)[worker.id :: worker.num_workers] if self._share_steps else range(count)
         batches = self.reader.read(self.reader.step_after(first, own.start), len(own), own.step)
-        return ((next(batches) or []) if number in own else [] for number in range(count))
+        return (Delivery((next(batches).batch or []) if number in own else []) for number in range(count))
 
     def _refuse_accelerate(self) -> None:
         """accelerate reads an iterable dataset on rank 0 alone, or keeps a part of each rank's.

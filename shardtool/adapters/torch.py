@@ -13,6 +13,7 @@ from shardtool.core.permutation import derive_key
 from shardtool.reader.cursor import Step
 from shardtool.reader.launchers import dataloader_worker
 from shardtool.reader.reader import Reader, expect_reader
+from shardtool.reader.statistics import Delivery
 
 if TYPE_CHECKING:
     import torch
@@ -75,7 +76,7 @@ class Loader(torch.utils.data.DataLoader[Any]):
         # A DataLoader forbids setting these in the usual way.
         vars(self).update(sampler=sampler, batch_size=reader.batch_size, drop_last=drop_last, collate_fn=collate_fn)
         # Fabric's wrapper copies a loader's attributes, but not the methods of its class.
-        for name in "set_epoch", "state_dict", "load_state_dict":
+        for name in "set_epoch", "state_dict", "load_state_dict", "stats":
             if getattr(type(self), name) is getattr(Loader, name):
                 vars(self)[name] = getattr(reader, name)
 
@@ -91,6 +92,9 @@ class Loader(torch.utils.data.DataLoader[Any]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.reader.load_state_dict(state)
+
+    def stats(self) -> dict[str, Any]:
+        return self.reader.stats()
 
     def __len__(self) -> int:
         return len(self.reader)
@@ -143,13 +147,14 @@ class _Batches:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_ahead": None}
 
-    def __getitem__(self, index: tuple[Step, int]) -> list[Any] | Error | None:
-        """The batch in a list, since a collator may return anything, even None."""
+    def __getitem__(self, index: tuple[Step, int]) -> Delivery | Error:
+        """Its batch is in a list, since a collator may return anything, even None."""
         worker = dataloader_worker()
         try:
             with self._seeding(index[0], in_worker=worker is not None):
-                batch = self._read(*index, worker.num_workers if worker else 1)
-                return None if batch is None else [self._collated(batch, in_worker=worker is not None)]
+                batch, *counts = self._read(*index, worker.num_workers if worker else 1)
+                collated = None if batch is None else [self._collated(batch, in_worker=worker is not None)]
+                return Delivery(collated, *counts)
         except Error as error:
             if worker:
                 return error  # torch would bury the message in a traceback

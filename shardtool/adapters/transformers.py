@@ -15,6 +15,7 @@ from shardtool.core.samples import DATASET, INDEX, KEY, PADDING
 from shardtool.documents.state import STATE_FILE
 from shardtool.reader.columns import samples_of
 from shardtool.reader.reader import Reader
+from shardtool.reader.statistics import WAITING_METRIC
 from shardtool.reader.store import Batch
 
 _OVERRIDDEN = (
@@ -25,6 +26,7 @@ _OVERRIDDEN = (
     "get_resumed_dataloader",
     "get_test_dataloader",
     "get_train_dataloader",
+    "log",
     "num_examples",
 )
 _CALLED = "_get_output_dir", "_set_signature_columns_if_needed", "get_cp_size", "get_sp_size", "get_tp_size"
@@ -90,6 +92,14 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         with dataloader.serving(self):
             output = super().evaluation_loop(dataloader, *args, **kwargs)
         return output._replace(num_samples=dataloader.samples)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._train_loader is not None and ("loss" in logs or "train_loss" in logs):
+            reader, is_summary = self._train_loader.reader, "train_loss" in logs
+            stats = reader.stats()
+            whole_run = stats["waited_seconds"] / max(stats["seconds"], 1e-9)
+            logs[WAITING_METRIC] = whole_run if is_summary else reader.statistics.recent_waiting()
+        super().log(logs, *args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         # First, so that a checkpoint that Trainer has finished, or pushes to the Hub, always has it.

@@ -14,6 +14,7 @@ from shardtool.core.samples import PADDING, Sample
 from shardtool.reader.columns import Columns
 from shardtool.reader.cursor import Step
 from shardtool.reader.orders import PlannedOrder
+from shardtool.reader.statistics import Delivery
 from shardtool.reader.steps import Draws, Schedule
 from shardtool.reader.store import Batch, Store
 
@@ -37,8 +38,8 @@ class Batcher:
     remainder: str
     rank: int
 
-    def batches(self, first: Step, count: int, stride: int) -> Iterator[Batch | None]:
-        """Of `count` steps that lie `stride` apart. None stands for a step without samples."""
+    def batches(self, first: Step, count: int, stride: int) -> Iterator[Delivery]:
+        """Of `count` steps that lie `stride` apart."""
         rows = self.schedule.batch_size * self.store.rows_per_sample
         ahead, share = (_LARGE_ROWS_AHEAD, 1) if rows >= _LARGE_BATCH_ROWS else (_ROWS_AHEAD, _AHEAD_SHARE)
         done, distance = 0, stride * self.schedule.global_batch_size
@@ -47,29 +48,33 @@ class Batcher:
             consumed = first.consumed + done * distance
             draws = self.schedule.draws(first.epoch, consumed, steps, stride)
             wanted = ~draws.padding if self.remainder == "keep" else np.ones_like(draws.padding)
-            counts = wanted.sum(axis=1)
+            counts = zip(wanted.sum(axis=1).tolist(), (wanted & draws.padding).sum(axis=1).tolist(), strict=True)
             batches = self.store.read_steps(draws, wanted, self.schedule.order, first.epoch)
-            for number, size in enumerate(counts.tolist()):
-                if not size or (self.transform is None and self.remainder != "mask"):
-                    yield next(batches) if size else None
-                else:
+            for number, (size, padding) in enumerate(counts):
+                batch, skipped = next(batches) if size else None, 0
+                if batch is not None and (self.transform is not None or self.remainder == "mask"):
                     own = Draws._make(array[number][wanted[number]] for array in draws)
-                    yield self._finished(next(batches), own, Step(first.epoch, consumed + number * distance))
+                    batch, skipped = self._finished(batch, own, Step(first.epoch, consumed + number * distance))
+                    # A skipped sample leaves a gap with "keep", and is otherwise replaced by padding.
+                    size, padding = (size - skipped, 0) if self.remainder == "keep" else (size, padding + skipped)
+                yield Delivery(batch, size, padding, skipped, self.store.newly_fetched())
             done += steps
 
-    def _finished(self, batch: Batch, draws: Draws, step: Step) -> Batch | None:
+    def _finished(self, batch: Batch, draws: Draws, step: Step) -> tuple[Batch | None, int]:
+        """Also returns how many samples the transform has skipped, not counting padding."""
         if isinstance(batch, dict):
             columns = batch if self.transform is None else self._transformed_columns(batch, len(draws.ids), step)
-            return {**columns, PADDING: draws.padding} if self.remainder == "mask" else columns
-        padding = draws.padding.tolist()
+            return {**columns, PADDING: draws.padding} if self.remainder == "mask" else columns, 0
+        padding, skipped = draws.padding.tolist(), 0
         if self.transform is not None:
             batch = list(map(self._transformed, batch, draws.ids.tolist()))
-            if self.remainder == "keep":
-                return [sample for sample in batch if sample is not None] or None
             gaps = [place for place, sample in enumerate(batch) if sample is None]
+            skipped = sum(not padding[place] for place in gaps)
+            if self.remainder == "keep":
+                return [sample for sample in batch if sample is not None] or None, skipped
             for place, spare in zip(gaps, self._spares(step, draws, batch, len(gaps)), strict=False):
                 batch[place], padding[place] = spare, True
-        return list(map(_marked, batch, padding)) if self.remainder == "mask" else batch
+        return list(map(_marked, batch, padding)) if self.remainder == "mask" else batch, skipped
 
     def _transformed(self, sample: Sample, sample_id: int) -> Any:
         assert self.transform

@@ -49,6 +49,9 @@ class BlockStore(Store):
         self._row_bytes = np.array([shard.staged_bytes // max(1, shard.rows) for shard in shards])
         self._versions: dict[int, object] = {}  # of the shards that are open
 
+    def newly_fetched(self) -> int:
+        return self._source.newly_fetched()
+
     def read_steps(self, draws: Draws, wanted: NDArray[np.bool_], order: Order, epoch: int) -> Iterator[Batch]:
         """Steps are read no further ahead than to the end of a block, and the source hears of each new block."""
         step, counts = 0, wanted.sum(axis=1)

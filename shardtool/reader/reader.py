@@ -6,7 +6,7 @@ import importlib
 import shlex
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from shardtool.core import urls
 from shardtool.core.arguments import Location, counted, one_of, whole_number
@@ -22,10 +22,9 @@ from shardtool.reader.layouts.base import Form
 from shardtool.reader.orders import PlannedOrder, order_of, rest_of_epoch
 from shardtool.reader.places import Given, Place, Placer
 from shardtool.reader.source import StagedSource
+from shardtool.reader.statistics import Delivery, Statistics
 from shardtool.reader.steps import Schedule, check_fit
-from shardtool.reader.store import Batch, Store
-
-T = TypeVar("T")
+from shardtool.reader.store import Store
 
 
 class Reader:
@@ -74,6 +73,7 @@ class Reader:
             self.manifest, self._url = load_manifest(urls.normalize(manifest), self._folder, storage_options)
         self._storage_options = storage_options if self.manifest.cache else None
         self.cursor = Cursor(self.manifest, self._name, self.shuffle)
+        self.statistics = Statistics()
         self._store: Store | None = None
         self._place: Place | None = None
         self._group: Launch | None = None  # the process group at the time when the place was found
@@ -98,6 +98,11 @@ class Reader:
                 return  # the launcher may not have started yet, and the first iteration checks again
             self._check_pace()
 
+    def stats(self) -> dict[str, Any]:
+        """What all iterations so far have delivered and fetched, and how much of their time the loop has waited."""
+        self.statistics.fetched_bytes += self._store.newly_fetched() if self._store else 0
+        return self.statistics.to_dict()
+
     def __len__(self) -> int:
         return self._steps_from(Step(0, 0))
 
@@ -118,7 +123,7 @@ class Reader:
         epoch, step = whole_number("The epoch", epoch, least=0), whole_number("The step", step, least=0)
         if step >= len(self):
             raise UsageError(f"There is no step {step}: an epoch has {len(self)} steps, counted from 0.")
-        return next(self.read(Step(epoch, step * self._global_batch_size), 1)) or []
+        return next(self.read(Step(epoch, step * self._global_batch_size), 1)).batch or []
 
     # What follows, up to the private methods, serves Loader and the adapters.
 
@@ -160,6 +165,7 @@ class Reader:
         other = copy.copy(self)
         other.batch_size, other.remainder, other.transform = batch_size, remainder, transform
         other.cursor, other._store, other._schedules = Cursor(self.manifest, self._name, self.shuffle), self._store, {}
+        other.statistics = Statistics()
         if self._place:
             check_fit(self.manifest, self._name, self._place, batch_size, remainder)
         return other
@@ -179,8 +185,8 @@ class Reader:
         """Where an iteration would begin now."""
         return self.cursor.start(self._steps_from(self.cursor.step))
 
-    def iterate(self, fetch: Callable[[Step, int], Iterable[T | None]]) -> Iterator[T]:
-        """One iteration. `fetch(first, count)` gives the batches of that many steps, and None for an empty one."""
+    def iterate(self, fetch: Callable[[Step, int], Iterable[Delivery]]) -> Iterator[Any]:
+        """One iteration. `fetch(first, count)` gives the batches of that many steps."""
         cursor = self.cursor
         start = self.next_step()
         self._check_pace()
@@ -190,7 +196,7 @@ class Reader:
             cursor.advance(iteration, first, pace, finished=True)
             return
         delivered = False
-        for number, batch in enumerate(fetch(first, count), 1):
+        for number, batch in enumerate(self.statistics.counting(fetch(first, count)), 1):
             cursor.advance(iteration, self.step_after(first, number), pace, finished=number == count)
             if batch is not None:
                 delivered = True
@@ -201,8 +207,8 @@ class Reader:
     def step_after(self, step: Step, count: int) -> Step:
         return Step(step.epoch, step.consumed + count * self._global_batch_size, step.carried)
 
-    def read(self, first: Step, count: int, stride: int = 1) -> Iterator[Batch | None]:
-        """The batches of `count` steps that lie `stride` apart, and None for an empty one."""
+    def read(self, first: Step, count: int, stride: int = 1) -> Iterator[Delivery]:
+        """The batches of `count` steps that lie `stride` apart."""
         store, schedule = self._opened_store(), self._schedule_of(first)
         batcher = Batcher(store, schedule, self._order, self.transform, self.remainder, self.place.rank)
         return batcher.batches(first, count, stride)

@@ -42,6 +42,9 @@ class CachingSource(ShardSource, Protocol):
     def expect(self, shards: Sequence[int]) -> None:
         """These will be read next, in about this order. It is called while holding."""
 
+    def newly_fetched(self) -> int:
+        """The bytes that this process has fetched since it last asked."""
+
     def portions(self, shards: list[int]) -> list[list[int]]:
         """The shards in groups, each of which can be held at once."""
 

@@ -69,6 +69,10 @@ class Store:
         for dataset, shard in source.present():
             self._shelf.open(dataset, shard)
 
+    def newly_fetched(self) -> int:
+        """The bytes that have come into a cache since this was last asked."""
+        return 0
+
     def origin(self, sample_id: int) -> tuple[str, int]:
         """The shard and row at which a sample begins."""
         shards, rows = self._finder.rows(np.array([sample_id]), self._shelf.group_lengths)

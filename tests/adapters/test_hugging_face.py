@@ -220,6 +220,12 @@ def test_a_checkpoint_carries_on_under_new_weights_and_added_data(tmp_path):
     assert sorted(seen + train(12, resume=True)) == [*range(24), *range(100, 124)]
 
 
+def test_the_share_of_waiting_is_logged(solo, tmp_path):
+    trainer = make_trainer(tmp_path, solo.reader(transform=labelled), max_steps=4, logging_steps=2)
+    trainer.train()
+    assert [0 < logs["shardtool/waiting"] <= 1 for logs in trainer.state.log_history] == [True] * 3
+
+
 def test_other_datasets_are_left_to_the_stock_trainer(tmp_path):
     samples = [labelled({"id": number}) for number in range(11)]
     trainer = make_trainer(tmp_path, samples, samples)

@@ -1,3 +1,4 @@
+import csv
 import itertools
 import os
 import pickle
@@ -215,3 +216,11 @@ class TestFabric:
         second = set_up() if is_new else first
         second.load_state_dict(first.state_dict())
         assert before + list(itertools.islice(steps(second), 12 - done)) == solo.expected(epochs=4)
+
+
+def test_the_share_of_waiting_is_logged(solo, tmp_path):
+    trainer = make_trainer(max_epochs=2, log_every_n_steps=2)
+    trainer.logger = lightning.pytorch.loggers.CSVLogger(tmp_path)
+    trainer.fit(Model(), shardtool.Loader(solo.reader()))
+    with open(f"{trainer.logger.log_dir}/metrics.csv") as file:
+        assert [0 < float(row["shardtool/waiting"]) <= 1 for row in csv.DictReader(file)] == [True] * 3

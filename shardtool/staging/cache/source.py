@@ -54,6 +54,7 @@ class CachedSource(StagedSource):
             self._in_use.share(Lock.IN_USE)
             self._mutex = threading.Lock()
             self._prefetcher: Prefetcher | None = None
+            self._reported_bytes = 0
             self._process = os.getpid()
 
     def prefetcher(self, meter: Meter | None = None, connections: int = _CONNECTIONS) -> Prefetcher:
@@ -84,6 +85,14 @@ class CachedSource(StagedSource):
 
     def expect(self, shards: Sequence[int]) -> None:
         self.prefetcher().expect(list(map(self.wanted, shards)))
+
+    def newly_fetched(self) -> int:
+        self.enter()
+        before, self._reported_bytes = (
+            self._reported_bytes,
+            self._prefetcher.tally.fetched_bytes if self._prefetcher else 0,
+        )
+        return self._reported_bytes - before
 
     def portions(self, shards: list[int]) -> list[list[int]]:
         portions: list[list[int]] = [[]]
