@@ -15,9 +15,11 @@ from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.index import INDEX_NAME, JOB_NAME
+from shardtool.documents.inventory import unneeded
 from shardtool.documents.loading import load_manifest
 from shardtool.documents.manifest import Manifest, Shares
 from shardtool.documents.staged import StagedFolder
+from shardtool.documents.users import Users, holding_off_readers
 from shardtool.engines import in_threads
 from shardtool.engines.machine import cores
 from shardtool.reader.places import Given, Placer
@@ -26,7 +28,6 @@ from shardtool.staging.cache.filling import Filling
 from shardtool.staging.cache.source import CachedSource
 from shardtool.staging.fetching import Tally, Wanted, fetch_all
 from shardtool.staging.space import shards_at_once
-from shardtool.staging.users import Users, holding_off_readers
 from shardtool.storage import Storage
 from shardtool.storage.local import LocalUpload, opened_folder, partial_path, wait_for_lock
 
@@ -137,7 +138,7 @@ class _Staging:
     def prune(self, other_nodes: bool) -> None:
         pairs = [(one.manifest, one.node) for one in self._named]
         with holding_off_readers(self._folder) as users:
-            spare = pruning.unneeded(self._folder, pairs, self._resumable, other_nodes)
+            spare = unneeded(self._folder, pairs, self._resumable, other_nodes)
             unused = {path: size for path, size in spare.items() if not users.use(path)}
             self._storage.remove([] if self._dry_run else list(unused))
         cached, busy = pruning.prune_caches(self._folder, [manifest for manifest, _ in pairs], self._dry_run)

@@ -1,28 +1,16 @@
 """Locks on single bytes of one empty file. Any number of them take one descriptor, and they die with their holder."""
 
-import enum
 import errno
 import fcntl
 import os
-import struct
 import weakref
 
 from shardtool.core.errors import Error
+from shardtool.documents.caches import LOCKS_NAME, Lock, request_lock
 
-_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
-_NAME_DIGITS = 14
+__all__ = ["Lock", "Locks"]
+
 _opened: "weakref.WeakSet[Locks]" = weakref.WeakSet()
-
-
-class Lock(enum.IntEnum):
-    # Of the whole folder:
-    IN_USE = 0  # shared by every reader
-    ROOM = 1  # held while room is counted and made
-    TURN = 2  # held by the one reader that may evict what others want
-    # Of a shard:
-    READING = 3  # shared for the moments in which its files are touched
-    WANTED = 4  # shared by those who will read it soon
-    FETCHING = 5
 
 
 class Locks:
@@ -31,23 +19,20 @@ class Locks:
     def __init__(self, folder: str) -> None:
         os.makedirs(folder, exist_ok=True)
         self._folder = folder
-        self._descriptor = os.open(os.path.join(folder, "locks"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        self._descriptor = os.open(os.path.join(folder, LOCKS_NAME), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         self.close = weakref.finalize(self, os.close, self._descriptor)
         self.close.atexit = False
         _opened.add(self)
 
     def _request(self, command: int, kind: int, lock: Lock, name: str) -> int:
-        """A shard's name begins with a hash, which picks its byte."""
-        byte = (lock << 4 * _NAME_DIGITS) + int(name[:_NAME_DIGITS] or "0", 16)
         try:
-            answer = fcntl.fcntl(self._descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+            return request_lock(self._descriptor, command, kind, lock, name)
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL):
                 raise
             raise Error(
                 f"The file system of {self._folder} has no locks, which a cache needs. Use a folder on a local disk."
             ) from None
-        return int(_FLOCK.unpack(answer)[0])
 
     def share(self, lock: Lock, name: str = "") -> None:
         self._request(fcntl.F_OFD_SETLKW, fcntl.F_RDLCK, lock, name)

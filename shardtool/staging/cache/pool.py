@@ -5,13 +5,10 @@ import enum
 import os
 import re
 import threading
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from shardtool.documents.caches import files_by_shard
 from shardtool.staging.cache.locks import Lock, Locks
-
-# A reservation is an empty file whose name tells its size.
-_OWN_NAME = re.compile(r"\.?([0-9a-f]{32}-staged)\.(?:room-(\d+)|(?:tar|jsonl|rows|idx|raw)(\.partial)?)")
 
 
 class Urgency(enum.IntEnum):
@@ -20,13 +17,6 @@ class Urgency(enum.IntEnum):
     SPARE = 0  # shards that nobody wants, and that are not kept
     KEPT = 1
     WANTED = 2
-
-
-def files_by_shard(folder: str) -> dict[str, list[re.Match[str]]]:
-    found = defaultdict(list)
-    for match in filter(None, map(_OWN_NAME.fullmatch, os.listdir(folder))):
-        found[match[1]].append(match)
-    return found
 
 
 class Pool:

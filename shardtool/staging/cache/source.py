@@ -9,12 +9,13 @@ from typing import Any
 
 from shardtool.core.errors import Error, explaining_os_errors
 from shardtool.core.progress import Meter
+from shardtool.documents.caches import files_by_shard
 from shardtool.documents.manifest import Manifest
 from shardtool.documents.staged import StagedFolder
 from shardtool.partitioning.residency import Residencies, resting_bytes
 from shardtool.reader.source import StagedSource
 from shardtool.staging.cache.locks import Lock, Locks
-from shardtool.staging.cache.pool import Pool, files_by_shard
+from shardtool.staging.cache.pool import Pool
 from shardtool.staging.cache.prefetch import Prefetcher, name_of
 from shardtool.staging.fetching import Wanted
 from shardtool.storage import Storage
