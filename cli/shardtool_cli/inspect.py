@@ -28,6 +28,8 @@ def inspect(
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 on any problem or unequal steps.")] = False,
     epoch: Annotated[int | None, typer.Option(metavar="E", help="The epoch of --step. Default: 0.")] = None,
     step: Annotated[int | None, typer.Option(metavar="K", help="List the samples of this step of a manifest.")] = None,
+    show: Annotated[int | None, typer.Option(metavar="N", help="Print this many samples, shortened.")] = None,
+    html: Annotated[str | None, typer.Option(metavar="FILE", help="Write a page with charts and samples.")] = None,
     jobs: options.Jobs = None,
     engine: options.Engine = "local",
     storage_option: options.StorageOption = None,
@@ -36,11 +38,13 @@ def inspect(
 ) -> None:
     """Describe data, list its problems and predict a DDP hang.
 
-    SRC is a file, folder, glob, brace pattern, dataset, saved index or manifest, local or at a URL.
+    SRC is a file, folder, glob, brace pattern, dataset, saved index or manifest, local or at a URL, or a staging
+    folder.
 
     \b
     Examples:
       shardtool inspect s3://b/raw --nodes 4 --ranks-per-node 8 --batch-size 32
+      shardtool inspect raw --show 5 --html raw.html
       shardtool inspect manifest.json --batch-size 32 --epoch 2 --step 1500
     """
     result = run(
@@ -56,6 +60,8 @@ def inspect(
             save_index=save_index,
             epoch=epoch,
             step=step,
+            show=show,
+            html=html,
             jobs=jobs,
             engine=engine,
             storage_options=options.storage_options(storage_option),

@@ -3,8 +3,8 @@
 import itertools
 
 from shardtool.core.arguments import counted, format_size
-from shardtool.inspection import Inspection, Steps, StepSample
-from shardtool_cli import mix_view, steps_view
+from shardtool.inspection import Inspection, Steps, StepSample, wording
+from shardtool_cli import mix_view, staging_view, steps_view
 from shardtool_cli.output import Screen
 
 _WIDTH = 80
@@ -13,16 +13,35 @@ _RANKS_SHOWN = 8
 _RANKS_SAMPLED = 5
 _PROBLEM_LINES = 18
 _SPLITS_SHOWN = 8
+_FIELD_CHARACTERS = 6 * _WIDTH
 
 
 def render(screen: Screen, result: Inspection) -> None:
-    if result.step_samples is not None:
-        _step_samples(screen, result.step_samples)
-        return
+    if result.staging:
+        staging_view.render(screen, result, result.staging)
+    elif result.step_samples is None:
+        _summary(screen, result)
+        _shown(screen, result)
+        screen.line()
+        _problems(screen, result)
+    else:
+        _step_samples(screen, result.step_samples if result.shown is None else [])
+        _shown(screen, result)
+        screen.some(("Problem: ", "red"), [problem.message for problem in result.problems])
+    if result.saved_index:
+        screen.line(f"Saved the index as {result.saved_index}")
+    if result.html:
+        screen.line(f"Wrote the page {result.html}")
+    if result.step_samples is None and (result.next_command or not result.staging):
+        label = "Next, in Python" if result.cache_bytes and result.next_command else "Next"
+        screen.next_command(result.next_command or "mend the problems above, and inspect again", label)
+
+
+def _summary(screen: Screen, result: Inspection) -> None:
     files = "loose files" if result.format == "files" else counted(result.shards, f"{result.format} shard")
-    arrangement = {"source": "", "sequential": ", not shuffled"}.get(result.arrangement, f", {result.arrangement}")
     screen.line(
-        (f"{counted(result.samples, 'sample')} in {files}", "bold"), f", {format_size(result.bytes)}{arrangement}"
+        (f"{counted(result.samples, 'sample')} in {files}", "bold"),
+        f", {format_size(result.bytes)}{wording.arrangement(result)}",
     )
     _reading(screen, result)
     _facts(screen, result)
@@ -31,7 +50,18 @@ def render(screen: Screen, result: Inspection) -> None:
     _histogram(screen, result)
     if result.steps:
         _steps(screen, result.steps, next(iter(result.splits), ""))
-    screen.line()
+
+
+def _shown(screen: Screen, result: Inspection) -> None:
+    for number, sample in enumerate(result.shown or ()):
+        if number or result.step_samples is None:
+            screen.line()
+        screen.line((wording.origin(sample, result), "bold"))
+        for name, text in sample.fields.items():
+            screen.line((f"  {name}: ", "dim"), text)
+
+
+def _problems(screen: Screen, result: Inspection) -> None:
     # Long messages wrap, so they are counted by the lines that they take.
     heights = ((len(problem.message) + len(problem.remedy) + 10) // _WIDTH + 1 for problem in result.problems)
     shown = max(1, sum(total <= _PROBLEM_LINES for total in itertools.accumulate(heights)))
@@ -42,9 +72,6 @@ def render(screen: Screen, result: Inspection) -> None:
         screen.line((f"... and {len(result.problems) - shown:,} more problems, which --json lists.", "dim"))
     if not result.problems:
         screen.line("No problems in the files.")
-    if result.saved_index:
-        screen.line(f"Saved the index as {result.saved_index}")
-    screen.next_command(result.next_command or "mend the problems above, and inspect again")
 
 
 def _reading(screen: Screen, result: Inspection) -> None:
@@ -66,9 +93,11 @@ def _facts(screen: Screen, result: Inspection) -> None:
     fields = []
     for name, field in result.fields.items():
         share = f" (in {field.samples:,})" if field.samples < result.samples and not field.type else ""
-        fields.append(f"{name}{field.type and ': '}{field.type:.30}{share}")
-    fitting = sum(width <= 2 * _WIDTH - 30 for width in itertools.accumulate(len(each) + 2 for each in fields))
-    more = f" and {len(fields) - fitting:,} more" if fitting < len(fields) else ""
+        fields.append(f"{name}{field.type and ': '}{field.type}{share}")
+    # A type is shown whole or not at all.
+    widths = itertools.accumulate(len(each) + 2 for each in fields)
+    fitting = max(1, sum(width <= _FIELD_CHARACTERS for width in widths))
+    more = f" and {len(fields) - fitting:,} more, which --json lists" if fitting < len(fields) else ""
     facts = {
         "Columns" if any(field.type for field in result.fields.values()) else "Fields": ", ".join(fields[:fitting])
         + more,
@@ -77,6 +106,7 @@ def _facts(screen: Screen, result: Inspection) -> None:
         "Left out by --skip-bad": f"{len(result.skipped):,}, listed in the index" if result.skipped else "",
         "Skipped": "; ".join(f"{kind}: {count:,}" for kind, count in result.ignored.items()),
         "Planned for": result.topology if result.kind == "manifest" else "",
+        "Cache": f"{format_size(result.cache_bytes)} on each node, filled as it trains" if result.cache_bytes else "",
     }
     for label, text in facts.items():
         if text:
@@ -91,7 +121,10 @@ def _histogram(screen: Screen, result: Inspection) -> None:
     sizes, counts = result.shard_bytes, result.shard_samples
     spread = f"{counts.least:,}" if counts.least == counts.most else f"{counts.least:,} to {counts.most:,}"
     screen.line()
-    screen.line(("Shard sizes", "bold"), f" ({spread} samples each)")
+    if result.format == "files":
+        screen.line(("Sample sizes", "bold"))
+    else:
+        screen.line(("Shard sizes", "bold"), f" ({spread} sample{'s' * (counts.most != 1)} each)")
     rows = [(each.least, each.most, each.shards) for each in sizes.histogram]
     if sizes.most <= 1.1 * sizes.least:  # bins this narrow would only show noise
         rows = [(sizes.least, sizes.most, result.shards)]
@@ -121,15 +154,8 @@ def _steps(screen: Screen, steps: Steps, split: str) -> None:
         mark = ("┃" if screen.has_blocks else "|") if steps.hangs else ""
         bars = (_bar(screen, reached), "green"), (mark, "bold red"), (_bar(screen, beyond, faint=True), "red")
         screen.line(f"  rank {rank:>{width}}  ", *bars, f" {per_rank[rank]:,}")
-    if steps.hangs:
-        first = per_rank.index(fewest)
-        screen.line(
-            ("DDP would hang", "bold red"),
-            f" after step {fewest:,}: rank {first} runs out, and others have up to {most:,}.",
-        )
-    else:
-        padding = f", with {counted(steps.padding, 'sample')} of padding" if steps.padding else ""
-        screen.line(("No hang", "bold green"), f": every rank takes {counted(most, 'step')}{padding}.")
+    verdict, reason = wording.verdict(steps)
+    screen.line((verdict, "bold red" if steps.hangs else "bold green"), reason)
 
 
 def _step_samples(screen: Screen, samples: list[StepSample]) -> None:

@@ -51,7 +51,7 @@ def _refuse_joined(source: OpenFile, page_bytes: int, footer_bytes: int) -> None
         raise Unreadable(source.file.name, "it is several Parquet files joined together")
 
 
-def _index_column(source: OpenFile, file: pq.ParquetFile) -> IndexColumn:
+def index_column(source: OpenFile, file: pq.ParquetFile) -> IndexColumn:
     def count_rows() -> int:
         return sum(max(0, file.metadata.row_group(number).num_rows) for number in range(file.num_row_groups))
 
@@ -78,7 +78,7 @@ def describe(source: OpenFile, findings: Findings) -> Description:
     if source.reading.thorough:
         source.packed()  # fetched once, for the footer too
     footer = _footer(source)
-    schema = reading.schema_with_constants(source.file, _index_column(source, footer).schema(findings))
+    schema = reading.schema_with_constants(source.file, index_column(source, footer).schema(findings))
     groups = map(footer.metadata.row_group, range(footer.num_row_groups))
     sizes = [(max(0, group.num_rows), max(0, group.total_byte_size)) for group in groups]
     total, page_bytes = sum(rows for rows, _ in sizes), sum(size for _, size in sizes)
@@ -97,7 +97,7 @@ def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
     reader = Batches(source)
     groups = range(reader.file.num_row_groups) if source.file.row_groups is None else source.file.row_groups
     rows, expected = 0, sum(reader.file.metadata.row_group(number).num_rows for number in groups)
-    for batch in _index_column(source, reader.file).added_to(reading.with_small_ones_joined(reader.read(groups))):
+    for batch in index_column(source, reader.file).added_to(reading.with_small_ones_joined(reader.read(groups))):
         rows += len(batch)
         source.reached(rows / max(1, expected))
         yield reading.with_constants(source.file, batch)

@@ -1,6 +1,6 @@
 """`inspect`: finding the trouble before training does."""
 
 from shardtool.inspection.command import inspect
-from shardtool.inspection.results import Bin, Inspection, Steps, StepSample
+from shardtool.inspection.results import Bin, Inspection, ShownSample, Staging, Steps, StepSample
 
-__all__ = ["Bin", "Inspection", "StepSample", "Steps", "inspect"]
+__all__ = ["Bin", "Inspection", "ShownSample", "Staging", "StepSample", "Steps", "inspect"]

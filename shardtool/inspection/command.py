@@ -12,14 +12,20 @@ from shardtool.core.progress import ProgressCallback
 from shardtool.engines import check_engine
 from shardtool.formats.base import Reading
 from shardtool.formats.parsing.csv_dialect import check_options
-from shardtool.inspection.manifests import inspect_manifest
+from shardtool.inspection import page
+from shardtool.inspection.manifests import inspect_manifest, sample_datasets, sample_step
 from shardtool.inspection.results import Inspection
+from shardtool.inspection.sampling import Sampler
 from shardtool.inspection.sources import FileInspector, inspect_index, save
+from shardtool.inspection.staged import inspect_staged, staged_folder_at
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.listing import list_files, manifest_at
 from shardtool.sources.loose.classes import given_classes
 from shardtool.sources.source import Choices
 from shardtool.storage import Storage
+
+_MOST_SHOWN = 10_000
+_DRAWN_BY_DEFAULT = 24
 
 
 @explaining_os_errors()
@@ -36,23 +42,38 @@ def inspect(
     strict: bool = False,
     epoch: int | None = None,
     step: int | None = None,
+    show: int | None = None,
+    html: Location | None = None,
     jobs: int | None = None,
     engine: str = "local",
     storage_options: Mapping[str, Any] | None = None,
     csv_options: Mapping[str, Any] | None = None,
     progress: ProgressCallback | None = None,
 ) -> Inspection:
-    """Describe files, a dataset or a manifest. Faults in the data are returned as `problems`, unless `strict`."""
+    """Describe files, a dataset, a manifest or a staging folder.
+
+    Faults in the data are returned as `problems`, unless `strict`. `show` puts that many samples into `shown`, and
+    `html` names a file for a page of the result.
+    """
     locations = location_list("SRC", sources)
     topology = optional_topology(nodes, ranks_per_node, world_size)
     batch_size = None if batch_size is None else whole_number("--batch-size", batch_size)
     epoch = None if epoch is None else whole_number("--epoch", epoch, least=0)
     step = None if step is None else whole_number("--step", step, least=0)
     jobs = None if jobs is None else whole_number("--jobs", jobs)
+    show = None if show is None else whole_number("--show", show, least=0, most=_MOST_SHOWN)
     choices = Choices.checked(read_as, embed, check_options(csv_options))
     check_engine(engine)
     storage, url = Storage(storage_options), urls.normalize(locations[0])
     save_to = None if save_index is None else urls.normalize(save_index)
+    page_url = None if html is None else urls.normalize(location_list("--html", [html])[0])
+    if page_url and page_url == save_to:
+        raise UsageError("--html and --save-index name the same file. Give each its own.")
+    if page_url:
+        page.check_target(page_url, storage)
+    count = show if show is not None else _DRAWN_BY_DEFAULT if page_url else 0
+    sampler, caption = Sampler(count, storage, with_thumbnails=bool(page_url)), ""
+    is_read_as_found = not (choices.read_as or choices.embed or classes)
 
     if manifest := len(locations) == 1 and manifest_at(storage, url):
         if save_to or topology not in (None, manifest.topology):
@@ -61,25 +82,60 @@ def inspect(
             )
         if (epoch, step) != (None, None) and None in (step, batch_size):
             raise UsageError("To list the samples of a step, give both --step and --batch-size.")
-        return inspect_manifest(manifest, locations[0], url, storage, batch_size, epoch, step)
-    if (epoch, step) != (None, None):
+        batch = batch_size or (1 if page_url else None)  # The page always has a chart of steps.
+        result = inspect_manifest(manifest, locations[0], url, storage, batch, epoch, step)
+        if count and (show or step is not None):
+            sample_step(manifest, url, storage, result, batch_size, sampler)
+            caption = f"From step {step or 0:,} of epoch {epoch or 0:,}."
+        elif count:
+            sample_datasets(manifest, url, storage, sampler)
+            caption = "The first of each dataset. To see those of a step, pass --step and --batch-size."
+    elif (epoch, step) != (None, None):
         raise UsageError(f"--epoch and --step need a manifest, which {url} is not. Name its manifest.json.")
-    listing = list_files(locations, storage)
-    if not (choices.read_as or choices.embed or classes) and (indexed := sole_index(listing, locations)):
-        result = inspect_index(*indexed, listing.problems, locations[0], topology, batch_size or 1)
-        if save_to:
-            save(*indexed, save_to, storage)
-            result = dataclasses.replace(result, saved_index=str(save_to))
+    elif folder := len(locations) == 1 and is_read_as_found and staged_folder_at(url):
+        if show or save_to or topology or batch_size:
+            raise UsageError(
+                f"{url} is a staging folder, so it takes no --show, --save-index, --batch-size or topology. For "
+                "those, name a manifest or a dataset."
+            )
+        result = inspect_staged(folder, locations[0] if os.path.isdir(locations[0]) else url)
     else:
-        source = find(
-            locations, storage, listing, dataclasses.replace(choices, classes=given_classes(classes, storage))
-        )
-        reading = Reading(storage, {**source.csv_options, **choices.csv_options}, thorough=save_to is not None)
-        flags = dataclasses.replace(choices, csv_options=reading.csv_options).words
-        if isinstance(classes, str | os.PathLike):
-            flags += ["--classes", str(urls.location(classes))]
-        inspector = FileInspector(locations, flags, reading, topology, batch_size or 1, engine, jobs, progress)
-        result = inspector.inspect(source, save_to)
+        listing = list_files(locations, storage)
+        if page_url:
+            page.check_apart(page_url, listing)
+        if is_read_as_found and (indexed := sole_index(listing, locations)):
+            index, root = indexed
+            result = inspect_index(index, root, listing.problems, locations[0], topology, batch_size or 1)
+            sampler.of_dataset(index.dataset, root, count, index.classes)
+            if save_to:
+                save(index, root, save_to, storage)
+                result = dataclasses.replace(result, saved_index=str(save_to))
+        else:
+            source = find(
+                locations, storage, listing, dataclasses.replace(choices, classes=given_classes(classes, storage))
+            )
+            reading = Reading(storage, {**source.csv_options, **choices.csv_options}, thorough=save_to is not None)
+            flags = dataclasses.replace(choices, csv_options=reading.csv_options).words
+            if isinstance(classes, str | os.PathLike):
+                flags += ["--classes", str(urls.location(classes))]
+            result = FileInspector(
+                locations, flags, reading, topology, batch_size or 1, engine, jobs, progress, sampler
+            ).inspect(source, save_to)
+
+    result = _with_samples(result, sampler)
+    if page_url:
+        storage.write(page_url, page.page_of(result, " ".join(map(str, locations)), caption, sampler.thumbnails))
+    result = dataclasses.replace(
+        result, shown=None if show is None else result.shown, html=str(page_url) if page_url else None
+    )
     if strict and (objection := result.objection):
         raise BadInput(objection)
     return result
+
+
+def _with_samples(result: Inspection, sampler: Sampler) -> Inspection:
+    """Reading samples can find damage that counting them did not."""
+    known = {problem.file for problem in result.problems if problem.fatal}
+    new = [problem for problem in sampler.problems if problem.file not in known]
+    command = None if new else result.next_command
+    return dataclasses.replace(result, shown=sampler.shown, problems=new + result.problems, next_command=command)

@@ -1,5 +1,6 @@
 """Inspecting a manifest: its steps, and the samples of any one of them."""
 
+import itertools
 import shlex
 from collections.abc import Iterator
 
@@ -10,6 +11,7 @@ from shardtool.core.runs import Indices
 from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.manifest import Manifest, dataset_starts
 from shardtool.inspection.results import Inspection, Spread, Steps, StepSample
+from shardtool.inspection.sampling import Sampler, portions
 from shardtool.partitioning import overview
 from shardtool.reader.numbering import RowFinder
 from shardtool.reader.orders import order_of
@@ -27,9 +29,11 @@ def _schedules(manifest: Manifest, batch_size: int) -> Iterator[Schedule]:
 
 
 def _step_samples(
-    manifest: Manifest, url: str, storage: Storage, batch_size: int, epoch: int, step: int
+    manifest: Manifest, url: str, storage: Storage, batch_size: int, epoch: int, step: int, ranks: int | None = None
 ) -> list[StepSample]:
-    draws = [each.draws(epoch, step * each.global_batch_size, 1) for each in _schedules(manifest, batch_size)]
+    """Of the first `ranks` ranks, or of all."""
+    schedules = itertools.islice(_schedules(manifest, batch_size), ranks)
+    draws = [each.draws(epoch, step * each.global_batch_size, 1) for each in schedules]
     finder = RowFinder(manifest)
 
     def group_lengths(shard: int) -> Indices:
@@ -44,6 +48,25 @@ def _step_samples(
         StepSample(place // batch_size, dataset, manifest.datasets[dataset].shards[shard].path, row, pads)
         for place, ((dataset, shard), row, pads) in enumerate(origins)
     ]
+
+
+def sample_step(
+    manifest: Manifest, url: str, storage: Storage, result: Inspection, batch_size: int | None, sampler: Sampler
+) -> None:
+    """The listed step, or else the first. Without a batch size, the least is taken that gives enough samples."""
+    batch_size = batch_size or -(-min(sampler.count, result.samples) // manifest.topology.world_size)
+    listed = result.step_samples or _step_samples(
+        manifest, url, storage, batch_size, 0, 0, ranks=-(-sampler.count // batch_size)
+    )
+    sampler.of_step(manifest.datasets, url, listed[: sampler.count])
+
+
+def sample_datasets(manifest: Manifest, url: str, storage: Storage, sampler: Sampler) -> None:
+    """The start of each dataset, which costs far less to read than a step's samples from all over it."""
+    counts = portions(sampler.count, [dataset.rows for dataset in manifest.datasets])
+    for number, (dataset, count) in enumerate(zip(manifest.datasets, counts, strict=True)):
+        if count:
+            sampler.of_dataset(dataset, dataset.locate(storage, url), count, dataset=number)
 
 
 def inspect_manifest(
@@ -68,6 +91,9 @@ def inspect_manifest(
                 raise UsageError(f"There is no step {step}: an epoch has {count:,} steps, counted from 0.")
             listed = _step_samples(manifest, url, storage, batch_size, epoch or 0, step)
     names = overview.dataset_names([dataset.named_from(url) for dataset in manifest.datasets])
+    command = f"shardtool stage {shlex.quote(str(location))} --to DIR"
+    if manifest.cache:  # The reader fetches its own shards.
+        command = f"shardtool.Reader({str(location)!r}, local='DIR', batch_size={batch_size or 32})"
     return Inspection(
         kind="manifest",
         format="+".join(dict.fromkeys(dataset.format for dataset in manifest.datasets)),
@@ -78,10 +104,11 @@ def inspect_manifest(
         shard_samples=Spread.of([shard.rows for shard in shards]),
         shard_bytes=Spread.of([shard.bytes for shard in shards]),
         problems=[],
-        next_command=f"shardtool stage {shlex.quote(str(location))} --to DIR",
+        next_command=command,
         topology=manifest.topology.flags,
         steps=steps,
         step_samples=listed,
         datasets=overview.dataset_shares(manifest, names),
         history=overview.changes_of(manifest, names),
+        cache_bytes=manifest.cache.bytes if manifest.cache else None,
     )

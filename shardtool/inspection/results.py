@@ -56,8 +56,55 @@ class StepSample:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ShownSample:
+    file: str  # below the root of its source or dataset
+    row: int | None  # None for loose files. Of a window, this is the first row, and the only one that is shown.
+    fields: dict[str, str]  # shortened, with media described
+    split: str | None = None
+    rank: int | None = None  # These three are of a manifest.
+    dataset: int | None = None
+    padding: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class StagedManifest:
+    name: str  # the start of the hash that its markers are named by
+    copy: str | None  # None if another manifest from the same place has replaced it
+    datasets: list[str]  # empty if the copy does not tell where they lie
+    format: str
+    samples: int | None  # on all nodes
+    topology: str | None
+    nodes: list[int]  # those that are staged here
+    shards: int
+    missing_shards: int
+    bytes: int  # A shard that two manifests share counts for both.
+    cache: str | None
+    in_use: bool
+    prune_command: str | None  # It keeps only this manifest and what is in use.
+    prune_bytes: int | None  # what that command frees
+
+
+@dataclass(frozen=True)
+class StagedCache:
+    name: str  # of its folder
+    shards: int
+    bytes: int
+    in_use: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Staging:
+    manifests: list[StagedManifest]  # Those in use come first, and then the latest.
+    caches: list[StagedCache]
+    in_use_bytes: int
+    idle_bytes: int  # all the rest, which pruning for a manifest of other data frees
+    freeable_bytes: int  # what the next command frees
+    kept: str | None  # the manifest that the next command keeps
+
+
+@dataclass(frozen=True, kw_only=True)
 class Inspection:
-    kind: str  # "files", "dataset" or "manifest"
+    kind: str  # "files", "dataset", "manifest" or "staging"
     format: str
     shards: int
     samples: int
@@ -82,6 +129,10 @@ class Inspection:
     made_by: list[StepRecord] = field(default_factory=list)  # the steps of `reshard`
     datasets: list[DatasetShare] = field(default_factory=list)  # These two are of a manifest.
     history: list[Change] = field(default_factory=list)
+    cache_bytes: int | None = None  # of a manifest. Its `next_command` is then Python, since nothing has to be staged.
+    shown: list[ShownSample] | None = None  # with `show`
+    html: str | None = None  # the page that was written
+    staging: Staging | None = None
 
     @property
     def objection(self) -> str | None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import re
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -16,7 +15,9 @@ from shardtool.documents.index import MANIFEST_NAME, Index
 from shardtool.engines import open_engine
 from shardtool.formats.base import Findings, Problem, Reading
 from shardtool.inspection.results import Inspection, Spread, Steps
+from shardtool.inspection.sampling import Sampler, portions
 from shardtool.partitioning.dealing import check_assignment
+from shardtool.sources.destinations import folder_beside
 from shardtool.sources.indexing import check_indexable, fields_of, index_of
 from shardtool.sources.source import Source
 from shardtool.sources.survey import Survey, default_jobs, survey
@@ -41,23 +42,13 @@ def _padded(counts: Sequence[int], ranks: int, batch_size: int) -> Steps:
     return Steps(batch_size, [steps] * ranks, False, planned=True, padding=steps * ranks * batch_size - sum(counts))
 
 
-def _folder_beside(location: str) -> str:
-    """A name for DST, which may not lie within the source."""
-    folder = re.sub(r"/?[^/]*[*?\[{].*|/?[^/]+\.[a-zA-Z]\w*$", "", location)
-    if not folder.strip("./"):
-        return "../even" if folder else "even"
-    # Few may create a bucket, or a folder at the top of a disk.
-    is_top = re.fullmatch(r"\w+://[^/]*", folder) or (folder != location and re.fullmatch(r"/[^/]+", folder))
-    return f"{folder}/even" if is_top else f"{folder}-even"
-
-
 def _reshard_command(
     locations: Sequence[str], topology: Topology | None, problems: Sequence[Problem], flags: Sequence[str]
 ) -> str | None:
     if any(problem.fatal and problem.code != "damaged" for problem in problems):
         return None
     names = [str(location).rstrip("/") or "/" for location in locations]
-    words = [*(names if len(names) <= 8 else [*names[:2], "..."]), _folder_beside(names[0]), *flags]
+    words = [*(names if len(names) <= 8 else [*names[:2], "..."]), folder_beside(names), *flags]
     skip = " --skip-bad" if any(problem.fatal for problem in problems) else ""
     return f"shardtool reshard {shlex.join(words)} {topology.flags if topology else _ANY_TOPOLOGY}{skip}"
 
@@ -141,6 +132,7 @@ class FileInspector:
     engine: str
     jobs: int | None
     progress: ProgressCallback | None
+    sampler: Sampler
 
     def inspect(self, source: Source, save_to: str | None) -> Inspection:
         root = check_indexable(source) if save_to else ""
@@ -148,6 +140,7 @@ class FileInspector:
             return self._inspect_splits(source)
         surveyed = self._survey(source)
         result = self._described(source, surveyed, self.locations[0])
+        self.sampler.of_files(source, surveyed, self.reading, self.sampler.count)
         if save_to and any(problem.fatal for problem in surveyed.findings.problems):
             result.problems.append(
                 Problem.warning(save_to, "The index was not saved, because of the problems above.", "")
@@ -188,23 +181,33 @@ class FileInspector:
             read_as=source.summary,
         )
 
+    def _sample_splits(self, source: Source, surveys: dict[str, Survey], sizes: list[int]) -> None:
+        for (name, split), count in zip(source.splits.items(), portions(self.sampler.count, sizes), strict=True):
+            if name in surveys:
+                self.sampler.of_files(split, surveys[name], self.reading, count, name)
+            else:
+                index, root = split.listing.indexes[0]
+                self.sampler.of_dataset(index.dataset, root, count, index.classes, split=name)
+
     def _inspect_splits(self, source: Source) -> Inspection:
         splits: dict[str, Inspection] = {}
         shards: list[tuple[int, int]] = []
         fields = Findings()
+        surveys: dict[str, Survey] = {}
         for name, split in source.splits.items():
             if split.listing.indexes:
                 index, root = split.listing.indexes[0]
                 splits[name] = inspect_index(index, root, split.listing.problems, root, self.topology, self.batch_size)
                 shards += [(shard.rows, shard.bytes) for shard in index.dataset.shards]
             else:
-                surveyed = self._survey(split)
+                surveyed = surveys[name] = self._survey(split)
                 splits[name] = self._described(split, surveyed, split.pattern)
                 shards += _shards_of(split, surveyed)
             fields.add(Findings(fields=splits[name].fields))
             for column, field in splits[name].fields.items():
                 fields.fields[column].type = fields.fields[column].type or field.type
         results = list(splits.values())
+        self._sample_splits(source, surveys, [each.samples for each in results])
         problems = _worst_first(
             [*source.findings.problems, *(problem for each in results for problem in each.problems)]
         )

@@ -19,7 +19,7 @@ from shardtool.planning.capacity import check_disk
 from shardtool.planning.changing import Past
 from shardtool.planning.drafts import Draft
 from shardtool.planning.placement import Choices, Pins, check_pinned_ranks, parse_columns, parse_pins, parse_window
-from shardtool.planning.report import Planned, node_shares, padding_of
+from shardtool.planning.report import Planned, node_shares, padding_of, sharing_warnings
 from shardtool.storage import Storage
 
 
@@ -115,6 +115,8 @@ def _report(manifest: Manifest, draft: Draft, url: str, past: Past | None, lost:
         uses = map(dataclasses.asdict, caching.cache_use(manifest))
         nodes = [dataclasses.replace(node, **use) for node, use in zip(nodes, uses, strict=True)]
         warnings = caching.shuffle_warnings(draft.located)
+    if shared and not old:  # A run that is under way cannot change to other shards.
+        warnings = [*warnings, *sharing_warnings(manifest, [each.root for each in draft.located])]
     if old and not stop and old.data_identity() != manifest.data_identity():
         warnings = [*warnings, "Without --resume, every dataset starts again, and no old state loads."]
     names = overview.dataset_names([each.root for each in draft.located])

@@ -1,10 +1,16 @@
 """What a plan costs."""
 
+import shlex
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from shardtool.core.arguments import counted
 from shardtool.documents.manifest import Manifest, Shares, length
 from shardtool.partitioning.overview import Change, DatasetShare
+from shardtool.sources.destinations import folder_beside
+
+_WASTEFUL = 1.25  # times a dataset's size, on all nodes together
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,35 @@ def node_shares(
             )
         )
     return nodes, sum((count - 1) * manifest.datasets[d].shards[s].bytes for (d, s), count in holders.items())
+
+
+def sharing_warnings(manifest: Manifest, roots: Sequence[str]) -> list[str]:
+    """A node holds every shard that it reads from, so a few large shards cost much more disk than the data takes."""
+    shares, topology = Shares(manifest), manifest.topology
+    held = [0] * len(roots)
+    for node in range(topology.nodes):
+        for number, shard in shares.of_node(node):
+            held[number] += manifest.datasets[number].shards[shard].bytes
+    sizes = [sum(shard.bytes for shard in dataset.shards) for dataset in manifest.datasets]
+    if sum(held) < _WASTEFUL * sum(sizes):
+        return []
+    warnings = []
+    for dataset, root, size, fetched in zip(manifest.datasets, roots, sizes, held, strict=True):
+        if fetched < _WASTEFUL * size:
+            continue
+        # Only the first command knows the keys and the groups, which a plain reshard would shuffle apart.
+        if dataset.arrangement in ("source", "shuffled") and not manifest.window:
+            words = [str(root), folder_beside([str(root)], f"{topology.world_size}-ranks")]
+            words += [word for key, value in dataset.csv_options.items() for word in ("--csv-option", f"{key}={value}")]
+            remedy = f"plan the result of: shardtool reshard {shlex.join(words)} {topology.flags}"
+        else:
+            remedy = f"reshard its source with the options that keep its order or groups, and {topology.flags}."
+        warnings.append(
+            f"{root} has {counted(len(dataset.shards), 'shard')} for {topology.nodes:,} nodes, so nodes share shards "
+            f"and together fetch {fetched / size:.1f} times its size. To get a multiple of "
+            f"{topology.world_size:,} even shards, which no nodes share, {remedy}"
+        )
+    return warnings
 
 
 def padding_of(lengths: list[int]) -> int:

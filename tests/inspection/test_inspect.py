@@ -1,6 +1,6 @@
 import dataclasses
-import io
 import os
+import shlex
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,18 +10,12 @@ import shardtool
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import Index
-from shardtool.inspection.sources import _folder_beside
-from shardtool_cli.inspection_view import render
-from shardtool_cli.output import Screen
+from shardtool.sources.destinations import folder_beside
+from tests.inspection.screens import screen_of
+from tests.support import caches
 from tests.support.cluster import Cluster
 from tests.support.command_line import run
 from tests.support.data import FORMATS, UNEVEN, id_of, make_source, read_shard
-
-
-def screen_of(result):
-    stream = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)
-    render(Screen(stream), result)
-    return stream.buffer.getvalue().decode()
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -83,10 +77,21 @@ def test_the_suggested_command_works(tmp_path, monkeypatch, pattern):
 
 @pytest.mark.parametrize(
     ("source", "suggested"),
-    [("/data/a.csv", "/data/even"), ("/data", "/data-even"), ("s3://b/*.tar", "s3://b/even"), ("a.csv", "even")],
+    [
+        ("/data/a.csv", "/data/even"),
+        ("/data", "/data-even"),
+        ("s3://b/*.tar", "s3://b/even"),
+        ("a.csv", "even"),
+        ("s3://b/coco/val2017", "s3://b/coco-even/val2017"),
+        ("s3://b/train", "s3://b/train-even"),
+        ("s3://b", "DST"),
+        ("https://example.org/set/a-{0..3}.tar", "even"),
+        ("/home/me/dev/raw", "/home/me/dev/raw-even"),
+        (".", "../even"),
+    ],
 )
 def test_the_suggested_folder_is_one_that_users_may_create(source, suggested):
-    assert _folder_beside(source) == suggested
+    assert folder_beside([source]) == suggested
 
 
 @pytest.mark.parametrize("window", [None, 3])
@@ -154,3 +159,45 @@ def test_the_screen_stays_small_with_100000_shards_and_8192_ranks(tmp_path, monk
         lines = screen_of(shown).splitlines()
         assert sum(len(line) // 81 + 1 for line in lines) <= rows
         assert any("5 of 8,192 ranks" in line for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("inside", "sources", "suggested"),
+    [
+        (".", ["data/train"], "data-even/train"),
+        (".", ["data/train/*.tar"], "data-even/train"),
+        (".", ["data/train", "data/more"], "data-even"),
+        ("data", ["**/*.tar"], "../even"),
+        ("data", ["*/part-0.tar"], "../even"),
+    ],
+)
+def test_the_suggested_folder_lies_outside_the_tree(tmp_path, monkeypatch, inside, sources, suggested):
+    make_source(tmp_path / "data/train", [4], "tar")
+    make_source(tmp_path / "data/more", [4], "tar", first=4)
+    before = sorted((tmp_path / "data").rglob("*"))
+    monkeypatch.chdir(tmp_path / inside)
+    assert shlex.split(shardtool.inspect(*sources).next_command)[2 : len(sources) + 3] == [*sources, suggested]
+    shardtool.reshard(sources, suggested, world_size=1)
+    assert sorted((tmp_path / "data").rglob("*")) == before
+
+
+def test_types_are_shown_whole(tmp_path):
+    table = pa.table({"messages": [[{"role": "user", "content": "hi"}]], "image": [{"bytes": b"x", "path": "x"}]})
+    pq.write_table(table, tmp_path / "a.parquet")
+    screen = screen_of(shardtool.inspect(tmp_path / "a.parquet"))
+    assert all(f"{field.name}: {field.type}" in screen for field in pq.read_schema(tmp_path / "a.parquet"))
+
+
+def test_loose_files_are_not_called_shards(tmp_path):
+    for name in ("cat/1.jpg", "cat/2.jpg", "dog/3.jpg"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(b"\xff\xd8\xff")
+    screen = screen_of(shardtool.inspect(tmp_path))
+    assert screen.startswith("3 samples in loose files") and "Sample sizes\n" in screen and "Shard" not in screen
+
+
+def test_a_manifest_with_a_cache_needs_no_staging(tmp_path):
+    manifest = caches.planned(tmp_path, caches.resharded(tmp_path, 16)).manifest
+    screen = screen_of(shardtool.inspect(manifest, batch_size=4))
+    assert f"Next, in Python: shardtool.Reader('{manifest}', local='DIR', batch_size=4)" in screen
+    assert "shardtool stage" not in screen

@@ -1,0 +1,141 @@
+"""Choosing the samples that `--show` prints and that `--html` draws."""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from shardtool.core import urls
+from shardtool.core.errors import Error
+from shardtool.core.samples import Sample
+from shardtool.documents.dataset import Dataset, Shard
+from shardtool.formats.base import DataFile, Problem, Reading
+from shardtool.formats.parsing.tar_headers import BLOCK
+from shardtool.inspection import media
+from shardtool.inspection.results import ShownSample, StepSample
+from shardtool.inspection.shortening import blobs_in, shortened_fields
+from shardtool.sources.sniffing import packing_of
+from shardtool.sources.source import Source
+from shardtool.sources.survey import Survey
+from shardtool.storage import Storage
+
+MOST_DRAWN = 96
+_MOST_FAILURES = 3
+
+
+def portions(count: int, sizes: Sequence[int]) -> list[int]:
+    """`count` shared as evenly as parts of these sizes allow."""
+    shares = [0] * len(sizes)
+    for done, part in enumerate(sorted(range(len(sizes)), key=lambda part: (sizes[part], -part))):
+        shares[part] = min(sizes[part], count // (len(sizes) - done))
+        count -= shares[part]
+    return shares
+
+
+class Sampler:
+    """Collects samples in their short form. A file that cannot be read becomes a problem."""
+
+    def __init__(self, count: int, storage: Storage, with_thumbnails: bool) -> None:
+        self.count = count
+        self.shown: list[ShownSample] = []
+        self.thumbnails: list[media.Thumbnail | None] = []  # one for each of `shown`
+        self.problems: list[Problem] = []
+        self._storage = storage
+        self._with_thumbnails = with_thumbnails
+
+    def of_files(self, source: Source, surveyed: Survey, reading: Reading, count: int, split: str = "") -> None:
+        """The first samples. Loose files are taken from all over, since the first would all be of one class."""
+        reading = dataclasses.replace(reading, schema=surveyed.schema, thorough=False)
+        odd = {problem.file for problem in surveyed.findings.problems}
+        spread = source.format == "files"
+        total = sum(len(file.loose) for file in source.files) if spread else surveyed.rows
+        count = min(count, total)
+        wanted = [n * total // count if spread else n for n in range(count)]
+        first = 0
+        for file, description in zip(source.files, surveyed.descriptions, strict=True):
+            if not wanted or first > wanted[-1]:
+                break
+            stop = first + (len(file.loose) or (description.rows if description else 0))
+            rows = [row - first for row in wanted if first <= row < stop]
+            # Checking a hash would read the whole file.
+            found = self._read(dataclasses.replace(file, hash=""), reading, rows, file.name not in odd)
+            for row, sample in found.items():
+                url = file.loose[row].files[0][1].url if spread else file.entry.url
+                name = (source.root and urls.relative(url, source.root)) or urls.name(url)
+                place = None if spread else row + (file.details.first_row if file.format == "embedded" else 0)
+                self._add(sample, source.classes, file=str(name), row=place, split=split or None)
+            first = stop
+
+    def of_dataset(self, dataset: Dataset, root: str, count: int, classes: Sequence[str] = (), **origin: Any) -> None:
+        """The first samples."""
+        for shard in dataset.shards:
+            if count <= 0:
+                break
+            found = self._read_shard(dataset, root, shard, range(min(count, shard.rows)))
+            for row, sample in found.items():
+                self._add(sample, classes, file=shard.path, row=row, **origin)
+            count -= len(found)
+
+    def of_step(self, datasets: Sequence[Dataset], url: str, samples: Sequence[StepSample]) -> None:
+        """Each shard is opened once."""
+        places: dict[tuple[int, str], list[int]] = defaultdict(list)
+        for place, each in enumerate(samples):
+            places[each.dataset, each.shard].append(place)
+        found = {}
+        for number, own in itertools.groupby(sorted(places), lambda key: key[0]):
+            dataset = datasets[number]
+            root, shards = dataset.locate(self._storage, url), {shard.path: shard for shard in dataset.shards}
+            for key in own:
+                read = self._read_shard(dataset, root, shards[key[1]], [samples[place].row for place in places[key]])
+                for place in (place for place in places[key] if samples[place].row in read):
+                    each = samples[place]
+                    origin = {"rank": each.rank, "dataset": number, "padding": each.padding}
+                    found[place] = self._shortened(read[each.row], (), place, file=each.shard, row=each.row, **origin)
+        for place in sorted(found):
+            self.shown.append(found[place][0])
+            self.thumbnails.append(found[place][1])
+
+    def _add(self, sample: Sample, classes: Sequence[str], **origin: Any) -> None:
+        shown, thumbnail = self._shortened(sample, classes, len(self.shown), **origin)
+        self.shown.append(shown)
+        self.thumbnails.append(thumbnail)
+
+    def _shortened(
+        self, sample: Sample, classes: Sequence[str], place: int, **origin: Any
+    ) -> tuple[ShownSample, media.Thumbnail | None]:
+        blobs = blobs_in(sample) if self._with_thumbnails and place < MOST_DRAWN else iter(())
+        thumbnail = next(filter(None, map(media.thumbnail, blobs)), None)
+        return ShownSample(fields=shortened_fields(sample, classes), **origin), thumbnail
+
+    def _read_shard(self, dataset: Dataset, root: str, shard: Shard, rows: Sequence[int]) -> dict[int, Sample]:
+        from shardtool.formats.tables.schemas import decode_schema
+
+        if len(self.problems) >= _MOST_FAILURES:
+            return {}
+        url = urls.join(root, shard.path)
+        entry = self._storage.stat(url)
+        if entry is None or entry.size != shard.bytes:
+            fault = "has changed" if entry else "is missing"
+            self.problems.append(Problem(url, f"{url} {fault}.", "Its samples are not shown.", code="missing"))
+            return {}
+        packing = packing_of(self._storage.read(entry, 0, BLOCK))
+        file = DataFile(entry, dataset.format, packing, shard.constants or {}, rows=shard.rows)
+        schema = decode_schema(dataset.schema) if dataset.schema else None
+        # Only the tars that `reshard` wrote are known to be regular.
+        found = self._read(
+            file, Reading(self._storage, dataset.csv_options, schema), rows, dataset.arrangement != "source"
+        )
+        if dataset.columns is None:
+            return found
+        kept = {*dataset.columns, "__key__"}
+        return {row: {name: each[name] for name in each if name in kept} for row, each in found.items()}
+
+    def _read(self, file: DataFile, reading: Reading, rows: Sequence[int], is_regular: bool) -> dict[int, Sample]:
+        from shardtool.inspection.peeking import read_rows  # It loads pyarrow, which a plain `inspect` may not need.
+
+        try:
+            return read_rows(file, reading, rows, is_regular) if rows and len(self.problems) < _MOST_FAILURES else {}
+        except Error as error:
+            self.problems.append(Problem(file.name, error.fault, "Its samples are not shown.", code="damaged"))
+            return {}

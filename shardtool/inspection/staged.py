@@ -1,0 +1,173 @@
+"""Inspecting a folder that `stage` or a cache has filled."""
+
+import os
+import shlex
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from shardtool.core import urls
+from shardtool.documents import caches, inventory
+from shardtool.documents.index import INDEX_NAME
+from shardtool.documents.manifest import Manifest
+from shardtool.documents.staged import StagedFolder, StagedShard
+from shardtool.documents.users import holding_off_readers
+from shardtool.formats.base import Problem
+from shardtool.inspection.results import Inspection, Spread, StagedCache, StagedManifest, Staging
+from shardtool.partitioning.overview import dataset_names
+from shardtool.storage.local import partial_path
+
+
+def staged_folder_at(url: str) -> StagedFolder | None:
+    if not (urls.is_local(url) and os.path.isdir(url)) or os.path.exists(os.path.join(url, INDEX_NAME)):
+        return None
+    folder = StagedFolder(url)
+    return folder if any(inventory.own_files(folder)) or caches.caches_in(folder) else None
+
+
+@dataclass
+class _Plan:
+    """What the folder knows of the manifests that share one identity."""
+
+    manifest: Manifest | None = None  # Staging another one from the same place replaces its copy.
+    copies: list[str] = field(default_factory=list)
+    markers: dict[int, str] = field(default_factory=dict)  # by node
+    staged_at: float = 0
+
+
+def _stem(path: str) -> str:
+    """What all the files of one shard share."""
+    folder, name = os.path.split(path)
+    return os.path.join(folder, name.lstrip(".").partition(".")[0])
+
+
+class _Contents:
+    def __init__(self, folder: StagedFolder) -> None:
+        self._folder = folder
+        # Readers wait while this is held, so nothing else is done meanwhile.
+        with holding_off_readers(folder) as users:
+            self._markers_in_use = users.markers
+        self.sizes = inventory.sizes_of(inventory.own_files(folder))
+        self.in_use = set(filter(users.use, self.sizes))
+        self.plans = self._plans()
+        self.caches: dict[str, StagedCache] = {}
+        for cache in caches.caches_in(folder):
+            sizes, is_in_use = inventory.sizes_of(caches.cached_files(cache)), caches.is_in_use(cache)
+            whole = sum(path.endswith(".idx") for path in sizes)
+            self.caches[cache] = StagedCache(os.path.basename(cache), whole, sum(sizes.values()), is_in_use)
+            self.sizes |= sizes
+            self.in_use.update(sizes if is_in_use else ())
+        self.files: dict[str, list[str]] = defaultdict(list)
+        for path in self.sizes:
+            self.files[_stem(path)].append(path)
+        self.idle_bytes = sum(size for path, size in self.sizes.items() if path not in self.in_use)
+
+    def _plans(self) -> dict[str, _Plan]:
+        """The latest comes first."""
+        plans: dict[str, _Plan] = defaultdict(_Plan)
+        for path in self.sizes:
+            name = os.path.basename(path)
+            identity, _, node = name.partition("-staged.node-")
+            if node.isdigit() and not name.startswith("."):
+                plans[identity].markers[int(node)] = path
+            elif manifest := inventory.copied_manifest(path):
+                identity = self._folder.identity(manifest)
+                plans[identity].manifest = manifest
+                plans[identity].copies.append(path)
+            else:
+                continue
+            plans[identity].staged_at = max(plans[identity].staged_at, os.path.getmtime(path))
+        return dict(sorted(plans.items(), key=lambda pair: -pair[1].staged_at))
+
+    def _listed_stems(self, plan: _Plan) -> set[str]:
+        stems = set()
+        for marker in plan.markers.values():
+            with open(marker, errors="replace") as file:
+                stems |= {os.path.join(self._folder.shards, name) for name in file.read().split()}
+        return stems
+
+    def described(self, identity: str, plan: _Plan, location: str) -> StagedManifest:
+        manifest, nodes = plan.manifest, sorted(plan.markers)
+        shards = inventory.shards_of_nodes(self._folder, manifest, nodes) if manifest else []
+        stems = {each.stem for each in shards} if manifest else self._listed_stems(plan)
+        files = [path for stem in stems for path in self.files.get(stem, ())]
+        whole = sum(f"{stem}.idx" in self.sizes and len(self.files[stem]) > 1 for stem in stems)
+        cache = self.caches.get(self._folder.holding(manifest).shards) if manifest else None
+        has_cache = bool(manifest and manifest.cache)
+        command = freed = None
+        if manifest and nodes:
+            is_whole = whole == len(stems) and not has_cache
+            # The folder does not record where a manifest came from. Its copy serves unless that has to be known.
+            can_use_copy = is_whole or all(_known_root(each.root, each.absolute_root) for each in manifest.datasets)
+            copy = os.path.join(location, os.path.relpath(plan.copies[0], self._folder.path))
+            words = [copy if can_use_copy else "MANIFEST", "--to", location, "--node", str(nodes[0])]
+            words += ["--link"] * any(map(os.path.islink, files))  # Without it, links would become copies.
+            command = f"shardtool stage {shlex.join(words)} --prune"
+            freed = self._freed_by_keeping(plan, shards, cache)
+        roots = [_known_root(each.root, each.absolute_root) for each in manifest.datasets] if manifest else []
+        return StagedManifest(
+            name=identity[:8],
+            copy=plan.copies[0] if plan.copies else None,
+            datasets=dataset_names(roots) if all(roots) else [],
+            format="+".join(dict.fromkeys(each.format for each in manifest.datasets)) if manifest else "",
+            samples=sum(each.rows for each in manifest.datasets) if manifest else None,
+            topology=manifest.topology.flags if manifest else None,
+            nodes=nodes,
+            shards=whole,
+            missing_shards=0 if has_cache else len(stems) - whole,
+            bytes=sum(self.sizes[path] for path in files),
+            cache=cache.name if cache else None,
+            in_use=bool(self._markers_in_use & set(plan.markers.values()) or (cache and cache.in_use)),
+            prune_command=command,
+            prune_bytes=freed,
+        )
+
+    def _freed_by_keeping(self, plan: _Plan, shards: list[StagedShard], own_cache: StagedCache | None) -> int:
+        assert plan.manifest
+        resumable = [partial_path(f"{each.stem}.raw") for each in shards if each.offsets not in self.sizes]
+        spare = inventory.unneeded(self._folder, [(plan.manifest, min(plan.markers))], resumable, other_nodes=False)
+        cached = sum(each.bytes for each in self.caches.values() if each is not own_cache and not each.in_use)
+        return cached + sum(size for path, size in spare.items() if path not in self.in_use)
+
+
+def _known_root(root: str, absolute_root: str) -> str:
+    """Empty if the manifest knows its dataset only by a path from its own first place."""
+    return absolute_root or (root if urls.scheme(root) or os.path.isabs(root) else "")
+
+
+def inspect_staged(folder: StagedFolder, location: str) -> Inspection:
+    contents = _Contents(folder)
+    manifests = [contents.described(identity, plan, location) for identity, plan in contents.plans.items()]
+    manifests.sort(key=lambda each: not each.in_use)
+    kept = next((each for each in manifests if each.prune_command), None)
+    freeable = (kept.prune_bytes or 0) if kept else contents.idle_bytes
+    command = kept.prune_command if kept else f"shardtool stage MANIFEST --to {shlex.quote(location)} --prune"
+    problems = [
+        Problem(
+            folder.path,
+            f"{folder.path} lacks {each.missing_shards:,} of the shards of the manifest {each.name}.",
+            "Stage that manifest again to fetch them.",
+            code="missing",
+        )
+        for each in manifests
+        if each.missing_shards
+    ]
+    stems = [_stem(path) for path in contents.sizes if path.endswith(".idx")]
+    return Inspection(
+        kind="staging",
+        format="+".join(dict.fromkeys(each.format for each in manifests if each.format)),
+        shards=len(stems),
+        samples=0,
+        bytes=sum(contents.sizes.values()),
+        shard_samples=Spread.of([]),
+        shard_bytes=Spread.of([sum(contents.sizes[path] for path in contents.files[stem]) for stem in stems]),
+        problems=problems,
+        next_command=command if freeable or problems else None,
+        staging=Staging(
+            manifests=manifests,
+            caches=list(contents.caches.values()),
+            in_use_bytes=sum(contents.sizes[path] for path in contents.in_use),
+            idle_bytes=contents.idle_bytes,
+            freeable_bytes=freeable,
+            kept=kept.name if kept else None,
+        ),
+    )
