@@ -25,14 +25,14 @@ _MAGIC = {
     "WAV audio": rb"RIFF....WAVE",
     "FLAC audio": rb"fLaC[\0\x80]",
     "Ogg audio": rb"OggS\0",
-    "MP3 audio": rb"ID3[\2-\4]|\xff[\xfb\xf3\xf2]",
+    "MP3 audio": rb"ID3[\x02-\x04]|\xff[\xfb\xf3\xf2]",
     "M4A audio": rb"\0...ftypM4A",
     "MP4 video": rb"\0...ftyp",
     "AVI video": rb"RIFF....AVI ",
     "Matroska or WebM video": rb"\x1aE\xdf\xa3",
     "PDF document": rb"%PDF-",
     "NumPy array": rb"\x93NUMPY",
-    "zip archive": rb"PK\3\4",
+    "zip archive": rb"PK\x03\x04",
     "gzip data": rb"\x1f\x8b\x08",
 }
 _HEAD_BYTES = 1024

@@ -17,6 +17,8 @@ def folder_beside(locations: Sequence[str], name: str = "even") -> str:
     location = locations[0]
     if urls.scheme(location) in _READ_ONLY:
         return name
+    if re.fullmatch(r"\w+://[^/]*", location):  # Nothing lies beside a whole bucket.
+        return "DST"
     folders = [_PATTERN_OR_FILE.sub("", each) for each in locations]
     folder = folders[0]
     # Several folders side by side are parts of one tree, and so is a split.
