@@ -10,7 +10,7 @@ from shardtool.documents.manifest import Manifest, Shares, length
 from shardtool.partitioning.overview import Change, DatasetShare
 from shardtool.sources.destinations import folder_beside
 
-_WASTEFUL = 1.25  # times a dataset's size, on all nodes together
+_WASTEFUL = 1.3  # times a dataset's size, on all nodes together
 
 
 @dataclass(frozen=True)
@@ -95,10 +95,11 @@ def sharing_warnings(manifest: Manifest, roots: Sequence[str]) -> list[str]:
         if fetched < _WASTEFUL * size:
             continue
         # Only the first command knows the keys and the groups, which a plain reshard would shuffle apart.
-        if dataset.arrangement in ("source", "shuffled") and not manifest.window:
+        if dataset.arrangement == "shuffled" and not manifest.window:
             words = [str(root), folder_beside([str(root)], f"{topology.world_size}-ranks")]
-            words += [word for key, value in dataset.csv_options.items() for word in ("--csv-option", f"{key}={value}")]
             remedy = f"plan the result of: shardtool reshard {shlex.join(words)} {topology.flags}"
+        elif dataset.arrangement == "source" and not manifest.window:  # Its root may hold other files too.
+            remedy = f"reshard these files with {topology.flags}."
         else:
             remedy = f"reshard its source with the options that keep its order or groups, and {topology.flags}."
         warnings.append(

@@ -28,3 +28,9 @@ def test_groups_are_not_sent_through_a_plain_reshard(tmp_path):
     shardtool.reshard(make_source(tmp_path / "raw", [600]), tmp_path / "even", world_size=4, group_by="id")
     (warning,) = shardtool.plan(tmp_path / "even", output=tmp_path / "plan.json", nodes=3).warnings
     assert warning.endswith("the options that keep its order or groups, and --nodes 3 --ranks-per-node 1.")
+
+
+def test_some_files_of_a_folder_are_not_mistaken_for_all_of_it(tmp_path):
+    source = make_source(tmp_path / "raw", [30] * 6, "jsonl")
+    warnings = shardtool.plan(source / "part-{0..3}.jsonl", output=tmp_path / "plan.json", nodes=3).warnings
+    assert warnings[-1].endswith("reshard these files with --nodes 3 --ranks-per-node 1.")
