@@ -35,7 +35,7 @@ def from_numpy(values: NDArray[Any]) -> pa.Array:
 
 
 def is_number(kind: pa.DataType) -> bool:
-    """Booleans count."""
+    """Whether the type is an integer, a float or a boolean."""
     types = _arrow().types
     return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
 

@@ -33,7 +33,7 @@ class Error(Exception):
     """A deliberate refusal. The message names the cause and the way out."""
 
     def __init__(self, message: str, advice: str = "") -> None:
-        """Advice that suits only some commands is given apart, so that the others can leave it out."""
+        """`advice` is kept apart from the `fault`, so that a command that it does not suit can leave it out."""
         super().__init__(redact(f"{message} {advice}" if advice else message))
         self.fault = redact(message)
 

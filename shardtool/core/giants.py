@@ -30,5 +30,5 @@ def released_map(descriptor: int, size: int, offset: int = 0, *, writable: bool 
 def _keep_releasing(reference: "weakref.ref[mmap.mmap]") -> None:
     while (mapped := reference()) is not None:
         mapped.madvise(mmap.MADV_DONTNEED)
-        del mapped  # or this thread would keep it alive
+        del mapped  # Otherwise this thread would keep the map alive while it sleeps.
         time.sleep(_RELEASE_SECONDS)

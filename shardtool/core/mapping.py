@@ -46,7 +46,7 @@ class Mapped:
         libc.madvise(self.address, self._size, mmap.MADV_DONTNEED)
 
     def open_ipc(self) -> Any:
-        """A reader of the Arrow file or stream that this is."""
+        """Open the mapped bytes as an Arrow file or stream."""
         import pyarrow as pa
 
         opener = pa.ipc.open_file if self.bytes[:6] == b"ARROW1" else pa.ipc.open_stream

@@ -64,7 +64,7 @@ class Permutations:
         return self._evaluate(which, positions, self._tables, range(_ROUNDS))
 
     def positions_of(self, which: Indices, values: Indices) -> Indices:
-        """The inverse."""
+        """The positions at which these values stand: the inverse of a call."""
         inverses = np.concatenate(list(map(np.argsort, np.split(self._tables, self._table_starts[1:-1]))))
         return self._evaluate(which, values, inverses, range(_ROUNDS)[::-1])
 
@@ -99,7 +99,7 @@ class Permutations:
         return masked
 
     def _scrambler(self, count: int) -> Callable[[int, Any, Indices], Indices]:
-        """A half has few values. Where they are not many more than the positions, looking them up is faster."""
+        """The function for one round. It uses a table if a half has few values compared with the `count` positions."""
         values = int(self._masks[0, 0]) + 1
         if len(self._sizes) > 1 or values > 2 * count + 2048:
             return self._scramble
@@ -108,7 +108,7 @@ class Permutations:
 
 
 class Permutation:
-    """A single one."""
+    """A seeded bijection of range(size)."""
 
     def __init__(self, size: int, key: int) -> None:
         self._only = Permutations([size], [key])

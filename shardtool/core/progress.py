@@ -33,7 +33,7 @@ class Meter:
             return
         with self._lock:
             self._done += amount
-            # Retried work is reported twice.
+            # Work that is retried is reported twice, so the count could otherwise pass the total.
             done = self._done if self._total is None else min(self._done, self._total)
             self._callback(Progress(self._phase, done, self._total))
 

@@ -36,7 +36,7 @@ def spans(starts: Indices, counts: Indices) -> Indices:
 
 
 def distinct(values: Indices) -> Indices:
-    """Counting is several times faster than `np.unique`, where the values lie close together."""
+    """The distinct values, in no set order. If they lie close together, counting them beats `np.unique`."""
     if not len(values) or values.max() - (least := values.min()) > 16 * len(values):
         return np.array(list(set(values.tolist())), np.int64)
     found: Indices = np.flatnonzero(np.bincount(values - least)) + least
@@ -51,6 +51,7 @@ def by_value(values: Indices) -> Iterator[tuple[int, Indices]]:
 
 
 def map_by_value(values: Indices, function: Callable[[int, Indices], Indices]) -> Indices:
+    """Call `function(value, places)` once for each distinct value, and put its results at those places."""
     if len(values) and (values == values[0]).all():
         return function(int(values[0]), np.arange(len(values)))
     result = np.empty(len(values), np.int64)

@@ -42,7 +42,7 @@ class Url(str):
 
 
 def location(text: str | os.PathLike[str]) -> str:
-    """As it is spelled. A local path holds no secret, so it stays plain text."""
+    """The location as it was spelled: a `Url` if it is remote, and plain text if it is a path, which has no secret."""
     text = os.fspath(text)
     return Url(text) if scheme(text) else text
 
@@ -85,7 +85,7 @@ def normalize(spelled: str | os.PathLike[str]) -> str:
 
 
 def scheme(url: str) -> str:
-    """Empty for a local path."""
+    """The URL's scheme in lower case, or "" for a local path."""
     match = _URL.match(url) if url[:1] != "/" else None
     return match[1].lower() if match else ""
 
@@ -103,7 +103,7 @@ def _keeping_empty_names(path: str, url: str) -> str:
 
 
 def _split(url: str) -> tuple[str, str, str]:
-    """Scheme with host, path and query."""
+    """Three parts: the scheme with the host, the path, and the query."""
     match = _URL.match(url) if url[:1] != "/" else None
     if not match:
         return "", url, ""

@@ -93,7 +93,10 @@ def too_new(name: str, part: str) -> BadInput:
 
 
 def _unknown_part(data: bytes, kind: type[Document]) -> str | None:
-    """A field or choice that this release lacks, in a document that is just as its writer left it."""
+    """Name a field or value that this release does not know.
+
+    None if the checksum is wrong, because then the document is damaged and not merely newer.
+    """
     fields = msgspec.json.decode(data)
     envelope = {name: fields.pop(name, None) for name in _Envelope.__struct_fields__}
     if fingerprint(fields) != envelope["checksum"]:

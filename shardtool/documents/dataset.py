@@ -34,7 +34,7 @@ class Shard(Record, kw_only=True):
 
 class Dataset(Record, kw_only=True):
     root: str  # relative to the document's folder where both are in one store
-    absolute_root: str = ""  # tried second, for a document that was moved alone
+    absolute_root: str = ""  # This is tried if `root` fails, as when the document was moved without its data.
     format: FormatName
     arrangement: Arrangement
     schema: str = ""  # Arrow IPC in base64

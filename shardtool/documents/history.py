@@ -13,7 +13,7 @@ class EarlierPlan(Record, kw_only=True):
     """A manifest that `plan --from` replaced."""
 
     manifest: str
-    data: str  # These three are what its states hold.
+    data: str  # `data`, `plan` and `carryover` are the values that its states hold.
     plan: str
     carryover: str | None = None
     nodes: Positive
@@ -34,9 +34,9 @@ class Carryover(Record, kw_only=True):
     epoch: Count
     seed: int
     shuffle: bool
-    partitions: list[list[tuple[Count, Count, Count]]]  # the old ones
-    consumed: list[Count]  # from each old partition
-    remaining: list[Count]  # in each new partition
+    partitions: list[list[tuple[Count, Count, Count]]]  # those of the old manifest
+    consumed: list[Count]  # the samples that were read from each old partition
+    remaining: list[Count]  # the samples that are left in each new partition
 
     @property
     def name(self) -> str:
@@ -81,7 +81,7 @@ class Progress(Record, kw_only=True):
     epoch: Count
     shuffle: bool
     remaining: list[Count]  # the positions that each partition has in the rest of that epoch
-    turn: Count = 0  # of the schedule of weights
+    turn: Count = 0  # where the weighted mix carries on within its period
     read: list[Count]  # from each dataset, in the whole run
     shuffles: list[Shuffle]
     queues: list[list[Queue]]  # for each partition and dataset

@@ -84,12 +84,12 @@ class Manifest(Document, kw_only=True):
         return self.progress or self.carryover
 
     def data_identity(self) -> str:
-        """The same wherever the data lies, however it is cut and whichever columns are read."""
+        """A hash of the samples and their mix. It ignores where they lie, the partitions and the columns."""
         shards = [[(shard.hash, shard.rows) for shard in dataset.shards] for dataset in self.datasets]
         return fingerprint([shards, self.window, self.weights])
 
     def plan_identity(self) -> str:
-        """The same on any topology."""
+        """A hash of what decides each partition's order. It ignores which nodes read the partitions."""
         parts: list[object] = [self.order, self.seed, self.partitions]
         if self.cache:
             parts.append(self.cache.blocks)
@@ -180,7 +180,7 @@ class Numbering:
     def __init__(self, dataset: Dataset, window: Window | None) -> None:
         self.window = window
         self.row_starts = running_totals([shard.rows for shard in dataset.shards])
-        # A stretch is a shard, or a sequence that may span shards. No sample lies in two stretches.
+        # A segment is a shard, or a sequence that may span shards. No sample lies in two segments.
         self.stretch_rows = running_totals(dataset.sequences) if window and dataset.sequences else self.row_starts
         self.windows_need_groups = window is not None and dataset.arrangement == "grouped"
         if window is None:
@@ -218,14 +218,14 @@ class Shares:
         return [numbering.stretch_samples.tolist() for numbering in self.numberings]
 
     def pieces(self, dataset: int, spans: list[Span]) -> dict[int, list[Span]]:
-        """The spans by shard, in order of appearance. No sample may lie in two shards."""
+        """Cut the spans at the edges of shards and group them by shard. No sample may lie in two shards."""
         found: dict[int, list[Span]] = {}
         for shard, span in divided(spans, self._edges[dataset]):
             found.setdefault(shard, []).append(span)
         return found
 
     def of_node(self, node: int) -> list[tuple[int, int]]:
-        """(dataset, shard) pairs, in order."""
+        """The shards that a node reads, as sorted (dataset, shard) pairs."""
         partitions = (self._manifest.partitions[number] for number in self._manifest.nodes[node].partitions)
         return sorted(
             {

@@ -10,7 +10,10 @@ from shardtool.core import arrays
 
 
 def storage_type(kind: pa.DataType) -> pa.DataType:
-    """A process that has not registered an extension type sees only this, so the layout depends on nothing else."""
+    """The type beneath any extension type.
+
+    The layout depends only on this, because a process that has not registered the extension sees nothing else.
+    """
     return storage_type(kind.storage_type) if isinstance(kind, pa.BaseExtensionType) else kind
 
 
@@ -61,7 +64,8 @@ class RecordLayout:
         self.number_names = [name for columns in self.numbers.values() for name, _ in columns]
         self.number_bytes = sum(dtype.itemsize * len(columns) for dtype, columns in self.numbers.items())
         self.flag_bytes = (len(schema) - len(self.others) + len(nodes) + 7) // 8
-        self.varies = any(length_type(kind) is not None for kind in nodes)  # in size, even without nulls
+        # Records can differ in size even without nulls.
+        self.varies = any(length_type(kind) is not None for kind in nodes)
 
     def stored_type(self, name: str, kind: pa.DataType) -> pa.DataType:
         return pa.large_binary() if name in self.opaque else kind

@@ -159,11 +159,11 @@ class StagedShard(NamedTuple):
 
     @property
     def data_paths(self) -> list[str]:
-        """At most one of them exists."""
+        """The paths that its data file may have. At most one of them exists."""
         return [f"{self.stem}.{layout}" for layout in self.layouts]
 
     def open(self) -> OpenShard:
-        """Judges by sizes, and raises Damage or OSError."""
+        """Open the shard, checking sizes but not the data's hash. Raises Damage or OSError."""
         receipt, arrays_start, small_index = _read_head(self.offsets)
         data = StagedFile(f"{self.stem}.{receipt.layout}", receipt.data_bytes, receipt.linked_version)
         if receipt.layout not in self.layouts or not data.path.endswith(f"/{receipt.name}"):
@@ -175,7 +175,10 @@ class StagedShard(NamedTuple):
         return OpenShard(receipt, data, offsets, arrays_start, small_index)
 
     def version(self) -> tuple[int, ...] | None:
-        """Which files these are, or None if one is missing. A file that is still open or mapped keeps its number."""
+        """The inode numbers of its two files, or None if one is missing.
+
+        They change when the shard is fetched again, because a file that is still open or mapped keeps its number.
+        """
         for path in self.data_paths:
             with contextlib.suppress(FileNotFoundError):
                 return os.stat(self.offsets).st_ino, os.stat(path).st_ino
@@ -221,7 +224,7 @@ class StagedFolder:
         self.caches = os.path.join(self.path, "cache")
 
     def holding(self, manifest: Manifest) -> "StagedFolder":
-        """This folder, with `shards` where that manifest's lie. Plans of the same data share one cache."""
+        """This folder, with `shards` in the manifest's cache if it has one. Plans of the same data share a cache."""
         if not manifest.cache:
             return self
         # A dataset that is added later joins the run's cache, which would otherwise be left behind, full.

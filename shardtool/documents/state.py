@@ -15,7 +15,11 @@ _PACE = re.compile(r"(\d{1,18})/(\d{1,18})/(\w+)", re.ASCII)
 
 
 class Pace(msgspec.Struct):
-    """Recorded when a step does not take equally from every partition, so that the position depends on it."""
+    """The batch sizes and the nodes that a position was reached with.
+
+    A state records them only if a step takes more from some partitions than from others, because only then does the
+    position depend on them.
+    """
 
     batch_size: Count
     global_batch_size: Count
@@ -23,7 +27,7 @@ class Pace(msgspec.Struct):
 
 
 class State(msgspec.Struct, kw_only=True):
-    version: int = 1  # whichever it was written as, because manifests record a state's identity
+    version: int = 1  # This stays 1 whatever version was written, because manifests record a hash of the state.
     data: str
     plan: str
     shuffle: bool

@@ -53,7 +53,7 @@ def open_engine(name: str, jobs: int | None) -> Iterator[Engine]:
 
 
 def in_threads(function: Callable[[Task], Result], tasks: Iterable[Task], threads: int = 16) -> list[Result]:
-    """For work that waits on a network. Results are in order."""
+    """Run `function` on each task in threads, for work that mostly waits. The results keep the tasks' order."""
     pool = ThreadPoolExecutor(threads)
     try:
         return list(pool.map(function, tasks))

@@ -19,7 +19,7 @@ from shardtool.engines.worker import Worker
 
 
 def in_own_process(function: Callable[[Task], Result], task: Task) -> Result:
-    """For work whose imports would stay in this process's memory."""
+    """Run one task in a new process, so that whatever it imports does not stay in this one's memory."""
     if multiprocessing.current_process().daemon:
         return function(task)
     with contextlib.closing(ProcessEngine(1)) as engine:

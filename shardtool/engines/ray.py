@@ -63,7 +63,7 @@ class RayEngine:
         return [results[number] for number in range(len(tasks))]
 
     def _stop(self, tasks: list[Any]) -> None:
-        """The caller may clean up next, so no task may still be writing."""
+        """End these tasks and wait for them. The caller may clean up next, so none may still be writing."""
         ray = self._ray
         # Ray can abort the whole driver if a task ends just as it is cancelled, so short ones are left to finish.
         if tasks and (slow := ray.wait(tasks, num_returns=len(tasks), timeout=_GRACE_SECONDS)[1]):

@@ -23,7 +23,7 @@ _CLIENT_LIBRARIES = ("fsspec", "grpc", "urllib3", "aiohttp", "httpx")
 
 
 def _start_method() -> Any:
-    """Neither way runs the caller's script again, so that needs no `if __name__ == "__main__"`.
+    """Choose between forking and loky. Neither runs the caller's script again, so it needs no `__main__` guard.
 
     Forking saves the imports. But a store's client has threads and sockets that a fork breaks, and gRPC then hangs.
     """
@@ -33,7 +33,7 @@ def _start_method() -> Any:
 
     import loky.backend.resource_tracker
 
-    # Left to the first worker's start, these would unblock the signals that it must not get.
+    # Start the trackers now. Starting them along with the first worker would unblock the signals that it must not get.
     resource_tracker.ensure_running()
     loky.backend.resource_tracker.ensure_running()
     return loky.backend.get_context("loky")
@@ -68,7 +68,7 @@ class Worker:
         self._work = work
 
     def receive(self) -> tuple[str, Any]:
-        """Progress, done, error or died, and what goes with that."""
+        """The next message: its kind ("progress", "done", "error" or "died") and its value."""
         try:
             message: tuple[str, Any] = self._pipe.recv()
         except (EOFError, OSError):

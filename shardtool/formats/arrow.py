@@ -72,7 +72,7 @@ def _places(mapped: Mapped, batch: pa.RecordBatch) -> list[int] | None:
 
 
 def _listed_in_footer(source: OpenFile, mapped: Mapped, stored: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Among files joined by `cat`, the last one's footer may fit the first one's batches, and hide all the rest."""
+    """Yield the batches, and refuse files joined by `cat`, whose last footer may describe only the first file."""
     batch = None
     for batch in stored:
         yield batch
@@ -81,7 +81,7 @@ def _listed_in_footer(source: OpenFile, mapped: Mapped, stored: Iterator[pa.Reco
 
 
 def _to_the_end(source: OpenFile, mapped: Mapped, stored: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Arrow's own reader stops without complaint at a cut between batches, and at the seam of two streams."""
+    """Yield the batches, and refuse a cut or joined stream. Arrow's reader would stop there without an error."""
     yield from stored
     stream = pa.BufferReader(pa.py_buffer(mapped.bytes))
     last_message = 0
@@ -132,7 +132,7 @@ def _completed(
 
 
 def _checked_parts(batch: pa.RecordBatch, mapped: Mapped) -> Iterator[pa.RecordBatch]:
-    """Copies of the usual size. Kernels trust offsets and indices, so a damaged file could crash them."""
+    """Validated copies of the batch's parts. Arrow's kernels trust offsets, so a damaged file could crash them."""
     batch.validate()
     # It is cut by the mean size of a row first, since measuring every row of a giant batch at once takes memory.
     step = max(1, len(batch) * BATCH_BYTES // max(1, batch.get_total_buffer_size()))
@@ -155,7 +155,7 @@ def _unchecked_sizes(batch: pa.RecordBatch) -> Indices:
 
 
 def make_seekable(source: OpenFile, write: Write) -> Seekable:
-    """Only `--link` reads the file as it is, since a row lies there in as many places as it has columns."""
+    """Rewrite the rows as records, which take one read each. Only `--link` uses the Arrow file as it is."""
     mapped, schema, stored = _open(source)
     is_plain = not source.file.compression and not source.file.constants
     if source.reading.references and is_plain and schema.equals(reading.staged_schema(source)):

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Write = Callable[[Bytes], None]
 
-# Batches are cut by this alone, never by --memory, so that output cannot depend on that.
+# Batches are cut by this size and never by --memory, so that the output cannot depend on --memory.
 BATCH_BYTES = 4 * 2**20
 _BATCH_ROWS = 16_384
 RECEIPT_BYTES = 400  # roughly, the head of a staged shard's offset index

@@ -36,7 +36,7 @@ class _Table:
                 decoder.as_text = field.type == pa.string()
 
     def learn_array_types(self) -> None:
-        """The index does not tell those of arrays that carry their own shape, but the first good sample does."""
+        """Learn the types of arrays that carry their own shape from the first good sample. The index lacks them."""
         shaped = [decoder for decoder in self._decoders.values() if isinstance(decoder, ShapedArrays)]
         for last in (1, self._shard.samples) if shaped and self._shard.samples else ():
             for cells in read_cells(self._source, self._shard, 0, last):

@@ -112,7 +112,7 @@ class OpenFile:
         return os.pread(self.seekable().fileno(), stop - start, start)
 
     def size(self) -> int:
-        """Of the decompressed bytes."""
+        """The size of the file once it is decompressed."""
         return os.fstat(self.seekable().fileno()).st_size if self.file.compression else self.file.entry.size
 
     def temporary(self) -> IO[bytes]:
@@ -145,7 +145,7 @@ class OpenFile:
 
 
 def _is_damage(error: BaseException) -> bool:
-    """Decoders complain in many ways. Only the operating system's own errors carry a number."""
+    """Whether a decoder raised the error. An OSError with an errno comes from the system, and is not damage."""
     if isinstance(error, OSError):
         return error.errno is None
     arrow = sys.modules.get("pyarrow")

@@ -44,7 +44,7 @@ def _footer(source: OpenFile) -> pq.ParquetFile:
 
 
 def _refuse_joined(source: OpenFile, page_bytes: int, footer_bytes: int) -> None:
-    """Among files joined by `cat`, the last one's footer may fit the first one's pages, and hide all the rest."""
+    """Refuse files joined by `cat`. The last one's footer may fit the first one's pages, and hide all the rest."""
     size, reach = source.size(), 2 * footer_bytes + 2**20
     half_unexplained = 0 < page_bytes < (size - footer_bytes - len(_MAGIC) - _TRAILER_BYTES) // 2
     if half_unexplained and 2 * _MAGIC in source.read(max(0, page_bytes - reach), min(size, page_bytes + reach)):
@@ -131,7 +131,7 @@ def _has_null_fixed_list(array: pa.Array) -> bool:
 
 @functools.cache
 def _reads_null_fixed_lists() -> bool:
-    """Older versions of pyarrow write them, but cannot read them back."""
+    """Whether pyarrow reads nulls among lists of fixed size. Older versions write them but cannot read them back."""
     file = pa.BufferOutputStream()
     try:
         pq.write_table(pa.table({"": pa.array([None, [1]], pa.list_(pa.int8(), 1))}), file)

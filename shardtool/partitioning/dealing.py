@@ -106,7 +106,7 @@ def _within(blocks: Sequence[int], places: Sequence[int]) -> list[int]:
 
 
 def _prime_factors(number: int) -> list[int]:
-    """The largest first, so that the small blocks have the sizes that nodes usually have."""
+    """The prime factors, largest first, so that the smallest blocks of ranks have the sizes that nodes usually have."""
     factors = []
     for candidate in range(2, number + 1):
         while number % candidate == 0:

@@ -16,7 +16,7 @@ class DatasetShare:
     name: str
     weight: float  # its part of the samples that are read, whether the mix has weights or not
     samples: int
-    passes: float  # over it in an epoch
+    passes: float  # how many passes an epoch makes over it
     read: int | None  # the samples that the run has taken from it, where that is known
 
 
@@ -36,7 +36,7 @@ def dataset_names(roots: Sequence[str]) -> list[str]:
 
 
 def dataset_shares(manifest: Manifest, names: list[str], read: list[int] | None = None) -> list[DatasetShare]:
-    """Without `read`, it is as of the latest change."""
+    """Describe each dataset's part in the mix. Without `read`, the counts are those of the latest change."""
     sizes = [Numbering(dataset, manifest.window).samples for dataset in manifest.datasets]
     weights = manifest.weights or sizes
     read = read or (manifest.history[-1].read if manifest.history else None)

@@ -17,7 +17,7 @@ _COLUMNS_MARGIN = 0.15  # The size of some columns alone is only estimated.
 
 
 def is_rewritten(dataset: Dataset, shard: Shard, *, in_place: bool = False) -> bool:
-    """A guess, since only the file's first bytes tell whether it is compressed."""
+    """Whether staging will rewrite the shard. This is a guess, since only its first bytes show if it is compressed."""
     may_serve = dataset.columns is None and dataset.format in (
         ("tar", "jsonl", "arrow") if in_place else ("tar", "jsonl")
     )
@@ -25,7 +25,7 @@ def is_rewritten(dataset: Dataset, shard: Shard, *, in_place: bool = False) -> b
 
 
 def passing_bytes(dataset: Dataset, shard: Shard, *, in_place: bool = False) -> int:
-    """What a shard takes only while it is being staged."""
+    """The extra disk space that a shard takes while it is being staged."""
     if not is_rewritten(dataset, shard, in_place=in_place):
         return 0
     # A compressed tar is scanned in a temporary copy.
@@ -34,7 +34,7 @@ def passing_bytes(dataset: Dataset, shard: Shard, *, in_place: bool = False) -> 
 
 
 def resting_bytes(dataset: Dataset, shard: Shard) -> int:
-    """What is set aside for a staged shard."""
+    """The disk space that is set aside for a shard once it is staged."""
     groups = 8 * shard.rows if shard.groups_hash else 0
     margin = int(_COLUMNS_MARGIN * shard.staged_bytes) if dataset.columns is not None else 0
     return shard.staged_bytes + groups + margin + _RECEIPT_MARGIN
@@ -76,7 +76,8 @@ class Residencies:
         total = sum(sizes.values())
         working = min(working, total - sum(sizes[place] for place in always))
         least = self._overhead + passing + working + sum(sizes[place] for place in always)
-        # Under a new order in each pass, no choice of shards to keep beats a fixed one. Hashes spread it evenly.
+        # Each pass has a new order, so keeping a fixed set of shards is as good as any eviction rule. Ties are broken
+        # by hash, which spreads the kept shards evenly.
         twice = {place for partition in manifest.nodes[node].partitions for place in self._met_twice(partition)}
         ranked = sorted(
             sizes,
@@ -114,7 +115,7 @@ class Residencies:
         ]
 
     def _met_twice(self, partition: int) -> set[Place]:
-        """After a change, one shard may hold parts of two passes that were begun apart."""
+        """The shards that one pass visits twice. After a change, a shard's samples may lie in several strands."""
         progress = self._manifest.progress
         if progress is None:
             return set()

@@ -15,7 +15,7 @@ from shardtool.reader.blockwise import first_shards
 
 _BLOCKS_IN_A_CACHE = 10
 _LARGEST_BLOCK_BYTES = 2**30
-_MARGIN_BYTES = 64  # The manifest, which the cache holds too, grows with the digits of its size.
+_MARGIN_BYTES = 64  # The cache also holds the manifest, which gets longer when the cache's size has more digits.
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class CacheUse:
 
 
 def _least(manifest: Manifest) -> int:
+    """The smallest cache that every node can work with."""
     residencies = Residencies(manifest)
     return max(residencies.of_node(node).least for node in range(len(manifest.nodes)))
 
@@ -35,7 +36,7 @@ def _least(manifest: Manifest) -> int:
 def with_cache(
     manifest: Manifest, size: int, located: list[Located], finish: Callable[[Manifest], Manifest]
 ) -> Manifest:
-    """A manifest that has blocks keeps them if they fit, since its states load only under the same order.
+    """Add a cache of `size` bytes. Existing blocks are kept if they fit, so that old states still load.
 
     `finish` adds whatever depends on the blocks. That takes room too, since the cache holds a copy of the manifest.
     """
@@ -54,7 +55,7 @@ def with_cache(
         cached = manifest.with_cache(Cache(bytes=size, blocks=blocks))
         is_last_hope = max(blocks) == 1
         if not is_last_hope and _least(msgspec.structs.replace(cached, progress=None)) > size:
-            continue  # `finish` can take a while.
+            continue  # These blocks cannot fit, so the slow `finish` is skipped.
         if (least := _least(cached := finish(cached))) <= size:
             return cached
     raise _too_small(cached, size, least + _MARGIN_BYTES, partitions)
@@ -87,7 +88,7 @@ def _too_small(manifest: Manifest, size: int, least: int, partitions: int) -> Ba
 
 
 def cache_use(manifest: Manifest) -> list[CacheUse]:
-    """For each node."""
+    """What each node fetches and keeps."""
     residencies, first_of = Residencies(manifest), first_shards(manifest)
     shards = [shard for dataset in manifest.datasets for shard in dataset.shards]
     uses = []

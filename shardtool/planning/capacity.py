@@ -46,7 +46,7 @@ def _fullest(manifest: Manifest) -> int:
 
 
 def _topology_that_fits(manifest: Manifest, draft: Draft, room: int) -> Topology | None:
-    """Found by planning it, since shards that two nodes share make any estimate too low."""
+    """A larger topology that fits. Each candidate is planned, because shared shards make any estimate too low."""
     ranks = max(manifest.topology.ranks)
     sizes = [shard.staged_bytes for dataset in manifest.datasets for shard in dataset.shards]
     first = max(manifest.topology.nodes, -(-sum(sizes) // room))
@@ -56,7 +56,7 @@ def _topology_that_fits(manifest: Manifest, draft: Draft, room: int) -> Topology
         larger = draft.build(Topology((ranks,) * nodes))
         return not draft.shortage(larger) and _fullest(larger) <= room
 
-    # These give every node whole shards, which can fit where the counts around them do not.
+    # These node counts give every node whole shards, so they may fit even where the next larger count does not.
     counts = {len(dataset.shards) for dataset in manifest.datasets}
     divisors = [nodes for count in counts for nodes in range(first, min(count, most) + 1) if count % nodes == 0]
     too_few = first - 1

@@ -30,11 +30,11 @@ class _Share:
 
 
 def progress_of(new: Manifest, standing: Standing, state: str) -> Progress:
-    """`new` may have more datasets than `standing` knows, and `state` is the fingerprint of the state."""
+    """The progress to record in `new`, which may have added datasets. `state` is the fingerprint of the state."""
     passes = Passes(new)
     sizes = [numbering.samples for numbering in passes.shares.numberings]
     added = range(len(standing.read), len(sizes))
-    # An epoch that is over takes nothing more, or it would end in a stretch of the added data alone.
+    # Added datasets join only an unfinished epoch. A finished one would get a tail of nothing but the added data.
     joins = standing.left_in_epoch > 0
     first_pass = 0 if new.weights else standing.epoch + (not joins)
     divider, shares = _Divider(passes, standing), defaultdict[tuple[int, int], _Share](_Share)
@@ -138,7 +138,7 @@ class _QueueBuilder:
         self._numbers: dict[int, int] = {}  # by the `id` of each of those
 
     def queue(self, partition: int, dataset: int, share: _Share) -> Queue:
-        """The samples that are furthest behind come first.
+        """Queue a partition's unfinished passes over one dataset, the oldest pass first.
 
         Those that then lag behind the latest pass join it, after the samples that were in it already. They make up
         for one pass and no more, or a rank with a tiny dataset could read the same few samples many times in a row.

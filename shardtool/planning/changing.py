@@ -23,6 +23,8 @@ _LARGEST_STATE = 2**20
 
 @dataclass(frozen=True)
 class Stop:
+    """The state that a run stopped in, and how far each dataset had been read by then."""
+
     identity: str  # of the state as it was given
     state: State  # as a reader of the old manifest holds it
     standing: Standing
@@ -30,6 +32,8 @@ class Stop:
 
 @dataclass(frozen=True)
 class Past:
+    """The manifest that was given to --from, with the state that was given to --resume."""
+
     manifest: Manifest
     url: str
     stop: Stop | None
@@ -51,7 +55,7 @@ class Past:
         return history[-1] if history and self.stop and history[-1].state == self.stop.identity else None
 
     def still_lost(self, lost: list[int], topology: Topology) -> list[int]:
-        """After the first run of a command, the same numbers would name other nodes."""
+        """The lost nodes, or none on a rerun: the first run has renumbered the nodes, so the numbers are stale."""
         is_rerun = self.repeated and self.repeated.lost == lost and topology == self.manifest.topology
         return [] if is_rerun else lost
 

@@ -52,7 +52,7 @@ def with_same_columns(loaded: Loaded, columns: list[str]) -> Located:
 
 
 def _narrowed(loaded: Loaded, wanted: set[str]) -> tuple[Located, list[str]]:
-    """Also returns the names to choose from."""
+    """The dataset with only the wanted columns, and the names of all its columns."""
     located, fields = loaded.located, loaded.fields
     dataset, shards = located.dataset, located.dataset.shards
     if not loaded.surveyed:
@@ -77,7 +77,7 @@ def _as_indexed(dataset: Dataset, fields: Fields) -> Measured:
 
 
 def _sampled(located: Located, sought: set[str]) -> Measured:
-    """A few shards, and then as many more as it takes to find the `sought` fields."""
+    """Measure a few shards, and then as many more as it takes to find the `sought` fields."""
     storage, dataset = located.storage, located.dataset
     measured = Measured(dataset.format)
     for count, number in enumerate(shuffled(len(dataset.shards), "columns")):

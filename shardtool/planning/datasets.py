@@ -38,7 +38,7 @@ class Located:
 
     @functools.cached_property
     def group_lengths(self) -> list[Indices]:
-        """For each shard."""
+        """The lengths of each shard's groups."""
         return in_threads(lambda shard: read_group_lengths(self.storage, self.root, shard), self.dataset.shards)
 
     def group_starts(self) -> Indices | None:
@@ -47,9 +47,11 @@ class Located:
 
 @dataclass
 class Loaded:
+    """A dataset, with its fields and the problems that were found while loading it."""
+
     located: Located
     fields: Fields
-    surveyed: bool  # just now, so its sizes are already those of the chosen columns
+    surveyed: bool  # Its files were just read, so its sizes are already those of the chosen columns.
     problems: list[Problem]
 
 
@@ -71,7 +73,7 @@ def load(
     csv_options: dict[str, str],
     progress: ProgressCallback | None,
 ) -> Loaded:
-    """Without an index every file is read once, since a manifest names each shard by its content."""
+    """Load one dataset. Without an index every file is read once, because a manifest needs each shard's hash."""
     listing = list_files(locations, storage)
     refuse_fatal(listing.problems)
     if indexed := sole_index(listing, locations):
@@ -100,7 +102,7 @@ def refuse_overlap(located: Sequence[Located]) -> None:
 
 
 def resharded_parent(located: Located) -> str | None:
-    """The dataset whose shards were named as plain files, so that what `reshard` did to them is unknown."""
+    """If these plain files are really the shards of a resharded dataset, the folder of that dataset."""
     if located.dataset.arrangement != "source" or urls.name(located.root) != "shards":
         return None
     folder = urls.parent(located.root)

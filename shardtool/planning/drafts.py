@@ -28,10 +28,10 @@ class Draft:
     old: Manifest | None = None
     short_groups: int = 0
     warnings: list[str] = field(default_factory=list)
-    skew_warnings: list[str] = field(default_factory=list)  # of no concern to a single rank
+    skew_warnings: list[str] = field(default_factory=list)  # These are shown only if there are several ranks.
 
     def shortage(self, manifest: Manifest) -> str | None:
-        """Why some rank would go without, if one would."""
+        """A message if some rank would get no samples, or none of a dataset that it needs."""
         ranks = len(manifest.partitions)
         present = [{dataset for dataset, _, _ in partition} for partition in manifest.partitions]
         outcome = "be empty" if len(self.located) == 1 else "have none of it"
@@ -142,9 +142,9 @@ def from_previous(
 
 
 def _not_yet_added(new: list[Located], located: list[Located], past: Past) -> list[Located]:
-    """Shards are told by their contents, since a copy of a dataset would repeat its samples too."""
+    """The datasets that are really new. Shards are compared by hash, because a copy would repeat samples too."""
     owners = {shard.hash: number for number, each in enumerate(located) for shard in each.dataset.shards if shard.rows}
-    # A command that is run again with the same state finds its datasets there.
+    # On a rerun with the same state, the datasets that the first run added are skipped and not refused.
     latest = past.repeated.datasets if past.repeated else len(located)
     fresh = []
     for each in new:

@@ -23,7 +23,7 @@ _LONG_KEY_BYTES = 100
 
 @dataclass
 class Measured:
-    """Some rows of a dataset, with all their columns."""
+    """The sizes of some rows of a dataset, with all their columns."""
 
     format: str
     schema: pa.Schema | None = None
@@ -34,8 +34,11 @@ class Measured:
 
 
 class Footprint:
-    """Only the sizes of whole shards are known, so a shard that is large for its rows is taken to be so in every
-    column of varying width."""
+    """Estimates what a shard takes on disk with only some of its columns.
+
+    Only the sizes of whole shards are known. So if a shard is large for its rows, all its columns of varying width are
+    assumed to be larger by the same factor.
+    """
 
     def __init__(self, measured: Measured, columns: Collection[str]) -> None:
         rows, fields = max(1, measured.rows), measured.fields
@@ -57,7 +60,7 @@ class Footprint:
         self._varying_share = _bytes_in(kept) / max(1, measured.bytes - fixed)
 
     def of(self, rows: int, staged_bytes: int) -> int:
-        """For a shard that takes `staged_bytes` with all its columns."""
+        """The estimate for a shard that takes `staged_bytes` with all its columns."""
         varying = max(0, staged_bytes - self._once - rows * self._fixed)
         return round(self._once_kept + rows * self._fixed_kept + varying * self._varying_share)
 
@@ -74,7 +77,7 @@ def overhead(schema: pa.Schema | None, names: Collection[str]) -> int:
 
 
 def describe_narrowed(columns: Collection[str], source: OpenFile, findings: Findings) -> Description:
-    """For `survey`. Unshuffled files can differ widely, so each is measured by itself while it is open."""
+    """Describe a file for `survey`, counting only `columns`. Each is measured, since unshuffled files differ widely."""
     description = format_named(source.file.format).describe(source, findings)
     measured = Measured(source.file.format, description.schema)
     if measured.format == "csv":  # its columns have no types until they are settled
@@ -97,7 +100,7 @@ def add_file(source: OpenFile, description: Description, fields: Fields, measure
 
 
 def sample_lines(source: OpenFile, measured: Measured, unseen: Collection[str] = ()) -> None:
-    """The first lines, and the first that has each of the `unseen` fields."""
+    """Measure the first lines, and the first line that has each of the `unseen` fields."""
     counts, sought = Findings(fields=measured.fields), set(unseen)
     for number, (line, record, _) in enumerate(jsonl.records(source, Findings(tolerant=True))):
         if number < _SAMPLED_LINES or not sought.isdisjoint(record):

@@ -88,7 +88,10 @@ def _recut(
 
 
 def _within_node(dataset: int, ranges: Partition, shares: list[int], earlier: list[Partition]) -> list[Partition]:
-    """Samples stay in their partition where they can, since each one that leaves must be counted in mid-epoch."""
+    """Share a node's samples among its partitions.
+
+    Samples stay in their old partition where they can, because resuming in mid-epoch has to count every one that moves.
+    """
     spare = union((start, stop) for _, start, stop in ranges)
     parts: list[Partition] = [[] for _ in shares]
     for number, (share, partition) in enumerate(zip(shares, earlier, strict=False)):
@@ -107,7 +110,7 @@ def _shard_edges(manifest: Manifest, dataset: int) -> list[int]:
 
 
 def _holding(old: Manifest, node: Node, dataset: int, edges: list[int], pins: Collection[tuple[int, int]]) -> Holding:
-    """Parts of shards come first and so are given up last, since moving one costs the whole shard."""
+    """A node's samples by shard. Partial shards come first, to be kept: moving one costs a whole shard's fetch."""
     holding: Holding = {}
     for partition in node.partitions:
         for _, start, stop in (each for each in old.partitions[partition] if each[0] == dataset):

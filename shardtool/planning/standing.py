@@ -39,16 +39,16 @@ class Waiting(NamedTuple):
 
 @dataclass
 class Standing:
-    """Each sample is in exactly one entry of `begun` or `waiting`."""
+    """How far a run has read each dataset. Every sample is in exactly one entry of `begun` or `waiting`."""
 
     epoch: int
     shuffle: bool
     read: list[int]  # from each dataset, in the whole run
     left_in_epoch: int = 0
-    turn: int = 0  # of the schedule of weights
+    turn: int = 0  # where the weighted mix stands within its period
     begun: list[Begun] = field(default_factory=list)
     waiting: list[Waiting] = field(default_factory=list)
-    carryover: Carryover | None = None  # which the shuffles that are carried refer to
+    carryover: Carryover | None = None  # Shuffles with `is_carried` refer to this.
 
 
 def checked_state(state: State, name: str, old: Manifest, old_name: str) -> State:
@@ -73,7 +73,7 @@ def checked_state(state: State, name: str, old: Manifest, old_name: str) -> Stat
 
 
 def standing_of(manifest: Manifest, state: State) -> Standing:
-    """It is arithmetic on counts, and looks at no sample, unless the manifest has a `carryover`."""
+    """Work out how far a state has read. This needs only counts, unless the manifest has a `carryover`."""
     passes, progress = Passes(manifest), _progress_behind(manifest, state)
     interrupted = manifest.interrupted if state.carryover else None
     lengths = interrupted.remaining if interrupted else list(map(length, manifest.partitions))
@@ -100,14 +100,18 @@ def standing_of(manifest: Manifest, state: State) -> Standing:
 
 
 def _progress_behind(manifest: Manifest, state: State) -> Progress | None:
-    """The manifest's, if the state's order follows from it."""
+    """The manifest's progress, or None if the state is in an epoch whose order does not depend on it."""
     progress = manifest.progress
     is_later = progress and manifest.weights and state.epoch > progress.epoch and state.shuffle == progress.shuffle
     return progress if state.carryover or is_later else None
 
 
 def _read_before_ordinary_epochs(manifest: Manifest, state: State, passes: Passes) -> list[int]:
-    """Ordinary epochs count their draws from epoch 0, but a dataset may have been added later."""
+    """The correction to each dataset's count of samples read.
+
+    Ordinary epochs count their draws as if the manifest had been in use since epoch 0, but a dataset may have been
+    added later.
+    """
     progress, sizes = manifest.progress, np.diff(passes.first_ids).tolist()
     if not progress or manifest.weights or state.epoch <= progress.epoch:
         return [0] * len(sizes)

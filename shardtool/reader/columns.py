@@ -19,12 +19,15 @@ _LARGEST_EXACT_FLOAT = 2**53
 
 
 def is_masked(column: Column) -> bool:
-    """Plain arrays are told first, since the first use of `np.ma` imports it."""
+    """Whether it is a masked array. Plain arrays are ruled out first, because using `np.ma` imports it."""
     return type(column) is not np.ndarray and isinstance(column, np.ndarray) and np.ma.isMaskedArray(column)
 
 
 def settled(column: Column) -> Column:
-    """A part of a longer column, without a mask that hides nothing, and as one array if its rows have one shape."""
+    """Give a slice of a column the form that it would have had by itself.
+
+    A mask that hides nothing is dropped, and rows of one shape are stacked into one array.
+    """
     if type(column) is np.ndarray:
         return column
     if is_masked(column):
@@ -94,7 +97,7 @@ def _merged(parts: list[tuple[Indices, Column]], length: int) -> Column:
 
 
 def _common_type(parts: list[Column]) -> "np.dtype[Any] | None":
-    """One that holds every value, if the parts are arrays with rows of one shape."""
+    """A type that holds every value exactly. None unless the parts are arrays with rows of one shape."""
     if not all(isinstance(part, np.ndarray) for part in parts):
         return None
     if len({(part.shape[1:], part.dtype.kind == "b") for part in parts}) != 1:

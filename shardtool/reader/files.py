@@ -26,8 +26,11 @@ _LEAST_CHECK_SECONDS, _CHECK_SECONDS_PER_FILE = 0.1, 2.5e-4
 
 @dataclass
 class Allowance:
-    """What all the readers of a process may still take. Files are read in shuffled order, so no eviction could beat
-    keeping the first ones. The others are opened for each read."""
+    """The maps, descriptors and memory that the readers of this process may still use.
+
+    The first files keep theirs, and later ones are opened for each read. Reads come in shuffled order, so evicting
+    files would not help.
+    """
 
     maps: int = 10_000  # of the 65,530 that Linux gives a process
     mapped_bytes: int = 2**36  # their page tables take up to 128 MiB
@@ -59,7 +62,7 @@ class Ranges(NamedTuple):
 
 @functools.cache
 def _helper(process: int) -> ThreadPoolExecutor:
-    """One for each process, since a fork has none of its parent's threads."""
+    """The helper thread of a process. A forked child needs its own, because it inherits no threads."""
     return ThreadPoolExecutor(1, "shardtool")
 
 
@@ -135,7 +138,7 @@ class Files:
                 os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_WILLNEED)
 
     def fetch(self, ranges: Ranges) -> Any:
-        """`read`, for ranges that could not be asked for ahead of time."""
+        """Prefetch and read at once, for ranges that were not known earlier."""
         self.prefetch(ranges)
         return self.read(ranges)
 
@@ -177,7 +180,7 @@ class Files:
             return None
 
     def _collect(self, view: View, size: int) -> Any:
-        """A method, so that the task keeps these files mapped until it has run."""
+        """This is a method so that the queued task holds `self`, which keeps the files mapped until it has run."""
         return view.items(view.starts, size)
 
     def _in_place(self, ranges: Ranges) -> View:
@@ -190,7 +193,7 @@ class Files:
             theirs = b"".join(self._read_singly(ranges.part(others).merged()))
             addresses[others] = address_of(theirs) + running_totals(ranges.sizes[others])[:-1]
             data = copy_out(addresses, ranges.sizes)
-        if data is None:  # also after a failed copy, since only a plain read tells the cause
+        if data is None:  # A failed copy ends up here too, because only a plain read reports the cause.
             data = b"".join(self._read_singly(ranges.merged()))
         return View(data, running_totals(ranges.sizes)[:-1])
 

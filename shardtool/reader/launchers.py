@@ -12,7 +12,7 @@ from shardtool.core.errors import Error
 
 @dataclass(frozen=True)
 class Launch:
-    """What one source tells. None where it is silent."""
+    """What one launcher, process group or platform says about this process. Unknown fields are None."""
 
     name: str = "no launcher"
     node: int | None = None
@@ -62,7 +62,7 @@ def _named_node() -> tuple[int | None, int | None]:
 
 
 def _platform_node() -> tuple[int | None, int | None]:
-    """The same from the platforms that number machines. Neither can be trusted against a rank.
+    """The node and the node count from platforms that number machines. A known rank overrules them.
 
     SageMaker's MPI copies the first host's name to all hosts, and each Job of a JobSet counts from 0.
     """
@@ -78,7 +78,7 @@ def _platform_node() -> tuple[int | None, int | None]:
 
 
 def _torch() -> Launch | None:
-    """torchrun, accelerate, DeepSpeed, Ray Train and Lightning."""
+    """Read the variables that torchrun, accelerate, DeepSpeed, Ray Train and Lightning set."""
     if (local_rank := _number("LOCAL_RANK")) is None:
         return None
     local = local_rank, _number("LOCAL_WORLD_SIZE", "LOCAL_SIZE")
@@ -138,10 +138,10 @@ def _is_child_process() -> bool:
 
 
 def _launcher() -> Launch | None:
-    """The innermost one. Under `srun torchrun`, SLURM's ranks number the launchers."""
+    """The innermost launcher. Under `srun torchrun`, SLURM's ranks number the torchrun processes, not ours."""
     inner, outer = _torch(), _open_mpi() or _mpich() or _slurm()
     if inner:
-        # Only torchrun signs its variables. Others may be left over from an image or a shell.
+        # Only torchrun sets TORCHELASTIC_RUN_ID. Without it, the variables may be left over from an image or a shell.
         is_doubtful = outer and outer.is_larger_than(inner) and "TORCHELASTIC_RUN_ID" not in os.environ
         return replace(inner, rival=outer) if is_doubtful else inner
     if outer:

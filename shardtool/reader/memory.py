@@ -1,4 +1,4 @@
-"""Copying many stretches out of this process's memory at once, whichever maps they lie in."""
+"""Copying many byte ranges out of this process's memory at once, whichever maps they lie in."""
 
 import ctypes
 import functools
@@ -24,7 +24,7 @@ def address_of(data: bytes) -> int:
 
 
 def copy_out(addresses: Indices, sizes: Indices) -> bytes | None:
-    """These stretches end to end, copied by the kernel. None if it cannot read one, where touching it would crash."""
+    """Have the kernel copy these ranges end to end. An unreadable one gives None, where touching it would crash."""
     totals = running_totals(sizes)
     data = bytes(int(totals[-1]))  # new, so nothing else can see it being filled
     stretches = np.stack([addresses, sizes], axis=1)
@@ -49,7 +49,7 @@ def are_readable(single_bytes: Indices) -> bool:
 
 @functools.cache
 def can_copy_out() -> bool:
-    """Some sandboxes forbid the system call. Then nothing may be mapped."""
+    """Whether `copy_out` works. Some sandboxes forbid its system call, and then no file may be mapped."""
     if not hasattr(libc, "process_vm_writev"):
         return False
     libc.process_vm_writev.restype = ctypes.c_ssize_t
@@ -60,7 +60,7 @@ def can_copy_out() -> bool:
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """Without this, glibc gives each large chunk's pages back to the kernel, and the next chunk faults them in again.
+    """Make glibc keep freed memory, so that each large chunk does not fault its pages in again.
 
     It keeps twice as much as the largest block that it has seen freed, so any array of this size has the same effect.
     """
@@ -85,13 +85,13 @@ class View(NamedTuple):
         return [data[start:stop] for start, stop in zip(self.starts.tolist(), stops.tolist(), strict=True)]
 
     def items(self, starts: Indices, size: int) -> Any:
-        """Stretches of one size, end to end."""
+        """Ranges of one size, end to end."""
         if size > _LONGEST_ITEM:
             return self.joined(starts, np.full_like(starts, size))
         return np.ndarray((len(self.data) - size + 1,), f"V{size}", self.data, strides=(1,))[starts].view(np.uint8)
 
     def joined(self, starts: Indices, sizes: Indices) -> Any:
-        """Any stretches, end to end."""
+        """Ranges of any sizes, end to end."""
         total = int(sizes.sum())
         if total in (0, len(self.data)):
             return self.data if total else b""

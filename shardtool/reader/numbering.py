@@ -31,6 +31,8 @@ class LazyRuns:
 
 
 class RowFinder:
+    """Finds the shard and the row of each sample id."""
+
     def __init__(self, manifest: Manifest) -> None:
         numberings = [Numbering(dataset, manifest.window) for dataset in manifest.datasets]
         self.window = manifest.window or Window(length=1, stride=1)

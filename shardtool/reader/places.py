@@ -52,6 +52,8 @@ class Given:
 
 @dataclass(frozen=True)
 class Placer:
+    """Works out which of a manifest's nodes and ranks this process is."""
+
     plan: Topology
     manifest: str  # its name, for messages
     staged: Callable[[], list[int]]  # the nodes that the local folder holds
@@ -140,7 +142,8 @@ class Placer:
             return launch.machine
         if self.plan.nodes == 1 and not launch.machine:
             return 0
-        # MPI tells no node. It fills one after another, unless it is asked to deal the ranks out in turn.
+        # MPI does not name the node. By default it fills one node after another, but it can also deal ranks out in
+        # turn.
         shape = self._scaled(launch.world_size)
         node = _node_in_blocks(shape, launch.rank)
         fits_blocks = launch.local_rank in (None, launch.rank - sum(shape[:node]))

@@ -34,13 +34,15 @@ def _new_layout(name: str) -> Layout:
 
 
 def _decoding(receipt: Receipt, dataset: Dataset) -> Hashable:
-    """The same for shards that one layout can serve."""
+    """A key that is equal for all shards that one layout object can decode."""
     if receipt.layout == "arrow":
         return dataset.schema, None if dataset.columns is None else tuple(dataset.columns)
     return receipt.layout, receipt.schema_hash
 
 
 class Shelf:
+    """The open shards of one reader. Shards are numbered through all datasets."""
+
     def __init__(self, manifest: Manifest, finder: RowFinder, source: ShardSource) -> None:
         count = int(finder.first_shards[-1])
         self._manifest = manifest
@@ -50,7 +52,7 @@ class Shelf:
         self.disk = self._files.disk
         self._layouts: list[Layout] = []
         self._layout_numbers: dict[Hashable, int] = {}
-        self._layout_of = np.full(count, -1)  # for a shard that has not been opened
+        self._layout_of = np.full(count, -1)  # -1 until the shard is opened
         self._notes = np.zeros((count, NOTES), np.int64)
         self._groups: dict[int, tuple[int, int]] = {}  # where a shard's index lists the lengths of its groups
 

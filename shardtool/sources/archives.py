@@ -66,7 +66,7 @@ def _opened(file: Listed, storage: Storage) -> _Archive:
 
 
 def _places(archives: list[_Archive]) -> dict[Listed, str]:
-    """Each is unpacked where it lies, unless its name is needed to tell its files from another's."""
+    """The folder that each archive counts as unpacked in: its own, or a subfolder if its name tells it from others."""
     neighbours = Counter(each.beside for each in archives)
     paths = Counter((folder, path) for each in archives for folder in [each.beside] for path in each.data)
     places = {}

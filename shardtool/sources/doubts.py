@@ -24,12 +24,15 @@ _ADVICE = {
 _SHARD_NAME = re.compile(r"(?i:(?<![a-z])(part|shard|chunk)[-_.]?\d)|\d-of-\d")
 _LARGE_BYTES = 64 * 2**20
 _FILES_OPENED = 8
-_CUT_HEAD = 128  # A head of so many characters may end within a line.
+_CUT_HEAD = 128  # A head that is at least this long may have been cut within a line.
 _TFRECORD_NAME = re.compile(r"\.tfrec(ords?)?($|[-.])")
 
 
 def container_problems(samples: Sequence[LooseSample], class_count: int, storage: Storage) -> Iterator[Problem]:
-    """Loose files that may each hold many samples. A folder of few or large ones surely does."""
+    """Report loose files that may each hold many samples.
+
+    It is an error if they surely do: one file alone, large files, or files named like shards.
+    """
     if extension(samples[0].files[0][1].url) not in _ADVICE and len(samples) > 1:
         return
     entries = [entry for sample in samples for _, entry in sample.files]
@@ -88,7 +91,7 @@ def prose_problem(file: Listed) -> Problem:
 
 
 def is_tfrecord(url: str, head: bytes) -> bool:
-    """A record begins with its length, and a masked CRC-32C of that."""
+    """Whether it is a TFRecord file, by its name or its start: a length, and a masked CRC-32C of that length."""
     if _TFRECORD_NAME.search(urls.name(url)):
         return True
     if len(head) < 16 or any(head[5:8]):

@@ -37,7 +37,10 @@ class _Table:
 def with_media(
     tables: Source, media: Sequence[Listed], listed: Sequence[Listed], choices: Choices, storage: Storage
 ) -> Source | None:
-    """None if the tables name no files. `media` should all be named, and `listed` is all that the source holds."""
+    """The tables joined to their media, or None if they name no files.
+
+    `listed` is every file of the source. There is a warning if some of `media` are named by no row.
+    """
     read = list(_read(tables, Reading(storage, {**tables.csv_options, **choices.csv_options})))
     batches = [batch for table in read for batch in table.batches]
     columns = _columns(batches, choices.embed, tables.files[0].name) if batches else {}
@@ -61,7 +64,7 @@ def with_media(
 
 
 def _read(tables: Source, reading: Reading) -> Iterator[_Table]:
-    """Bad rows are noted and not refused, since only a later reading knows whether they may be skipped."""
+    """Read the tables into memory. Bad rows are only noted here, since the caller may have --skip-bad."""
     size = 0
     with (
         open_engine("local", 1) as engine,

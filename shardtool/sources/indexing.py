@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def check_indexable(source: Source) -> str:
-    """Returns the dataset's root."""
+    """Refuse a source that cannot be planned as it is. Returns the dataset's root."""
     if source.splits:
         patterns = " or ".join(f"'{each.pattern}'" for each in source.splits.values())
         raise BadInput(f"{source.root} holds the splits {', '.join(source.splits)}. Pick one: {patterns}.")
@@ -37,7 +37,7 @@ def check_indexable(source: Source) -> str:
 def fields_of(findings: Findings, schema: "pa.Schema | None", rows: int) -> dict[str, Field]:
     if schema is None:
         return dict(sorted(findings.fields.items()))
-    # Footers count no values.
+    # A file's footer does not count the values of each column, so every row is then taken to have one.
     return {
         column.name: msgspec.structs.replace(
             findings.fields.get(column.name, Field(samples=0 if findings.fields else rows)), type=str(column.type)
@@ -55,7 +55,7 @@ def schema_text(schema: "pa.Schema | None") -> str:
 
 
 def index_of(source: Source, surveyed: Survey, csv_options: dict[str, str]) -> Index:
-    """From a thorough survey. Its dataset's root is absolute."""
+    """Build the index from a thorough survey. Its dataset's root is absolute."""
     root = check_indexable(source)
     refuse_fatal(surveyed.findings.problems)
     shards = []

@@ -17,7 +17,7 @@ _WHOLE_HASH = np.dtype("V16")
 
 
 def as_text(column: "pa.Array | Sequence[Any]", name: str, file: str) -> list[bytes]:
-    """So that 7 in one party's Parquet is "7" in the other's JSON."""
+    """The keys as text, so that 7 in one party's Parquet matches "7" in the other's JSON."""
     try:
         if not isinstance(column, pa.Array):
             return [_text(value) for value in column]
@@ -75,7 +75,7 @@ def sum_of(hashes: KeyHashes) -> tuple[int, int]:
 
 
 def key_digest(sums: Iterable[tuple[int, int]]) -> str:
-    """The same for the same set of keys, whatever their order and the seed."""
+    """A hash of a set of keys that depends neither on their order nor on the seed."""
     totals = [sum(words) % 2**64 for words in zip(*sums, strict=True)]
     return checksum(repr(totals).encode())
 

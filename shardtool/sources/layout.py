@@ -51,12 +51,15 @@ def is_note(file: Listed) -> bool:
 
 
 def is_bookkeeping(file: Listed) -> bool:
-    """Spark and Hive mark their own files with an underscore, but so do cameras, hence a separate rule."""
+    """Whether a name in its path begins with an underscore, as Spark and Hive mark their own files.
+
+    Cameras name photos so too, which is why this is not part of `is_clutter`.
+    """
     return not file.named and any(part.startswith("_") and "=" not in part for part in file.path.split("/"))
 
 
 def hidden_shard_problems(files: Sequence[Listed]) -> Iterator[Problem]:
-    """Bookkeeping that has the extension of the data may be data after all."""
+    """Warn of files that are hidden by an underscore but have the data's extension, since they may be data."""
     visible = {file.extension for file in files if not is_bookkeeping(file)} - {""}
     if hidden := [file for file in files if is_bookkeeping(file) and file.extension in visible]:
         message = f"Its name marks it as hidden, by an underscore ({len(hidden):,} in all). Rename it if it is data."
@@ -65,7 +68,8 @@ def hidden_shard_problems(files: Sequence[Listed]) -> Iterator[Problem]:
 
 def without_repeats(files: list[Listed], problems: list[Problem]) -> list[Listed]:
     distinct: dict[tuple[str, str], Listed] = {}
-    # Not the files' own links: a download cache keeps equal files as links to one blob.
+    # Only links to folders are resolved. A download cache keeps equal files as links to one blob, and those are not
+    # repeats.
     real_folder = functools.cache(lambda folder: urls.resolved(folder) if urls.is_local(folder) else folder)
     for file in files:
         folder, _, base = file.entry.url.rpartition("/")

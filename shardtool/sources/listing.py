@@ -29,9 +29,11 @@ _SINGLE_LOOKUPS = 32  # beyond this, one listing is cheaper than a request for e
 
 @dataclass(eq=False, slots=True)
 class Listed:
+    """A file that the user's locations lead to, and how it was reached."""
+
     entry: Entry
     root: str  # the folder that was named, or the last one before a wildcard
-    named: bool = False  # one by one, so never taken for clutter
+    named: bool = False  # The user or an index named this very file, so it is never taken for clutter.
     shard: Shard | None = None  # what an index says of it
     unpacked: str = ""  # where it would lie, if it is in an archive
     split_height: int = 0  # how many names of its path follow the folder that names its split
@@ -77,6 +79,8 @@ class Listed:
 
 @dataclass
 class Listing:
+    """All that the user's locations expand to, before any file's format is known."""
+
     files: list[Listed] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)  # those taken with all that is in them
     indexes: list[tuple[Index, str]] = field(default_factory=list)  # each with its dataset's root
@@ -132,7 +136,7 @@ def list_files(locations: Sequence[str], storage: Storage) -> Listing:
         try:
             found = not surely_pattern and _add_literal(listing, location, storage)
         except Denied:
-            # So does S3, to a role that may not list.
+            # S3 also answers 403 for a name that does not exist, if the role may not list the bucket.
             if not _BRACES.search(location):
                 raise
             found = False

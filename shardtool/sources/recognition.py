@@ -31,7 +31,7 @@ class Recognised(NamedTuple):
 
     @property
     def file(self) -> DataFile:
-        """It is made only on demand, since loose files, which may be millions, need none."""
+        """The data file. It is built on demand, because loose files need none and there may be millions."""
         listed, found = self
         if isinstance(found, DataFile):
             return found
@@ -117,7 +117,7 @@ def _claim_accompanied(files: list[Listed], storage: Storage, groups: Groups) ->
 
 
 def _unlisted_companions(files: list[Listed], format: Format, storage: Storage) -> list[Listed]:
-    """Those of data files that were named alone, or picked by a pattern such as `*.bin`."""
+    """Find the companions of data files that were named alone, or picked by a pattern such as `*.bin`."""
     if format.companion_endings is None:
         return []
     ending, other = format.companion_endings
@@ -210,7 +210,7 @@ def mixture(groups: Groups, advice: str = "") -> Problem:
 
 
 def _pattern(members: list[Recognised], others: list[Listed]) -> str | None:
-    """One that matches all of these files, and none of the others."""
+    """A pattern that matches all of these files and none of the others, if there is a simple one."""
     endings = sorted(
         {
             ".".join(urls.name(each.listed.entry.url).split(".")[1:][-2 if each.file.compression else -1 :])

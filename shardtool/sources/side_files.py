@@ -113,7 +113,7 @@ def _without_download_logs(files: list[Listed]) -> list[Listed]:
 
 
 def problems_of(files: Sequence[Listed], storage: Storage) -> Iterator[Problem]:
-    """Layouts whose files would give wrong samples if they were read as they lie."""
+    """Report other tools' layouts that would give wrong samples if their files were read as plain data."""
     yield from _table_log(files)
     yield from _superseded(files, storage)
     yield from _energon(files, storage)

@@ -47,7 +47,7 @@ def format_by_name(url: str) -> str | None:
 
 
 def packing_of(head: bytes) -> str:
-    """A tar may begin with any bytes, since it begins with a name."""
+    """The file's compression, or "". A tar is ruled out first, since its first name could look like any magic."""
     return "" if is_header(head) else compression_of(head)
 
 

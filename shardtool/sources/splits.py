@@ -68,7 +68,7 @@ class _Rule:
 def divide(
     files: Sequence[Listed], paths: Sequence[str], is_data: Sequence[bool], is_loose: bool, declared: Container[str]
 ) -> Division:
-    """Only data decides whether there are splits. `declared` are the names that a side file gives to splits."""
+    """Divide files into splits, judging by the data files alone. `declared` has the splits that a side file names."""
     data = list(itertools.compress(paths, is_data))
     folders = {path.rpartition("/")[0] for path in data}
     marked, unsure = _split_folders(folders, declared)
@@ -118,7 +118,7 @@ def _split_folders(folders: set[str], declared: Container[str]) -> tuple[dict[st
 
 
 def _siblings(marks: dict[str, _Mark], folders: set[str]) -> dict[str, _Mark]:
-    """The other folders beside those."""
+    """The folders that lie beside the marked ones and are not marked themselves."""
     parents = {(dirname(path), mark.depth) for path, mark in marks.items()}
     taken = {"/".join(names[:end]) for path in marks for names in [path.split("/")] for end in range(len(names) + 1)}
     found = {}

@@ -157,7 +157,7 @@ def _common_schema(
 def _lossy_widenings(
     described: list[tuple[DataFile, Description]], schema: pa.Schema, reading: Reading, findings: Findings
 ) -> list[Problem]:
-    """Only the values can tell, so the few columns that might not fit are read."""
+    """Report values that the common schema cannot hold. Only the few columns that are at risk are read."""
     import pyarrow as pa
 
     from shardtool.formats.tables.casting import conform
@@ -228,7 +228,7 @@ def field_problems(source: Source, findings: Findings) -> Iterator[Problem]:
 
 
 def _judged(source: Source, problem: Problem) -> Problem:
-    """A file that is one JSON object is a sample like any other among many, but alone it is surely a mistake."""
+    """Make the warning about a table wrapped in one JSON object fatal, if that file is the whole source."""
     alone = len(source.files) == 1 and extension(source.files[0].entry.url) == "json"
     return (
         Problem(problem.file, problem.message, code=problem.code) if alone and problem.code == "one-object" else problem

@@ -230,7 +230,7 @@ def _load(
 
 
 def _wanted(named: _Named, folder: StagedFolder, link: bool) -> list[Wanted]:
-    """Their root is the manifest's URL for now, so that a node with everything staged needs no network."""
+    """The shards of one manifest's node. Their datasets are not located yet, so this needs no network."""
     pairs = ((named.manifest.datasets[dataset], shard) for dataset, shard in Shares(named.manifest).of_node(named.node))
     return [
         Wanted(dataset, dataset.shards[n], named.url, folder.shard(dataset, dataset.shards[n]), link)
@@ -241,7 +241,7 @@ def _wanted(named: _Named, folder: StagedFolder, link: bool) -> list[Wanted]:
 def _survey(
     wanted: list[Wanted], thorough: bool, storage: Storage, progress: ProgressCallback | None
 ) -> tuple[list[Wanted], list[str]]:
-    """The shards to fetch, with their true roots, and what was wrong with those that had been staged before."""
+    """The shards to fetch, with their datasets located, and what was wrong with any that had been staged before."""
     meter = Meter(progress if thorough else None, "Verifying", sum(each.shard.staged_bytes for each in wanted))
 
     def examine(each: Wanted) -> tuple[bool, str | None]:
@@ -259,7 +259,10 @@ def _survey(
 
 
 def _mark(folder: StagedFolder, named: _Named, storage: Storage) -> None:
-    """The marker comes last: it tells the reader that the node is whole, and other stagers what the reader uses."""
+    """Save a copy of the manifest, and then the node's marker.
+
+    The marker tells readers that the node is complete, and tells other stagers which shards its readers use.
+    """
     copy, text = folder.copy_path(named.url), codec.encode(named.manifest)
     entry = storage.stat(copy)
     if entry is None or storage.read(entry._replace(version="")) != text:
@@ -267,7 +270,7 @@ def _mark(folder: StagedFolder, named: _Named, storage: Storage) -> None:
     marker = folder.marker_path(folder.identity(named.manifest), named.node)
     if not os.path.exists(marker):  # A new file would not have the locks that readers hold on the old one.
         stems = [] if named.manifest.cache else [each.files.stem for each in _wanted(named, folder, link=False)]
-        upload = LocalUpload(marker)  # which waits for any other stager that is writing it
+        upload = LocalUpload(marker)  # This waits for any other stager that is writing it.
         try:
             if not os.path.exists(marker):
                 upload.write("".join(f"{os.path.basename(stem)}\n" for stem in stems).encode())

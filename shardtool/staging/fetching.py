@@ -88,7 +88,7 @@ class _Cancelled(Error):
     pass
 
 
-Use = Callable[[int], None]  # hears of bytes before they are written, and may refuse them by raising
+Use = Callable[[int], None]  # is told of bytes before they are written, and may raise to refuse them
 
 
 class _MeteredFile(OpenFile):
@@ -144,7 +144,7 @@ class Fetcher:
     def fetch_one(self, wanted: Wanted, use: Use = lambda _: None) -> Tally:
         files = wanted.files
         with contextlib.ExitStack() as holding:
-            # Holding the unfinished offset index is the lock on the shard.
+            # The unfinished offset index is locked while it is open, and that serves as the lock on the whole shard.
             offsets = self._upload(holding, files.offsets)
             if wanted.fault(self._thorough) is None:
                 self._meter.advance(wanted.shard.bytes)
@@ -226,7 +226,8 @@ class Fetcher:
             if lacking == entry.size:
                 raise _changed(entry, "its checksum differs")
             self._meter.advance(-entry.size)
-            raw.abort()  # What was kept is damaged, as after a power cut.
+            # The part that was kept from an earlier download is damaged, as after a power cut. Start again.
+            raw.abort()
 
     def _fill(self, raw: LocalUpload, entry: Entry, ranges: list[tuple[int, int]]) -> None:
         written = 0

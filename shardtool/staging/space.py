@@ -16,7 +16,7 @@ from shardtool.storage.local import PARTIAL_SUFFIX
 
 
 def shards_at_once(folder: StagedFolder, missing: Sequence[Wanted], freed: int = 0) -> int:
-    """As many as there is room to unpack side by side. Refuses if there is not room for one."""
+    """How many shards there is room to unpack at once. Raises if there is not room for one."""
     copied = [
         each for each in missing if not each.is_read_in_place or is_rewritten(each.dataset, each.shard, in_place=True)
     ]

@@ -66,11 +66,11 @@ class Storage:
             apply_setup(setup)
 
     def impatient(self) -> "Storage":
-        """For cleaning up after a failure, which should not wait out the same fault again."""
+        """A copy that gives up quickly, so that cleaning up after a failure does not wait out the same fault again."""
         return Storage(self._options, attempts=2)
 
     def until(self, cancelled: threading.Event) -> "Storage":
-        """For threads of this process: reads stop retrying once the event is set."""
+        """A copy whose reads stop retrying once the event is set. It cannot be sent to another process."""
         return Storage(self._options, attempts=self._attempts, cancelled=cancelled)
 
     def _backend(self, url: str) -> Backend:
@@ -87,7 +87,7 @@ class Storage:
             return _backends[key]
 
     def stat(self, url: str) -> Entry | None:
-        """None unless `url` is a file."""
+        """The file at `url`, or None if there is a folder or nothing."""
         entry = retrying(lambda: self._backend(url).stat(exact(url)), self._attempts, self._cancelled)
         return entry and _from_backend(entry)
 
@@ -102,7 +102,7 @@ class Storage:
         return entries if urls.is_local(folder) else list(map(_from_backend, entries))
 
     def folders(self, folder: str) -> list[str]:
-        """Those directly in a folder, even empty ones."""
+        """The folders that lie directly in a folder, even empty ones."""
         found = retrying(lambda: self._backend(folder).children(exact(folder), bool), self._attempts)
         return [urls.location(each) for each in found if isinstance(each, str)]
 
@@ -176,7 +176,7 @@ class Storage:
             write(data)
 
     def move(self, entry: Entry, url: str, fence: Callable[[], None]) -> None:
-        """Within one store. The file appears whole, and replaces any that has its new name."""
+        """Move a file within one store. It appears whole, and replaces any file that has its new name."""
         backend = self._backend(url)
         fence()
         if not (

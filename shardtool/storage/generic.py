@@ -58,7 +58,7 @@ class GenericBackend:
         return Error(f"Cannot use {url}: {self._describe(error)}. Check the credentials and each --storage-option.")
 
     def _unreachable(self, message: str) -> Transient:
-        """Losing a server that has answered before is an outage, and not a wrong address."""
+        """The error for a failed connection. A server that has answered before is retried for longer."""
         return Transient(message) if self._has_answered else Unreachable(message)
 
     @contextlib.contextmanager

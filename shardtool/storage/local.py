@@ -198,7 +198,7 @@ class _UncachedUpload(LocalUpload):
         super().close()
 
     def _free_pages(self, stop: int) -> None:
-        """The kernel passes over those that it is still writing."""
+        """Drop the pages before `stop` from the page cache. The kernel skips those that it is still writing."""
         if stop >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
             with contextlib.suppress(OSError):
                 os.posix_fadvise(self.descriptor, 0, stop, os.POSIX_FADV_DONTNEED)

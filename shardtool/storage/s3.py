@@ -56,7 +56,7 @@ _LARGEST_COPY_BYTES = 5 * 10**9
 
 
 def _is_express(url: str) -> bool:
-    """Such a bucket lists only prefixes that end in a slash."""
+    """Whether it is an S3 Express bucket, which lists only prefixes that end in a slash."""
     return _bucket_and_key(url)[0].endswith("--x-s3")
 
 
@@ -66,7 +66,7 @@ def _bucket_and_key(url: str) -> tuple[str, str]:
 
 
 def _check_range(url: str, response: Mapping[str, Any], start: int, stop: int) -> None:
-    """Fewer bytes than were asked for will do, since the caller then asks for the rest."""
+    """Refuse a response that is not the requested range. A short one is fine, since the caller asks for the rest."""
     stated = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.get("ContentRange", ""))
     if stated and int(stated[2]) < stop:
         raise changed(url)
@@ -142,7 +142,11 @@ class S3Backend(GenericBackend):
         return None
 
     def _is_no_file(self, url: str) -> bool:
-        """A role that is limited to `raw/*` is denied the name `raw`, and one that cannot list any missing name."""
+        """Whether a name that was denied is known not to be a file.
+
+        S3 denies the name `raw` to a role that is limited to `raw/*`, and denies every missing name to a role that may
+        not list.
+        """
         key = _bucket_and_key(url)[1]
         for prefix in [f"{key}/"] if _is_express(url) else [key, f"{key}/"]:
             with contextlib.suppress(Denied):
@@ -219,7 +223,8 @@ class S3Backend(GenericBackend):
         except Transient:
             raise
         except Error:
-            return False  # the store cannot copy, or the fault will show again
+            # The caller copies the bytes itself. If the fault was not a lack of copying, it will show again then.
+            return False
         self.remove([entry.url])
         return True
 

@@ -16,7 +16,7 @@ from fsspec.asyn import sync
 from shardtool.storage.backend import PIECE_BYTES, Sink
 
 _CONFIG = {
-    "retries": {"total_max_attempts": 1},  # one layer retries, and it is ours
+    "retries": {"total_max_attempts": 1},  # `Storage` retries, so botocore must not.
     "max_pool_connections": 256,
     "connect_timeout": 10,  # also how long a server may stop reading an upload
     "read_timeout": 15,

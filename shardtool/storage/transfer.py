@@ -12,11 +12,11 @@ from shardtool.storage.backend import Bytes
 
 _RANGE_BYTES = 32 * 2**20
 _REPORT_SECONDS = 0.1
-_UNCERTAIN_BYTES = 2**16  # before a hole, since a block counts as written once its first byte is
+_UNCERTAIN_BYTES = 2**16  # This much before a hole is fetched again, because a partly written block is no hole.
 
 
 def ranges_of(entry: Entry) -> list[tuple[int, int]]:
-    """To be fetched at once, since one connection to S3 gives under 100 MB/s."""
+    """The ranges to fetch in parallel, since one connection to S3 gives under 100 MB/s."""
     # A web server that ignores Range would send the file once for each, and a zip's member is unpacked from its start.
     step = max(entry.size, 1) if urls.is_web(entry.url) or entry.member else _RANGE_BYTES
     return [(start, min(entry.size, start + step)) for start in range(0, entry.size, step)]

@@ -88,7 +88,7 @@ class WebBackend(GenericBackend):
             yield answer
 
     def stat(self, url: str) -> Entry | None:
-        # Not HEAD: a signed URL is valid for one method only.
+        # This uses GET and not HEAD, because a signed URL is valid for one method only.
         with contextlib.suppress(Missing), self.explaining(url):
             try:
                 with self._get(url, 0, 1) as answer:
@@ -103,7 +103,7 @@ class WebBackend(GenericBackend):
         return None
 
     def _is_dataset(self, url: str) -> bool:
-        """A bucket that may be read but not listed forbids the names of its folders."""
+        """Whether the URL is a dataset's folder. A bucket that may not be listed answers 403 for a folder's name."""
         with contextlib.suppress(Refusal), self._get(urls.join(url, "index.json"), 0, 1):
             return True
         return False

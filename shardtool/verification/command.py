@@ -70,7 +70,7 @@ def verify(
         sources = location_list("SRC", [against]) if against else []
         verifier = _Verifier(sources, Storage(storage_options), check_options(csv_options), jobs, progress)
         result = verifier.verify(urls.normalize(target))
-    # A remedy says what `reshard` would do, which is beside the point here.
+    # Remedies say what `reshard` would do about a problem, which does not apply to `verify`.
     return dataclasses.replace(
         result, problems=[dataclasses.replace(problem, remedy="") for problem in result.problems]
     )
@@ -96,7 +96,7 @@ def _verify_staged(
         node = placer.node(Given(staged[0]))
     shards = [(manifest.datasets[d], manifest.datasets[d].shards[s]) for d, s in Shares(manifest).of_node(node)]
     folder = folder.holding(manifest)
-    if manifest.cache:  # It need not hold any shard.
+    if manifest.cache:  # A cache need not hold every shard, so only those that are there are checked.
         shards = [pair for pair in shards if os.path.exists(folder.shard(*pair).offsets)]
     meter = Meter(progress, "Verifying", sum(shard.staged_bytes for _, shard in shards))
     is_linked = any(os.path.islink(path) for pair in shards for path in folder.shard(*pair).data_paths)
@@ -181,7 +181,7 @@ class _Verifier:
         return dataclasses.replace(result, problems=problems, digest=None if problems else result.digest)
 
     def _source_of(self, url: str, index: Index) -> Source:
-        """Read as `reshard` was told to read it, and of its splits only this dataset's."""
+        """The source, read with the options that `reshard` was given. If it has splits, only this dataset's."""
         made = index.resharding
         csv_options = {**(made.csv_options if made else {}), **self.csv_options}
         choices = Choices(made.read_as or None, tuple(made.embed), (), csv_options) if made else Choices()

@@ -118,7 +118,7 @@ class DatasetCheck:
         self._schema = schemas.decode_schema(dataset.schema) if self._kind == "table" else None
 
     def shards(self, made: Resharding | None = None, source: Source | None = None) -> Checked:
-        """With a source, the samples are digested so that they can be compared with it."""
+        """Check the shards against the index. With a source, also digest their samples for `against`."""
         problems: list[Problem] = []
         entries = shard_entries(self._storage, self._dataset, self._root, problems)
         present = [(shard, entry) for shard, entry in zip(self._dataset.shards, entries, strict=True) if entry]

@@ -19,7 +19,7 @@ _SPARE_KEY = re.compile(rb"\d{5,}-\d{9,}")
 
 @dataclass
 class Digest:
-    """A sum, so that a repeated sample changes it, as it would not change an exclusive or."""
+    """The sum of the samples' hashes. An exclusive or would not do, because repeated samples would cancel out."""
 
     samples: int = 0
     total: int = 0

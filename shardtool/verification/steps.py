@@ -26,7 +26,7 @@ def rewriting_steps(made: Resharding | None) -> list[StepRecord]:
 
 
 def splitter_of(made: Resharding | None) -> tuple[Splitter | None, str]:
-    """With the name of the dataset's own split."""
+    """The splitter that made a dataset, if one did, and the name of the dataset's split."""
     if made is None or (step := step_named(made, "split")) is None:
         return None, ""
     fractions = parse_fractions(step.settings.get("fractions", ""))
@@ -63,7 +63,7 @@ def unchecked_parts(made: Resharding | None) -> list[str]:
 
 
 def part_left_out(made: Sequence[Resharding], names: Sequence[str]) -> str | None:
-    """Of a folder that has all splits of one --split."""
+    """A note on the part of the source that is in none of the splits, if --split left some out."""
     splitter = splitter_of(made[0])[0] if made else None
     rest = 1 - sum(splitter.fractions.get(name, 0) for name in names) if splitter else 0
     return f"The {float(rest):.1%} of the source that --split left out." if rest > 1e-9 else None

@@ -54,7 +54,7 @@ class _Table:
 
 
 def messages(mapped: Mapped) -> Iterator[pa.Message]:
-    """Of the batches of a file or stream that pyarrow has opened, and that has no dictionaries."""
+    """The messages that hold the batches of a file or stream that pyarrow has opened, and that has no dictionaries."""
     whole = pa.py_buffer(mapped.bytes)
     if mapped.bytes[:6] != b"ARROW1":
         yield from (each for each in pa.ipc.MessageReader.open_stream(whole) if each.type != "schema")

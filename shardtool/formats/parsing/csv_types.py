@@ -40,7 +40,7 @@ def _have_values(cells: pa.Array) -> NDArray[np.bool_]:
 
 
 def with_nulls(array: pa.Array, have_values: NDArray[np.bool_]) -> pa.Array:
-    """Made from buffers, because a Python scalar in a pyarrow call imports pandas."""
+    """The array with nulls where it has no values. It is built from buffers, since a scalar would import pandas."""
     validity = arrays.from_numpy(np.append(np.zeros(array.offset, np.bool_), have_values)).buffers()[1]
     return pa.Array.from_buffers(array.type, len(array), [validity, *array.buffers()[1:]], offset=array.offset)
 
@@ -86,7 +86,7 @@ def surviving(cells: pa.Array, candidates: frozenset[str]) -> frozenset[str]:
 
 
 def _are_integers(cells: pa.Array) -> bool:
-    """Much quicker than a pattern. A minus may come first, and a zero may come first only if it is alone."""
+    """Whether all cells are integers without leading zeros. This is much quicker than matching a pattern."""
     text, offsets = np.frombuffer(arrays.value_bytes(cells), np.uint8), arrays.value_offsets(cells)
     starts, lengths = offsets[:-1] - offsets[0], np.diff(offsets)
     are_negative = text[starts] == ord("-")

@@ -43,7 +43,7 @@ _FLOAT_OR_UINT32 = 7
 
 @dataclass(frozen=True)
 class Documents:
-    """Some that lie end to end in the .bin."""
+    """Documents that lie end to end in the .bin."""
 
     start: int  # in bytes
     stop: int
@@ -127,7 +127,7 @@ class Index:
         return self._marks - 1 + (unclosed > 0)
 
     def _first_sequences(self, first: int, last: int) -> Indices:
-        """Of these documents, and of the one after them."""
+        """The first sequence of each of these documents, and of the document after them."""
         if self._marks < 2:
             return np.arange(first, last + 1)
         marks: Indices = self._read(self._marks_at, "<i8", first, min(last + 1, self._marks))

@@ -197,7 +197,7 @@ def _copy(source: memoryview, target: memoryview) -> None:
 
 
 def _decompressed(codec: int, source: memoryview, target: memoryview) -> int:
-    """pyarrow can only decompress into memory that it allocates."""
+    """Decompress into `target` with cramjam, because pyarrow can only fill memory that it allocates itself."""
     import cramjam
 
     decoders: dict[int, Callable[[Any, Any], int]] = {

@@ -135,7 +135,7 @@ def list_in_parts(read_at: ReadAt, total: int, bad_sample: BadSample) -> Iterato
         yield _settled(first, read_at, total, bad_sample)
         return
     independent = _are_independent(itertools.chain([first], parts))
-    del first, parts  # or they would stay in memory through the second scan
+    del first, parts  # Otherwise they would stay in memory through the second scan.
     if independent:
         yield from _list_runs(read_at, total, _PART_MEMBERS)
     else:
@@ -169,7 +169,10 @@ def _settled(listing: Listing, read_at: ReadAt, total: int, bad_sample: BadSampl
 
 
 def _list_runs(read_at: ReadAt, total: int, part_members: int) -> Iterator[Listing]:
-    """Treats each run of neighbours with one key as a sample. The last part counts what is not a sample."""
+    """List the tar in parts, taking each run of neighbours with one key for a sample.
+
+    The last part has the counts of ignored members and of oddities.
+    """
     runs = _Runs(part_members)
     for each in members_in_bulk(read_at, total):
         if isinstance(each, PlainMembers) and runs.added_at_once(each):
@@ -272,7 +275,7 @@ class _Runs:
 
 
 def _join_scattered(listing: Listing) -> None:
-    """Plain `tar cf` writes a sample's files wherever the folder lists them."""
+    """Join runs that have the same key. Plain `tar cf` writes a sample's files wherever the folder lists them."""
     _, first_runs, distinct = np.unique(listing.run_hashes, return_index=True, return_inverse=True)
     leaders = first_runs[distinct]
     for run in np.flatnonzero(leaders != np.arange(len(leaders))).tolist():
@@ -284,7 +287,7 @@ def _join_scattered(listing: Listing) -> None:
 
 
 def _resolve_links(listing: Listing, read_at: ReadAt, total: int) -> list[int]:
-    """A link and its target may land in different shards, so each gets the bytes. Returns those with no target."""
+    """Point each link at its target's bytes, since the two may land in different shards. Returns dangling links."""
     targets: dict[tuple[int, bytes], tuple[int, bytes] | tuple[int, int]] = {}
     links = {}
     archive = 0

@@ -97,7 +97,7 @@ def plain(schema: pa.Schema) -> pa.Schema:
 
 
 def columns_at_risk(own: pa.Schema, common: pa.Schema) -> list[str]:
-    """Those whose wider type holds most values but not all: large integers as floats, or far dates in nanoseconds."""
+    """The columns whose common type may not hold every value: large integers as floats, or far dates in nanoseconds."""
 
     def bounded(field: pa.Field) -> set[tuple[str, pa.DataType]]:
         found = set()
@@ -182,7 +182,7 @@ def merge(first: pa.Schema, second: pa.Schema) -> pa.Schema:
 
 
 def with_known_types(found: pa.Schema, known: pa.Schema | None) -> pa.Schema:
-    """For samples that Python code has made of a table's. A column of nulls alone takes its old type."""
+    """Settle the types of samples that --map made from a table. A column of only nulls takes its old type."""
     types_by_name = {field.name: field.type for field in plain(known)} if known else {}
 
     def named_alike(_: str, kind: pa.DataType) -> pa.DataType:

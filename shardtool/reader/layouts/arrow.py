@@ -76,7 +76,7 @@ class _BatchRows(LocatedTable):
         self._places = places
 
     def prefetch(self, part: slice) -> None:
-        """Where a value lies is known only once its offsets have been read."""
+        """Nothing can be prefetched, because a value's place is known only once its offsets have been read."""
 
     def _decode(self, part: slice, form: Form) -> Columns:
         buffers = _Buffers(self._files, 2 * self._shards[part], iter(self._entries[part, 3:].T))

@@ -54,7 +54,7 @@ class Decoded(Protocol):
 class Located(Protocol):
     """Rows whose places in the files are known."""
 
-    sizes: Indices  # about the bytes of each
+    sizes: Indices  # roughly the bytes of each row
 
     def prefetch(self, part: slice) -> None: ...
 
@@ -62,9 +62,9 @@ class Located(Protocol):
 
 
 class Layout(Protocol):
-    """One serves all the shards that are decoded alike, whichever datasets they belong to."""
+    """Finds rows in staged files. One object serves all shards that are decoded alike, in any dataset."""
 
     def note(self, number: int, shard: OpenShard) -> tuple[int, ...]:
-        """Called once for each shard, before any of its rows is located."""
+        """Return up to NOTES numbers that `locate` needs for this shard. It is called before any row is located."""
 
     def locate(self, files: Files, rows: Rows) -> Located: ...

@@ -38,7 +38,7 @@ class Buffers(Protocol):
         """The bytes of each row by themselves."""
 
     def lengths(self, items: Items, dtype: "np.dtype[Any]") -> tuple[Indices, Indices]:
-        """Of each item, and for each row where the first item's contents start."""
+        """The length of each item, and for each row the place where its first item's contents start."""
 
 
 def _bitmap(flags: Flags) -> pa.Buffer:
@@ -71,7 +71,7 @@ def read_column(form: Form, field: pa.Field, buffers: Buffers, top: Items) -> Co
 
 
 def build(kind: pa.DataType, buffers: Buffers, items: Items) -> pa.Array:
-    """Arrow trusts its offsets, so they are made here from lengths that have been checked."""
+    """Build an array from the buffers. Arrow does not check offsets, so they are made from checked lengths."""
     if isinstance(kind, pa.BaseExtensionType):
         return pa.ExtensionArray.from_storage(kind, build(kind.storage_type, buffers, items))
     count, nulls = int(items.counts.sum()), buffers.nulls(items)
@@ -113,7 +113,7 @@ def column_in(form: Form, field: pa.Field, array: pa.Array) -> Column:
 
 
 def _without_masks(column: Column) -> Column:
-    """Samples have None for a null, so a row with one is a list."""
+    """Turn rows that hold nulls into lists, because samples use None and not a mask."""
     if isinstance(column, np.ndarray) and not is_masked(column):
         return column
     return [row.tolist() if is_masked(row) else row for row in rows_of(column)]

@@ -23,7 +23,11 @@ def _is_list(kind: pa.DataType) -> bool:
 
 
 def holds_numbers(kind: pa.DataType) -> bool:
-    """An extension type counts if it is stored as lists. One that is stored as a single number means something else."""
+    """Whether the type is a number or nested lists of numbers.
+
+    An extension type counts only if it is stored as lists. One that is stored as a single number has a meaning of its
+    own.
+    """
     stored = storage_type(kind)
     return holds_numbers(stored.value_type) if _is_list(stored) else arrays.is_number(kind)
 
@@ -88,7 +92,7 @@ def _sizes(field: pa.Field) -> Sizes:
 
 
 def _shape_in_datasets(field: pa.Field) -> Sizes:
-    """A process that has not imported `datasets` finds the extension type in the field's metadata."""
+    """The shape that a `datasets` array declares. Unless that library is imported, it is in the field's metadata."""
     if isinstance(field.type, pa.ExtensionType):
         name, parameters = field.type.extension_name.encode(), field.type.__arrow_ext_serialize__()
     else:

@@ -125,7 +125,7 @@ def _from_streams(streams: list[bytes]) -> list[Any]:
 
 
 class _Cursor:
-    """Moves through many records at once, and takes a stretch from each."""
+    """Moves through many records at once, and takes the next value from each."""
 
     def __init__(self, view: View, sizes: Indices) -> None:
         self._view = view

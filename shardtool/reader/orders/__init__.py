@@ -27,7 +27,7 @@ class PlannedOrder(Order, Protocol):
 
 
 def ordinary_order(manifest: Manifest, shuffle: bool) -> PlannedOrder:
-    """The one that the manifest names, as if it had no past."""
+    """The order that the manifest names, ignoring any earlier plans."""
     if manifest.order == "feistel-1":
         return FeistelOrder(manifest, shuffle)
     from shardtool.reader.orders.blocks import BlockOrder
@@ -36,6 +36,7 @@ def ordinary_order(manifest: Manifest, shuffle: bool) -> PlannedOrder:
 
 
 def order_of(manifest: Manifest, shuffle: bool) -> PlannedOrder:
+    """The order of whole epochs. With weights it carries on from earlier plans, because passes span epochs."""
     progress = manifest.progress
     if not (progress and manifest.weights and progress.shuffle == shuffle):
         return ordinary_order(manifest, shuffle)
@@ -45,7 +46,7 @@ def order_of(manifest: Manifest, shuffle: bool) -> PlannedOrder:
 
 
 def rest_of_epoch(manifest: Manifest) -> Order:
-    """Of the one that was interrupted."""
+    """The order of what was left of the epoch that `plan --from --resume` interrupted."""
     from shardtool.reader.orders.carried import CarriedOrder
     from shardtool.reader.orders.continued import ContinuedOrder
 

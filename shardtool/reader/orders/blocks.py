@@ -35,7 +35,11 @@ class BlockOrder:
         return self.padded(partition, epoch, ids, positions - size)
 
     def padded(self, partition: int, epoch: int, ids: Indices, excess: Indices) -> Indices:
-        """Where `excess` is not negative, `ids` holds the epoch's last sample. Its shard is at hand, so it pads."""
+        """Fill in the padding, which is wherever `excess` is not negative.
+
+        `ids` holds the epoch's last sample at those places. The padding comes from that sample's shard, because the
+        cache is sure to hold it.
+        """
         if (is_padding := excess >= 0).any():
             pieces, places = self._piece_of(partition, int(ids[is_padding][0]))
             numbers = excess[is_padding] % len(places)
@@ -53,7 +57,7 @@ class BlockOrder:
         return pieces, pieces.around(sample_id)
 
     def spares(self, partition: int, epoch: int, key: int, batch: Indices, at_once: int) -> Iterator[Indices]:
-        """From the shards of the batch itself, since no others may be at hand."""
+        """Spares come from the batch's own shards, because the cache may hold no others."""
         for pieces, places in dict.fromkeys(self._piece_of(partition, each) for each in batch.tolist()):
             for first in range(0, len(places), at_once):
                 numbers = key % len(places) + np.arange(first, min(len(places), first + at_once))

@@ -40,11 +40,11 @@ class CarriedOrder:
         self._are_unread = Unread(manifest, carryover)
         self._carryover = carryover
         self._totals: dict[int, Indices] = {}
-        self._latest: dict[int, tuple[int, Indices]] = {}  # a span lasts for many batches
+        self._latest: dict[int, tuple[int, Indices]] = {}  # The latest span is kept, because it serves many batches.
 
     def ids(self, partition: int, epoch: int, positions: Indices) -> Indices:
         size = int(self._scan(partition)[-1])
-        # With nothing left, padding still has to come from somewhere.
+        # A partition with nothing left still has to pad, and takes that from the ordinary order.
         return self._ordinary.ids(
             partition, epoch, self._in_ordinary(partition, positions % size) if size else positions
         )

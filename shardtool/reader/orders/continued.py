@@ -32,13 +32,13 @@ class _Stage:
 
 
 def turns_after(manifest: Manifest, progress: Progress, partition: int) -> Turns:
-    """Its moments are counted from the change. Without weights, it serves only the interrupted epoch."""
+    """How a partition's datasets take turns, counted from the change. Without weights, only until the epoch ends."""
     datasets = sorted({dataset for dataset, _, _ in manifest.partitions[partition]})
     return Turns([progress.queues[partition][dataset].samples for dataset in datasets], manifest.weights, progress.turn)
 
 
 def first_moment(progress: Progress, partition: int, epoch: int, epoch_length: int) -> int:
-    """Of the rest of the interrupted epoch, or of a later one."""
+    """The moment at which an epoch begins, counted from the change. The interrupted epoch resumes at 0."""
     return 0 if epoch == progress.epoch else progress.remaining[partition] + (epoch - progress.epoch - 1) * epoch_length
 
 
@@ -56,7 +56,7 @@ class ContinuedOrder:
         self._timelines: dict[int, Timeline] = {}
 
     def _is_ordinary(self, partition: int, epoch: int) -> bool:
-        """With nothing left, padding still has to come from somewhere."""
+        """Whether to use the ordinary order, as earlier epochs do, and as a partition with nothing left pads."""
         return not self.lengths[partition] if self._is_rest else epoch <= self._progress.epoch
 
     def _first_moment(self, partition: int, epoch: int) -> int:

@@ -35,7 +35,7 @@ class Mixer:
         return counts
 
     def positions_of(self, dataset: int, draws: Indices) -> Indices:
-        """The inverse, for one dataset."""
+        """The positions at which one dataset makes these draws."""
         periods, earlier = np.divmod(draws, self._weights[dataset])
         positions: Indices = periods * len(self._choices) + np.flatnonzero(self._choices == dataset)[earlier]
         return positions
@@ -43,7 +43,10 @@ class Mixer:
 
 @functools.lru_cache(4)
 def _one_period(weights: tuple[int, ...]) -> tuple[Indices, Indices]:
-    """Of the datasets that are behind at each draw, it takes the one that would first fall too far behind."""
+    """The dataset of each draw in one period, and how many samples it has given before.
+
+    Among the datasets that are behind their share, each draw takes the one that would soonest be too far behind.
+    """
     period, margin = sum(weights), max(2, 2 * len(weights) - 2)
     drawn = [0] * len(weights)
     choices, earlier = [], []
@@ -119,7 +122,7 @@ class Interleaving:
         return among(0, len(starts) - 1, position)
 
     def positions_of(self, places: Indices) -> Indices:
-        """The inverse."""
+        """The positions that give these places: the inverse of a call."""
         datasets, within = find_runs(self._starts, places)
         low, high = np.zeros_like(places), np.full_like(places, len(self._starts) - 1)
         halvings = []

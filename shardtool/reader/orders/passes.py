@@ -49,7 +49,7 @@ class Places:
 
 
 class Pieces(Places):
-    """Places that go shard by shard. Shards are numbered through all datasets."""
+    """Places that are grouped by shard. A piece is one shard's part, and shards are numbered through all datasets."""
 
     def __init__(self, pieces: dict[int, list[Span]], first_id: int, first_shard: int) -> None:
         super().__init__([span for spans in pieces.values() for span in spans], first_id)
@@ -73,19 +73,22 @@ class Run(Protocol):
 
 
 class BlockedRun(Run, Protocol):
-    """One that needs only a few shards at a time."""
+    """A run that needs only the shards of one block at a time."""
 
     @property
     def block_starts(self) -> Indices: ...
 
     def shards(self, block: int, first_turn: int = 0) -> list[int]:
-        """Those of a block that have samples from that turn on."""
+        """The shards of a block that still have samples from `first_turn` on."""
 
 
-EXAMINED_TAIL = 4096  # With so few samples of a block left, some of its shards may have none of them.
+# Once fewer samples than this are left in a block, they are examined to see which shards are still needed.
+EXAMINED_TAIL = 4096
 
 
 class FullPass:
+    """A pass that shuffles all its samples together."""
+
     def __init__(self, places: Places, key: str) -> None:
         self.samples = places.samples
         self._places = places
@@ -103,7 +106,7 @@ class FullPass:
 
 
 class BlockPass:
-    """It permutes the pieces, takes a few at a time as a block, and shuffles each block."""
+    """A pass that permutes the shards, takes a few at a time as a block, and shuffles each block."""
 
     def __init__(self, pieces: Pieces, block_shards: int, key: str) -> None:
         count = len(pieces.sizes)
@@ -166,12 +169,12 @@ class Passes:
         return Pieces(self.shares.pieces(dataset, spans), self.first_ids[dataset], self._first_shards[dataset])
 
     def block_shards(self, dataset: int, shuffle: bool) -> int:
-        """It is 0 without a cache. Unshuffled shards are needed one by one."""
+        """The most shards in a block: 0 without a cache, and 1 without a shuffle, which reads shard after shard."""
         cache = self.manifest.cache
         return (cache.blocks[dataset] if shuffle else 1) if cache else 0
 
     def ordinary(self, partition: int, dataset: int, number: int, shuffle: bool) -> Shuffle:
-        """How the manifest's own order makes that pass."""
+        """Describe the pass with this number as the manifest's own order makes it."""
         manifest, held = self.manifest, self.held[partition]
         purpose = "blocks" if manifest.cache else "pass" if manifest.weights else "epoch"
         parts = [manifest.seed, purpose, number, partition, *([dataset] if purpose != "epoch" or len(held) > 1 else [])]

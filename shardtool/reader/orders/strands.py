@@ -42,7 +42,7 @@ class StrandRun:
         self._own = passes.places(shuffle.dataset, spans)
         self._is_whole = self._own.samples == self._pass.samples and not is_member
         self._is_sparse = self._own.samples <= self._pass.samples // 2
-        self._latest: tuple[int, Indices] | None = None  # A window lasts for many batches.
+        self._latest: tuple[int, Indices] | None = None  # The latest window is kept, because it serves many batches.
 
     def ids(self, turns: Indices) -> Indices:
         if self._is_whole:
@@ -50,7 +50,10 @@ class StrandRun:
         return self._pass.ids(self._turns_in_pass(turns))
 
     def left_in(self, parts: Sequence[list[Span]]) -> list[int]:
-        """How many unread samples each part of the spans has. It goes through whichever samples are fewest."""
+        """How many unread samples each part of the spans has.
+
+        It scans whichever are fewest: the samples outside the largest part, the unread ones, or those already read.
+        """
         sizes = np.array(list(map(size_of, parts)))
         places = self._passes.places(self._shuffle.dataset, [span for part in parts for span in part])
         first_unread, starts = int(self._turns_in_pass(np.array([0]))[0]), running_totals(sizes)
@@ -107,7 +110,10 @@ class StrandRun:
 
     @functools.cached_property
     def _totals(self) -> Indices:
-        """Running totals of the strand's samples in each window of the pass, from whichever side has fewer."""
+        """Running totals of the strand's samples in each window of the pass.
+
+        If the strand has most of the pass, it is quicker to count the other samples and subtract.
+        """
         edges = np.minimum(np.arange(-(-self._pass.samples // _WINDOW) + 1) * _WINDOW, self._pass.samples)
         counts_own = self._is_sparse or self._is_member is not None
         counted = self._spans if counts_own else without(self._shuffle.spans, self._spans)

@@ -1,4 +1,7 @@
-"""A partition's samples through all epochs: which dataset each moment draws from, and what that draw gives."""
+"""A partition's samples through all epochs.
+
+A moment numbers the partition's samples across epochs. A draw numbers those that it takes from one dataset.
+"""
 
 import functools
 import itertools
@@ -24,13 +27,16 @@ class Outlook(NamedTuple):
     until: int  # the moment from which that changes
 
     def within(self, first_moment: int, size: int) -> "Outlook":
-        """Counted in the positions of an epoch."""
+        """The same outlook, with `until` as a position in the epoch that begins at `first_moment`."""
         until = self.until - first_moment
         return self._replace(until=until if until < size else NEVER)
 
 
 class Turns:
-    """Datasets are numbered by their places among the partition's. Without weights, `sizes` make one epoch."""
+    """Tells which dataset each moment draws from.
+
+    Datasets are numbered among those that the partition holds. Without weights, `sizes` are their samples in one epoch.
+    """
 
     def __init__(self, sizes: list[int], weights: list[int] | None, first_turn: int = 0) -> None:
         self._mixer = Mixer(weights) if weights else None
@@ -50,7 +56,7 @@ class Turns:
         return datasets, epochs * np.diff(self._starts)[datasets] + within
 
     def draws_before(self, moment: int) -> list[int]:
-        """For each dataset."""
+        """How many samples each dataset has given before a moment."""
         if self._mixer:
             return [int(count) for count in self._mixer.counts(moment + self._first_turn) - self._skipped]
         epochs, position = divmod(moment, max(1, int(self._starts[-1])))
@@ -110,7 +116,7 @@ class Stream:
         return map_by_value(runs, lambda number, some: self._run(number).ids(turns[some]))
 
     def outlook(self, draw: int) -> Outlook:
-        """Its `until` is the last draw of the block, unless the shards will never change."""
+        """The shards that a draw needs. `until` is the last draw of its block, or NEVER if they will never change."""
         number, turn = (int(each[0]) for each in self._locate(np.array([draw])))
         run = cast(BlockedRun, self._run(number))
         block = int(run.block_starts.searchsorted(turn, side="right")) - 1
@@ -135,7 +141,7 @@ class Timeline(NamedTuple):
         return map_by_value(datasets, lambda dataset, some: self.streams[dataset].ids(draws[some]))
 
     def outlook(self, moment: int) -> Outlook:
-        """Only for a manifest with a cache."""
+        """The shards that all datasets need at a moment. The manifest must have a cache."""
         now, following, until = [], [], NEVER
         for dataset, draw in enumerate(self.turns.draws_before(moment)):
             if not self.turns.is_paused(dataset):

@@ -23,7 +23,7 @@ def printable(name: str) -> str:
 
 
 def class_depth(folders: Iterable[str]) -> int:
-    """Of the top-level folders, below any that only wrap the rest, as the one folder of an archive does."""
+    """The depth of the class folders. Folders that only wrap the rest, as in an archive, are passed over."""
     paths = [folder.split("/") if folder else [] for folder in folders]
     depth = 0
     while paths and all(len(path) > depth + 1 for path in paths):
@@ -121,7 +121,7 @@ def _read_names(url: str, storage: Storage) -> list[Any]:
 
 
 def relabelled(source: Source, classes: Sequence[str]) -> Source:
-    """Numbered by another list, or with an empty one not labelled at all."""
+    """The source with its labels numbered by `classes`, or without labels if that list is empty."""
     numbers = {name: number for number, name in enumerate(classes)}
     used = {sample.label for file in source.files for sample in file.loose if sample.label is not None}
     if unknown := [source.classes[label] for label in sorted(used) if classes and source.classes[label] not in numbers]:

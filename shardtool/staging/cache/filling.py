@@ -17,7 +17,7 @@ _SHARDS_AT_ONCE = 256
 
 @dataclass
 class Filling:
-    """The shards that the node keeps, and then those of its first steps."""
+    """What `stage` puts into a cache: the shards that the node keeps, and then those of its first steps."""
 
     source: CachedSource
     shards: dict[int, Wanted]
@@ -41,7 +41,7 @@ class Filling:
 
     @property
     def growth(self) -> list[Wanted]:
-        """The missing shards, but for as many as can take the places of others."""
+        """The missing shards that need new disk space. The others can replace cached shards that are not needed."""
         own = set(map(name_of, self.shards.values()))
         return self.missing[len(self.source.cached_names() - own) :]
 

@@ -39,7 +39,10 @@ class Pool:
                 self._locks.release(Lock.ROOM)
 
     def reserve(self, name: str, size: int, urgency: Urgency) -> bool:
-        """Sets aside `size` bytes in all for a shard whose FETCHING lock the caller holds. Evicts nothing in vain."""
+        """Set aside `size` bytes in all for a shard whose FETCHING lock the caller holds.
+
+        Returns False, and evicts nothing, if not enough can be evicted.
+        """
         with self._counting():
             shards = files_by_shard(self._folder)
             own = shards.pop(name, [])
@@ -113,7 +116,7 @@ class Pool:
         return excess <= 0
 
     def _candidates(self, shards: dict[str, list[re.Match[str]]], urgency: Urgency) -> Iterator[str]:
-        """The longest unused go first, since a slow worker may still need a shard that a quick one has left."""
+        """Shards in the order of eviction. The longest unused go first, since a slow worker may need a recent one."""
         passing = [name for name in shards if name not in self._worth]
         passing.sort(key=lambda name: self._status(f"{name}.idx").st_mtime_ns or 0)
         kept = sorted(filter(self._worth.__contains__, shards), key=self._worth.__getitem__) if urgency else []

@@ -19,14 +19,14 @@ from shardtool.staging.cache.pool import Pool, Urgency
 from shardtool.staging.fetching import Fetcher, Tally, Wanted
 from shardtool.storage import Storage
 
-_POLL_SECONDS = 0.02  # Other processes can wake nobody, so what they hold up is tried again.
+_POLL_SECONDS = 0.02  # Other processes cannot wake this one, so whatever waits for them polls.
 _PATIENCE_SECONDS = 2.0  # before a shard that is not needed yet takes the place of a kept one
 _SECONDS_TO_FINISH = 2.0  # DataLoader gives a worker five seconds to end.
 _GROWTH_BYTES = 4096
 
 
 class _Daemons(Executor):
-    """Python waits for the threads of its own pool before it exits, and so would wait for a whole block."""
+    """An executor of daemon threads. With ThreadPoolExecutor, Python would finish a whole block before it exits."""
 
     def __init__(self, count: int) -> None:
         self._slots = threading.Semaphore(count)
@@ -90,7 +90,10 @@ class Prefetcher:
 
     @contextlib.contextmanager
     def holding(self, shards: Sequence[Wanted]) -> Iterator[None]:
-        """Waits until the shards are there, and keeps them so. It holds none while it waits, unless it has the turn."""
+        """Wait until the shards are there, and keep them from being evicted during the block.
+
+        To avoid deadlock it locks none of them while it waits, unless it holds the TURN lock.
+        """
         named = {name_of(each): each for each in shards}
         try:
             while missing := self._hold(named):
@@ -160,7 +163,7 @@ class Prefetcher:
             self._is_dispatching, self._starved_since = False, None
 
     def _try(self, name: str) -> bool:
-        """False if there is no room for it."""
+        """Try to start a fetch, and record any failure. Returns False only if there is no room for the shard."""
         try:
             with explaining_os_errors():
                 return self._start(name, self._pending[name])
@@ -241,18 +244,18 @@ class Prefetcher:
             self._wake()
 
     def _located(self, shard: Wanted) -> Wanted:
-        """Its root has been the manifest's URL until now, so that a reader with all its shards needs no network."""
+        """Locate the shard's dataset. This is put off so that a reader with all its shards needs no network."""
         if id(shard.dataset) not in self._roots:
             self._roots[id(shard.dataset)] = shard.dataset.locate(self._storage, shard.root)
         return dataclasses.replace(shard, root=self._roots[id(shard.dataset)])
 
     def abandon(self) -> None:
-        """Starts no more fetches, and wants nothing. It does not wait, so the garbage collector may call it."""
+        """Close in the background. This does not wait, so the garbage collector may call it."""
         self._is_closed = True
         threading.Thread(target=self.close, name="shardtool-close", daemon=True).start()
 
     def close(self) -> None:
-        """A shard that is nearly there is finished, or the next epoch's workers would fetch it again."""
+        """Stop fetching. Running fetches get a moment to finish, or the next epoch's workers would repeat them."""
         with self._changed:
             self._is_closed = True
             if not self._changed.wait_for(lambda: not self._running, _SECONDS_TO_FINISH):
