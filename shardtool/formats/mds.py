@@ -108,8 +108,9 @@ def describe(source: OpenFile, findings: Findings) -> Description:
     schema, size = reading.schema_with_constants(file, table.schema()), shard.raw_data.bytes
     if source.reading.thorough:
         return reading.measure(file, schema, table.batches(findings), findings)
-    is_shared = not hash_name(shard)  # Only a worker that reads all of a shard can check its hash.
-    return Description(shard.samples, size, schema, ranges.equal_parts(shard.samples, size) * is_shared)
+    is_divisible = not hash_name(shard)  # Only a worker that reads all of a shard can check its hash.
+    parts = ranges.equal_parts(shard.samples, size) if is_divisible else []
+    return Description(shard.samples, size, schema, parts)
 
 
 def settle(schemas: Sequence[pa.Schema]) -> list[pa.Schema]:

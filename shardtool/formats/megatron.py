@@ -106,8 +106,9 @@ def describe(source: OpenFile, findings: Findings) -> Description:
         schema, size = reading.schema_with_constants(source.file, _schema(index)), source.size()
         if source.reading.thorough:
             return reading.measure(source.file, schema, _batches(source, index), findings)
-        is_shared = not source.file.details.is_packed  # Each worker would have to unpack the whole index.
-        return Description(index.documents, size, schema, ranges.equal_parts(index.documents, size) * is_shared)
+        is_divisible = not source.file.details.is_packed  # Each worker would have to unpack the whole index.
+        parts = ranges.equal_parts(index.documents, size) if is_divisible else []
+        return Description(index.documents, size, schema, parts)
 
 
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:

@@ -75,8 +75,9 @@ def describe(source: OpenFile, findings: Findings) -> Description:
     if source.reading.thorough:
         return reading.measure(file, schema, _batches(source, header), findings)
     # Fortran order takes too many reads for a store, so one worker fetches such a file whole.
-    is_shared = source.in_place or not header.is_fortran
-    return Description(header.rows, header.bytes, schema, ranges.equal_parts(header.rows, header.bytes) * is_shared)
+    is_divisible = source.in_place or not header.is_fortran
+    parts = ranges.equal_parts(header.rows, header.bytes) if is_divisible else []
+    return Description(header.rows, header.bytes, schema, parts)
 
 
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:

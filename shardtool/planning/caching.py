@@ -53,8 +53,8 @@ def with_cache(
     old = manifest.cache.blocks if manifest.cache else []
     for blocks in [old + usual[len(old) :], usual, [1] * len(largest)]:
         cached = manifest.with_cache(Cache(bytes=size, blocks=blocks))
-        is_last_hope = max(blocks) == 1
-        if not is_last_hope and _least(msgspec.structs.replace(cached, progress=None)) > size:
+        are_smallest = max(blocks) == 1
+        if not are_smallest and _least(msgspec.structs.replace(cached, progress=None)) > size:
             continue  # These blocks cannot fit, so the slow `finish` is skipped.
         if (least := _least(cached := finish(cached))) <= size:
             return cached

@@ -36,7 +36,8 @@ def progress_of(new: Manifest, standing: Standing, state: str) -> Progress:
     added = range(len(standing.read), len(sizes))
     # Added datasets join only an unfinished epoch. A finished one would get a tail of nothing but the added data.
     joins = standing.left_in_epoch > 0
-    first_pass = 0 if new.weights else standing.epoch + (not joins)
+    first_epoch = standing.epoch if joins else standing.epoch + 1
+    first_pass = 0 if new.weights else first_epoch
     divider, shares = _Divider(passes, standing), defaultdict[tuple[int, int], _Share](_Share)
     for waiting in [*standing.waiting, *(Waiting(each, first_pass, [(0, sizes[each])]) for each in added)]:
         for partition, spans in divider.by_partition(waiting.dataset, waiting.spans).items():
@@ -46,7 +47,7 @@ def progress_of(new: Manifest, standing: Standing, state: str) -> Progress:
         if 0 < part.left < size_of(part.spans):
             share.begun[number].append(part)
         else:
-            share.waiting[number + (not part.left)] += part.spans
+            share.waiting[number if part.left else number + 1] += part.spans
 
     builder, count = _QueueBuilder(passes, standing), len(new.partitions)
     queues = [[builder.queue(p, d, shares[p, d]) for d in range(len(sizes))] for p in range(count)]

@@ -62,7 +62,12 @@ def _narrowed(loaded: Loaded, wanted: set[str]) -> tuple[Located, list[str]]:
         footprint, fields = Footprint(measured, wanted), fields or measured.fields
         shards = [msgspec.structs.replace(s, staged_bytes=footprint.of(s.rows, s.staged_bytes)) for s in shards]
     dataset = msgspec.structs.replace(dataset, columns=sorted(wanted.intersection(fields)), shards=shards)
-    return dataclasses.replace(located, dataset=dataset), [KEY] * (dataset.format == "tar") + list(fields)
+    return dataclasses.replace(located, dataset=dataset), [*_implicit_fields(dataset), *fields]
+
+
+def _implicit_fields(dataset: Dataset) -> list[str]:
+    """Every sample of a tar has a key, though no file holds it."""
+    return [KEY] if dataset.format == "tar" else []
 
 
 def _as_indexed(dataset: Dataset, fields: Fields) -> Measured:
@@ -81,7 +86,7 @@ def _sampled(located: Located, sought: set[str]) -> Measured:
     storage, dataset = located.storage, located.dataset
     measured = Measured(dataset.format)
     for count, number in enumerate(shuffled(len(dataset.shards), "columns")):
-        unseen = sought.difference(measured.fields, [KEY] * (dataset.format == "tar"))
+        unseen = sought.difference(measured.fields, _implicit_fields(dataset))
         if count >= _SAMPLED_SHARDS and not unseen:
             break
         shard = dataset.shards[number]

@@ -10,12 +10,12 @@ import numpy as np
 from shardtool.core.mapping import libc
 from shardtool.core.runs import Indices, running_totals, spans
 
-_STRETCHES_PER_CALL = 1024  # the kernel's limit
+_RANGES_PER_CALL = 1024  # the kernel's limit
 _LONGEST_ITEM = 2**14  # NumPy cannot describe all of memory in longer items
 _SHORT_BYTES = 32
 # All of memory as one buffer, so that one NumPy call serves any number of maps. It starts at 1, since 0 means null.
 _MEMORY = (ctypes.c_char * 2**48).from_address(1)
-_SINK = ctypes.create_string_buffer(_STRETCHES_PER_CALL)
+_SINK = ctypes.create_string_buffer(_RANGES_PER_CALL)
 _INTO_SINK = (ctypes.c_size_t * 2)(ctypes.addressof(_SINK), len(_SINK))
 
 
@@ -27,10 +27,10 @@ def copy_out(addresses: Indices, sizes: Indices) -> bytes | None:
     """Have the kernel copy these ranges end to end. An unreadable one gives None, where touching it would crash."""
     totals = running_totals(sizes)
     data = bytes(int(totals[-1]))  # new, so nothing else can see it being filled
-    stretches = np.stack([addresses, sizes], axis=1)
-    source, target = stretches.ctypes.data, address_of(data)
-    for first in range(0, len(sizes), _STRETCHES_PER_CALL):
-        count = min(_STRETCHES_PER_CALL, len(sizes) - first)
+    ranges = np.stack([addresses, sizes], axis=1)
+    source, target = ranges.ctypes.data, address_of(data)
+    for first in range(0, len(sizes), _RANGES_PER_CALL):
+        count = min(_RANGES_PER_CALL, len(sizes) - first)
         start, size = int(totals[first]), int(totals[first + count] - totals[first])
         into = (ctypes.c_size_t * 2)(target + start, size)
         if size and libc.process_vm_writev(os.getpid(), source + 16 * first, count, into, 1, 0) != size:
@@ -40,8 +40,8 @@ def copy_out(addresses: Indices, sizes: Indices) -> bytes | None:
 
 def are_readable(single_bytes: Indices) -> bool:
     """Whether the kernel can read some bytes, each given as its address and a 1."""
-    for first in range(0, len(single_bytes), _STRETCHES_PER_CALL):
-        some = single_bytes[first : first + _STRETCHES_PER_CALL]
+    for first in range(0, len(single_bytes), _RANGES_PER_CALL):
+        some = single_bytes[first : first + _RANGES_PER_CALL]
         if libc.process_vm_writev(os.getpid(), some.tobytes(), len(some), _INTO_SINK, 1, 0) != len(some):
             return False
     return True

@@ -191,9 +191,8 @@ def _dataset_problems(
     rows = sum(description.rows for _, description in described)
     first = source.files[0].name
     if not rows and not any(problem.fatal for problem in findings.problems):
-        yield Problem(
-            first, f"There are no samples in {first}{' or the other files' * (len(source.files) > 1)}. Check the path."
-        )
+        others = " or the other files" if len(source.files) > 1 else ""
+        yield Problem(first, f"There are no samples in {first}{others}. Check the path.")
     if rows and source.format not in ("files", "embedded"):
         faulty = {problem.file for problem in findings.problems if problem.fatal}
         empty = (file for file, each in described if not each.rows and file.name not in faulty)

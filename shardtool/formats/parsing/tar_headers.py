@@ -87,7 +87,7 @@ def members_in_bulk(read_at: ReadAt, total: int) -> Iterator[Member | PlainMembe
             window_size = min(_LARGEST_WINDOW, 2 * window_size) if near else _SMALLEST_WINDOW
             window = read_at(window_size, offset)
             window_start, window_stop = offset, offset + len(window)
-            plain, streak = None, streak * near
+            plain, streak = None, (streak if near else 0)
             if len(window) < BLOCK:
                 if zero_bytes and not any(window):
                     break
