@@ -30,3 +30,8 @@ def parse_json(record: bytes) -> Any:
     except msgspec.DecodeError:
         # Python's own json writes NaN, Infinity and lone surrogates, so files hold them.
         return json.loads(record.decode())
+
+
+def printable(name: str) -> str:
+    """A name with its undecodable bytes escaped, so that it can be shown, or stored as UTF-8."""
+    return name.encode(errors="backslashreplace").decode()

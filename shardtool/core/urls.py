@@ -157,6 +157,11 @@ def contains(folder: str, url: str) -> bool:
     return path is not None and path != ".." and not path.startswith("../")
 
 
+def stays_inside(path: str) -> bool:
+    """Whether a path from an untrusted document names something within the folder that it is relative to."""
+    return bool(path.strip("./")) and not path.startswith("/") and "\0" not in path and ".." not in path.split("/")
+
+
 def resolved(url: str) -> str:
     """One spelling for all the names of a place."""
     return os.path.realpath(url) if is_local(url) else redact(url).replace("s3a://", "s3://", 1)

@@ -62,7 +62,7 @@ class Dataset(Record, kw_only=True):
             raise ValueError("the ranks' shards do not add up")
         for shard in self.shards:
             path = shard.path
-            if not path.strip("./") or path[0] == "/" or "\0" in path or ".." in path.split("/"):
+            if not urls.stays_inside(path):
                 raise ValueError(f"the shard path {path!r} leads outside the dataset")
             if not _HASH.fullmatch(shard.hash) or shard.windows > shard.rows:
                 raise ValueError(f"the entry of {path!r} is malformed")

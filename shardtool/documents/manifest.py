@@ -119,7 +119,7 @@ class Manifest(Document, kw_only=True):
     def check(self) -> None:
         for dataset in self.datasets:
             dataset.check()
-        sizes = [Numbering(dataset, self.window).samples for dataset in self.datasets]
+        sizes = dataset_sizes(self)
         if sum(sizes) >= 2**62:
             raise ValueError(f"the datasets have {sum(sizes):,} samples")
         _check_partitions(self.partitions, sizes)
@@ -201,9 +201,14 @@ class Numbering:
         return range(stretches[0], stretches[1] + 1)
 
 
+def dataset_sizes(manifest: Manifest) -> list[int]:
+    """The samples of each dataset."""
+    return [Numbering(dataset, manifest.window).samples for dataset in manifest.datasets]
+
+
 def dataset_starts(manifest: Manifest) -> Indices:
     """The id of each dataset's first sample, and then the number of samples."""
-    return running_totals([Numbering(dataset, manifest.window).samples for dataset in manifest.datasets])
+    return running_totals(dataset_sizes(manifest))
 
 
 class Shares:

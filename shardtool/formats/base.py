@@ -25,6 +25,8 @@ Write = Callable[[Bytes], None]
 # Batches are cut by this size and never by --memory, so that the output cannot depend on --memory.
 BATCH_BYTES = 4 * 2**20
 _BATCH_ROWS = 16_384
+# In a bundle, a file counts for at least this much. A tiny one still takes a request, so their number is limited too.
+LEAST_BUNDLED_BYTES = 16_384
 RECEIPT_BYTES = 400  # roughly, the head of a staged shard's offset index
 
 

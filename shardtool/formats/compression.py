@@ -1,6 +1,7 @@
 """Compression of whole files, told by content."""
 
 import bz2
+import contextlib
 import gzip
 import io
 import lzma
@@ -14,6 +15,8 @@ from shardtool.core.errors import Unreadable
 
 DECODING_ERRORS = (EOFError, zlib.error, lzma.LZMAError)
 
+# This much of a compressed file is enough to unpack its start. bzip2 yields nothing before the end of a 900 kB block.
+PACKED_HEAD_BYTES = 2**21
 _PACKED_PIECE_BYTES = 2**16
 _MAGIC = {
     "gzip": rb"\x1f\x8b\x08",
@@ -37,6 +40,13 @@ def decompressing(file: IO[bytes], compression: str) -> IO[bytes]:
     import pyarrow as pa
 
     return cast(IO[bytes], pa.CompressedInputStream(Borrowed(file), compression))
+
+
+def unpacked_head(packed: bytes, compression: str, size: int) -> bytes | None:
+    """The first `size` bytes that the start of a compressed file unpacks to, or None if it cannot be unpacked."""
+    with contextlib.suppress(OSError, ValueError, *DECODING_ERRORS):
+        return decompressing(io.BytesIO(packed), compression).read(size)
+    return None
 
 
 class _Streams(io.RawIOBase):

@@ -14,12 +14,11 @@ from shardtool.documents.index import Skipped
 from shardtool.engines import in_threads
 from shardtool.formats.base import Description, Findings
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.tables.schemas import with_items
+from shardtool.formats.tables.schemas import FEATURES_KEY, features_of, with_items
 from shardtool.storage import Entry
 from shardtool.storage.backend import Missing
 
 _FILE = pa.struct({"bytes": pa.binary(), "path": pa.string()})  # as `datasets` stores media
-_FEATURES = b"huggingface"
 
 
 @dataclass(frozen=True)
@@ -69,10 +68,7 @@ def embedded_type(kind: pa.DataType) -> pa.DataType | None:
 
 def _schema(bundle: Bundle) -> pa.Schema:
     schema = bundle.rows.schema
-    try:
-        features = dict(json.loads(schema.metadata[_FEATURES])["info"]["features"])
-    except (TypeError, KeyError, ValueError):
-        features = {}
+    features = features_of(schema)
     for name, column in bundle.columns.items():
         kind: Any = embedded_type(schema.field(name).type)
         schema = schema.set(schema.get_field_index(name), pa.field(column.name, kind))
@@ -82,7 +78,7 @@ def _schema(bundle: Bundle) -> pa.Schema:
             while arrays.is_listlike(kind):
                 feature, kind = [feature], kind.value_type
             features[column.name] = feature
-    described = {_FEATURES: json.dumps({"info": {"features": features}})} if features else {}
+    described = {FEATURES_KEY: json.dumps({"info": {"features": features}})} if features else {}
     return schema.with_metadata({**(schema.metadata or {}), **described})
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from shardtool.core import arrays, limits, urls
 from shardtool.core.errors import Unreadable
+from shardtool.core.samples import printable
 from shardtool.engines import in_threads
 from shardtool.formats import tar
 from shardtool.formats.base import Description, Findings, LooseSample
@@ -49,7 +50,7 @@ def _accept(sample: LooseSample, fault: str | None, source: OpenFile, findings: 
         findings.bad_sample(source.file, f"sample {urls.name(str(sample.files[0][1].url))}", fault)
         return False
     for field, size in _sizes(sample):
-        findings.count_field(field.encode(errors="backslashreplace").decode(), 1, size)
+        findings.count_field(printable(field), 1, size)
     return True
 
 

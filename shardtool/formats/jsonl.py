@@ -13,7 +13,7 @@ import numpy as np
 from shardtool.core import arrays
 from shardtool.core.errors import Unreadable
 from shardtool.core.runs import Indices, running_totals
-from shardtool.core.samples import parse_json
+from shardtool.core.samples import parse_json, printable
 from shardtool.formats.base import RECEIPT_BYTES, Description, Findings, Seekable, ShardSchema, Write, batched
 from shardtool.formats.media import warn_of_paths
 from shardtool.formats.opening import OpenFile
@@ -90,7 +90,7 @@ def _holds_a_table(record: dict[str, Any]) -> bool:
 def _count_fields(shapes: Counter[tuple[str, ...]], findings: Findings) -> None:
     for names, count in shapes.items():
         for name in names:
-            findings.count_field(name.encode(errors="backslashreplace").decode(), count, 0)
+            findings.count_field(printable(name), count, 0)
     shapes.clear()
 
 

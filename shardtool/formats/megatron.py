@@ -1,7 +1,6 @@
 """Megatron's tokens: a .bin file with the .idx that divides it into documents."""
 
 import contextlib
-import io
 import itertools
 import re
 from collections.abc import Iterator, Mapping
@@ -11,7 +10,7 @@ import pyarrow as pa
 
 from shardtool.core import arrays, urls
 from shardtool.formats.base import DataFile, Description, Findings
-from shardtool.formats.compression import DECODING_ERRORS, decompressing
+from shardtool.formats.compression import PACKED_HEAD_BYTES, unpacked_head
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing import ranges
 from shardtool.formats.parsing.megatron_index import LAZY_MAGIC, MAGIC, Index
@@ -23,7 +22,6 @@ from shardtool.storage import Entry, Storage
 _COMPRESSIONS = {"": "", ".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2", ".lz4": "lz4"}
 _OTHER_INDEXED = ("", ".tar", ".rec", ".tfrecord", ".tfrecords")
 _ONE_SIDE = re.compile(r"\.(\w+)-(\w+)\.(\1|\2)\.bin")  # as in fairseq's train.de-en.de.bin
-_PACKED_HEAD_BYTES = 2**21  # bzip2 yields nothing before the end of a 900 kB block
 
 
 def _copies(stem: str, folder: str, files: Mapping[str, Entry]) -> list[tuple[Entry, str]]:
@@ -42,10 +40,7 @@ def _may_have_lost_its_tokens(stem: str, folder: str, files: Mapping[str, Entry]
 def _head(entry: Entry, compression: str, storage: Storage) -> bytes | None:
     if not compression:
         return storage.read(entry, 0, len(MAGIC))
-    packed = storage.read(entry, 0, _PACKED_HEAD_BYTES)
-    with contextlib.suppress(OSError, ValueError, *DECODING_ERRORS):
-        return decompressing(io.BytesIO(packed), compression).read(len(MAGIC))
-    return None
+    return unpacked_head(storage.read(entry, 0, PACKED_HEAD_BYTES), compression, len(MAGIC))
 
 
 def described_by(companion: Entry, files: Mapping[str, Entry], storage: Storage) -> list[DataFile] | None:

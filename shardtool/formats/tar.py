@@ -13,6 +13,7 @@ from xxhash import xxh3_64_intdigest
 from shardtool.core import arrays
 from shardtool.core.errors import Unreadable
 from shardtool.core.runs import Indices, running_totals
+from shardtool.core.samples import printable
 from shardtool.formats.base import BATCH_BYTES, RECEIPT_BYTES, Description, Findings, Seekable, ShardSchema, Write
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.tar_headers import BLOCK, END_OF_ARCHIVE, BrokenTar, ReadAt, members
@@ -92,7 +93,7 @@ def _note(listing: Listing, source: OpenFile, findings: Findings) -> None:
     sizes = np.bincount(listing.fields, listing.sizes, len(listing.field_names)).tolist()
     for name, count, size in zip(listing.field_names, counts, sizes, strict=True):
         if count:
-            findings.count_field(name.encode(errors="backslashreplace").decode(), count, int(size))
+            findings.count_field(printable(name), count, int(size))
 
 
 def describe(source: OpenFile, findings: Findings) -> Description:

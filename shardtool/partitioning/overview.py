@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from shardtool.core import urls
 from shardtool.core.arguments import counted, format_size
 from shardtool.documents.history import EarlierPlan
-from shardtool.documents.manifest import Manifest, Numbering
+from shardtool.documents.manifest import Manifest, dataset_sizes
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def dataset_names(roots: Sequence[str]) -> list[str]:
 
 def dataset_shares(manifest: Manifest, names: list[str], read: list[int] | None = None) -> list[DatasetShare]:
     """Describe each dataset's part in the mix. Without `read`, the counts are those of the latest change."""
-    sizes = [Numbering(dataset, manifest.window).samples for dataset in manifest.datasets]
+    sizes = dataset_sizes(manifest)
     weights = manifest.weights or sizes
     read = read or (manifest.history[-1].read if manifest.history else None)
     return [

@@ -16,11 +16,15 @@ _RECEIPT_MARGIN = 128
 _COLUMNS_MARGIN = 0.15  # The size of some columns alone is only estimated.
 
 
+def may_serve_unchanged(dataset: Dataset, *, in_place: bool) -> bool:
+    """Whether the reader can use the dataset's files as they are, provided that they are not compressed."""
+    formats = ("tar", "jsonl", "arrow") if in_place else ("tar", "jsonl")
+    return dataset.format in formats and dataset.columns is None
+
+
 def is_rewritten(dataset: Dataset, shard: Shard, *, in_place: bool = False) -> bool:
     """Whether staging will rewrite the shard. This is a guess, since only its first bytes show if it is compressed."""
-    may_serve = dataset.columns is None and dataset.format in (
-        ("tar", "jsonl", "arrow") if in_place else ("tar", "jsonl")
-    )
+    may_serve = may_serve_unchanged(dataset, in_place=in_place)
     return not may_serve or bool(_COMPRESSED.search(shard.path)) or shard.staged_bytes > 2 * shard.bytes
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from shardtool.core import arrays, limits, urls
 from shardtool.core.errors import BadInput
 from shardtool.engines import in_threads, open_engine
-from shardtool.formats.base import BATCH_BYTES, DataFile, Findings, Problem, Reading
+from shardtool.formats.base import BATCH_BYTES, LEAST_BUNDLED_BYTES, DataFile, Findings, Problem, Reading
 from shardtool.formats.embedded import Bundle, Column, embedded_type, paths_in
 from shardtool.formats.media import media_kind
 from shardtool.formats.tables.casting import Categories, conform
@@ -22,7 +22,6 @@ from shardtool.sources.stream import open_stream
 from shardtool.storage import Entry, Storage
 
 _FILE_NAME = re.compile(r"(?:(.+)_)?file_name(s?)")  # the columns that `datasets` takes for paths
-_LEAST_COST = 16_384  # A tiny file still takes a request, so bundles are not left to grow.
 # Other drivers may run programs, so a table may name them only if it lies there itself.
 _PLAIN_STORES = ("", "s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf", "http", "https")
 
@@ -164,7 +163,7 @@ def _bundles(
         cells = zip(*(batch[name].to_pylist() for name in columns), strict=True)
         paths = [[path for path in paths_in(list(row)) if path in entries] for row in cells]
         sizes = arrays.row_sizes(batch) + np.array([sum(entries[path].size for path in row) for row in paths], np.int64)
-        for part in list(arrays.slices_by_size(np.maximum(sizes, _LEAST_COST), BATCH_BYTES)) or [slice(0, 0)]:
+        for part in list(arrays.slices_by_size(np.maximum(sizes, LEAST_BUNDLED_BYTES), BATCH_BYTES)) or [slice(0, 0)]:
             own = {path: entries[path] for row in paths[part] for path in row}
             # A slice would carry the whole batch to the worker.
             rows = batch.take(arrays.from_numpy(np.arange(part.start, part.stop)))

@@ -18,7 +18,7 @@ from shardtool.sources.listing import Listed, Listing, list_files
 from shardtool.sources.loose import classes
 from shardtool.sources.loose.trees import read_tree
 from shardtool.sources.recognition import LOOSE, Groups
-from shardtool.sources.source import Choices, Source, refuse_fatal
+from shardtool.sources.source import Choices, Source, refuse_fatal, split_patterns
 from shardtool.sources.splits import Division, Split, divide
 from shardtool.storage import Storage
 
@@ -129,7 +129,7 @@ class _Finder:
             if file.extension == "txt"
         ]
         if strays := sorted({file.entry.url for file in division.rest} - {file.entry.url for file in notes}):
-            patterns = " or ".join(f"'{each.pattern}'" for each in splits.values())
+            patterns = split_patterns(splits)
             message = (
                 f"{strays[0]} belongs to none of the splits {', '.join(splits)} ({len(strays):,} in all). Move it "
                 f"into one, or reshard each split by itself: {patterns}."

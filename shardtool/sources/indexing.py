@@ -10,7 +10,7 @@ from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import Field, Index
 from shardtool.formats import FORMATS
 from shardtool.formats.base import Findings
-from shardtool.sources.source import Source, refuse_fatal
+from shardtool.sources.source import Source, refuse_fatal, split_patterns
 from shardtool.sources.survey import Survey
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def check_indexable(source: Source) -> str:
     """Refuse a source that cannot be planned as it is. Returns the dataset's root."""
     if source.splits:
-        patterns = " or ".join(f"'{each.pattern}'" for each in source.splits.values())
+        patterns = split_patterns(source.splits)
         raise BadInput(f"{source.root} holds the splits {', '.join(source.splits)}. Pick one: {patterns}.")
     if member := next((file.entry.member for file in source.files if file.entry.member), None):
         raise BadInput(

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from urllib.parse import unquote
 
 from shardtool.core import urls
+from shardtool.core.samples import printable
 from shardtool.formats.base import Problem
 from shardtool.sources.listing import Listed
 from shardtool.sources.sniffing import without_compression
@@ -125,7 +126,7 @@ def hive_constants(files: Sequence[Listed]) -> list[Constants]:
     """The columns that folders named `key=value` hold. A key whose every value is a plain integer gets integers."""
     found: list[Constants] = []
     for file in files:
-        folders = file.path.encode(errors="backslashreplace").decode().split("/")[:-1]
+        folders = printable(file.path).split("/")[:-1]
         pairs = (part.partition("=") for part in folders if "=" in part[1:] and not file.shard)
         found.append({unquote(key): None if value == _HIVE_NULL else unquote(value) for key, _, value in pairs})
     for key in {key for constants in found for key in constants}:

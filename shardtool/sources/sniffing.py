@@ -1,14 +1,12 @@
 """Telling a file's format by its content. Its name decides only where content cannot."""
 
-import contextlib
-import io
 import json
 import re
 from typing import NamedTuple
 
 from shardtool.core import urls
 from shardtool.formats import FORMATS
-from shardtool.formats.compression import DECODING_ERRORS, compression_of, decompressing
+from shardtool.formats.compression import PACKED_HEAD_BYTES, compression_of, unpacked_head
 from shardtool.formats.parsing.tar_headers import BLOCK, is_header
 from shardtool.storage import Entry, Storage
 
@@ -17,7 +15,6 @@ DOCUMENT = "document"  # a manifest or index of our own
 FORMATS_BY_EXTENSION = {extension: each.name for each in FORMATS.values() for extension in each.extensions}
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2|lz4)$")
 _MARKUP = re.compile(r"\s*<(!doctype|html|\?xml)", re.IGNORECASE)
-_LARGEST_PACKED_HEAD = 2**21  # bzip2 yields nothing before the end of a 900 kB block
 
 
 class Sniffed(NamedTuple):
@@ -54,10 +51,8 @@ def packing_of(head: bytes) -> str:
 def sniff(storage: Storage, entry: Entry) -> Sniffed:
     head = storage.read(entry, 0, BLOCK)
     if compression := packing_of(head):
-        packed = head
-        while len(head := _unpacked_head(packed, compression)) < BLOCK and len(packed) < min(
-            entry.size, _LARGEST_PACKED_HEAD
-        ):
+        packed, most = head, min(entry.size, PACKED_HEAD_BYTES)
+        while len(head := unpacked_head(packed, compression, BLOCK) or b"") < BLOCK and len(packed) < most:
             packed += storage.read(entry, len(packed), 16 * len(packed))
     text = head.decode(json.detect_encoding(head), "replace")
     is_text = not re.search(r"[\0-\x08\x0e-\x1a]", text)
@@ -78,12 +73,6 @@ def _impostor(head: bytes, text: str, named: str) -> str:
     if text and (named not in ("csv", "jsonl") or _MARKUP.match(text)):
         return f"it is not {FORMATS[named].title}, but text that begins {text.strip()[:40]!r}"
     return ""
-
-
-def _unpacked_head(packed: bytes, compression: str) -> bytes:
-    with contextlib.suppress(OSError, ValueError, *DECODING_ERRORS):
-        return decompressing(io.BytesIO(packed), compression).read(BLOCK)
-    return b""
 
 
 def _format_by_content(head: bytes, text: str | None, named: str | None) -> str | None:

@@ -85,3 +85,8 @@ def refuse_fatal(problems: Sequence[Problem]) -> None:
     if fatal:
         more = f" `shardtool inspect` lists {len(fatal) - 1:,} more." if len(fatal) > 1 else ""
         raise BadInput(fatal[0].message + more)
+
+
+def split_patterns(splits: Mapping[str, Source]) -> str:
+    """The locations that each pick one split, for a message."""
+    return " or ".join(f"'{each.pattern}'" for each in splits.values())

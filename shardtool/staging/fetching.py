@@ -24,6 +24,7 @@ from shardtool.formats import stageable_format_named
 from shardtool.formats.base import DataFile, Reading, Seekable
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.tar_headers import BLOCK
+from shardtool.partitioning.residency import may_serve_unchanged
 from shardtool.sources.sniffing import packing_of
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Bytes, GaveUp
@@ -61,8 +62,7 @@ class Wanted:
 
     @property
     def may_be_seekable(self) -> bool:
-        formats = ("tar", "jsonl", "arrow") if self.is_read_in_place else ("tar", "jsonl")
-        return self.dataset.format in formats and self.dataset.columns is None
+        return may_serve_unchanged(self.dataset, in_place=self.is_read_in_place)
 
     @property
     def is_link(self) -> bool:

@@ -25,7 +25,7 @@ from shardtool.reader.places import Given, Placer
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.listing import Listing, list_files, manifest_at
 from shardtool.sources.loose.classes import relabelled
-from shardtool.sources.source import Choices, Source, refuse_fatal
+from shardtool.sources.source import Choices, Source, refuse_fatal, split_patterns
 from shardtool.sources.splits import training_first
 from shardtool.sources.survey import default_jobs
 from shardtool.storage import Storage
@@ -194,7 +194,7 @@ class _Verifier:
             refuse_fatal(source.findings.problems)
             name = (made and made.split) or urls.name(url)
             if name not in source.splits:
-                patterns = " or ".join(f"'{each.pattern}'" for each in source.splits.values())
+                patterns = split_patterns(source.splits)
                 raise BadInput(
                     f"{self.sources[0]} has no split {name}. Compare {url} with one of its splits: {patterns}."
                 )

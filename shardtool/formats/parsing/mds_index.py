@@ -71,13 +71,9 @@ def shards_of(index: Entry, files: Mapping[str, Entry], storage: Storage) -> lis
     if len(parsed.shards) > limits.SHARDS:
         return refused(f"it lists more than the limit of {limits.SHARDS:,} shards")
     for copy in (copy for shard in parsed.shards for copy in shard.copies):
-        if not _stays_inside(copy.basename):
+        if not urls.stays_inside(copy.basename):
             return refused(f"it names {copy.basename!r:.200}, which is not a file within its folder")
     return _located(index, parsed.shards, files, storage)
-
-
-def _stays_inside(path: str) -> bool:
-    return not path.startswith("/") and "\0" not in path and ".." not in path.split("/") and bool(path.strip("./"))
 
 
 def _located(index: Entry, shards: list[Shard], files: Mapping[str, Entry], storage: Storage) -> list[DataFile]:

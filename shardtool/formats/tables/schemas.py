@@ -12,7 +12,7 @@ from shardtool.core.arrays import is_listlike
 from shardtool.core.errors import BadInput
 from shardtool.formats.tables.pandas_metadata import with_shared_index
 
-_FEATURES = b"huggingface"
+FEATURES_KEY = b"huggingface"
 _FAMILIES: tuple[Callable[[pa.DataType], bool], ...] = (
     lambda kind: types.is_integer(kind) or types.is_floating(kind),
     lambda kind: types.is_integer(kind) or types.is_decimal(kind),
@@ -167,16 +167,16 @@ def merge(first: pa.Schema, second: pa.Schema) -> pa.Schema:
     if first.equals(second, check_metadata=True):
         return first
     metadata = {**(second.metadata or {}), **(first.metadata or {})}
-    features, other_features = _features(first), _features(second)
+    features, other_features = features_of(first), features_of(second)
     if features and other_features and features != other_features:
         labels = dict(_label_lists("", features))
         for column, names in _label_lists("", other_features):
             if labels.get(column, names) != names:
                 raise Conflict(column, f"the labels {labels[column]!s:.80}", f"the labels {names!s:.80}")
         typed = {name: feature for name, feature in features.items() if '"null"' not in json.dumps(feature)}
-        document = json.loads(metadata[_FEATURES])
+        document = json.loads(metadata[FEATURES_KEY])
         document["info"]["features"] = {**features, **other_features, **typed}
-        metadata[_FEATURES] = json.dumps(document).encode()
+        metadata[FEATURES_KEY] = json.dumps(document).encode()
     merged = pa.schema(_widen_fields("", list(first), list(second)), metadata or None)
     return with_shared_index(merged, first, second)
 
@@ -204,13 +204,14 @@ def with_known_metadata(found: pa.Schema, known: pa.Schema) -> pa.Schema:
     kept = {field.name for field in known if field.name in found.names and found.field(field.name).type == field.type}
     if len(kept) == len(known):
         return found.with_metadata(known.metadata or {})
-    features = {name: feature for name, feature in _features(known).items() if name in kept}
-    return found.with_metadata({_FEATURES: json.dumps({"info": {"features": features}})}) if features else found
+    features = {name: feature for name, feature in features_of(known).items() if name in kept}
+    return found.with_metadata({FEATURES_KEY: json.dumps({"info": {"features": features}})}) if features else found
 
 
-def _features(schema: pa.Schema) -> dict[str, Any]:
+def features_of(schema: pa.Schema) -> dict[str, Any]:
+    """The features that `datasets` has recorded in the metadata, if any."""
     try:
-        return dict(json.loads(schema.metadata[_FEATURES])["info"]["features"])
+        return dict(json.loads(schema.metadata[FEATURES_KEY])["info"]["features"])
     except (TypeError, KeyError, ValueError, RecursionError):
         return {}
 

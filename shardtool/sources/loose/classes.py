@@ -8,6 +8,7 @@ from typing import Any
 
 from shardtool.core import limits, urls
 from shardtool.core.errors import BadInput, Error, UsageError
+from shardtool.core.samples import printable
 from shardtool.documents import codec
 from shardtool.documents.index import INDEX_NAME, Index
 from shardtool.formats.base import Problem
@@ -16,10 +17,6 @@ from shardtool.sources.listing import Listing
 from shardtool.sources.source import Source
 from shardtool.sources.split_names import is_plain_split, split_word
 from shardtool.storage import Storage
-
-
-def printable(name: str) -> str:
-    return name.encode(errors="backslashreplace").decode()
 
 
 def class_depth(folders: Iterable[str]) -> int:

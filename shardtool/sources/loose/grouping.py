@@ -6,11 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from shardtool.formats.base import DataFile, LooseSample, Problem, batched
+from shardtool.formats.base import LEAST_BUNDLED_BYTES, DataFile, LooseSample, Problem, batched
 from shardtool.storage import Entry
 
 _NO_EXTENSION = "bin"
-_LEAST_COST = 16_384  # a tiny file still takes a request, so bundles are not left to grow
 _MOST_QUALIFIED_FIELDS = 32
 _QUALIFIERS = re.compile(r"(?:\.[A-Za-z][\w-]*){1,2}$")
 
@@ -115,7 +114,7 @@ def uneven_fields(samples: Sequence[LooseSample]) -> Iterator[Problem]:
 def bundles(samples: Sequence[LooseSample], root: str) -> list[DataFile]:
     return [
         DataFile(Entry(root, sum(map(_size, group))), "files", loose=tuple(group))
-        for group in batched(samples, lambda sample: max(_LEAST_COST, _size(sample)))
+        for group in batched(samples, lambda sample: max(LEAST_BUNDLED_BYTES, _size(sample)))
     ]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from shardtool.core import urls
 from shardtool.core.arguments import counted
+from shardtool.core.samples import printable
 from shardtool.documents.codec import fingerprint
 from shardtool.formats.base import Findings, LooseSample, Problem
 from shardtool.formats.files import LABEL
@@ -70,7 +71,7 @@ def read_tree(
         listing,
         findings,
         _summary(pieces, len(samples), len(names), parallel),
-        list(map(classes.printable, numbers)),
+        list(map(printable, numbers)),
         grouping="" if is_plain else _hash_of(samples),
     )
 
