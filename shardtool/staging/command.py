@@ -253,7 +253,7 @@ def _survey(
     found = in_threads(examine, wanted, cores()) if thorough else list(map(examine, wanted))
     missing = [each for each, (was_staged, fault) in zip(wanted, found, strict=True) if fault or not was_staged]
     one_of_each = {id(each.dataset): each for each in missing}
-    roots = {key: each.dataset.locate(storage, each.root) for key, each in one_of_each.items()}
+    roots = {key: each.dataset.locate(storage, each.manifest_url) for key, each in one_of_each.items()}
     located = [dataclasses.replace(each, root=roots[id(each.dataset)]) for each in missing]
     return located, [fault for _, fault in found if fault]
 

@@ -43,9 +43,10 @@ class Wanted:
 
     dataset: Dataset
     shard: Shard
-    root: str  # of the dataset; until it is needed, the manifest's URL stands in
+    manifest_url: str
     files: StagedShard
     link: bool  # use the source in place if it is seekable as it is
+    root: str = ""  # of the dataset. Locating it may take a request, so it is set only before a fetch.
 
     @property
     def url(self) -> str:
@@ -58,7 +59,8 @@ class Wanted:
 
     @property
     def is_read_in_place(self) -> bool:
-        return self.link and urls.is_local(self.root)
+        """Until the dataset has been located, it is assumed to lie in the same store as its manifest."""
+        return self.link and urls.is_local(self.root or self.manifest_url)
 
     @property
     def may_be_seekable(self) -> bool:

@@ -246,7 +246,7 @@ class Prefetcher:
     def _located(self, shard: Wanted) -> Wanted:
         """Locate the shard's dataset. This is put off so that a reader with all its shards needs no network."""
         if id(shard.dataset) not in self._roots:
-            self._roots[id(shard.dataset)] = shard.dataset.locate(self._storage, shard.root)
+            self._roots[id(shard.dataset)] = shard.dataset.locate(self._storage, shard.manifest_url)
         return dataclasses.replace(shard, root=self._roots[id(shard.dataset)])
 
     def abandon(self) -> None:
