@@ -39,7 +39,7 @@ def decompressing(file: IO[bytes], compression: str) -> IO[bytes]:
         return io.BufferedReader(_Streams(file, bz2.BZ2Decompressor if compression == "bz2" else lzma.LZMADecompressor))
     import pyarrow as pa
 
-    return cast(IO[bytes], pa.CompressedInputStream(Borrowed(file), compression))
+    return cast(IO[bytes], pa.CompressedInputStream(BoundedReader(file), compression))
 
 
 def unpacked_head(packed: bytes, compression: str, size: int) -> bytes | None:
@@ -83,7 +83,7 @@ class _Streams(io.RawIOBase):
         return packed
 
 
-class Borrowed(io.RawIOBase):
+class BoundedReader(io.RawIOBase):
     """Reads from a stream without ever closing it, and refuses one that unpacks beyond the limit."""
 
     def __init__(self, stream: IO[bytes], url: str = "", packed_bytes: int | None = None) -> None:

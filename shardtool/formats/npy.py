@@ -14,7 +14,7 @@ from shardtool.formats.base import DataFile, Description, Findings
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing import ranges
 from shardtool.formats.parsing.npy_header import Header, read_header
-from shardtool.formats.parsing.numpy_columns import Unfit, column_of
+from shardtool.formats.parsing.numpy_columns import UnsupportedArray, column_of
 from shardtool.formats.tables import reading
 
 _FORTRAN_READS_PER_PASS = 8  # Each pass visits the whole file, so it gathers several batches.
@@ -25,7 +25,7 @@ def _batch(file: DataFile, rows: NDArray[Any]) -> pa.RecordBatch:
     fields = {name: rows[name] for name in rows.dtype.names} if rows.dtype.names else {"array": rows}
     try:
         return arrays.record_batch({name: column_of(values) for name, values in fields.items()})
-    except Unfit as error:
+    except UnsupportedArray as error:
         raise Unreadable(file.name, str(error)) from None
     except UnicodeEncodeError:
         raise Unreadable(file.name, "the name of a field is not valid Unicode") from None

@@ -13,7 +13,7 @@ from shardtool.core.checksums import file_checksum
 from shardtool.core.errors import BadInput, Unreadable, explaining_os_errors
 from shardtool.engines import Report
 from shardtool.formats.base import DataFile, Reading
-from shardtool.formats.compression import DECODING_ERRORS, Borrowed, decompressing
+from shardtool.formats.compression import DECODING_ERRORS, BoundedReader, decompressing
 from shardtool.storage.backend import PIECE_BYTES, Bytes
 from shardtool.storage.local import check_unchanged, write_at
 from shardtool.storage.transfer import download
@@ -84,7 +84,7 @@ class OpenFile:
         stream = self.packed()
         if self.file.compression:
             stream = decompressing(stream, self.file.compression)
-        return io.BufferedReader(Borrowed(stream, self.file.name, self.file.entry.size), PIECE_BYTES)
+        return io.BufferedReader(BoundedReader(stream, self.file.name, self.file.entry.size), PIECE_BYTES)
 
     def streamed(self) -> None:
         """Report how far `stream` has got."""

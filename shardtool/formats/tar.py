@@ -16,7 +16,7 @@ from shardtool.core.runs import Indices, running_totals
 from shardtool.core.samples import printable
 from shardtool.formats.base import BATCH_BYTES, RECEIPT_BYTES, Description, Findings, Seekable, ShardSchema, Write
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing.tar_contents import Listing, Oddity
+from shardtool.formats.parsing.tar_contents import Oddity, TarContents
 from shardtool.formats.parsing.tar_headers import BLOCK, END_OF_ARCHIVE, BrokenTar, ReadAt, members
 from shardtool.formats.parsing.tar_members import rebuilt_member, unique_variant, with_key
 from shardtool.formats.parsing.tar_samples import list_in_parts, list_samples
@@ -68,7 +68,7 @@ def _reader(source: OpenFile) -> ReadAt:
     return functools.partial(os.pread, source.seekable().fileno())
 
 
-def _listings(source: OpenFile, findings: Findings, *, in_parts: bool = False) -> Iterator[Listing]:
+def _listings(source: OpenFile, findings: Findings, *, in_parts: bool = False) -> Iterator[TarContents]:
     read_at, total = _reader(source), source.size()
 
     def reporting_read(count: int, offset: int) -> bytes:
@@ -84,7 +84,7 @@ def _listings(source: OpenFile, findings: Findings, *, in_parts: bool = False) -
         raise Unreadable(source.file.name, str(error)) from None
 
 
-def _note(listing: Listing, source: OpenFile, findings: Findings) -> None:
+def _note(listing: TarContents, source: OpenFile, findings: Findings) -> None:
     if listing.ignored:
         findings.ignore("tar members that are not samples", listing.ignored)
     for oddity, count in listing.oddities.items():
@@ -108,7 +108,7 @@ def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
         yield from _batches(source, listing)
 
 
-def _batches(source: OpenFile, listing: Listing) -> Iterator[pa.RecordBatch]:
+def _batches(source: OpenFile, listing: TarContents) -> Iterator[pa.RecordBatch]:
     read_at = _reader(source)
     starts, lengths, contiguous = listing.byte_ranges()
     referenced = contiguous & (source.reading.references and source.in_place)
@@ -132,7 +132,7 @@ def _batches(source: OpenFile, listing: Listing) -> Iterator[pa.RecordBatch]:
         yield batch_of(keys[part], data, counts[part], np.where(referenced[part], starts[part], INLINE), sizes)
 
 
-def _assemble(listing: Listing, sample: int, source: OpenFile) -> bytes:
+def _assemble(listing: TarContents, sample: int, source: OpenFile) -> bytes:
     """The slow path, for members that lie apart or are links."""
     read_at = _reader(source)
     parts = []

@@ -9,7 +9,7 @@ from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.manifest import Manifest, Shares, length, spans_by_dataset
 
-Place = tuple[int, int]  # a dataset, and a shard's number in it
+ShardKey = tuple[int, int]  # a dataset, and a shard's number in it
 
 _COMPRESSED = re.compile(r"\.(t?gz|t?zstd?|t?xz|t?bz2|lz4)$", re.IGNORECASE)
 _RECEIPT_MARGIN = 128
@@ -49,8 +49,8 @@ class Residency:
     room: int  # for shards: the cache, less the folder's copy of the manifest
     least: int  # the smallest cache that the node can work with
     working: int  # the room for the blocks that are being read and fetched
-    kept: list[Place]  # the most valuable first
-    refetched: dict[Place, float]  # how often each other shard is fetched in an epoch
+    kept: list[ShardKey]  # the most valuable first
+    refetched: dict[ShardKey, float]  # how often each other shard is fetched in an epoch
 
 
 class Residencies:
@@ -62,9 +62,9 @@ class Residencies:
     def of_node(self, node: int) -> Residency:
         manifest, cache = self._manifest, self._manifest.cache
         assert cache
-        passes: Counter[Place] = Counter()  # over the shard in an epoch
-        sizes: dict[Place, int] = {}
-        always: set[Place] = set()
+        passes: Counter[ShardKey] = Counter()  # over the shard in an epoch
+        sizes: dict[ShardKey, int] = {}
+        always: set[ShardKey] = set()
         working = 0
         for partition in manifest.nodes[node].partitions:
             for dataset, places, count in self._passes_of(partition):
@@ -101,11 +101,11 @@ class Residencies:
             free -= sizes[place]
         return Residency(room, least, working, kept, {place: passes[place] for place in ranked[len(kept) :]})
 
-    def _at(self, place: Place) -> tuple[Dataset, Shard]:
+    def _at(self, place: ShardKey) -> tuple[Dataset, Shard]:
         dataset = self._manifest.datasets[place[0]]
         return dataset, dataset.shards[place[1]]
 
-    def _passes_of(self, partition: int) -> list[tuple[int, list[Place], float]]:
+    def _passes_of(self, partition: int) -> list[tuple[int, list[ShardKey], float]]:
         """Each dataset, its shards in the partition, and the passes that an epoch makes over them."""
         held, weights = spans_by_dataset(self._manifest.partitions[partition]), self._manifest.weights
         total = length(self._manifest.partitions[partition])
@@ -118,7 +118,7 @@ class Residencies:
             for dataset, spans in held.items()
         ]
 
-    def _met_twice(self, partition: int) -> set[Place]:
+    def _met_twice(self, partition: int) -> set[ShardKey]:
         """The shards that one pass visits twice. After a change, a shard's samples may lie in several strands."""
         progress = self._manifest.progress
         if progress is None:

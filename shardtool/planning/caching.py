@@ -10,7 +10,7 @@ from shardtool.core.arguments import format_size
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.documents.manifest import Cache, Manifest
 from shardtool.partitioning.residency import Residencies, passing_bytes, resting_bytes
-from shardtool.planning.datasets import Located
+from shardtool.planning.datasets import LocatedDataset
 from shardtool.reader.blockwise import first_shards
 
 _BLOCKS_IN_A_CACHE = 10
@@ -34,7 +34,7 @@ def _least(manifest: Manifest) -> int:
 
 
 def with_cache(
-    manifest: Manifest, size: int, located: list[Located], finish: Callable[[Manifest], Manifest]
+    manifest: Manifest, size: int, located: list[LocatedDataset], finish: Callable[[Manifest], Manifest]
 ) -> Manifest:
     """Add a cache of `size` bytes. Existing blocks are kept if they fit, so that old states still load.
 
@@ -105,7 +105,7 @@ def cache_use(manifest: Manifest) -> list[CacheUse]:
     return uses
 
 
-def shuffle_warnings(located: list[Located]) -> list[str]:
+def shuffle_warnings(located: list[LocatedDataset]) -> list[str]:
     return [
         f"{each.root} was never shuffled, and with --cache each batch comes from only a few of its files. If they are "
         "sorted by label, time or source, that harms training. `shardtool reshard` mends it."

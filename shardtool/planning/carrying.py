@@ -15,7 +15,7 @@ from shardtool.documents.manifest import Manifest
 from shardtool.engines import in_threads
 from shardtool.engines.machine import cores
 from shardtool.partitioning.cuts import even_shares
-from shardtool.planning.standing import Begun, Standing, Waiting
+from shardtool.planning.standing import BegunPass, Standing, WaitingPass
 from shardtool.reader.orders.carried import Unread
 from shardtool.reader.orders.passes import Passes
 from shardtool.reader.orders.strands import StrandRun
@@ -25,7 +25,7 @@ from shardtool.reader.orders.strands import StrandRun
 class _Share:
     """What one new partition has of one dataset, by the number of the pass."""
 
-    begun: dict[int, list[Begun]] = field(default_factory=lambda: defaultdict(list))
+    begun: dict[int, list[BegunPass]] = field(default_factory=lambda: defaultdict(list))
     waiting: dict[int, list[Span]] = field(default_factory=lambda: defaultdict(list))
 
 
@@ -39,7 +39,7 @@ def progress_of(new: Manifest, standing: Standing, state: str) -> Progress:
     first_epoch = standing.epoch if joins else standing.epoch + 1
     first_pass = 0 if new.weights else first_epoch
     divider, shares = _Divider(passes, standing), defaultdict[tuple[int, int], _Share](_Share)
-    for waiting in [*standing.waiting, *(Waiting(each, first_pass, [(0, sizes[each])]) for each in added)]:
+    for waiting in [*standing.waiting, *(WaitingPass(each, first_pass, [(0, sizes[each])]) for each in added)]:
         for partition, spans in divider.by_partition(waiting.dataset, waiting.spans).items():
             shares[partition, waiting.dataset].waiting[waiting.number] += spans
     for partition, part in divider.all_parts():
@@ -90,10 +90,10 @@ class _Divider:
             found[self._owners[dataset][number]].append(span)
         return found
 
-    def all_parts(self) -> Iterator[tuple[int, Begun]]:
+    def all_parts(self) -> Iterator[tuple[int, BegunPass]]:
         return itertools.chain.from_iterable(in_threads(self._parts, self._standing.begun, cores()))
 
-    def _parts(self, begun: Begun) -> list[tuple[int, Begun]]:
+    def _parts(self, begun: BegunPass) -> list[tuple[int, BegunPass]]:
         shuffle, shares = begun.shuffle, self._passes.shares
         most = self._passes.block_shards(shuffle.dataset, self._standing.shuffle)
         # A pass that was begun without this cache needs more shards at once than it may hold.
@@ -109,12 +109,12 @@ class _Divider:
             )
             lefts = run.left_in([spans for _, spans in parts])
         result = [
-            (partition, Begun(shuffle, spans, left)) for (partition, spans), left in zip(parts, lefts, strict=True)
+            (partition, BegunPass(shuffle, spans, left)) for (partition, spans), left in zip(parts, lefts, strict=True)
         ]
         return list(_in_groups(result, most)) if must_regroup else result
 
 
-def _in_groups(parts: list[tuple[int, Begun]], most: int) -> Iterator[tuple[int, Begun]]:
+def _in_groups(parts: list[tuple[int, BegunPass]], most: int) -> Iterator[tuple[int, BegunPass]]:
     """Joins each partition's shards that are partly read, up to `most` of them, into one strand."""
     for partition, own in itertools.groupby(parts, lambda each: each[0]):
         partly = []
@@ -128,7 +128,7 @@ def _in_groups(parts: list[tuple[int, Begun]], most: int) -> Iterator[tuple[int,
         for first in range(0, len(partly), most):
             group = partly[first : first + most]
             spans = [span for each in group for span in each.spans]
-            yield partition, Begun(group[0].shuffle, spans, sum(each.left for each in group))
+            yield partition, BegunPass(group[0].shuffle, spans, sum(each.left for each in group))
 
 
 class _QueueBuilder:
@@ -146,7 +146,7 @@ class _QueueBuilder:
         """
         manifest, standing = self._passes.manifest, self._standing
         latest = max([*share.begun, *(number - 1 for number in share.waiting)]) if manifest.weights else standing.epoch
-        stages: list[list[Begun]] = []
+        stages: list[list[BegunPass]] = []
         lagging: list[Span] = []
         for number in sorted(each for each in {*share.begun, *share.waiting} if each <= latest):
             stage = share.begun[number]
@@ -161,7 +161,7 @@ class _QueueBuilder:
             stages = [[each] for stage in stages for each in stage]
         return Queue(stages=[list(map(self._strand, stage)) for stage in stages], next_pass=latest + 1)
 
-    def _begin(self, partition: int, dataset: int, number: int, spans: list[Span], stage: int) -> Begun:
+    def _begin(self, partition: int, dataset: int, number: int, spans: list[Span], stage: int) -> BegunPass:
         manifest, is_shuffled = self._passes.manifest, self._standing.shuffle
         shuffle = Shuffle(
             dataset=dataset,
@@ -170,9 +170,9 @@ class _QueueBuilder:
             key=f"{manifest.seed}/change/{len(manifest.history)}/{partition}/{dataset}/{stage}" if is_shuffled else "",
             block_shards=self._passes.block_shards(dataset, is_shuffled),
         )
-        return Begun(shuffle, shuffle.spans, size_of(spans))
+        return BegunPass(shuffle, shuffle.spans, size_of(spans))
 
-    def _strand(self, begun: Begun) -> Strand:
+    def _strand(self, begun: BegunPass) -> Strand:
         number = self._numbers.setdefault(id(begun.shuffle), len(self.shuffles))
         if number == len(self.shuffles):
             self.shuffles.append(begun.shuffle)

@@ -22,7 +22,7 @@ _LARGEST_STATE = 2**20
 
 
 @dataclass(frozen=True)
-class Stop:
+class StoppedRun:
     """The state that a run stopped in, and how far each dataset had been read by then."""
 
     identity: str  # of the state as it was given
@@ -36,7 +36,7 @@ class Past:
 
     manifest: Manifest
     url: str
-    stop: Stop | None
+    stop: StoppedRun | None
 
     @classmethod
     def read(cls, previous: Location, resume: Location | Mapping[str, Any] | None, storage: Storage) -> "Past":
@@ -46,7 +46,7 @@ class Past:
             return cls(old, entry.url, None)
         given, name = _read_state(storage, resume)
         state = checked_state(given, name, old, str(entry.url))
-        return cls(old, entry.url, Stop(given.identity, state, standing_of(old, state)))
+        return cls(old, entry.url, StoppedRun(given.identity, state, standing_of(old, state)))
 
     @property
     def repeated(self) -> EarlierPlan | None:

@@ -14,15 +14,15 @@ from shardtool.documents.dataset import Dataset
 from shardtool.formats import tar
 from shardtool.formats.base import DataFile, Findings, Reading
 from shardtool.formats.opening import OpenFile
-from shardtool.planning.datasets import Loaded, Located
-from shardtool.planning.footprint import Fields, Footprint, Measured, add_file, overhead, sample_lines
+from shardtool.planning.datasets import LoadedDataset, LocatedDataset
+from shardtool.planning.footprint import Fields, Footprint, MeasuredRows, add_file, overhead, sample_lines
 from shardtool.sources.sniffing import sniff
 
 _SAMPLED_SHARDS = 3
 _NAMES_SHOWN = 50
 
 
-def with_columns(loaded: Sequence[Loaded], columns: list[str]) -> list[Located]:
+def with_columns(loaded: Sequence[LoadedDataset], columns: list[str]) -> list[LocatedDataset]:
     """Each dataset keeps those of `columns` that it has."""
     narrowed, known = zip(*(_narrowed(each, set(columns)) for each in loaded), strict=True)
     choices = dict.fromkeys(itertools.chain(*known))
@@ -40,7 +40,7 @@ def with_columns(loaded: Sequence[Loaded], columns: list[str]) -> list[Located]:
     return list(narrowed)
 
 
-def with_same_columns(loaded: Loaded, columns: list[str]) -> Located:
+def with_same_columns(loaded: LoadedDataset, columns: list[str]) -> LocatedDataset:
     """A dataset that joins a plan keeps those of the plan's `columns` that it has."""
     narrowed, names = _narrowed(loaded, set(columns))
     if columns and set(columns).isdisjoint(names):
@@ -51,7 +51,7 @@ def with_same_columns(loaded: Loaded, columns: list[str]) -> Located:
     return narrowed
 
 
-def _narrowed(loaded: Loaded, wanted: set[str]) -> tuple[Located, list[str]]:
+def _narrowed(loaded: LoadedDataset, wanted: set[str]) -> tuple[LocatedDataset, list[str]]:
     """The dataset with only the wanted columns, and the names of all its columns."""
     located, fields = loaded.located, loaded.fields
     dataset, shards = located.dataset, located.dataset.shards
@@ -70,7 +70,7 @@ def _implicit_fields(dataset: Dataset) -> list[str]:
     return [KEY] if dataset.format == "tar" else []
 
 
-def _as_indexed(dataset: Dataset, fields: Fields) -> Measured:
+def _as_indexed(dataset: Dataset, fields: Fields) -> MeasuredRows:
     schema = None
     if dataset.schema:
         from shardtool.formats.tables.schemas import decode_schema
@@ -78,13 +78,13 @@ def _as_indexed(dataset: Dataset, fields: Fields) -> Measured:
         schema = decode_schema(dataset.schema)
     staged = sum(shard.staged_bytes for shard in dataset.shards) - len(dataset.shards) * overhead(schema, fields)
     packed = sum(shard.bytes for shard in dataset.shards)
-    return Measured(dataset.format, schema, dict(fields), dataset.rows, staged, packed)
+    return MeasuredRows(dataset.format, schema, dict(fields), dataset.rows, staged, packed)
 
 
-def _sampled(located: Located, sought: set[str]) -> Measured:
+def _sampled(located: LocatedDataset, sought: set[str]) -> MeasuredRows:
     """Measure a few shards, and then as many more as it takes to find the `sought` fields."""
     storage, dataset = located.storage, located.dataset
-    measured = Measured(dataset.format)
+    measured = MeasuredRows(dataset.format)
     for count, number in enumerate(shuffled(len(dataset.shards), "columns")):
         unseen = sought.difference(measured.fields, _implicit_fields(dataset))
         if count >= _SAMPLED_SHARDS and not unseen:

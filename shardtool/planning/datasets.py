@@ -29,7 +29,7 @@ from shardtool.storage import Storage
 
 
 @dataclass
-class Located:
+class LocatedDataset:
     """A dataset, and where it lies now."""
 
     dataset: Dataset
@@ -46,10 +46,10 @@ class Located:
 
 
 @dataclass
-class Loaded:
+class LoadedDataset:
     """A dataset, with its fields and the problems that were found while loading it."""
 
-    located: Located
+    located: LocatedDataset
     fields: Fields
     surveyed: bool  # Its files were just read, so its sizes are already those of the chosen columns.
     problems: list[Problem]
@@ -72,13 +72,13 @@ def load(
     storage: Storage,
     csv_options: dict[str, str],
     progress: ProgressCallback | None,
-) -> Loaded:
+) -> LoadedDataset:
     """Load one dataset. Without an index every file is read once, because a manifest needs each shard's hash."""
     listing = list_files(locations, storage)
     refuse_fatal(listing.problems)
     if indexed := sole_index(listing, locations):
         index, root = indexed
-        return Loaded(Located(index.dataset, root, storage), index.fields, surveyed=False, problems=[])
+        return LoadedDataset(LocatedDataset(index.dataset, root, storage), index.fields, surveyed=False, problems=[])
     source = find(locations, storage, listing)
     refuse_fatal(source.findings.problems)
     root = check_indexable(source)
@@ -86,11 +86,11 @@ def load(
     with open_engine("local", default_jobs(None, source.bytes, locations)) as engine:
         surveyed = survey(source, Reading(storage, csv_options, thorough=True), engine, progress, describe)
     index = index_of(source, surveyed, csv_options)
-    return Loaded(Located(index.dataset, root, storage), index.fields, True, surveyed.findings.problems)
+    return LoadedDataset(LocatedDataset(index.dataset, root, storage), index.fields, True, surveyed.findings.problems)
 
 
-def refuse_overlap(located: Sequence[Located]) -> None:
-    owners: dict[str, Located] = {}
+def refuse_overlap(located: Sequence[LocatedDataset]) -> None:
+    owners: dict[str, LocatedDataset] = {}
     for each in located if len(located) > 1 else ():
         for shard in each.dataset.shards:
             url = urls.join(each.root, shard.path)
@@ -101,7 +101,7 @@ def refuse_overlap(located: Sequence[Located]) -> None:
                 )
 
 
-def resharded_parent(located: Located) -> str | None:
+def resharded_parent(located: LocatedDataset) -> str | None:
     """If these plain files are really the shards of a resharded dataset, the folder of that dataset."""
     if located.dataset.arrangement != "source" or urls.name(located.root) != "shards":
         return None
@@ -113,7 +113,7 @@ def resharded_parent(located: Located) -> str | None:
         return None
 
 
-def count_windows(located: Located, window: Window) -> int:
+def count_windows(located: LocatedDataset, window: Window) -> int:
     """Records each grouped shard's windows. Returns how many groups or files are too short to have one."""
     dataset, name = located.dataset, str(located.root)
     if parent := resharded_parent(located):

@@ -16,14 +16,14 @@ from shardtool.partitioning.overview import dataset_names
 from shardtool.planning import datasets, replanning
 from shardtool.planning.changing import Past
 from shardtool.planning.columns import with_columns, with_same_columns
-from shardtool.planning.datasets import Located
+from shardtool.planning.datasets import LocatedDataset
 from shardtool.planning.placement import Choices, parse_weights, pinned_shards
 from shardtool.storage import Storage
 
 
 @dataclass
 class Draft:
-    located: list[Located]
+    located: list[LocatedDataset]
     build: Callable[[Topology], Manifest]
     old: Manifest | None = None
     short_groups: int = 0
@@ -105,7 +105,7 @@ def from_previous(
     progress: ProgressCallback | None,
 ) -> Draft:
     old = past.manifest
-    located = [Located(dataset, dataset.locate(storage, past.url), storage) for dataset in old.datasets]
+    located = [LocatedDataset(dataset, dataset.locate(storage, past.url), storage) for dataset in old.datasets]
     columns = sorted({name for dataset in old.datasets for name in dataset.columns or ()})
     is_narrowed = any(dataset.columns is not None for dataset in old.datasets)
     named = datasets.as_datasets(added, storage, given_weights is not None) if added else []
@@ -141,7 +141,7 @@ def from_previous(
     )
 
 
-def _not_yet_added(new: list[Located], located: list[Located], past: Past) -> list[Located]:
+def _not_yet_added(new: list[LocatedDataset], located: list[LocatedDataset], past: Past) -> list[LocatedDataset]:
     """The datasets that are really new. Shards are compared by hash, because a copy would repeat samples too."""
     owners = {shard.hash: number for number, each in enumerate(located) for shard in each.dataset.shards if shard.rows}
     # On a rerun with the same state, the datasets that the first run added are skipped and not refused.
@@ -162,7 +162,7 @@ def _not_yet_added(new: list[Located], located: list[Located], past: Past) -> li
     return fresh
 
 
-def _new_weights(old: Manifest, given: str | Sequence[float] | None, located: list[Located]) -> list[int] | None:
+def _new_weights(old: Manifest, given: str | Sequence[float] | None, located: list[LocatedDataset]) -> list[int] | None:
     if given is not None and old.pins:
         raise UsageError("--weights gives every rank a part of each dataset, which the old pins undo. Plan afresh.")
     if given is None and not (old.weights and len(located) > len(old.weights)):
@@ -175,7 +175,7 @@ def _new_weights(old: Manifest, given: str | Sequence[float] | None, located: li
     return parse_weights(given, len(located), may_pause=True)
 
 
-def _refuse_unpinnable(located: list[Located], windowed: bool) -> None:
+def _refuse_unpinnable(located: list[LocatedDataset], windowed: bool) -> None:
     for each in located:
         if each.dataset.rank_shards:
             raise UsageError(f"--rank-by has assigned the samples of {each.root} already. Leave --pin out.")
@@ -191,7 +191,7 @@ def _refuse_unpinnable(located: list[Located], windowed: bool) -> None:
             )
 
 
-def _skew_warning(located: Located, windowed: bool) -> str | None:
+def _skew_warning(located: LocatedDataset, windowed: bool) -> str | None:
     name = located.root
     if located.dataset.arrangement not in ("source", "sequential"):
         return None

@@ -22,7 +22,7 @@ _LONG_KEY_BYTES = 100
 
 
 @dataclass
-class Measured:
+class MeasuredRows:
     """The sizes of some rows of a dataset, with all their columns."""
 
     format: str
@@ -40,7 +40,7 @@ class Footprint:
     assumed to be larger by the same factor.
     """
 
-    def __init__(self, measured: Measured, columns: Collection[str]) -> None:
+    def __init__(self, measured: MeasuredRows, columns: Collection[str]) -> None:
         rows, fields = max(1, measured.rows), measured.fields
         kept = {name: each for name, each in fields.items() if name in columns}
         self._once = self._once_kept = RECEIPT_BYTES
@@ -79,7 +79,7 @@ def overhead(schema: pa.Schema | None, names: Collection[str]) -> int:
 def describe_narrowed(columns: Collection[str], source: OpenFile, findings: Findings) -> Description:
     """Describe a file for `survey`, counting only `columns`. Each is measured, since unshuffled files differ widely."""
     description = format_named(source.file.format).describe(source, findings)
-    measured = Measured(source.file.format, description.schema)
+    measured = MeasuredRows(source.file.format, description.schema)
     if measured.format == "csv":  # its columns have no types until they are settled
         from shardtool.formats.csv import settle
 
@@ -92,14 +92,14 @@ def describe_narrowed(columns: Collection[str], source: OpenFile, findings: Find
     return description
 
 
-def add_file(source: OpenFile, description: Description, fields: Fields, measured: Measured) -> None:
+def add_file(source: OpenFile, description: Description, fields: Fields, measured: MeasuredRows) -> None:
     Findings(fields=measured.fields).add(Findings(fields=dict(fields)))
     measured.rows += description.rows
     measured.bytes += description.staged_bytes - overhead(description.schema, fields)
     measured.tar_bytes += source.size() if measured.format == "tar" else 0
 
 
-def sample_lines(source: OpenFile, measured: Measured, unseen: Collection[str] = ()) -> None:
+def sample_lines(source: OpenFile, measured: MeasuredRows, unseen: Collection[str] = ()) -> None:
     """Measure the first lines, and the first line that has each of the `unseen` fields."""
     counts, sought = Findings(fields=measured.fields), set(unseen)
     for number, (line, record, _) in enumerate(jsonl.records(source, Findings(tolerant=True))):

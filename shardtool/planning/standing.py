@@ -16,12 +16,12 @@ from shardtool.reader.cursor import carried_into, layout_of
 from shardtool.reader.orders.carried import CarriedOrder
 from shardtool.reader.orders.continued import first_moment, turns_after
 from shardtool.reader.orders.passes import Passes
-from shardtool.reader.orders.timeline import Turns
+from shardtool.reader.orders.timeline import DatasetTurns
 
 _SCANNED_AT_ONCE = 65_536
 
 
-class Begun(NamedTuple):
+class BegunPass(NamedTuple):
     """Samples whose pass is under way. The last `left` of them, in the order of `shuffle`, are unread."""
 
     shuffle: Shuffle
@@ -29,7 +29,7 @@ class Begun(NamedTuple):
     left: int
 
 
-class Waiting(NamedTuple):
+class WaitingPass(NamedTuple):
     """Samples of which none has been read in the pass `number`."""
 
     dataset: int
@@ -46,8 +46,8 @@ class Standing:
     read: list[int]  # from each dataset, in the whole run
     left_in_epoch: int = 0
     turn: int = 0  # where the weighted mix stands within its period
-    begun: list[Begun] = field(default_factory=list)
-    waiting: list[Waiting] = field(default_factory=list)
+    begun: list[BegunPass] = field(default_factory=list)
+    waiting: list[WaitingPass] = field(default_factory=list)
     carryover: Carryover | None = None  # Shuffles with `is_carried` refer to this.
 
 
@@ -89,7 +89,7 @@ def standing_of(manifest: Manifest, state: State) -> Standing:
             turns = turns_after(manifest, progress, partition)
             moment = first_moment(progress, partition, state.epoch, lengths[partition]) + consumed[partition]
         else:
-            turns = Turns(list(map(size_of, held.values())), manifest.weights)
+            turns = DatasetTurns(list(map(size_of, held.values())), manifest.weights)
             moment = state.epoch * lengths[partition] + consumed[partition]
         if manifest.weights and not partition:
             standing.turn = (moment + (progress.turn if progress else 0)) % sum(manifest.weights)
@@ -136,27 +136,27 @@ def _add_stream(
     """What is left of one partition's stream of one dataset after so many draws."""
     queue = progress.queues[partition][dataset] if progress else Queue()
     held = passes.held[partition][dataset]
-    pending: list[Begun] = []
+    pending: list[BegunPass] = []
     for stage in queue.stages:
         assert progress
         sizes = [strand.left for strand in stage]
-        taken = Turns(sizes, None).draws_before(min(draws, sum(sizes)))
+        taken = DatasetTurns(sizes, None).draws_before(min(draws, sum(sizes)))
         draws -= sum(taken)
         pending += [
-            Begun(progress.shuffles[strand.shuffle], strand.spans, strand.left - count)
+            BegunPass(progress.shuffles[strand.shuffle], strand.spans, strand.left - count)
             for strand, count in zip(stage, taken, strict=True)
             if count < strand.left
         ]
     whole, drawn = divmod(draws, size_of(held))
     current = passes.ordinary(partition, dataset, queue.next_pass + whole, standing.shuffle)
-    pending.append(Begun(current, held, size_of(held) - drawn))
+    pending.append(BegunPass(current, held, size_of(held) - drawn))
     # A sample may be queued for several passes, and stands at the first of them.
     seen: list[Span] = []
     for each in pending:
         if each.left < size_of(each.spans):
             standing.begun.append(each)
         elif spans := without(each.spans, seen):
-            standing.waiting.append(Waiting(dataset, each.shuffle.number, spans))
+            standing.waiting.append(WaitingPass(dataset, each.shuffle.number, spans))
         seen += each.spans
 
 
@@ -174,7 +174,7 @@ def _add_carried(standing: Standing, passes: Passes, carryover: Carryover, consu
             shuffle = passes.ordinary(partition, dataset, standing.epoch, standing.shuffle)
             if left[dataset]:
                 standing.begun.append(
-                    Begun(msgspec.structs.replace(shuffle, is_carried=True), spans, int(left[dataset]))
+                    BegunPass(msgspec.structs.replace(shuffle, is_carried=True), spans, int(left[dataset]))
                 )
             else:
-                standing.waiting.append(Waiting(dataset, standing.epoch + 1, spans))
+                standing.waiting.append(WaitingPass(dataset, standing.epoch + 1, spans))

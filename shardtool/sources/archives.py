@@ -9,7 +9,7 @@ from shardtool.core.errors import Unreadable
 from shardtool.engines import in_threads
 from shardtool.formats.base import Problem
 from shardtool.sources import layout
-from shardtool.sources.listing import Listed, Listing, natural_key
+from shardtool.sources.listing import ListedFile, Listing, natural_key
 from shardtool.sources.split_names import split_word
 from shardtool.storage import Entry, Storage, zips
 
@@ -18,7 +18,7 @@ _ENDING = ".zip"
 
 @dataclass
 class _Archive:
-    file: Listed
+    file: ListedFile
     members: dict[str, Entry]
     folders: list[str]
     fault: Unreadable | None = None
@@ -58,14 +58,14 @@ def unpacked(listing: Listing, storage: Storage) -> Listing:
     return result
 
 
-def _opened(file: Listed, storage: Storage) -> _Archive:
+def _opened(file: ListedFile, storage: Storage) -> _Archive:
     try:
         return _Archive(file, *zips.contents(storage.read, file.entry))
     except Unreadable as error:
         return _Archive(file, {}, [], error)
 
 
-def _places(archives: list[_Archive]) -> dict[Listed, str]:
+def _places(archives: list[_Archive]) -> dict[ListedFile, str]:
     """The folder that each archive counts as unpacked in: its own, or a subfolder if its name tells it from others."""
     neighbours = Counter(each.beside for each in archives)
     paths = Counter((folder, path) for each in archives for folder in [each.beside] for path in each.data)
@@ -93,5 +93,5 @@ def _add(listing: Listing, archive: _Archive, place: str, present: set[str]) -> 
         listing.problems.append(Problem(name, message, code="repeated"))
         return
     for path in sorted(archive.members, key=natural_key):
-        listing.files.append(Listed(archive.members[path], archive.file.root, unpacked=urls.join(place, path)))
+        listing.files.append(ListedFile(archive.members[path], archive.file.root, unpacked=urls.join(place, path)))
     listing.archived_folders += [urls.join(place, path) for path in archive.folders]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from shardtool.core import urls
 from shardtool.formats.base import LooseSample, Problem
 from shardtool.formats.media import MEDIA
-from shardtool.sources.listing import Listed
+from shardtool.sources.listing import ListedFile
 from shardtool.sources.sniffing import extension, without_compression
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Missing
@@ -81,7 +81,7 @@ def is_prose(head: str) -> bool:
     return is_punctuation and not has_numbers and any(" " in cell.strip() for cell in lines[0].split(delimiter))
 
 
-def prose_problem(file: Listed) -> Problem:
+def prose_problem(file: ListedFile) -> Problem:
     name = file.entry.url
     message = (
         f"{name} reads like sentences, though it has delimiters. Pass --read-as lines for a sample a line, or "
@@ -105,7 +105,7 @@ def is_tfrecord(url: str, head: bytes) -> bool:
     return ((checksum >> 15 | checksum << 17) + 0xA282EAD8) % 2**32 == int.from_bytes(head[8:12], "little")
 
 
-def tfrecord_problem(files: Sequence[Listed], compression: str) -> Problem:
+def tfrecord_problem(files: Sequence[ListedFile], compression: str) -> Problem:
     first = files[0].entry.url
     pattern = json.dumps(f"{urls.parent(first)}/{re.sub(r'(?<![a-zA-Z0-9])[0-9]+', '*', urls.name(first))}")
     packing = f", compression_type={json.dumps(compression)}" if compression else ""
@@ -117,7 +117,7 @@ def tfrecord_problem(files: Sequence[Listed], compression: str) -> Problem:
     return Problem(first, message, code="unsupported")
 
 
-def unsupported_problem(file: Listed) -> Problem:
+def unsupported_problem(file: ListedFile) -> Problem:
     name = file.entry.url
     advice = {
         **_ADVICE,

@@ -15,7 +15,7 @@ from shardtool.formats.base import BATCH_BYTES, LEAST_BUNDLED_BYTES, DataFile, F
 from shardtool.formats.embedded import Bundle, Column, embedded_type, paths_in
 from shardtool.formats.media import media_kind
 from shardtool.formats.tables.casting import Categories, conform
-from shardtool.sources.listing import Listed
+from shardtool.sources.listing import ListedFile
 from shardtool.sources.samples import Samples
 from shardtool.sources.source import Choices, Source
 from shardtool.sources.stream import open_stream
@@ -34,7 +34,7 @@ class _Table:
 
 
 def with_media(
-    tables: Source, media: Sequence[Listed], listed: Sequence[Listed], choices: Choices, storage: Storage
+    tables: Source, media: Sequence[ListedFile], listed: Sequence[ListedFile], choices: Choices, storage: Storage
 ) -> Source | None:
     """The tables joined to their media, or None if they name no files.
 
@@ -114,7 +114,7 @@ def _columns(batches: list[pa.RecordBatch], chosen: Sequence[str], name: str) ->
 class _Finder:
     """Looks files up in the listing where it can, since that costs no request."""
 
-    def __init__(self, listed: Sequence[Listed], trusted: Sequence[str], storage: Storage) -> None:
+    def __init__(self, listed: Sequence[ListedFile], trusted: Sequence[str], storage: Storage) -> None:
         self._entries = {file.location: file.entry for file in listed}
         self._tables = {file.entry.url: file for file in listed if not media_kind(file.entry.url)}
         self._trusted = trusted
@@ -135,7 +135,7 @@ class _Finder:
         found = dict(zip(unlisted, entries, strict=True))
         return {path: entry for path, url in locations.items() if (entry := self._entries.get(url) or found[url])}
 
-    def _locate(self, path: str, folder: str, table: Listed, column: str) -> str:
+    def _locate(self, path: str, folder: str, table: ListedFile, column: str) -> str:
         is_absolute = os.path.isabs(path) or "://" in path
         url = urls.normalize(path) if is_absolute else urls.join(folder, path)
         if "\\" in path and not is_absolute and url not in self._entries:  # The table was written on Windows.

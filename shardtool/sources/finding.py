@@ -14,7 +14,7 @@ from shardtool.formats.base import DataFile, Findings, Problem, Reading
 from shardtool.formats.media import media_kind
 from shardtool.formats.opening import OpenFile
 from shardtool.sources import archives, layout, recognition, side_files
-from shardtool.sources.listing import Listed, Listing, list_files
+from shardtool.sources.listing import ListedFile, Listing, list_files
 from shardtool.sources.loose import classes
 from shardtool.sources.loose.trees import read_tree
 from shardtool.sources.recognition import LOOSE, Groups
@@ -78,7 +78,7 @@ class _Finder:
             findings.problems += classes.sibling_problems(source, self._storage)
         return source
 
-    def _tables_among(self, files: list[Listed]) -> list[Listed]:
+    def _tables_among(self, files: list[ListedFile]) -> list[ListedFile]:
         """With --embed, the other files are there only to be named."""
         is_text = self.choices.format in ("lines", "csv")
         return [
@@ -89,7 +89,7 @@ class _Finder:
             or (is_text and file.extension == "txt")
         ]
 
-    def _divide(self, files: list[Listed], paths: list[str]) -> Division:
+    def _divide(self, files: list[ListedFile], paths: list[str]) -> Division:
         unnamed = sum(not file.format_by_name and not layout.is_note(file) for file in files)
         shards = sum(bool(file.format_by_name) for file in files)
         is_loose = self.choices.format == LOOSE or (self.choices.format is None and unnamed >= shards)
@@ -101,7 +101,7 @@ class _Finder:
         ]
         return divide(files, paths, is_data, is_loose, self._declared)
 
-    def _warn_of_merging(self, files: list[Listed]) -> None:
+    def _warn_of_merging(self, files: list[ListedFile]) -> None:
         """Files that were named, or picked by a wildcard, make one dataset even if they are of several splits."""
         root = urls.common_folder(file.root for file in files)
         splits = self._divide(files, [file.path_from(root or file.root) for file in files]).splits
@@ -165,7 +165,7 @@ class _Finder:
             )
         return sources | {name: classes.relabelled(each, self.choices.classes) for name, each in labelled.items()}
 
-    def _dataset(self, files: list[Listed], findings: Findings) -> Source | None:
+    def _dataset(self, files: list[ListedFile], findings: Findings) -> Source | None:
         tables = [file for file in files if file.name in _METADATA]
         media = [file for file in files if not file.format_by_name] if tables else []
         is_media_folder = any(media_kind(file.entry.url) for file in media) and len(tables) + len(media) == len(files)
@@ -179,13 +179,13 @@ class _Finder:
                 return dataclasses.replace(source, findings=findings)
         return self._as_it_lies(files, findings)
 
-    def _may_name_files(self, table: Listed) -> bool:
+    def _may_name_files(self, table: ListedFile) -> bool:
         if table.extension == "parquet":
             return True
         head = self._storage.read(table.entry, 0, _HEAD_BYTES)
         return "file_name" in head.decode(json.detect_encoding(head), "replace")
 
-    def _with_media(self, tables: Source, media: list[Listed]) -> Source | None:
+    def _with_media(self, tables: Source, media: list[ListedFile]) -> Source | None:
         from shardtool.sources.embedding import with_media
 
         if KINDS[tables.format] == "tar":
@@ -197,7 +197,7 @@ class _Finder:
                 tables.findings.problems.append(Problem(tables.files[0].name, str(error)))
             return tables
 
-    def _as_it_lies(self, files: list[Listed], findings: Findings) -> Source | None:
+    def _as_it_lies(self, files: list[ListedFile], findings: Findings) -> Source | None:
         choices, listing = self.choices, self._listing
         groups = recognition.by_format(files, choices, self._storage, findings)
         if not groups:

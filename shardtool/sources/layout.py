@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from shardtool.core import urls
 from shardtool.core.samples import printable
 from shardtool.formats.base import Problem
-from shardtool.sources.listing import Listed
+from shardtool.sources.listing import ListedFile
 from shardtool.sources.sniffing import without_compression
 
 Constants = dict[str, int | str | None]
@@ -28,7 +28,7 @@ _LAST_NUMBER = re.compile(r"(.*?)(\d+)(?:-of-(\d+))?(\D*(?:\.bz2|\.lz4)?)")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-def is_clutter(file: Listed) -> bool:
+def is_clutter(file: ListedFile) -> bool:
     return not file.named and is_clutter_path(file.path)
 
 
@@ -46,12 +46,12 @@ def pattern_of(folder: str, paths: Sequence[str]) -> str:
     return f"{folder}/{paths[0]}" if len(paths) == 1 else f"{folder}/{{{','.join(paths)}}}"
 
 
-def is_note(file: Listed) -> bool:
+def is_note(file: ListedFile) -> bool:
     """Beside shards, such a file is not data."""
     return not file.named and file.extension in _NOTES
 
 
-def is_bookkeeping(file: Listed) -> bool:
+def is_bookkeeping(file: ListedFile) -> bool:
     """Whether a name in its path begins with an underscore, as Spark and Hive mark their own files.
 
     Cameras name photos so too, which is why this is not part of `is_clutter`.
@@ -59,7 +59,7 @@ def is_bookkeeping(file: Listed) -> bool:
     return not file.named and any(part.startswith("_") and "=" not in part for part in file.path.split("/"))
 
 
-def hidden_shard_problems(files: Sequence[Listed]) -> Iterator[Problem]:
+def hidden_shard_problems(files: Sequence[ListedFile]) -> Iterator[Problem]:
     """Warn of files that are hidden by an underscore but have the data's extension, since they may be data."""
     visible = {file.extension for file in files if not is_bookkeeping(file)} - {""}
     if hidden := [file for file in files if is_bookkeeping(file) and file.extension in visible]:
@@ -67,8 +67,8 @@ def hidden_shard_problems(files: Sequence[Listed]) -> Iterator[Problem]:
         yield Problem.warning(hidden[0].entry.url, message, "reshard leaves it out.", "left-out")
 
 
-def without_repeats(files: list[Listed], problems: list[Problem]) -> list[Listed]:
-    distinct: dict[tuple[str, str], Listed] = {}
+def without_repeats(files: list[ListedFile], problems: list[Problem]) -> list[ListedFile]:
+    distinct: dict[tuple[str, str], ListedFile] = {}
     # Only links to folders are resolved. A download cache keeps equal files as links to one blob, and those are not
     # repeats.
     real_folder = functools.cache(lambda folder: urls.resolved(folder) if urls.is_local(folder) else folder)
@@ -82,9 +82,9 @@ def without_repeats(files: list[Listed], problems: list[Problem]) -> list[Listed
     return list(distinct.values())
 
 
-def twin_problems(files: Sequence[Listed]) -> Iterator[Problem]:
+def twin_problems(files: Sequence[ListedFile]) -> Iterator[Problem]:
     """A shard beside its compressed form, or beside a copy that a browser or file manager has named."""
-    originals: dict[tuple[str, int | None], Listed] = {}
+    originals: dict[tuple[str, int | None], ListedFile] = {}
     for file in sorted(files, key=lambda file: len(file.name_path)):
         path = file.name_path
         unpacked = re.sub(r"\.t(gz|zst|xz|bz2)$", ".tar", without_compression(path))
@@ -103,7 +103,7 @@ def twin_problems(files: Sequence[Listed]) -> Iterator[Problem]:
         return
 
 
-def numbering_problems(files: Sequence[Listed]) -> Iterator[Problem]:
+def numbering_problems(files: Sequence[ListedFile]) -> Iterator[Problem]:
     series: dict[tuple[str, str, str], dict[int, str]] = defaultdict(dict)
     for file in files:
         folder, _, name = str(file.entry.url).rpartition("/")
@@ -122,7 +122,7 @@ def numbering_problems(files: Sequence[Listed]) -> Iterator[Problem]:
             yield Problem.warning(name, message, "reshard uses the files that are there.", "missing")
 
 
-def hive_constants(files: Sequence[Listed]) -> list[Constants]:
+def hive_constants(files: Sequence[ListedFile]) -> list[Constants]:
     """The columns that folders named `key=value` hold. A key whose every value is a plain integer gets integers."""
     found: list[Constants] = []
     for file in files:

@@ -28,7 +28,7 @@ _SINGLE_LOOKUPS = 32  # beyond this, one listing is cheaper than a request for e
 
 
 @dataclass(eq=False, slots=True)
-class Listed:
+class ListedFile:
     """A file that the user's locations lead to, and how it was reached."""
 
     entry: Entry
@@ -81,7 +81,7 @@ class Listed:
 class Listing:
     """All that the user's locations expand to, before any file's format is known."""
 
-    files: list[Listed] = field(default_factory=list)
+    files: list[ListedFile] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)  # those taken with all that is in them
     indexes: list[tuple[Index, str]] = field(default_factory=list)  # each with its dataset's root
     problems: list[Problem] = field(default_factory=list)
@@ -153,7 +153,7 @@ def _add_literal(listing: Listing, url: str, storage: Storage) -> bool:
         if kind == "index":
             _add_index(listing, entry, storage)
         else:
-            listing.files.append(Listed(entry, urls.parent(url), named=True))
+            listing.files.append(ListedFile(entry, urls.parent(url), named=True))
         return True
     entry = storage.stat(urls.join(url, INDEX_NAME))
     # A damaged index no longer says what it is, but the shards beside it do.
@@ -183,7 +183,7 @@ def _add_index(listing: Listing, entry: Entry, storage: Storage) -> None:
     entries = shard_entries(storage, index.dataset, root, listing.problems)
     for shard, found in zip(index.dataset.shards, entries, strict=True):
         if found:
-            listing.files.append(Listed(found, root, named=True, shard=shard))
+            listing.files.append(ListedFile(found, root, named=True, shard=shard))
 
 
 def _add_folder(listing: Listing, folder: str, entries: list[Entry], root: str) -> None:
@@ -192,7 +192,9 @@ def _add_folder(listing: Listing, folder: str, entries: list[Entry], root: str) 
             raise _unfinished(urls.parent(urls.parent(entry.url)))
     if entries:
         listing.folders.append(folder)
-        listing.files += [Listed(entry, root) for entry in sorted(entries, key=lambda entry: natural_key(entry.url))]
+        listing.files += [
+            ListedFile(entry, root) for entry in sorted(entries, key=lambda entry: natural_key(entry.url))
+        ]
 
 
 def _existing_start(pattern: str) -> str:
@@ -220,7 +222,7 @@ def _add_pattern(listing: Listing, pattern: str, storage: Storage) -> bool:
     missing = []
     for name, entry in zip(names, look_up(storage, names), strict=True):
         if entry:
-            listing.files.append(Listed(entry, root, named=True))
+            listing.files.append(ListedFile(entry, root, named=True))
         elif entries := [] if "." in urls.name(name) else storage.walk(name):
             _add_folder(listing, name, entries, root)
         else:
@@ -245,7 +247,7 @@ def _add_glob(listing: Listing, pattern: str, root: str, storage: Storage) -> No
         if isinstance(match, str):
             _add_folder(listing, match, entries, root)
         else:
-            listing.files += [Listed(entry, root) for entry in entries]
+            listing.files += [ListedFile(entry, root) for entry in entries]
 
 
 def _expand_braces(pattern: str) -> list[str]:

@@ -14,7 +14,7 @@ from shardtool.formats import FORMATS, Format, format_named
 from shardtool.formats.base import Accompanied, DataFile, Findings, Problem
 from shardtool.formats.media import MEDIA
 from shardtool.sources import doubts, layout
-from shardtool.sources.listing import Listed
+from shardtool.sources.listing import ListedFile
 from shardtool.sources.sniffing import DOCUMENT, Sniffed, extension, sniff
 from shardtool.sources.source import Choices
 from shardtool.storage import Entry, Storage
@@ -25,8 +25,8 @@ _TFRECORD = "tfrecord"
 _UNOPENED = Sniffed(None)
 
 
-class Recognised(NamedTuple):
-    listed: Listed
+class RecognisedFile(NamedTuple):
+    listed: ListedFile
     found: Sniffed | DataFile
 
     @property
@@ -39,13 +39,13 @@ class Recognised(NamedTuple):
         return DataFile(listed.entry, found.format or LOOSE, found.compression, hash=content_hash, fault=found.fault)
 
 
-Groups = dict[str, list[Recognised]]
+Groups = dict[str, list[RecognisedFile]]
 
 
-def by_format(files: list[Listed], choices: Choices, storage: Storage, findings: Findings) -> Groups:
+def by_format(files: list[ListedFile], choices: Choices, storage: Storage, findings: Findings) -> Groups:
     """Files that are in no group are not data, and are counted as ignored."""
     if choices.format == LOOSE:
-        return {LOOSE: [Recognised(file, _UNOPENED) for file in files]} if files else {}
+        return {LOOSE: [RecognisedFile(file, _UNOPENED) for file in files]} if files else {}
     groups: Groups = defaultdict(list)
     files = files if choices.format else _claim_accompanied(files, storage, groups)
     total = len(files) + sum(map(len, groups.values()))
@@ -57,7 +57,7 @@ def by_format(files: list[Listed], choices: Choices, storage: Storage, findings:
         findings.problems += layout.hidden_shard_problems(files)
         files = [file for file in files if not layout.is_bookkeeping(file)]
 
-    def identify(file: Listed) -> Sniffed:
+    def identify(file: ListedFile) -> Sniffed:
         url, kind, usual = file.entry.url, file.extension, file.format_by_name
         is_field = fields is not None and (not usual or url in fields)
         if file not in chosen and (kind in MEDIA or is_field):
@@ -84,7 +84,7 @@ def by_format(files: list[Listed], choices: Choices, storage: Storage, findings:
     identified = in_threads(identify, files) if remote and fields is None else map(identify, files)
     for file, sniffed in zip(files, identified, strict=True):
         if sniffed.format != DOCUMENT:
-            groups[sniffed.format or LOOSE].append(Recognised(file, sniffed))
+            groups[sniffed.format or LOOSE].append(RecognisedFile(file, sniffed))
     if records := groups.pop(_TFRECORD, None):
         findings.problems.append(
             doubts.tfrecord_problem([each.listed for each in records], records[0].file.compression)
@@ -97,7 +97,7 @@ def by_format(files: list[Listed], choices: Choices, storage: Storage, findings:
     return {name: members for name, members in groups.items() if members}
 
 
-def _claim_accompanied(files: list[Listed], storage: Storage, groups: Groups) -> list[Listed]:
+def _claim_accompanied(files: list[ListedFile], storage: Storage, groups: Groups) -> list[ListedFile]:
     """Adds the data files that another file describes to their groups, and returns the rest."""
     claimed: set[str] = set()
     for each in (each for each in FORMATS.values() if each.companion):
@@ -112,32 +112,32 @@ def _claim_accompanied(files: list[Listed], storage: Storage, groups: Groups) ->
                 cast(Accompanied, format_named(each.name)).described_by(companion.entry, entries, storage) or ()
             ):
                 claimed.update(entry.url for entry in file.entries)
-                groups[each.name].append(Recognised(listed.get(file.entry.url, companion), file))
+                groups[each.name].append(RecognisedFile(listed.get(file.entry.url, companion), file))
     return [file for file in files if file.entry.url not in claimed] if claimed else files
 
 
-def _unlisted_companions(files: list[Listed], format: Format, storage: Storage) -> list[Listed]:
+def _unlisted_companions(files: list[ListedFile], format: Format, storage: Storage) -> list[ListedFile]:
     """Find the companions of data files that were named alone, or picked by a pattern such as `*.bin`."""
     if format.companion_endings is None:
         return []
     ending, other = format.companion_endings
     data = [file for file in files if file.name_path.endswith(ending) and not file.entry.member]
 
-    def beside(file: Listed) -> Entry | None:
+    def beside(file: ListedFile) -> Entry | None:
         with contextlib.suppress(Denied):  # A role that may not list is told so of any name that does not exist.
             return storage.stat(urls.join(urls.parent(file.entry.url), file.name.removesuffix(ending) + other))
         return None
 
     found = in_threads(beside, data) if data and beside(data[0]) else []
-    return [Listed(entry, file.root) for file, entry in zip(data, found, strict=False) if entry]
+    return [ListedFile(entry, file.root) for file, entry in zip(data, found, strict=False) if entry]
 
 
-def _chosen(files: list[Listed], name: str | None) -> set[Listed]:
+def _chosen(files: list[ListedFile], name: str | None) -> set[ListedFile]:
     """The files that --read-as speaks of: those that the user named, and those that have no other plain meaning."""
     if name is None:
         return set()
 
-    def fits(file: Listed) -> bool:
+    def fits(file: ListedFile) -> bool:
         kind, usual = file.extension, file.format_by_name
         if name == "npy":
             return kind == "npy"
@@ -147,7 +147,7 @@ def _chosen(files: list[Listed], name: str | None) -> set[Listed]:
     return fitting or {file for file in files if name != "npy" and file.extension not in MEDIA}
 
 
-def _fields_of_loose(files: list[Listed], named: list[str | None], kinds: list[str]) -> set[str] | None:
+def _fields_of_loose(files: list[ListedFile], named: list[str | None], kinds: list[str]) -> set[str] | None:
     """The URLs of the tables that are fields of loose samples, as 1.json is beside 1.jpg. None among shards.
 
     Any other table among loose files stands out, since it usually holds the labels.
@@ -172,7 +172,7 @@ def _fields_of_loose(files: list[Listed], named: list[str | None], kinds: list[s
     }
 
 
-def _first_word(file: Listed) -> str:
+def _first_word(file: ListedFile) -> str:
     return file.name.partition(".")[0]
 
 
@@ -193,7 +193,7 @@ def _sort_out_strays(groups: Groups, findings: Findings) -> None:
             )
 
 
-def with_constants(members: Sequence[Recognised]) -> list[DataFile]:
+def with_constants(members: Sequence[RecognisedFile]) -> list[DataFile]:
     constants = layout.hive_constants([each.listed for each in members])
     return [dataclasses.replace(each.file, constants=values) for each, values in zip(members, constants, strict=True)]
 
@@ -209,7 +209,7 @@ def mixture(groups: Groups, advice: str = "") -> Problem:
     return Problem(odd_one, message, code="mixed")
 
 
-def _pattern(members: list[Recognised], others: list[Listed]) -> str | None:
+def _pattern(members: list[RecognisedFile], others: list[ListedFile]) -> str | None:
     """A pattern that matches all of these files and none of the others, if there is a simple one."""
     endings = sorted(
         {

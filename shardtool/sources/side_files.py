@@ -10,7 +10,7 @@ import msgspec
 from shardtool.core import urls
 from shardtool.formats.base import Problem
 from shardtool.sources.layout import pattern_of
-from shardtool.sources.listing import Listed
+from shardtool.sources.listing import ListedFile
 from shardtool.storage import Storage
 
 T = TypeVar("T")
@@ -46,30 +46,30 @@ class _LitdataIndex(msgspec.Struct):
     chunks: list[_SavedFile]
 
 
-def _parsed(file: Listed, kind: type[T], storage: Storage) -> T | None:
+def _parsed(file: ListedFile, kind: type[T], storage: Storage) -> T | None:
     try:
         return msgspec.json.decode(storage.read(file.entry, 0, _MOST_BYTES), type=kind)
     except (msgspec.DecodeError, RecursionError, UnicodeError):
         return None
 
 
-def _named(files: Sequence[Listed], *endings: str) -> list[Listed]:
+def _named(files: Sequence[ListedFile], *endings: str) -> list[ListedFile]:
     return [file for file in files if not file.named and file.name_path.endswith(endings)]
 
 
-def declared_splits(files: Sequence[Listed], storage: Storage) -> set[str]:
+def declared_splits(files: Sequence[ListedFile], storage: Storage) -> set[str]:
     """The folders that `DatasetDict.save_to_disk` wrote, whatever their names."""
     saved = (_parsed(file, _SavedSplits, storage) for file in _named(files, "/dataset_dict.json"))
     return {name for each in saved if each and len(each.splits) > 1 for name in each.splits}
 
 
-def without_extras(files: list[Listed], storage: Storage, problems: list[Problem]) -> list[Listed]:
+def without_extras(files: list[ListedFile], storage: Storage, problems: list[Problem]) -> list[ListedFile]:
     """Leaves out what describes the data but could be taken for it."""
     files = _without_saved_extras(files, storage, problems)
     return _without_download_logs(_without_meta_folder(files, problems))
 
 
-def _without_saved_extras(files: list[Listed], storage: Storage, problems: list[Problem]) -> list[Listed]:
+def _without_saved_extras(files: list[ListedFile], storage: Storage, problems: list[Problem]) -> list[ListedFile]:
     """A `save_to_disk` folder lists its data in state.json. Any other Arrow file in it is a cache, or a repeat."""
     for state in _named(files, "/state.json"):
         if saved := _parsed(state, _SavedState, storage):
@@ -83,7 +83,7 @@ def _without_saved_extras(files: list[Listed], storage: Storage, problems: list[
     return files
 
 
-def _without_meta_folder(files: list[Listed], problems: list[Problem]) -> list[Listed]:
+def _without_meta_folder(files: list[ListedFile], problems: list[Problem]) -> list[ListedFile]:
     """LeRobot keeps its samples in data/, and tables of tasks and episodes in meta/."""
     owners = {
         file.entry.url.rpartition("/data/")[0]
@@ -98,7 +98,7 @@ def _without_meta_folder(files: list[Listed], problems: list[Problem]) -> list[L
     return [file for file in files if file not in about] if about else files
 
 
-def download_logs(files: Sequence[Listed]) -> list[Listed]:
+def download_logs(files: Sequence[ListedFile]) -> list[ListedFile]:
     """img2dataset writes 00000.parquet and 00000_stats.json beside each folder 00000/ of its samples."""
     logs = [
         file for file in _named(files, ".parquet", "_stats.json") if re.search(r"/\d{5,}[._][^/]*$", file.name_path)
@@ -107,12 +107,12 @@ def download_logs(files: Sequence[Listed]) -> list[Listed]:
     return [file for file in logs if re.sub(r"(_stats)?\.\w+$", "", file.name_path) in folders]
 
 
-def _without_download_logs(files: list[Listed]) -> list[Listed]:
+def _without_download_logs(files: list[ListedFile]) -> list[ListedFile]:
     logs = set(download_logs(files))
     return [file for file in files if file not in logs] if logs else files
 
 
-def problems_of(files: Sequence[Listed], storage: Storage) -> Iterator[Problem]:
+def problems_of(files: Sequence[ListedFile], storage: Storage) -> Iterator[Problem]:
     """Report other tools' layouts that would give wrong samples if their files were read as plain data."""
     yield from _table_log(files)
     yield from _superseded(files, storage)
@@ -121,7 +121,7 @@ def problems_of(files: Sequence[Listed], storage: Storage) -> Iterator[Problem]:
     yield from _litdata(files, storage)
 
 
-def _table_log(files: Sequence[Listed]) -> Iterator[Problem]:
+def _table_log(files: Sequence[ListedFile]) -> Iterator[Problem]:
     for file in files:
         if not file.named and _TABLE_LOG.search(file.name_path) and _TABLE_LOG.search(file.path):
             message = (
@@ -132,7 +132,7 @@ def _table_log(files: Sequence[Listed]) -> Iterator[Problem]:
             return
 
 
-def _superseded(files: Sequence[Listed], storage: Storage) -> Iterator[Problem]:
+def _superseded(files: Sequence[ListedFile], storage: Storage) -> Iterator[Problem]:
     """Databricks leaves the files of overwritten and of failed jobs, until a vacuum removes them."""
     markers = [file for file in files if not file.named and re.search(r"/_(committed|started)_\w+$", file.name_path)]
     if not markers:
@@ -159,7 +159,7 @@ def _superseded(files: Sequence[Listed], storage: Storage) -> Iterator[Problem]:
         yield Problem(old[0].entry.url, message, code="repeated")
 
 
-def _energon(files: Sequence[Listed], storage: Storage) -> Iterator[Problem]:
+def _energon(files: Sequence[ListedFile], storage: Storage) -> Iterator[Problem]:
     for file in _named(files, "/.nv-meta/split.yaml", "/.nv-meta/split.json"):
         if parsed := _parsed(file, _EnergonSplits, storage):
             parts = parsed.split_parts
@@ -183,8 +183,8 @@ def _some_of(folder: str, shards: list[str]) -> str:
     return f"'{pattern_of(folder, shards)}'"
 
 
-def _shar(files: Sequence[Listed]) -> Iterator[Problem]:
-    fields: dict[str, dict[str, Listed]] = defaultdict(dict)
+def _shar(files: Sequence[ListedFile]) -> Iterator[Problem]:
+    fields: dict[str, dict[str, ListedFile]] = defaultdict(dict)
     for file in files:
         folder, _, name = file.name_path.rpartition("/")
         if match := _SHAR.fullmatch(name):
@@ -200,7 +200,7 @@ def _shar(files: Sequence[Listed]) -> Iterator[Problem]:
             return
 
 
-def _litdata(files: Sequence[Listed], storage: Storage) -> Iterator[Problem]:
+def _litdata(files: Sequence[ListedFile], storage: Storage) -> Iterator[Problem]:
     chunks = (file for file in files if "/chunk-" in file.name_path and file.extension == "bin")
     folders = {file.name_path.rpartition("/")[0] for file in chunks}
     for file in _named(files, "/index.json") if folders else ():

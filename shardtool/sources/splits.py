@@ -12,21 +12,21 @@ from typing import NamedTuple
 from shardtool.formats.base import Problem
 from shardtool.sources import split_names
 from shardtool.sources.layout import pattern_of, shared_depth
-from shardtool.sources.listing import Listed, natural_key
+from shardtool.sources.listing import ListedFile, natural_key
 from shardtool.sources.sniffing import extension
 from shardtool.sources.split_names import is_plain_split, split_word
 
 
 @dataclass
 class Split:
-    files: list[Listed] = field(default_factory=list)
+    files: list[ListedFile] = field(default_factory=list)
     pattern: str = ""  # the location that picks it alone
 
 
 @dataclass
 class Division:
     splits: dict[str, Split] = field(default_factory=dict)  # the one for training comes first
-    rest: list[Listed] = field(default_factory=list)  # files of no split
+    rest: list[ListedFile] = field(default_factory=list)  # files of no split
     doubts: list[Problem] = field(default_factory=list)
 
 
@@ -66,7 +66,7 @@ class _Rule:
 
 
 def divide(
-    files: Sequence[Listed], paths: Sequence[str], is_data: Sequence[bool], is_loose: bool, declared: Container[str]
+    files: Sequence[ListedFile], paths: Sequence[str], is_data: Sequence[bool], is_loose: bool, declared: Container[str]
 ) -> Division:
     """Divide files into splits, judging by the data files alone. `declared` has the splits that a side file names."""
     data = list(itertools.compress(paths, is_data))
@@ -156,7 +156,7 @@ def _lone_split(rule: _Rule, data: Sequence[str], folders: set[str]) -> str:
     return f"{examples[True]} seems to belong to a split, and {examples[False]} does not." if len(examples) > 1 else ""
 
 
-def _divided(files: Sequence[Listed], paths: Sequence[str], is_data: Sequence[bool], rule: _Rule) -> Division:
+def _divided(files: Sequence[ListedFile], paths: Sequence[str], is_data: Sequence[bool], rule: _Rule) -> Division:
     marks = list(map(rule.mark, paths))
     names = split_names.dataset_names({mark.name for mark in itertools.compress(marks, is_data) if mark})
     splits: dict[str, Split] = defaultdict(Split)

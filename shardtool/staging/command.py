@@ -24,7 +24,7 @@ from shardtool.engines import in_threads
 from shardtool.engines.machine import cores
 from shardtool.reader.places import Given, Placer
 from shardtool.staging import pruning
-from shardtool.staging.cache.filling import Filling
+from shardtool.staging.cache.filling import CacheFill
 from shardtool.staging.cache.source import CachedSource
 from shardtool.staging.fetching import Tally, Wanted, fetch_all
 from shardtool.staging.space import shards_at_once
@@ -177,7 +177,7 @@ class _Staging:
 
     def fill_cache(self, one: _Named, connections: int, storage_options: Mapping[str, Any] | None) -> None:
         source = CachedSource(one.manifest, one.name, self._folder, one.node, one.url, storage_options)
-        filling = Filling.survey(source, one.manifest, one.node, self._verify)
+        filling = CacheFill.survey(source, one.manifest, one.node, self._verify)
         self._wanted += filling.shards.values()
         self._missing += filling.missing
         self._damaged += filling.damaged.values()

@@ -14,7 +14,7 @@ from shardtool.storage.backend import (
     Backoff,
     Bytes,
     ExclusiveUpload,
-    Looping,
+    LoopReceiver,
     Mover,
     Multipart,
     Sink,
@@ -121,7 +121,7 @@ class Storage:
             zips.receive(self.read, entry, start, stop, sink)
             return
         backend = self._backend(entry.url)
-        attempt = backend.receive_on_loop if any_thread and isinstance(backend, Looping) else backend.receive
+        attempt = backend.receive_on_loop if any_thread and isinstance(backend, LoopReceiver) else backend.receive
         backoff = Backoff(self._attempts, self._cancelled)
 
         def counting_sink(piece: Bytes) -> None:

@@ -12,7 +12,7 @@ from shardtool.core.urls import Entry
 T = TypeVar("T")
 Bytes = bytes | bytearray | memoryview
 Sink = Callable[[Bytes], object]
-Wanted = Callable[[str], object]
+NameFilter = Callable[[str], object]
 
 PIECE_BYTES = 2**20
 _FIRST_DELAY = 0.1
@@ -51,7 +51,7 @@ class Mover(Protocol):
 
 
 @runtime_checkable
-class Looping(Protocol):
+class LoopReceiver(Protocol):
     """A store whose driver receives everything on one event loop."""
 
     def receive_on_loop(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
@@ -65,7 +65,7 @@ class Backend(Protocol):
 
     def walk(self, folder: str) -> list[Entry]: ...
 
-    def children(self, folder: str, wanted: Wanted, name_start: str = "") -> list[Entry | str]:
+    def children(self, folder: str, wanted: NameFilter, name_start: str = "") -> list[Entry | str]:
         """What lies directly in `folder` and has a wanted name: files as entries, and folders as URLs.
 
         Every wanted name begins with `name_start`, so a store may list only those.

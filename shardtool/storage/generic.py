@@ -11,7 +11,17 @@ import fsspec
 from shardtool.core import urls
 from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.core.urls import Entry
-from shardtool.storage.backend import Bytes, Sink, Transient, Unreachable, Upload, Wanted, changed, missing, retrying
+from shardtool.storage.backend import (
+    Bytes,
+    NameFilter,
+    Sink,
+    Transient,
+    Unreachable,
+    Upload,
+    changed,
+    missing,
+    retrying,
+)
 
 _DRIVERS = {"gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "abfss": "adlfs", "hf": "huggingface_hub"}
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created")
@@ -91,7 +101,7 @@ class GenericBackend:
                 return None
         return self._entry(url, info) if info["type"] == "file" else None
 
-    def children(self, folder: str, wanted: Wanted, name_start: str = "") -> list[Entry | str]:
+    def children(self, folder: str, wanted: NameFilter, name_start: str = "") -> list[Entry | str]:
         with self.explaining(folder):
             try:
                 listed = self.filesystem.ls(self.filesystem._strip_protocol(folder), detail=True)

@@ -12,10 +12,10 @@ from urllib.parse import unquote
 
 from shardtool.core import urls
 from shardtool.core.urls import Entry
-from shardtool.storage.backend import Backend, Wanted, link_loop
+from shardtool.storage.backend import Backend, NameFilter, link_loop
 
 _WILDCARD = re.compile(r"[*?\[]")
-_Children = Callable[[str, Wanted, str], Sequence[Entry | str]]
+_Children = Callable[[str, NameFilter, str], Sequence[Entry | str]]
 
 
 def glob(backend: Backend, pattern: str) -> list[Entry | str]:

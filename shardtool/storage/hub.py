@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardtool.core.urls import Entry
-from shardtool.storage.backend import Missing, Sink, Wanted, changed, missing
+from shardtool.storage.backend import Missing, NameFilter, Sink, changed, missing
 from shardtool.storage.generic import GenericBackend
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -57,7 +57,7 @@ class HubBackend(GenericBackend):
         entry = self._pinned_entry(url, _TRUSTED_SECONDS) or self._pinned_entry(url, 0)
         return entry and entry._replace(url=url)
 
-    def children(self, folder: str, wanted: Wanted, name_start: str = "") -> list[Entry | str]:
+    def children(self, folder: str, wanted: NameFilter, name_start: str = "") -> list[Entry | str]:
         try:
             pinned = self._pinned(folder, _TRUSTED_SECONDS)
         except Missing:

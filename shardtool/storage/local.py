@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from shardtool.core.errors import Error, explaining_os_errors
 from shardtool.core.urls import Entry
-from shardtool.storage.backend import PIECE_BYTES, Bytes, Sink, Wanted, changed, link_loop, missing
+from shardtool.storage.backend import PIECE_BYTES, Bytes, NameFilter, Sink, changed, link_loop, missing
 
 PARTIAL_SUFFIX = ".partial"
 _ENOTSUPP = 524  # the kernel's own number, which some cluster file systems let through
@@ -235,7 +235,7 @@ class LocalBackend:
                     # Listed, so that reading it fails by name and its samples are not lost in silence.
                     yield entry_of(child.path, child.stat(follow_symlinks=False))
 
-    def children(self, folder: str, wanted: Wanted, name_start: str = "") -> list[Entry | str]:
+    def children(self, folder: str, wanted: NameFilter, name_start: str = "") -> list[Entry | str]:
         try:
             with os.scandir(folder) as listing:
                 chosen = [child for child in listing if wanted(child.name)]

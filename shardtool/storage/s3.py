@@ -22,9 +22,9 @@ from shardtool.storage.backend import (
     Denied,
     GaveUp,
     Missing,
+    NameFilter,
     Sink,
     Transient,
-    Wanted,
     changed,
     missing,
     retrying,
@@ -176,7 +176,7 @@ class S3Backend(GenericBackend):
     def walk(self, folder: str) -> list[Entry]:
         return [entry for entry in self._list(folder) if isinstance(entry, Entry)]
 
-    def children(self, folder: str, wanted: Wanted, name_start: str = "") -> list[Entry | str]:
+    def children(self, folder: str, wanted: NameFilter, name_start: str = "") -> list[Entry | str]:
         listed = self._list(folder, name_start, Delimiter="/")
         return [each for each in listed if wanted((each if isinstance(each, str) else each.url)[len(folder) + 1 :])]
 

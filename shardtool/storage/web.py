@@ -20,10 +20,10 @@ from shardtool.core.urls import Entry
 from shardtool.storage.backend import (
     PIECE_BYTES,
     Missing,
+    NameFilter,
     Sink,
     Transient,
     Upload,
-    Wanted,
     changed,
     missing,
     retrying,
@@ -108,7 +108,7 @@ class WebBackend(GenericBackend):
             return True
         return False
 
-    def children(self, folder: str, wanted: Wanted, name_start: str = "") -> list[Entry | str]:
+    def children(self, folder: str, wanted: NameFilter, name_start: str = "") -> list[Entry | str]:
         address, mark, query = folder.partition("?")
         links = _Links()
         with contextlib.suppress(Missing), self.explaining(folder), self._get(f"{address}/{mark}{query}") as page:

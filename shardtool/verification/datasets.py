@@ -32,7 +32,7 @@ from shardtool.verification.steps import count_packed_tokens, rewriting_steps, s
 
 
 @dataclass(frozen=True)
-class _Digesting:
+class _DigestJob:
     stream: Stream
     schema: pa.Schema | None  # the types that both sides are compared in
     keys_are_made_up: bool = False
@@ -45,15 +45,15 @@ class _Digesting:
 
 
 @dataclass
-class Checked:
+class DigestResult:
     digest: Digest = field(default_factory=Digest)
     key_hashes: list[keys.KeyHashes] = field(default_factory=list)
     findings: Findings = field(default_factory=Findings)
     packed: int = 0  # tokens
 
 
-def _digest_file(job: _Digesting, task: tuple[int, DataFile], report: Report) -> Checked:
-    (number, file), checked = task, Checked()
+def _digest_file(job: _DigestJob, task: tuple[int, DataFile], report: Report) -> DigestResult:
+    (number, file), checked = task, DigestResult()
     try:
         for samples in job.stream.samples(file, number, checked.findings, Categories(), report):
             parts = dict(job.splitter.divide(samples)) if job.splitter else {job.split: samples}
@@ -64,7 +64,7 @@ def _digest_file(job: _Digesting, task: tuple[int, DataFile], report: Report) ->
     return checked
 
 
-def _digest(job: _Digesting, samples: Samples, checked: Checked) -> Digest:
+def _digest(job: _DigestJob, samples: Samples, checked: DigestResult) -> Digest:
     if job.packed_length:
         checked.packed += count_packed_tokens(
             samples.stored(samples.kind), samples.kind, job.packed_length, samples.file
@@ -86,16 +86,16 @@ def _digest(job: _Digesting, samples: Samples, checked: Checked) -> Digest:
 
 
 def _digest_files(
-    job: _Digesting, files: Sequence[DataFile], phase: str, engine: Engine, progress: ProgressCallback | None
-) -> list[Checked]:
+    job: _DigestJob, files: Sequence[DataFile], phase: str, engine: Engine, progress: ProgressCallback | None
+) -> list[DigestResult]:
     meter = Meter(progress, phase, sum(file.entry.size for file in files))
     results = engine.map(_digest_file, job, list(enumerate(files)), meter.advance)
     meter.finish()
     return results
 
 
-def _total(results: Sequence[Checked]) -> Checked:
-    total = Checked()
+def _total(results: Sequence[DigestResult]) -> DigestResult:
+    total = DigestResult()
     for each in results:
         total.digest.add(each.digest)
         total.key_hashes += each.key_hashes
@@ -117,7 +117,7 @@ class DatasetCheck:
         self._kind = KINDS[dataset.format]
         self._schema = schemas.decode_schema(dataset.schema) if self._kind == "table" else None
 
-    def shards(self, made: Resharding | None = None, source: Source | None = None) -> Checked:
+    def shards(self, made: Resharding | None = None, source: Source | None = None) -> DigestResult:
         """Check the shards against the index. With a source, also digest their samples for `against`."""
         problems: list[Problem] = []
         entries = shard_entries(self._storage, self._dataset, self._root, problems)
@@ -139,7 +139,7 @@ class DatasetCheck:
         )
         key_column = made.key_column if source and made and made.only_keys else ""
         pack = step_named(made, "pack")
-        job = _Digesting(
+        job = _DigestJob(
             stream,
             None,
             self._made_up(source),
@@ -182,7 +182,7 @@ class DatasetCheck:
         ]
 
     def against(
-        self, source: Source, made: Resharding | None, own: Checked, csv_options: dict[str, str]
+        self, source: Source, made: Resharding | None, own: DigestResult, csv_options: dict[str, str]
     ) -> list[Problem]:
         refuse_fatal(source.findings.problems)
         name, skipped = str(self._root), made.skipped if made else []
@@ -190,7 +190,7 @@ class DatasetCheck:
         rewriting, (splitter, split) = rewriting_steps(made), splitter_of(made)
         target = KINDS[source.format] if rewriting else self._kind
         with open_stream(source, reading, target, bool(skipped), self._engine, self._progress) as (stream, _):
-            job = _Digesting(stream, self._schema and schemas.plain(self._schema), self._made_up(source))
+            job = _DigestJob(stream, self._schema and schemas.plain(self._schema), self._made_up(source))
             job = dataclasses.replace(job, is_wanted=not rewriting, splitter=splitter, split=split)
             if made and own.key_hashes:
                 hashes = np.concatenate(own.key_hashes)

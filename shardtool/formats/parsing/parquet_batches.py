@@ -14,7 +14,7 @@ from shardtool.formats.base import BATCH_BYTES
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing import parquet_pages, thrift
 from shardtool.formats.parsing.parquet_giants import SlimCopy, leaves
-from shardtool.formats.parsing.parquet_pages import Chunk, Opaque
+from shardtool.formats.parsing.parquet_pages import Chunk, UnparsablePages
 
 _MOST_ROWS = 65_536
 _MOST_BYTES = 4 * BATCH_BYTES
@@ -70,7 +70,7 @@ class Batches:
 
     def _chunk(self, group: int, column: int) -> Chunk:
         if group >= len(self._extents) or len(self._extents[group]) != len(self.file.schema):
-            raise Opaque
+            raise UnparsablePages
         return Chunk(self._source.seekable().fileno(), self._extents[group][column], self.file.schema.column(column))
 
     def _examine(self, number: int) -> tuple[int, set[int]]:
@@ -83,7 +83,7 @@ class Batches:
             try:
                 chunk = self._chunk(number, column)
                 sizes = chunk.decoded_sizes()
-            except Opaque:
+            except UnparsablePages:
                 continue
             if sum(size for _, size in sizes) > _MOST_BYTES:
                 safe = (
@@ -112,7 +112,7 @@ class Batches:
             try:
                 chunks = [self._chunk(number, column) for column in range(len(self.file.schema))]
                 copy.write(thrift.Decoder(self._footer).decode(), number, chunks, giants)
-            except Opaque:
+            except UnparsablePages:
                 yield from self._growing(self.file, [number], most_rows)
                 return
             for batch in self._growing(_open(copy.file), [0], most_rows):

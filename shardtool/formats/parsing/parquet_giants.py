@@ -22,7 +22,7 @@ from shardtool.formats.base import BATCH_BYTES
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing import parquet_pages as parquet
 from shardtool.formats.parsing import thrift
-from shardtool.formats.parsing.parquet_pages import Chunk, Opaque, Page, plain_values
+from shardtool.formats.parsing.parquet_pages import Chunk, Page, UnparsablePages, plain_values
 from shardtool.formats.parsing.thrift import I32, I64, LIST, STRUCT, Typed
 from shardtool.storage.backend import PIECE_BYTES, Bytes
 
@@ -106,7 +106,7 @@ class SlimCopy:
             for piece in self._pieces(page.start, page.start + page.stored_size):
                 crc = zlib.crc32(piece, crc)
             if page.header[parquet.PAGE_CRC].value not in (crc, crc - 2**32):  # Thrift's numbers are signed
-                raise Opaque
+                raise UnparsablePages
 
     def _decompressed(self, chunk: Chunk, page: Page) -> bytes | mmap.mmap:
         """The page's body, as a map of the next part of the file of values."""

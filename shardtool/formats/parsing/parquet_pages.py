@@ -27,7 +27,7 @@ LENGTH = struct.Struct("<I")
 _HEADER_WINDOWS = (2**10, 2**14, 2**24)  # statistics can make a header long. The last is pyarrow's own limit.
 
 
-class Opaque(Exception):
+class UnparsablePages(Exception):
     """These pages are damaged or of a rare kind. pyarrow reads them as they are, or says what is wrong."""
 
 
@@ -58,7 +58,7 @@ class Page:
 
 def _count(fields: thrift.Struct, number: int) -> int:
     if number not in fields or fields[number].kind not in (thrift.I32, thrift.I64) or fields[number].value < 0:
-        raise Opaque
+        raise UnparsablePages
     return int(fields[number].value)
 
 
@@ -76,7 +76,7 @@ def extents(footer: bytes) -> list[list[Extent]]:
     """By row group and column. pyarrow's own account of a chunk aborts the process if the footer is damaged."""
     try:
         groups: list[list[Extent]] = thrift.Decoder(footer, {FILE_GROUPS: _extents}).decode()[FILE_GROUPS].value.value
-    except (thrift.Malformed, Opaque, LookupError, TypeError, AttributeError):
+    except (thrift.Malformed, UnparsablePages, LookupError, TypeError, AttributeError):
         return []
     return groups
 
@@ -100,14 +100,14 @@ class Chunk:
         self._column = column
         self.start, self.stop, self._codec = extent.start, extent.stop, extent.codec
         if self.stop > os.fstat(descriptor).st_size:
-            raise Opaque
+            raise UnparsablePages
         self.pages: list[Page] = []
         position, values = self.start, 0
         while values < extent.values:
             page = self._page_at(position)
             position = page.start + page.stored_size
             if position > self.stop:
-                raise Opaque
+                raise UnparsablePages
             values += 0 if page.kind == DICTIONARY else page.values
             self.pages.append(page)
 
@@ -118,14 +118,14 @@ class Chunk:
                 return decoder.decode(), position + decoder.position
             except thrift.Malformed:
                 continue
-        raise Opaque
+        raise UnparsablePages
 
     def _page_at(self, position: int) -> Page:
         header, start = self._header_at(position)
         kind = _count(header, PAGE_KIND)
         field = header.get(_DETAILS.get(kind, -1))
         if field is None or field.kind != thrift.STRUCT:
-            raise Opaque
+            raise UnparsablePages
         values = _count(field.value, 1)
         rows: int | None
         if kind == DATA_V2:
@@ -161,10 +161,10 @@ class Chunk:
         if self._codec == UNCOMPRESSED or (page.kind == DATA_V2 and thrift.is_false(page.details.get(7))):
             levels = len(stored)
         if levels > min(len(stored), len(body)):
-            raise Opaque
+            raise UnparsablePages
         _copy(stored[:levels], body[:levels])
         if levels < len(body) and _decompressed(self._codec, stored[levels:], body[levels:]) != len(body) - levels:
-            raise Opaque
+            raise UnparsablePages
 
     def levels_size(self, page: Page, body: Any) -> int:
         """The bytes before the first value, which say where nulls and lists are."""
@@ -174,7 +174,7 @@ class Chunk:
         for deepest, encoding in [(self._column.max_repetition_level, 4), (self._column.max_definition_level, 3)]:
             if deepest:
                 if _count(page.details, encoding) != _RLE or size + LENGTH.size > len(body):
-                    raise Opaque
+                    raise UnparsablePages
                 size += LENGTH.size + LENGTH.unpack_from(body, size)[0]
         return size
 
@@ -186,7 +186,7 @@ def plain_values(body: Any, position: int) -> Iterator[tuple[int, int]]:
         (length,) = unpack(body, position)
         position += 4 + length
         if position > size:
-            raise Opaque
+            raise UnparsablePages
         yield position - length, length
 
 
@@ -210,4 +210,4 @@ def _decompressed(codec: int, source: memoryview, target: memoryview) -> int:
     try:
         return decoders[codec](source, target)
     except (KeyError, cramjam.DecompressionError):
-        raise Opaque from None
+        raise UnparsablePages from None

@@ -23,7 +23,7 @@ class Oddity(enum.Enum):
 
 
 @dataclasses.dataclass
-class Listing:
+class TarContents:
     """Where every sample lies. Arrays, not objects, since one tar may hold millions."""
 
     field_names: list[str]

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 from shardtool.core import limits
 from shardtool.core.runs import running_totals
 from shardtool.core.samples import KEY, decode_name
-from shardtool.formats.parsing.tar_contents import Listing, Oddity
+from shardtool.formats.parsing.tar_contents import Oddity, TarContents
 from shardtool.formats.parsing.tar_headers import (
     BLOCK,
     BOUNDARY,
@@ -52,13 +52,13 @@ def field_name(field: bytes) -> str:
     return decode_name(field).lower()
 
 
-def list_samples(read_at: ReadAt, total: int, bad_sample: BadSample) -> Listing:
+def list_samples(read_at: ReadAt, total: int, bad_sample: BadSample) -> TarContents:
     """Raises BrokenTar if the file is damaged. Tells `bad_sample` of each sample that it leaves out."""
     (listing,) = _list_runs(read_at, total, total)
     return _settled(listing, read_at, total, bad_sample)
 
 
-def list_in_parts(read_at: ReadAt, total: int, bad_sample: BadSample) -> Iterator[Listing]:
+def list_in_parts(read_at: ReadAt, total: int, bad_sample: BadSample) -> Iterator[TarContents]:
     """The same samples, in far less memory if there are millions. The whole file is checked before the first part."""
     parts = _list_runs(read_at, total, _PART_MEMBERS)
     first = next(parts)
@@ -73,7 +73,7 @@ def list_in_parts(read_at: ReadAt, total: int, bad_sample: BadSample) -> Iterato
         yield list_samples(read_at, total, bad_sample)
 
 
-def _are_independent(parts: Iterator[Listing]) -> bool:
+def _are_independent(parts: Iterator[TarContents]) -> bool:
     """Whether every run is a whole, sound sample, so that no part has to know of another."""
     hashes = array("Q")
     for part in parts:
@@ -85,7 +85,7 @@ def _are_independent(parts: Iterator[Listing]) -> bool:
     return not (ascending[1:] == ascending[:-1]).any()
 
 
-def _settled(listing: Listing, read_at: ReadAt, total: int, bad_sample: BadSample) -> Listing:
+def _settled(listing: TarContents, read_at: ReadAt, total: int, bad_sample: BadSample) -> TarContents:
     ascending = np.sort(listing.run_hashes)
     listing.key_sketch = [*listing.run_hashes[:1].tolist(), *ascending[:_SKETCH_SIZE].tolist()]
     if repeats := int((ascending[1:] == ascending[:-1]).sum()):
@@ -99,7 +99,7 @@ def _settled(listing: Listing, read_at: ReadAt, total: int, bad_sample: BadSampl
     return listing
 
 
-def _list_runs(read_at: ReadAt, total: int, part_members: int) -> Iterator[Listing]:
+def _list_runs(read_at: ReadAt, total: int, part_members: int) -> Iterator[TarContents]:
     """List the tar in parts, taking each run of neighbours with one key for a sample.
 
     The last part has the counts of ignored members and of oddities.
@@ -125,7 +125,7 @@ class _FieldNumbers(dict[bytes, int]):
 
 
 class _Runs:
-    """Collects members into a `Listing`."""
+    """Collects members into a `TarContents`."""
 
     def __init__(self, part_members: int) -> None:
         self.ignored = 0
@@ -142,16 +142,16 @@ class _Runs:
         self._key_lengths, self._first_member = array("q"), array("q")
         self._fields, self._headers, self._offsets, self._sizes = array("q"), array("q"), array("q"), array("q")
 
-    def part(self) -> Listing:
+    def part(self) -> TarContents:
         """What was added since the last part."""
         self._first_member.append(len(self._fields))
         columns = map(np.asarray, (self._first_member, self._fields, self._headers, self._offsets, self._sizes))
         keys, key_starts = np.frombuffer(self._keys, np.uint8), running_totals(np.asarray(self._key_lengths))
         names, hashes = list(self._numbers.by_name), np.asarray(self._hashes)
         self._begin_part()
-        return Listing(names, keys, hashes, self._linked_names, key_starts, *columns)
+        return TarContents(names, keys, hashes, self._linked_names, key_starts, *columns)
 
-    def add(self, member: Member) -> Listing | None:
+    def add(self, member: Member) -> TarContents | None:
         """Returns the part that was full, if this member begins another."""
         kind, name, _, header, offset, size = member
         if kind == BOUNDARY:
@@ -205,7 +205,7 @@ class _Runs:
         return True
 
 
-def _join_scattered(listing: Listing) -> None:
+def _join_scattered(listing: TarContents) -> None:
     """Join runs that have the same key. Plain `tar cf` writes a sample's files wherever the folder lists them."""
     _, first_runs, distinct = np.unique(listing.run_hashes, return_index=True, return_inverse=True)
     leaders = first_runs[distinct]
@@ -217,7 +217,7 @@ def _join_scattered(listing: Listing) -> None:
     listing.select(samples, np.argsort(owners, kind="stable"), counts)
 
 
-def _resolve_links(listing: Listing, read_at: ReadAt, total: int) -> list[int]:
+def _resolve_links(listing: TarContents, read_at: ReadAt, total: int) -> list[int]:
     """Point each link at its target's bytes, since the two may land in different shards. Returns dangling links."""
     targets: dict[tuple[int, bytes], tuple[int, bytes] | tuple[int, int]] = {}
     links = {}
@@ -245,7 +245,7 @@ def _resolve_links(listing: Listing, read_at: ReadAt, total: int) -> list[int]:
     return dangling
 
 
-def _faults(listing: Listing, dangling: list[int]) -> dict[int, str]:
+def _faults(listing: TarContents, dangling: list[int]) -> dict[int, str]:
     """Why each bad sample is bad."""
     if not len(listing):
         return {}

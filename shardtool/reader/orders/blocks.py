@@ -9,7 +9,7 @@ from shardtool.core.runs import Indices
 from shardtool.core.spans import size_of
 from shardtool.documents.manifest import Manifest, length
 from shardtool.reader.orders.passes import Passes, Pieces
-from shardtool.reader.orders.timeline import Head, Outlook, Stream, Timeline, Turns
+from shardtool.reader.orders.timeline import DatasetStream, DatasetTurns, LeadingRuns, Outlook, Timeline
 
 
 class BlockOrder:
@@ -24,8 +24,10 @@ class BlockOrder:
     def _timeline(self, partition: int) -> Timeline:
         if partition not in self._timelines:
             held = self._passes.held[partition]
-            streams = [Stream(self._passes, partition, dataset, self._shuffle, Head()) for dataset in held]
-            turns = Turns(list(map(size_of, held.values())), self._manifest.weights)
+            streams = [
+                DatasetStream(self._passes, partition, dataset, self._shuffle, LeadingRuns()) for dataset in held
+            ]
+            turns = DatasetTurns(list(map(size_of, held.values())), self._manifest.weights)
             self._timelines[partition] = Timeline(turns, streams)
         return self._timelines[partition]
 

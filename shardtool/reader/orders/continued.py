@@ -15,7 +15,7 @@ from shardtool.reader.orders.carried import Unread
 from shardtool.reader.orders.mixing import Interleaving
 from shardtool.reader.orders.passes import Passes, Run
 from shardtool.reader.orders.strands import StrandRun
-from shardtool.reader.orders.timeline import Head, Outlook, Stream, Timeline, Turns
+from shardtool.reader.orders.timeline import DatasetStream, DatasetTurns, LeadingRuns, Outlook, Timeline
 
 
 class _Stage:
@@ -31,10 +31,12 @@ class _Stage:
         return map_by_value(strands, lambda strand, some: self._runs[strand].ids(within[some]))
 
 
-def turns_after(manifest: Manifest, progress: Progress, partition: int) -> Turns:
+def turns_after(manifest: Manifest, progress: Progress, partition: int) -> DatasetTurns:
     """How a partition's datasets take turns, counted from the change. Without weights, only until the epoch ends."""
     datasets = sorted({dataset for dataset, _, _ in manifest.partitions[partition]})
-    return Turns([progress.queues[partition][dataset].samples for dataset in datasets], manifest.weights, progress.turn)
+    return DatasetTurns(
+        [progress.queues[partition][dataset].samples for dataset in datasets], manifest.weights, progress.turn
+    )
 
 
 def first_moment(progress: Progress, partition: int, epoch: int, epoch_length: int) -> int:
@@ -87,16 +89,16 @@ class ContinuedOrder:
         if partition not in self._timelines:
             progress = self._progress
             streams = [
-                Stream(self._passes, partition, dataset, progress.shuffle, self._head(partition, dataset))
+                DatasetStream(self._passes, partition, dataset, progress.shuffle, self._head(partition, dataset))
                 for dataset in self._passes.held[partition]
             ]
             self._timelines[partition] = Timeline(turns_after(self._manifest, progress, partition), streams)
         return self._timelines[partition]
 
-    def _head(self, partition: int, dataset: int) -> Head:
+    def _head(self, partition: int, dataset: int) -> LeadingRuns:
         queue = self._progress.queues[partition][dataset]
         sizes = [sum(strand.left for strand in stage) for stage in queue.stages]
-        return Head(sizes, [functools.partial(self._stage, stage) for stage in queue.stages], queue.next_pass)
+        return LeadingRuns(sizes, [functools.partial(self._stage, stage) for stage in queue.stages], queue.next_pass)
 
     def _stage(self, strands: list[Strand]) -> Run:
         runs = []

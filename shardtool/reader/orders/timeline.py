@@ -32,7 +32,7 @@ class Outlook(NamedTuple):
         return self._replace(until=until if until < size else NEVER)
 
 
-class Turns:
+class DatasetTurns:
     """Tells which dataset each moment draws from.
 
     Datasets are numbered among those that the partition holds. Without weights, `sizes` are their samples in one epoch.
@@ -77,7 +77,7 @@ class Turns:
         return epochs * int(self._starts[-1]) + int(position[0])
 
 
-class Head(NamedTuple):
+class LeadingRuns(NamedTuple):
     """The runs that come before a stream's whole passes."""
 
     sizes: Sequence[int] = ()
@@ -85,10 +85,10 @@ class Head(NamedTuple):
     next_pass: int = 0
 
 
-class Stream:
+class DatasetStream:
     """A partition's draws from one dataset. Its runs are numbered through the head and then the passes."""
 
-    def __init__(self, passes: Passes, partition: int, dataset: int, shuffle: bool, head: Head) -> None:
+    def __init__(self, passes: Passes, partition: int, dataset: int, shuffle: bool, head: LeadingRuns) -> None:
         self._passes = passes
         self._ordinary = functools.partial(passes.ordinary, partition, dataset, shuffle=shuffle)
         self._head = head
@@ -133,8 +133,8 @@ class Stream:
 
 
 class Timeline(NamedTuple):
-    turns: Turns
-    streams: list[Stream]
+    turns: DatasetTurns
+    streams: list[DatasetStream]
 
     def ids(self, moments: Indices) -> Indices:
         datasets, draws = self.turns(moments)

@@ -12,7 +12,7 @@ from shardtool.formats.base import Findings, LooseSample, Problem
 from shardtool.formats.files import LABEL
 from shardtool.formats.media import MEDIA
 from shardtool.sources import doubts, layout, side_files
-from shardtool.sources.listing import Listed, Listing
+from shardtool.sources.listing import ListedFile, Listing
 from shardtool.sources.loose import classes, grouping
 from shardtool.sources.loose.grouping import Piece
 from shardtool.sources.loose.pairing import pair
@@ -24,7 +24,7 @@ _PLURALS = {"image": "images", "audio": "audio files", "video": "videos", "pdf":
 
 
 def read_tree(
-    files: Sequence[Listed], root: str, listing: Listing, findings: Findings, choices: Choices, storage: Storage
+    files: Sequence[ListedFile], root: str, listing: Listing, findings: Findings, choices: Choices, storage: Storage
 ) -> Source:
     problems = findings.problems
     pieces = [Piece.at(file.path_in_split(root), file.entry) for file in files]
@@ -76,7 +76,7 @@ def read_tree(
     )
 
 
-def _notes(files: Sequence[Listed], pieces: Sequence[Piece], findings: Findings) -> set[int]:
+def _notes(files: Sequence[ListedFile], pieces: Sequence[Piece], findings: Findings) -> set[int]:
     """The numbers of files such as classes.txt, which lie among media but belong to none."""
     notes = [number for number, file in enumerate(files) if layout.is_note(file)]
     media = [piece for piece in pieces if piece.field.lower() in MEDIA] if notes else []

@@ -16,7 +16,7 @@ _SHARDS_AT_ONCE = 256
 
 
 @dataclass
-class Filling:
+class CacheFill:
     """What `stage` puts into a cache: the shards that the node keeps, and then those of its first steps."""
 
     source: CachedSource
@@ -25,7 +25,7 @@ class Filling:
     damaged: dict[str, str]  # what is wrong, by name
 
     @classmethod
-    def survey(cls, source: CachedSource, manifest: Manifest, node: int, thorough: bool) -> "Filling":
+    def survey(cls, source: CachedSource, manifest: Manifest, node: int, thorough: bool) -> "CacheFill":
         first = first_shards(manifest)(node)
         shards = {number: source.wanted(number) for number in [*source.kept, *first]}
         present = [each for each in map(source.wanted, source.share) if os.path.exists(each.files.offsets)]
