@@ -8,9 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtool.core.runs import Indices, running_totals, spans
-from shardtool.formats.parsing.tar_headers import (
-    BLOCK,
-)
+from shardtool.formats.parsing.tar_headers import BLOCK
 
 
 class Oddity(enum.Enum):
