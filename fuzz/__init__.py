@@ -1,1 +1,1 @@
-"""Coverage-guided fuzzing of what parses a stranger's bytes. docs/failures.md says how to run it."""
+"""Coverage-guided fuzzing of what parses a stranger's bytes. CONTRIBUTING.md says how to run it."""

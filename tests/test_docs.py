@@ -1,4 +1,4 @@
-"""The README and the manual say what the product does."""
+"""The manual and the other pages say what the product does."""
 
 import os
 import re
@@ -18,8 +18,9 @@ from tests.support.command_line import run
 from tests.support.data import UNEVEN, write_tar
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*MANUAL, ROOT / "CONTRIBUTING.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("spec/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def blocks(page, *languages):
@@ -59,9 +60,18 @@ def test_snippets_run(page, workspace):
     pytest.importorskip("torch")
     steps = ["import subprocess"]
     for language, code in blocks(page, "sh", "python"):
-        steps.append(code if language == "python" else f"subprocess.run(['bash', '-ec', {code!r}], check=True)")
+        if language == "sh":
+            steps.append(f"subprocess.run(['bash', '-ec', {code!r}], check=True)")
+        elif script := re.match(r"# (\w+\.py)\n", code):
+            Path(script[1]).write_text(code)
+        else:
+            steps.append(code)
     done = subprocess.run([sys.executable, "-c", "\n".join(steps)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    printed = iter(done.stdout.splitlines())  # `in` consumes it, so the lines must come in the page's order.
+    for _, shown in blocks(page, "text"):
+        for line in shown.splitlines():
+            assert line == "..." or line in printed, done.stdout + done.stderr
 
 
 @each_page
@@ -93,11 +103,22 @@ def test_commands_for_clusters_use_real_flags(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+    assert [page.name for page in MANUAL[1:] if f"(docs/{page.name})" not in MANUAL[0].read_text()] == []
 
 
-def test_the_readme_shows_what_inspect_really_prints(tmp_path):
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 15_000
+
+
+def test_the_pages_that_the_code_names_exist():
+    files = [path for folder in ("shardtool", "cli", "examples", "fuzz") for path in ROOT.glob(f"{folder}/**/*.py")]
+    named = {name for path in files for name in re.findall(r"\b(?:docs|spec)/[\w-]+\.md", path.read_text())}
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_manual_shows_what_inspect_really_prints(tmp_path):
     runpy.run_path(str(ROOT / "examples/demo.py"))["write_uneven_tars"](tmp_path / "raw")
-    (shown,) = [code for _, code in blocks(PAGES[0], "console") if code.startswith("$ shardtool inspect")]
+    page = ROOT / "docs/commands.md"
+    (shown,) = [code for _, code in blocks(page, "console") if code.startswith("$ shardtool inspect")]
     command, _, output = shown.partition("\n")
     assert run(*command.split()[2:], cwd=tmp_path, env={"PYTHONUTF8": "1"}).stdout == output

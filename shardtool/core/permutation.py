@@ -1,6 +1,6 @@
 """Seeded permutations that need no memory and no library's random stream.
 
-Stored manifests depend on every constant here. docs/order.md specifies them.
+Stored manifests depend on every constant here. spec/order.md specifies them.
 """
 
 import functools

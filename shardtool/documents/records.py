@@ -1,4 +1,4 @@
-"""The layout of a staged table, in which each row is one record. docs/formats.md specifies it."""
+"""The layout of a staged table, in which each row is one record. spec/formats.md specifies it."""
 
 from typing import Any
 

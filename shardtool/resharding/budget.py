@@ -1,4 +1,4 @@
-"""Fitting the work to --memory. docs/scaling.md works out what these numbers cost."""
+"""Fitting the work to --memory. benchmarks/README.md works out what these numbers cost."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Owning DST: what may be written or removed there, and in which order. docs/failures.md gives the reasons."""
+"""Owning DST: what may be written or removed there, and in which order. CONTRIBUTING.md gives the reasons."""
 
 import contextlib
 import dataclasses

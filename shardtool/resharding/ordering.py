@@ -1,4 +1,4 @@
-"""The columns that travel with each sample to say where it belongs. docs/order.md specifies the order."""
+"""The columns that travel with each sample to say where it belongs. spec/order.md specifies the order."""
 
 from typing import Any
 

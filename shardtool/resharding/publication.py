@@ -1,4 +1,4 @@
-"""Bringing a job's shards into DST without costing the dataset that is there. docs/failures.md has the order."""
+"""Bringing a job's shards into DST without costing the dataset that is there. CONTRIBUTING.md has the order."""
 
 import dataclasses
 import re

@@ -85,4 +85,4 @@ def test_the_model_knows_what_a_piece_costs_the_driver():
 
 
 def test_the_docs_show_what_the_model_says():
-    assert cost_model.large_jobs() in (Path(__file__).parents[2] / "docs" / "scaling.md").read_text()
+    assert cost_model.large_jobs() in (Path(__file__).parents[2] / "benchmarks" / "README.md").read_text()

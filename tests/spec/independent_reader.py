@@ -1,4 +1,4 @@
-"""docs/order.md and docs/formats.md, followed to the letter. It shares no code with shardtool."""
+"""spec/order.md and spec/formats.md, followed to the letter. It shares no code with shardtool."""
 
 import functools
 import itertools

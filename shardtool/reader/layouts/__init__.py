@@ -1,1 +1,1 @@
-"""How rows lie in each kind of staged file. docs/formats.md specifies them."""
+"""How rows lie in each kind of staged file. spec/formats.md specifies them."""

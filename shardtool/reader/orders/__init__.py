@@ -1,4 +1,4 @@
-"""The order of each partition in each epoch, as a pure function of position. docs/order.md specifies it.
+"""The order of each partition in each epoch, as a pure function of position. spec/order.md specifies it.
 
 A sample's id is its number in its dataset, plus the samples of all earlier datasets. The orders that only some
 manifests need are imported on demand.

@@ -1,4 +1,4 @@
-"""A folder of bounded size that the readers of a node fill as they go. docs/caching.md explains how they share it.
+"""A folder of bounded size that the readers of a node fill as they go. CONTRIBUTING.md explains how they share it.
 
 locks     what each process is doing with each shard, known to the kernel alone
 pool      making room, so that the folder never exceeds its size
