@@ -11,9 +11,9 @@ from shardtool.core import urls
 from shardtool.core.errors import Error
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
-from shardtool.documents.history import Carryover, Progress, Queue, Shuffle, Strand
+from shardtool.documents.history import Carryover, PassProgress, Queue, Shuffle, Strand
 from shardtool.documents.index import Index
-from shardtool.documents.manifest import Manifest, Node, Shares, Window
+from shardtool.documents.manifest import Manifest, Node, NodeShards, Window
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.state import State, parse_state
 from shardtool.partitioning.overview import changes_of
@@ -36,7 +36,7 @@ def seeds():
     shuffles = [Shuffle(dataset=0, number=1, spans=[(0, 12)], key="k", is_carried=True)]
     queues = [[Queue(stages=[[Strand(shuffle=0, spans=[(n, n + 6)], left=2)]], next_pass=2)] for n in (0, 6)]
     stopped = {"name": "n", "state": "s", "epoch": 1, "shuffle": True, "remaining": [2, 2], "read": [20]}
-    progress = Progress(**stopped, shuffles=shuffles, queues=queues, carryover=carried)
+    progress = PassProgress(**stopped, shuffles=shuffles, queues=queues, carryover=carried)
     for changes in (
         {"progress": progress, "history": [plain.summary("old.json")]},
         {"progress": progress, "weights": [1]},
@@ -98,7 +98,7 @@ def _use(document):
                 assert FOLDER.OWN_NAME.fullmatch(path.removeprefix(FOLDER.shards + "/"))
     if isinstance(document, Manifest):
         FOLDER.identity(document)
-        shares = Shares(document)
+        shares = NodeShards(document)
         for node in range(len(document.nodes)):
             assert all(0 <= shard < len(document.datasets[d].shards) for d, shard in shares.of_node(node))
         changes_of(document, [""] * len(document.datasets))

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from shardtool.core.errors import BadInput
 from shardtool.formats import format_named
-from shardtool.formats.base import Findings, Reading
+from shardtool.formats.base import Findings, ReadSettings
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing import ranges
 from shardtool.storage import Storage
@@ -51,7 +51,7 @@ def _same(first, second):
 
 def read(file, part_bytes=16, **csv_options):
     """The file's table, having checked that its description and its parts, made tiny, agree with it."""
-    reading = Reading(Storage(), csv_options)
+    reading = ReadSettings(Storage(), csv_options)
     with mock.patch.multiple(ranges, PART_BYTES=part_bytes, READ_BYTES=4 * part_bytes, MOST_ROWS=7):
         with OpenFile(file, reading) as source:
             description = format_named(file.format).describe(source, Findings())

@@ -1,5 +1,6 @@
 """Settings and fixtures for every test. Nothing here or in any test talks to more than loopback."""
 
+import gc
 import os
 import re
 import signal
@@ -16,6 +17,7 @@ _LAUNCHER_VARIABLE = re.compile(
 )
 for name in list(filter(_LAUNCHER_VARIABLE.fullmatch, os.environ)):
     del os.environ[name]
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process that a test starts would compile shardtool again
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="testing",
@@ -42,6 +44,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "s3_server" in item.fixturenames:
             item.add_marker(pytest.mark.s3)
+    gc.freeze()  # The frameworks are imported by now, and each collection would walk all of their objects.
 
 
 @pytest.fixture(scope="session")

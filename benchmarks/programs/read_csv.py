@@ -15,18 +15,18 @@ from pathlib import Path
 
 def with_shardtool(files: list[Path], converts: bool) -> tuple[int, float]:
     from shardtool.formats import csv as csv_format
-    from shardtool.formats.base import DataFile, Findings, Reading
+    from shardtool.formats.base import DataFile, Findings, ReadSettings
     from shardtool.formats.opening import OpenFile
     from shardtool.storage import Storage
 
     storage, rows, start = Storage(None), 0, time.process_time()
     for path in files:
         file = DataFile(storage.entry(str(path)), "csv")
-        with OpenFile(file, Reading(storage)) as source:
+        with OpenFile(file, ReadSettings(storage)) as source:
             description = csv_format.describe(source, Findings())
         if converts:
             (schema,) = csv_format.settle([description.schema])
-            with OpenFile(file, Reading(storage, schema=schema)) as source:
+            with OpenFile(file, ReadSettings(storage, schema=schema)) as source:
                 rows += sum(map(len, csv_format.batches(source, Findings())))
         else:
             rows += description.rows

@@ -28,7 +28,7 @@ class EarlierPlan(Record, kw_only=True):
 
 
 class Carryover(Record, kw_only=True):
-    """An interrupted epoch, as release 0.1.0 recorded it. New manifests have a `Progress` instead."""
+    """An interrupted epoch, as release 0.1.0 recorded it. New manifests have a `PassProgress` instead."""
 
     state: str  # the fingerprint of the state it stopped in
     epoch: Count
@@ -51,7 +51,7 @@ class Shuffle(Record, kw_only=True):
     spans: Spans
     key: str = ""  # empty if it is not shuffled
     block_shards: Count = 0  # 0 for a full shuffle
-    is_carried: bool = False  # It leaves out the samples that `Progress.carryover` counts as read.
+    is_carried: bool = False  # It leaves out the samples that `PassProgress.carryover` counts as read.
 
 
 class Strand(Record, kw_only=True):
@@ -73,7 +73,7 @@ class Queue(Record, kw_only=True):
         return sum(strand.left for stage in self.stages for strand in stage)
 
 
-class Progress(Record, kw_only=True):
+class PassProgress(Record, kw_only=True):
     """Where each dataset stood at the latest change of the order."""
 
     name: str  # A state carries this for as long as it is in the interrupted epoch.

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from shardtool.core.errors import Error
 from shardtool.documents import codec
-from shardtool.documents.manifest import Manifest, Shares
+from shardtool.documents.manifest import Manifest, NodeShards
 from shardtool.documents.staged import StagedFolder, StagedShard
 from shardtool.storage import Storage
 
@@ -36,7 +36,7 @@ def copied_manifest(path: str) -> Manifest | None:
 
 
 def shards_of_nodes(folder: StagedFolder, manifest: Manifest, nodes: Iterable[int]) -> list[StagedShard]:
-    shares, own, datasets = Shares(manifest), folder.holding(manifest), manifest.datasets
+    shares, own, datasets = NodeShards(manifest), folder.holding(manifest), manifest.datasets
     places = sorted({place for node in nodes if node < len(manifest.nodes) for place in shares.of_node(node)})
     return [own.shard(datasets[dataset], datasets[dataset].shards[shard]) for dataset, shard in places]
 

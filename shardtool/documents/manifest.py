@@ -12,7 +12,7 @@ from shardtool.core.runs import Indices, find_runs, running_totals
 from shardtool.core.spans import Span, divided
 from shardtool.documents.codec import Count, Document, Positive, Record, fingerprint
 from shardtool.documents.dataset import Dataset
-from shardtool.documents.history import Carryover, EarlierPlan, Progress
+from shardtool.documents.history import Carryover, EarlierPlan, PassProgress
 
 # (dataset, start, stop), in that dataset's own numbering of samples
 Range = tuple[Count, Count, Count]
@@ -65,7 +65,7 @@ class Manifest(Document, kw_only=True):
     nodes: list[Node]
     partitions: list[Partition]
     history: list[EarlierPlan] = []
-    progress: Progress | None = None
+    progress: PassProgress | None = None
     carryover: Carryover | None = None
     datasets: list[Dataset]
 
@@ -79,7 +79,7 @@ class Manifest(Document, kw_only=True):
         return any(dataset.rank_shards for dataset in self.datasets)
 
     @property
-    def interrupted(self) -> Progress | Carryover | None:
+    def interrupted(self) -> PassProgress | Carryover | None:
         """The epoch that another manifest began and this one finishes."""
         return self.progress or self.carryover
 
@@ -181,24 +181,24 @@ class Numbering:
         self.window = window
         self.row_starts = running_totals([shard.rows for shard in dataset.shards])
         # A segment is a shard, or a sequence that may span shards. No sample lies in two segments.
-        self.stretch_rows = running_totals(dataset.sequences) if window and dataset.sequences else self.row_starts
+        self.segment_row_starts = running_totals(dataset.sequences) if window and dataset.sequences else self.row_starts
         self.windows_need_groups = window is not None and dataset.arrangement == "grouped"
         if window is None:
-            self.stretch_samples = self.row_starts
+            self.segment_sample_starts = self.row_starts
         elif self.windows_need_groups:
-            self.stretch_rows = self.row_starts
-            self.stretch_samples = running_totals([shard.windows for shard in dataset.shards])
+            self.segment_row_starts = self.row_starts
+            self.segment_sample_starts = running_totals([shard.windows for shard in dataset.shards])
         else:
-            self.stretch_samples = running_totals(window.counts(np.diff(self.stretch_rows)))
-        self.samples = int(self.stretch_samples[-1])
+            self.segment_sample_starts = running_totals(window.counts(np.diff(self.segment_row_starts)))
+        self.samples = int(self.segment_sample_starts[-1])
 
     def shards_of(self, start: int, stop: int) -> range:
         """The shards that hold the samples from `start` up to `stop`."""
-        stretches, places = find_runs(self.stretch_samples, np.array([start, stop - 1]))
+        segments, places = find_runs(self.segment_sample_starts, np.array([start, stop - 1]))
         if self.window and not self.windows_need_groups:
-            rows = self.stretch_rows[stretches] + places * self.window.stride + [0, self.window.length - 1]
-            stretches = find_runs(self.row_starts, rows)[0]
-        return range(stretches[0], stretches[1] + 1)
+            rows = self.segment_row_starts[segments] + places * self.window.stride + [0, self.window.length - 1]
+            segments = find_runs(self.row_starts, rows)[0]
+        return range(segments[0], segments[1] + 1)
 
 
 def dataset_sizes(manifest: Manifest) -> list[int]:
@@ -211,7 +211,7 @@ def dataset_starts(manifest: Manifest) -> Indices:
     return running_totals(dataset_sizes(manifest))
 
 
-class Shares:
+class NodeShards:
     """Which shards each node of a manifest needs."""
 
     def __init__(self, manifest: Manifest) -> None:
@@ -220,7 +220,7 @@ class Shares:
 
     @functools.cached_property
     def _edges(self) -> list[list[int]]:
-        return [numbering.stretch_samples.tolist() for numbering in self.numberings]
+        return [numbering.segment_sample_starts.tolist() for numbering in self.numberings]
 
     def pieces(self, dataset: int, spans: list[Span]) -> dict[int, list[Span]]:
         """Cut the spans at the edges of shards and group them by shard. No sample may lie in two shards."""

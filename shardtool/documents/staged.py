@@ -28,7 +28,7 @@ _SMALL_INDEX_BYTES = 3 * _PAGE_BYTES
 Arrays = Mapping[str, NDArray[Any]]
 
 
-class Receipt(Record, kw_only=True):
+class StagedReceipt(Record, kw_only=True):
     """The head of a staged shard's offset index. It is written last, so it shows that the shard is whole."""
 
     name: str = ""  # of the data file, since shards of one size would otherwise pass for each other
@@ -54,7 +54,7 @@ def _padded(size: int) -> int:
     return size + -size % 8
 
 
-def encode_offsets(receipt: Receipt, arrays: Arrays) -> Iterator[bytes]:
+def encode_offsets(receipt: StagedReceipt, arrays: Arrays) -> Iterator[bytes]:
     """Magic, the head's length, the head as JSON, its hash, then little-endian arrays on 8-byte boundaries."""
     blocks = [array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes() for array in arrays.values()]
     offsets = np.cumsum([0] + [_padded(len(block)) for block in blocks]).tolist()
@@ -97,7 +97,7 @@ class StagedFile(NamedTuple):
 class OpenShard(NamedTuple):
     """A staged shard that was whole a moment ago. It holds no file open."""
 
-    receipt: Receipt
+    receipt: StagedReceipt
     data: StagedFile
     offsets: StagedFile
     arrays_start: int
@@ -109,7 +109,7 @@ class OpenShard(NamedTuple):
         return self.arrays_start + offset, size
 
 
-def _read_head(path: str) -> tuple[Receipt, int, bytes | None]:
+def _read_head(path: str) -> tuple[StagedReceipt, int, bytes | None]:
     """An offset index's head, where its arrays begin, and all its bytes if they are few."""
     descriptor = open_at_random(path)
     try:
@@ -143,7 +143,7 @@ def _read_head(path: str) -> tuple[Receipt, int, bytes | None]:
     return receipt, arrays_start, start if len(start) == size else None
 
 
-_decode_receipt = msgspec.json.Decoder(Receipt).decode
+_decode_receipt = msgspec.json.Decoder(StagedReceipt).decode
 
 
 class StagedShard(NamedTuple):

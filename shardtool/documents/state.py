@@ -14,7 +14,7 @@ STATE_FILE = "shardtool_state.json"  # in a checkpoint of Trainer
 _PACE = re.compile(r"(\d{1,18})/(\d{1,18})/(\w+)", re.ASCII)
 
 
-class Pace(msgspec.Struct):
+class BatchGeometry(msgspec.Struct):
     """The batch sizes and the nodes that a position was reached with.
 
     A state records them only if a step takes more from some partitions than from others, because only then does the
@@ -33,7 +33,7 @@ class State(msgspec.Struct, kw_only=True):
     shuffle: bool
     epoch: Count
     consumed: Count  # by all ranks together, padding included; each partition gave an equal part
-    pace: Pace | None = None
+    pace: BatchGeometry | None = None
     carryover: str | None = None  # set within an epoch that was begun under another manifest
 
     def to_dict(self) -> dict[str, Any]:
@@ -43,7 +43,7 @@ class State(msgspec.Struct, kw_only=True):
             fields.update(version=2, pace="/".join(map(str, msgspec.structs.astuple(self.pace))))
         return fields
 
-    def binding_pace(self, partitions: int) -> Pace | None:
+    def binding_pace(self, partitions: int) -> BatchGeometry | None:
         """The pace that the position depends on. There is none while all partitions have given equally much."""
         return self.pace if self.consumed % partitions else None
 

@@ -68,7 +68,7 @@ class DataFile:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadSettings:
     """How to read every file of a job."""
 
     storage: Storage

@@ -12,7 +12,7 @@ from typing import IO
 from shardtool.core.checksums import file_checksum
 from shardtool.core.errors import BadInput, Unreadable, explaining_os_errors
 from shardtool.engines import Report
-from shardtool.formats.base import DataFile, Reading
+from shardtool.formats.base import DataFile, ReadSettings
 from shardtool.formats.compression import DECODING_ERRORS, BoundedReader, decompressing
 from shardtool.storage.backend import PIECE_BYTES, Bytes
 from shardtool.storage.local import check_unchanged, write_at
@@ -25,7 +25,7 @@ class OpenFile:
     """Fetches a remote file on first use, once. The copy has no name, unless `reading.copies` keeps it."""
 
     def __init__(
-        self, file: DataFile, reading: Reading, report: Report = lambda _: None, copy: IO[bytes] | None = None
+        self, file: DataFile, reading: ReadSettings, report: Report = lambda _: None, copy: IO[bytes] | None = None
     ) -> None:
         self.file = file
         self.reading = reading

@@ -10,7 +10,7 @@ from shardtool.core.arguments import Location, Locations, RanksPerNode, location
 from shardtool.core.errors import BadInput, UsageError, explaining_os_errors
 from shardtool.core.progress import ProgressCallback
 from shardtool.engines import check_engine
-from shardtool.formats.base import Reading
+from shardtool.formats.base import ReadSettings
 from shardtool.formats.parsing.csv_dialect import check_options
 from shardtool.inspection import page
 from shardtool.inspection.manifests import inspect_manifest, sample_datasets, sample_step
@@ -21,7 +21,7 @@ from shardtool.inspection.staged import inspect_staged, staged_folder_at
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.listing import list_files, manifest_at
 from shardtool.sources.loose.classes import given_classes
-from shardtool.sources.source import Choices
+from shardtool.sources.source import SourceChoices
 from shardtool.storage import Storage
 
 _MOST_SHOWN = 10_000
@@ -62,7 +62,7 @@ def inspect(
     step = None if step is None else whole_number("--step", step, least=0)
     jobs = None if jobs is None else whole_number("--jobs", jobs)
     show = None if show is None else whole_number("--show", show, least=0, most=_MOST_SHOWN)
-    choices = Choices.checked(read_as, embed, check_options(csv_options))
+    choices = SourceChoices.checked(read_as, embed, check_options(csv_options))
     check_engine(engine)
     storage, url = Storage(storage_options), urls.normalize(locations[0])
     save_to = None if save_index is None else urls.normalize(save_index)
@@ -114,7 +114,7 @@ def inspect(
             source = find(
                 locations, storage, listing, dataclasses.replace(choices, classes=given_classes(classes, storage))
             )
-            reading = Reading(storage, {**source.csv_options, **choices.csv_options}, thorough=save_to is not None)
+            reading = ReadSettings(storage, {**source.csv_options, **choices.csv_options}, thorough=save_to is not None)
             flags = dataclasses.replace(choices, csv_options=reading.csv_options).words
             if isinstance(classes, str | os.PathLike):
                 flags += ["--classes", str(urls.location(classes))]

@@ -13,8 +13,8 @@ from shardtool.core import limits
 from shardtool.core.errors import Unreadable
 from shardtool.core.samples import KEY, Sample, decode_name
 from shardtool.formats import KINDS, format_named, parquet
-from shardtool.formats.base import DataFile, Findings, Reading
-from shardtool.formats.compression import Borrowed, decompressing
+from shardtool.formats.base import DataFile, Findings, ReadSettings
+from shardtool.formats.compression import BoundedReader, decompressing
 from shardtool.formats.conversion import to_records
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.tar_headers import FILE, BrokenTar, members
@@ -29,7 +29,7 @@ _BATCH_ROWS = 16
 class _Ranges(io.RawIOBase):
     """A file that is fetched only where it is read. Requests grow for as long as it is read straight on."""
 
-    def __init__(self, file: DataFile, reading: Reading) -> None:
+    def __init__(self, file: DataFile, reading: ReadSettings) -> None:
         self._entry, self._storage = file.entry, reading.storage
         self._position = self._start = 0
         self._held = b""
@@ -71,10 +71,10 @@ class _Glimpse(OpenFile):
         stream = self.ranges()
         if self.file.compression:
             stream = decompressing(stream, self.file.compression)
-        return io.BufferedReader(Borrowed(stream, self.file.name, self.file.entry.size), _LEAST_READ)
+        return io.BufferedReader(BoundedReader(stream, self.file.name, self.file.entry.size), _LEAST_READ)
 
 
-def read_rows(file: DataFile, reading: Reading, rows: Sequence[int], is_regular: bool) -> dict[int, Sample]:
+def read_rows(file: DataFile, reading: ReadSettings, rows: Sequence[int], is_regular: bool) -> dict[int, Sample]:
     """Rows past the end are left out. A tar `is_regular` if each run of members with one key is a sound sample."""
     wanted = sorted(set(rows))
     if file.loose:
@@ -89,7 +89,7 @@ def read_rows(file: DataFile, reading: Reading, rows: Sequence[int], is_regular:
         return _picked(file, batches, wanted)
 
 
-def _one_loose(file: DataFile, reading: Reading, row: int) -> Sample | None:
+def _one_loose(file: DataFile, reading: ReadSettings, row: int) -> Sample | None:
     with OpenFile(dataclasses.replace(file, loose=file.loose[row : row + 1]), reading) as source:
         return _picked(file, format_named(file.format).batches(source, Findings(tolerant=True)), [0]).get(0)
 

@@ -10,7 +10,7 @@ from shardtool.core import urls
 from shardtool.core.errors import Error
 from shardtool.core.samples import Sample
 from shardtool.documents.dataset import Dataset, Shard
-from shardtool.formats.base import DataFile, Problem, Reading
+from shardtool.formats.base import DataFile, Problem, ReadSettings
 from shardtool.formats.parsing.tar_headers import BLOCK
 from shardtool.inspection import media
 from shardtool.inspection.results import ShownSample, StepSample
@@ -44,7 +44,7 @@ class Sampler:
         self._storage = storage
         self._with_thumbnails = with_thumbnails
 
-    def of_files(self, source: Source, surveyed: Survey, reading: Reading, count: int, split: str = "") -> None:
+    def of_files(self, source: Source, surveyed: Survey, reading: ReadSettings, count: int, split: str = "") -> None:
         """The first samples. Loose files are taken from all over, since the first would all be of one class."""
         reading = dataclasses.replace(reading, schema=surveyed.schema, thorough=False)
         odd = {problem.file for problem in surveyed.findings.problems}
@@ -124,14 +124,14 @@ class Sampler:
         schema = decode_schema(dataset.schema) if dataset.schema else None
         # Only the tars that `reshard` wrote are known to be regular.
         found = self._read(
-            file, Reading(self._storage, dataset.csv_options, schema), rows, dataset.arrangement != "source"
+            file, ReadSettings(self._storage, dataset.csv_options, schema), rows, dataset.arrangement != "source"
         )
         if dataset.columns is None:
             return found
         kept = {*dataset.columns, "__key__"}
         return {row: {name: each[name] for name in each if name in kept} for row, each in found.items()}
 
-    def _read(self, file: DataFile, reading: Reading, rows: Sequence[int], is_regular: bool) -> dict[int, Sample]:
+    def _read(self, file: DataFile, reading: ReadSettings, rows: Sequence[int], is_regular: bool) -> dict[int, Sample]:
         from shardtool.inspection.peeking import read_rows  # It loads pyarrow, which a plain `inspect` may not need.
 
         try:

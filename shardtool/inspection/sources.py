@@ -13,7 +13,7 @@ from shardtool.core.progress import ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.index import MANIFEST_NAME, Index
 from shardtool.engines import open_engine
-from shardtool.formats.base import Findings, Problem, Reading
+from shardtool.formats.base import Findings, Problem, ReadSettings
 from shardtool.inspection.results import Inspection, Spread, Steps
 from shardtool.inspection.sampling import Sampler, portions
 from shardtool.partitioning.dealing import check_assignment
@@ -126,7 +126,7 @@ def _worst_first(problems: Sequence[Problem]) -> list[Problem]:
 class FileInspector:
     locations: Sequence[str]
     flags: Sequence[str]  # those that `reshard` needs to read the files in the same way
-    reading: Reading
+    reading: ReadSettings
     topology: Topology | None
     batch_size: int
     engine: str

@@ -49,7 +49,7 @@ def deal(
     pins = pins or {}
     for dataset in datasets:
         check_assignment(dataset, ranks)
-    starts = [Numbering(dataset, window).stretch_samples.tolist() for dataset in datasets]
+    starts = [Numbering(dataset, window).segment_sample_starts.tolist() for dataset in datasets]
     partitions: list[Partition] = [list(each) for each in dealt] or [[] for _ in range(ranks)]
     first = max((number + 1 for partition in dealt for number, _, _ in partition), default=0)
     for (number, shard), rank in sorted(pins.items()):

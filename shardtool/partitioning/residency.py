@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from shardtool.core.spans import size_of
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
-from shardtool.documents.manifest import Manifest, Shares, length, spans_by_dataset
+from shardtool.documents.manifest import Manifest, NodeShards, length, spans_by_dataset
 
 ShardKey = tuple[int, int]  # a dataset, and a shard's number in it
 
@@ -56,7 +56,7 @@ class Residency:
 class Residencies:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
-        self._shares = Shares(manifest)
+        self._shares = NodeShards(manifest)
         self._overhead = len(codec.encode(manifest))
 
     def of_node(self, node: int) -> Residency:

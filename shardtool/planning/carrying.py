@@ -10,14 +10,14 @@ import msgspec
 from shardtool.core.permutation import shuffled
 from shardtool.core.spans import Span, divided, size_of, union
 from shardtool.documents.codec import fingerprint
-from shardtool.documents.history import Progress, Queue, Shuffle, Strand
+from shardtool.documents.history import PassProgress, Queue, Shuffle, Strand
 from shardtool.documents.manifest import Manifest
 from shardtool.engines import in_threads
 from shardtool.engines.machine import cores
 from shardtool.partitioning.cuts import even_shares
 from shardtool.planning.standing import BegunPass, Standing, WaitingPass
 from shardtool.reader.orders.carried import Unread
-from shardtool.reader.orders.passes import Passes
+from shardtool.reader.orders.passes import PassFactory
 from shardtool.reader.orders.strands import StrandRun
 
 
@@ -29,9 +29,9 @@ class _Share:
     waiting: dict[int, list[Span]] = field(default_factory=lambda: defaultdict(list))
 
 
-def progress_of(new: Manifest, standing: Standing, state: str) -> Progress:
+def progress_of(new: Manifest, standing: Standing, state: str) -> PassProgress:
     """The progress to record in `new`, which may have added datasets. `state` is the fingerprint of the state."""
-    passes = Passes(new)
+    passes = PassFactory(new)
     sizes = [numbering.samples for numbering in passes.shares.numberings]
     added = range(len(standing.read), len(sizes))
     # Added datasets join only an unfinished epoch. A finished one would get a tail of nothing but the added data.
@@ -55,7 +55,7 @@ def progress_of(new: Manifest, standing: Standing, state: str) -> Progress:
         remaining = even_shares([0] * count, standing.left_in_epoch + (sum(sizes[added.start :]) if joins else 0))
     else:
         remaining = [sum(queue.samples for queue in own) for own in queues]
-    progress = Progress(
+    progress = PassProgress(
         name="",
         state=state,
         epoch=standing.epoch,
@@ -73,7 +73,7 @@ def progress_of(new: Manifest, standing: Standing, state: str) -> Progress:
 class _Divider:
     """Divides the passes that are under way among the new partitions."""
 
-    def __init__(self, passes: Passes, standing: Standing) -> None:
+    def __init__(self, passes: PassFactory, standing: Standing) -> None:
         self._passes = passes
         self._standing = standing
         self._unread = Unread(passes.manifest, standing.carryover) if standing.carryover else None
@@ -132,7 +132,7 @@ def _in_groups(parts: list[tuple[int, BegunPass]], most: int) -> Iterator[tuple[
 
 
 class _QueueBuilder:
-    def __init__(self, passes: Passes, standing: Standing) -> None:
+    def __init__(self, passes: PassFactory, standing: Standing) -> None:
         self._passes = passes
         self._standing = standing
         self.shuffles: list[Shuffle] = []

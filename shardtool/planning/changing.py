@@ -31,7 +31,7 @@ class StoppedRun:
 
 
 @dataclass(frozen=True)
-class Past:
+class PreviousPlan:
     """The manifest that was given to --from, with the state that was given to --resume."""
 
     manifest: Manifest
@@ -39,7 +39,7 @@ class Past:
     stop: StoppedRun | None
 
     @classmethod
-    def read(cls, previous: Location, resume: Location | Mapping[str, Any] | None, storage: Storage) -> "Past":
+    def read(cls, previous: Location, resume: Location | Mapping[str, Any] | None, storage: Storage) -> "PreviousPlan":
         entry = find_manifest(storage, urls.normalize(previous))
         old = codec.read(storage, entry, Manifest)
         if resume is None:

@@ -12,7 +12,7 @@ from shardtool.core.permutation import shuffled
 from shardtool.core.samples import KEY
 from shardtool.documents.dataset import Dataset
 from shardtool.formats import tar
-from shardtool.formats.base import DataFile, Findings, Reading
+from shardtool.formats.base import DataFile, Findings, ReadSettings
 from shardtool.formats.opening import OpenFile
 from shardtool.planning.datasets import LoadedDataset, LocatedDataset
 from shardtool.planning.footprint import Fields, Footprint, MeasuredRows, add_file, overhead, sample_lines
@@ -92,7 +92,7 @@ def _sampled(located: LocatedDataset, sought: set[str]) -> MeasuredRows:
         shard = dataset.shards[number]
         entry = storage.entry(urls.join(located.root, shard.path))
         file = DataFile(entry, dataset.format, sniff(storage, entry).compression, shard.constants or {})
-        with OpenFile(file, Reading(storage)) as source:
+        with OpenFile(file, ReadSettings(storage)) as source:
             if dataset.format == "tar":
                 found = Findings()
                 add_file(source, tar.describe(source, found), found.fields, measured)

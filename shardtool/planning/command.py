@@ -16,9 +16,9 @@ from shardtool.formats.parsing.csv_dialect import check_options
 from shardtool.partitioning import overview
 from shardtool.planning import caching, drafts, replanning
 from shardtool.planning.capacity import check_disk
-from shardtool.planning.changing import Past
+from shardtool.planning.changing import PreviousPlan
 from shardtool.planning.drafts import Draft
-from shardtool.planning.placement import Choices, Pins, check_pinned_ranks, parse_columns, parse_pins, parse_window
+from shardtool.planning.placement import Pins, PlanChoices, check_pinned_ranks, parse_columns, parse_pins, parse_window
 from shardtool.planning.report import Planned, node_shares, padding_of, sharing_warnings
 from shardtool.storage import Storage
 
@@ -58,7 +58,7 @@ def plan(
     storage = Storage(storage_options)
     url = urls.normalize(output)
     _check_output(storage, url)
-    choices = Choices(seed or 0, parse_columns(columns), weights, parse_pins(pin), parse_window(window, stride))
+    choices = PlanChoices(seed or 0, parse_columns(columns), weights, parse_pins(pin), parse_window(window, stride))
     past = None
     if previous is None:
         if gone or added or resume is not None:
@@ -68,7 +68,7 @@ def plan(
         check_pinned_ranks(choices.pins, topology.world_size)  # before any file is read
         draft = drafts.fresh(locations, choices, storage, check_options(csv_options), progress)
     else:
-        past = Past.read(previous, resume, storage)
+        past = PreviousPlan.read(previous, resume, storage)
         if any(datasets) or choices.columns or choices.pins or choices.window or seed not in (None, past.manifest.seed):
             raise UsageError(
                 "--from keeps the old datasets, seed, columns, pins and windows. Name further datasets with --add. To "
@@ -104,7 +104,7 @@ def _check_output(storage: Storage, url: str) -> None:
         raise BadInput(f"{url} exists and is not a manifest, so it is not overwritten. Choose another -o.")
 
 
-def _report(manifest: Manifest, draft: Draft, url: str, past: Past | None, lost: list[int]) -> Planned:
+def _report(manifest: Manifest, draft: Draft, url: str, past: PreviousPlan | None, lost: list[int]) -> Planned:
     old, stop = draft.old, past.stop if past else None
     nodes, shared = node_shares(manifest, old, replanning.survivors(old, manifest.topology, lost) if old else None)
     lengths, interrupted = list(map(length, manifest.partitions)), manifest.interrupted

@@ -17,7 +17,7 @@ from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.index import INDEX_NAME
 from shardtool.documents.manifest import Numbering, Window
 from shardtool.engines import in_threads, open_engine
-from shardtool.formats.base import Problem, Reading
+from shardtool.formats.base import Problem, ReadSettings
 from shardtool.planning.footprint import Fields, describe_narrowed
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.indexing import check_indexable, index_of
@@ -84,7 +84,7 @@ def load(
     root = check_indexable(source)
     describe = functools.partial(describe_narrowed, columns) if columns else None
     with open_engine("local", default_jobs(None, source.bytes, locations)) as engine:
-        surveyed = survey(source, Reading(storage, csv_options, thorough=True), engine, progress, describe)
+        surveyed = survey(source, ReadSettings(storage, csv_options, thorough=True), engine, progress, describe)
     index = index_of(source, surveyed, csv_options)
     return LoadedDataset(LocatedDataset(index.dataset, root, storage), index.fields, True, surveyed.findings.problems)
 
@@ -130,7 +130,7 @@ def count_windows(located: LocatedDataset, window: Window) -> int:
         ]
         located.dataset = msgspec.structs.replace(dataset, shards=shards)
     elif dataset.arrangement == "source" or dataset.sequences:
-        sequences = [np.diff(Numbering(dataset, window).stretch_rows)]
+        sequences = [np.diff(Numbering(dataset, window).segment_row_starts)]
         counts = list(map(window.counts, sequences))
     else:
         raise BadInput(

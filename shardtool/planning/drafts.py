@@ -14,10 +14,10 @@ from shardtool.documents.manifest import Manifest, Numbering
 from shardtool.partitioning.dealing import deal, planned_nodes
 from shardtool.partitioning.overview import dataset_names
 from shardtool.planning import datasets, replanning
-from shardtool.planning.changing import Past
+from shardtool.planning.changing import PreviousPlan
 from shardtool.planning.columns import with_columns, with_same_columns
 from shardtool.planning.datasets import LocatedDataset
-from shardtool.planning.placement import Choices, parse_weights, pinned_shards
+from shardtool.planning.placement import PlanChoices, parse_weights, pinned_shards
 from shardtool.storage import Storage
 
 
@@ -56,7 +56,7 @@ class Draft:
 
 def fresh(
     locations: list[str],
-    choices: Choices,
+    choices: PlanChoices,
     storage: Storage,
     csv_options: dict[str, str],
     progress: ProgressCallback | None,
@@ -96,7 +96,7 @@ def fresh(
 
 
 def from_previous(
-    past: Past,
+    past: PreviousPlan,
     lost: list[int],
     added: list[str],
     given_weights: str | Sequence[float] | None,
@@ -141,7 +141,9 @@ def from_previous(
     )
 
 
-def _not_yet_added(new: list[LocatedDataset], located: list[LocatedDataset], past: Past) -> list[LocatedDataset]:
+def _not_yet_added(
+    new: list[LocatedDataset], located: list[LocatedDataset], past: PreviousPlan
+) -> list[LocatedDataset]:
     """The datasets that are really new. Shards are compared by hash, because a copy would repeat samples too."""
     owners = {shard.hash: number for number, each in enumerate(located) for shard in each.dataset.shards if shard.rows}
     # On a rerun with the same state, the datasets that the first run added are skipped and not refused.

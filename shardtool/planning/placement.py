@@ -17,7 +17,7 @@ Pins = Mapping[str, int] | Sequence[str] | str
 
 
 @dataclass(frozen=True)
-class Choices:
+class PlanChoices:
     seed: int
     columns: list[str] | None
     weights: str | Sequence[float] | None  # parsed once the datasets are told apart

@@ -104,7 +104,7 @@ def _within_node(dataset: int, ranges: Partition, shares: list[int], earlier: li
 
 
 def _shard_edges(manifest: Manifest, dataset: int) -> list[int]:
-    edges: list[int] = Numbering(manifest.datasets[dataset], manifest.window).stretch_samples.tolist()
+    edges: list[int] = Numbering(manifest.datasets[dataset], manifest.window).segment_sample_starts.tolist()
     # Aligned datasets must be cut alike, though their shard counts may differ.
     return [0, edges[-1]] if manifest.datasets[dataset].arrangement == "aligned" else edges
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardtool.core.arguments import counted
-from shardtool.documents.manifest import Manifest, Shares, length
+from shardtool.documents.manifest import Manifest, NodeShards, length
 from shardtool.partitioning.overview import Change, DatasetShare
 from shardtool.sources.destinations import folder_beside
 
@@ -56,7 +56,7 @@ def node_shares(
     manifest: Manifest, old: Manifest | None = None, kept: list[int] | None = None
 ) -> tuple[list[NodeShare], int]:
     """Also returns the bytes that are fetched more than once."""
-    shares, old_shares = Shares(manifest), Shares(old) if old else None
+    shares, old_shares = NodeShards(manifest), NodeShards(old) if old else None
     holders: Counter[tuple[int, int]] = Counter()
     nodes = []
     for number, node in enumerate(manifest.nodes):
@@ -82,7 +82,7 @@ def node_shares(
 
 def sharing_warnings(manifest: Manifest, roots: Sequence[str]) -> list[str]:
     """A node holds every shard that it reads from, so a few large shards cost much more disk than the data takes."""
-    shares, topology = Shares(manifest), manifest.topology
+    shares, topology = NodeShards(manifest), manifest.topology
     held = [0] * len(roots)
     for node in range(topology.nodes):
         for number, shard in shares.of_node(node):

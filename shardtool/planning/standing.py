@@ -9,13 +9,13 @@ import numpy as np
 from shardtool.core.errors import BadInput
 from shardtool.core.runs import find_runs
 from shardtool.core.spans import Span, size_of, without
-from shardtool.documents.history import Carryover, Progress, Queue, Shuffle, outdated
+from shardtool.documents.history import Carryover, PassProgress, Queue, Shuffle, outdated
 from shardtool.documents.manifest import Manifest, length
 from shardtool.documents.state import State
 from shardtool.reader.cursor import carried_into, layout_of
 from shardtool.reader.orders.carried import CarriedOrder
 from shardtool.reader.orders.continued import first_moment, turns_after
-from shardtool.reader.orders.passes import Passes
+from shardtool.reader.orders.passes import PassFactory
 from shardtool.reader.orders.timeline import DatasetTurns
 
 _SCANNED_AT_ONCE = 65_536
@@ -74,7 +74,7 @@ def checked_state(state: State, name: str, old: Manifest, old_name: str) -> Stat
 
 def standing_of(manifest: Manifest, state: State) -> Standing:
     """Work out how far a state has read. This needs only counts, unless the manifest has a `carryover`."""
-    passes, progress = Passes(manifest), _progress_behind(manifest, state)
+    passes, progress = PassFactory(manifest), _progress_behind(manifest, state)
     interrupted = manifest.interrupted if state.carryover else None
     lengths = interrupted.remaining if interrupted else list(map(length, manifest.partitions))
     consumed = _consumed_by_partition(state, manifest, lengths)
@@ -99,14 +99,14 @@ def standing_of(manifest: Manifest, state: State) -> Standing:
     return standing
 
 
-def _progress_behind(manifest: Manifest, state: State) -> Progress | None:
+def _progress_behind(manifest: Manifest, state: State) -> PassProgress | None:
     """The manifest's progress, or None if the state is in an epoch whose order does not depend on it."""
     progress = manifest.progress
     is_later = progress and manifest.weights and state.epoch > progress.epoch and state.shuffle == progress.shuffle
     return progress if state.carryover or is_later else None
 
 
-def _read_before_ordinary_epochs(manifest: Manifest, state: State, passes: Passes) -> list[int]:
+def _read_before_ordinary_epochs(manifest: Manifest, state: State, passes: PassFactory) -> list[int]:
     """The correction to each dataset's count of samples read.
 
     Ordinary epochs count their draws as if the manifest had been in use since epoch 0, but a dataset may have been
@@ -131,7 +131,7 @@ def _consumed_by_partition(state: State, manifest: Manifest, lengths: list[int])
 
 
 def _add_stream(
-    standing: Standing, passes: Passes, progress: Progress | None, partition: int, dataset: int, draws: int
+    standing: Standing, passes: PassFactory, progress: PassProgress | None, partition: int, dataset: int, draws: int
 ) -> None:
     """What is left of one partition's stream of one dataset after so many draws."""
     queue = progress.queues[partition][dataset] if progress else Queue()
@@ -160,7 +160,7 @@ def _add_stream(
         seen += each.spans
 
 
-def _add_carried(standing: Standing, passes: Passes, carryover: Carryover, consumed: list[int]) -> None:
+def _add_carried(standing: Standing, passes: PassFactory, carryover: Carryover, consumed: list[int]) -> None:
     order = CarriedOrder(passes.manifest, carryover)
     standing.carryover = carryover
     for partition, held in enumerate(passes.held):

@@ -15,7 +15,7 @@ from shardtool.reader.columns import Columns
 from shardtool.reader.cursor import Step
 from shardtool.reader.orders import PlannedOrder
 from shardtool.reader.statistics import Delivery
-from shardtool.reader.steps import Draws, Schedule
+from shardtool.reader.steps import DrawnSamples, Schedule
 from shardtool.reader.store import Batch, Store
 
 Transform = Callable[[Any], Any]
@@ -53,14 +53,14 @@ class Batcher:
             for number, (size, padding) in enumerate(counts):
                 batch, skipped = next(batches) if size else None, 0
                 if batch is not None and (self.transform is not None or self.remainder == "mask"):
-                    own = Draws._make(array[number][wanted[number]] for array in draws)
+                    own = DrawnSamples._make(array[number][wanted[number]] for array in draws)
                     batch, skipped = self._finished(batch, own, Step(first.epoch, consumed + number * distance))
                     # A skipped sample leaves a gap with "keep", and is otherwise replaced by padding.
                     size, padding = (size - skipped, 0) if self.remainder == "keep" else (size, padding + skipped)
                 yield Delivery(batch, size, padding, skipped, self.store.newly_fetched())
             done += steps
 
-    def _finished(self, batch: Batch, draws: Draws, step: Step) -> tuple[Batch | None, int]:
+    def _finished(self, batch: Batch, draws: DrawnSamples, step: Step) -> tuple[Batch | None, int]:
         """Also returns how many samples the transform has skipped, not counting padding."""
         if isinstance(batch, dict):
             columns = batch if self.transform is None else self._transformed_columns(batch, len(draws.ids), step)
@@ -108,7 +108,7 @@ class Batcher:
                 )
         return dict(columns)
 
-    def _spares(self, step: Step, draws: Draws, batch: list[Any], count: int) -> Iterator[Any]:
+    def _spares(self, step: Step, draws: DrawnSamples, batch: list[Any], count: int) -> Iterator[Any]:
         """Samples from elsewhere in the batch's partitions. The step alone picks them, so a resume repeats them."""
         kept = [sample for sample in batch if sample is not None]
         for tried, spare in enumerate(self._candidates(step, draws)):
@@ -121,7 +121,7 @@ class Batcher:
             raise all_skipped(self.rank)
         yield from map(copy.copy, itertools.cycle(kept))
 
-    def _candidates(self, step: Step, draws: Draws) -> Iterator[Any]:
+    def _candidates(self, step: Step, draws: DrawnSamples) -> Iterator[Any]:
         key = derive_key("spare", step.epoch, step.consumed, self.rank)
         for partition in dict.fromkeys(draws.partitions.tolist()):
             own = draws.ids[draws.partitions == partition]

@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 
 from shardtool.core.runs import Indices, distinct, find_runs, running_totals
 from shardtool.documents.manifest import Manifest, Numbering
-from shardtool.reader.layouts.base import Decoded, Form
+from shardtool.reader.layouts.base import DecodedRows, Form
 from shardtool.reader.orders import Order, order_of, rest_of_epoch
-from shardtool.reader.orders.timeline import Outlook
+from shardtool.reader.orders.timeline import ShardOutlook
 from shardtool.reader.shelf import FAILURES
 from shardtool.reader.source import CachingSource
-from shardtool.reader.steps import Draws
+from shardtool.reader.steps import DrawnSamples
 from shardtool.reader.store import Batch, Chunk, Store, chunk_cuts
 
 
 class Foreseeable(Protocol):
-    def outlook(self, partition: int, epoch: int, position: int) -> Outlook: ...
+    def outlook(self, partition: int, epoch: int, position: int) -> ShardOutlook: ...
 
 
 def first_shards(manifest: Manifest) -> Callable[[int], list[int]]:
@@ -42,7 +42,7 @@ class BlockStore(Store):
         super().__init__(manifest, source, form, with_index)
         self._source = source
         samples = np.concatenate(
-            [np.diff(Numbering(each, manifest.window).stretch_samples) for each in manifest.datasets]
+            [np.diff(Numbering(each, manifest.window).segment_sample_starts) for each in manifest.datasets]
         )
         self._first_ids = running_totals(samples)  # of each shard
         shards = [shard for dataset in manifest.datasets for shard in dataset.shards]
@@ -52,7 +52,7 @@ class BlockStore(Store):
     def newly_fetched(self) -> int:
         return self._source.newly_fetched()
 
-    def read_steps(self, draws: Draws, wanted: NDArray[np.bool_], order: Order, epoch: int) -> Iterator[Batch]:
+    def read_steps(self, draws: DrawnSamples, wanted: NDArray[np.bool_], order: Order, epoch: int) -> Iterator[Batch]:
         """Steps are read no further ahead than to the end of a block, and the source hears of each new block."""
         step, counts = 0, wanted.sum(axis=1)
         while step < len(counts):
@@ -73,7 +73,7 @@ class BlockStore(Store):
                 yield from self.read(draws.ids[steps][wanted[steps]], counts[steps][counts[steps] > 0])
             step = steps.stop
 
-    def _expect(self, outlooks: list[Outlook]) -> None:
+    def _expect(self, outlooks: list[ShardOutlook]) -> None:
         shards = [
             *(shard for each in outlooks for shard in each.now),
             *(shard for each in outlooks for shard in each.next),
@@ -98,7 +98,7 @@ class BlockStore(Store):
                 parts += [(rows[some], part) for some, part in self._read_held(ids[samples][places], portion)]
             yield batch_bounds[first : last + 1], Chunk(parts, (samples.stop - samples.start) * self.rows_per_sample)
 
-    def _read_held(self, ids: Indices, portion: list[int]) -> list[tuple[Indices, Decoded]]:
+    def _read_held(self, ids: Indices, portion: list[int]) -> list[tuple[Indices, DecodedRows]]:
         with self._source.holding(portion) as versions:
             for shard, version in zip(portion, versions, strict=True):
                 if self._versions.get(shard) != version:  # It was evicted and fetched again, so its maps are void.

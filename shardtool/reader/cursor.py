@@ -10,7 +10,7 @@ from shardtool.core.errors import Error
 from shardtool.documents.codec import fingerprint
 from shardtool.documents.history import outdated
 from shardtool.documents.manifest import Manifest
-from shardtool.documents.state import Pace, State, parse_state
+from shardtool.documents.state import BatchGeometry, State, parse_state
 
 
 class Step(NamedTuple):
@@ -54,7 +54,7 @@ class Cursor:
         return Step(self.state.epoch, self.state.consumed, self.state.carryover is not None)
 
     @property
-    def loaded_pace(self) -> Pace | None:
+    def loaded_pace(self) -> BatchGeometry | None:
         return self.state.binding_pace(len(self._manifest.partitions)) if self.loaded else None
 
     def copy(self) -> "Cursor":
@@ -109,7 +109,7 @@ class Cursor:
             f"{self._manifest.topology.flags} --resume state.json"
         )
 
-    def check_pace(self, pace: Pace, epoch_samples: int) -> None:
+    def check_pace(self, pace: BatchGeometry, epoch_samples: int) -> None:
         saved = self.loaded_pace
         if saved and saved != pace and self.state.consumed < epoch_samples:
             raise self._misfit(
@@ -132,7 +132,7 @@ class Cursor:
         self._iteration += 1
         return self._iteration
 
-    def advance(self, iteration: int, to: Step, pace: Pace, finished: bool) -> None:
+    def advance(self, iteration: int, to: Step, pace: BatchGeometry, finished: bool) -> None:
         """Called before a batch is yielded, because frameworks stop at `len` and never resume the generator."""
         if iteration > self._retired:
             interrupted = self._manifest.interrupted

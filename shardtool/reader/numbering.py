@@ -40,9 +40,9 @@ class RowFinder:
         self.first_shards = running_totals([len(dataset.shards) for dataset in manifest.datasets])
         self.first_rows = _joined([each.row_starts for each in numberings])  # of each shard
         self._has_windows = manifest.window is not None
-        self._stretch_ids = _joined([each.stretch_samples for each in numberings])
-        self._stretch_rows = _joined([each.stretch_rows for each in numberings])
-        counts = [len(each.stretch_rows) - 1 for each in numberings]
+        self._segment_sample_starts = _joined([each.segment_sample_starts for each in numberings])
+        self._segment_row_starts = _joined([each.segment_row_starts for each in numberings])
+        counts = [len(each.segment_row_starts) - 1 for each in numberings]
         self._is_grouped = np.repeat([each.windows_need_groups for each in numberings], counts)
         self._groups = LazyRuns()
 
@@ -50,9 +50,9 @@ class RowFinder:
         """The shard and the row within it of every row of these samples. A window has several."""
         if not self._has_windows:
             return find_runs(self.first_rows, ids)
-        stretches, windows = find_runs(self._stretch_ids, ids)
-        firsts = self._stretch_rows[stretches]
-        if (grouped := self._is_grouped[stretches]).any():
+        segments, windows = find_runs(self._segment_sample_starts, ids)
+        firsts = self._segment_row_starts[segments]
+        if (grouped := self._is_grouped[segments]).any():
             shards = find_runs(self.first_rows, firsts[grouped])[0]
             first_ids = dict(zip(shards.tolist(), (ids - windows)[grouped].tolist(), strict=True))
             groups, windows[grouped] = self._groups.find(

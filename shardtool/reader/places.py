@@ -22,7 +22,7 @@ class Place:
 
 
 @dataclass
-class Given:
+class RankArguments:
     """What the user, or a framework's parallel layout, says of this process."""
 
     node: int | str | None = None
@@ -58,7 +58,7 @@ class Placer:
     manifest: str  # its name, for messages
     staged: Callable[[], list[int]]  # the nodes that the local folder holds
 
-    def node(self, given: Given) -> int:
+    def node(self, given: RankArguments) -> int:
         """The node whose files this machine holds, for commands. Works in a batch script too."""
         if given.rank is not None:
             return self.place(given).node
@@ -77,7 +77,7 @@ class Placer:
         self._check_nodes(launch, node)
         return node
 
-    def place(self, given: Given) -> Place:
+    def place(self, given: RankArguments) -> Place:
         if given.rank is not None and given.world_size is not None:
             return self._place_of_rank(given.rank, given.world_size, given.node)
         node_is_fixed = given.node not in (None, "staged")
@@ -196,7 +196,7 @@ class Placer:
             raise self._misfit(launch, f"{launch.name} started {launch.world_size} ranks, {ranks} of them here")
         return shape
 
-    def _local_rank(self, launch: Launch, given: Given, node: int, shape: list[int]) -> int:
+    def _local_rank(self, launch: Launch, given: RankArguments, node: int, shape: list[int]) -> int:
         for told in given.local_rank, launch.local_rank:
             if told is not None:
                 return told

@@ -14,13 +14,13 @@ from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.documents.loading import load_manifest
 from shardtool.documents.manifest import length
 from shardtool.documents.staged import StagedFolder
-from shardtool.documents.state import Pace
+from shardtool.documents.state import BatchGeometry
 from shardtool.reader.batching import Batcher, Transform, all_skipped
 from shardtool.reader.cursor import Cursor, Step, layout_of
 from shardtool.reader.launchers import Launch, dataloader_worker, process_group
 from shardtool.reader.layouts.base import Form
 from shardtool.reader.orders import PlannedOrder, order_of, rest_of_epoch
-from shardtool.reader.places import Given, Place, Placer
+from shardtool.reader.places import Place, Placer, RankArguments
 from shardtool.reader.source import StagedSource
 from shardtool.reader.statistics import Delivery, Statistics
 from shardtool.reader.steps import Schedule, check_fit
@@ -66,7 +66,7 @@ class Reader:
         self.batch_format = batch_format
         self._lists = lists
         self._with_index = bool(with_index)
-        self.given = Given(node, local_rank, ranks_per_node, rank, world_size)
+        self.given = RankArguments(node, local_rank, ranks_per_node, rank, world_size)
         self._folder = StagedFolder(local)
         self._name = shlex.quote(str(urls.location(manifest)))
         with explaining_os_errors():
@@ -142,7 +142,7 @@ class Reader:
     def assume_rank(self, rank: int, world_size: int) -> None:
         """For a framework that knows its parallel layout. It has the effect of those two arguments."""
         staged = "staged" if self.given.node == "staged" else None
-        self.given, self._place = Given(staged, rank=rank, world_size=world_size), None
+        self.given, self._place = RankArguments(staged, rank=rank, world_size=world_size), None
 
     @property
     def total_samples(self) -> int:
@@ -273,9 +273,9 @@ class Reader:
             self.cursor.check_pace(self._pace, len(lengths) * int(max(lengths)))
 
     @property
-    def _pace(self) -> Pace:
+    def _pace(self) -> BatchGeometry:
         place = self._place or self._find_place()
-        return Pace(self.batch_size, place.world_size * self.batch_size, layout_of(self.manifest))
+        return BatchGeometry(self.batch_size, place.world_size * self.batch_size, layout_of(self.manifest))
 
     @functools.cached_property
     def _order(self) -> PlannedOrder:

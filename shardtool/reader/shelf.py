@@ -9,9 +9,9 @@ from shardtool.core.errors import Error
 from shardtool.core.runs import Indices, by_value, distinct
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.manifest import Manifest
-from shardtool.documents.staged import Damage, Receipt
+from shardtool.documents.staged import Damage, StagedReceipt
 from shardtool.reader.files import Files, Ranges
-from shardtool.reader.layouts.base import NOTES, Form, Layout, Located, Rows, Unrepresentable
+from shardtool.reader.layouts.base import NOTES, Form, Layout, LocatedRows, Rows, Unrepresentable
 from shardtool.reader.layouts.dicts import LineLayout, TarLayout
 from shardtool.reader.numbering import RowFinder
 from shardtool.reader.source import ShardSource
@@ -33,7 +33,7 @@ def _new_layout(name: str) -> Layout:
     return ArrowLayout()
 
 
-def _decoding(receipt: Receipt, dataset: Dataset) -> Hashable:
+def _decoding(receipt: StagedReceipt, dataset: Dataset) -> Hashable:
     """A key that is equal for all shards that one layout object can decode."""
     if receipt.layout == "arrow":
         return dataset.schema, None if dataset.columns is None else tuple(dataset.columns)
@@ -98,14 +98,14 @@ class Shelf:
             raise self._explained(shard, failure) from None
         return lengths
 
-    def locate(self, shards: Indices, rows: Indices) -> list[tuple[Indices, Located]]:
+    def locate(self, shards: Indices, rows: Indices) -> list[tuple[Indices, LocatedRows]]:
         """For each layout among the rows, the places of its rows and where they lie. Raises one of FAILURES."""
         layouts = self._layouts_of(shards)
         if len(self._layouts) == 1:
             return [(np.arange(len(rows)), self._locate(0, shards, rows))]
         return [(places, self._locate(layout, shards[places], rows[places])) for layout, places in by_value(layouts)]
 
-    def _locate(self, layout: int, shards: Indices, rows: Indices) -> Located:
+    def _locate(self, layout: int, shards: Indices, rows: Indices) -> LocatedRows:
         return self._layouts[layout].locate(self._files, Rows(shards, rows, self._notes.take(shards, axis=0)))
 
     def blame(self, shards: Indices, rows: Indices, form: Form, failure: Exception) -> Error:

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from shardtool.core.errors import Error
-from shardtool.documents.manifest import Manifest, Shares
+from shardtool.documents.manifest import Manifest, NodeShards
 from shardtool.documents.staged import OpenShard, StagedFolder, StagedShard
 from shardtool.reader.layouts.base import Unrepresentable
 
@@ -65,7 +65,7 @@ class StagedSource:
     def _command(self) -> str:
         """It keeps --link, since a plain `stage` would replace every link by a copy."""
         paths = (
-            path for place in Shares(self._manifest).of_node(self._node) for path in self._files(*place).data_paths
+            path for place in NodeShards(self._manifest).of_node(self._node) for path in self._files(*place).data_paths
         )
         link = " --link" if any(map(os.path.islink, paths)) else ""
         return f"shardtool stage {self._name} --to {shlex.quote(self._folder.path)} --node {self._node}{link}"
@@ -91,7 +91,7 @@ class StagedSource:
                     f'rendezvous does, pass node="staged" to the Reader. Otherwise run: {self._command}'
                 )
             raise Error(f"{cause} Run: {self._command}")
-        return Shares(self._manifest).of_node(self._node)
+        return NodeShards(self._manifest).of_node(self._node)
 
     def open(self, dataset: int, shard: int) -> OpenShard:
         return self._files(dataset, shard).open()

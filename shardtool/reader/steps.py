@@ -13,7 +13,7 @@ from shardtool.reader.orders import Order
 from shardtool.reader.places import Place
 
 
-class Draws(NamedTuple):
+class DrawnSamples(NamedTuple):
     """One rank's samples for some steps. Each array has a row for each step."""
 
     ids: Indices
@@ -56,12 +56,12 @@ class Schedule:
         cells, places = find_runs(running_totals((after - before).ravel()), wanted.ravel())
         return self._partitions[cells % count], before.ravel()[cells] + places
 
-    def draws(self, epoch: int, consumed: int, steps: int, stride: int = 1) -> Draws:
+    def draws(self, epoch: int, consumed: int, steps: int, stride: int = 1) -> DrawnSamples:
         """For `steps` steps that lie `stride` apart."""
         partitions, positions = self._positions(consumed, steps, stride)
         ids = map_by_value(partitions, lambda partition, some: self.order.ids(partition, epoch, positions[some]))
         padding = positions >= self.order.lengths[partitions]
-        return Draws._make(each.reshape(steps, -1) for each in (ids, padding, partitions, positions))
+        return DrawnSamples._make(each.reshape(steps, -1) for each in (ids, padding, partitions, positions))
 
 
 def check_fit(manifest: Manifest, name: str, place: Place, batch_size: int, remainder: str) -> None:

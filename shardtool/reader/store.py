@@ -11,13 +11,13 @@ from shardtool.core.runs import Indices, find_runs, running_totals
 from shardtool.core.samples import DATASET, INDEX, Sample
 from shardtool.documents.manifest import Manifest
 from shardtool.reader.columns import Columns, merged, windows_of
-from shardtool.reader.layouts.base import Decoded, Form, Located
+from shardtool.reader.layouts.base import DecodedRows, Form, LocatedRows
 from shardtool.reader.memory import keep_freed_memory
 from shardtool.reader.numbering import RowFinder
 from shardtool.reader.orders import Order
 from shardtool.reader.shelf import FAILURES, Shelf
 from shardtool.reader.source import ShardSource
-from shardtool.reader.steps import Draws
+from shardtool.reader.steps import DrawnSamples
 
 Batch = list[Any] | Columns
 
@@ -30,7 +30,7 @@ _SAMPLE_CHUNK_BYTES, _CHUNK_SAMPLES = 2**23, 2048
 class Chunk:
     """Consecutive rows in memory. Rows of one layout were decoded together, and each part knows their places."""
 
-    def __init__(self, parts: list[tuple[Indices, Decoded]], length: int) -> None:
+    def __init__(self, parts: list[tuple[Indices, DecodedRows]], length: int) -> None:
         self.parts = parts
         self._length = length
 
@@ -78,7 +78,7 @@ class Store:
         shards, rows = self._finder.rows(np.array([sample_id]), self._shelf.group_lengths)
         return self._shelf.path_of(int(shards[0])), int(rows[0])
 
-    def read_steps(self, draws: Draws, wanted: NDArray[np.bool_], order: Order, epoch: int) -> Iterator[Batch]:
+    def read_steps(self, draws: DrawnSamples, wanted: NDArray[np.bool_], order: Order, epoch: int) -> Iterator[Batch]:
         """A batch for each step that has a wanted sample."""
         counts = wanted.sum(axis=1)
         return self.read(draws.ids[wanted], counts[counts > 0])
@@ -140,7 +140,7 @@ class Store:
         except FAILURES as failure:
             raise self._shelf.blame(shards[at_work], rows[at_work], self._form, failure) from None
 
-    def _decoded(self, located: list[tuple[Indices, Located]], start: int, stop: int) -> Chunk:
+    def _decoded(self, located: list[tuple[Indices, LocatedRows]], start: int, stop: int) -> Chunk:
         parts, size = [], 0
         for places, part, first, last in _overlaps(located, start, stop):
             parts.append((places[first:last] - start, part.read(slice(first, last), self._form)))
@@ -160,7 +160,7 @@ def chunk_cuts(row_sizes: Indices, row_bounds: Indices, form: Form) -> list[int]
     return [0, *(np.flatnonzero(is_last[:-1]) + 1).tolist(), len(sizes)]
 
 
-def _prefetch(located: list[tuple[Indices, Located]], spans: list[tuple[int, int]]) -> None:
+def _prefetch(located: list[tuple[Indices, LocatedRows]], spans: list[tuple[int, int]]) -> None:
     for start, stop in spans:
         for _, part, first, last in _overlaps(located, start, stop):
             part.prefetch(slice(first, last))

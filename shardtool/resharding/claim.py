@@ -28,7 +28,7 @@ class Job(codec.Document):
     replacing: bool = False  # --overwrite of the same job, so the index in DST may be the old one
 
 
-class Written(msgspec.Struct):
+class WrittenShard(msgspec.Struct):
     shard: Shard
     fields: dict[str, Field]
     renamed_keys: int
@@ -75,19 +75,19 @@ class Claim:
         owner = f"{self.job}.aside" if self.aside else self.job
         return f"{WORK_FOLDER}/{owner}.{urls.name('/' + path)}.done"
 
-    def record(self, written: Written) -> None:
+    def record(self, written: WrittenShard) -> None:
         """Called before the shard is published, so that no visible shard is ever written again."""
         self.storage.write(urls.join(self.root, self.receipt_path(written.shard.path)), msgspec.json.encode(written))
 
-    def finished(self, path: str) -> Written | None:
+    def finished(self, path: str) -> WrittenShard | None:
         """The receipt of a shard that has been published, perhaps by a worker that died afterwards."""
         shard = self.storage.stat(urls.join(self.root, self.place_of(path)))
         receipt = shard and self.storage.stat(urls.join(self.root, self.receipt_path(path)))
         return self.vouched(shard, receipt)
 
-    def vouched(self, shard: Entry | None, receipt: Entry | None) -> Written | None:
+    def vouched(self, shard: Entry | None, receipt: Entry | None) -> WrittenShard | None:
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, BadInput, Missing):
             if shard and receipt:
-                written = msgspec.json.decode(self.storage.read(receipt), type=Written)
+                written = msgspec.json.decode(self.storage.read(receipt), type=WrittenShard)
                 return written if written.shard.bytes == shard.size else None
         return None

@@ -27,7 +27,7 @@ from shardtool.resharding.spill import Spill
 from shardtool.resharding.work import Output, Work
 from shardtool.sources.finding import find
 from shardtool.sources.loose.classes import given_classes
-from shardtool.sources.source import Choices, Source, refuse_fatal
+from shardtool.sources.source import Source, SourceChoices, refuse_fatal
 from shardtool.sources.survey import default_jobs
 from shardtool.steps.recipe import Recipe
 from shardtool.storage import Storage
@@ -81,7 +81,7 @@ def reshard(
         raise UsageError("reshard needs a source and then a destination: reshard SRC... DST.")
     (given_root,) = arguments.location_list("DST", [locations[-1] if dst is None else dst])
     root = urls.normalize(given_root)
-    choices = Choices.checked(read_as, embed, check_options(csv_options))
+    choices = SourceChoices.checked(read_as, embed, check_options(csv_options))
     options = Options(
         arguments.topology(nodes, ranks_per_node, world_size),
         None if shards is None else whole_number("--shards", shards),
@@ -205,7 +205,7 @@ class _Command:
         return jobs, memory, [warning] if jobs < wanted else []
 
 
-def _find(sources: list[Any], choices: Choices, storage: Storage, destination: Destination) -> Source | Input:
+def _find(sources: list[Any], choices: SourceChoices, storage: Storage, destination: Destination) -> Source | Input:
     """Files, or the input that a Python iterable is."""
     first = sources[0]
     names_files = isinstance(first, str | os.PathLike) or (

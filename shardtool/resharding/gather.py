@@ -23,7 +23,7 @@ from shardtool.formats import shard_format_named
 from shardtool.formats.base import Findings, ShardSchema
 from shardtool.resharding import ordering
 from shardtool.resharding.buckets import Sorter
-from shardtool.resharding.claim import Claim, Written
+from shardtool.resharding.claim import Claim, WrittenShard
 from shardtool.resharding.references import Sources
 from shardtool.resharding.spill import Bucket, rows_of
 from shardtool.storage import Entry
@@ -33,7 +33,7 @@ _BUCKETS_PER_TASK = 8  # a bucket that two tasks share is read twice
 
 
 @dataclass(frozen=True)
-class Gathering:
+class GatherJob:
     sorter: Sorter
     claim: Claim
     format: str
@@ -55,8 +55,8 @@ def shard_paths(count: int, format_name: str) -> list[str]:
 
 
 def gather(
-    job: Gathering, buckets: list[Bucket], cuts: list[int], todo: list[int], engine: Engine, meter: Meter
-) -> list[Written]:
+    job: GatherJob, buckets: list[Bucket], cuts: list[int], todo: list[int], engine: Engine, meter: Meter
+) -> list[WrittenShard]:
     """Write the shards numbered `todo`."""
     paths = shard_paths(len(cuts) - 1, job.format)
     starts = running_totals(list(map(rows_of, buckets))).tolist()
@@ -73,7 +73,7 @@ def gather(
     return [written for result in engine.map(_run, job, tasks, meter.advance) for written in result]
 
 
-def _run(job: Gathering, task: _Task, report: Report) -> list[Written]:
+def _run(job: GatherJob, task: _Task, report: Report) -> list[WrittenShard]:
     # A worker that died on this task may have finished some of its shards.
     written = list(filter(None, itertools.takewhile(bool, (job.claim.finished(path) for path, _ in task.shards))))
     start = task.start + sum(each.shard.rows for each in written)
@@ -114,7 +114,9 @@ class _GroupCounter:
         return np.diff(np.concatenate([*self._starts, [self._rows]]))
 
 
-def _write_shard(job: Gathering, path: str, rows: int, batches: Iterator[pa.RecordBatch], report: Report) -> Written:
+def _write_shard(
+    job: GatherJob, path: str, rows: int, batches: Iterator[pa.RecordBatch], report: Report
+) -> WrittenShard:
     findings, groups, digest = Findings(), _GroupCounter(), xxhash.xxh3_128()
     columns = ordering.payload(job.sorter.schema) if job.shard.schema is None else job.shard.schema.names
     size = count = 0
@@ -144,6 +146,6 @@ def _write_shard(job: Gathering, path: str, rows: int, batches: Iterator[pa.Reco
                 shard, groups_hash=checksum(listed), staged_bytes=staged_bytes + lengths.nbytes
             )
             job.claim.write(shard.groups_path, listed)
-        written = Written(shard, findings.fields, findings.renamed_keys)
+        written = WrittenShard(shard, findings.fields, findings.renamed_keys)
         job.claim.record(written)
     return written

@@ -11,7 +11,7 @@ import pyarrow as pa
 from shardtool.documents.codec import fingerprint
 from shardtool.documents.index import Index
 from shardtool.formats import FORMATS, KINDS, Kind
-from shardtool.formats.base import Findings, Reading
+from shardtool.formats.base import Findings, ReadSettings
 from shardtool.resharding.budget import Budget
 from shardtool.resharding.portions import ParkedPortion, Portion, file_portions, with_large_ones_divided
 from shardtool.resharding.spill import Spill
@@ -83,7 +83,7 @@ class FileInput:
     def opened(self, work: Work, target: Kind, spill: Spill) -> Iterator[OpenInput]:
         source, options, steps = self._source, work.options, work.recipe.steps
         reads_values = steps or work.recipe.ranker or options.order_by or options.key_column not in (None, "__key__")
-        reading = Reading(
+        reading = ReadSettings(
             spill.storage,
             options.csv_options,
             scratch=spill.folder if not spill.is_remote and os.path.isdir(spill.folder) else None,
@@ -112,7 +112,7 @@ class FileInput:
             yield opened
         spill.remove(parked)
 
-    def _spill_estimate(self, reading: Reading, surveyed: Survey | None) -> int:
+    def _spill_estimate(self, reading: ReadSettings, surveyed: Survey | None) -> int:
         if surveyed:
             return sum(each.staged_bytes + 32 * each.rows for each in surveyed.descriptions if each)
         return sum(

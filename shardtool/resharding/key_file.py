@@ -9,7 +9,7 @@ import numpy as np
 from shardtool.core import urls
 from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices
-from shardtool.formats.base import DataFile, Reading, batched
+from shardtool.formats.base import DataFile, ReadSettings, batched
 from shardtool.formats.opening import OpenFile
 from shardtool.sources import keys
 from shardtool.sources.sniffing import sniff
@@ -20,7 +20,7 @@ class KeyFile:
     def __init__(self, storage: Storage, location: str) -> None:
         entry = storage.entry(urls.normalize(location))
         self._file = DataFile(entry, "", sniff(storage, entry).compression)
-        self._reading = Reading(storage)
+        self._reading = ReadSettings(storage)
         hashes = list(map(keys.hash_keys, self._batches()))
         if not hashes:
             raise BadInput(f"{self._file.name} has no keys. Write one key a line.")

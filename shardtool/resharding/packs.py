@@ -15,7 +15,7 @@ from shardtool.documents.codec import fingerprint
 from shardtool.engines import Report
 from shardtool.resharding import ordering
 from shardtool.resharding.buckets import Sorter
-from shardtool.resharding.scatterer import Scattered, Scatterer, Scattering
+from shardtool.resharding.scatterer import Scatterer, ScatterJob, ScatterResult
 from shardtool.resharding.spill import Bucket, joined, rows_of, size_of
 from shardtool.resharding.work import Work
 from shardtool.sources.samples import Samples
@@ -38,8 +38,8 @@ def _window_tokens(pack: Pack) -> int:
 
 
 def pack_documents(
-    sorter: Sorter, buckets: list[Bucket], sections: Sequence[int], tokens: int, job: Scattering, work: Work
-) -> list[Scattered]:
+    sorter: Sorter, buckets: list[Bucket], sections: Sequence[int], tokens: int, job: ScatterJob, work: Work
+) -> list[ScatterResult]:
     """No pack joins documents of two `sections`, which are the counts of each rank's documents or of all."""
     pack = work.recipe.pack
     assert pack
@@ -63,11 +63,11 @@ def pack_documents(
     return results
 
 
-def _run(context: tuple[Sorter, Scattering, Pack, frozenset[str]], task: _Task, report: Report) -> Scattered:
+def _run(context: tuple[Sorter, ScatterJob, Pack, frozenset[str]], task: _Task, report: Report) -> ScatterResult:
     sorter, job, pack, finished = context
     name = fingerprint(["pack", job.run_bytes, job.fan_out, task])
 
-    def work() -> Scattered:
+    def work() -> ScatterResult:
         scatterer = Scatterer(job, name)
         for position, documents in _windows(sorter, task, 2 * _window_tokens(pack)):
             rank = documents[ordering.RANK][0].as_py() if ordering.RANK in documents.schema.names else None
@@ -79,7 +79,7 @@ def _run(context: tuple[Sorter, Scattering, Pack, frozenset[str]], task: _Task, 
             report(documents.nbytes)
         return scatterer.finish()
 
-    return job.spill.once(name, name in finished, Scattered, work)
+    return job.spill.once(name, name in finished, ScatterResult, work)
 
 
 def _windows(sorter: Sorter, task: _Task, most_tokens: int) -> Iterator[tuple[int, pa.RecordBatch]]:

@@ -21,14 +21,14 @@ from shardtool.partitioning.cuts import even_cuts
 from shardtool.partitioning.dealing import deal, planned_nodes
 from shardtool.resharding import census, cutting, ordering
 from shardtool.resharding.buckets import Sorter, split_until_small
-from shardtool.resharding.claim import Claim, Written
-from shardtool.resharding.gather import Gathering, gather, shard_paths
+from shardtool.resharding.claim import Claim, WrittenShard
+from shardtool.resharding.gather import GatherJob, gather, shard_paths
 from shardtool.resharding.inputs import Input
 from shardtool.resharding.options import Options, TooFew
 from shardtool.resharding.packs import pack_documents
 from shardtool.resharding.publication import Publication
-from shardtool.resharding.scatter import Spilled, check_writable
-from shardtool.resharding.scatterer import Scattered, Scattering, unpack_array
+from shardtool.resharding.scatter import SpilledInput, check_writable
+from shardtool.resharding.scatterer import ScatterJob, ScatterResult, unpack_array
 from shardtool.resharding.spill import into_buckets
 from shardtool.resharding.work import Output, Work
 from shardtool.sources.indexing import fields_of, schema_text
@@ -50,10 +50,10 @@ def manifest_of(index: Index, options: Options) -> Manifest:
     return Manifest(order="feistel-1", seed=options.seed, nodes=nodes, partitions=partitions, datasets=[index.dataset])
 
 
-class Passes:
+class DatasetBuilder:
     """`prepare` makes every refusal that the samples can cause. Only `write` touches the destination."""
 
-    def __init__(self, source: Input, spilled: Spilled, work: Work, output: Output) -> None:
+    def __init__(self, source: Input, spilled: SpilledInput, work: Work, output: Output) -> None:
         self._source = source
         self._spilled = spilled
         self._work = work
@@ -105,10 +105,10 @@ class Passes:
         self._buckets, rounds = split_until_small(self._sorter, buckets, self._work.engine, self._work.progress)
         self._rounds += rounds
 
-    def _packs(self) -> list[Scattered]:
+    def _packs(self) -> list[ScatterResult]:
         budget, target = self._spilled.budget, KINDS[self._spilled.format]
         fan_out = budget.fan_out(self._bytes) if self._options.shuffle else 1
-        job = Scattering(self._options, None, self._output.spill, target, budget.run_bytes, fan_out)
+        job = ScatterJob(self._options, None, self._output.spill, target, budget.run_bytes, fan_out)
         sections = self._rank_rows() if self._work.recipe.ranker else [self._rows]
         tokens = self._step_counts["pack"]["tokens"]
         return pack_documents(self._sorter, self._buckets, sections, tokens, job, self._work)
@@ -125,7 +125,7 @@ class Passes:
         giant_columns = frozenset(name for part in self._parts for name in part.giant_columns)
         shard = ShardSchema(self._schema, categories, giant_columns)
         is_grouped = bool(self._options.group_by)
-        gathering = Gathering(self._sorter, publication.writing, format_name, shard, is_grouped, self._source.entries)
+        gathering = GatherJob(self._sorter, publication.writing, format_name, shard, is_grouped, self._source.entries)
         meter = Meter(work.progress, "Writing", self._bytes)
         meter.advance(self._bytes * reused // len(paths))
         done |= {each.shard.path: each for each in gather(gathering, self._buckets, cuts, todo, work.engine, meter)}
@@ -209,7 +209,7 @@ class Passes:
         self._rank_shards = cutting.shards_by_rank(rank_rows, shards)
         return cutting.cuts_within_ranks(rank_rows, self._rank_shards)
 
-    def _index(self, written: list[Written], job: str) -> Index:
+    def _index(self, written: list[WrittenShard], job: str) -> Index:
         options, source, recipe, format_name = self._options, self._source, self._work.recipe, self._spilled.format
         measured = Findings()
         for each in written:

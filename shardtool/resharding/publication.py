@@ -13,7 +13,7 @@ from shardtool.documents.dataset import Shard
 from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, WORK_FOLDER, Index
 from shardtool.documents.manifest import Manifest
 from shardtool.engines import in_threads
-from shardtool.resharding.claim import Claim, Written
+from shardtool.resharding.claim import Claim, WrittenShard
 from shardtool.storage import Entry, Storage
 
 OUTPUT = re.compile(rf"shards/shard-\d+\.(tar|parquet|arrow|jsonl)|groups/shard-\d+\.json|{MANIFEST_NAME}|{INDEX_NAME}")
@@ -60,7 +60,7 @@ class Publication:
         self._repaired = earlier if is_same else None
         if self._repaired:
             intact = (shard for shard in self._repaired.dataset.shards if is_intact(shard, files))
-            self._placed = {shard.path: Written(shard, {}, 0) for shard in intact}
+            self._placed = {shard.path: WrittenShard(shard, {}, 0) for shard in intact}
         else:
             self._placed = _vouched(claim, paths, files)
         waiting = _vouched(self._aside, [path for path in paths if path not in self._placed], files)
@@ -72,7 +72,7 @@ class Publication:
     def _files(self) -> Files:
         return files_in(self._storage, self._claim.root)
 
-    def _remove_stale(self, files: Files, waiting: dict[str, Written]) -> None:
+    def _remove_stale(self, files: Files, waiting: dict[str, WrittenShard]) -> None:
         if not self.writing.aside:
             remove_output(self._storage, files, keep=_paths_of_written(self._placed))
         kept = {*map(self._claim.receipt_path, self._placed), *map(self._aside.receipt_path, waiting)}
@@ -84,7 +84,7 @@ class Publication:
         """A repair has not measured the shards that it kept, so all else in its index stays as it was."""
         return msgspec.structs.replace(self._repaired, dataset=index.dataset) if self._repaired else index
 
-    def publish(self, written: Sequence[Written], index: Index, manifest: Manifest) -> None:
+    def publish(self, written: Sequence[WrittenShard], index: Index, manifest: Manifest) -> None:
         files = self._files()
         self._claim.check()
         self._check(index, files)
@@ -112,12 +112,12 @@ class Publication:
                 "run read other data. Run the command again; it will start afresh."
             )
 
-    def _move_in(self, waiting: list[Written], files: Files) -> None:
+    def _move_in(self, waiting: list[WrittenShard], files: Files) -> None:
         claim = self._claim
         if not self._repaired:
             remove_output(self._storage, files, keep=_paths_of_written(self._placed))
 
-        def move(written: Written) -> None:
+        def move(written: WrittenShard) -> None:
             if not self._repaired:  # whose index vouches for the shard
                 claim.record(written)
             shard = written.shard
@@ -132,11 +132,11 @@ class Publication:
             in_threads(move, waiting)
 
 
-def _paths_of_written(written: dict[str, Written]) -> set[str]:
+def _paths_of_written(written: dict[str, WrittenShard]) -> set[str]:
     return paths_of(each.shard for each in written.values())
 
 
-def _vouched(claim: Claim, paths: Sequence[str], files: Files) -> dict[str, Written]:
+def _vouched(claim: Claim, paths: Sequence[str], files: Files) -> dict[str, WrittenShard]:
     """The shards that lie where `claim` writes them, with their receipts."""
     present = [path for path in paths if claim.place_of(path) in files]
     receipts = in_threads(

@@ -10,8 +10,8 @@ from shardtool.formats import KINDS
 from shardtool.formats.records import Misfit
 from shardtool.resharding.inputs import Input
 from shardtool.resharding.options import TooFew
-from shardtool.resharding.passes import Outcome, Passes
-from shardtool.resharding.scatter import Spilled, scatter
+from shardtool.resharding.passes import DatasetBuilder, Outcome
+from shardtool.resharding.scatter import SpilledInput, scatter
 from shardtool.resharding.spill import SpillLost
 from shardtool.resharding.work import Output, Work
 
@@ -43,7 +43,7 @@ def run(source: Input, work: Work, outputs: Sequence[Output]) -> dict[str, Outco
         for each in pending():
             if index := each.destination.examine(jobs[each.split], each.job, restarted=False):
                 finish(each, Outcome(index, spilled.findings, reused_shards=len(index.dataset.shards)))
-        passes = {each.split: Passes(source, spilled, work, each) for each in pending()}
+        passes = {each.split: DatasetBuilder(source, spilled, work, each) for each in pending()}
         _prepare_all(passes, work, pending())
         for each in pending():
             finish(each, passes[each.split].write(dataclasses.replace(claims[each.split], job=jobs[each.split])))
@@ -69,7 +69,7 @@ def run(source: Input, work: Work, outputs: Sequence[Output]) -> dict[str, Outco
     return outcomes
 
 
-def _scatter_in_a_fitting_format(source: Input, work: Work, outputs: list[Output]) -> Spilled:
+def _scatter_in_a_fitting_format(source: Input, work: Work, outputs: list[Output]) -> SpilledInput:
     """Whether the results of --map fit the source's format shows only as they come."""
     if work.options.format:
         return scatter(source, work.options.format, work, outputs)
@@ -82,7 +82,7 @@ def _scatter_in_a_fitting_format(source: Input, work: Work, outputs: list[Output
     return scatter(source, "parquet", work, outputs)
 
 
-def _prepare_all(passes: dict[str, Passes], work: Work, outputs: list[Output]) -> None:
+def _prepare_all(passes: dict[str, DatasetBuilder], work: Work, outputs: list[Output]) -> None:
     """No split is written while another would be refused."""
     refusals: dict[str, TooFew] = {}
     for split, each in passes.items():

@@ -14,7 +14,7 @@ from shardtool.formats.records import check_reads_back
 from shardtool.formats.tables.casting import Categories
 from shardtool.resharding.budget import Budget
 from shardtool.resharding.inputs import Input, OpenInput, Task
-from shardtool.resharding.scatterer import Scattered, Scatterer, Scattering
+from shardtool.resharding.scatterer import Scatterer, ScatterJob, ScatterResult
 from shardtool.resharding.work import Output, Work
 from shardtool.sources.samples import Samples
 from shardtool.sources.stream import Stream
@@ -22,11 +22,11 @@ from shardtool.steps.recipe import Recipe, add_counts
 
 
 @dataclass
-class Spilled:
+class SpilledInput:
     """An input, once all of it has been read."""
 
     format: str  # of the shards
-    parts: dict[str, list[Scattered]]  # for each output, by its split
+    parts: dict[str, list[ScatterResult]]  # for each output, by its split
     budget: Budget
     schema: pa.Schema | None  # as the input declares it
     findings: Findings
@@ -37,7 +37,7 @@ class Spilled:
 class _Context:
     stream: Stream | None
     recipe: Recipe
-    outputs: dict[str, Scattering]
+    outputs: dict[str, ScatterJob]
     must_read_back: bool  # The samples go into tars only if `decode` would give them back as they are.
 
 
@@ -52,7 +52,7 @@ class _Named:
         return sum(each.size for each in self.portions)
 
 
-def scatter(source: Input, format_name: str, work: Work, outputs: Sequence[Output]) -> Spilled:
+def scatter(source: Input, format_name: str, work: Work, outputs: Sequence[Output]) -> SpilledInput:
     recipe, options = work.recipe, work.options
     target = "table" if recipe.pack else KINDS[format_name]
     # The last output is finished last, so its spill outlives every task.
@@ -62,7 +62,7 @@ def scatter(source: Input, format_name: str, work: Work, outputs: Sequence[Outpu
         size = opened.spill_bytes
         budget = work.budget(outputs[0].spill, size)
         jobs = {
-            each.split: Scattering(
+            each.split: ScatterJob(
                 options,
                 work.key_file.keys if work.key_file else None,
                 each.spill,
@@ -76,12 +76,12 @@ def scatter(source: Input, format_name: str, work: Work, outputs: Sequence[Outpu
         naming = [budget.run_bytes, budget.fan_out(size) if options.shuffle else 1, *([target] if recipe.steps else [])]
         results = _run_all(context, opened, naming, budget, work, source.bytes or None)
     parts = {split: [result[split] for result in results] for split in jobs}
-    return Spilled(format_name, parts, budget, opened.schema, opened.findings, opened.content)
+    return SpilledInput(format_name, parts, budget, opened.schema, opened.findings, opened.content)
 
 
 def _run_all(
     context: _Context, opened: OpenInput, naming: list[object], budget: Budget, work: Work, total: int | None
-) -> list[dict[str, Scattered]]:
+) -> list[dict[str, ScatterResult]]:
     """In the order of the input."""
     finished = frozenset.intersection(*(job.spill.finished() for job in context.outputs.values()))
     results, meter = [], None
@@ -103,10 +103,12 @@ def _run_all(
     return results
 
 
-def _run(context: _Context, task: _Named, report: Report) -> dict[str, Scattered]:
+def _run(context: _Context, task: _Named, report: Report) -> dict[str, ScatterResult]:
     jobs = context.outputs
     if task.is_finished:
-        recalled = {split: result for split, job in jobs.items() if (result := job.spill.recall(task.name, Scattered))}
+        recalled = {
+            split: result for split, job in jobs.items() if (result := job.spill.recall(task.name, ScatterResult))
+        }
         if len(recalled) == len(jobs):
             report(task.size)
             return recalled

@@ -22,7 +22,7 @@ from shardtool.sources import keys
 from shardtool.sources.samples import Samples
 
 
-class Scattered(msgspec.Struct):
+class ScatterResult(msgspec.Struct):
     """What some sources came to. It holds no samples, since it returns to the driver."""
 
     pieces: list[Piece] = []
@@ -39,7 +39,7 @@ class Scattered(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Scattering:
+class ScatterJob:
     options: Options
     wanted_keys: keys.KeySet | None
     spill: Spill
@@ -51,8 +51,8 @@ class Scattering:
 class Scatterer:
     """It spills a run at a time."""
 
-    def __init__(self, job: Scattering, name: str) -> None:
-        self.result = Scattered()
+    def __init__(self, job: ScatterJob, name: str) -> None:
+        self.result = ScatterResult()
         self.categories = Categories()
         self._job = job
         self._name = name
@@ -128,7 +128,7 @@ class Scatterer:
             name = f"{self._name}-{len(self.result.pieces)}"
             self.result.pieces += self._job.spill.write(name, run, by_hash(run, self._job.fan_out))
 
-    def finish(self) -> Scattered:
+    def finish(self) -> ScatterResult:
         self._flush()
         self.result.schema = "" if self._schema is None else schemas.encode_schema(self._schema)
         self.result.categories = {path: pack_array(values) for path, values in self.categories.values.items()}

@@ -11,13 +11,13 @@ import pyarrow as pa
 from shardtool.core import arrays, limits, urls
 from shardtool.core.errors import BadInput
 from shardtool.engines import in_threads, open_engine
-from shardtool.formats.base import BATCH_BYTES, LEAST_BUNDLED_BYTES, DataFile, Findings, Problem, Reading
+from shardtool.formats.base import BATCH_BYTES, LEAST_BUNDLED_BYTES, DataFile, Findings, Problem, ReadSettings
 from shardtool.formats.embedded import Bundle, Column, embedded_type, paths_in
 from shardtool.formats.media import media_kind
 from shardtool.formats.tables.casting import Categories, conform
 from shardtool.sources.listing import ListedFile
 from shardtool.sources.samples import Samples
-from shardtool.sources.source import Choices, Source
+from shardtool.sources.source import Source, SourceChoices
 from shardtool.sources.stream import open_stream
 from shardtool.storage import Entry, Storage
 
@@ -34,13 +34,13 @@ class _Table:
 
 
 def with_media(
-    tables: Source, media: Sequence[ListedFile], listed: Sequence[ListedFile], choices: Choices, storage: Storage
+    tables: Source, media: Sequence[ListedFile], listed: Sequence[ListedFile], choices: SourceChoices, storage: Storage
 ) -> Source | None:
     """The tables joined to their media, or None if they name no files.
 
     `listed` is every file of the source. There is a warning if some of `media` are named by no row.
     """
-    read = list(_read(tables, Reading(storage, {**tables.csv_options, **choices.csv_options})))
+    read = list(_read(tables, ReadSettings(storage, {**tables.csv_options, **choices.csv_options})))
     batches = [batch for table in read for batch in table.batches]
     columns = _columns(batches, choices.embed, tables.files[0].name) if batches else {}
     if not columns:
@@ -62,7 +62,7 @@ def with_media(
     return dataclasses.replace(tables, format="embedded", files=files, summary=summary, table_format=tables.format)
 
 
-def _read(tables: Source, reading: Reading) -> Iterator[_Table]:
+def _read(tables: Source, reading: ReadSettings) -> Iterator[_Table]:
     """Read the tables into memory. Bad rows are only noted here, since the caller may have --skip-bad."""
     size = 0
     with (

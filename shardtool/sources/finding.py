@@ -10,7 +10,7 @@ from shardtool.core.errors import BadInput, UsageError
 from shardtool.documents import codec
 from shardtool.documents.index import INDEX_NAME, Index
 from shardtool.formats import FORMATS, KINDS, format_named
-from shardtool.formats.base import DataFile, Findings, Problem, Reading
+from shardtool.formats.base import DataFile, Findings, Problem, ReadSettings
 from shardtool.formats.media import media_kind
 from shardtool.formats.opening import OpenFile
 from shardtool.sources import archives, layout, recognition, side_files
@@ -18,7 +18,7 @@ from shardtool.sources.listing import ListedFile, Listing, list_files
 from shardtool.sources.loose import classes
 from shardtool.sources.loose.trees import read_tree
 from shardtool.sources.recognition import LOOSE, Groups
-from shardtool.sources.source import Choices, Source, refuse_fatal, split_patterns
+from shardtool.sources.source import Source, SourceChoices, refuse_fatal, split_patterns
 from shardtool.sources.splits import Division, Split, divide
 from shardtool.storage import Storage
 
@@ -33,10 +33,10 @@ def sole_index(listing: Listing, locations: Sequence[str]) -> tuple[Index, str] 
 
 
 def find(
-    locations: Sequence[str], storage: Storage, listing: Listing | None = None, choices: Choices | None = None
+    locations: Sequence[str], storage: Storage, listing: Listing | None = None, choices: SourceChoices | None = None
 ) -> Source:
     listing = archives.unpacked(listing or list_files(locations, storage), storage)
-    finder = _Finder(listing, choices or Choices(), storage)
+    finder = _Finder(listing, choices or SourceChoices(), storage)
     source = finder.source()
     if source is None:
         refuse_fatal(finder.findings.problems)
@@ -46,7 +46,7 @@ def find(
 
 
 class _Finder:
-    def __init__(self, listing: Listing, choices: Choices, storage: Storage) -> None:
+    def __init__(self, listing: Listing, choices: SourceChoices, storage: Storage) -> None:
         self.choices = choices
         self.findings = Findings(problems=[*listing.problems, *side_files.problems_of(listing.files, storage)])
         self._listing = listing
@@ -241,7 +241,7 @@ class _Finder:
         if table.entry.size <= _LARGEST_GLANCE:
             with (
                 contextlib.suppress(BadInput),
-                OpenFile(table, Reading(self._storage, self.choices.csv_options)) as file,
+                OpenFile(table, ReadSettings(self._storage, self.choices.csv_options)) as file,
             ):
                 format_named(table.format).describe(file, found)
         return next(iter(found.path_columns), None)

@@ -16,7 +16,7 @@ from shardtool.formats.media import MEDIA
 from shardtool.sources import doubts, layout
 from shardtool.sources.listing import ListedFile
 from shardtool.sources.sniffing import DOCUMENT, Sniffed, extension, sniff
-from shardtool.sources.source import Choices
+from shardtool.sources.source import SourceChoices
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Denied, Missing
 
@@ -42,7 +42,7 @@ class RecognisedFile(NamedTuple):
 Groups = dict[str, list[RecognisedFile]]
 
 
-def by_format(files: list[ListedFile], choices: Choices, storage: Storage, findings: Findings) -> Groups:
+def by_format(files: list[ListedFile], choices: SourceChoices, storage: Storage, findings: Findings) -> Groups:
     """Files that are in no group are not data, and are counted as ignored."""
     if choices.format == LOOSE:
         return {LOOSE: [RecognisedFile(file, _UNOPENED) for file in files]} if files else {}

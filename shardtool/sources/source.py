@@ -15,7 +15,7 @@ _FORMATS_BY_CHOICE = {each.read_as: each.name for each in FORMATS.values() if ea
 
 
 @dataclass(frozen=True)
-class Choices:
+class SourceChoices:
     """What the user has settled. Everything else is recognised, or reported as a doubt."""
 
     read_as: str | None = None
@@ -24,7 +24,7 @@ class Choices:
     csv_options: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def checked(cls, read_as: str | None, embed: Any, csv_options: Mapping[str, str]) -> "Choices":
+    def checked(cls, read_as: str | None, embed: Any, csv_options: Mapping[str, str]) -> "SourceChoices":
         if read_as is not None:
             one_of("--read-as", read_as, sorted(_FORMATS_BY_CHOICE))
         columns = list(embed) if isinstance(embed, list | tuple) else [] if embed is None else [embed]

@@ -12,7 +12,7 @@ from shardtool.core.progress import ProgressCallback
 from shardtool.documents.index import Skipped
 from shardtool.engines import Engine, Report
 from shardtool.formats import KINDS, Kind, format_named, jsonl
-from shardtool.formats.base import DataFile, Description, Findings, Reading
+from shardtool.formats.base import DataFile, Description, Findings, ReadSettings
 from shardtool.formats.copies import keeping_copies
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables.casting import Categories, conform
@@ -24,7 +24,7 @@ from shardtool.sources.survey import Survey, survey
 
 @dataclass(frozen=True)
 class Stream:
-    reading: Reading  # its schema is the source's, for tables and for JSON that becomes a table
+    reading: ReadSettings  # its schema is the source's, for tables and for JSON that becomes a table
     kind: Kind
     target: Kind
     skip_bad: bool
@@ -63,7 +63,12 @@ class Stream:
 
 @contextlib.contextmanager
 def open_stream(
-    source: Source, reading: Reading, target: Kind, skip_bad: bool, engine: Engine, progress: ProgressCallback | None
+    source: Source,
+    reading: ReadSettings,
+    target: Kind,
+    skip_bad: bool,
+    engine: Engine,
+    progress: ProgressCallback | None,
 ) -> Iterator[tuple[Stream, Survey | None]]:
     """Surveys the source first if its samples need a common schema."""
     kind = KINDS[source.format]

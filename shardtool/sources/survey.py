@@ -14,7 +14,7 @@ from shardtool.core.errors import BadInput, Unreadable
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.engines import Engine, Report, in_threads
 from shardtool.formats import FORMATS, KINDS, format_named
-from shardtool.formats.base import SKIP_ADVICE, DataFile, Description, Findings, Problem, Reading, Settling
+from shardtool.formats.base import SKIP_ADVICE, DataFile, Description, Findings, Problem, ReadSettings, Settling
 from shardtool.formats.opening import OpenFile
 from shardtool.sources.sniffing import extension
 from shardtool.sources.source import Source, refuse_fatal
@@ -62,7 +62,7 @@ def in_batches(items: Sequence[T], sizes: Sequence[int], target: int) -> list[li
 
 def survey(
     source: Source,
-    reading: Reading,
+    reading: ReadSettings,
     engine: Engine,
     progress: ProgressCallback | None,
     describe: Describe | None = None,
@@ -93,7 +93,7 @@ def survey(
 
 
 def _describe_files(
-    context: tuple[Reading, Describe], files: list[DataFile], report: Report
+    context: tuple[ReadSettings, Describe], files: list[DataFile], report: Report
 ) -> tuple[list[Description | None], Findings]:
     reading, describe = context
     descriptions: list[Description | None] = []
@@ -155,7 +155,7 @@ def _common_schema(
 
 
 def _lossy_widenings(
-    described: list[tuple[DataFile, Description]], schema: pa.Schema, reading: Reading, findings: Findings
+    described: list[tuple[DataFile, Description]], schema: pa.Schema, reading: ReadSettings, findings: Findings
 ) -> list[Problem]:
     """Report values that the common schema cannot hold. Only the few columns that are at risk are read."""
     import pyarrow as pa

@@ -17,16 +17,16 @@ from shardtool.documents import codec
 from shardtool.documents.index import INDEX_NAME, JOB_NAME
 from shardtool.documents.inventory import unneeded
 from shardtool.documents.loading import load_manifest
-from shardtool.documents.manifest import Manifest, Shares
+from shardtool.documents.manifest import Manifest, NodeShards
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.users import Users, holding_off_readers
 from shardtool.engines import in_threads
 from shardtool.engines.machine import cores
-from shardtool.reader.places import Given, Placer
+from shardtool.reader.places import Placer, RankArguments
 from shardtool.staging import pruning
 from shardtool.staging.cache.filling import CacheFill
 from shardtool.staging.cache.source import CachedSource
-from shardtool.staging.fetching import Tally, Wanted, fetch_all
+from shardtool.staging.fetching import NeededShard, Tally, fetch_all
 from shardtool.staging.space import shards_at_once
 from shardtool.storage import Storage
 from shardtool.storage.local import LocalUpload, opened_folder, partial_path, wait_for_lock
@@ -84,7 +84,7 @@ def stage(
         raise UsageError("--drop-other-nodes widens what --prune removes. Give both.")
     connections = _CONNECTIONS if jobs is None else whole_number("--jobs", jobs, most=1024)
     warnings: list[str] = []
-    given = Given(node, rank=rank, world_size=world_size)
+    given = RankArguments(node, rank=rank, world_size=world_size)
     named = [_load(each, folder, given, storage_options, warnings) for each in location_list("MANIFEST", manifests)]
     work = _Staging(folder, storage, named, link, verify, dry_run, progress, warnings)
     with contextlib.ExitStack() as held:
@@ -129,7 +129,7 @@ class _Staging:
             each for each in self._wanted if not each.is_read_in_place and not os.path.exists(each.files.offsets)
         )
         self._resumable = {partial_path(each.raw_path) for each in unstaged}
-        self._missing: list[Wanted] = []
+        self._missing: list[NeededShard] = []
         self._damaged: list[str] = []
         self._pruned: dict[str, int] = {}
         self._in_use = 0
@@ -187,7 +187,7 @@ class _Staging:
         if self._link:
             self._warnings.append(f"--link had to copy the shards of {one.name}, since a cache holds only copies.")
 
-    def _check_space(self, missing: list[Wanted]) -> int:
+    def _check_space(self, missing: list[NeededShard]) -> int:
         return shards_at_once(self._folder, missing, freed=sum(self._pruned.values()) if self._dry_run else 0)
 
     def result(self) -> Staged:
@@ -221,7 +221,7 @@ def _check_folder(folder: StagedFolder) -> None:
 
 
 def _load(
-    location: str, folder: StagedFolder, given: Given, options: Mapping[str, Any] | None, warnings: list[str]
+    location: str, folder: StagedFolder, given: RankArguments, options: Mapping[str, Any] | None, warnings: list[str]
 ) -> _Named:
     manifest, url = load_manifest(urls.normalize(location), folder, options, warnings.append)
     name = shlex.quote(str(location))
@@ -229,22 +229,24 @@ def _load(
     return _Named(name, url, manifest, placer.node(given))
 
 
-def _wanted(named: _Named, folder: StagedFolder, link: bool) -> list[Wanted]:
+def _wanted(named: _Named, folder: StagedFolder, link: bool) -> list[NeededShard]:
     """The shards of one manifest's node. Their datasets are not located yet, so this needs no network."""
-    pairs = ((named.manifest.datasets[dataset], shard) for dataset, shard in Shares(named.manifest).of_node(named.node))
+    pairs = (
+        (named.manifest.datasets[dataset], shard) for dataset, shard in NodeShards(named.manifest).of_node(named.node)
+    )
     return [
-        Wanted(dataset, dataset.shards[n], named.url, folder.shard(dataset, dataset.shards[n]), link)
+        NeededShard(dataset, dataset.shards[n], named.url, folder.shard(dataset, dataset.shards[n]), link)
         for dataset, n in pairs
     ]
 
 
 def _survey(
-    wanted: list[Wanted], thorough: bool, storage: Storage, progress: ProgressCallback | None
-) -> tuple[list[Wanted], list[str]]:
+    wanted: list[NeededShard], thorough: bool, storage: Storage, progress: ProgressCallback | None
+) -> tuple[list[NeededShard], list[str]]:
     """The shards to fetch, with their datasets located, and what was wrong with any that had been staged before."""
     meter = Meter(progress if thorough else None, "Verifying", sum(each.shard.staged_bytes for each in wanted))
 
-    def examine(each: Wanted) -> tuple[bool, str | None]:
+    def examine(each: NeededShard) -> tuple[bool, str | None]:
         was_staged = os.path.exists(each.files.offsets)
         fault = each.fault(thorough) if was_staged else None
         meter.advance(each.shard.staged_bytes)

@@ -18,10 +18,10 @@ from shardtool.core.errors import BadInput, Error
 from shardtool.core.progress import Meter
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.groups import read_group_lengths
-from shardtool.documents.staged import Receipt, StagedShard, encode_offsets
+from shardtool.documents.staged import StagedReceipt, StagedShard, encode_offsets
 from shardtool.engines.machine import cores
 from shardtool.formats import stageable_format_named
-from shardtool.formats.base import DataFile, Reading, Seekable
+from shardtool.formats.base import DataFile, ReadSettings, Seekable
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.tar_headers import BLOCK
 from shardtool.partitioning.residency import may_serve_unchanged
@@ -38,7 +38,7 @@ _WORTH_KEEPING_BYTES = 8 * 2**20  # of a download that is interrupted
 
 
 @dataclass(frozen=True)
-class Wanted:
+class NeededShard:
     """A shard that the node needs."""
 
     dataset: Dataset
@@ -102,7 +102,7 @@ class _MeteredFile(OpenFile):
 
 
 def fetch_all(
-    wanted: Sequence[Wanted], storage: Storage, connections: int, at_once: int, meter: Meter, thorough: bool
+    wanted: Sequence[NeededShard], storage: Storage, connections: int, at_once: int, meter: Meter, thorough: bool
 ) -> Tally:
     shards, requests = ThreadPoolExecutor(min(connections, at_once)), ThreadPoolExecutor(connections)
     fetcher = Fetcher(storage, requests, meter, thorough)
@@ -143,7 +143,7 @@ class Fetcher:
         cleanup.callback(upload.abort)
         return upload
 
-    def fetch_one(self, wanted: Wanted, use: Use = lambda _: None) -> Tally:
+    def fetch_one(self, wanted: NeededShard, use: Use = lambda _: None) -> Tally:
         files = wanted.files
         with contextlib.ExitStack() as holding:
             # The unfinished offset index is locked while it is open, and that serves as the lock on the whole shard.
@@ -163,7 +163,9 @@ class Fetcher:
             offsets.commit()
         return Tally(linked_shards=1) if receipt.linked_version else Tally(fetched, 1)
 
-    def _place_data(self, wanted: Wanted, cleanup: contextlib.ExitStack, use: Use) -> tuple[Receipt, Seekable, int]:
+    def _place_data(
+        self, wanted: NeededShard, cleanup: contextlib.ExitStack, use: Use
+    ) -> tuple[StagedReceipt, Seekable, int]:
         shard, files = wanted.shard, wanted.files
         entry = self._storage.stat(wanted.url)
         if entry is None:
@@ -195,7 +197,7 @@ class Fetcher:
             raise _changed(entry, f"it has {seekable.rows:,} samples, not {shard.rows:,}")
         path = files.data_paths[0 if seekable.rewritten else -1]
         name = os.path.basename(path)
-        receipt = Receipt(
+        receipt = StagedReceipt(
             name=name, rows=shard.rows, data_bytes=shard.bytes, data_hash=shard.hash, fields=seekable.fields
         )
         if seekable.rewritten:
@@ -209,7 +211,7 @@ class Fetcher:
             sync_folder(os.path.dirname(path))
         return receipt, seekable, fetched
 
-    def _download(self, wanted: Wanted, entry: Entry, cleanup: contextlib.ExitStack) -> tuple[LocalUpload, int]:
+    def _download(self, wanted: NeededShard, entry: Entry, cleanup: contextlib.ExitStack) -> tuple[LocalUpload, int]:
         """The shard's verified bytes, and how many of them had to be fetched."""
         fetched = 0
         while True:
@@ -247,7 +249,7 @@ class Fetcher:
                 raw.close()
             raise
 
-    def _open(self, wanted: Wanted, entry: Entry, packed: IO[bytes], use: Use) -> OpenFile:
+    def _open(self, wanted: NeededShard, entry: Entry, packed: IO[bytes], use: Use) -> OpenFile:
         dataset, schema = wanted.dataset, None
         if dataset.format not in ("tar", "jsonl"):
             from shardtool.formats.tables.schemas import decode_schema
@@ -255,7 +257,7 @@ class Fetcher:
             schema = decode_schema(dataset.schema)
         compression = packing_of(os.pread(packed.fileno(), BLOCK, 0))
         file = DataFile(entry, dataset.format, compression, wanted.shard.constants or {}, rows=wanted.shard.rows)
-        reading = Reading(
+        reading = ReadSettings(
             self._storage,
             dataset.csv_options,
             schema,

@@ -11,11 +11,11 @@ from shardtool.core.arguments import format_size
 from shardtool.core.errors import Error
 from shardtool.documents.staged import StagedFolder
 from shardtool.partitioning.residency import is_rewritten, passing_bytes
-from shardtool.staging.fetching import SHARDS_AT_ONCE, Wanted
+from shardtool.staging.fetching import SHARDS_AT_ONCE, NeededShard
 from shardtool.storage.local import PARTIAL_SUFFIX
 
 
-def shards_at_once(folder: StagedFolder, missing: Sequence[Wanted], freed: int = 0) -> int:
+def shards_at_once(folder: StagedFolder, missing: Sequence[NeededShard], freed: int = 0) -> int:
     """How many shards there is room to unpack at once. Raises if there is not room for one."""
     copied = [
         each for each in missing if not each.is_read_in_place or is_rewritten(each.dataset, each.shard, in_place=True)
@@ -42,7 +42,7 @@ def shards_at_once(folder: StagedFolder, missing: Sequence[Wanted], freed: int =
     )
 
 
-def _reclaimable(folder: StagedFolder, missing: Sequence[Wanted]) -> int:
+def _reclaimable(folder: StagedFolder, missing: Sequence[NeededShard]) -> int:
     """Space that is taken by damaged copies of these shards, or by another process that is fetching them."""
     names = os.listdir(folder.shards) if os.path.isdir(folder.shards) else []
     unfinished = [os.path.join(folder.shards, name) for name in names if name.endswith(PARTIAL_SUFFIX)]

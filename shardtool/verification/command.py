@@ -15,17 +15,17 @@ from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, Index, Resharding
 from shardtool.documents.loading import load_manifest
-from shardtool.documents.manifest import Manifest, Shares, length
+from shardtool.documents.manifest import Manifest, NodeShards, length
 from shardtool.documents.staged import StagedFolder
 from shardtool.engines import in_threads, open_engine
 from shardtool.engines.machine import cores
 from shardtool.formats.base import Problem
 from shardtool.formats.parsing.csv_dialect import check_options
-from shardtool.reader.places import Given, Placer
+from shardtool.reader.places import Placer, RankArguments
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.listing import Listing, list_files, manifest_at
 from shardtool.sources.loose.classes import relabelled
-from shardtool.sources.source import Choices, Source, refuse_fatal, split_patterns
+from shardtool.sources.source import Source, SourceChoices, refuse_fatal, split_patterns
 from shardtool.sources.splits import training_first
 from shardtool.sources.survey import default_jobs
 from shardtool.storage import Storage
@@ -89,12 +89,12 @@ def _verify_staged(
     staged = folder.staged_nodes(identity)
     placer = Placer(manifest.topology, name, lambda: staged)
     try:
-        node = placer.node(Given(given))
+        node = placer.node(RankArguments(given))
     except UsageError:
         if given is not None or len(staged) != 1:
             raise
-        node = placer.node(Given(staged[0]))
-    shards = [(manifest.datasets[d], manifest.datasets[d].shards[s]) for d, s in Shares(manifest).of_node(node)]
+        node = placer.node(RankArguments(staged[0]))
+    shards = [(manifest.datasets[d], manifest.datasets[d].shards[s]) for d, s in NodeShards(manifest).of_node(node)]
     folder = folder.holding(manifest)
     if manifest.cache:  # A cache need not hold every shard, so only those that are there are checked.
         shards = [pair for pair in shards if os.path.exists(folder.shard(*pair).offsets)]
@@ -184,7 +184,7 @@ class _Verifier:
         """The source, read with the options that `reshard` was given. If it has splits, only this dataset's."""
         made = index.resharding
         csv_options = {**(made.csv_options if made else {}), **self.csv_options}
-        choices = Choices(made.read_as or None, tuple(made.embed), (), csv_options) if made else Choices()
+        choices = SourceChoices(made.read_as or None, tuple(made.embed), (), csv_options) if made else SourceChoices()
         if made and made.classes_given and index.classes:
             choices = dataclasses.replace(choices, classes=tuple(index.classes))
         if repr(choices) not in self.found:

@@ -15,7 +15,7 @@ from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.index import Resharding
 from shardtool.engines import Engine, Report
 from shardtool.formats import KINDS
-from shardtool.formats.base import DataFile, Findings, Problem, Reading
+from shardtool.formats.base import DataFile, Findings, Problem, ReadSettings
 from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import Categories, conform
 from shardtool.sources import keys
@@ -135,7 +135,7 @@ class DatasetCheck:
             for shard, entry in present
         ]
         stream = Stream(
-            Reading(self._storage, self._dataset.csv_options, self._schema), self._kind, self._kind, skip_bad=False
+            ReadSettings(self._storage, self._dataset.csv_options, self._schema), self._kind, self._kind, skip_bad=False
         )
         key_column = made.key_column if source and made and made.only_keys else ""
         pack = step_named(made, "pack")
@@ -186,7 +186,9 @@ class DatasetCheck:
     ) -> list[Problem]:
         refuse_fatal(source.findings.problems)
         name, skipped = str(self._root), made.skipped if made else []
-        reading = Reading(self._storage, {**(made.csv_options if made else self._dataset.csv_options), **csv_options})
+        reading = ReadSettings(
+            self._storage, {**(made.csv_options if made else self._dataset.csv_options), **csv_options}
+        )
         rewriting, (splitter, split) = rewriting_steps(made), splitter_of(made)
         target = KINDS[source.format] if rewriting else self._kind
         with open_stream(source, reading, target, bool(skipped), self._engine, self._progress) as (stream, _):

@@ -15,7 +15,7 @@ from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.manifest import Cache, Manifest, Node
 from shardtool.partitioning.dealing import deal
 from shardtool.reader.orders.blocks import BlockOrder
-from shardtool.reader.orders.passes import Passes
+from shardtool.reader.orders.passes import PassFactory
 from tests.support import caches
 from tests.support.cluster import Cluster, epoch_of, real
 from tests.support.data import flat, id_of, ids_of, make_source, write_table
@@ -68,7 +68,7 @@ def test_each_pass_holds_each_sample_once_and_leaves_each_shard_once(manifest, s
             assert sorted(one_pass) == own
             shards = np.searchsorted(first_ids(manifest), one_pass, side="right").tolist()
             assert max(len(set(shards[: n + 1]) & set(shards[n:])) for n in range(len(own))) <= block
-    passes = Passes(manifest)
+    passes = PassFactory(manifest)
     one_pass = passes.of(passes.ordinary(0, 0, epoch, shuffle))
     turns = np.arange(one_pass.samples)
     assert one_pass.turns(one_pass.ids(turns)).tolist() == turns.tolist()

@@ -12,7 +12,7 @@ import pytest
 
 import shardtool
 from shardtool.formats import format_named
-from shardtool.formats.base import DataFile, Findings, Reading
+from shardtool.formats.base import DataFile, Findings, ReadSettings
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing import arrow_giants, parquet_batches, parquet_giants, parquet_pages
 from shardtool.storage import Storage
@@ -113,7 +113,7 @@ def all_giant(monkeypatch):
 
 def rows_of(path, columns=None):
     storage, format = Storage(None), path.suffix[1:]
-    with OpenFile(DataFile(storage.entry(str(path)), format), Reading(storage, columns=columns)) as source:
+    with OpenFile(DataFile(storage.entry(str(path)), format), ReadSettings(storage, columns=columns)) as source:
         batches = list(format_named(format).batches(source, Findings()))
     for batch in batches:
         batch.validate(full=True)
@@ -182,7 +182,7 @@ def test_damage_among_giant_pages_is_a_refusal_or_keeps_the_count_of_rows(tmp_pa
         path.write_bytes(damaged)
         storage = Storage(None)
         try:
-            with OpenFile(DataFile(storage.entry(str(path)), path.suffix[1:]), Reading(storage)) as source:
+            with OpenFile(DataFile(storage.entry(str(path)), path.suffix[1:]), ReadSettings(storage)) as source:
                 assert sum(map(len, format_named(path.suffix[1:]).batches(source, Findings()))) == 20
         except shardtool.Error:
             refusals += 1

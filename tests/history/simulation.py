@@ -9,7 +9,7 @@ from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import Index
 from shardtool.documents.manifest import Manifest, dataset_starts
-from shardtool.documents.state import Pace
+from shardtool.documents.state import BatchGeometry
 from shardtool.reader.cursor import Cursor, Step, layout_of
 from shardtool.reader.orders import order_of, rest_of_epoch
 from shardtool.reader.places import Place
@@ -80,7 +80,7 @@ class Simulation:
         schedules = self.schedules(batch_size, step.carried)
         (left,) = {schedule.steps(step.consumed) for schedule in schedules}  # No hang
         count, size = round(part * left), schedules[0].global_batch_size
-        pace = Pace(batch_size, size, layout_of(self.manifest))
+        pace = BatchGeometry(batch_size, size, layout_of(self.manifest))
         cursor.advance(cursor.begin(step), step._replace(consumed=step.consumed + count * size), pace, count == left)
         drawn = []
         for draws in (schedule.draws(step.epoch, step.consumed, count) for schedule in schedules if count):

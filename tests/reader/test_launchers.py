@@ -5,7 +5,7 @@ import pytest
 
 import shardtool
 from shardtool.core.arguments import Topology
-from shardtool.reader.places import Given, Placer
+from shardtool.reader.places import Placer, RankArguments
 from tests.adapters.job import Job
 from tests.support.cluster import Cluster, real
 from tests.support.command_line import run
@@ -181,7 +181,7 @@ def test_a_platform_that_repeats_its_numbers_gives_way_to_the_rank(monkeypatch, 
             variables |= {"SM_HOSTS": json.dumps([f"algo-{n}" for n in range(nodes)]), "SM_CURRENT_HOST": "algo-0"}
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))
-        assert (placer.node(Given()), placer.place(Given()).rank) == (rank // 2, rank)
+        assert (placer.node(RankArguments()), placer.place(RankArguments()).rank) == (rank // 2, rank)
 
 
 def test_a_torchrun_for_each_task_is_a_job_of_its_own(tmp_path, launch):

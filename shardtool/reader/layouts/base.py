@@ -43,7 +43,7 @@ class Rows(NamedTuple):
         return np.frombuffer(data, "<i8").reshape(-1, count)
 
 
-class Decoded(Protocol):
+class DecodedRows(Protocol):
     """Rows in memory."""
 
     def samples(self) -> list[Sample]: ...
@@ -51,14 +51,14 @@ class Decoded(Protocol):
     def columns(self, start: int, stop: int) -> Columns: ...
 
 
-class Located(Protocol):
+class LocatedRows(Protocol):
     """Rows whose places in the files are known."""
 
     sizes: Indices  # roughly the bytes of each row
 
     def prefetch(self, part: slice) -> None: ...
 
-    def read(self, part: slice, form: Form) -> Decoded: ...
+    def read(self, part: slice, form: Form) -> DecodedRows: ...
 
 
 class Layout(Protocol):
@@ -67,4 +67,4 @@ class Layout(Protocol):
     def note(self, number: int, shard: OpenShard) -> tuple[int, ...]:
         """Return up to NOTES numbers that `locate` needs for this shard. It is called before any row is located."""
 
-    def locate(self, files: Files, rows: Rows) -> Located: ...
+    def locate(self, files: Files, rows: Rows) -> LocatedRows: ...

@@ -8,8 +8,8 @@ from shardtool.core.permutation import Permutation, derive_key
 from shardtool.core.runs import Indices
 from shardtool.core.spans import size_of
 from shardtool.documents.manifest import Manifest, length
-from shardtool.reader.orders.passes import Passes, Pieces
-from shardtool.reader.orders.timeline import DatasetStream, DatasetTurns, LeadingRuns, Outlook, Timeline
+from shardtool.reader.orders.passes import PassFactory, Pieces
+from shardtool.reader.orders.timeline import DatasetStream, DatasetTurns, LeadingRuns, ShardOutlook, Timeline
 
 
 class BlockOrder:
@@ -17,7 +17,7 @@ class BlockOrder:
         self.lengths = np.array([length(partition) for partition in manifest.partitions])
         self._manifest = manifest
         self._shuffle = shuffle
-        self._passes = Passes(manifest)
+        self._passes = PassFactory(manifest)
         self._timelines: dict[int, Timeline] = {}
         self._pieces: dict[tuple[int, int], Pieces] = {}
 
@@ -65,6 +65,6 @@ class BlockOrder:
                 numbers = key % len(places) + np.arange(first, min(len(places), first + at_once))
                 yield pieces.ids(places.start + numbers % len(places))
 
-    def outlook(self, partition: int, epoch: int, position: int) -> Outlook:
+    def outlook(self, partition: int, epoch: int, position: int) -> ShardOutlook:
         size = int(self.lengths[partition])
         return self._timeline(partition).outlook(epoch * size + min(position, size - 1)).within(epoch * size, size)

@@ -7,15 +7,15 @@ from typing import cast
 import numpy as np
 
 from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
-from shardtool.documents.history import Progress, Strand
+from shardtool.documents.history import PassProgress, Strand
 from shardtool.documents.manifest import Manifest
 from shardtool.reader.orders import ordinary_order
 from shardtool.reader.orders.blocks import BlockOrder
 from shardtool.reader.orders.carried import Unread
 from shardtool.reader.orders.mixing import Interleaving
-from shardtool.reader.orders.passes import Passes, Run
+from shardtool.reader.orders.passes import PassFactory, Run
 from shardtool.reader.orders.strands import StrandRun
-from shardtool.reader.orders.timeline import DatasetStream, DatasetTurns, LeadingRuns, Outlook, Timeline
+from shardtool.reader.orders.timeline import DatasetStream, DatasetTurns, LeadingRuns, ShardOutlook, Timeline
 
 
 class _Stage:
@@ -31,7 +31,7 @@ class _Stage:
         return map_by_value(strands, lambda strand, some: self._runs[strand].ids(within[some]))
 
 
-def turns_after(manifest: Manifest, progress: Progress, partition: int) -> DatasetTurns:
+def turns_after(manifest: Manifest, progress: PassProgress, partition: int) -> DatasetTurns:
     """How a partition's datasets take turns, counted from the change. Without weights, only until the epoch ends."""
     datasets = sorted({dataset for dataset, _, _ in manifest.partitions[partition]})
     return DatasetTurns(
@@ -39,7 +39,7 @@ def turns_after(manifest: Manifest, progress: Progress, partition: int) -> Datas
     )
 
 
-def first_moment(progress: Progress, partition: int, epoch: int, epoch_length: int) -> int:
+def first_moment(progress: PassProgress, partition: int, epoch: int, epoch_length: int) -> int:
     """The moment at which an epoch begins, counted from the change. The interrupted epoch resumes at 0."""
     return 0 if epoch == progress.epoch else progress.remaining[partition] + (epoch - progress.epoch - 1) * epoch_length
 
@@ -47,13 +47,13 @@ def first_moment(progress: Progress, partition: int, epoch: int, epoch_length: i
 class ContinuedOrder:
     """The rest of the interrupted epoch if `is_rest`, and otherwise whole epochs of a manifest with weights."""
 
-    def __init__(self, manifest: Manifest, progress: Progress, *, is_rest: bool) -> None:
+    def __init__(self, manifest: Manifest, progress: PassProgress, *, is_rest: bool) -> None:
         self._manifest = manifest
         self._progress = progress
         self._is_rest = is_rest
         self._ordinary = ordinary_order(manifest, progress.shuffle)
         self.lengths = np.array(progress.remaining) if is_rest else self._ordinary.lengths
-        self._passes = Passes(manifest)
+        self._passes = PassFactory(manifest)
         self._unread = Unread(manifest, progress.carryover) if progress.carryover else None
         self._timelines: dict[int, Timeline] = {}
 
@@ -78,7 +78,7 @@ class ContinuedOrder:
     def spares(self, partition: int, epoch: int, key: int, batch: Indices, at_once: int) -> Iterator[Indices]:
         return self._ordinary.spares(partition, epoch, key, batch, at_once)
 
-    def outlook(self, partition: int, epoch: int, position: int) -> Outlook:
+    def outlook(self, partition: int, epoch: int, position: int) -> ShardOutlook:
         ordinary, size = cast(BlockOrder, self._ordinary), int(self.lengths[partition])
         if self._is_ordinary(partition, epoch):
             return ordinary.outlook(partition, epoch, position + int(ordinary.lengths[partition]) - size)

@@ -11,7 +11,7 @@ from shardtool.core.permutation import Permutation, derive_key
 from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
 from shardtool.core.spans import Span
 from shardtool.documents.history import Shuffle
-from shardtool.documents.manifest import Manifest, Shares, spans_by_dataset
+from shardtool.documents.manifest import Manifest, NodeShards, spans_by_dataset
 
 
 class Places:
@@ -148,12 +148,12 @@ class BlockPass:
         return shards
 
 
-class Passes:
+class PassFactory:
     """Makes the passes over a manifest's samples."""
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
-        self.shares = Shares(manifest)
+        self.shares = NodeShards(manifest)
         self.first_ids = running_totals([numbering.samples for numbering in self.shares.numberings])
         self._first_shards = running_totals([len(dataset.shards) for dataset in manifest.datasets])
 

@@ -15,7 +15,7 @@ from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
 from shardtool.core.spans import Span, size_of, without
 from shardtool.documents.history import Shuffle
-from shardtool.reader.orders.passes import EXAMINED_TAIL, Passes, Pieces, Places
+from shardtool.reader.orders.passes import EXAMINED_TAIL, PassFactory, Pieces, Places
 
 Filter = Callable[[Indices], NDArray[np.bool_]]
 
@@ -31,7 +31,7 @@ class StrandRun:
     """The last `left` samples of `spans` in the order of `shuffle`. If given, `is_member` picks among the spans."""
 
     def __init__(
-        self, passes: Passes, shuffle: Shuffle, spans: list[Span], left: int, is_member: Filter | None
+        self, passes: PassFactory, shuffle: Shuffle, spans: list[Span], left: int, is_member: Filter | None
     ) -> None:
         self._passes = passes
         self._shuffle = shuffle

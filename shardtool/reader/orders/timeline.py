@@ -13,20 +13,20 @@ import numpy as np
 from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
 from shardtool.core.spans import size_of
 from shardtool.reader.orders.mixing import Interleaving, Mixer
-from shardtool.reader.orders.passes import BlockedRun, Passes, Run
+from shardtool.reader.orders.passes import BlockedRun, PassFactory, Run
 
 NEVER = 2**62
 _RUNS_KEPT = 4
 
 
-class Outlook(NamedTuple):
+class ShardOutlook(NamedTuple):
     """The shards that a partition needs at some moment, numbered through all datasets."""
 
     now: list[int]
     next: list[int]
     until: int  # the moment from which that changes
 
-    def within(self, first_moment: int, size: int) -> "Outlook":
+    def within(self, first_moment: int, size: int) -> "ShardOutlook":
         """The same outlook, with `until` as a position in the epoch that begins at `first_moment`."""
         until = self.until - first_moment
         return self._replace(until=until if until < size else NEVER)
@@ -88,7 +88,7 @@ class LeadingRuns(NamedTuple):
 class DatasetStream:
     """A partition's draws from one dataset. Its runs are numbered through the head and then the passes."""
 
-    def __init__(self, passes: Passes, partition: int, dataset: int, shuffle: bool, head: LeadingRuns) -> None:
+    def __init__(self, passes: PassFactory, partition: int, dataset: int, shuffle: bool, head: LeadingRuns) -> None:
         self._passes = passes
         self._ordinary = functools.partial(passes.ordinary, partition, dataset, shuffle=shuffle)
         self._head = head
@@ -115,7 +115,7 @@ class DatasetStream:
         runs, turns = self._locate(draws)
         return map_by_value(runs, lambda number, some: self._run(number).ids(turns[some]))
 
-    def outlook(self, draw: int) -> Outlook:
+    def outlook(self, draw: int) -> ShardOutlook:
         """The shards that a draw needs. `until` is the last draw of its block, or NEVER if they will never change."""
         number, turn = (int(each[0]) for each in self._locate(np.array([draw])))
         run = cast(BlockedRun, self._run(number))
@@ -123,7 +123,7 @@ class DatasetStream:
         following = itertools.islice(self._blocks_from(number, block + 1), self._blocks_ahead)
         is_final = number >= len(self._head.runs) and len(run.block_starts) == 2
         last_draw = NEVER if is_final else draw - turn + int(run.block_starts[block + 1]) - 1
-        return Outlook(run.shards(block, turn), [shard for each in following for shard in each], last_draw)
+        return ShardOutlook(run.shards(block, turn), [shard for each in following for shard in each], last_draw)
 
     def _blocks_from(self, number: int, first: int) -> Iterator[list[int]]:
         for each in map(self._run, itertools.count(number)):
@@ -140,7 +140,7 @@ class Timeline(NamedTuple):
         datasets, draws = self.turns(moments)
         return map_by_value(datasets, lambda dataset, some: self.streams[dataset].ids(draws[some]))
 
-    def outlook(self, moment: int) -> Outlook:
+    def outlook(self, moment: int) -> ShardOutlook:
         """The shards that all datasets need at a moment. The manifest must have a cache."""
         now, following, until = [], [], NEVER
         for dataset, draw in enumerate(self.turns.draws_before(moment)):
@@ -150,4 +150,4 @@ class Timeline(NamedTuple):
                 following += own.next
                 if own.until != NEVER:
                     until = min(until, self.turns.moment_of(dataset, own.until) + 1)
-        return Outlook(now, following, until)
+        return ShardOutlook(now, following, until)

@@ -16,7 +16,7 @@ from shardtool.sources.listing import ListedFile, Listing
 from shardtool.sources.loose import classes, grouping
 from shardtool.sources.loose.grouping import Piece
 from shardtool.sources.loose.pairing import pair
-from shardtool.sources.source import Choices, Source
+from shardtool.sources.source import Source, SourceChoices
 from shardtool.sources.split_names import split_word
 from shardtool.storage import Storage
 
@@ -24,7 +24,12 @@ _PLURALS = {"image": "images", "audio": "audio files", "video": "videos", "pdf":
 
 
 def read_tree(
-    files: Sequence[ListedFile], root: str, listing: Listing, findings: Findings, choices: Choices, storage: Storage
+    files: Sequence[ListedFile],
+    root: str,
+    listing: Listing,
+    findings: Findings,
+    choices: SourceChoices,
+    storage: Storage,
 ) -> Source:
     problems = findings.problems
     pieces = [Piece.at(file.path_in_split(root), file.entry) for file in files]

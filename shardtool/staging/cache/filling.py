@@ -10,7 +10,7 @@ from shardtool.engines.machine import cores
 from shardtool.reader.blockwise import first_shards
 from shardtool.staging.cache.prefetch import name_of
 from shardtool.staging.cache.source import CachedSource
-from shardtool.staging.fetching import Tally, Wanted
+from shardtool.staging.fetching import NeededShard, Tally
 
 _SHARDS_AT_ONCE = 256
 
@@ -20,8 +20,8 @@ class CacheFill:
     """What `stage` puts into a cache: the shards that the node keeps, and then those of its first steps."""
 
     source: CachedSource
-    shards: dict[int, Wanted]
-    missing: list[Wanted]
+    shards: dict[int, NeededShard]
+    missing: list[NeededShard]
     damaged: dict[str, str]  # what is wrong, by name
 
     @classmethod
@@ -40,7 +40,7 @@ class CacheFill:
         return cls(source, shards, missing, damaged)
 
     @property
-    def growth(self) -> list[Wanted]:
+    def growth(self) -> list[NeededShard]:
         """The missing shards that need new disk space. The others can replace cached shards that are not needed."""
         own = set(map(name_of, self.shards.values()))
         return self.missing[len(self.source.cached_names() - own) :]

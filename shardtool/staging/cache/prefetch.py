@@ -16,7 +16,7 @@ from shardtool.core.progress import Meter
 from shardtool.partitioning.residency import passing_bytes, resting_bytes
 from shardtool.staging.cache.locks import Lock, Locks
 from shardtool.staging.cache.pool import Pool, Urgency
-from shardtool.staging.fetching import Fetcher, Tally, Wanted
+from shardtool.staging.fetching import Fetcher, NeededShard, Tally
 from shardtool.storage import Storage
 
 _POLL_SECONDS = 0.02  # Other processes cannot wake this one, so whatever waits for them polls.
@@ -49,7 +49,7 @@ class _Outgrown(Exception):
     """A shard is larger than its manifest says, and there is no more room for it just now."""
 
 
-def name_of(shard: Wanted) -> str:
+def name_of(shard: NeededShard) -> str:
     return os.path.basename(shard.files.stem)
 
 
@@ -64,9 +64,9 @@ class Prefetcher:
         self._locks = Locks(folder)
         self._changed = threading.Condition()
         self._roots: dict[int, str] = {}
-        self._expected: dict[str, Wanted] = {}
-        self._demanded: dict[str, Wanted] = {}  # A reader is waiting for these.
-        self._pending: dict[str, Wanted] = {}
+        self._expected: dict[str, NeededShard] = {}
+        self._demanded: dict[str, NeededShard] = {}  # A reader is waiting for these.
+        self._pending: dict[str, NeededShard] = {}
         self._running: set[str] = set()
         self._failures: dict[str, BaseException] = {}
         self._sizes: dict[str, int] = {}  # of shards that have outgrown their estimate
@@ -75,7 +75,7 @@ class Prefetcher:
         # Unlike `atexit`, this also runs in a DataLoader's workers.
         self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
 
-    def expect(self, shards: Sequence[Wanted]) -> None:
+    def expect(self, shards: Sequence[NeededShard]) -> None:
         """These are fetched in this order, and are spared from eviction as long as anything else can go."""
         with self._changed:
             before, self._expected = self._expected, {name_of(each): each for each in shards}
@@ -89,7 +89,7 @@ class Prefetcher:
             self._wake()
 
     @contextlib.contextmanager
-    def holding(self, shards: Sequence[Wanted]) -> Iterator[None]:
+    def holding(self, shards: Sequence[NeededShard]) -> Iterator[None]:
         """Wait until the shards are there, and keep them from being evicted during the block.
 
         To avoid deadlock it locks none of them while it waits, unless it holds the TURN lock.
@@ -105,7 +105,7 @@ class Prefetcher:
             if self._demanded:
                 self._end_demand()
 
-    def _hold(self, shards: dict[str, Wanted]) -> list[str]:
+    def _hold(self, shards: dict[str, NeededShard]) -> list[str]:
         for name in shards:
             self._locks.share(Lock.READING, name)
         missing = [name for name, shard in shards.items() if not shard.files.is_whole()]
@@ -113,7 +113,7 @@ class Prefetcher:
             self._locks.release(Lock.READING, name)
         return missing
 
-    def _await(self, shards: dict[str, Wanted], missing: list[str]) -> None:
+    def _await(self, shards: dict[str, NeededShard], missing: list[str]) -> None:
         with self._changed:
             if self._is_closed:
                 raise Error("This process is ending, so its cache fetches no more shards.")
@@ -172,7 +172,7 @@ class Prefetcher:
             self._pending.pop(name, None)
             return True
 
-    def _start(self, name: str, shard: Wanted) -> bool:
+    def _start(self, name: str, shard: NeededShard) -> bool:
         if name in self._running or not self._locks.try_take(Lock.FETCHING, name):
             return True  # It stays pending, since whoever is fetching it may be killed.
         try:
@@ -204,7 +204,7 @@ class Prefetcher:
         has_waited = self._starved_since is not None and time.monotonic() - self._starved_since > _PATIENCE_SECONDS
         return Urgency.KEPT if has_waited else Urgency.SPARE
 
-    def _refuse_if_too_large(self, shard: Wanted, size: int) -> None:
+    def _refuse_if_too_large(self, shard: NeededShard, size: int) -> None:
         held = (each.files.open() for each in self._demanded.values() if each.files.is_whole())
         needed = size + sum(each.data.size + each.offsets.size for each in held)
         if needed > self._room:
@@ -213,7 +213,7 @@ class Prefetcher:
                 f"{format_size(self._room)}. Run `shardtool plan --from` with a larger --cache."
             )
 
-    def _fetch(self, name: str, shard: Wanted, reserved: int) -> None:
+    def _fetch(self, name: str, shard: NeededShard, reserved: int) -> None:
         used, tally, failure = 0, Tally(), None
 
         def use(count: int) -> None:
@@ -243,7 +243,7 @@ class Prefetcher:
                 self._failures[name] = failure
             self._wake()
 
-    def _located(self, shard: Wanted) -> Wanted:
+    def _located(self, shard: NeededShard) -> NeededShard:
         """Locate the shard's dataset. This is put off so that a reader with all its shards needs no network."""
         if id(shard.dataset) not in self._roots:
             self._roots[id(shard.dataset)] = shard.dataset.locate(self._storage, shard.manifest_url)

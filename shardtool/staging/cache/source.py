@@ -17,7 +17,7 @@ from shardtool.reader.source import StagedSource
 from shardtool.staging.cache.locks import Lock, Locks
 from shardtool.staging.cache.pool import Pool
 from shardtool.staging.cache.prefetch import Prefetcher, name_of
-from shardtool.staging.fetching import Wanted
+from shardtool.staging.fetching import NeededShard
 from shardtool.storage import Storage
 
 _CONNECTIONS = 8
@@ -44,7 +44,7 @@ class CachedSource(StagedSource):
         self.kept = [self._numbers[place] for place in self._residency.kept]
         self.share = [*self.kept, *(self._numbers[place] for place in self._residency.refetched)]
         self._is_kept = set(self.kept)
-        self._wanted: dict[int, Wanted] = {}
+        self._wanted: dict[int, NeededShard] = {}
         self._kept_names = [name_of(self.wanted(shard)) for shard in self.kept]
         self._process = 0
 
@@ -69,11 +69,13 @@ class CachedSource(StagedSource):
             weakref.finalize(self, _abandon, self._prefetcher, os.getpid()).atexit = False
         return self._prefetcher
 
-    def wanted(self, number: int) -> Wanted:
+    def wanted(self, number: int) -> NeededShard:
         if number not in self._wanted:
             dataset, shard = self._places[number]
             own = self._manifest.datasets[dataset]
-            self._wanted[number] = Wanted(own, own.shards[shard], self._url, self._files(dataset, shard), link=False)
+            self._wanted[number] = NeededShard(
+                own, own.shards[shard], self._url, self._files(dataset, shard), link=False
+            )
         return self._wanted[number]
 
     def cached_names(self) -> set[str]:
