@@ -2,17 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 STORES := $(CURDIR)/.tools/stores
 WITH_STORES := unshare --net --pid --fork --kill-child --mount-proc bash -c 'ip link set lo up && "$$@"; exit' - \
 	env PATH="$(STORES)/node_modules/.bin:$$PATH"
 
-.PHONY: demo test test-slurm test-stores lint bench clean
+.PHONY: demo test test-all test-slurm test-stores lint bench clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py demo-output
 
 test: $(VENV)/.test-installed .tools/peers/.installed .tools/tokenizers
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.test-installed .tools/peers/.installed .tools/tokenizers
+	$(PYTEST) $(ARGS)
 
 # Needs root and .ci/install-slurm. bash reaps the daemons' orphans, and they all end with the namespaces.
 test-slurm: $(VENV)/.test-installed

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from shardtool.staging import stage
     from shardtool.verification import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Error", "Loader", "Reader", "collate_packed", "decode", "inspect", "plan", "reshard", "stage", "verify"]
 
 # Imported on first use, so that `import shardtool` costs no torch, pyarrow or fsspec.

@@ -99,7 +99,7 @@ class Stream:
         return self._from_empty_disk("shardtool", "cached.json", *options)
 
     def litdata(self, *options: object) -> Contender | None:
-        """It runs only without workers, since with two it hung here."""
+        """It runs only without workers. With two, its first run did not end within 20 minutes."""
         if "litdata" not in self.stored_bytes or options[options.index("--workers") + 1]:
             return None
         own = "--batch-decode", LITDATA_SETTINGS[self._workload][1], "--max-pre-download", LITDATA_MAX_PRE_DOWNLOAD

@@ -164,4 +164,4 @@ def _step_samples(screen: Screen, samples: list[StepSample]) -> None:
         screen.line((f"rank {rank}", "bold"))
         for sample in own:
             dataset = f"dataset {sample.dataset}, " if several else ""
-            screen.line(f"  {dataset}{sample.shard} row {sample.row}", (" (padding)" * sample.padding, "dim"))
+            screen.line(f"  {dataset}{sample.shard} row {sample.row}", (" (padding)" if sample.padding else "", "dim"))

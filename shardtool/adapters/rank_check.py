@@ -117,12 +117,12 @@ class _Meeting:
             newest = self._count("rounds")  # before the verdict, since those who hear it may open another round
             if self._count(f"{self._round}/judged"):
                 return self._hear()
-            is_tired = self._has_peers and waited >= min(_PEER_SECONDS, self._seconds / 2)
+            stops_waiting = self._has_peers and waited >= min(_PEER_SECONDS, self._seconds / 2)
             if newest != self._round:
                 self._join(newest)
-            elif self._round == own_round and self._judge(is_tired):
+            elif self._round == own_round and self._judge(stops_waiting):
                 return self._hear()
-            elif is_tired and self._count(self._passed):
+            elif stops_waiting and self._count(self._passed):
                 return ""  # this rank came late, and its peers have gone on with the same settings
         return None
 

@@ -52,7 +52,7 @@ class EpochSampler(DistributedSampler[int]):
         self._last_number = epoch
         if not (counts_passes and self.may_serve_fabric and any(name in sys.modules for name in _FABRIC_MODULES)):
             self.reader.set_epoch(epoch)
-        elif not self.reader.cursor.is_placed:
+        elif not self.reader.cursor.was_positioned:
             self.reader.set_epoch(self.reader.epoch + 1 if epoch else 0)
 
 

@@ -80,7 +80,8 @@ def read_rows(file: DataFile, reading: ReadSettings, rows: Sequence[int], is_reg
     if file.loose:
         found = {row: _one_loose(file, reading, row) for row in wanted if row < len(file.loose)}
         return {row: sample for row, sample in found.items() if sample}
-    with _Glimpse(file, reading) as source:
+    source = _Glimpse(file, reading)
+    with source:
         if file.format == "tar" and is_regular:
             return _tar_rows(source, wanted)
         if file.format == "parquet" and not file.is_packed:

@@ -67,7 +67,9 @@ class Sampler:
                 self._add(sample, source.classes, file=str(name), row=place, split=split or None)
             first = stop
 
-    def of_dataset(self, dataset: Dataset, root: str, count: int, classes: Sequence[str] = (), **origin: Any) -> None:
+    def of_dataset(
+        self, dataset: Dataset, /, root: str, count: int, classes: Sequence[str] = (), **origin: Any
+    ) -> None:
         """The first samples."""
         for shard in dataset.shards:
             if count <= 0:

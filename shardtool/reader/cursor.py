@@ -45,7 +45,7 @@ class Cursor:
         self.loaded = False  # the next iteration carries on from `state`
         self._epoch_is_set = False  # and may not move on to the next epoch
         self.finished = False
-        self.is_placed = False  # by `set_epoch` or `load`, since the last iteration began
+        self.was_positioned = False  # by `set_epoch` or `load`, since the last iteration began
         self._iteration = 0
         self._retired = 0  # iterations up to this one began before the last load, and no longer count
 
@@ -78,7 +78,7 @@ class Cursor:
         # Frameworks call this after restoring, so it must not undo the restore.
         if not (self.loaded and epoch == self.state.epoch):
             self._rewind(epoch)
-        self._epoch_is_set = self.is_placed = True
+        self._epoch_is_set = self.was_positioned = True
 
     def load(self, fields: Any) -> None:
         state, interrupted = carried_into(self._manifest, parse_state(fields)), self._manifest.interrupted
@@ -101,7 +101,7 @@ class Cursor:
         if state.pace is None and state.consumed % len(self._manifest.partitions):
             raise Error("The state is damaged: its position fits no step. Pass what state_dict() returned.")
         self.state, self.loaded, self._epoch_is_set = state, True, False
-        self.is_placed, self._retired = True, self._iteration
+        self.was_positioned, self._retired = True, self._iteration
 
     def _misfit(self, cause: str) -> Error:
         return Error(
@@ -128,7 +128,7 @@ class Cursor:
         """Returns a token for `advance`."""
         if start != self.step:
             self._rewind(start.epoch)
-        self.finished = self.loaded = self.is_placed = False
+        self.finished = self.loaded = self.was_positioned = False
         self._iteration += 1
         return self._iteration
 

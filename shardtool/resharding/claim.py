@@ -55,9 +55,9 @@ class Claim:
             current = b""
         if current != self.record_text:
             unseen = not current and urls.is_local(self.root)
+            hint = " With Ray, DST must be a folder or store that every worker sees." if unseen else ""
             raise Superseded(
-                f"Another reshard has taken over {self.root}, so this one stops. Let that one finish."
-                + " With Ray, DST must be a folder or store that every worker sees." * unseen
+                f"Another reshard has taken over {self.root}, so this one stops. Let that one finish.{hint}"
             )
 
     def place_of(self, path: str) -> str:
@@ -83,9 +83,9 @@ class Claim:
         """The receipt of a shard that has been published, perhaps by a worker that died afterwards."""
         shard = self.storage.stat(urls.join(self.root, self.place_of(path)))
         receipt = shard and self.storage.stat(urls.join(self.root, self.receipt_path(path)))
-        return self.vouched(shard, receipt)
+        return self.read_receipt(shard, receipt)
 
-    def vouched(self, shard: Entry | None, receipt: Entry | None) -> WrittenShard | None:
+    def read_receipt(self, shard: Entry | None, receipt: Entry | None) -> WrittenShard | None:
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, BadInput, Missing):
             if shard and receipt:
                 written = msgspec.json.decode(self.storage.read(receipt), type=WrittenShard)

@@ -92,7 +92,7 @@ def reshard(
         bool(shuffle),
         format,
         align_by,
-        None if only_keys is None else os.fspath(only_keys),
+        None if only_keys is None else arguments.location_list("--only-keys", [only_keys])[0],
         group_by,
         order_by,
         bool(skip_bad),
@@ -143,7 +143,7 @@ class _Command:
     progress: ProgressCallback | None
 
     def write_each_split(self, whole: Source, name: str, destination: Destination) -> Resharded:
-        """Those that the source has by itself."""
+        """Write one dataset for each of the source's own splits."""
         places, warnings = destination.for_splits(list(whole.splits))
         # The smallest goes first, since it is the most likely to have too few samples for the ranks.
         results = {

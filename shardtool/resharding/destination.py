@@ -201,7 +201,7 @@ class Destination:
         index = None if self._overwrite else self._index()
         return index if index and index.resharding and index.resharding.job == job else None
 
-    def abandon(self, claim: Claim, *, for_good: bool) -> None:
+    def abandon(self, claim: Claim, *, discard_work: bool) -> None:
         """After a failure. What a rerun can use stays, unless no rerun can succeed with it.
 
         Raises Superseded if another run has taken over, which then explains the failure.
@@ -209,7 +209,7 @@ class Destination:
         hurried = Destination(self._storage.impatient(), self.root, self._spill, self._overwrite)
         try:
             dataclasses.replace(claim, storage=hurried._storage).check()
-            hurried._leave(claim.job, for_good)
+            hurried._leave(claim.job, discard_work)
         except Superseded:
             with contextlib.suppress(Error, OSError):
                 hurried._withdraw(claim.job)
@@ -217,12 +217,12 @@ class Destination:
         except (Error, OSError):
             pass  # the first failure is the one to report, and a rerun cleans up
 
-    def _leave(self, job: str, for_good: bool) -> None:
+    def _leave(self, job: str, discard_work: bool) -> None:
         files, spill = self._files(), self.spill_folder(job)
         if not is_published(files) and any(map(ASIDE.fullmatch, files)):
-            for_good = False  # The old dataset has gone, and the new one lacks only its last steps.
+            discard_work = False  # The old dataset has gone, and the new one lacks only its last steps.
         progress = itertools.chain(files, (entry.url for entry in self._storage.walk(spill)))
-        if for_good or not any(path.endswith(".done") for path in progress):
+        if discard_work or not any(path.endswith(".done") for path in progress):
             if not is_published(files):
                 remove_output(self._storage, files)
             self.clean_up(job)

@@ -63,12 +63,12 @@ class IterableInput:
                 return
             drawn = whole.samples(None, Findings(), Categories(), lambda _: None)
             parts = (each.take(rows) for each in drawn for rows in _cut(len(each)))
-            tasks: Iterator[Task] = ([_Drawn(each, opened.content)] for each in parts)
+            tasks: Iterator[Task] = ([_DrawnBatch(each, opened.content)] for each in parts)
             while wave := list(itertools.islice(tasks, budget.tasks)):
                 yield wave
 
         opened = OpenInput(waves, is_bound_to_driver=not work.recipe.steps)
-        whole = _Whole(self._samples, None if work.recipe.steps else target, opened)
+        whole = _WholeIterable(self._samples, None if work.recipe.steps else target, opened)
         yield opened
 
     def review(self, findings: Findings) -> None:
@@ -80,7 +80,7 @@ def _cut(count: int) -> list[Any]:
 
 
 @dataclass(frozen=True)
-class _Drawn:
+class _DrawnBatch:
     drawn: Samples
     content: str  # a hash of all samples up to the end of their batch
     size = 0
@@ -96,7 +96,7 @@ class _Drawn:
 
 
 @dataclass(frozen=True)
-class _Whole:
+class _WholeIterable:
     source: Iterable[Any]
     target: Kind | None  # None if steps are to get the samples as they are
     opened: OpenInput  # whose schema and content it fills in

@@ -62,8 +62,8 @@ class Publication:
             intact = (shard for shard in self._repaired.dataset.shards if is_intact(shard, files))
             self._placed = {shard.path: WrittenShard(shard, {}, 0) for shard in intact}
         else:
-            self._placed = _vouched(claim, paths, files)
-        waiting = _vouched(self._aside, [path for path in paths if path not in self._placed], files)
+            self._placed = _with_receipts(claim, paths, files)
+        waiting = _with_receipts(self._aside, [path for path in paths if path not in self._placed], files)
         self.finished = self._placed | waiting
         self.writing = self._aside if is_published(files) or waiting else claim  # for the shards that are left
         claim.check()
@@ -136,11 +136,11 @@ def _paths_of_written(written: dict[str, WrittenShard]) -> set[str]:
     return paths_of(each.shard for each in written.values())
 
 
-def _vouched(claim: Claim, paths: Sequence[str], files: Files) -> dict[str, WrittenShard]:
+def _with_receipts(claim: Claim, paths: Sequence[str], files: Files) -> dict[str, WrittenShard]:
     """The shards that lie where `claim` writes them, with their receipts."""
     present = [path for path in paths if claim.place_of(path) in files]
     receipts = in_threads(
-        lambda path: claim.vouched(files[claim.place_of(path)], files.get(claim.receipt_path(path))), present
+        lambda path: claim.read_receipt(files[claim.place_of(path)], files.get(claim.receipt_path(path))), present
     )
     return {
         path: each

@@ -102,7 +102,7 @@ def joined(splits: dict[str, Resharded], root: str, shared: Findings | None, war
         dataset=str(root),
         key_digest=None,
         skipped=list(skipped.values()),
-        ignored=dict(sum(ignored, Counter(shared.ignored)) if shared else max(ignored, key=Counter.total)),
+        ignored=dict(sum(ignored, Counter(shared.ignored)) if shared else max(ignored, key=len)),
         rounds=rounds,
         warnings=list(dict.fromkeys(warnings)),
         splits=splits,

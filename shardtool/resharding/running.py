@@ -8,6 +8,7 @@ from shardtool.core.errors import BadInput, UsageError
 from shardtool.documents.codec import fingerprint
 from shardtool.formats import KINDS
 from shardtool.formats.records import Misfit
+from shardtool.resharding.claim import Claim
 from shardtool.resharding.inputs import Input
 from shardtool.resharding.options import TooFew
 from shardtool.resharding.passes import DatasetBuilder, Outcome
@@ -20,7 +21,7 @@ _NEEDS_A_TABLE = fingerprint("table")  # names a receipt, so that a rerun does n
 
 def run(source: Input, work: Work, outputs: Sequence[Output]) -> dict[str, Outcome]:
     """The outcome of each output, by its split."""
-    claims = {}
+    claims: dict[str, Claim] = {}
     outcomes: dict[str, Outcome] = {}
 
     def pending() -> list[Output]:
@@ -62,9 +63,9 @@ def run(source: Input, work: Work, outputs: Sequence[Output]) -> dict[str, Outco
             attempt()
     except BaseException as error:
         # A rerun draws an iterable's samples again, so its spill is of use only if it spares the steps.
-        for_good = isinstance(error, BadInput | UsageError) or not (source.identity or work.recipe.steps)
+        discard_work = isinstance(error, BadInput | UsageError) or not (source.identity or work.recipe.steps)
         for each in pending():
-            each.destination.abandon(claims[each.split], for_good=for_good)
+            each.destination.abandon(claims[each.split], discard_work=discard_work)
         raise
     return outcomes
 

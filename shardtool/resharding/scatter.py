@@ -42,7 +42,7 @@ class _Context:
 
 
 @dataclass(frozen=True)
-class _Named:
+class _ScatterTask:
     name: str
     is_finished: bool
     portions: Task
@@ -80,7 +80,7 @@ def scatter(source: Input, format_name: str, work: Work, outputs: Sequence[Outpu
 
 
 def _run_all(
-    context: _Context, opened: OpenInput, naming: list[object], budget: Budget, work: Work, total: int | None
+    context: _Context, opened: OpenInput, naming: Sequence[object], budget: Budget, work: Work, total: int | None
 ) -> list[dict[str, ScatterResult]]:
     """In the order of the input."""
     finished = frozenset.intersection(*(job.spill.finished() for job in context.outputs.values()))
@@ -90,10 +90,11 @@ def _run_all(
         names = [fingerprint([*naming, [each.key for each in portions]]) for portions in wave]
         if opened.is_bound_to_driver:
             results += [
-                _run(context, _Named(name, False, each), meter.advance) for name, each in zip(names, wave, strict=True)
+                _run(context, _ScatterTask(name, False, each), meter.advance)
+                for name, each in zip(names, wave, strict=True)
             ]
             continue
-        tasks = [_Named(name, name in finished, portions) for name, portions in zip(names, wave, strict=True)]
+        tasks = [_ScatterTask(name, name in finished, portions) for name, portions in zip(names, wave, strict=True)]
         largest_first = sorted(tasks, key=lambda task: -task.size)
         done = work.engine.map(_run, context, largest_first, meter.advance)
         by_name = {task.name: result for task, result in zip(largest_first, done, strict=True)}
@@ -103,7 +104,7 @@ def _run_all(
     return results
 
 
-def _run(context: _Context, task: _Named, report: Report) -> dict[str, ScatterResult]:
+def _run(context: _Context, task: _ScatterTask, report: Report) -> dict[str, ScatterResult]:
     jobs = context.outputs
     if task.is_finished:
         recalled = {

@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from shardtool.core.errors import BadInput
@@ -47,8 +46,9 @@ class Map:
             yield from ((number, each) for each in results)
 
     def _report(self, log: Log, row: tuple[int, Any], error: Exception) -> None:
+        # The name of the function's file is lost on its way to a worker, so only the line is given.
         frames = traceback.extract_tb(error.__traceback__)
-        place = f" in line {frames[1].lineno} of {Path(frames[1].filename).name}" if len(frames) > 1 else ""
+        place = f" at line {frames[1].lineno}" if len(frames) > 1 else ""
         text = str(error).strip().rstrip(".").encode(errors="backslashreplace").decode()
         try:
             log.bad_sample(row, f"{self.function.name} raised {type(error).__name__}{place}: {text:.300}")

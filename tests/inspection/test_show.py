@@ -32,7 +32,7 @@ def test_it_shows_the_first_samples_of_files_and_of_a_dataset(tmp_path, format):
     source = make_source(tmp_path / "raw", [2, 9], format)
     result = shardtool.inspect(source, show=3)
     assert values(result) == ["0", "1", "2"]
-    assert f"part-1.{format} row 0\n" in screen_of(result) and "  txt: sample 2..\n" in screen_of(result)
+    assert f"part-1.{format} row 0\n" in screen_of(result) and "  txt: sample 2\n" in screen_of(result)
     assert shardtool.inspect(source).shown is None
     shardtool.reshard(source, tmp_path / "even", world_size=2)
     stored = [str(int(sample["id"])) for shard in read_shards(tmp_path / "even") for sample in shard]

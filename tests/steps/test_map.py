@@ -34,7 +34,7 @@ def text_of(sample):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_sample_becomes_none_one_or_many_in_the_sources_format(tmp_path, go, format):
     samples = go.resharded(make_source(tmp_path / "raw", [4, 2], format), map=none_one_or_three)
-    expected = ["sample 1.", "2/0", "2/1", "2/2", "sample 4....", "5/0", "5/1", "5/2"]
+    expected = ["sample 1", "2/0", "2/1", "2/2", "sample 4", "5/0", "5/1", "5/2"]
     assert (list(map(text_of, samples)), go.result.format) == (expected, format)
     (step,) = go.result.steps
     assert (step.name, step.samples_in, step.samples_out) == ("map", 6, 8)
@@ -158,7 +158,9 @@ class TestFailures:
 
     def test_an_exception_names_the_file_and_the_row(self, tmp_path, go):
         message = go.refusal(make_source(tmp_path / "raw", [10, 10]), map=self.failing, jobs=2)
-        assert re.search(r"part-1.parquet, row 2: failing raised ZeroDivisionError in line \d+ of test_map.py", message)
+        assert re.search(
+            r"part-1.parquet, row 2: failing raised ZeroDivisionError at line \d+: division by zero", message
+        )
         assert "--skip-bad" in message
 
     def test_skip_bad_lists_it(self, tmp_path, go):
