@@ -124,7 +124,9 @@ def test_it_fetches_little_of_a_remote_dataset(tmp_path, s3, proxy, format):
     url = s3.new_bucket() + "/even"
     s3.upload(tmp_path / "even", url)
     assert values(shardtool.inspect(url, show=2), "bin") == ["binary data, 10.0 kB"] * 2
-    assert sum(request.response_bytes for request in proxy.requests) < (10**5 if format == "tar" else 12 * 10**6)
+    # The shard has 30 MB. Arrow is read by whole record batches, and `reshard` makes those 16 MiB.
+    most = {"tar": 10**5, "parquet": 12 * 10**6, "arrow": 17 * 2**20}[format]
+    assert sum(request.response_bytes for request in proxy.requests) < most
 
 
 @pytest.mark.parametrize(
