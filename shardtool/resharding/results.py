@@ -97,12 +97,13 @@ def joined(splits: dict[str, Resharded], root: str, shared: Findings | None, war
     ]
     skipped = {msgspec.structs.astuple(one): one for each in results for one in each.skipped}
     ignored = [Counter(each.ignored) for each in results]
+    all_ignored = sum(ignored, Counter(shared.ignored)) if shared else max(ignored, key=Counter.total)
     return dataclasses.replace(
         results[0],
         dataset=str(root),
         key_digest=None,
         skipped=list(skipped.values()),
-        ignored=dict(sum(ignored, Counter(shared.ignored)) if shared else max(ignored, key=len)),
+        ignored=dict(all_ignored),
         rounds=rounds,
         warnings=list(dict.fromkeys(warnings)),
         splits=splits,
