@@ -40,10 +40,16 @@ settings.register_profile("seeded", settings.get_profile("explore"), derandomize
 settings.load_profile("seeded")
 
 
+_CLUSTER_FIXTURES = {"reports", "head"}  # They launch a job of several ranks, or Ray, for a whole module.
+
+
+@pytest.hookimpl(tryfirst=True)  # so that `-m` sees these marks
 def pytest_collection_modifyitems(items):
     for item in items:
         if "s3_server" in item.fixturenames:
             item.add_marker(pytest.mark.s3)
+        if not _CLUSTER_FIXTURES.isdisjoint(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
     gc.freeze()  # The frameworks are imported by now, and each collection would walk all of their objects.
 
 

@@ -54,6 +54,7 @@ def workspace(tmp_path, monkeypatch):
     shardtool.stage(shardtool.reshard("raw", "even", world_size=1).manifest, to="local")
 
 
+@pytest.mark.slow
 @pytest.mark.frameworks
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh", "python")], ids=lambda page: page.name)
 def test_snippets_run(page, workspace):

@@ -46,6 +46,7 @@ def torchrun_variables(rank):
     }
 
 
+@pytest.mark.slow
 def test_two_nodes_of_two_ranks_train_from_s3(tmp_path, s3, proxy):
     bucket, topology, manifests = s3.new_bucket(), ["--nodes", 2, "--ranks-per-node", 2], {}
     for format in ("tar", "parquet"):

@@ -54,6 +54,7 @@ def test_a_rank_that_iterates_alone_is_told_how_to_opt_out(reports):
     assert "check_ranks=False" in reports[0]["alone"]
 
 
+@pytest.mark.slow
 def test_a_masked_validation_mean_is_the_same_on_one_two_and_three_ranks(tmp_path):
     mean = sum(number**2 for number in range(SAMPLES)) / SAMPLES
     assert Job.create(tmp_path).launch("validation", ranks=3)[0] == {"1": mean, "2": mean, "3": mean}

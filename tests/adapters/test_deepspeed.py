@@ -11,6 +11,7 @@ pytestmark = [
 ]
 
 
+@pytest.mark.slow
 def test_accelerate_finds_the_batch_size_and_trains(solo):
     """On CPUs, accelerate runs DeepSpeed in one process only."""
     run_all([(solo.command("deepspeed_auto"), rank_environments(1)[0] | {"DS_ACCELERATOR": "cpu"})])

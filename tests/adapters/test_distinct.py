@@ -61,6 +61,7 @@ class TestPeers:
         assert [report["after a failed check"] for report in reports] == [None] * 3
 
 
+@pytest.mark.slow
 def test_an_elastic_job_takes_a_new_agent_and_sees_each_sample_once(tmp_path):
     job = Job(tmp_path)
     shardtool.reshard(make_source(tmp_path / "raw", [SAMPLES], "parquet"), tmp_path / "even", nodes=2)

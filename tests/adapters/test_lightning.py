@@ -148,6 +148,7 @@ assert names(early).count("ExactResume") == names(lightning.Trainer(logger=False
 """
 
 
+@pytest.mark.slow
 def test_a_program_gets_the_callback_only_once_it_imports_shardtool():
     before, _ = run_all([([sys.executable, "-c", LATE_IMPORT], None)]).split("importing")
     assert "GPU available" in before and "shardtool" not in before

@@ -33,6 +33,7 @@ def unbroken(solo):
     return run(shardtool.Loader(solo.reader(transform=augment)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -107,6 +108,7 @@ def test_an_exception_in_a_worker_keeps_its_type_and_place(solo):
         list(shardtool.Loader(solo.reader(transform=lambda sample: 1 / 0), num_workers=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["batch_size", "shuffle", "sampler", "drop_last", "in_order"])
 def test_options_that_would_change_the_order_are_refused(solo, name):
     with pytest.raises(shardtool.Error, match=f"Loader takes no {name}"):

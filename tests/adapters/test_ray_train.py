@@ -8,6 +8,7 @@ pytest.importorskip("ray")
 pytestmark = pytest.mark.frameworks
 
 
+@pytest.mark.slow
 def test_workers_that_stage_first_see_the_readers_batches(tmp_path):
     job = Job.create(tmp_path, stage=False)
     run_all([(job.command("ray_train"), loopback_environment(tmp_path) | {"PYTHONPATH": str(ROOT)})])

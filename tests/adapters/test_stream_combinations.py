@@ -172,6 +172,7 @@ def pipeline_maker(job, stage=lambda pipeline: pipeline.map(dict)):
     return make
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(joins, stages, stages, st.booleans(), st.data())
 def test_a_stateful_dataloader_resumes_exactly_or_names_the_shuffle(job, join, before, after, sets_epoch, data):
@@ -184,6 +185,7 @@ def test_a_stateful_dataloader_resumes_exactly_or_names_the_shuffle(job, join, b
         assert "shuffle" in before + after and "Leave out `shuffle`" in str(error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dataset", "concatenation", "pipeline"])
 @pytest.mark.parametrize(
     ("options", "sets_epoch"),

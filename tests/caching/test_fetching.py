@@ -36,6 +36,7 @@ def ids_in(url):
     return {sample["id"] for sample in read_shard(url)}
 
 
+@pytest.mark.slow
 def test_later_epochs_fetch_what_the_plan_says(tmp_path, dataset, fetches):
     plan = caches.planned(tmp_path, dataset)
     (node,), (reader,) = plan.nodes, caches.readers(plan, tmp_path, 4)

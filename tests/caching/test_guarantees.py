@@ -91,6 +91,7 @@ def test_the_outlook_names_all_that_is_needed_until_it_changes(manifest, shuffle
     assert len(now) <= sum(manifest.cache.blocks) >= len(following)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(formats, node_lists, st.integers(1, 40), seeds, st.sampled_from([1, 1.5, 100]), st.booleans())
 def test_readers_keep_every_guarantee_in_any_cache(format, nodes, batch_size, seed, room, is_resharded):

@@ -86,6 +86,7 @@ def is_shard_upload(request):
     return request.method == "PUT" and "/shards/" in request.path
 
 
+@pytest.mark.slow
 def test_ray_is_started_and_writes_the_same_bytes_as_the_local_engine(s3, job, tmp_path):
     bucket, arguments, expected = job
     done = run(*arguments, "--json", "--jobs", 2, env=loopback_environment(tmp_path))

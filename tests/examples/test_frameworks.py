@@ -45,6 +45,7 @@ def test_no_torch(data):
     assert has_learned(run_all([([*after("import sys; sys.modules['torch'] = None", "no_torch.py"), *data], None)]))
 
 
+@pytest.mark.slow
 @pytest.mark.frameworks
 def test_ddp_resumes_to_the_same_weights(data, tmp_path):
     torch = pytest.importorskip("torch")
@@ -59,6 +60,7 @@ def test_ddp_resumes_to_the_same_weights(data, tmp_path):
     torch.testing.assert_close(resumed["model"], unbroken["model"], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.frameworks
 @pytest.mark.parametrize(
     ("example", "library"), [("train_trainer.py", "transformers"), ("train_accelerate.py", "accelerate")]
@@ -68,6 +70,7 @@ def test_hugging_face(data, tmp_path, example, library):
     assert has_learned(on_two_ranks(example, *data, cwd=tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.frameworks
 def test_ddp_leaves_no_thread_of_its_group_that_could_abort_it_at_exit(data, tmp_path):
     pytest.importorskip("torch")
@@ -78,6 +81,7 @@ def test_ddp_leaves_no_thread_of_its_group_that_could_abort_it_at_exit(data, tmp
     assert "python" in threads and "gloo" not in threads
 
 
+@pytest.mark.slow
 @pytest.mark.frameworks
 def test_the_commands_of_the_kubernetes_job_stage_and_train_each_pods_share(data, tmp_path):
     yaml = pytest.importorskip("yaml")
@@ -104,6 +108,7 @@ def test_the_commands_of_the_kubernetes_job_stage_and_train_each_pods_share(data
     assert has_learned(run_all([(expanded(training, each), each) for each in pods]))
 
 
+@pytest.mark.slow
 @pytest.mark.frameworks
 @pytest.mark.parametrize("example", ["train_lightning.py", "train_fabric.py"])
 def test_lightning(data, tmp_path, example):
@@ -112,6 +117,7 @@ def test_lightning(data, tmp_path, example):
     assert has_learned(run_all([(command, {**os.environ, **rendezvous()})], tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.frameworks
 def test_ray_train(data, tmp_path):
     pytest.importorskip("torch")

@@ -38,6 +38,7 @@ def test_a_forecast_from_windows_beats_repeating_the_last_value(tmp_path):
     assert found["loss of repeating the last value"][0] > 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.frameworks
 def test_a_mix_is_annealed_and_loses_two_nodes_without_a_repeat(tmp_path):
     text = printed_by("anneal_mix.py", tmp_path)
@@ -52,9 +53,11 @@ def test_averaging_beats_a_client_whose_labels_are_skewed(tmp_path):
     found = figures(printed_by("federated_averaging.py", tmp_path))
     by_class = list(zip(*(found[f"client {n}'s labels"] for n in range(5)), strict=True))
     assert sum(map(max, by_class)) > 0.5 * sum(map(sum, by_class))
-    assert found["averaged"][0] > max(0.9, found["client 0 alone"][0] + 0.1)
+    # The classes overlap, so the same model reaches only 0.86 with all the data in one place.
+    assert found["averaged"][0] > max(0.82, found["client 0 alone"][0] + 0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.frameworks
 @pytest.mark.parametrize("example", ["pretrain_packed.py", "finetune_chats.py"])
 def test_a_model_learns_from_packs(tmp_path_factory, tmp_path, example):

@@ -29,6 +29,7 @@ def shards_sent(requests):
     return {each.path.rpartition("/")[2] for each in requests if each.method == "PUT" and "/shards/" in each.path}
 
 
+@pytest.mark.slow
 def test_cut_off_at_every_write_and_removal(flaky, s3, bucket):
     """From some request on all are refused, cleaning up included. To the bucket that is the same as a kill."""
     reshard(bucket, "whole")
@@ -110,6 +111,7 @@ def test_the_whole_job_survives_one_fault_in_five(flaky, s3, bucket, tmp_path):
     assert sum(request.fault is not None for request in flaky.requests) > 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("held", "seed"), [(".run", 1), ("/shards/", 0), ("/shards/", 1), ("/index.json", 1), (".tar.done", 1)]
 )
@@ -159,6 +161,7 @@ def test_overlap_a_foreign_object_and_a_missing_bucket_are_refused(s3, bucket, t
     assert s3.contents(bucket) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("can_copy", [True, False])
 def test_an_overwrite_that_is_cut_off_leaves_the_old_dataset_or_all_of_the_new(flaky, s3, bucket, can_copy):
     reshard(bucket, "new", seed=1)

@@ -45,6 +45,7 @@ def assert_whole_or_refused(manifest, folder):
         assert "is not staged" in str(error) and "Run: shardtool stage" in str(error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("way", "format", "link"),
     [

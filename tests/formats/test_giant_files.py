@@ -48,6 +48,7 @@ def assert_resharded(table, folder):
     assert pa.concat_tables(shards).sort_by("id").equals(table)
 
 
+@pytest.mark.slow
 @on_linux
 def test_one_row_group_with_over_two_gigabytes_in_a_column_fits_in_the_memory(tmp_path):
     values = pa.array([b"a" * 1_000_000, b"b" * 1_000_000])
@@ -66,6 +67,7 @@ def test_one_row_group_with_over_two_gigabytes_in_a_column_fits_in_the_memory(tm
     assert sorted(ids) == list(range(2200))
 
 
+@pytest.mark.slow
 @on_linux
 @pytest.mark.parametrize(
     ("name", "distinct", "options"),
@@ -85,6 +87,7 @@ def test_many_tiny_rows_and_then_large_ones_fit_in_the_memory(tmp_path, name, di
     assert_resharded(table, tmp_path)
 
 
+@pytest.mark.slow
 @on_linux
 @pytest.mark.parametrize("name", ["x.parquet", "x.arrow"])
 def test_a_sample_larger_than_the_memory_costs_at_most_three_times_its_size(tmp_path, name):
@@ -136,6 +139,7 @@ def nested_table():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", ["none", "snappy", "gzip", "brotli", "zstd", "lz4"])
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 @pytest.mark.parametrize("dictionary", [True, False])
@@ -172,6 +176,7 @@ def test_a_giant_page_with_a_wrong_checksum_is_refused(tmp_path, all_giant):
         rows_of(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "compression"), [("x.parquet", "none"), ("x.parquet", "snappy"), ("x.arrow", "zstd")])
 def test_damage_among_giant_pages_is_a_refusal_or_keeps_the_count_of_rows(tmp_path, all_giant, name, compression):
     path = write(nested_table()[:20], tmp_path / name, compression=compression)

@@ -9,7 +9,7 @@ import pytest
 
 import shardtool
 from shardtool.formats.tables import pandas_metadata
-from shardtool.resharding import scatter
+from shardtool.resharding import inputs
 from tests.support.cluster import Cluster, read_back
 from tests.support.data import flat
 from tests.support.journeys import problems_of
@@ -73,8 +73,8 @@ def test_the_first_part_of_a_cut_frame_has_ids_too(tmp_path, go, format, names):
 
 def test_workers_that_share_a_file_count_from_their_own_first_row(tmp_path, go, monkeypatch):
     write(tmp_path / "0.parquet", range(5, 45, 2), range(5, 45, 2), "id")
-    cut, parts = scatter._parts, []
-    monkeypatch.setattr(scatter, "_parts", lambda files, found, _: parts.extend(cut(files, found, 1)) or parts)
+    cut, parts = inputs.file_portions, []
+    monkeypatch.setattr(inputs, "file_portions", lambda files, found, _: parts.extend(cut(files, found, 1)) or parts)
     assert go.resharded(tmp_path) == pairs(range(5, 45, 2), "id")
     assert len(parts) == 7
 

@@ -28,6 +28,7 @@ def through_parquet(path):
     return read.schema if in_order(read.to_pylist()) == in_order(table.to_pylist()) else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [*range(24), 130])
 @pytest.mark.parametrize("format", ["arrow", "parquet"])
 def test_any_schema_survives_and_memory_changes_no_byte(tmp_path, go, seed, format):

@@ -165,5 +165,6 @@ class ChangingRun(RuleBasedStateMachine):
             position = until
 
 
+@pytest.mark.slow
 def test_no_sample_is_skipped_or_repeated():
     run_state_machine_as_test(ChangingRun, settings=settings(max_examples=20, stateful_step_count=20))

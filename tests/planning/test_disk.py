@@ -45,6 +45,7 @@ def check_estimate(dataset, folder, tolerance, nodes=2, **options):
     return cluster.readers(1)[0].batch(0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "resharded_as"),
     [(format, None) for format in (*FORMATS, "csv", "jsonl.gz")]
@@ -88,6 +89,7 @@ def test_a_saved_index_tells_the_size_of_columns_over_the_whole_dataset(tmp_path
         check_estimate(tmp_path / "index.json", tmp_path / columns, 0.04, nodes=1, columns=columns)
 
 
+@pytest.mark.slow
 def test_columns_of_remote_json_are_measured_from_a_few_shards(tmp_path, s3, proxy):
     made = shardtool.reshard(write_articles(tmp_path / "raw", "jsonl"), tmp_path / "even", nodes=2, shards=8)
     bucket = s3.new_bucket()
@@ -98,6 +100,7 @@ def test_columns_of_remote_json_are_measured_from_a_few_shards(tmp_path, s3, pro
     check_estimate(bucket, tmp_path / "narrow", 0.04, columns="id")
 
 
+@pytest.mark.slow
 def test_a_field_that_one_sample_has_can_be_chosen(tmp_path):
     records = [{"id": n, **({"rare": "x"} if n == 77 else {})} for n in range(200)]
     for format in "jsonl", "tar":

@@ -36,6 +36,7 @@ def partitions_of(run):
     return json.loads(Path(run.manifest).read_text())["partitions"]
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.sampled_from(KINDS), changes())
 def test_survivors_keep_their_data_and_stage_fetches_what_plan_reported(folder, datasets, kind, change):
@@ -59,6 +60,7 @@ def test_survivors_keep_their_data_and_stage_fetches_what_plan_reported(folder, 
         assert len(had[was] & ids) >= min(len(had[was]), len(ids)) - (3 if kind == "several" else 0)
 
 
+@pytest.mark.slow
 @given(changes())
 def test_partitions_are_kept_exactly_when_the_nodes_can_share_them(folder, datasets, change):
     before, after, lost = change

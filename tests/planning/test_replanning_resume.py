@@ -46,6 +46,7 @@ def finish(readers):
     return train(readers)
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(kinds, changes(), batch_sizes, batch_sizes, stops, st.booleans(), st.integers(0, 3), st.booleans())
 @example("even", ([1, 1, 1], [1, 1], [1]), 4, 4, 0, True, 2, False)
@@ -79,6 +80,7 @@ def test_each_remaining_sample_comes_once_in_equal_steps(
     assert train(readers) == train(fresh), "the next epoch is an ordinary one"
 
 
+@pytest.mark.slow
 @given(kinds, batch_sizes, stops, st.sampled_from([[1, 1], [2, 2], [3, 1], [1] * 4]))
 def test_every_remainder_mode_keeps_its_meaning(folder, datasets, kind, batch_size, stop, after):
     old = Run.start(folder, datasets[kind], [1, 1, 1])

@@ -46,6 +46,7 @@ def with_flat_tensors(schema):
     return lambda batch: batch | {name: flattened(batch[name]) for name in names}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_columns_equal_samples_for_random_schemas_in_both_layouts(tmp_path, seed):
     (tmp_path / "raw").mkdir()

@@ -73,6 +73,7 @@ def overwrite(path, at, data):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [-1, -(2**63), 2**63 - 1, 2**40, 0])
 @pytest.mark.parametrize("batch_size", [8, 1000])
 def test_a_damaged_offset_blames_the_offset_index(cluster, value, batch_size):
@@ -106,6 +107,7 @@ def test_damaged_data_blames_the_data_file(cluster):
     assert message.startswith(f"{shard.data.path} is damaged") and message.endswith("--verify")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [4, 500])
 @pytest.mark.parametrize("share", [0, 0.5, 0.999])
 def test_a_file_that_is_cut_in_mid_epoch_gives_no_wrong_sample(cluster, batch_size, share):
@@ -186,6 +188,7 @@ def test_an_offset_index_from_a_newer_release_says_so(cluster):
         len(cluster.readers(8)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_damage_to_records_is_an_error_or_another_value_but_no_crash(tmp_path, seed):
     (tmp_path / "raw").mkdir()

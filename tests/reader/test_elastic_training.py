@@ -68,6 +68,7 @@ def launch(manifest, disks, folder, fatal_steps):
     return [process.returncode for process in processes], outputs
 
 
+@pytest.mark.slow
 def test_two_nodes_finish_the_epoch_in_which_the_third_was_killed(tmp_path):
     old = shardtool.reshard(make_source(tmp_path / "raw"), tmp_path / "even", nodes=3, shards=12).manifest
     disks = [tmp_path / f"disk-{node}" for node in range(3)]

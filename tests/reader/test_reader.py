@@ -120,6 +120,7 @@ def test_jsonl_gives_arrays_only_where_no_value_changes(tmp_path):
     assert (sample["c"], sample["d"]) == ([True], [9007199254740993, 0.5])
 
 
+@pytest.mark.slow
 def test_ten_thousand_shards_need_few_files_maps_and_little_memory(tmp_path):
     (tmp_path / "raw").mkdir()
     for shard in range(10_000):

@@ -85,6 +85,7 @@ def test_an_epoch_opens_each_file_once(cluster, opened, way):
     assert opened.total() <= 2 * SHARDS + 1  # a table's schema is read from one of them
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("steps", [1, 20, 60])
 def test_little_more_is_asked_for_than_the_samples_that_were_taken(cluster, asked, way, steps):
@@ -118,6 +119,7 @@ def held(cluster, part="shards"):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("amounts", [{"maps": 7}, {"mapped_bytes": 1}, {"maps": 7, "copied_bytes": 0}], ids=str)
 def test_all_readers_together_stay_within_the_allowance_and_give_it_back(cluster, allow, amounts):
     expected = list(cluster.readers(300)[0])
@@ -140,6 +142,7 @@ def test_a_sandbox_that_forbids_copying_from_maps_gets_the_same_batches(cluster,
     assert (list(reader), held(cluster)[0]) == (expected, 0)
 
 
+@pytest.mark.slow
 def test_eighteen_datasets_of_two_thousand_shards_finish_an_epoch(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     source = make_source(tmp_path / "raw", [2] * 2000, "jsonl")

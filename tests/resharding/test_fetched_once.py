@@ -45,6 +45,7 @@ def times_fetched(proxy, size):
     return round(fetched / size, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["arrow", "csv", "jsonl"])
 @pytest.mark.parametrize(("remote", "jobs"), [(False, 1), (True, 2)])
 def test_reshard_and_verify_each_fetch_it_once(s3, proxy, tmp_path, temporary, format, remote, jobs):

@@ -14,6 +14,7 @@ def reshard_within(s3, folder, files, samples, memory):
     return made, predict(size, files, files, memory, jobs=1)
 
 
+@pytest.mark.slow
 def test_a_thousand_sources_and_a_thousand_outputs(s3, proxy, tmp_path):
     made, model = reshard_within(s3, tmp_path, 1000, 3, 10**9)
     assert made.rounds == 1
@@ -21,6 +22,7 @@ def test_a_thousand_sources_and_a_thousand_outputs(s3, proxy, tmp_path):
     assert len(proxy.requests) == pytest.approx(model.requests, rel=0.02)
 
 
+@pytest.mark.slow
 def test_small_memory_adds_a_round_and_not_a_read_for_each_pair(s3, proxy, tmp_path):
     made, model = reshard_within(s3, tmp_path, 60, 40, 3_000_000)
     real = observed(made.rounds, proxy.requests)

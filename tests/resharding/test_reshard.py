@@ -79,6 +79,7 @@ def test_progress_runs_to_the_total_of_each_phase(tmp_path):
     assert any(0 < report.done < report.total for report in reports if report.phase == "Writing")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["tar", "parquet"])
 def test_from_s3_to_s3_each_source_is_read_once_in_few_requests(tmp_path, s3, proxy, format):
     source = tmp_path / "raw"

@@ -15,6 +15,7 @@ def ids(samples):
     return sorted(map(id_of, samples))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "splits",
     [
@@ -206,7 +207,7 @@ def test_resharded_splits_are_a_source_again(go, resharded):
 
 def test_the_folder_of_the_splits_holds_nothing_else(tmp_path, resharded):
     raw, even = resharded
-    with pytest.raises(shardtool.Error, match="holds one dataset, and this source has the splits"):
+    with pytest.raises(shardtool.Error, match="holds one dataset, and this command writes the splits"):
         shardtool.reshard(raw, even / "val", world_size=2, overwrite=True)
     with pytest.raises(shardtool.Error, match=r"notes\.txt, which belongs to no split"):
         shardtool.reshard(raw, tree(tmp_path / "used", "notes.txt"), world_size=2)

@@ -70,6 +70,7 @@ WITH_CACHE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PLANS | WITH_CACHE)
 def test_both_readers_agree(tmp_path, name):
     datasets, options = (PLANS | WITH_CACHE)[name](tmp_path)
@@ -102,6 +103,7 @@ def test_both_readers_finish_a_carried_over_epoch_alike(tmp_path, cache):
         assert as_read(reader) == by_the_docs(new, 1, node, 0, 1, 8, carried=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [None, [3, 2]], ids=["plain", "weighted"])
 @pytest.mark.parametrize("cache", [None, "150kB"])
 def test_both_readers_agree_through_changes_of_every_kind(tmp_path, weights, cache):

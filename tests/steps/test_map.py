@@ -41,6 +41,7 @@ def test_a_sample_becomes_none_one_or_many_in_the_sources_format(tmp_path, go, f
     assert shardtool.inspect(go.result.dataset).made_by == [step]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("sizes", [[900], [301, 7, 150, 4]], ids=["one file", "several"])
 def test_the_bytes_depend_on_neither_jobs_nor_memory(tmp_path, format, sizes):
@@ -67,6 +68,7 @@ def test_the_results_of_one_sample_are_shuffled_apart(tmp_path):
     assert all(25 < sum(each["n"] < 200 for each in shard) < 75 for shard in read_shards(tmp_path / "out"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "added", "expected"),
     [
@@ -127,6 +129,7 @@ def test_the_features_of_unchanged_columns_stay(tmp_path, go):
     }
 
 
+@pytest.mark.slow
 def test_a_python_source_is_mapped_by_workers_from_its_own_objects(tmp_path):
     def source():
         return ({"id": n, "odd": {n}} for n in range(5000))

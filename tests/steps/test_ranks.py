@@ -53,6 +53,7 @@ def test_a_client_keeps_its_rank_across_splits_and_datasets(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alpha", [0.1, 1, 100])
 def test_each_value_is_shared_out_by_a_draw_from_the_dirichlet_distribution(tmp_path, alpha):
     source = write_table(tmp_path / "a.arrow", {"label": np.arange(60_000) % 150})

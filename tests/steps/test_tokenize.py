@@ -39,6 +39,7 @@ def trained_text(tokenizer, sample):
     )
 
 
+@pytest.mark.slow
 def test_the_real_gpt2_from_the_command_line(tmp_path):
     (tmp_path / "clean.py").write_text("def keep(sample):\n    return sample if sample['id'] % 2 else None\n")
     texts = [f"{TEXTS[n % 4]} {n}" for n in range(400)]

@@ -151,6 +151,7 @@ def test_requests_are_signed_for_aws_region_unless_an_option_names_another(proxy
     assert {request.headers["authorization"].split("/")[2] for request in proxy.requests} == {region}
 
 
+@pytest.mark.slow
 @moto_only
 @pytest.mark.parametrize(
     ("folder", "source"),

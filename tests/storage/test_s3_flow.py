@@ -6,6 +6,7 @@ import shardtool
 from tests.support.data import FORMATS, contents, flat, ids_of, make_source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_s3_to_s3_gives_the_bytes_of_a_local_run_and_every_sample(tmp_path, s3, format):
     source, bucket = make_source(tmp_path / "raw", format=format), s3.new_bucket()
