@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from shardtool.core import limits
-from shardtool.core.arguments import Topology, one_of, whole_number
+from shardtool.core.arguments import Topology, counted, one_of, whole_number
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.documents.codec import fingerprint
 from shardtool.documents.dataset import Arrangement
@@ -86,13 +86,10 @@ class Options:
         """`units` are the samples, or the groups, that cannot be divided."""
         world = self.topology.world_size
         if units < (self.shards or world):
-            noun, advice = (
-                ("groups", " (`plan --window` can still share a long group out)") if self.group_by else ("samples", "")
-            )
+            found = counted(units, "group" if self.group_by else "sample")
+            advice = " (`plan --window` can still share a long group out)" if self.group_by else ""
             needed = f"{world:,} ranks" if units < world else f"{self.shards:,} shards"
-            raise TooFew(
-                f"{name} has only {units:,} {noun}, fewer than the {needed}.", f"Ask for at most {units:,}{advice}."
-            )
+            raise TooFew(f"{name} has only {found}, fewer than the {needed}.", f"Ask for at most {units:,}{advice}.")
         if self.shards:
             return self.shards
         assert self.shard_size

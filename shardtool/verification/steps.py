@@ -51,7 +51,7 @@ def count_packed_tokens(batch: pa.RecordBatch, kind: Kind, length: int, name: st
 def unchecked_parts(made: Resharding | None) -> list[str]:
     notes = []
     if steps := rewriting_steps(made):
-        flags = " and ".join(_FLAGS[step.name] for step in steps)
+        flags = " or ".join(_FLAGS[step.name] for step in steps)
         packs = " The packs hold as many tokens as went into them." if step_named(made, "pack") else ""
         notes.append(
             f"The contents of the samples, since verify does not run {flags} again. The source has as many samples "

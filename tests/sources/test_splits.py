@@ -209,7 +209,7 @@ def test_the_folder_of_the_splits_holds_nothing_else(tmp_path, resharded):
     raw, even = resharded
     with pytest.raises(shardtool.Error, match="holds one dataset, and this command writes the splits"):
         shardtool.reshard(raw, even / "val", world_size=2, overwrite=True)
-    with pytest.raises(shardtool.Error, match=r"notes\.txt, which belongs to no split"):
+    with pytest.raises(shardtool.Error, match=r"notes\.txt, which belongs to none of the splits"):
         shardtool.reshard(raw, tree(tmp_path / "used", "notes.txt"), world_size=2)
 
 
