@@ -114,7 +114,10 @@ def thumbnail(data: bytes) -> Thumbnail | None:
     try:
         pillow = importlib.import_module("PIL.Image")
     except ImportError:
-        return Thumbnail(_DRAWN[kind], data) if kind in _DRAWN and len(data) <= _LARGEST_ORIGINAL else None
+        with contextlib.suppress(struct.error, IndexError):  # A file that is cut short would show as a broken picture.
+            if kind in _DRAWN and len(data) <= _LARGEST_ORIGINAL and _pixels(data, kind):
+                return Thumbnail(_DRAWN[kind], data)
+        return None
     # Decoders complain of damage in many ways, and the page does without the picture then.
     with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -84,7 +84,8 @@ def _is_empty(record: bytes, records: Records, dialect: Dialect) -> bool:
     for stand_in, original in _stand_ins(records, dialect):
         record = record.replace(stand_in, original)
     syntax = dataclasses.replace(dialect.syntax, backslashes=False)
-    return not "".join(next(syntax.reader([record.decode()]))).strip()
+    # A zero byte is no blank, and Python 3.10 would refuse to parse it.
+    return b"\0" not in record and not "".join(next(syntax.reader([record.decode()]))).strip()
 
 
 def _stand_ins(records: Records, dialect: Dialect) -> list[tuple[bytes, bytes]]:
