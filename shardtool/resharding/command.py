@@ -27,7 +27,7 @@ from shardtool.resharding.spill import Spill
 from shardtool.resharding.work import Output, Work
 from shardtool.sources.finding import find
 from shardtool.sources.loose.classes import given_classes
-from shardtool.sources.source import Source, SourceChoices, refuse_fatal
+from shardtool.sources.source import Source, SourceChoices, refuse_fatal, split_patterns
 from shardtool.sources.survey import default_jobs
 from shardtool.steps.recipe import Recipe
 from shardtool.storage import Storage
@@ -110,7 +110,7 @@ def reshard(
 
     found = _find(sources, choices, storage, destination)
     if isinstance(found, Source) and found.splits and split is not None:
-        patterns = " or ".join(f"'{each.pattern}'" for each in found.splits.values())
+        patterns = split_patterns(found.splits)
         raise UsageError(f"{found.root} has splits of its own. Leave --split out, or name one of them: {patterns}.")
     steps = {"split": split, "map": map, "tokenizer": tokenizer, "text_column": text_column, "pack": pack}
     steps |= {"rank_by": rank_by, "dirichlet": dirichlet}

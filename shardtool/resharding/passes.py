@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from shardtool.core.errors import BadInput
 from shardtool.core.progress import Meter
+from shardtool.core.samples import printable
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.index import Index, Resharding, Skipped
 from shardtool.documents.manifest import Manifest
@@ -252,9 +253,7 @@ class DatasetBuilder:
         skipped = self._findings.skipped
         if self._work.recipe.steps:
             skipped = sorted(skipped, key=lambda each: (each.file, len(each.place.partition(" (")[0]), each.place))
-        return [
-            msgspec.structs.replace(each, file=each.file.encode(errors="backslashreplace").decode()) for each in skipped
-        ]
+        return [msgspec.structs.replace(each, file=printable(each.file)) for each in skipped]
 
     def _sequences(self) -> list[int]:
         """The runs of rows that a window may not cross: the source files, or those of an earlier reshard."""

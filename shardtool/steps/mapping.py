@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardtool.core.errors import BadInput
+from shardtool.core.samples import printable
 from shardtool.formats.records import copied
 from shardtool.steps.base import Log, Row
 from shardtool.steps.functions import UserFunction
@@ -49,7 +50,7 @@ class Map:
         # The name of the function's file is lost on its way to a worker, so only the line is given.
         frames = traceback.extract_tb(error.__traceback__)
         place = f" at line {frames[1].lineno}" if len(frames) > 1 else ""
-        text = str(error).strip().rstrip(".").encode(errors="backslashreplace").decode()
+        text = printable(str(error).strip().rstrip("."))
         try:
             log.bad_sample(row, f"{self.function.name} raised {type(error).__name__}{place}: {text:.300}")
         except BadInput as refusal:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtool.core.errors import BadInput
-from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
+from shardtool.core.runs import Indices, by_value, find_runs, map_by_value, running_totals
 from shardtool.core.spans import Span, size_of, without
 from shardtool.documents.history import Shuffle
 from shardtool.reader.orders.passes import EXAMINED_TAIL, PassFactory, Pieces, Places
@@ -45,8 +45,6 @@ class StrandRun:
         self._latest: tuple[int, Indices] | None = None  # The latest window is kept, because it serves many batches.
 
     def ids(self, turns: Indices) -> Indices:
-        if self._is_whole:
-            return self._pass.ids(turns + self._pass.samples - self._left)
         return self._pass.ids(self._turns_in_pass(turns))
 
     def left_in(self, parts: Sequence[list[Span]]) -> list[int]:
@@ -142,8 +140,7 @@ class StrandRun:
         """The pieces of each block that is not finished."""
         pieces = self._pieces
         numbers = self._pass.blocks_of(pieces.ids(pieces.starts[:-1]))
-        order = np.argsort(numbers, kind="stable")
-        blocks = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)
+        blocks = [places for _, places in by_value(numbers)]
         stops = np.cumsum([pieces.sizes[block].sum() for block in blocks])
         return blocks[int(stops.searchsorted(pieces.samples - self._left, side="right")) :]
 
