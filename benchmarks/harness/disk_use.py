@@ -1,10 +1,13 @@
 """The most disk that some folders take, sampled while they are in use."""
 
+import fcntl
 import os
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from shardtool.documents.caches import LOCKS_NAME, Lock, request_lock
 
 SAMPLE_SECONDS = 0.05
 
@@ -17,7 +20,8 @@ def watching_disk(folders: Iterable[Path]) -> Iterator[dict[Path, int]]:
     def watch() -> None:
         while not finished.wait(SAMPLE_SECONDS):
             for folder, peak in peaks.items():
-                peaks[folder] = max(peak, _allocated(folder))
+                with _without_evictions(folder):
+                    peaks[folder] = max(peak, _allocated(folder))
 
     watcher = threading.Thread(target=watch)
     watcher.start()
@@ -26,6 +30,16 @@ def watching_disk(folders: Iterable[Path]) -> Iterator[dict[Path, int]]:
     finally:
         finished.set()
         watcher.join()
+
+
+@contextmanager
+def _without_evictions(folder: Path) -> Iterator[None]:
+    """Otherwise a shard could be counted along with the one that takes its place. Only shardtool has such a lock."""
+    with ExitStack() as held:
+        with suppress(FileNotFoundError):  # The folder is removed after each run.
+            for path in folder.glob(f"cache/*/{LOCKS_NAME}"):
+                request_lock(held.enter_context(path.open("rb")).fileno(), fcntl.F_OFD_SETLKW, fcntl.F_RDLCK, Lock.ROOM)
+        yield
 
 
 def _allocated(folder: Path) -> int:

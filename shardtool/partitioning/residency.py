@@ -14,6 +14,10 @@ ShardKey = tuple[int, int]  # a dataset, and a shard's number in it
 _COMPRESSED = re.compile(r"\.(t?gz|t?zstd?|t?xz|t?bz2|lz4)$", re.IGNORECASE)
 _RECEIPT_MARGIN = 128
 _COLUMNS_MARGIN = 0.15  # The size of some columns alone is only estimated.
+_DISK_BLOCK_BYTES = 4096
+_LEAST_CACHE_WITH_MARGINS = 10**7  # A smaller cache cannot fill a disk, and margins would take up much of it.
+FILES_AT_REST = 2  # a shard's data and its offset index
+FILES_IN_PASSING = 2  # its download and a temporary copy, while it is being staged
 
 
 def may_serve_unchanged(dataset: Dataset, *, in_place: bool) -> bool:
@@ -47,6 +51,7 @@ def resting_bytes(dataset: Dataset, shard: Shard) -> int:
 @dataclass(frozen=True)
 class Residency:
     room: int  # for shards: the cache, less the folder's copy of the manifest
+    file_margin: int  # added to each file's length, because a disk stores files in whole blocks
     least: int  # the smallest cache that the node can work with
     working: int  # the room for the blocks that are being read and fetched
     kept: list[ShardKey]  # the most valuable first
@@ -57,10 +62,12 @@ class Residencies:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._shares = NodeShards(manifest)
-        self._overhead = len(codec.encode(manifest))
+        has_margins = manifest.cache and manifest.cache.bytes >= _LEAST_CACHE_WITH_MARGINS
+        self._file_margin = _DISK_BLOCK_BYTES if has_margins else 0
+        self._overhead = len(codec.encode(manifest)) + 2 * self._file_margin  # The node's marker is a file too.
 
     def of_node(self, node: int) -> Residency:
-        manifest, cache = self._manifest, self._manifest.cache
+        manifest, cache, margin = self._manifest, self._manifest.cache, self._file_margin
         assert cache
         passes: Counter[ShardKey] = Counter()  # over the shard in an epoch
         sizes: dict[ShardKey, int] = {}
@@ -70,13 +77,14 @@ class Residencies:
             for dataset, places, count in self._passes_of(partition):
                 # A shard that two partitions read would otherwise be fetched twice in one pass.
                 always.update(place for place in places if place in sizes)
-                sizes |= {place: resting_bytes(*self._at(place)) for place in places}
+                sizes |= {place: resting_bytes(*self._at(place)) + FILES_AT_REST * margin for place in places}
                 passes.update(dict.fromkeys(places, count))
                 if len(places) <= 2 * cache.blocks[dataset]:
                     always.update(places)
                 else:
                     working += 2 * cache.blocks[dataset] * max(sizes[place] for place in places)
-        room, passing = cache.bytes - self._overhead, max(passing_bytes(*self._at(place)) for place in sizes)
+        room = cache.bytes - self._overhead
+        passing = max(passing_bytes(*self._at(place)) for place in sizes) + FILES_IN_PASSING * margin
         total = sum(sizes.values())
         working = min(working, total - sum(sizes[place] for place in always))
         least = self._overhead + passing + working + sum(sizes[place] for place in always)
@@ -99,7 +107,8 @@ class Residencies:
                 break
             kept.append(place)
             free -= sizes[place]
-        return Residency(room, least, working, kept, {place: passes[place] for place in ranked[len(kept) :]})
+        refetched = {place: passes[place] for place in ranked[len(kept) :]}
+        return Residency(room, margin, least, working, kept, refetched)
 
     def _at(self, place: ShardKey) -> tuple[Dataset, Shard]:
         dataset = self._manifest.datasets[place[0]]

@@ -15,7 +15,6 @@ from shardtool.reader.blockwise import first_shards
 
 _BLOCKS_IN_A_CACHE = 10
 _LARGEST_BLOCK_BYTES = 2**30
-_MARGIN_BYTES = 64  # The cache also holds the manifest, which gets longer when the cache's size has more digits.
 
 
 @dataclass(frozen=True)
@@ -51,14 +50,17 @@ def with_cache(
     largest = [max(shard.staged_bytes for shard in dataset.shards) for dataset in manifest.datasets]
     usual = [max(1, block_bytes // max(1, each)) for each in largest]
     old = manifest.cache.blocks if manifest.cache else []
-    for blocks in [old + usual[len(old) :], usual, [1] * len(largest)]:
-        cached = manifest.with_cache(Cache(bytes=size, blocks=blocks))
+    choices = [old + usual[len(old) :], usual, [1] * len(largest)]
+    for blocks in dict.fromkeys(map(tuple, choices)):
+        cached = manifest.with_cache(Cache(bytes=size, blocks=list(blocks)))
         are_smallest = max(blocks) == 1
         if not are_smallest and _least(msgspec.structs.replace(cached, progress=None)) > size:
             continue  # These blocks cannot fit, so the slow `finish` is skipped.
         if (least := _least(cached := finish(cached))) <= size:
             return cached
-    raise _too_small(cached, size, least + _MARGIN_BYTES, partitions)
+    # The advice is worked out for a larger cache, since that has a longer manifest and may have margins for its files.
+    larger = msgspec.structs.replace(cached, cache=Cache(bytes=2 * least, blocks=list(blocks)))
+    raise _too_small(cached, size, _least(larger), partitions)
 
 
 def _rounded_up(size: int) -> str:

@@ -51,6 +51,17 @@ def test_later_epochs_fetch_what_the_plan_says(tmp_path, dataset, fetches):
     assert fetches.total() <= 128 + 2 * len(again) + block  # The last is fetched for epoch 3.
 
 
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_the_blocks_that_the_disk_allocates_stay_within_the_cache(tmp_path, format):
+    dataset = caches.resharded(tmp_path, 120, per_shard=2, format=format, width=50_000)
+    plan = shardtool.plan(dataset, output=tmp_path / "plan.json", nodes=1, cache="10MB")
+    assert plan.nodes[0].epoch_bytes
+    shardtool.stage(plan.manifest, to=tmp_path / "node-0")
+    with caches.Watch(tmp_path / "node-0", caches.allocated) as watch:
+        assert sorted(flat(ids_of(caches.readers(plan, tmp_path, 4)[0]))) == list(range(240))
+    assert 0.9 * plan.cache_bytes < watch.peak <= plan.cache_bytes
+
+
 def test_the_next_block_is_fetched_ahead_also_across_an_epochs_end(tmp_path, dataset, fetches):
     plan = caches.planned(tmp_path, dataset)
     (reader,) = caches.readers(plan, tmp_path, 1)

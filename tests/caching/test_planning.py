@@ -33,6 +33,14 @@ def test_too_small_a_cache_is_refused_with_two_ways_out(tmp_path, dataset):
     assert shardtool.plan(smaller, cache="300kB", **options).cache_bytes == 300_000
 
 
+def test_the_advised_cache_has_room_for_the_margins_of_its_files(tmp_path, dataset, monkeypatch):
+    options = {"output": tmp_path / "a.json", "world_size": 2}
+    without_margins = caches.least_cache(dataset, **options)
+    monkeypatch.setattr("shardtool.partitioning.residency._LEAST_CACHE_WITH_MARGINS", without_margins)
+    advised = caches.least_cache(dataset, **options)
+    assert advised > without_margins and shardtool.plan(dataset, cache=advised, **options).block_shards == [1]
+
+
 def test_disk_offers_a_cache_and_bounds_it(tmp_path, dataset):
     options = {"output": tmp_path / "a.json", "nodes": 1, "disk": "400kB"}
     with pytest.raises(shardtool.Error, match="pass --cache with that size"):

@@ -7,6 +7,7 @@ import stat
 import threading
 import time
 from collections import Counter
+from operator import attrgetter
 from pathlib import Path
 
 import psutil
@@ -64,7 +65,11 @@ def settle():
         time.sleep(0.002)
 
 
-def held_bytes(folder, processes=()):
+def allocated(status):
+    return 512 * status.st_blocks
+
+
+def held_bytes(folder, processes=(), size_of=attrgetter("st_size")):
     """With the files that are deleted, but that these processes still have open or mapped."""
     paths = [str(path) for path in Path(folder).rglob("*")]
     for process in processes:
@@ -80,7 +85,7 @@ def held_bytes(folder, processes=()):
             status, is_inside = os.fstat(pinned), _leads_into(f"/proc/self/fd/{pinned}", folder)
             os.close(pinned)
             if is_inside and stat.S_ISREG(status.st_mode):
-                sizes[status.st_ino] = status.st_size
+                sizes[status.st_ino] = size_of(status)
     return sum(sizes.values())
 
 
@@ -92,8 +97,9 @@ def _leads_into(link, folder):
 class Watch:
     """The most that a folder takes, for this process and all its children."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, size_of=attrgetter("st_size")):
         self.peak = 0
+        self._size_of = size_of
         self._folder = Path(folder)
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run)
@@ -117,7 +123,7 @@ class Watch:
             # Without the lock, a shard could be counted along with the one that takes its place.
             locks = Locks(str(path.parent))
             locks.take(Lock.ROOM)
-            self.peak = max(self.peak, held_bytes(self._folder, processes))
+            self.peak = max(self.peak, held_bytes(self._folder, processes, self._size_of))
             locks.release(Lock.ROOM)
 
 

@@ -20,10 +20,11 @@ class Urgency(enum.IntEnum):
 
 
 class Pool:
-    def __init__(self, folder: str, room: int, kept: Sequence[str]) -> None:
+    def __init__(self, folder: str, room: int, file_margin: int, kept: Sequence[str]) -> None:
         """Shards are known by the names of their files. `kept` has the most valuable first."""
         self._folder = folder
-        self._room = room
+        self.room = room
+        self.file_margin = file_margin
         self._worth = {name: -number for number, name in enumerate(kept)}
         self._locks = Locks(folder)
         self._mutex = threading.Lock()
@@ -48,7 +49,7 @@ class Pool:
             own = shards.pop(name, [])
             size = max(size, self._size_of(own))
             sizes = {other: self._size_of(files) for other, files in shards.items()}
-            if not self._evict(shards, sizes, sum(sizes.values()) + size - self._room, urgency):
+            if not self._evict(shards, sizes, sum(sizes.values()) + size - self.room, urgency):
                 return False
             reservation = self._path(f"{name}.room-{size}")
             open(reservation, "ab").close()
@@ -68,7 +69,7 @@ class Pool:
         with self._counting():
             shards = files_by_shard(self._folder)
             sizes = {name: self._size_of(files) for name, files in shards.items()}
-            self._evict(shards, sizes, sum(sizes.values()) - self._room, Urgency.KEPT)
+            self._evict(shards, sizes, sum(sizes.values()) - self.room, Urgency.KEPT)
 
     def discard(self, name: str) -> None:
         """Removes a damaged shard whose FETCHING lock the caller holds, once those who are reading it have done so."""
@@ -88,7 +89,7 @@ class Pool:
         total = 0
         for match in files:
             if match[3] or match[0] not in self._sizes:
-                self._sizes[match[0]] = self._status(match[0]).st_size
+                self._sizes[match[0]] = self._status(match[0]).st_size + self.file_margin
             total += self._sizes[match[0]]
         return total
 

@@ -13,7 +13,7 @@ from typing import Any
 from shardtool.core.arguments import format_size
 from shardtool.core.errors import Error, explaining_os_errors
 from shardtool.core.progress import Meter
-from shardtool.partitioning.residency import passing_bytes, resting_bytes
+from shardtool.partitioning.residency import FILES_AT_REST, FILES_IN_PASSING, passing_bytes, resting_bytes
 from shardtool.staging.cache.locks import Lock, Locks
 from shardtool.staging.cache.pool import Pool, Urgency
 from shardtool.staging.fetching import Fetcher, NeededShard, Tally
@@ -54,10 +54,10 @@ def name_of(shard: NeededShard) -> str:
 
 
 class Prefetcher:
-    def __init__(self, folder: str, room: int, pool: Pool, storage: Storage, meter: Meter, connections: int) -> None:
+    def __init__(self, folder: str, pool: Pool, storage: Storage, meter: Meter, connections: int) -> None:
         self.tally = Tally()
-        self._room = room
         self._pool = pool
+        self._margins = (FILES_AT_REST + FILES_IN_PASSING) * pool.file_margin  # of a shard that is being fetched
         self._storage = storage
         self._fetcher = Fetcher(storage, _Daemons(connections), meter, thorough=False)
         self._at_once = max(1, connections // 2)
@@ -183,9 +183,8 @@ class Prefetcher:
                 return True
             if os.path.lexists(shard.files.offsets):
                 self._pool.discard(name)
-            size = self._sizes.get(name) or sum(
-                each(shard.dataset, shard.shard) for each in (resting_bytes, passing_bytes)
-            )
+            planned = resting_bytes(shard.dataset, shard.shard) + passing_bytes(shard.dataset, shard.shard)
+            size = self._sizes.get(name, planned + self._margins)
             if self._has_turn and name in self._demanded:
                 self._refuse_if_too_large(shard, size)
             if not self._pool.reserve(name, size, self._urgency(name)):
@@ -206,15 +205,15 @@ class Prefetcher:
 
     def _refuse_if_too_large(self, shard: NeededShard, size: int) -> None:
         held = (each.files.open() for each in self._demanded.values() if each.files.is_whole())
-        needed = size + sum(each.data.size + each.offsets.size for each in held)
-        if needed > self._room:
+        needed = size + sum(each.data.size + each.offsets.size + FILES_AT_REST * self._pool.file_margin for each in held)
+        if needed > self._pool.room:
             raise Error(
                 f"Staging {shard.shard.path} takes {format_size(needed)}, more than was planned and than the cache's "
-                f"{format_size(self._room)}. Run `shardtool plan --from` with a larger --cache."
+                f"{format_size(self._pool.room)}. Run `shardtool plan --from` with a larger --cache."
             )
 
     def _fetch(self, name: str, shard: NeededShard, reserved: int) -> None:
-        used, tally, failure = 0, Tally(), None
+        used, tally, failure = self._margins, Tally(), None
 
         def use(count: int) -> None:
             nonlocal used, reserved

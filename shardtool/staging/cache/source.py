@@ -12,7 +12,7 @@ from shardtool.core.progress import Meter
 from shardtool.documents.caches import files_by_shard
 from shardtool.documents.manifest import Manifest
 from shardtool.documents.staged import StagedFolder
-from shardtool.partitioning.residency import Residencies, resting_bytes
+from shardtool.partitioning.residency import FILES_AT_REST, Residencies, resting_bytes
 from shardtool.reader.source import StagedSource
 from shardtool.staging.cache.locks import Lock, Locks
 from shardtool.staging.cache.pool import Pool
@@ -60,12 +60,10 @@ class CachedSource(StagedSource):
 
     def prefetcher(self, meter: Meter | None = None, connections: int = _CONNECTIONS) -> Prefetcher:
         if self._prefetcher is None:
-            place, room = self._folder.shards, self._residency.room
-            self.pool = Pool(place, room, self._kept_names)
+            place = self._folder.shards
+            self.pool = Pool(place, self._residency.room, self._residency.file_margin, self._kept_names)
             self.pool.trim()
-            self._prefetcher = Prefetcher(
-                place, room, self.pool, self._storage, meter or Meter(None, "", 0), connections
-            )
+            self._prefetcher = Prefetcher(place, self.pool, self._storage, meter or Meter(None, "", 0), connections)
             weakref.finalize(self, _abandon, self._prefetcher, os.getpid()).atexit = False
         return self._prefetcher
 
@@ -99,10 +97,10 @@ class CachedSource(StagedSource):
 
     def portions(self, shards: list[int]) -> list[list[int]]:
         portions: list[list[int]] = [[]]
-        size = 0
+        size, margins = 0, FILES_AT_REST * self._residency.file_margin
         for shard in shards:
             wanted = self.wanted(shard)
-            own = 0 if shard in self._is_kept else resting_bytes(wanted.dataset, wanted.shard)
+            own = 0 if shard in self._is_kept else resting_bytes(wanted.dataset, wanted.shard) + margins
             if own and size and size + own > self._residency.working // 2:
                 portions.append([])
                 size = 0
