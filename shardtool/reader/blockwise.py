@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,13 @@ from shardtool.reader.store import Batch, Chunk, Store, chunk_cuts
 
 class Foreseeable(Protocol):
     def outlook(self, partition: int, epoch: int, position: int) -> ShardOutlook: ...
+
+
+class _KnownOutlook(NamedTuple):
+    order: Order
+    epoch: int
+    since: int  # the position that it was worked out for
+    outlook: ShardOutlook
 
 
 def first_shards(manifest: Manifest) -> Callable[[int], list[int]]:
@@ -48,6 +55,8 @@ class BlockStore(Store):
         shards = [shard for dataset in manifest.datasets for shard in dataset.shards]
         self._row_bytes = np.array([shard.staged_bytes // max(1, shard.rows) for shard in shards])
         self._versions: dict[int, object] = {}  # of the shards that are open
+        self._expected: set[int] = set()
+        self._outlooks: dict[int, _KnownOutlook] = {}  # by partition
 
     def newly_fetched(self) -> int:
         return self._source.newly_fetched()
@@ -57,29 +66,44 @@ class BlockStore(Store):
         step, counts = 0, wanted.sum(axis=1)
         while step < len(counts):
             partitions, positions = draws.partitions[step:], draws.positions[step:]
-            outlooks = {
-                partition: cast(Foreseeable, order).outlook(
-                    partition, epoch, int(positions[partitions == partition][0])
-                )
-                for partition in distinct(partitions[0]).tolist()
-            }
-            self._expect(list(outlooks.values()))
+            own = {each: positions[0][partitions[0] == each] for each in distinct(partitions[0]).tolist()}
+            before = [self._outlook(order, each, epoch, int(own[each].min())) for each in own]
+            if not all(self._expected.issuperset(outlook.now) for outlook in before):
+                self._expect(before)
+            # These differ from those before if the step straddles two blocks.
+            after = [self._outlook(order, each, epoch, int(own[each].max())) for each in own]
             is_within = np.zeros(partitions.shape, np.bool_)
-            for partition, outlook in outlooks.items():
+            for partition, outlook in zip(own, after, strict=True):
                 is_within |= (partitions == partition) & (positions < outlook.until)
-            # A batch that straddles two blocks is read by itself.
             steps = slice(step, step + max(1, int(np.append(is_within.all(axis=1), False).argmin())))
-            if counts[steps].any():
-                yield from self.read(draws.ids[steps][wanted[steps]], counts[steps][counts[steps] > 0])
+            sizes = counts[steps][counts[steps] > 0]
+            batches = self.read(draws.ids[steps][wanted[steps]], sizes) if len(sizes) else iter(())
+            # New fetches would slow the read by taking Python's lock, so they start once the first batch is ready.
+            first = list(itertools.islice(batches, 1))
+            self._expect(after)
+            yield from itertools.chain(first, batches)
             step = steps.stop
+
+    def _outlook(self, order: Order, partition: int, epoch: int, position: int) -> ShardOutlook:
+        """It is worked out once for each block."""
+        known = self._outlooks.get(partition)
+        if (
+            not known
+            or (known.order, known.epoch) != (order, epoch)
+            or not known.since <= position < known.outlook.until
+        ):
+            outlook = cast(Foreseeable, order).outlook(partition, epoch, position)
+            known = self._outlooks[partition] = _KnownOutlook(order, epoch, position, outlook)
+        return known.outlook
 
     def _expect(self, outlooks: list[ShardOutlook]) -> None:
         shards = [
             *(shard for each in outlooks for shard in each.now),
             *(shard for each in outlooks for shard in each.next),
         ]
+        self._expected = set(shards)
         with self._source.holding([]):
-            for shard in self._versions.keys() - set(shards):
+            for shard in self._versions.keys() - self._expected:
                 self._shelf.close(shard)
                 del self._versions[shard]
             self._source.expect(shards)

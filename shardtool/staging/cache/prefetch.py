@@ -60,7 +60,7 @@ class Prefetcher:
         self._margins = (FILES_AT_REST + FILES_IN_PASSING) * pool.file_margin  # of a shard that is being fetched
         self._storage = storage
         self._fetcher = Fetcher(storage, _Daemons(connections), meter, thorough=False)
-        self._at_once = max(1, connections // 2)
+        self._at_once = connections
         self._locks = Locks(folder)
         self._changed = threading.Condition()
         self._roots: dict[int, str] = {}
@@ -205,7 +205,9 @@ class Prefetcher:
 
     def _refuse_if_too_large(self, shard: NeededShard, size: int) -> None:
         held = (each.files.open() for each in self._demanded.values() if each.files.is_whole())
-        needed = size + sum(each.data.size + each.offsets.size + FILES_AT_REST * self._pool.file_margin for each in held)
+        needed = size + sum(
+            each.data.size + each.offsets.size + FILES_AT_REST * self._pool.file_margin for each in held
+        )
         if needed > self._pool.room:
             raise Error(
                 f"Staging {shard.shard.path} takes {format_size(needed)}, more than was planned and than the cache's "
