@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import ipaddress
 import itertools
 import logging
 import os
@@ -10,21 +11,20 @@ import re
 import signal
 import socket
 import sys
-import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from shardtool.core.errors import Error, require
 from shardtool.engines import RETRIES, Context, Report, Result, Task
+from shardtool.engines.ray_head import local_head, token_settings
 
 Environment = Mapping[str, str | None]  # None unsets a variable
 
 _S3_PLACE = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
 _S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_LOCAL_OPTIONS = {"include_dashboard": False, "num_gpus": 0, "resources": {"TPU": 0}}
+_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Ray reads this when it is imported, on Linux too.
 _CONNECT_SECONDS = 10
 _GRACE_SECONDS, _CANCEL_SECONDS = 2, 30
 
@@ -108,17 +108,21 @@ def _unpacked(shared: Any) -> Any:
 def connected(jobs: int | None) -> Iterator[RayEngine]:
     """Use the caller's Ray session, else join RAY_ADDRESS, else start Ray on this machine."""
     address = os.environ.get("RAY_ADDRESS") or "local"
-    environment, own_home = _s3_settings(), os.environ.get("HOME")
+    environment = _s3_settings()
     with contextlib.ExitStack() as cleanup:
-        home = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardtool-")) if address == "local" else None
-        with _environment(_kept_on_this_machine(home) if home else {}):
+        with _environment(_ON_LOOPBACK if address == "local" else {}):
             ray = require("ray", "ray")
-            if not ray.is_initialized():
-                cleanup.enter_context(_silenced())
-                _start(ray, address, **(_LOCAL_OPTIONS if home else {}))
-                cleanup.callback(ray.shutdown)
-                if home:
-                    environment["HOME"] = own_home  # workers need it back, for ~/.aws
+        if not ray.is_initialized():
+            token = token_settings() if address == "local" else {}
+            if address == "local":
+                # A program that imported Ray first has made that choice already, and the cluster must agree with it.
+                is_on_loopback = ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback
+                address = cleanup.enter_context(local_head(token | (_ON_LOOPBACK if is_on_loopback else {})))
+                environment["HOME"] = os.environ.get("HOME")  # Tasks need it back, for ~/.aws.
+            cleanup.enter_context(_silenced())
+            with _environment(token):
+                _join(ray, address)
+            cleanup.callback(ray.shutdown)
         _check_version(ray)
         yield RayEngine(ray, jobs, environment)
 
@@ -131,29 +135,17 @@ def _s3_settings() -> dict[str, str | None]:
     return settings
 
 
-def _kept_on_this_machine(home: str) -> Environment:
-    # Even with usage statistics off, Ray probes cloud metadata servers unless it finds this file in HOME.
-    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    return {
-        "HOME": home,
-        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local"),  # for pip's --user
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # read on import, on Linux too: listen on loopback only
-    }
-
-
-def _start(ray: Any, address: str, **options: Any) -> None:
+def _join(ray: Any, address: str) -> None:
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         if place := re.fullmatch(r"([\w.-]+):(\d+)", address):  # Ray itself would keep trying for minutes
             socket.create_connection((place[1], int(place[2])), _CONNECT_SECONDS).close()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False, **options)
+            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, ValueError, RuntimeError, OverflowError) as error:
-        if address == "local":
-            raise Error(f"Cannot start Ray on this machine ({_gist(error)}). Use --engine local.") from error
-        raise Error(f"Cannot join Ray at {address} ({_gist(error)}). Correct or unset RAY_ADDRESS.") from error
+        advice = "Correct or unset RAY_ADDRESS" if os.environ.get("RAY_ADDRESS") == address else "Use --engine local"
+        raise Error(f"Cannot join Ray at {address} ({_gist(error)}). {advice}.") from error
     finally:
         if on_sigterm is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray replaces it

@@ -192,6 +192,27 @@ def test_a_task_that_keeps_dying_and_another_version_are_refused(head):
     assert f"has shardtool {shardtool.__version__}, but this is shardtool 0.0.0. Install the same" in version
 
 
+SESSIONS = """
+import json, os, ray
+from shardtool.engines import open_engine
+
+before = dict(os.environ)
+with open_engine("ray", None) as engine:
+    joined = [ray.get_runtime_context().gcs_address, engine.jobs, os.environ["HOME"] == before["HOME"]]
+was_closed = not ray.is_initialized()
+ray.init(log_to_driver=False)
+job = ray.get_runtime_context().get_job_id()
+with open_engine("ray", 3) as engine:
+    pass
+is_same = ray.is_initialized() and ray.get_runtime_context().get_job_id() == job
+print(json.dumps([joined, was_closed, engine.jobs, is_same]))
+"""
+
+
+def test_a_cluster_is_joined_as_it_is_and_the_callers_session_is_left_running(head):
+    assert head.python(SESSIONS) == [[head.address, 2, True], True, 3, True]
+
+
 ONE_FAILS = """
 import json, os, pathlib, sys, time, shardtool
 from shardtool.engines import open_engine
