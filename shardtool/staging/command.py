@@ -125,9 +125,7 @@ class _Staging:
         self._progress, self._warnings = progress, warnings
         whole = (each for one in named if not one.manifest.cache for each in _wanted(one, folder, link))
         self._wanted = list({each.files.stem: each for each in whole}.values())
-        unstaged = (
-            each for each in self._wanted if not each.is_read_in_place and not os.path.exists(each.files.offsets)
-        )
+        unstaged = (each for each in self._wanted if not os.path.exists(each.files.offsets))
         self._resumable = {partial_path(each.raw_path) for each in unstaged}
         self._missing: list[NeededShard] = []
         self._damaged: list[str] = []
@@ -151,8 +149,6 @@ class _Staging:
             )
 
     def fetch_shares(self, connections: int) -> None:
-        if not self._dry_run:
-            pruning.remove_abandoned(self._folder, self._resumable)
         has_links = not self._link and any(each.is_link for each in self._wanted)
         with holding_off_readers(self._folder) if has_links else contextlib.nullcontext(Users()) as users:
             busy = {each.files.stem for each in self._wanted if users.use(each.files.offsets) and each.is_link}
@@ -166,6 +162,9 @@ class _Staging:
                 dataclasses.replace(each, link=True) if each.files.stem in busy else each for each in self._wanted
             ]
             self._missing, self._damaged = _survey(wanted, self._verify, self._storage, self._progress)
+            if not self._dry_run:
+                downloads = {partial_path(each.raw_path) for each in self._missing if not each.is_read_in_place}
+                pruning.remove_abandoned(self._folder, keep=downloads & self._resumable)
             at_once = self._check_space(self._missing)
             if self._missing and not self._dry_run:
                 meter = Meter(self._progress, "Fetching", sum(each.shard.bytes for each in self._missing))
