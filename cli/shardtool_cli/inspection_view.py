@@ -92,8 +92,8 @@ def _reading(screen: Screen, result: Inspection) -> None:
 def _facts(screen: Screen, result: Inspection) -> None:
     fields = []
     for name, field in result.fields.items():
-        share = f" (in {field.samples:,})" if field.samples < result.samples and not field.type else ""
-        fields.append(f"{name}{field.type and ': '}{field.type}{share}")
+        share = f" (in {field.samples:,})" if field.samples < result.samples else ""
+        fields.append(f"{name}: {field.type}" if field.type else f"{name}{share}")
     # A type is shown whole or not at all.
     widths = itertools.accumulate(len(each) + 2 for each in fields)
     fitting = max(1, sum(width <= _FIELD_CHARACTERS for width in widths))
@@ -145,7 +145,8 @@ def _steps(screen: Screen, steps: Steps, split: str) -> None:
         ranks = [ranks[n * (len(ranks) - 1) // (_RANKS_SAMPLED - 1)] for n in range(_RANKS_SAMPLED)]
         how += f" ({_RANKS_SAMPLED} of {len(per_rank):,} ranks)"
     screen.line()
-    screen.line((f"Steps{split and ' of '}{split} at batch size {steps.batch_size}", "bold"), f" {how}")
+    subject = f"Steps of {split}" if split else "Steps"
+    screen.line((f"{subject} at batch size {steps.batch_size}", "bold"), f" {how}")
     # Any difference hangs the job, so it always gets at least one cell.
     reached = min(_BAR - steps.hangs, round(_BAR * fewest / max(1, most)))
     width = len(str(max(ranks)))

@@ -55,7 +55,8 @@ class _LogLines:
             line = f"{progress.phase} {total}".strip()
         elif now - self._printed > _LOG_SECONDS and progress.done:
             rate = progress.done / (now - self._began)
-            line = f"{progress.phase}: {format_size(progress.done)}{total and ' of '}{total}, {format_size(rate)}/s"
+            of_total = f" of {total}" if total else ""
+            line = f"{progress.phase}: {format_size(progress.done)}{of_total}, {format_size(rate)}/s"
             if progress.total is not None:
                 line += f", {(progress.total - progress.done) / rate:,.0f} s left"
         else:

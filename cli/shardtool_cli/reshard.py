@@ -149,7 +149,10 @@ def _render(screen: "Screen", result: "Resharded", destination: str) -> None:
         screen.line(f"Renamed {counted(result.renamed_keys, 'key')} that collided within a shard.")
     for kind, count in result.ignored.items():
         screen.line(f"Skipped {kind}: {count:,}")
-    left_out = [f"{each.file}{each.place and ', '}{each.place}: {each.reason}" for each in result.skipped]
+    left_out = [
+        f"{each.file}, {each.place}: {each.reason}" if each.place else f"{each.file}: {each.reason}"
+        for each in result.skipped
+    ]
     screen.some(("Left out ", "yellow"), left_out)
     label = "Next, on each node" if result.nodes > 1 else "Next"
     screen.next_command(

@@ -28,7 +28,7 @@ class Options:
     shuffle: bool
     format: str | None
     align_by: str | None
-    only_keys: str | None  # a hash of the keys
+    only_keys: str | None  # the file of keys, which a hash of the keys replaces once it has been read
     group_by: str | None
     order_by: str | None
     skip_bad: bool
