@@ -16,7 +16,7 @@ test: $(VENV)/.test-installed .tools/peers/.installed .tools/tokenizers
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-all: $(VENV)/.test-installed .tools/peers/.installed .tools/tokenizers
-	$(PYTEST) $(ARGS)
+	SHARDTOOL_TEST_CASES=all $(PYTEST) $(ARGS)
 
 # Needs root and .ci/install-slurm. bash reaps the daemons' orphans, and they all end with the namespaces.
 test-slurm: $(VENV)/.test-installed

@@ -1,5 +1,6 @@
 """Settings and fixtures for every test. Nothing here or in any test talks to more than loopback."""
 
+import functools
 import gc
 import os
 import re
@@ -7,8 +8,10 @@ import signal
 from pathlib import Path
 
 import pytest
+from botocore.loaders import JSONFileLoader
 from hypothesis import HealthCheck, settings
 
+from tests.support.cases import ALL_CASES, USUAL_EXAMPLES, by_depth
 from tests.support.proxy import Proxy
 from tests.support.s3 import S3Server, minio_server, moto_server
 
@@ -36,7 +39,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile(
     "explore", deadline=None, database=None, max_examples=400, suppress_health_check=list(HealthCheck)
 )
-settings.register_profile("seeded", settings.get_profile("explore"), derandomize=True, max_examples=25)
+settings.register_profile(
+    "seeded", settings.get_profile("explore"), derandomize=True, max_examples=by_depth(quick=6, full=USUAL_EXAMPLES)
+)
 settings.load_profile("seeded")
 
 
@@ -51,6 +56,27 @@ def pytest_collection_modifyitems(items):
         if not _CLUSTER_FIXTURES.isdisjoint(item.fixturenames):
             item.add_marker(pytest.mark.slow)
     gc.freeze()  # The frameworks are imported by now, and each collection would walk all of their objects.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shortcuts():
+    """`make test` saves the fixed costs that take longer than most tests do. `make test-all` pays them."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not ALL_CASES:
+            patch.setattr("shardtool.engines.cores", lambda: 1)  # A test that passes `jobs` still gets workers.
+            patch.setattr(os, "fsync", lambda descriptor: None)  # Only a power cut could tell.
+            # Each S3 client would parse botocore's description of the service again.
+            loader = JSONFileLoader()
+            patch.setattr(JSONFileLoader, "load_file", staticmethod(functools.cache(loader.load_file)))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _forked_workers(request, monkeypatch):
+    """Workers are forked, as in a run on local files, although other tests have loaded network clients."""
+    uses_clients = "s3_server" in request.fixturenames or request.path.parent.name in ("engines", "storage", "stores")
+    if not ALL_CASES and not uses_clients:
+        monkeypatch.setattr("shardtool.engines.worker._CLIENT_LIBRARIES", ())
 
 
 @pytest.fixture(scope="session")

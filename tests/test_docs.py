@@ -54,9 +54,15 @@ def workspace(tmp_path, monkeypatch):
     shardtool.stage(shardtool.reshard("raw", "even", world_size=1).manifest, to="local")
 
 
-@pytest.mark.slow
 @pytest.mark.frameworks
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh", "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] if "torchrun" in str(blocks(page, "sh")) else [])
+        for page in PAGES
+        if blocks(page, "sh", "python")
+    ],
+)
 def test_snippets_run(page, workspace):
     pytest.importorskip("torch")
     steps = ["import subprocess"]

@@ -82,7 +82,6 @@ def test_shuffled_so_that_a_sorted_source_leaves_no_trace(seed, format):
     assert abs(np.corrcoef(order, np.arange(len(order)))[0, 1]) < 0.1
 
 
-@pytest.mark.slow
 @given(jobs(), st.sampled_from([{"memory": "1kB"}, {"jobs": 2}, {"jobs": 3, "memory": "4GB"}]))
 def test_repeatable_at_any_jobs_and_memory(job, resources):
     job["sizes"] = [*job["sizes"], 700]  # more than the smallest run
@@ -91,7 +90,6 @@ def test_repeatable_at_any_jobs_and_memory(job, resources):
         assert contents(folder / "again") == contents(folder / "even")
 
 
-@pytest.mark.slow
 @given(jobs(formats=["tar"]), st.sampled_from(FORMATS[1:]))
 def test_the_order_depends_on_neither_format_nor_shard_count(job, other_format):
     other = {**job, "format": other_format, "options": {**job["options"], "shards": None}}
@@ -99,7 +97,6 @@ def test_the_order_depends_on_neither_format_nor_shard_count(job, other_format):
         assert [ids_of(reader) for reader in first.readers(3)] == [ids_of(reader) for reader in second.readers(3)]
 
 
-@pytest.mark.slow
 @given(jobs(), st.booleans())
 def test_pinned(job, from_raw):
     job["sizes"] = [*job["sizes"], 200]  # so that two epochs cannot have one order by chance

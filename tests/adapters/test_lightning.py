@@ -8,6 +8,7 @@ import pytest
 
 import shardtool
 from tests.adapters.job import STARTS, Job, rendezvous, run_all
+from tests.support.cases import sampled
 from tests.support.data import flat
 
 torch = pytest.importorskip("torch")
@@ -37,14 +38,17 @@ def test_the_sanity_check_and_each_validation_see_all_their_batches(job, reports
 @pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 9}], ids=str)
 @pytest.mark.parametrize(
     ("hook", "validate_every"),
-    [
-        ("on_train_batch_end", None),
-        ("on_train_batch_end", 3),
-        ("on_validation_end", 1),
-        ("on_train_epoch_start", 3),
-        ("on_train_epoch_end", None),
-        ("on_train_epoch_end", 3),
-    ],
+    sampled(
+        [
+            ("on_train_batch_end", None),
+            ("on_train_batch_end", 3),
+            ("on_validation_end", 1),
+            ("on_train_epoch_start", 3),
+            ("on_train_epoch_end", None),
+            ("on_train_epoch_end", 3),
+        ],
+        one_in=2,
+    ),
 )
 def test_a_run_may_be_resumed_again_and_again(solo, tmp_path, limit, hook, validate_every):
     batches, numbers = solo.expected(epochs=3), [(epoch, step) for epoch in range(3) for step in range(3)]
@@ -148,7 +152,6 @@ assert names(early).count("ExactResume") == names(lightning.Trainer(logger=False
 """
 
 
-@pytest.mark.slow
 def test_a_program_gets_the_callback_only_once_it_imports_shardtool():
     before, _ = run_all([([sys.executable, "-c", LATE_IMPORT], None)]).split("importing")
     assert "GPU available" in before and "shardtool" not in before

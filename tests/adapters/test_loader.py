@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import shardtool
+from tests.support.cases import sampled
 from tests.support.data import flat
 
 torch = pytest.importorskip("torch")
@@ -33,17 +34,19 @@ def unbroken(solo):
     return run(shardtool.Loader(solo.reader(transform=augment)))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
-    [
-        {},
-        {"num_workers": 1},
-        {"num_workers": 4, "prefetch_factor": 3},
-        {"num_workers": 2, "persistent_workers": True},
-        {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"},
-        {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "forkserver"},
-    ],
+    sampled(
+        [
+            {},
+            {"num_workers": 4, "prefetch_factor": 3},
+            {"num_workers": 2, "persistent_workers": True},
+            {"num_workers": 1},
+            {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"},
+            {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "forkserver"},
+        ],
+        one_in=2,
+    ),
     ids=str,
 )
 def test_batches_augmentations_and_states_repeat_from_every_step(solo, unbroken, options):
@@ -108,7 +111,6 @@ def test_an_exception_in_a_worker_keeps_its_type_and_place(solo):
         list(shardtool.Loader(solo.reader(transform=lambda sample: 1 / 0), num_workers=1))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["batch_size", "shuffle", "sampler", "drop_last", "in_order"])
 def test_options_that_would_change_the_order_are_refused(solo, name):
     with pytest.raises(shardtool.Error, match=f"Loader takes no {name}"):
@@ -128,10 +130,19 @@ class Wrapper(torch.utils.data.IterableDataset):
         return iter(self.batches)
 
 
+def read_plainly(dataset, workers):
+    batches = iter(torch.utils.data.DataLoader(dataset, num_workers=workers))
+    try:
+        return list(batches)
+    finally:
+        if workers:  # Left to the garbage collector, each would be waited for until torch's timeout.
+            batches._shutdown_workers()
+
+
 @pytest.mark.parametrize("wrap", [lambda reader: reader, shardtool.Loader], ids=["Reader", "Loader"])
 def test_a_plain_dataloader_is_refused(solo, wrap):
     for workers in 0, 2:
         with pytest.raises(shardtool.Error, match="already split by rank and batched"):
-            list(torch.utils.data.DataLoader(wrap(solo.reader()), num_workers=workers))
+            read_plainly(wrap(solo.reader()), workers)
     with pytest.raises(shardtool.Error, match="Every DataLoader worker would repeat"):
-        list(torch.utils.data.DataLoader(Wrapper(wrap(solo.reader())), num_workers=2))
+        read_plainly(Wrapper(wrap(solo.reader())), 2)

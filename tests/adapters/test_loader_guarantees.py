@@ -48,7 +48,6 @@ def ids(batch, real_only=False):
     return list(itertools.compress(numbers, ~batch["__padding__"])) if real_only else numbers
 
 
-@pytest.mark.slow
 @fewer
 @given(plans, ways, st.integers(1, 20), st.integers(1, 3))
 def test_no_hang_once_pinned_and_distinct(clusters, plan, way, batch_size, ranks):
@@ -75,7 +74,6 @@ def test_resumable_at_any_worker_count_and_in_either_format(clusters, plan, befo
     assert list(map(ids, seen)) == ids_of([*reader, *reader])
 
 
-@pytest.mark.slow
 @fewer
 @given(plans | st.just("weighted"), ways, st.integers(1, 3), st.sampled_from([1, 3]))
 def test_elastic(clusters, plan, way, factor, ranks):
@@ -86,7 +84,6 @@ def test_elastic(clusters, plan, way, factor, ranks):
     assert steps(ranks) == steps(2)
 
 
-@pytest.mark.slow
 @fewer
 @given(plans, ways, st.integers(1, 6), st.integers(1, 5))
 def test_continuous_through_a_change_of_nodes(clusters, tmp_path_factory, plan, way, batch_size, steps):
@@ -110,7 +107,6 @@ class TestTensors:
 
         return make
 
-    @pytest.mark.slow
     @pytest.mark.parametrize(
         "options", [{}, {"num_workers": 1}, {"num_workers": 1, "multiprocessing_context": "spawn"}], ids=str
     )

@@ -45,7 +45,6 @@ def test_workers_neither_repeat_nor_lose_samples(job, adapt, options):
     assert batches == job.expected(1)[3:]
 
 
-@pytest.mark.slow
 def test_a_spawned_worker_reads_and_decodes(tmp_path):
     tars = Job.create(tmp_path, world_size=1, format="tar")
     pipeline = shardtool.adapters.webdataset.as_pipeline(tars.reader(transform=shardtool.decode("rgb8")))

@@ -6,11 +6,12 @@ from collections import Counter
 from functools import partial
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import shardtool
 from tests.adapters.job import BATCH_SIZE, STEPS
+from tests.support.cases import examples, sampled
 from tests.support.data import flat, id_of
 
 datasets = pytest.importorskip("datasets")
@@ -172,8 +173,7 @@ def pipeline_maker(job, stage=lambda pipeline: pipeline.map(dict)):
     return make
 
 
-@pytest.mark.slow
-@settings(max_examples=60)
+@examples(60)
 @given(joins, stages, stages, st.booleans(), st.data())
 def test_a_stateful_dataloader_resumes_exactly_or_names_the_shuffle(job, join, before, after, sets_epoch, data):
     make = dataset_maker(job, join, before, after)
@@ -185,11 +185,12 @@ def test_a_stateful_dataloader_resumes_exactly_or_names_the_shuffle(job, join, b
         assert "shuffle" in before + after and "Leave out `shuffle`" in str(error)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dataset", "concatenation", "pipeline"])
 @pytest.mark.parametrize(
     ("options", "sets_epoch"),
-    [(WORKERS[0], False), (WORKERS[0], True), (WORKERS[1], True), (WORKERS[2], False), (WORKERS[2], True)],
+    sampled(
+        [(WORKERS[0], False), (WORKERS[0], True), (WORKERS[1], True), (WORKERS[2], False), (WORKERS[2], True)], one_in=3
+    ),
     ids=str,
 )
 def test_a_stateful_dataloader_resumes_in_its_second_pass(job, kind, options, sets_epoch):

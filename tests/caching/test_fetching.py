@@ -21,8 +21,8 @@ def dataset(tmp_path_factory):
 
 
 @pytest.fixture
-def fetches(monkeypatch):
-    return caches.counting_fetches(monkeypatch)
+def fetches(monkeypatch, tmp_path):
+    return caches.counting_fetches(monkeypatch, tmp_path)
 
 
 def wait_for(condition):
@@ -36,7 +36,6 @@ def ids_in(url):
     return {sample["id"] for sample in read_shard(url)}
 
 
-@pytest.mark.slow
 def test_later_epochs_fetch_what_the_plan_says(tmp_path, dataset, fetches):
     plan = caches.planned(tmp_path, dataset)
     (node,), (reader,) = plan.nodes, caches.readers(plan, tmp_path, 4)
@@ -62,20 +61,15 @@ def test_the_blocks_that_the_disk_allocates_stay_within_the_cache(tmp_path, form
     assert 0.9 * plan.cache_bytes < watch.peak <= plan.cache_bytes
 
 
-def test_the_next_block_is_fetched_ahead_also_across_an_epochs_end(tmp_path, dataset, fetches):
-    plan = caches.planned(tmp_path, dataset)
-    (reader,) = caches.readers(plan, tmp_path, 1)
+@pytest.mark.parametrize("step", [0, 1023])
+def test_the_next_block_is_fetched_ahead_also_across_an_epochs_end(tmp_path, dataset, monkeypatch, step):
+    plan, fetches = caches.planned(tmp_path, dataset), caches.counting_fetches(monkeypatch, tmp_path / "own")
+    (reader,), (other,) = (caches.readers(plan, tmp_path / name, 1) for name in ("own", "other"))
     assert len(reader) == 1024 and not fetches
-    for step in 0, 1023:
-        (reader,) = caches.readers(plan, tmp_path / str(step), 1)
-        (other,) = caches.readers(plan, tmp_path / "other", 1)
-        ahead = set(flat(ids_of(other.batch(*divmod(n, 1024)) for n in range(step, step + 41))))
-        del other
-        caches.settle()
-        fetches.clear()
-        reader.batch(0, step)
-        wait_for(lambda ahead=ahead: ahead <= set(flat(map(ids_in, list(fetches)))))
-        assert len(fetches) <= 2 * plan.block_shards[0]
+    ahead = set(flat(ids_of(other.batch(*divmod(n, 1024)) for n in range(step, step + 41))))
+    reader.batch(0, step)
+    wait_for(lambda: ahead <= set(flat(map(ids_in, list(fetches)))))
+    assert len(fetches) <= 2 * plan.block_shards[0]
 
 
 @pytest.mark.parametrize(("shuffle", "steps"), [(True, 129), (True, 200), (False, 77)])
@@ -85,9 +79,7 @@ def test_a_resume_fetches_nothing_that_came_before(tmp_path, dataset, monkeypatc
     batches = iter(reader)
     before = set(flat(ids_of(next(batches) for _ in range(steps))))
     state, rest = reader.state_dict(), [next(batches) for _ in range(20)]
-    del reader, batches
-    caches.settle()
-    fetches = caches.counting_fetches(monkeypatch)
+    fetches = caches.counting_fetches(monkeypatch, tmp_path / "empty")
     (resumed,) = caches.readers(plan, tmp_path / "empty", 4, shuffle=shuffle)
     resumed.load_state_dict(state)
     assert [batch for _, batch in zip(rest, resumed, strict=False)] == rest

@@ -1,13 +1,12 @@
 """The design's guarantees under the block order, on readers that fetch as they go."""
 
-import gc
 import json
 from collections import Counter
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import shardtool
@@ -17,6 +16,7 @@ from shardtool.partitioning.dealing import deal
 from shardtool.reader.orders.blocks import BlockOrder
 from shardtool.reader.orders.passes import PassFactory
 from tests.support import caches
+from tests.support.cases import examples
 from tests.support.cluster import Cluster, epoch_of, real
 from tests.support.data import flat, id_of, ids_of, make_source, write_table
 from tests.support.guarantees import formats, fresh_folder, node_lists, seeds
@@ -52,7 +52,7 @@ def first_ids(manifest):
     return np.cumsum([0, *(shard.rows for dataset in manifest.datasets for shard in dataset.shards)])
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(manifests(), st.booleans(), st.integers(0, 10**6))
 def test_each_pass_holds_each_sample_once_and_leaves_each_shard_once(manifest, shuffle, epoch):
     order, starts = BlockOrder(manifest, shuffle), np.cumsum([0, *(each.rows for each in manifest.datasets)])
@@ -74,7 +74,7 @@ def test_each_pass_holds_each_sample_once_and_leaves_each_shard_once(manifest, s
     assert one_pass.turns(one_pass.ids(turns)).tolist() == turns.tolist()
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(manifests(), st.booleans(), st.integers(0, 50), st.data())
 def test_the_outlook_names_all_that_is_needed_until_it_changes(manifest, shuffle, epoch, data):
     order = BlockOrder(manifest, shuffle)
@@ -91,8 +91,7 @@ def test_the_outlook_names_all_that_is_needed_until_it_changes(manifest, shuffle
     assert len(now) <= sum(manifest.cache.blocks) >= len(following)
 
 
-@pytest.mark.slow
-@settings(max_examples=10)
+@examples(10)
 @given(formats, node_lists, st.integers(1, 40), seeds, st.sampled_from([1, 1.5, 100]), st.booleans())
 def test_readers_keep_every_guarantee_in_any_cache(format, nodes, batch_size, seed, room, is_resharded):
     with fresh_folder() as folder:
@@ -120,8 +119,7 @@ def test_readers_keep_every_guarantee_in_any_cache(format, nodes, batch_size, se
         resumed.load_state_dict(json.loads(json.dumps(saver.state_dict())))
         assert [*resumed, *resumed] == [*first[-1][steps:], *second[-1]]
         del readers, saver, resumed
-        gc.collect()  # so that they start no more fetches in a folder that is about to go
-        caches.settle()
+        caches.settle()  # The folder is about to go.
 
 
 def test_columns_are_the_same_however_small_the_cache(tmp_path):
@@ -145,7 +143,7 @@ def test_columns_are_the_same_however_small_the_cache(tmp_path):
 
 def test_a_transform_that_skips_samples_needs_no_other_shards(tmp_path, monkeypatch):
     plan = caches.planned(tmp_path, caches.resharded(tmp_path, 64), share=0.4)
-    fetches = caches.counting_fetches(monkeypatch)
+    fetches = caches.counting_fetches(monkeypatch, tmp_path)
     (reader,) = caches.readers(
         plan, tmp_path, 4, remainder="mask", transform=lambda each: each if each["id"] % 3 else None
     )
@@ -198,7 +196,7 @@ def test_groups_stay_whole_and_windows_within_them(tmp_path):
 def test_a_weighted_mix_fetches_a_shard_at_most_once_in_each_pass(tmp_path, monkeypatch):
     large, small = caches.resharded(tmp_path, 60), caches.resharded(tmp_path, 15, first=1000)
     plan = shardtool.plan(large, small, weights=[2, 3], output=tmp_path / "plan.json", nodes=1, cache="150kB")
-    fetches = caches.counting_fetches(monkeypatch)
+    fetches = caches.counting_fetches(monkeypatch, tmp_path)
     (reader,) = caches.readers(plan, tmp_path, 4)
     counts = Counter(flat(ids_of([*reader, *reader])))  # which are one pass over the large, and six over the small
     assert {(number >= 1000, count) for number, count in counts.items()} == {(False, 1), (True, 6)}

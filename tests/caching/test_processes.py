@@ -13,6 +13,7 @@ import pytest
 import shardtool
 from tests.adapters.job import rendezvous
 from tests.support import caches
+from tests.support.cases import sampled
 from tests.support.data import flat, ids_of
 from tests.support.proxy import ACCESS_DENIED, INTERNAL_ERROR, SLOW_DOWN, Reset, ShortBody, Stall
 
@@ -38,7 +39,6 @@ def shard_requests(proxy):
     return [request for request in proxy.requests if request.method == "GET" and "/shards/" in request.path]
 
 
-@pytest.mark.slow
 def test_ranks_and_their_peers_share_the_smallest_cache(tmp_path):
     dataset = caches.resharded(tmp_path, 20, format="parquet", world_size=2)
     options = {"output": tmp_path / "plan.json", "world_size": 2}
@@ -54,7 +54,6 @@ def remote(tmp_path, s3, shards, **topology):
     return caches.planned(tmp_path, dataset, **topology)
 
 
-@pytest.mark.slow
 def test_a_reader_that_is_killed_in_mid_fetch_leaves_nothing_to_clean_up(tmp_path, s3, proxy):
     plan = remote(tmp_path, s3, 16)
     expected = two_epochs(plan, tmp_path)[0]
@@ -73,8 +72,9 @@ def test_a_reader_that_is_killed_in_mid_fetch_leaves_nothing_to_clean_up(tmp_pat
     assert not [path for path in tmp_path.glob("local/cache/*/*") if "partial" in path.name or "room" in path.name]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("fault", [SLOW_DOWN, INTERNAL_ERROR, Reset(after=3000), ShortBody(after=3000)], ids=repr)
+@pytest.mark.parametrize(
+    "fault", sampled([SLOW_DOWN, INTERNAL_ERROR, Reset(after=3000), ShortBody(after=3000)], one_in=2), ids=repr
+)
 def test_passing_faults_of_the_store_do_not_reach_the_training_loop(tmp_path, s3, proxy, fault):
     plan = remote(tmp_path, s3, 8, share=0.7)
     seen = Counter()

@@ -27,7 +27,6 @@ def job(request, tmp_path_factory):
     return source, tree(folder / "whole")
 
 
-@pytest.mark.slow
 def test_kills_at_random_moments_with_other_jobs_and_memory_each_time(job, tmp_path):
     (source, whole), out, chance = job, tmp_path / "out", random.Random(0)
     finished, kills = {}, 0

@@ -10,6 +10,7 @@ import pytest
 
 import shardtool
 from tests.failures.stops import KILL, Forked, wait_until
+from tests.support.cases import by_depth, sampled
 from tests.support.data import make_source, write_tar
 from tests.support.proxy import ACCESS_DENIED, INTERNAL_ERROR, SLOW_DOWN, LostResponse, Reset, S3Error, ShortBody
 
@@ -29,14 +30,13 @@ def shards_sent(requests):
     return {each.path.rpartition("/")[2] for each in requests if each.method == "PUT" and "/shards/" in each.path}
 
 
-@pytest.mark.slow
 def test_cut_off_at_every_write_and_removal(flaky, s3, bucket):
     """From some request on all are refused, cleaning up included. To the bucket that is the same as a kill."""
     reshard(bucket, "whole")
     whole = s3.contents(f"{bucket}/whole")
     steps = sum(request.method in ("PUT", "POST", "DELETE") for request in flaky.requests)
     assert steps > 10
-    for step in range(steps):
+    for step in sampled(range(steps), one_in=4):
         writes = []
 
         def cut_off(request, writes=writes, step=step):
@@ -111,9 +111,9 @@ def test_the_whole_job_survives_one_fault_in_five(flaky, s3, bucket, tmp_path):
     assert sum(request.fault is not None for request in flaky.requests) > 5
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("held", "seed"), [(".run", 1), ("/shards/", 0), ("/shards/", 1), ("/index.json", 1), (".tar.done", 1)]
+    ("held", "seed"),
+    sampled([(".run", 1), ("/shards/", 0), ("/shards/", 1), ("/index.json", 1), (".tar.done", 1)], one_in=3),
 )
 def test_a_write_that_lands_after_another_run_took_over_does_no_harm(flaky, s3, bucket, held, seed):
     """The first run is held inside one PUT, past its check of the claim, until the second has finished."""
@@ -161,12 +161,11 @@ def test_overlap_a_foreign_object_and_a_missing_bucket_are_refused(s3, bucket, t
     assert s3.contents(bucket) == before
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("can_copy", [True, False])
+@pytest.mark.parametrize("can_copy", sampled([True, False], one_in=2))
 def test_an_overwrite_that_is_cut_off_leaves_the_old_dataset_or_all_of_the_new(flaky, s3, bucket, can_copy):
     reshard(bucket, "new", seed=1)
     new = s3.contents(f"{bucket}/new")
-    for step in itertools.count(0, 2):
+    for step in itertools.count(0, by_depth(quick=9, full=2)):
         flaky.fault, writes = None, []
         reshard(bucket, step)
         old = s3.contents(f"{bucket}/{step}")

@@ -6,6 +6,7 @@ import pytest
 
 import shardtool
 from tests.failures.stops import CTRL_C, FULL_DISK, KILL, at_every_step, stamps, tree
+from tests.support.cases import sampled
 from tests.support.data import contents, make_source, write_table
 
 
@@ -20,7 +21,6 @@ def assert_whole_or_plainly_unfinished(folder, *datasets):
         assert any(visible.items() <= each.items() for each in datasets)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("way", "format"), [(KILL, "tar"), (CTRL_C, "arrow"), (FULL_DISK, "parquet")])
 def test_a_rerun_gives_the_bytes_of_an_unbroken_run_and_keeps_finished_shards(tmp_path, way, format):
     source, out = make_source(tmp_path / "raw", (20, 9), format), tmp_path / "out"
@@ -40,7 +40,6 @@ def test_a_rerun_gives_the_bytes_of_an_unbroken_run_and_keeps_finished_shards(tm
     assert tree(source) == before
 
 
-@pytest.mark.slow
 def test_groups_and_a_spill_elsewhere_survive_a_kill_too(tmp_path):
     source = write_table(tmp_path / "raw" / "a.parquet", {"id": range(40), "user": [n // 5 for n in range(40)]})
     out, spill = tmp_path / "out", tmp_path / "scratch"
@@ -57,7 +56,6 @@ def test_groups_and_a_spill_elsewhere_survive_a_kill_too(tmp_path):
         assert list(tree(spill)) == ["mine.run"], step
 
 
-@pytest.mark.slow
 def test_a_killed_overwrite_never_mixes_two_datasets(tmp_path):
     source, out = make_source(tmp_path / "raw", (24,), "tar"), tmp_path / "out"  # all shards have one size
 
@@ -77,7 +75,6 @@ def test_a_killed_overwrite_never_mixes_two_datasets(tmp_path):
         assert tree(out) == tree(tmp_path / name), step
 
 
-@pytest.mark.slow
 def test_a_killed_overwrite_of_the_same_job_still_replaces_a_damaged_shard(tmp_path):
     source, out = make_source(tmp_path / "raw", (24,), "tar"), tmp_path / "out"
     shard = out / "shards" / "shard-00001.tar"
@@ -92,8 +89,7 @@ def test_a_killed_overwrite_of_the_same_job_still_replaces_a_damaged_shard(tmp_p
         assert tree(out) == whole, step
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("way", [KILL, CTRL_C, FULL_DISK])
+@pytest.mark.parametrize("way", sampled([KILL, CTRL_C, FULL_DISK], one_in=3))
 def test_a_stopped_overwrite_leaves_the_old_dataset_or_every_shard_of_the_new(tmp_path, way):
     source = write_table(tmp_path / "raw" / "a.parquet", {"id": range(40), "user": [n // 5 for n in range(40)]})
     out = tmp_path / "out"
@@ -114,7 +110,6 @@ def test_a_stopped_overwrite_leaves_the_old_dataset_or_every_shard_of_the_new(tm
         assert tree(out) == tree(tmp_path / "new"), step
 
 
-@pytest.mark.slow
 def test_a_killed_repair_harms_nothing_that_was_there(tmp_path):
     source, out = make_source(tmp_path / "raw", (24,), "tar"), tmp_path / "out"
     lost = out / "shards" / "shard-00001.tar"

@@ -156,7 +156,6 @@ def test_refused_credentials_and_a_full_store_fail_at_once(flaky, url, fault, me
         assert len(flaky.requests) == 1
 
 
-@pytest.mark.slow
 def test_a_listing_goes_past_1000_keys_and_a_broken_page(flaky, s3):
     bucket = s3.new_bucket()
     names = [f"{bucket}/d/{number:04d}" for number in range(1003)]

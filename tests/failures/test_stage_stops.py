@@ -24,6 +24,7 @@ from tests.failures.stops import (
     tree,
     wait_until,
 )
+from tests.support.cases import sampled
 from tests.support.command_line import SHARDTOOL
 from tests.support.data import flat, ids_of, make_source, write_tar
 from tests.support.proxy import ACCESS_DENIED, SLOW_DOWN, Stall
@@ -45,7 +46,6 @@ def assert_whole_or_refused(manifest, folder):
         assert "is not staged" in str(error) and "Run: shardtool stage" in str(error)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("way", "format", "link"),
     [
@@ -105,7 +105,7 @@ def test_a_process_that_waits_for_a_shard_takes_over_when_its_holder_is_killed(t
     assert read(manifest, local) == list(range(29)) and not list(local.rglob("*.partial"))
 
 
-@pytest.mark.parametrize("options", [{}, {"prune": True}, {"verify": True}], ids=str)
+@pytest.mark.parametrize("options", sampled([{}, {"prune": True}, {"verify": True}], one_in=3), ids=str)
 def test_eight_processes_fetch_each_shard_once_between_them(tmp_path, options):
     manifest, local = dataset(tmp_path, "parquet", shards=20), tmp_path / "local"
     running = [Forked(lambda: shardtool.stage(manifest, to=local, **options)) for _ in range(8)]
@@ -212,6 +212,21 @@ class TestAHalfFetchedShard:
         assert 0 < shardtool.stage(manifest, to=tmp_path / "local", prune=prune).fetched_bytes < 0.55 * self.SIZE
         shardtool.stage(manifest, to=tmp_path / "whole")
         assert tree(tmp_path / "local") == tree(tmp_path / "whole")
+
+    @pytest.mark.parametrize("prune", [False, True])
+    def test_is_kept_by_link_if_only_the_manifest_is_local(self, manifest, tmp_path, s3, prune):
+        bucket, local = s3.new_bucket(), tmp_path / "local"
+        s3.upload(tmp_path / "even", bucket)
+        shardtool.plan(bucket, output=tmp_path / "plan.json", world_size=1)
+        self.stop_half_way(manifest, local, signal.SIGKILL)
+        staged = shardtool.stage(tmp_path / "plan.json", to=local, link=True, prune=prune)
+        assert 0 < staged.fetched_bytes < 0.55 * self.SIZE
+        assert shardtool.verify(tmp_path / "plan.json", local=local).problems == []
+
+    def test_is_removed_once_the_shard_is_linked(self, manifest, tmp_path):
+        partial = self.stop_half_way(manifest, tmp_path / "local", signal.SIGKILL)
+        assert shardtool.stage(manifest, to=tmp_path / "local", link=True).linked_shards == 1
+        assert not partial.exists()
 
     @pytest.mark.parametrize("offset", [5, 2 * SIZE])
     def test_is_fetched_again_if_it_was_damaged(self, manifest, tmp_path, offset):

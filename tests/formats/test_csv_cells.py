@@ -14,6 +14,7 @@ import pytest
 from fuzz import csv_cells as target
 from shardtool.core import limits
 from shardtool.formats.parsing import csv_records, csv_text, csv_types
+from tests.support.cases import sampled
 from tests.support.journeys import problems_of
 
 PIECES = [*'ab é,,\t§""\'\\\n\r\0\x1f\ufeff\xa0\u3000', "\r\n", "  ", "a b", "a long run of plain text, to fill a word"]
@@ -43,7 +44,7 @@ def test_rows_lines_and_refusals_are_those_of_pythons_csv(monkeypatch, piece_byt
     monkeypatch.setattr(csv_text, "_PIECE_BYTES", piece_bytes)
     monkeypatch.setattr(csv_records, "BATCH_BYTES", piece_bytes)
     chance = random.Random(piece_bytes)
-    for _ in range(files):
+    for _ in sampled(range(files), one_in=4):
         number = chance.randrange(len(target.DIALECTS))
         target.check(number.to_bytes(2, "little") + random_file(chance, target.DIALECTS[number]))
 

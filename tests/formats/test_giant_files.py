@@ -16,6 +16,7 @@ from shardtool.formats.base import DataFile, Findings, ReadSettings
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing import arrow_giants, parquet_batches, parquet_giants, parquet_pages
 from shardtool.storage import Storage
+from tests.support.cases import by_depth, sampled
 from tests.support.schemas import random_source
 
 RESHARD = """
@@ -24,6 +25,13 @@ shardtool.reshard(*sys.argv[1:], world_size=2, memory="64MB", jobs=1)
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 ALLOWED = 64e6 + 300e6
+LOPSIDED_FILES = [
+    ("one-giant-page.parquet", True, {}),
+    ("small-pages.parquet", True, {"write_batch_size": 4}),
+    ("one-dictionary-entry.parquet", False, {}),
+    ("plain.arrow", True, {}),
+    ("compressed.arrow", True, {"compression": "lz4"}),
+]
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -67,18 +75,8 @@ def test_one_row_group_with_over_two_gigabytes_in_a_column_fits_in_the_memory(tm
     assert sorted(ids) == list(range(2200))
 
 
-@pytest.mark.slow
 @on_linux
-@pytest.mark.parametrize(
-    ("name", "distinct", "options"),
-    [
-        ("one-giant-page.parquet", True, {}),
-        ("small-pages.parquet", True, {"write_batch_size": 4}),
-        ("one-dictionary-entry.parquet", False, {}),
-        ("plain.arrow", True, {}),
-        ("compressed.arrow", True, {"compression": "lz4"}),
-    ],
-)
+@pytest.mark.parametrize(("name", "distinct", "options"), sampled(LOPSIDED_FILES, one_in=5))
 def test_many_tiny_rows_and_then_large_ones_fit_in_the_memory(tmp_path, name, distinct, options):
     large = [b"%8d" % (number * distinct) * 125_000 for number in range(320)]
     table = pa.table({"id": range(100_320), "data": [b"x"] * 100_000 + large})
@@ -87,9 +85,8 @@ def test_many_tiny_rows_and_then_large_ones_fit_in_the_memory(tmp_path, name, di
     assert_resharded(table, tmp_path)
 
 
-@pytest.mark.slow
 @on_linux
-@pytest.mark.parametrize("name", ["x.parquet", "x.arrow"])
+@pytest.mark.parametrize("name", sampled(["x.arrow", "x.parquet"], one_in=2))
 def test_a_sample_larger_than_the_memory_costs_at_most_three_times_its_size(tmp_path, name):
     size = 200_000_000
     values = [b"x"] * 50 + [np.random.default_rng(0).bytes(size)] + [b"y"] * 50
@@ -139,8 +136,7 @@ def nested_table():
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("compression", ["none", "snappy", "gzip", "brotli", "zstd", "lz4"])
+@pytest.mark.parametrize("compression", sampled(["none", "gzip", "brotli", "snappy", "zstd", "lz4"], one_in=3))
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 @pytest.mark.parametrize("dictionary", [True, False])
 def test_giant_pages_of_every_kind_give_the_same_rows(tmp_path, all_giant, compression, version, dictionary):
@@ -176,12 +172,11 @@ def test_a_giant_page_with_a_wrong_checksum_is_refused(tmp_path, all_giant):
         rows_of(path)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("name", "compression"), [("x.parquet", "none"), ("x.parquet", "snappy"), ("x.arrow", "zstd")])
 def test_damage_among_giant_pages_is_a_refusal_or_keeps_the_count_of_rows(tmp_path, all_giant, name, compression):
     path = write(nested_table()[:20], tmp_path / name, compression=compression)
     whole, chance, refusals = path.read_bytes(), random.Random(0), 0
-    for _ in range(150):
+    for _ in range(by_depth(quick=40, full=150)):
         damaged = bytearray(whole)
         damaged[chance.randrange(len(whole))] = chance.randrange(256)
         path.write_bytes(damaged)

@@ -42,7 +42,6 @@ def test_tars_give_what_webdataset_gives(public, go):
         assert len(shuffled) == len(expected)
 
 
-@pytest.mark.slow
 def test_parquet_files_give_what_pyarrow_gives(public, go):
     paths = sorted(public.glob("parquet-testing/**/*.parquet"))
     assert paths

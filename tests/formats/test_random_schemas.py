@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardtool
+from tests.support.cases import sampled
 from tests.support.data import contents
 from tests.support.schemas import random_source
 
@@ -28,8 +29,7 @@ def through_parquet(path):
     return read.schema if in_order(read.to_pylist()) == in_order(table.to_pylist()) else None
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", [*range(24), 130])
+@pytest.mark.parametrize("seed", [*sampled(range(24), one_in=7), 130])
 @pytest.mark.parametrize("format", ["arrow", "parquet"])
 def test_any_schema_survives_and_memory_changes_no_byte(tmp_path, go, seed, format):
     schema, rows = random_source(seed, tmp_path)

@@ -5,7 +5,7 @@ import itertools
 import tarfile
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from fuzz.tar_scan import with_right_sums
@@ -14,6 +14,7 @@ from shardtool.formats.parsing import tar_headers, tar_samples
 from shardtool.formats.parsing.tar_headers import FILE, BrokenTar, members
 from shardtool.formats.parsing.tar_members import fields_of, with_key
 from shardtool.formats.parsing.tar_samples import list_in_parts, list_samples
+from tests.support.cases import examples
 from tests.support.data import write_tar
 
 words = st.text("abZ09 -é日", min_size=1, max_size=8) | st.text("xyé", min_size=40, max_size=70)
@@ -50,7 +51,7 @@ def listing_of(data):
     return list_samples(reader(data), len(data), lambda *fault: pytest.fail(str(fault)))
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(archives())
 def test_the_scan_finds_what_tarfile_finds(made):
     data, end = made
@@ -71,7 +72,7 @@ def scanned(data, fast_after):
             return str(error)
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(archives(), st.integers(1, 3))
 def test_the_fast_path_agrees_with_the_careful_one(made, joined):
     data = made[0] * joined
@@ -130,7 +131,7 @@ def test_a_long_tar_is_listed_in_parts_of_whole_samples(made, part_members):
 
 
 @pytest.mark.frameworks
-@settings(max_examples=100)
+@examples(100)
 @given(archives())
 def test_samples_are_those_of_webdataset(made):
     from webdataset.tariterators import group_by_keys, tar_file_expander
@@ -161,7 +162,7 @@ def test_a_changed_byte_in_a_header_is_noticed(made, more):
             listing_of(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
 
 
-@settings(max_examples=50)
+@examples(50)
 @given(archives(), keys)
 def test_a_renamed_sample_keeps_its_fields(made, new_key):
     data, _ = made

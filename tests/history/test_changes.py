@@ -170,10 +170,8 @@ class TestWithACache:
         old = caches.planned(tmp_path, caches.resharded(tmp_path, 96), share=0.45, nodes=3)
         running = caches.readers(old, tmp_path / "old", 4)
         done, state = trained(train(running, 32)), saved(running)
-        del running
-        caches.settle()
         new = shardtool.plan(previous=old.manifest, output=tmp_path / "new.json", nodes=2, lost=1, resume=state)
-        fetches, rest = caches.counting_fetches(monkeypatch), []
+        fetches, rest = caches.counting_fetches(monkeypatch, tmp_path / "empty"), []
         for reader in caches.readers(new, tmp_path / "empty", 4, remainder="keep"):
             reader.load_state_dict(state)
             rest += trained([reader])
@@ -189,7 +187,7 @@ class TestWithACache:
         del reader
         caches.settle()
         new = shardtool.plan(previous=old.manifest, output=old.manifest, add=third, weights=[0, 1, 1], resume=state)
-        fetches = caches.counting_fetches(monkeypatch)
+        fetches = caches.counting_fetches(monkeypatch, tmp_path)
         with caches.Watch(tmp_path / "node-0") as watch:
             (reader,) = caches.readers(new, tmp_path, 4)
             reader.load_state_dict(state)

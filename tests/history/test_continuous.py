@@ -20,6 +20,7 @@ from hypothesis.stateful import (
 from shardtool.reader.orders import strands
 from shardtool.reader.orders.timeline import NEVER
 from tests.history.simulation import SHARD_BYTES, Simulation, write_index
+from tests.support.cases import examples
 
 shard_rows = st.lists(st.integers(6, 20), min_size=3, max_size=14)
 topologies = st.lists(st.integers(1, 2), min_size=1, max_size=4)
@@ -165,6 +166,5 @@ class ChangingRun(RuleBasedStateMachine):
             position = until
 
 
-@pytest.mark.slow
 def test_no_sample_is_skipped_or_repeated():
-    run_state_machine_as_test(ChangingRun, settings=settings(max_examples=20, stateful_step_count=20))
+    run_state_machine_as_test(ChangingRun, settings=settings(examples(20), stateful_step_count=20))

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardtool
+from tests.support.cases import sampled
 from tests.support.cluster import Cluster, read_back
 from tests.support.data import FORMATS, make_source, write_table, write_tar
 from tests.support.guarantees import fresh_folder, node_lists, on_disk, seeds
@@ -45,12 +46,14 @@ def check_estimate(dataset, folder, tolerance, nodes=2, **options):
     return cluster.readers(1)[0].batch(0, 0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "resharded_as"),
-    [(format, None) for format in (*FORMATS, "csv", "jsonl.gz")]
-    + [(format, format) for format in FORMATS]
-    + [("parquet", "tar"), ("parquet", "jsonl"), ("tar", "parquet")],
+    sampled(
+        [(format, None) for format in (*FORMATS, "csv", "jsonl.gz")]
+        + [(format, format) for format in FORMATS]
+        + [("parquet", "tar"), ("parquet", "jsonl"), ("tar", "parquet")],
+        one_in=3,
+    ),
 )
 def test_only_the_chosen_columns_are_staged_and_their_size_is_foretold(tmp_path, format, resharded_as):
     dataset = write_articles(tmp_path / "raw", format)
@@ -89,7 +92,6 @@ def test_a_saved_index_tells_the_size_of_columns_over_the_whole_dataset(tmp_path
         check_estimate(tmp_path / "index.json", tmp_path / columns, 0.04, nodes=1, columns=columns)
 
 
-@pytest.mark.slow
 def test_columns_of_remote_json_are_measured_from_a_few_shards(tmp_path, s3, proxy):
     made = shardtool.reshard(write_articles(tmp_path / "raw", "jsonl"), tmp_path / "even", nodes=2, shards=8)
     bucket = s3.new_bucket()
@@ -100,7 +102,6 @@ def test_columns_of_remote_json_are_measured_from_a_few_shards(tmp_path, s3, pro
     check_estimate(bucket, tmp_path / "narrow", 0.04, columns="id")
 
 
-@pytest.mark.slow
 def test_a_field_that_one_sample_has_can_be_chosen(tmp_path):
     records = [{"id": n, **({"rare": "x"} if n == 77 else {})} for n in range(200)]
     for format in "jsonl", "tar":

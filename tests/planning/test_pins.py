@@ -12,7 +12,6 @@ from tests.support.data import flat, id_of, make_source, read_shards
 from tests.support.guarantees import batch_sizes, check_reading, formats, fresh_folder, node_lists, seeds
 
 
-@pytest.mark.slow
 @given(formats, st.lists(st.integers(1, 30), min_size=2, max_size=5), node_lists, batch_sizes, seeds, st.data())
 def test_pinned_files_go_to_their_ranks_and_the_rest_even_things_out(format, sizes, ranks, batch_size, seed, data):
     pins = data.draw(st.dictionaries(st.integers(1, len(sizes) - 1), st.integers(0, sum(ranks) - 1), min_size=1))

@@ -8,13 +8,13 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import shardtool
+from tests.support.cases import by_depth
 from tests.support.cluster import Cluster, read_back
 from tests.support.command_line import run
 from tests.support.data import UNEVEN, contents, id_of, ids_of, make_source
 from tests.support.guarantees import batch_sizes, check_reading, formats, fresh_folder, node_lists, seeds, spread
 
 
-@pytest.mark.slow
 @given(formats, st.lists(st.integers(0, 40), min_size=1, max_size=5), node_lists, st.booleans(), batch_sizes, seeds)
 def test_any_data_is_shared_among_unequal_nodes_by_their_ranks(format, sizes, ranks, resharded, batch_size, seed):
     assume(sum(sizes) >= max(6, sum(ranks)))
@@ -59,7 +59,6 @@ def test_planning_leaves_the_source_alone(raw, tmp_path):
     assert contents(raw) == before
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"window": 2}])
 def test_the_manifest_grows_with_shards_and_not_with_samples_or_groups(tmp_path, options):
     def size(samples, shards):
@@ -68,7 +67,7 @@ def test_the_manifest_grows_with_shards_and_not_with_samples_or_groups(tmp_path,
         shardtool.plan(made.dataset, output=f"{made.dataset}/plan.json", nodes=2, **options)
         return len(contents(made.dataset)["plan.json"])
 
-    assert size(20_000, 4) < size(200, 4) + 60 < size(200, 8)
+    assert size(by_depth(quick=1000, full=20_000), 4) < size(200, 4) + 60 < size(200, 8)
 
 
 @pytest.mark.parametrize("place", ["raw/plan.json", "plan.json", "plans/new/plan.json"])

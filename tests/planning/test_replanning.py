@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import shardtool
@@ -16,6 +16,7 @@ from shardtool.partitioning.dealing import deal, planned_nodes
 from shardtool.planning.replanning import replan, survivors
 from shardtool.planning.report import node_shares
 from tests.support import command_line
+from tests.support.cases import examples
 from tests.support.data import flat, make_source, write_table
 from tests.support.elastic import GROUP_OF, SAMPLES, Run, changes, make_datasets, train, trained
 
@@ -36,8 +37,7 @@ def partitions_of(run):
     return json.loads(Path(run.manifest).read_text())["partitions"]
 
 
-@pytest.mark.slow
-@settings(max_examples=40)
+@examples(40)
 @given(st.sampled_from(KINDS), changes())
 def test_survivors_keep_their_data_and_stage_fetches_what_plan_reported(folder, datasets, kind, change):
     before, after, lost = change
@@ -60,7 +60,6 @@ def test_survivors_keep_their_data_and_stage_fetches_what_plan_reported(folder, 
         assert len(had[was] & ids) >= min(len(had[was]), len(ids)) - (3 if kind == "several" else 0)
 
 
-@pytest.mark.slow
 @given(changes())
 def test_partitions_are_kept_exactly_when_the_nodes_can_share_them(folder, datasets, change):
     before, after, lost = change
@@ -83,7 +82,7 @@ def imagined(rows, ranks, arrangement, seed):
     return Manifest(order="feistel-1", seed=seed, nodes=nodes, partitions=partitions, datasets=datasets)
 
 
-@settings(max_examples=500)
+@examples(500)
 @given(st.integers(0, 2**32), st.sampled_from(["source", "shuffled", "aligned"]), st.sampled_from([1, 1, 2, 8]))
 def test_a_first_replan_moves_at_most_one_shard_per_partition_over_the_minimum(seed, arrangement, most_ranks):
     draw = random.Random(seed)

@@ -4,11 +4,12 @@ import json
 import shlex
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import shardtool
 from tests.support import command_line
+from tests.support.cases import examples
 from tests.support.data import flat, id_of, write_table
 from tests.support.elastic import SAMPLES, Run, changes, make_datasets, saved, train, trained
 
@@ -46,8 +47,7 @@ def finish(readers):
     return train(readers)
 
 
-@pytest.mark.slow
-@settings(max_examples=80)
+@examples(80)
 @given(kinds, changes(), batch_sizes, batch_sizes, stops, st.booleans(), st.integers(0, 3), st.booleans())
 @example("even", ([1, 1, 1], [1, 1], [1]), 4, 4, 0, True, 2, False)
 @example("even", ([1, 1, 1], [1, 1], [1]), 4, 4, 1, True, 2, False)
@@ -80,7 +80,6 @@ def test_each_remaining_sample_comes_once_in_equal_steps(
     assert train(readers) == train(fresh), "the next epoch is an ordinary one"
 
 
-@pytest.mark.slow
 @given(kinds, batch_sizes, stops, st.sampled_from([[1, 1], [2, 2], [3, 1], [1] * 4]))
 def test_every_remainder_mode_keeps_its_meaning(folder, datasets, kind, batch_size, stop, after):
     old = Run.start(folder, datasets[kind], [1, 1, 1])

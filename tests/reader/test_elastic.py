@@ -30,7 +30,6 @@ def global_batches(batches_by_rank):
     return [sorted(map(id_of, flat(step))) for step in zip(*batches_by_rank, strict=True)]
 
 
-@pytest.mark.slow
 @given(st.data(), topologies, st.integers(0, 8), st.booleans(), st.sampled_from(["pad", "mask", "drop"]))
 def test_each_global_batch_is_the_same_on_any_nodes_that_share_the_partitions(
     twelve, data, ranks, stop, shuffle, remainder
@@ -58,7 +57,6 @@ def test_other_ranks_per_node_need_no_new_plan(twelve, ranks):
     assert global_batches(train(run.readers(6 // ranks, ranks=[ranks] * 4))) == global_batches(train(run.readers(2)))
 
 
-@pytest.mark.slow
 @given(topologies, st.integers(1, 7), st.integers(0, 8), st.integers(0, 5))
 def test_a_state_loads_under_any_batch_size_and_can_be_saved_again(twelve, ranks, batch_size, stop, second_stop):
     readers = twelve["even"].readers(2)

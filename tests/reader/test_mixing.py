@@ -76,7 +76,6 @@ def test_the_order_of_a_mix_never_changes():
     assert "".join(map(str, Mixer([5, 1, 3, 2, 1])(np.arange(12))[0])) == "020320104023"
 
 
-@pytest.mark.slow
 @fewer
 @given(st.lists(st.tuples(kinds, st.floats(0.05, 1)), min_size=2, max_size=8), node_lists, batch_sizes, seeds)
 def test_a_mix_keeps_its_weights_and_passes_over_each_dataset_across_epochs(mix, ranks, batch_size, seed):
@@ -108,7 +107,6 @@ def test_a_mix_keeps_its_weights_and_passes_over_each_dataset_across_epochs(mix,
             assert held < 10 or len(drawn) < 2 * held or passes[0] != passes[1]
 
 
-@pytest.mark.slow
 @fewer
 @given(st.lists(kinds, min_size=2, max_size=8), node_lists, batch_sizes, seeds)
 def test_without_weights_an_epoch_holds_every_sample_of_every_dataset_once(kinds, ranks, batch_size, seed):

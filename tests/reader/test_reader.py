@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 
 import shardtool
+from tests.support.cases import by_depth
 from tests.support.cluster import Cluster, read_back, real
 from tests.support.data import FORMATS, flat, id_of, ids_of, make_source, text_of, write_table
 
@@ -120,12 +121,12 @@ def test_jsonl_gives_arrays_only_where_no_value_changes(tmp_path):
     assert (sample["c"], sample["d"]) == ([True], [9007199254740993, 0.5])
 
 
-@pytest.mark.slow
-def test_ten_thousand_shards_need_few_files_maps_and_little_memory(tmp_path):
+def test_many_shards_need_few_files_maps_and_little_memory(tmp_path):
     (tmp_path / "raw").mkdir()
-    for shard in range(10_000):
+    shards = by_depth(quick=500, full=10_000)
+    for shard in range(shards):
         (tmp_path / f"raw/{shard}.jsonl").write_text(f'{{"id": {2 * shard}}}\n{{"id": {2 * shard + 1}}}\n')
-    program = """
+    program = f"""
 import os, resource, psutil, shardtool
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
 os.fsync = lambda descriptor: None  # 40,000 of them would take most of the suite's time
@@ -135,10 +136,10 @@ process, ids, maps = psutil.Process(), [], 0
 before = process.memory_info().rss
 for step, batch in enumerate(shardtool.Reader("plan.json", local="local", batch_size=100)):
     ids += [sample["id"] for sample in batch]
-    if step % 40 == 39:
+    if step % {shards // 250} == 1:
         maps = max(maps, sum("/local/shards/" in each.path for each in process.memory_maps()))
         assert process.memory_info().rss - before < 150e6
-assert sorted(ids) == list(range(20_000))
+assert sorted(ids) == list(range({2 * shards}))
 assert 0 < maps < 12_000, maps
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

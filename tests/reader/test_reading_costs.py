@@ -16,6 +16,7 @@ import shardtool
 from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest
 from shardtool.reader import files
+from tests.support.cases import by_depth
 from tests.support.cluster import Cluster
 from tests.support.data import FORMATS, flat, ids_of, make_source, text_of, write_table
 
@@ -85,7 +86,6 @@ def test_an_epoch_opens_each_file_once(cluster, opened, way):
     assert opened.total() <= 2 * SHARDS + 1  # a table's schema is read from one of them
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("steps", [1, 20, 60])
 def test_little_more_is_asked_for_than_the_samples_that_were_taken(cluster, asked, way, steps):
@@ -119,7 +119,6 @@ def held(cluster, part="shards"):
     ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("amounts", [{"maps": 7}, {"mapped_bytes": 1}, {"maps": 7, "copied_bytes": 0}], ids=str)
 def test_all_readers_together_stay_within_the_allowance_and_give_it_back(cluster, allow, amounts):
     expected = list(cluster.readers(300)[0])
@@ -142,23 +141,24 @@ def test_a_sandbox_that_forbids_copying_from_maps_gets_the_same_batches(cluster,
     assert (list(reader), held(cluster)[0]) == (expected, 0)
 
 
-@pytest.mark.slow
-def test_eighteen_datasets_of_two_thousand_shards_finish_an_epoch(tmp_path, monkeypatch):
+def test_many_datasets_of_many_shards_finish_an_epoch(tmp_path, monkeypatch):
+    datasets, shards = by_depth(quick=(55, 200), full=(18, 2000))
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    source = make_source(tmp_path / "raw", [2] * 2000, "jsonl")
+    source = make_source(tmp_path / "raw", [2] * shards, "jsonl")
     shardtool.plan(source, output=tmp_path / "one.json", nodes=1)
     shardtool.stage(tmp_path / "one.json", to=tmp_path / "local", jobs=2)
-    # The reader opens each dataset's shards by themselves, so one set of files can stand for all eighteen.
+    # The reader opens each dataset's shards by themselves, so one set of files can stand for them all.
     one = codec.decode((tmp_path / "one.json").read_bytes(), Manifest, "one.json")
-    mix = msgspec.structs.replace(one, datasets=one.datasets * 18, partitions=[[(n, 0, 4000) for n in range(18)]])
+    partition = [(n, 0, 2 * shards) for n in range(datasets)]
+    mix = msgspec.structs.replace(one, datasets=one.datasets * datasets, partitions=[partition])
     (tmp_path / "mix.json").write_bytes(codec.encode(mix))
     assert shardtool.stage(tmp_path / "mix.json", to=tmp_path / "local").fetched_bytes == 0
-    program = """
+    program = f"""
 import resource, shardtool
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
 reader = shardtool.Reader("mix.json", local="local", batch_size=100)
 seen = sorted((sample["__dataset__"], sample["id"]) for batch in reader for sample in batch)
-assert seen == [(dataset, number) for dataset in range(18) for number in range(4000)]
+assert seen == [(dataset, number) for dataset in range({datasets}) for number in range({2 * shards})]
 assert open("/proc/self/maps").read().count("/local/shards/") == 10_000
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

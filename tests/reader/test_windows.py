@@ -36,7 +36,6 @@ def ids_in(window):
     return tuple(map(int, window["id"]))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
 @settings(max_examples=settings().max_examples * 2 // 3)
 @given(

@@ -38,7 +38,6 @@ def keys_in(dataset, column="key"):
     return [str(sample[column]) for sample in flat(read_shards(dataset))]
 
 
-@pytest.mark.slow
 @given(
     st.lists(NAMES, min_size=27, max_size=60, unique=True)
     | st.lists(st.integers(-99, 2**62), min_size=27, unique=True),
@@ -87,7 +86,6 @@ def test_memory_and_jobs_change_no_byte(tmp_path, format):
     assert tight.rounds > 1 or format == "tar"  # whose samples stay in their files
 
 
-@pytest.mark.slow
 def test_the_seed_moves_the_keys_and_only_other_keys_change_the_digest(tmp_path):
     def aligned(name, keys, **options):
         made = shardtool.reshard([{"key": key} for key in keys], tmp_path / name, nodes=2, align_by="key", **options)
@@ -203,6 +201,7 @@ def test_a_sample_without_a_usable_key_is_refused(tmp_path, name, values, messag
         ("parquet", {"align_by": ""}, "--align-by takes the name of one column, not ''"),
         ("parquet", {"group_by": ["key", "key_note"]}, "--group-by takes the name of one column"),
         ("parquet", {"only_keys": "keys.txt"}, "--only-keys needs --align-by"),
+        ("parquet", {"only_keys": "", "align_by": "id"}, "--only-keys must be a path or URL"),
     ],
 )
 def test_options_that_cannot_align_are_refused(tmp_path, format, options, message):

@@ -11,8 +11,10 @@ import pytest
 
 import shardtool
 from tests.failures.stops import KILL, Forked
+from tests.support.cases import sampled
 
 ROWS = 2_000
+SURVEYED = "csv", "arrow", "jsonl"
 
 
 @pytest.fixture
@@ -45,9 +47,10 @@ def times_fetched(proxy, size):
     return round(fetched / size, 1)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("format", ["arrow", "csv", "jsonl"])
-@pytest.mark.parametrize(("remote", "jobs"), [(False, 1), (True, 2)])
+@pytest.mark.parametrize(
+    ("format", "remote", "jobs"),
+    [(format, False, 1) for format in SURVEYED] + [(format, True, 2) for format in sampled(SURVEYED, one_in=3)],
+)
 def test_reshard_and_verify_each_fetch_it_once(s3, proxy, tmp_path, temporary, format, remote, jobs):
     source, size = upload(s3, tmp_path, format)
     output = f"{s3.new_bucket()}/even" if remote else tmp_path / "even"

@@ -31,7 +31,6 @@ def whole_groups(sizes):
     return [(user, list(range(size))) for user, size in enumerate(sizes)]
 
 
-@pytest.mark.slow
 @given(
     formats,
     st.lists(st.integers(1, 4) | st.integers(1, 25), min_size=9, max_size=16),
@@ -70,7 +69,6 @@ def test_groups_are_shuffled_by_the_seed_and_balanced_by_rows(tmp_path):
     assert orders[0] != orders[1]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_group_larger_than_memory_is_sorted_and_changes_no_byte(tmp_path, format):
     sizes = [3, 40, 1200, 1, 17, 60, 9]

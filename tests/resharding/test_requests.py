@@ -4,6 +4,7 @@ import pytest
 
 import shardtool
 from benchmarks.programs.cost_model import observed, predict, write_sources
+from tests.support.cases import by_depth
 
 
 def reshard_within(s3, folder, files, samples, memory):
@@ -14,15 +15,14 @@ def reshard_within(s3, folder, files, samples, memory):
     return made, predict(size, files, files, memory, jobs=1)
 
 
-@pytest.mark.slow
-def test_a_thousand_sources_and_a_thousand_outputs(s3, proxy, tmp_path):
-    made, model = reshard_within(s3, tmp_path, 1000, 3, 10**9)
+def test_many_sources_and_as_many_outputs(s3, proxy, tmp_path):
+    files = by_depth(quick=80, full=1000)
+    made, model = reshard_within(s3, tmp_path, files, 3, 10**9)
     assert made.rounds == 1
-    assert len(proxy.requests) <= 2 * 1000 + 3 * 1000 + 60
+    assert len(proxy.requests) <= 2 * files + 3 * files + 60
     assert len(proxy.requests) == pytest.approx(model.requests, rel=0.02)
 
 
-@pytest.mark.slow
 def test_small_memory_adds_a_round_and_not_a_read_for_each_pair(s3, proxy, tmp_path):
     made, model = reshard_within(s3, tmp_path, 60, 40, 3_000_000)
     real = observed(made.rounds, proxy.requests)

@@ -72,13 +72,11 @@ def test_labels_are_torchvisions(tmp_path, go):
     assert labels(go.resharded(tmp_path)) == json.loads(python(IMAGE_FOLDER, tmp_path, PEERS))
 
 
-@pytest.mark.slow
 def test_the_advice_for_tfrecords_gives_their_examples(tmp_path, go):
     samples = following_the_advice(go, tmp_path, WRITE_TFRECORDS)
     assert samples == [{"id": [number], "text": b"text %d" % number} for number in range(4)]
 
 
-@pytest.mark.slow
 def test_the_advice_for_litdata_gives_its_samples(tmp_path, go):
     samples = following_the_advice(go, tmp_path, WRITE_LITDATA)
     assert samples == [{"id": number, "text": f"text {number}"} for number in range(5)]

@@ -15,7 +15,6 @@ def ids(samples):
     return sorted(map(id_of, samples))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "splits",
     [

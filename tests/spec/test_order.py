@@ -13,6 +13,7 @@ import shardtool
 from shardtool.core.permutation import Permutation, derive_key
 from tests.spec import independent_reader as spec
 from tests.support import caches
+from tests.support.cases import sampled
 from tests.support.cluster import Cluster, epoch_of
 from tests.support.data import flat, id_of, ids_of, make_source, read_shard, read_shards, write_table
 
@@ -70,7 +71,6 @@ WITH_CACHE = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", PLANS | WITH_CACHE)
 def test_both_readers_agree(tmp_path, name):
     datasets, options = (PLANS | WITH_CACHE)[name](tmp_path)
@@ -78,7 +78,8 @@ def test_both_readers_agree(tmp_path, name):
     manifest = planned.manifest
     assert name not in WITH_CACHE or min(planned.block_shards) > 1
     cluster = Cluster(manifest, tmp_path)
-    for remainder, ranks in [("mask", 4), ("drop", 4), ("keep", 4), *[("mask", 6)] * (name != "pins")]:
+    ways = [("mask", 4), ("drop", 4), ("keep", 4), *[("mask", 6)] * (name != "pins")]
+    for remainder, ranks in sampled(ways, one_in=4):
         reader = cluster.readers(5, [ranks // 2, ranks], remainder=remainder)[ranks // 2 + 2]
         expected = by_the_docs(manifest, 2, 1, 2, ranks, 5, remainder)
         assert expected
@@ -103,9 +104,8 @@ def test_both_readers_finish_a_carried_over_epoch_alike(tmp_path, cache):
         assert as_read(reader) == by_the_docs(new, 1, node, 0, 1, 8, carried=True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("weights", [None, [3, 2]], ids=["plain", "weighted"])
-@pytest.mark.parametrize("cache", [None, "150kB"])
+@pytest.mark.parametrize("cache", sampled(["150kB", None], one_in=2))
 def test_both_readers_agree_through_changes_of_every_kind(tmp_path, weights, cache):
     datasets = [caches.resharded(tmp_path, shards, 5, width=0, first=1000 * n) for n, shards in enumerate([30, 7, 11])]
     manifest, state = (

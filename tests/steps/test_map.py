@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +20,11 @@ import pytest
 import shardtool
 from shardtool.steps.function_hash import function_hash
 from tests.support import command_line
+from tests.support.cases import sampled
 from tests.support.data import FORMATS, contents, flat, id_of, make_source, read_shards, write_table
+from tests.support.trees import put, tree, zipped
+
+WRITTEN = Path(__file__).parents[1] / "formats" / "written"
 
 
 def none_one_or_three(sample):
@@ -41,8 +46,30 @@ def test_a_sample_becomes_none_one_or_many_in_the_sources_format(tmp_path, go, f
     assert shardtool.inspect(go.result.dataset).made_by == [step]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("format", FORMATS)
+def saved_array(folder):
+    np.save(folder / "a.npy", np.arange(12).reshape(4, 3))
+    return folder / "a.npy"
+
+
+OTHER_SOURCES = {
+    "csv": lambda folder: put(folder / "a.csv", 'n,text\n1,"a, b"\n2,c\n3,\n'),
+    "loose files": lambda folder: tree(folder, "0.jpg", "0.txt", "1.jpg", "1.txt"),
+    "class folders": lambda folder: tree(folder, "ant/0.jpg", "bee/1.jpg", "bee/2.jpg"),
+    "zip": lambda folder: zipped(folder / "a.zip", ["0.jpg", "0.txt", "1.jpg", "1.txt"]),
+    "npy": saved_array,
+    "megatron": lambda _: WRITTEN / "megatron" / "text.idx",
+    "mds": lambda _: WRITTEN / "mds-merged",
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_SOURCES)
+def test_the_function_sees_the_samples_that_a_reader_would(tmp_path, go, kind):
+    source, options = OTHER_SOURCES[kind](tmp_path), {"read_as": "rows"} if kind == "npy" else {}
+    plain = go.resharded(source, **options)
+    assert len(plain) > 1 and repr(go.resharded(source, map=lambda sample: sample, **options)) == repr(plain)
+
+
+@pytest.mark.parametrize("format", sampled(FORMATS, one_in=3))
 @pytest.mark.parametrize("sizes", [[900], [301, 7, 150, 4]], ids=["one file", "several"])
 def test_the_bytes_depend_on_neither_jobs_nor_memory(tmp_path, format, sizes):
     source = make_source(tmp_path / "raw", sizes, format, width=100)
@@ -68,7 +95,6 @@ def test_the_results_of_one_sample_are_shuffled_apart(tmp_path):
     assert all(25 < sum(each["n"] < 200 for each in shard) < 75 for shard in read_shards(tmp_path / "out"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "added", "expected"),
     [
@@ -129,7 +155,6 @@ def test_the_features_of_unchanged_columns_stay(tmp_path, go):
     }
 
 
-@pytest.mark.slow
 def test_a_python_source_is_mapped_by_workers_from_its_own_objects(tmp_path):
     def source():
         return ({"id": n, "odd": {n}} for n in range(5000))

@@ -79,7 +79,6 @@ def test_two_parties_get_the_same_splits_of_their_agreed_keys(tmp_path):
         split_ids(one, tmp_path / "again", "train=0.8,val=0.2", **options)
 
 
-@pytest.mark.slow
 @given(st.integers(150, 1000), st.integers(1, 16), seeds, st.sampled_from([None, "user"]))
 def test_a_split_that_is_too_small_is_refused_with_fractions_that_do(samples, ranks, seed, group_by):
     with fresh_folder() as folder:
@@ -124,7 +123,6 @@ def test_other_fractions_need_overwrite_which_warns_of_a_split_that_is_left_over
     assert "out/val is from an earlier command" in command_line.run(*arguments, "train=1", "--overwrite").stderr
 
 
-@pytest.mark.slow
 def test_killed_at_any_step_a_rerun_gives_the_bytes_of_an_unbroken_run(tmp_path):
     source, out = (
         write_table(tmp_path / "a.jsonl", {"input_ids": [[n] * (1 + n % 5) for n in range(20)]}),

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import shardtool
+from tests.failures.stops import KILL, Forked, signal_before_publishing
 from tests.support import command_line, tokenizers
 from tests.support.cluster import Cluster
 from tests.support.data import contents, flat, read_shards, write_table, write_tar
@@ -39,7 +40,6 @@ def trained_text(tokenizer, sample):
     )
 
 
-@pytest.mark.slow
 def test_the_real_gpt2_from_the_command_line(tmp_path):
     (tmp_path / "clean.py").write_text("def keep(sample):\n    return sample if sample['id'] % 2 else None\n")
     texts = [f"{TEXTS[n % 4]} {n}" for n in range(400)]
@@ -91,6 +91,23 @@ def test_the_bytes_depend_on_neither_the_jobs_nor_the_tokenizers_cores(tmp_path,
     tokenizers.bytewise(bytewise, "marked")
     with pytest.raises(shardtool.Error, match="--overwrite"):
         shardtool.reshard(source, tmp_path / "1", world_size=2, tokenizer=bytewise, pack=128)
+
+
+@pytest.mark.parametrize("before", ["shard-00001", "index.json"])
+def test_a_killed_run_ends_with_the_bytes_of_an_unbroken_one(tmp_path, bytewise, before):
+    source = write_table(tmp_path / "a.jsonl", {"text": [f"{n} " * (n % 30) for n in range(200)]})
+
+    def reshard(name):
+        return shardtool.reshard(source, tmp_path / name, world_size=2, tokenizer=bytewise, pack=128, jobs=1)
+
+    def killed():
+        signal_before_publishing(before)
+        reshard("out")
+
+    assert Forked(killed).outcome() == KILL
+    assert reshard("out").reused_shards >= 1
+    reshard("unbroken")
+    assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
 
 
 @pytest.mark.parametrize("template", [*tokenizers.TEMPLATES, "smollm2"])

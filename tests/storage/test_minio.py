@@ -54,7 +54,6 @@ def ids_staged(manifest, folder):
     return sorted(id_of(sample) for batch in reader for sample in batch)
 
 
-@pytest.mark.slow
 def test_shards_of_several_parts_go_over_https_with_the_bytes_of_a_local_run(server, bucket, tmp_path, go):
     payload = random.Random(0).randbytes(2**20)
     members = [member for n in range(20) for member in ((f"{n}.id", b"%d" % n), (f"{n}.bin", payload))]

@@ -9,6 +9,7 @@ import pytest
 
 import shardtool
 from shardtool.storage import Storage, s3_upload
+from tests.support.cases import sampled
 from tests.support.cluster import read_back
 from tests.support.data import contents, id_of, make_source
 from tests.support.journeys import journeys  # noqa: F401
@@ -151,20 +152,22 @@ def test_requests_are_signed_for_aws_region_unless_an_option_names_another(proxy
     assert {request.headers["authorization"].split("/")[2] for request in proxy.requests} == {region}
 
 
-@pytest.mark.slow
 @moto_only
 @pytest.mark.parametrize(
     ("folder", "source"),
-    [
-        ("data/a//b/", "data"),
-        ("data//", "data"),
-        ("data//b/", "data"),
-        ("data//b/", "data//b"),
-        ("data//", "data//*.parquet"),
-        ("data//b/", "data/**/*.parquet"),
-        ("data//", "data//part-{0,1}.parquet"),
-        ("/", "/*.parquet"),
-    ],
+    sampled(
+        [
+            ("data/a//b/", "data"),
+            ("data//", "data"),
+            ("data//b/", "data"),
+            ("data//b/", "data//b"),
+            ("data//", "data//*.parquet"),
+            ("data//b/", "data/**/*.parquet"),
+            ("data//", "data//part-{0,1}.parquet"),
+            ("/", "/*.parquet"),
+        ],
+        one_in=4,
+    ),
 )
 def test_a_key_with_two_slashes_in_a_row_is_planned_and_staged(s3, tmp_path, go, folder, source):
     bucket = s3.new_bucket()

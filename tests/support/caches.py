@@ -1,6 +1,7 @@
 """Plans with a cache, and watching what a cache takes and fetches."""
 
 import contextlib
+import gc
 import os
 import re
 import stat
@@ -15,6 +16,7 @@ import psutil
 import shardtool
 from shardtool.core.arguments import parse_size
 from shardtool.staging.cache.locks import Lock, Locks
+from shardtool.staging.fetching import Fetcher
 from tests.support.data import make_source
 
 
@@ -60,8 +62,9 @@ def readers(plan, folder, batch_size, **options):
 
 
 def settle():
-    """Waits for the fetches that are under way."""
-    while any(each.name == "shardtool-fetch" for each in threading.enumerate()):
+    """Waits for the fetches that are under way, once the readers that were dropped can start no more."""
+    gc.collect()
+    while any(each.name in ("shardtool-fetch", "shardtool-close") for each in threading.enumerate()):
         time.sleep(0.002)
 
 
@@ -73,10 +76,11 @@ def held_bytes(folder, processes=(), size_of=attrgetter("st_size")):
     """With the files that are deleted, but that these processes still have open or mapped."""
     paths = [str(path) for path in Path(folder).rglob("*")]
     for process in processes:
-        for kind in "fd", "map_files":
-            with contextlib.suppress(OSError):
-                links = [entry.path for entry in os.scandir(f"/proc/{process}/{kind}")]
-                paths += [link for link in links if _leads_into(link, folder)]
+        with contextlib.suppress(OSError):
+            links = [entry.path for entry in os.scandir(f"/proc/{process}/fd")]
+            paths += [link for link in links if _leads_into(link, folder)]
+            maps = [line for line in Path(f"/proc/{process}/maps").read_text().splitlines() if str(folder) in line]
+            paths += [f"/proc/{process}/map_files/{line.split()[0]}" for line in maps]
     sizes = {}
     for path in paths:
         with contextlib.suppress(OSError):
@@ -127,15 +131,14 @@ class Watch:
             locks.release(Lock.ROOM)
 
 
-def counting_fetches(monkeypatch):
-    """How often this process has fetched each shard, by its path."""
-    from shardtool.staging import fetching
+def counting_fetches(monkeypatch, folder):
+    """How often this process has fetched each shard, by its path. Earlier readers may still be fetching elsewhere."""
+    counts, download = Counter(), Fetcher._download
 
-    counts, download = Counter(), fetching.download
+    def counting(fetcher, wanted, entry, cleanup):
+        if Path(wanted.raw_path).is_relative_to(folder):
+            counts[str(entry.url)] += 1
+        return download(fetcher, wanted, entry, cleanup)
 
-    def counting(storage, entry, *arguments):
-        counts[str(entry.url)] += 1
-        download(storage, entry, *arguments)
-
-    monkeypatch.setattr(fetching, "download", counting)
+    monkeypatch.setattr(Fetcher, "_download", counting)
     return counts
