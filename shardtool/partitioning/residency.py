@@ -69,7 +69,7 @@ class Residencies:
     def of_node(self, node: int) -> Residency:
         manifest, cache, margin = self._manifest, self._manifest.cache, self._file_margin
         assert cache
-        passes: Counter[ShardKey] = Counter()  # over the shard in an epoch
+        passes: dict[ShardKey, float] = {}  # over the shard in an epoch
         sizes: dict[ShardKey, int] = {}
         always: set[ShardKey] = set()
         working = 0
@@ -78,7 +78,7 @@ class Residencies:
                 # A shard that two partitions read would otherwise be fetched twice in one pass.
                 always.update(place for place in places if place in sizes)
                 sizes |= {place: resting_bytes(*self._at(place)) + FILES_AT_REST * margin for place in places}
-                passes.update(dict.fromkeys(places, count))
+                passes |= {place: passes.get(place, 0) + count for place in places}
                 if len(places) <= 2 * cache.blocks[dataset]:
                     always.update(places)
                 else:
