@@ -59,8 +59,8 @@ class NeededShard:
 
     @property
     def is_read_in_place(self) -> bool:
-        """Until the dataset has been located, it is assumed to lie in the same store as its manifest."""
-        return self.link and urls.is_local(self.root or self.manifest_url)
+        """Ask only once the dataset has been located."""
+        return self.link and urls.is_local(self.root)
 
     @property
     def may_be_seekable(self) -> bool:
