@@ -15,8 +15,10 @@ demo: $(VENV)/.installed
 test: $(VENV)/.test-installed .tools/peers/.installed .tools/tokenizers
 	$(PYTEST) -m "not slow" $(ARGS)
 
+test-all test-slurm test-stores: export SHARDTOOL_TEST_CASES = all
+
 test-all: $(VENV)/.test-installed .tools/peers/.installed .tools/tokenizers
-	SHARDTOOL_TEST_CASES=all $(PYTEST) $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # Needs root and .ci/install-slurm. bash reaps the daemons' orphans, and they all end with the namespaces.
 test-slurm: $(VENV)/.test-installed

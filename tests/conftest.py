@@ -74,7 +74,7 @@ def _shortcuts():
 @pytest.fixture(autouse=True)
 def _forked_workers(request, monkeypatch):
     """Workers are forked, as in a run on local files, although other tests have loaded network clients."""
-    uses_clients = "s3_server" in request.fixturenames or request.path.parent.name in ("engines", "storage", "stores")
+    uses_clients = "s3_server" in request.fixturenames or request.path.parent.name in ("engines", "storage")
     if not ALL_CASES and not uses_clients:
         monkeypatch.setattr("shardtool.engines.worker._CLIENT_LIBRARIES", ())
 

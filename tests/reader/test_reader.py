@@ -136,7 +136,7 @@ process, ids, maps = psutil.Process(), [], 0
 before = process.memory_info().rss
 for step, batch in enumerate(shardtool.Reader("plan.json", local="local", batch_size=100)):
     ids += [sample["id"] for sample in batch]
-    if step % {shards // 250} == 1:
+    if (step + 1) % {shards // 250} == 0:
         maps = max(maps, sum("/local/shards/" in each.path for each in process.memory_maps()))
         assert process.memory_info().rss - before < 150e6
 assert sorted(ids) == list(range({2 * shards}))

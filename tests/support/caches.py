@@ -133,12 +133,12 @@ class Watch:
 
 def counting_fetches(monkeypatch, folder):
     """How often this process has fetched each shard, by its path. Earlier readers may still be fetching elsewhere."""
-    counts, download = Counter(), Fetcher._download
+    counts, fill = Counter(), Fetcher._fill
 
-    def counting(fetcher, wanted, entry, cleanup):
-        if Path(wanted.raw_path).is_relative_to(folder):
+    def counting(fetcher, raw, entry, ranges):
+        if Path(raw._path).is_relative_to(folder):
             counts[str(entry.url)] += 1
-        return download(fetcher, wanted, entry, cleanup)
+        fill(fetcher, raw, entry, ranges)
 
-    monkeypatch.setattr(Fetcher, "_download", counting)
+    monkeypatch.setattr(Fetcher, "_fill", counting)
     return counts
