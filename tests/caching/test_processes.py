@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -100,6 +102,40 @@ def test_a_store_that_stays_down_is_an_error_that_names_the_shard(tmp_path, s3, 
     proxy.fault = None
     reader.load_state_dict(reader.state_dict())
     assert sorted(flat(ids_of([*read, *reader]))) == list(range(96))
+
+
+ONE_BATCH = """
+import gc, sys, weakref
+import shardtool
+from shardtool.staging.cache import prefetch
+
+prefetch._SECONDS_TO_FINISH = 3600
+batches = iter(shardtool.Reader(sys.argv[1], local=sys.argv[2], batch_size=1, shuffle=False))
+print(len(next(batches)))
+prefetchers = [each for each in gc.get_objects() if type(each) is prefetch.Prefetcher]
+# s3fs closes its connections in such a finalizer.
+weakref.finalize(sys, lambda: print(sum(len(each._running) for each in prefetchers), "running"))
+"""
+
+
+def test_a_program_that_ends_does_not_wait_for_the_shards_that_it_would_read_next(tmp_path, s3, proxy, monkeypatch):
+    plan = remote(tmp_path, s3, 12)
+    monkeypatch.setenv("SHARDTOOL_ATTEMPTS", "1000")
+    is_prefetching = threading.Event()
+
+    def only_the_first_shard(request):
+        if re.search(r"/shard-0*[1-9]", request.path):
+            is_prefetching.set()
+            return SLOW_DOWN
+        if "/shard-" in request.path and not is_prefetching.is_set():
+            return SLOW_DOWN  # so that the program cannot end before it has asked for another
+        return None
+
+    proxy.fault = only_the_first_shard
+    command = [sys.executable, "-c", ONE_BATCH, plan.manifest, tmp_path / "local"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "1\n0 running\n", "")
+    assert not [path for path in tmp_path.glob("local/cache/*/*") if "partial" in path.name or "room" in path.name]
 
 
 @pytest.mark.slow

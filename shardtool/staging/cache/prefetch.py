@@ -73,7 +73,7 @@ class Prefetcher:
         self._starved_since: float | None = None
         self._has_turn = self._is_dispatching = self._is_closed = False
         # Unlike `atexit`, this also runs in a DataLoader's workers.
-        self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
+        self.at_exit = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
 
     def expect(self, shards: Sequence[NeededShard]) -> None:
         """These are fetched in this order, and are spared from eviction as long as anything else can go."""
@@ -255,6 +255,12 @@ class Prefetcher:
         self._is_closed = True
         threading.Thread(target=self.close, name="shardtool-close", daemon=True).start()
 
+    def _close_at_exit(self) -> None:
+        # Only a worker has a successor that would want what is being fetched.
+        if multiprocessing.parent_process() is None:
+            self._fetcher.cancel()
+        self.close()
+
     def close(self) -> None:
         """Stop fetching. Running fetches get a moment to finish, or the next epoch's workers would repeat them."""
         with self._changed:
@@ -262,4 +268,4 @@ class Prefetcher:
             if not self._changed.wait_for(lambda: not self._running, _SECONDS_TO_FINISH):
                 self._fetcher.cancel()
                 self._changed.wait_for(lambda: not self._running, _SECONDS_TO_FINISH)
-            self._at_exit.cancel()
+            self.at_exit.cancel()

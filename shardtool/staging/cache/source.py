@@ -1,5 +1,6 @@
 """A node's cache, behind the reader's protocol for where shards come from."""
 
+import atexit
 import contextlib
 import os
 import threading
@@ -65,6 +66,9 @@ class CachedSource(StagedSource):
             self.pool.trim()
             self._prefetcher = Prefetcher(place, self.pool, self._storage, meter or Meter(None, "", 0), connections)
             weakref.finalize(self, _abandon, self._prefetcher, os.getpid()).atexit = False
+            # s3fs closes its connections in a weakref finalizer, which leaves open requests hanging. Exit handlers
+            # run in reverse, so this one, being registered after the line above, stops the fetches before that.
+            atexit.register(self._prefetcher.at_exit)
         return self._prefetcher
 
     def wanted(self, number: int) -> NeededShard:
