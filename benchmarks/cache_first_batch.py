@@ -21,7 +21,11 @@ def first_batch(bench: Bench) -> Iterator[Row]:
         for workers in WORKERS:
             option = "--workers", workers
             results = bench.race(
-                small.shardtool(*option), large.shardtool(*option), small.litdata(*option), large.litdata(*option)
+                small.shardtool(*option),
+                large.shardtool(*option),
+                small.litdata(*option),
+                large.litdata(*option),
+                runs=5 * bench.runs,  # Single runs of about a second differ by more than the target allows.
             )
             ours, peer = results[:2], results[2:]
             job = with_workers(f"cache, text, first batch of {SHARDS} shards, then of {GROWTH * SHARDS}", workers)
