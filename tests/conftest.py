@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, settings
 from tests.support.cases import ALL_CASES, USUAL_EXAMPLES, by_depth
 from tests.support.proxy import Proxy
 from tests.support.s3 import S3Server, minio_server, moto_server
+from tests.support.tls import make_certificate
 
 _LAUNCHER_VARIABLE = re.compile(
     r"(SLURM|OMPI|PMI|MPI|SM|PET|CROSS|AWS|RAY)_.*|((LOCAL|GROUP|NODE)_)?(RANK|(WORLD_)?SIZE)|JOB_COMPLETION_INDEX"
@@ -59,7 +60,7 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _shortcuts():
+def _shortcuts(tmp_path_factory):
     """`make test` saves the fixed costs that take longer than most tests do. `make test-all` pays them."""
     with pytest.MonkeyPatch.context() as patch:
         if not ALL_CASES:
@@ -68,6 +69,9 @@ def _shortcuts():
             # Each S3 client would parse botocore's description of the service again.
             loader = JSONFileLoader()
             patch.setattr(JSONFileLoader, "load_file", staticmethod(functools.cache(loader.load_file)))
+            # Each would also load all the world's certificate authorities, even for plain HTTP.
+            patch.setenv("AWS_CA_BUNDLE", str(make_certificate(tmp_path_factory.mktemp("authority"))))
+            gc.set_threshold(50_000)
         yield
 
 

@@ -131,12 +131,7 @@ class Wrapper(torch.utils.data.IterableDataset):
 
 
 def read_plainly(dataset, workers):
-    batches = iter(torch.utils.data.DataLoader(dataset, num_workers=workers))
-    try:
-        return list(batches)
-    finally:
-        if workers:  # Left to the garbage collector, each would be waited for until torch's timeout.
-            batches._shutdown_workers()
+    return list(torch.utils.data.DataLoader(dataset, num_workers=workers))
 
 
 @pytest.mark.parametrize("wrap", [lambda reader: reader, shardtool.Loader], ids=["Reader", "Loader"])

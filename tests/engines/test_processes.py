@@ -1,10 +1,8 @@
 """Worker processes: order, errors, deaths and orphans."""
 
 import os
-import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -12,8 +10,10 @@ import pytest
 import shardtool
 from shardtool.core.errors import Unreadable
 from shardtool.engines import open_engine
-from tests.failures.stops import KILL, Forked, wait_until
+from tests.engines.tasks import die, die_in_mid_answer, hang_or_raise, scale
+from tests.failures.stops import KILL, Forked
 from tests.support.data import contents, make_source
+from tests.support.waiting import wait_until
 
 
 def run(function, context, tasks, report=lambda amount: None):
@@ -26,26 +26,6 @@ def is_gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-def scale(factor, task, report):
-    report(task)
-    return task * factor, os.getpid()
-
-
-def die(folder, task, report):
-    if task and len(list(folder.iterdir())) < task:
-        (folder / str(os.getpid())).touch()
-        os.kill(os.getpid(), signal.SIGKILL)
-    return task
-
-
-def hang_or_raise(folder, error, report):
-    (folder / str(os.getpid())).touch()
-    wait_until(lambda: len(list(folder.iterdir())) == 2)
-    if error:
-        raise error
-    time.sleep(600)
 
 
 def test_results_keep_their_order_and_all_progress_arrives():
@@ -93,21 +73,6 @@ def test_workers_serve_one_map_after_another_and_end_with_the_engine():
     assert [value for value, _ in first + second] == [3, 6, 5, 10]
     assert {pid for _, pid in first} == {pid for _, pid in second}
     assert all(is_gone(pid) for _, pid in first)
-
-
-def die_in_mid_answer(marker, task, report):
-    if task and not marker.exists():
-        marker.touch()
-        connection = type(sys._getframe(1).f_locals["pipe"])
-        send = connection._send
-
-        def send_half(self, data):
-            send(self, data if len(data) < 1000 else data[: len(data) // 2])
-            if len(data) >= 1000:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        connection._send = send_half
-    return bytes(task)
 
 
 def test_a_worker_that_dies_in_mid_answer_costs_only_its_task(tmp_path):

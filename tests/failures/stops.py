@@ -7,7 +7,6 @@ import itertools
 import multiprocessing
 import os
 import signal
-import time
 import warnings
 from pathlib import Path
 
@@ -137,10 +136,3 @@ def stamps(folder, pattern="*"):
 def tree(folder):
     """Every file's bytes, and every folder, so that an empty one that is left over shows too."""
     return {str(p.relative_to(folder)): p.read_bytes() if p.is_file() else None for p in Path(folder).rglob("*")}
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)

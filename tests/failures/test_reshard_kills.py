@@ -11,9 +11,10 @@ import time
 import pytest
 
 import shardtool
-from tests.failures.stops import KILL, Forked, before_each_change, signal_before_publishing, stamps, tree, wait_until
+from tests.failures.stops import KILL, Forked, before_each_change, signal_before_publishing, stamps, tree
 from tests.support.command_line import SHARDTOOL, run
 from tests.support.data import make_source
+from tests.support.waiting import wait_until
 
 OPTIONS = {"world_size": 4, "shards": 24}
 

@@ -9,10 +9,11 @@ import signal
 import pytest
 
 import shardtool
-from tests.failures.stops import KILL, Forked, wait_until
+from tests.failures.stops import KILL, Forked
 from tests.support.cases import by_depth, sampled
 from tests.support.data import make_source, write_tar
 from tests.support.proxy import ACCESS_DENIED, INTERNAL_ERROR, SLOW_DOWN, LostResponse, Reset, S3Error, ShortBody
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture

@@ -22,12 +22,12 @@ from tests.failures.stops import (
     signal_before_publishing,
     stamps,
     tree,
-    wait_until,
 )
 from tests.support.cases import sampled
 from tests.support.command_line import SHARDTOOL
 from tests.support.data import flat, ids_of, make_source, write_tar
 from tests.support.proxy import ACCESS_DENIED, SLOW_DOWN, Stall
+from tests.support.waiting import wait_until
 
 
 def dataset(tmp_path, format, shards=2, name="even", **options):

@@ -29,6 +29,18 @@ def copy(frozen, tmp_path):
     return shutil.copytree(frozen, tmp_path / "copy")
 
 
+@pytest.fixture(scope="module")
+def copies(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("frozen")
+    return {frozen: shutil.copytree(frozen, folder / frozen.name) for frozen in EXPECTED}
+
+
+@pytest.fixture
+def original(frozen, copies):
+    """One copy for all the tests that write only elsewhere."""
+    return copies[frozen]
+
+
 def test_every_format_version_is_frozen():
     def stored(pattern):
         return flat(folder.glob(pattern) for folder in EXPECTED)
@@ -70,11 +82,11 @@ def test_a_staged_folder_verifies_and_nothing_is_fetched_again(frozen, copy, man
 
 
 @each_manifest
-def test_a_manifest_staged_afresh_keeps_its_order(frozen, copy, manifest, tmp_path):
+def test_a_manifest_staged_afresh_keeps_its_order(frozen, original, manifest, tmp_path):
     expected = EXPECTED[frozen]["epochs"][manifest]
     for node in range(len(expected)):
-        shardtool.stage(copy / manifest, to=tmp_path / "fresh", node=node)
-    assert epochs(copy / manifest, tmp_path / "fresh") == expected
+        shardtool.stage(original / manifest, to=tmp_path / "fresh", node=node)
+    assert epochs(original / manifest, tmp_path / "fresh") == expected
 
 
 @each("number", lambda frozen: range(len(EXPECTED[frozen]["resumes"])))
@@ -87,15 +99,15 @@ def test_a_state_resumes_where_it_stopped(frozen, copy, number):
 
 
 @each("dataset", lambda frozen: sorted(index.parent.name for index in frozen.glob("*/index.json")))
-def test_a_dataset_verifies_and_can_be_planned_and_resharded_again(copy, dataset, tmp_path):
-    samples = len(flat(read_shards(copy / dataset)))
-    verified = shardtool.verify(copy / dataset)
+def test_a_dataset_verifies_and_can_be_planned_and_resharded_again(original, dataset, tmp_path):
+    samples = len(flat(read_shards(original / dataset)))
+    verified = shardtool.verify(original / dataset)
     assert (verified.samples, verified.problems) == (samples, [])
-    assert shardtool.plan(copy / dataset, output=tmp_path / "plan.json", nodes=2).samples == samples
-    shardtool.reshard(copy / dataset, tmp_path / "again", world_size=min(3, samples))
-    assert shardtool.verify(tmp_path / "again", against=[copy / dataset]).problems == []
+    assert shardtool.plan(original / dataset, output=tmp_path / "plan.json", nodes=2).samples == samples
+    shardtool.reshard(original / dataset, tmp_path / "again", world_size=min(3, samples))
+    assert shardtool.verify(tmp_path / "again", against=[original / dataset]).problems == []
 
 
 @each("index", lambda frozen: ["csv-index.json"])
-def test_a_saved_index_is_a_source(copy, index):
-    assert shardtool.inspect(copy / index).samples == 9
+def test_a_saved_index_is_a_source(original, index):
+    assert shardtool.inspect(original / index).samples == 9

@@ -112,8 +112,8 @@ class S3Server:
 def moto_server() -> Iterator[S3Server]:
     """A subprocess, so that the server shares neither the interpreter lock nor a fork with the code under test."""
     (port,) = _free_ports(1)
-    command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
-    with _serving(command, {}, port, health_path="/moto-api/") as server:
+    command = [sys.executable, str(Path(__file__).parent / "programs/moto_s3.py"), str(port)]
+    with _serving(command, {}, port, health_path="/") as server:
         yield server
 
 
