@@ -119,7 +119,8 @@ def test_damaged_and_removed_files_are_fetched_again(tmp_path):
     files[1].unlink()
     files[2].with_suffix(".idx").write_bytes(b"rubbish")
     assert epoch_of(reader, 0) == expected
-    files[3].write_bytes(files[3].read_bytes().replace(b"sample", b"simple"))
+    with files[3].open("r+b") as file:  # If it were cut first, the reader's look ahead might mend it at once.
+        file.write(files[3].read_bytes().replace(b"sample", b"simple"))
     assert "is damaged" in shardtool.verify(plan.manifest, local=tmp_path / "node-0").problems[0].message
     assert shardtool.stage(plan.manifest, to=tmp_path / "node-0", verify=True).fetched_shards == 1
     assert epoch_of(reader, 0) == expected
