@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ from shardtool.documents.manifest import Manifest
 from tests.support import caches
 from tests.support.cluster import epoch_of
 from tests.support.data import flat, ids_of, read_shard
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -23,13 +23,6 @@ def dataset(tmp_path_factory):
 @pytest.fixture
 def fetches(monkeypatch, tmp_path):
     return caches.counting_fetches(monkeypatch, tmp_path)
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def ids_in(url):
@@ -68,7 +61,7 @@ def test_the_next_block_is_fetched_ahead_also_across_an_epochs_end(tmp_path, dat
     assert len(reader) == 1024 and not fetches
     ahead = set(flat(ids_of(other.batch(*divmod(n, 1024)) for n in range(step, step + 41))))
     reader.batch(0, step)
-    wait_for(lambda: ahead <= set(flat(map(ids_in, list(fetches)))))
+    wait_until(lambda: ahead <= set(flat(map(ids_in, list(fetches)))), seconds=60)
     assert len(fetches) <= 2 * plan.block_shards[0]
 
 
