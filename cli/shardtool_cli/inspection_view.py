@@ -66,7 +66,7 @@ def _problems(screen: Screen, result: Inspection) -> None:
     heights = ((len(problem.message) + len(problem.remedy) + 10) // _WIDTH + 1 for problem in result.problems)
     shown = max(1, sum(total <= _PROBLEM_LINES for total in itertools.accumulate(heights)))
     for problem in result.problems[:shown]:
-        label = ("Problem: ", "red") if problem.fatal else ("Warning: ", "yellow")
+        label = ("Problem: ", "red") if problem.fatal else ("Note: ", "yellow")
         screen.line(label, problem.message, (f" {problem.remedy}", "dim"))
     if len(result.problems) > shown:
         screen.line((f"... and {len(result.problems) - shown:,} more problems, which --json lists.", "dim"))

@@ -33,6 +33,9 @@ ReadAs = Annotated[
 Embed = Annotated[
     list[str] | None, typer.Option(metavar="COL", help="Put the files that this column names into it. Repeatable.")
 ]
+Accept = Annotated[
+    list[str] | None, typer.Option(metavar="CODE", help="Go on despite the doubt that has this code. Repeatable.")
+]
 Classes = Annotated[
     str | None, typer.Option(metavar="FROM", help="Number classes as this dataset or file of names does.")
 ]

@@ -68,6 +68,7 @@ def reshard(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace what an earlier reshard wrote to DST.")
     ] = False,
+    accept: options.Accept = None,
     storage_option: options.StorageOption = None,
     csv_option: options.CsvOption = None,
     json: options.Json = False,
@@ -114,6 +115,7 @@ def reshard(
             spill=spill,
             engine=engine,
             overwrite=overwrite,
+            accept=accept,
             storage_options=options.storage_options(storage_option),
             csv_options=options.pairs("--csv-option", csv_option),
             progress=progress,

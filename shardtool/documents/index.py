@@ -58,17 +58,14 @@ class Resharding(Record, kw_only=True):
 
 class Index(Document, kw_only=True):
     KIND: ClassVar[str] = "index"
-    VERSION: ClassVar[int] = 2  # Version 2 adds how the source was read, and the steps.
+    VERSION: ClassVar[int] = 3
 
     samples: Count
     fields: dict[str, Field] = {}
     classes: list[str] = []
+    accepted: list[str] = []  # the codes of the doubts that were accepted
     resharding: Resharding | None = None
     dataset: Dataset
-
-    def needed_version(self) -> int:
-        made = self.resharding
-        return 2 if made and (made.read_as or made.embed or made.split or made.classes_given or made.steps) else 1
 
     def check(self) -> None:
         self.dataset.check()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from shardtool.core import limits
+from shardtool.core.doubts import Code
 from shardtool.core.errors import BadInput, Unreadable
 from shardtool.documents.index import Field, Skipped
 from shardtool.documents.staged import Arrays
@@ -81,22 +82,6 @@ class ReadSettings:
     references: bool = False  # samples may be left where they are, in a local file that allows it
 
 
-Code = Literal[
-    "damaged",  # a file or sample that --skip-bad can leave out
-    "invalid",  # data that cannot be taken as it is
-    "missing",
-    "repeated",  # the same samples are there twice
-    "mixed",  # files or columns that do not fit together
-    "splits",
-    "classes",
-    "ambiguous",  # two readings fit, and an option settles it
-    "one-object",  # a table that is wrapped in one JSON object
-    "paths",  # a table names media that it does not hold
-    "masks",  # --pack leaves out a column that may say which tokens count
-    "unsupported",
-    "left-out",
-    "oddity",
-]
 SKIP_ADVICE = "Mend it, or leave it out with `reshard --skip-bad`."
 
 
@@ -107,12 +92,19 @@ class Problem:
     remedy: str = "reshard refuses it."  # what `reshard` will do about it
     fatal: bool = True
     code: Code = "invalid"  # Programs test this, since the sentences may change.
+    acceptable: bool = False  # `--accept CODE` settles it, and it is then no longer fatal.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "file", str(self.file))  # It is part of a result, so a URL loses its secrets.
 
     @classmethod
-    def warning(cls, file: str, message: str, remedy: str, code: Code = "oddity") -> Problem:
+    def doubt(cls, file: str, message: str, going_on: str, code: Code) -> Problem:
+        """The default reading may be wrong. `going_on` says what it is, such as "use the files that are there"."""
+        return cls(file, f"{file}: {message} Pass --accept {code} to {going_on}.", code=code, acceptable=True)
+
+    @classmethod
+    def note(cls, file: str, message: str, remedy: str, code: Code = "oddity") -> Problem:
+        """The result is right all the same, so only `inspect` mentions it."""
         return cls(file, f"{file}: {message}", remedy, fatal=False, code=code)
 
     @classmethod
@@ -130,7 +122,7 @@ class Findings:
     problems: list[Problem] = field(default_factory=list)
     fields: dict[str, Field] = field(default_factory=dict)
     renamed_keys: int = 0
-    path_columns: dict[str, Problem] = field(default_factory=dict)  # those that name media, each with its warning
+    path_columns: dict[str, Problem] = field(default_factory=dict)  # those that name media, each with its problem
 
     def bad_sample(self, file: DataFile, place: str, reason: str) -> None:
         self.bad_place(file.name, place, reason)
@@ -142,8 +134,11 @@ class Findings:
             raise Unreadable(name, f"over {limits.BAD_SAMPLES:,} of its samples are bad ({place}: {reason})")
         self.skipped.append(Skipped(file=name, place=place, reason=reason))
 
-    def warn(self, file: DataFile, message: str, remedy: str, code: Code = "oddity") -> None:
-        self.problems.append(Problem.warning(file.name, message, remedy, code))
+    def doubt(self, file: DataFile, message: str, going_on: str, code: Code = "ambiguous") -> None:
+        self.problems.append(Problem.doubt(file.name, message, going_on, code))
+
+    def note(self, file: DataFile, message: str, remedy: str, code: Code = "oddity") -> None:
+        self.problems.append(Problem.note(file.name, message, remedy, code))
 
     def ignore(self, kind: str, count: int = 1) -> None:
         self.ignored[kind] = self.ignored.get(kind, 0) + count

@@ -74,7 +74,7 @@ def _decimal_mark(source: OpenFile, dialect: Dialect, columns: dict[str, _Column
     if dialect.syntax.delimiter == ";" and not points and not unsure:
         return ","
     if dialect.syntax.delimiter == "," and (points or unsure):
-        findings.warn(source.file, advice, "reshard keeps the column as text.", "ambiguous")
+        findings.note(source.file, advice, "reshard keeps the column as text.", "ambiguous")
         return "."
     raise BadInput(f"{source.file.name}: {advice}")
 
@@ -103,7 +103,7 @@ def describe(source: OpenFile, findings: Findings) -> Description:
         )
         if cell := column.near_miss.example:
             message = f"The column {name!r} is mostly numbers, but a cell such as {cell!r:.40} is not a plain one."
-            findings.warn(source.file, message, "reshard keeps the column as text.")
+            findings.note(source.file, message, "reshard keeps the column as text.")
         fields.append(pa.field(name, pa.string(), metadata={_SURVIVING: ",".join(sorted(surviving))}))
         size = 8 * rows if surviving and column.values else column.text_bytes + 4 * rows
         findings.count_field(name, column.values if surviving else rows - column.nulls, size)

@@ -77,7 +77,7 @@ def records(source: OpenFile, findings: Findings) -> Iterator[tuple[bytes, dict[
             yield line, record, number
         _count_fields(shapes, findings)
     if count == 1 and _holds_a_table(record):
-        findings.warn(source.file, _ONE_OBJECT, "reshard counts it as one sample.", "one-object")
+        findings.doubt(source.file, _ONE_OBJECT, "take it as one sample", "one-object")
 
 
 def _holds_a_table(record: dict[str, Any]) -> bool:

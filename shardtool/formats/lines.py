@@ -102,7 +102,7 @@ def _noting_oddities(file: DataFile, texts: Iterable[tuple[int, pa.Array]], find
         for character in list(unseen):
             if (place := first_holding(text, character)) is not None:
                 message = f"Line {line + place} holds {unseen.pop(character)}"
-                findings.warn(file, message, "reshard keeps it in the line's text.")
+                findings.note(file, message, "reshard keeps it in the line's text.")
         if not rows:
             returns_in_first = arrays.value_bytes(text[:1]).tobytes().count(b"\r")
         rows += len(text)

@@ -102,7 +102,7 @@ def describe(source: OpenFile, findings: Findings) -> Description:
     for name, encoding in zip(shard.column_names, shard.column_encodings, strict=True):
         if decoder_for(encoding) is None:
             message = f"The column {name!r} has an unknown encoding, {encoding!r:.80}."
-            findings.warn(file, message, "reshard keeps its values as bytes.", "unsupported")
+            findings.note(file, message, "reshard keeps its values as bytes.", "unsupported")
     table.learn_array_types()
     table.learn_integer_types()
     schema, size = reading.schema_with_constants(file, table.schema()), shard.raw_data.bytes

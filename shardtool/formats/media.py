@@ -42,7 +42,7 @@ def warn_of_paths(source: OpenFile, row: Mapping[str, Any], findings: Findings) 
                 f"The column {column!r} holds paths of media, such as {path!r:.60}. To put the files into the shards, "
                 f"pass --embed {column}."
             )
-            problem = Problem.warning(source.file.name, message, "reshard keeps only the paths.", "paths")
+            problem = Problem.note(source.file.name, message, "reshard keeps only the paths.", "paths")
             findings.path_columns.setdefault(column, problem)
 
 

@@ -94,10 +94,10 @@ def _batches(source: OpenFile, index: Index) -> Iterator[pa.RecordBatch]:
 def describe(source: OpenFile, findings: Findings) -> Description:
     if side := _ONE_SIDE.search(urls.name(source.file.name)):
         message = f"It is one side of a parallel corpus. To read this side alone, name '*.{side[3]}.idx'."
-        findings.warn(source.file, message, "reshard does not pair it with the other side.", "ambiguous")
+        findings.note(source.file, message, "reshard does not pair it with the other side.", "ambiguous")
     with _opened_index(source) as index:
         for doubt, remedy in index.doubts:
-            findings.warn(source.file, doubt, remedy)
+            findings.note(source.file, doubt, remedy)
         schema, size = reading.schema_with_constants(source.file, _schema(index)), source.size()
         if source.reading.thorough:
             return reading.measure(source.file, schema, _batches(source, index), findings)

@@ -85,7 +85,7 @@ def describe(source: OpenFile, findings: Findings) -> Description:
     _refuse_joined(source, page_bytes, footer.metadata.serialized_size)
     if total != footer.metadata.num_rows:
         message = f"Its footer says {footer.metadata.num_rows:,} rows, but its row groups hold {total:,}."
-        findings.warn(source.file, message, "reshard trusts the row groups.")
+        findings.note(source.file, message, "reshard trusts the row groups.")
     if total and not holds_bytes(schema):
         warn_of_paths(source, _least_texts(footer), findings)
     if source.reading.thorough:

@@ -89,7 +89,7 @@ def _note(listing: TarContents, source: OpenFile, findings: Findings) -> None:
         findings.ignore("tar members that are not samples", listing.ignored)
     for oddity, count in listing.oddities.items():
         message, remedy = _ODDITIES[oddity]
-        findings.warn(source.file, message.format(f"{count:,}"), remedy)
+        findings.note(source.file, message.format(f"{count:,}"), remedy)
     counts = np.bincount(listing.fields, minlength=len(listing.field_names)).tolist()
     sizes = np.bincount(listing.fields, listing.sizes, len(listing.field_names)).tolist()
     for name, count, size in zip(listing.field_names, counts, sizes, strict=True):

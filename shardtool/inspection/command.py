@@ -38,6 +38,7 @@ def inspect(
     read_as: str | None = None,
     embed: str | Sequence[str] | None = None,
     classes: Location | Sequence[str] | None = None,
+    accept: str | Sequence[str] | None = None,
     save_index: Location | None = None,
     strict: bool = False,
     epoch: int | None = None,
@@ -62,7 +63,7 @@ def inspect(
     step = None if step is None else whole_number("--step", step, least=0)
     jobs = None if jobs is None else whole_number("--jobs", jobs)
     show = None if show is None else whole_number("--show", show, least=0, most=_MOST_SHOWN)
-    choices = SourceChoices.checked(read_as, embed, check_options(csv_options))
+    choices = SourceChoices.checked(read_as, embed, check_options(csv_options), accept)
     check_engine(engine)
     storage, url = Storage(storage_options), urls.normalize(locations[0])
     save_to = None if save_index is None else urls.normalize(save_index)

@@ -115,7 +115,7 @@ def _problems(result: Inspection) -> str:
     lines = [
         tag(
             "p",
-            tag("b", "Problem: ", style="bad") if each.fatal else tag("b", "Warning: ", style="warn"),
+            tag("b", "Problem: ", style="bad") if each.fatal else tag("b", "Note: ", style="warn"),
             each.message,
             tag("span", f" {each.remedy}", style="faint"),
         )

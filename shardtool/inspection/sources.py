@@ -142,9 +142,7 @@ class FileInspector:
         result = self._described(source, surveyed, self.locations[0])
         self.sampler.of_files(source, surveyed, self.reading, self.sampler.count)
         if save_to and any(problem.fatal for problem in surveyed.findings.problems):
-            result.problems.append(
-                Problem.warning(save_to, "The index was not saved, because of the problems above.", "")
-            )
+            result.problems.append(Problem.note(save_to, "The index was not saved, because of the problems above.", ""))
         elif save_to:
             save(index_of(source, surveyed, dict(self.reading.csv_options)), root, save_to, self.reading.storage)
             return dataclasses.replace(result, saved_index=str(save_to))

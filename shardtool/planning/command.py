@@ -20,6 +20,7 @@ from shardtool.planning.changing import PreviousPlan
 from shardtool.planning.drafts import Draft
 from shardtool.planning.placement import Pins, PlanChoices, check_pinned_ranks, parse_columns, parse_pins, parse_window
 from shardtool.planning.report import Planned, node_shares, padding_of, sharing_warnings
+from shardtool.sources.source import SourceChoices
 from shardtool.storage import Storage
 
 
@@ -42,6 +43,7 @@ def plan(
     add: Locations | None = None,
     lost: int | Sequence[int] | None = None,
     resume: Location | Mapping[str, Any] | None = None,
+    accept: str | Sequence[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     csv_options: Mapping[str, Any] | None = None,
     progress: ProgressCallback | None = None,
@@ -59,6 +61,7 @@ def plan(
     url = urls.normalize(output)
     _check_output(storage, url)
     choices = PlanChoices(seed or 0, parse_columns(columns), weights, parse_pins(pin), parse_window(window, stride))
+    reading = SourceChoices.checked(None, None, check_options(csv_options), accept)
     past = None
     if previous is None:
         if gone or added or resume is not None:
@@ -66,7 +69,7 @@ def plan(
         locations = arguments.location_list("DATASET, or an old manifest with --from", datasets)
         assert topology
         check_pinned_ranks(choices.pins, topology.world_size)  # before any file is read
-        draft = drafts.fresh(locations, choices, storage, check_options(csv_options), progress)
+        draft = drafts.fresh(locations, choices, storage, reading, progress)
     else:
         past = PreviousPlan.read(previous, resume, storage)
         if any(datasets) or choices.columns or choices.pins or choices.window or seed not in (None, past.manifest.seed):
@@ -76,7 +79,7 @@ def plan(
             )
         topology = topology or past.manifest.topology
         gone = past.still_lost(gone, topology)
-        draft = drafts.from_previous(past, gone, added, weights, storage, check_options(csv_options), progress)
+        draft = drafts.from_previous(past, gone, added, weights, storage, reading, progress)
 
     def finish(manifest: Manifest) -> Manifest:
         return past.continued(manifest, gone) if past else manifest
@@ -134,7 +137,7 @@ def _report(manifest: Manifest, draft: Draft, url: str, past: PreviousPlan | Non
         kept_partitions=_arrangement(old) == _arrangement(manifest) if old else None,
         remaining_samples=sum(interrupted.remaining) if interrupted else None,
         remaining_padding=padding_of(interrupted.remaining) if interrupted else None,
-        warnings=draft.warnings + warnings,
+        warnings=warnings,
         cache_bytes=manifest.cache.bytes if manifest.cache else None,
         block_shards=manifest.cache.blocks if manifest.cache else None,
         keeps_order=past.keeps_order(manifest) if past else None,

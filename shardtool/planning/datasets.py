@@ -17,13 +17,13 @@ from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.index import INDEX_NAME
 from shardtool.documents.manifest import Numbering, Window
 from shardtool.engines import in_threads, open_engine
-from shardtool.formats.base import Problem, ReadSettings
+from shardtool.formats.base import ReadSettings
 from shardtool.planning.footprint import Fields, describe_narrowed
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.indexing import check_indexable, index_of
 from shardtool.sources.listing import list_files
 from shardtool.sources.sniffing import format_by_name
-from shardtool.sources.source import refuse_fatal
+from shardtool.sources.source import SourceChoices, refuse_fatal, settled
 from shardtool.sources.survey import default_jobs, survey
 from shardtool.storage import Storage
 
@@ -47,12 +47,11 @@ class LocatedDataset:
 
 @dataclass
 class LoadedDataset:
-    """A dataset, with its fields and the problems that were found while loading it."""
+    """A dataset, with its fields."""
 
     located: LocatedDataset
     fields: Fields
     surveyed: bool  # Its files were just read, so its sizes are already those of the chosen columns.
-    problems: list[Problem]
 
 
 def as_datasets(locations: list[str], storage: Storage, weighted: bool) -> list[list[str]]:
@@ -70,23 +69,23 @@ def load(
     locations: list[str],
     columns: list[str] | None,
     storage: Storage,
-    csv_options: dict[str, str],
+    reading: SourceChoices,
     progress: ProgressCallback | None,
 ) -> LoadedDataset:
     """Load one dataset. Without an index every file is read once, because a manifest needs each shard's hash."""
     listing = list_files(locations, storage)
-    refuse_fatal(listing.problems)
+    refuse_fatal(settled(listing.problems, reading.accept))
     if indexed := sole_index(listing, locations):
         index, root = indexed
-        return LoadedDataset(LocatedDataset(index.dataset, root, storage), index.fields, surveyed=False, problems=[])
-    source = find(locations, storage, listing)
+        return LoadedDataset(LocatedDataset(index.dataset, root, storage), index.fields, surveyed=False)
+    source, csv_options = find(locations, storage, listing, reading), dict(reading.csv_options)
     refuse_fatal(source.findings.problems)
     root = check_indexable(source)
     describe = functools.partial(describe_narrowed, columns) if columns else None
     with open_engine("local", default_jobs(None, source.bytes, locations)) as engine:
         surveyed = survey(source, ReadSettings(storage, csv_options, thorough=True), engine, progress, describe)
     index = index_of(source, surveyed, csv_options)
-    return LoadedDataset(LocatedDataset(index.dataset, root, storage), index.fields, True, surveyed.findings.problems)
+    return LoadedDataset(LocatedDataset(index.dataset, root, storage), index.fields, surveyed=True)
 
 
 def refuse_overlap(located: Sequence[LocatedDataset]) -> None:

@@ -18,6 +18,7 @@ from shardtool.planning.changing import PreviousPlan
 from shardtool.planning.columns import with_columns, with_same_columns
 from shardtool.planning.datasets import LocatedDataset
 from shardtool.planning.placement import PlanChoices, parse_weights, pinned_shards
+from shardtool.sources.source import SourceChoices
 from shardtool.storage import Storage
 
 
@@ -27,7 +28,6 @@ class Draft:
     build: Callable[[Topology], Manifest]
     old: Manifest | None = None
     short_groups: int = 0
-    warnings: list[str] = field(default_factory=list)
     skew_warnings: list[str] = field(default_factory=list)  # These are shown only if there are several ranks.
 
     def shortage(self, manifest: Manifest) -> str | None:
@@ -58,13 +58,13 @@ def fresh(
     locations: list[str],
     choices: PlanChoices,
     storage: Storage,
-    csv_options: dict[str, str],
+    reading: SourceChoices,
     progress: ProgressCallback | None,
 ) -> Draft:
     window, pins = choices.window, choices.pins
     named = datasets.as_datasets(locations, storage, choices.weights is not None)
     weights = None if choices.weights is None else parse_weights(choices.weights, len(named))
-    loaded = [datasets.load(each, choices.columns, storage, csv_options, progress) for each in named]
+    loaded = [datasets.load(each, choices.columns, storage, reading, progress) for each in named]
     located = with_columns(loaded, choices.columns) if choices.columns else [each.located for each in loaded]
     if weights is None:
         datasets.refuse_overlap(located)
@@ -90,7 +90,6 @@ def fresh(
         located,
         build,
         short_groups=short_groups,
-        warnings=[problem.message for each in loaded for problem in each.problems],
         skew_warnings=[warning for each in located if (warning := _skew_warning(each, window is not None))],
     )
 
@@ -101,7 +100,7 @@ def from_previous(
     added: list[str],
     given_weights: str | Sequence[float] | None,
     storage: Storage,
-    csv_options: dict[str, str],
+    reading: SourceChoices,
     progress: ProgressCallback | None,
 ) -> Draft:
     old = past.manifest
@@ -109,7 +108,7 @@ def from_previous(
     columns = sorted({name for dataset in old.datasets for name in dataset.columns or ()})
     is_narrowed = any(dataset.columns is not None for dataset in old.datasets)
     named = datasets.as_datasets(added, storage, given_weights is not None) if added else []
-    loaded = [datasets.load(each, columns or None, storage, csv_options, progress) for each in named]
+    loaded = [datasets.load(each, columns or None, storage, reading, progress) for each in named]
     new = [with_same_columns(each, columns) if is_narrowed else each.located for each in loaded]
     new = _not_yet_added(new, located, past)
     short_groups = sum(datasets.count_windows(each, old.window) for each in new) if old.window else 0
@@ -136,7 +135,6 @@ def from_previous(
         build,
         old,
         short_groups,
-        warnings=[problem.message for each in loaded for problem in each.problems],
         skew_warnings=[warning for each in new if (warning := _skew_warning(each, old.window is not None))],
     )
 

@@ -62,6 +62,7 @@ def reshard(
     rank_by: str | None = None,
     dirichlet: float | None = None,
     skip_bad: bool = False,
+    accept: str | Sequence[str] | None = None,
     jobs: int | None = None,
     memory: int | str | None = None,
     spill: Location | None = None,
@@ -81,7 +82,7 @@ def reshard(
         raise UsageError("reshard needs a source and then a destination: reshard SRC... DST.")
     (given_root,) = arguments.location_list("DST", [locations[-1] if dst is None else dst])
     root = urls.normalize(given_root)
-    choices = SourceChoices.checked(read_as, embed, check_options(csv_options))
+    choices = SourceChoices.checked(read_as, embed, check_options(csv_options), accept)
     options = Options(
         arguments.topology(nodes, ranks_per_node, world_size),
         None if shards is None else whole_number("--shards", shards),

@@ -16,9 +16,9 @@ from shardtool.resharding.budget import Budget
 from shardtool.resharding.portions import ParkedPortion, Portion, file_portions, with_large_ones_divided
 from shardtool.resharding.spill import Spill
 from shardtool.resharding.work import Work
-from shardtool.sources.source import Source
+from shardtool.sources.source import Source, refuse_fatal, settled
 from shardtool.sources.stream import Stream, open_stream
-from shardtool.sources.survey import Survey, field_problems, in_batches, refuse_wrapped_table
+from shardtool.sources.survey import Survey, field_problems, in_batches
 from shardtool.storage import Entry
 
 _TYPICAL_COMPRESSION = 4
@@ -59,7 +59,7 @@ class Input(Protocol):
         """Without steps, its samples will be stored as `target`. It may use `spill` for as long as it is open."""
 
     def review(self, findings: Findings) -> None:
-        """Refuses, or adds warnings, by what reading all of it has shown."""
+        """Refuses, by what reading all of it has shown."""
 
 
 class FileInput:
@@ -123,5 +123,6 @@ class FileInput:
         )
 
     def review(self, findings: Findings) -> None:
-        refuse_wrapped_table(self._source, findings)
-        findings.problems += field_problems(self._source, findings)
+        problems = [*findings.problems, *field_problems(self._source, findings)]
+        findings.problems = settled(problems, self._source.accept)
+        refuse_fatal([each for each in findings.problems if each.acceptable])

@@ -34,6 +34,7 @@ from shardtool.resharding.spill import into_buckets
 from shardtool.resharding.work import Output, Work
 from shardtool.sources.indexing import fields_of, schema_text
 from shardtool.sources.keys import key_digest
+from shardtool.sources.source import accepted_among
 from shardtool.steps.recipe import Counts, add_counts
 
 
@@ -245,8 +246,14 @@ class DatasetBuilder:
             classes_given=options.classes is not None,
             steps=recipe.records(self._step_counts, self._output.split, self._rows),
         )
-        fields = fields_of(measured, self._schema, self._rows)
-        return Index(samples=self._rows, fields=fields, classes=source.classes, resharding=resharding, dataset=dataset)
+        return Index(
+            samples=self._rows,
+            fields=fields_of(measured, self._schema, self._rows),
+            classes=source.classes,
+            accepted=accepted_among(self._findings.problems),
+            resharding=resharding,
+            dataset=dataset,
+        )
 
     def _skipped(self) -> list[Skipped]:
         """With steps, the order in which they are found depends on the tasks."""

@@ -63,7 +63,7 @@ def result_of(outcome: Outcome, options: Options, root: str, warnings: list[str]
         ignored=dict(outcome.findings.ignored),
         reused_shards=outcome.reused_shards,
         rounds=outcome.rounds,
-        warnings=[*_warnings(outcome.findings), *warnings] if outcome.rounds else [],
+        warnings=warnings if outcome.rounds else [],
         **_of_steps(made.steps),
     )
 
@@ -77,13 +77,6 @@ def _of_steps(steps: list[StepRecord]) -> dict[str, Any]:
     return {"steps": steps} | ({"documents": tokenize.documents, "tokens": tokenize.tokens} if tokenize else {})
 
 
-def _warnings(findings: Findings) -> list[str]:
-    # Each task warns of a mask that --pack leaves out, and names its own first file.
-    masks = [each for each in findings.problems if each.code == "masks"]
-    problems = [each for each in findings.problems if not each.fatal and each.code != "masks"] + masks[:1]
-    return list(dict.fromkeys(f"{each.message} {each.remedy}" for each in problems))
-
-
 def joined(splits: dict[str, Resharded], root: str, shared: Findings | None, warnings: list[str]) -> Resharded:
     """`shared` is what concerns none of a source's own splits. It is None for --split, which has one source."""
     results = list(splits.values())
@@ -91,7 +84,6 @@ def joined(splits: dict[str, Resharded], root: str, shared: Findings | None, war
     totals: dict[str, Any] = {name: sum(getattr(each, name) for each in results) for name in counts}
     rounds = max(each.rounds for each in results)
     warnings = [
-        *(_warnings(shared) if rounds and shared else []),
         *warnings,
         *(w for each in results for w in each.warnings),
     ]

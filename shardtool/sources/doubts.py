@@ -56,7 +56,7 @@ def container_problems(samples: Sequence[LooseSample], class_count: int, storage
     if is_sure:
         yield Problem(first.url, f"{first.url}: {message}", code="ambiguous")
     else:
-        yield Problem.warning(first.url, message, "reshard makes a sample of each file.", "ambiguous")
+        yield Problem.note(first.url, message, "reshard makes a sample of each file.", "ambiguous")
 
 
 def _has_lines(entry: Entry, storage: Storage) -> bool:

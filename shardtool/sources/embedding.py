@@ -55,7 +55,7 @@ def with_media(
     named = {entry.url for file in files for entry in file.companions}
     if unnamed := [file.entry.url for file in media if file.entry.url not in named]:
         message = f"No row of {urls.name(files[0].name)} names it ({len(unnamed):,} in all)."
-        findings.problems.append(Problem.warning(unnamed[0], message, "reshard leaves it out.", "left-out"))
+        findings.problems.append(Problem.note(unnamed[0], message, "reshard leaves it out.", "left-out"))
         findings.ignore("files that no row names", len(unnamed))
     sources = [name if name == column.name else f"{name} as {column.name}" for name, column in columns.items()]
     summary = f"{tables.summary}, with the files of {' and '.join(sources)}"

@@ -18,7 +18,7 @@ from shardtool.sources.listing import ListedFile, Listing, list_files
 from shardtool.sources.loose import classes
 from shardtool.sources.loose.trees import read_tree
 from shardtool.sources.recognition import LOOSE, Groups
-from shardtool.sources.source import Source, SourceChoices, refuse_fatal, split_patterns
+from shardtool.sources.source import Source, SourceChoices, refuse_fatal, settled, split_patterns
 from shardtool.sources.splits import Division, Split, divide
 from shardtool.storage import Storage
 
@@ -36,12 +36,18 @@ def find(
     locations: Sequence[str], storage: Storage, listing: Listing | None = None, choices: SourceChoices | None = None
 ) -> Source:
     listing = archives.unpacked(listing or list_files(locations, storage), storage)
-    finder = _Finder(listing, choices or SourceChoices(), storage)
+    choices = choices or SourceChoices()
+    if indexed := sole_index(listing, locations):
+        choices = dataclasses.replace(choices, accept=choices.accept.union(indexed[0].accepted))
+    finder = _Finder(listing, choices, storage)
     source = finder.source()
     if source is None:
-        refuse_fatal(finder.findings.problems)
+        refuse_fatal(settled(finder.findings.problems, choices.accept))
         wanted = "table for --embed" if finder.choices.embed else "data files, and so no samples"
         raise BadInput(f"{locations[0]} holds no {wanted}. Check the path.")
+    for each in (source, *source.splits.values()):
+        each.accept |= choices.accept
+        each.findings.problems = settled(each.findings.problems, each.accept)
     return source
 
 
@@ -109,7 +115,7 @@ class _Finder:
             message = f"The files that you named are of the splits {', '.join(splits)}."
             message += " Name their folder to get a dataset for each."
             self.findings.problems.append(
-                Problem.warning(root or files[0].root, message, "reshard merges them.", "splits")
+                Problem.note(root or files[0].root, message, "reshard merges them.", "splits")
             )
 
     def _with_splits(self, division: Division) -> Source | None:
@@ -124,7 +130,7 @@ class _Finder:
         if notes:
             findings.ignore(layout.NOT_DATA, len(notes))
         findings.problems += [
-            Problem.warning(file.entry.url, "It belongs to no split.", "reshard leaves it out.", "left-out")
+            Problem.note(file.entry.url, "It belongs to no split.", "reshard leaves it out.", "left-out")
             for file in notes
             if file.extension == "txt"
         ]

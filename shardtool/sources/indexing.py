@@ -10,7 +10,7 @@ from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import Field, Index
 from shardtool.formats import FORMATS
 from shardtool.formats.base import Findings
-from shardtool.sources.source import Source, refuse_fatal, split_patterns
+from shardtool.sources.source import Source, accepted_among, refuse_fatal, split_patterns
 from shardtool.sources.survey import Survey
 
 if TYPE_CHECKING:
@@ -83,5 +83,8 @@ def index_of(source: Source, surveyed: Survey, csv_options: dict[str, str]) -> I
         shards=shards,
     )
     return Index(
-        samples=dataset.rows, fields=fields_of(surveyed.findings, surveyed.schema, dataset.rows), dataset=dataset
+        samples=dataset.rows,
+        fields=fields_of(surveyed.findings, surveyed.schema, dataset.rows),
+        accepted=accepted_among(surveyed.findings.problems),
+        dataset=dataset,
     )

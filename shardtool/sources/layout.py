@@ -64,7 +64,7 @@ def hidden_shard_problems(files: Sequence[ListedFile]) -> Iterator[Problem]:
     visible = {file.extension for file in files if not is_bookkeeping(file)} - {""}
     if hidden := [file for file in files if is_bookkeeping(file) and file.extension in visible]:
         message = f"Its name marks it as hidden, by an underscore ({len(hidden):,} in all). Rename it if it is data."
-        yield Problem.warning(hidden[0].entry.url, message, "reshard leaves it out.", "left-out")
+        yield Problem.note(hidden[0].entry.url, message, "reshard leaves it out.", "left-out")
 
 
 def without_repeats(files: list[ListedFile], problems: list[Problem]) -> list[ListedFile]:
@@ -94,7 +94,7 @@ def twin_problems(files: Sequence[ListedFile]) -> Iterator[Problem]:
             continue
         message = f"It seems to be a copy of {twin.entry.url}, which would repeat its samples."
         if file.named:
-            yield Problem.warning(file.entry.url, message, "reshard reads both.", "repeated")
+            yield Problem.note(file.entry.url, message, "reshard reads both.", "repeated")
         else:
             ending = path.rpartition(".")[2]
             pattern = f", as '{file.root}/**/*.{ending}' does" if not twin.name_path.endswith(ending) else ""
@@ -119,7 +119,7 @@ def numbering_problems(files: Sequence[ListedFile]) -> Iterator[Problem]:
             gap = next(number for number in range(first, last + 1) if number not in numbers)
             name = f"{before}{gap:0{len(numbers[min(numbers)])}d}{'-of-' + total if total else ''}{after}"
             message = f"This file seems to be missing: the numbering has a gap ({absent:,} absent in all)."
-            yield Problem.warning(name, message, "reshard uses the files that are there.", "missing")
+            yield Problem.note(name, message, "reshard uses the files that are there.", "missing")
 
 
 def hive_constants(files: Sequence[ListedFile]) -> list[Constants]:

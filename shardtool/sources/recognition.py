@@ -189,7 +189,7 @@ def _sort_out_strays(groups: Groups, findings: Findings) -> None:
         groups[LOOSE] = [each for each in groups[LOOSE] if each.listed not in left_out]
         for file in (file for file in texts if file in left_out):
             findings.problems.append(
-                Problem.warning(file.entry.url, "It is not a shard.", "reshard leaves it out.", "left-out")
+                Problem.note(file.entry.url, "It is not a shard.", "reshard leaves it out.", "left-out")
             )
 
 

@@ -94,7 +94,7 @@ def _without_meta_folder(files: list[ListedFile], problems: list[Problem]) -> li
     about = dict.fromkeys(file for file in files if not file.named and file.entry.url.startswith(folders))
     if table := next((file for file in about if file.format_by_name), None):
         message = f"Its folder describes the samples in data/ ({len(about):,} files). Name it too if it holds samples."
-        problems.append(Problem.warning(table.entry.url, message, "reshard leaves it out.", "left-out"))
+        problems.append(Problem.note(table.entry.url, message, "reshard leaves it out.", "left-out"))
     return [file for file in files if file not in about] if about else files
 
 

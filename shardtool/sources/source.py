@@ -1,10 +1,12 @@
 """What the user's locations stand for, and the options that say how to read them."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from shardtool.core.arguments import one_of
+from shardtool.core.doubts import Accepted, accepted_codes
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.formats import FORMATS
 from shardtool.formats.base import DataFile, Findings, Problem
@@ -22,16 +24,17 @@ class SourceChoices:
     embed: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
     csv_options: Mapping[str, str] = field(default_factory=dict)
+    accept: Accepted = frozenset()
 
     @classmethod
-    def checked(cls, read_as: str | None, embed: Any, csv_options: Mapping[str, str]) -> "SourceChoices":
+    def checked(cls, read_as: str | None, embed: Any, csv_options: Mapping[str, str], accept: Any) -> "SourceChoices":
         if read_as is not None:
             one_of("--read-as", read_as, sorted(_FORMATS_BY_CHOICE))
         columns = list(embed) if isinstance(embed, list | tuple) else [] if embed is None else [embed]
         for column in columns:
             if not (isinstance(column, str) and column):
                 raise UsageError(f"--embed takes the name of a column, not {column!r}.")
-        choices = cls(read_as, tuple(sorted(set(columns))), csv_options=csv_options)
+        choices = cls(read_as, tuple(sorted(set(columns))), csv_options=csv_options, accept=accepted_codes(accept))
         if columns and choices.format == "files":
             raise UsageError(f"--embed needs a table, and --read-as {read_as} reads loose files. Give one.")
         return choices
@@ -46,6 +49,7 @@ class SourceChoices:
         pairs = [("--read-as", self.read_as)] if self.read_as else []
         pairs += [("--embed", column) for column in self.embed]
         pairs += [("--csv-option", f"{key}={value}") for key, value in self.csv_options.items()]
+        pairs += [("--accept", code) for code in sorted(self.accept)]
         return [word for pair in pairs for word in pair]
 
 
@@ -65,6 +69,7 @@ class Source:
     splits: dict[str, "Source"] = field(default_factory=dict)  # If there are any, only they may be read.
     pattern: str = ""  # the location that picks this split alone
     grouping: str = ""  # a hash of the keys, fields and labels of loose files, unless their paths give them plainly
+    accept: Accepted = frozenset()  # by the user, now or when the dataset that this is was made
 
     @property
     def bytes(self) -> int:
@@ -78,6 +83,20 @@ class Source:
     def problems(self) -> list[Problem]:
         """Its own, and those of its splits."""
         return [*self.findings.problems, *(problem for each in self.splits.values() for problem in each.problems)]
+
+
+def settled(problems: Iterable[Problem], accept: Accepted) -> list[Problem]:
+    return [
+        dataclasses.replace(each, remedy="It is accepted.", fatal=False)
+        if each.acceptable and each.code in accept
+        else each
+        for each in problems
+    ]
+
+
+def accepted_among(problems: Iterable[Problem]) -> list[str]:
+    """The codes to record. One that was passed and never needed is not among them."""
+    return sorted({each.code for each in problems if each.acceptable and not each.fatal})
 
 
 def refuse_fatal(problems: Sequence[Problem]) -> None:

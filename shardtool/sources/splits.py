@@ -85,7 +85,7 @@ def divide(
     if not doubt:
         return Division()
     message = f"{doubt} If they are different splits, reshard each by itself."
-    return Division(doubts=[Problem.warning(files[0].root, message, "reshard makes one dataset.", "splits")])
+    return Division(doubts=[Problem.note(files[0].root, message, "reshard makes one dataset.", "splits")])
 
 
 def _rules_by_name(marked: dict[str, _Mark], data: Sequence[str], is_loose: bool) -> Iterator[_Rule]:

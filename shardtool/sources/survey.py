@@ -16,8 +16,7 @@ from shardtool.engines import Engine, Report, in_threads
 from shardtool.formats import FORMATS, KINDS, format_named
 from shardtool.formats.base import SKIP_ADVICE, DataFile, Description, Findings, Problem, ReadSettings, Settling
 from shardtool.formats.opening import OpenFile
-from shardtool.sources.sniffing import extension
-from shardtool.sources.source import Source, refuse_fatal
+from shardtool.sources.source import Source, settled
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -87,8 +86,8 @@ def survey(
     schema = _common_schema(source, described, findings)
     if schema is not None and KINDS[source.format] == "table" and not isinstance(format_named(source.format), Settling):
         findings.problems += _lossy_widenings(described, schema, reading, findings)
-    findings.problems = [_judged(source, problem) for problem in findings.problems]
     findings.problems += _dataset_problems(source, described, findings)
+    findings.problems = settled(findings.problems, source.accept)
     return Survey(descriptions, findings, schema)
 
 
@@ -149,7 +148,7 @@ def _common_schema(
     if differing and len(findings.problems) == before:
         message = f"Its columns differ from those of {names[0]} ({len(differing):,} of the files differ)."
         findings.problems.append(
-            Problem.warning(differing[0], message, "reshard widens all to one schema, without loss.", "mixed")
+            Problem.note(differing[0], message, "reshard widens all to one schema, without loss.", "mixed")
         )
     return common
 
@@ -197,12 +196,12 @@ def _dataset_problems(
         faulty = {problem.file for problem in findings.problems if problem.fatal}
         empty = (file for file, each in described if not each.rows and file.name not in faulty)
         for file in itertools.islice(empty, _LISTED_PER_FILE):
-            yield Problem.warning(file.name, "It has no samples.", "reshard skips it.")
+            yield Problem.note(file.name, "It has no samples.", "reshard skips it.")
     owners: dict[int, DataFile] = {}
     for file, description in described:
         if other := next((owners[key] for key in description.key_sketch if key in owners), None):
             remedy = "reshard keeps both samples, and makes keys unique within each shard."
-            yield Problem.warning(file.name, f"It has keys that {other.name} has too.", remedy, "repeated")
+            yield Problem.note(file.name, f"It has keys that {other.name} has too.", remedy, "repeated")
             break
         owners |= dict.fromkeys(description.key_sketch, file)
     yield from field_problems(source, findings)
@@ -216,7 +215,7 @@ def field_problems(source: Source, findings: Findings) -> Iterator[Problem]:
     # Fields that are really parts of keys are more than the samples that have any one of them.
     unique = [name for name in dotted if counts[name] == 1 or (name[0].isdigit() and len(dotted) > counts[name])]
     if source.format == "tar" and len(unique) > 2 and len(unique) > 0.8 * len(counts):
-        yield Problem.warning(
+        yield Problem.note(
             source.files[0].name,
             f"Nearly every field name is unique, or is in few samples, such as {unique[0]!r}. A key ends at the first "
             "dot, so files with dots in their names have merged into one sample. "
@@ -224,15 +223,3 @@ def field_problems(source: Source, findings: Findings) -> Iterator[Problem]:
             "reshard keeps webdataset's grouping.",
             "ambiguous",
         )
-
-
-def _judged(source: Source, problem: Problem) -> Problem:
-    """Make the warning about a table wrapped in one JSON object fatal, if that file is the whole source."""
-    alone = len(source.files) == 1 and extension(source.files[0].entry.url) == "json"
-    return (
-        Problem(problem.file, problem.message, code=problem.code) if alone and problem.code == "one-object" else problem
-    )
-
-
-def refuse_wrapped_table(source: Source, findings: Findings) -> None:
-    refuse_fatal([_judged(source, problem) for problem in findings.problems if problem.code == "one-object"])

@@ -13,11 +13,9 @@ from numpy.typing import NDArray
 from shardtool.core import arrays
 from shardtool.core.runs import Indices, running_totals, spans
 from shardtool.core.samples import INPUT_IDS, LOSS_MASK, SEQ_LENGTHS
-from shardtool.formats.base import BATCH_BYTES, Problem
+from shardtool.formats.base import BATCH_BYTES
 from shardtool.sources.samples import Samples
 from shardtool.steps.base import Log, Row
-
-_OTHER_MASKS = ("labels", "assistant_masks", "completion_mask", "attention_mask")
 
 
 @dataclass(frozen=True)
@@ -38,10 +36,8 @@ class Pack:
         return self.length, self.padding_id
 
     def apply(self, rows: Iterator[Row], log: Log) -> Iterator[Row]:
-        for count, row in enumerate(rows):
+        for row in rows:
             number, sample = row
-            if not count:
-                _warn_of_other_masks(sample, log)
             if not (columns := self._tokens(row, log)):
                 continue
             log.counts["documents"] += len(columns[INPUT_IDS]) > 0
@@ -147,15 +143,3 @@ def _padded(values: NDArray[Any], is_filled: NDArray[np.bool_], padding: int) ->
 
 def _lists(bounds: Indices, items: NDArray[Any]) -> pa.Array:
     return pa.ListArray.from_arrays(arrays.from_numpy(bounds.astype(np.int32)), arrays.from_numpy(items))
-
-
-def _warn_of_other_masks(sample: dict[str, Any], log: Log) -> None:
-    for name in _OTHER_MASKS:
-        if isinstance(sample.get(name), list | np.ndarray) and all(
-            each.code != "masks" for each in log.findings.problems
-        ):
-            message = (
-                f"--pack leaves the column {name!r} out. If it marks padding or the tokens to train on, use --map to "
-                f"remove the padding or to make a {LOSS_MASK!r} of it."
-            )
-            log.findings.problems.append(Problem.warning(log.file, message, "reshard keeps every token.", "masks"))

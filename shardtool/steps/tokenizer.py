@@ -26,6 +26,7 @@ _PROBES = ["A plain sentence.", " two  spaces\nand é, 漢字 "]
 class Tokenizer:
     name: str
     identity: str
+    vocabulary: str  # a hash of what each id stands for, which a chat template does not change
     end_id: int
     padding_id: int
     adds_end: bool  # by itself, to every text
@@ -91,6 +92,10 @@ def _named(name: str) -> Tokenizer:
     return _described(loaded, name)
 
 
+def _vocabulary_hash(tokenizer: Any) -> str:
+    return checksum(json.dumps(sorted(tokenizer.get_vocab().items())).encode())
+
+
 def _described(tokenizer: Any, name: str) -> Tokenizer:
     end_id = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     if end_id is None:
@@ -107,6 +112,7 @@ def _described(tokenizer: Any, name: str) -> Tokenizer:
     return Tokenizer(
         name,
         fingerprint([checksum(definition.encode()), special, tokenizer.chat_template, expected]),
+        _vocabulary_hash(tokenizer),
         end_id,
         end_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
         expected[0][-1] == end_id != tokenizer(_PROBES[0], add_special_tokens=False)["input_ids"][-1],

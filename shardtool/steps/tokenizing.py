@@ -25,7 +25,9 @@ class Tokenize:
 
     @property
     def settings(self) -> dict[str, str]:
-        return {"tokenizer": self.tokenizer.name, "hash": self.tokenizer.identity, "column": self.column}
+        tokenizer = self.tokenizer
+        hashes = {"hash": tokenizer.identity, "vocabulary": tokenizer.vocabulary}
+        return {"tokenizer": tokenizer.name, **hashes, "column": self.column}
 
     @property
     def identity(self) -> object:

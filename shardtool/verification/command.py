@@ -9,6 +9,7 @@ from typing import Any
 
 from shardtool.core import urls
 from shardtool.core.arguments import Location, Locations, location_list, whole_number
+from shardtool.core.doubts import ACCEPTABLE
 from shardtool.core.errors import BadInput, Error, UsageError, explaining_os_errors
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
@@ -185,6 +186,8 @@ class _Verifier:
         made = index.resharding
         csv_options = {**(made.csv_options if made else {}), **self.csv_options}
         choices = SourceChoices(made.read_as or None, tuple(made.embed), (), csv_options) if made else SourceChoices()
+        # Doubts were settled when the dataset was made, or predate it. A wrong reading fails the comparison.
+        choices = dataclasses.replace(choices, accept=ACCEPTABLE)
         if made and made.classes_given and index.classes:
             choices = dataclasses.replace(choices, classes=tuple(index.classes))
         if repr(choices) not in self.found:

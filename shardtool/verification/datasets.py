@@ -94,13 +94,17 @@ def _digest_files(
     return results
 
 
+def _is_fault(problem: Problem) -> bool:
+    return problem.fatal and not problem.acceptable
+
+
 def _total(results: Sequence[DigestResult]) -> DigestResult:
     total = DigestResult()
     for each in results:
         total.digest.add(each.digest)
         total.key_hashes += each.key_hashes
         total.packed += each.packed
-        total.findings.problems += [problem for problem in each.findings.problems if problem.fatal]
+        total.findings.problems += [problem for problem in each.findings.problems if _is_fault(problem)]
         total.findings.skipped += each.findings.skipped
     return total
 
@@ -149,7 +153,7 @@ class DatasetCheck:
         )
         results = _digest_files(job, files, "Verifying", self._engine, self._progress)
         for (shard, _), file, result in zip(present, files, results, strict=True):
-            if not any(problem.fatal for problem in result.findings.problems):
+            if not any(map(_is_fault, result.findings.problems)):
                 problems += self._count_problems(shard, file.name, result.digest.samples)
         total = _total(results)
         total.findings.problems += problems + ([] if is_raw else self._strays())

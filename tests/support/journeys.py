@@ -1,5 +1,6 @@
 """The ways a user's files reach a reader, each in a fresh folder."""
 
+import re
 import tempfile
 from pathlib import Path
 
@@ -57,6 +58,11 @@ class Journeys:
         with pytest.raises(shardtool.Error):
             self.planned(source, **options)
         return message
+
+
+def accept_flags(message):
+    """The codes that a refusal offers."""
+    return re.findall(r"--accept ([\w-]+)", str(message))
 
 
 def problems_of(*sources, **options):

@@ -58,7 +58,7 @@ class BlankLines:
         if self._choice is None:
             doubt = "every second line is blank" if self._double_spaced else f"ends in blank lines ({self._held:,})"
             remedy = "reshard reads them as nulls, like the others." if are_rows else "reshard skips the blank lines."
-            self._findings.warn(self._file, f"It has one column, and {doubt}. {_ADVICE}", remedy, "ambiguous")
+            self._findings.note(self._file, f"It has one column, and {doubt}. {_ADVICE}", remedy, "ambiguous")
         if are_rows:
             yield from self._held_nulls()
         else:

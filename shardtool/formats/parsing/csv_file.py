@@ -56,11 +56,11 @@ class CsvFile:
         """Call this after the last batch. It raises if the rows were plainly not the ones that the author meant."""
         if self.dialect.header_doubt:
             remedy = "reshard takes it for the header."
-            self._findings.warn(self._source.file, self.dialect.header_doubt, remedy, "ambiguous")
+            self._findings.note(self._source.file, self.dialect.header_doubt, remedy, "ambiguous")
         label, *sums = [cells[-1].as_py() or "" for cells in self._last_batch] or [""]
         if _TOTAL.fullmatch(label) and any(cell[-1:].isdigit() for cell in sums):
             message = f"Its last row begins with {label!r}. Delete that row if it only adds up the others."
-            self._findings.warn(self._source.file, message, "reshard keeps it as a sample.")
+            self._findings.note(self._source.file, message, "reshard keeps it as a sample.")
         if "quote" not in self._options and "escape" not in self._options:
             with self._explaining_errors():
                 self._stray_quotes.report(self._source.file, self._findings, self._split_unquoted)

@@ -76,10 +76,10 @@ class StrayQuotes:
         if self._fits_without_quoting(split_unquoted()):
             if kind is _Lines.ROWS and not ordinary:
                 raise BadInput(f"{file.name}: {cause} {advice}")
-            findings.warn(file, f"{cause} {advice}", remedy, "ambiguous")
+            findings.note(file, f"{cause} {advice}", remedy, "ambiguous")
         elif kind is _Lines.ROWS:
             catch = "Other lines have too many or too few cells with quote=none."
-            findings.warn(file, f"{cause} {advice} {catch}", remedy, "ambiguous")
+            findings.note(file, f"{cause} {advice} {catch}", remedy, "ambiguous")
 
     def _fits_without_quoting(self, chunks: Iterable[Records]) -> bool:
         """Whether no more rows are ragged without quoting than with it."""

@@ -39,7 +39,7 @@ def encoding_of(source: OpenFile, findings: Findings) -> str:
                 f"{source.file.name} {conflict}, which would garble it. Leave the option out, or save all the files "
                 "in one encoding."
             )
-        findings.warn(source.file, f"It {conflict}, and it is not valid UTF-8.", f"reshard reads it as {given}.")
+        findings.note(source.file, f"It {conflict}, and it is not valid UTF-8.", f"reshard reads it as {given}.")
     return given
 
 

@@ -48,7 +48,7 @@ class IndexColumn:
     def schema(self, findings: Findings) -> pa.Schema:
         """A range that gives no ids is removed, or pandas would apply it to any shard of its length."""
         if self._is_doubtful:
-            findings.warn(
+            findings.note(
                 self._file,
                 "It looks like a shard that `reshard` wrote, so the index in its pandas metadata may be that of other "
                 "rows. To get the ids, reshard the original files; if pandas wrote this one, give it another name.",

@@ -69,7 +69,7 @@ def sibling_problems(source: Source, storage: Storage) -> Iterator[Problem]:
                     f"the same label could mean two classes. Reshard {parent} to get every split with one class list, "
                     "or pass --classes with the dataset or a file of names."
                 )
-                yield Problem.warning(root, message, "reshard numbers its own classes.", "classes")
+                yield Problem.note(root, message, "reshard numbers its own classes.", "classes")
                 return
 
 
@@ -153,7 +153,5 @@ def with_one_class_list(splits: dict[str, Source]) -> dict[str, Source]:
         message = (
             f"Its only folder, {split.classes[0]!r}, is no class of the other splits. --classes can list it as one."
         )
-        split.findings.problems.append(
-            Problem.warning(split.pattern, message, "reshard gives it no labels.", "classes")
-        )
+        split.findings.problems.append(Problem.note(split.pattern, message, "reshard gives it no labels.", "classes"))
     return splits | {name: relabelled(each, [] if name in unlabelled else classes) for name, each in labelled.items()}

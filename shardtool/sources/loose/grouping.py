@@ -86,7 +86,7 @@ def join_qualified(pieces: Sequence[Piece], *, is_settled: bool) -> Iterator[Pro
             f"It may belong to {copy[1]}, or be a sample of its own. If it is one, replace the first dot of such names "
             "with an underscore. --read-as files accepts this reading."
         )
-        yield Problem.warning(copy[0].entry.url, message, "reshard makes one sample of them.", "ambiguous")
+        yield Problem.note(copy[0].entry.url, message, "reshard makes one sample of them.", "ambiguous")
 
 
 def samples_of(pieces: Sequence[Piece]) -> dict[str, list[Piece]]:
@@ -108,7 +108,7 @@ def uneven_fields(samples: Sequence[LooseSample]) -> Iterator[Problem]:
             f"Its sample has the fields {', '.join(sorted(fields(odd)))}, but {count:,} of the {len(samples):,} have "
             f"{', '.join(sorted(usual))}. A batch needs the same fields in each, so even them out in a transform."
         )
-        yield Problem.warning(odd.files[0][1].url, message, "reshard keeps them as they are.", "mixed")
+        yield Problem.note(odd.files[0][1].url, message, "reshard keeps them as they are.", "mixed")
 
 
 def bundles(samples: Sequence[LooseSample], root: str) -> list[DataFile]:

@@ -92,7 +92,7 @@ def _are_parts(parts: dict[str, _Part], root: str, read_as: str | None, doubts: 
             f"The folders {names} hold files of the same names. Pass --read-as pairs if they are parts of the same "
             "samples, or --read-as files if they are not."
         )
-        doubts.append(Problem.warning(root, message, "reshard makes a sample of each file.", "ambiguous"))
+        doubts.append(Problem.note(root, message, "reshard makes a sample of each file.", "ambiguous"))
     return False
 
 
@@ -102,7 +102,7 @@ def _pairing_doubt(parts: dict[str, _Part], root: str, read_as: str | None) -> I
             f"Only their names say that the folders {' and '.join(parts)} hold parts of the same samples. Pass "
             "--read-as pairs if they do, or --read-as files if they are classes."
         )
-        yield Problem.warning(root, message, "reshard pairs their files.", "ambiguous")
+        yield Problem.note(root, message, "reshard pairs their files.", "ambiguous")
 
 
 def _join(by_folder: dict[str, list[Piece]], depth: int, parts: dict[str, _Part]) -> None:

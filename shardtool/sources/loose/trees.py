@@ -54,7 +54,7 @@ def read_tree(
         holder = urls.join(files[first].location, *[".."] * (files[first].path_in_split(root).count("/") + 1 - depth))
         if empty := classes.empty_classes(holder, names, listing, storage):
             message = f"This class has no files ({len(empty):,} in all). Remove the folder if it is no class."
-            problems.append(Problem.warning(urls.join(holder, empty[0]), message, "It keeps its number.", "classes"))
+            problems.append(Problem.note(urls.join(holder, empty[0]), message, "It keeps its number.", "classes"))
             names.update(empty)
     numbers = {name: number for number, name in enumerate(sorted(names))}
     labels = {folder: numbers[name] for folder, name in class_of.items()}
@@ -107,9 +107,7 @@ def _notes(files: Sequence[ListedFile], pieces: Sequence[Piece], findings: Findi
         findings.problems.append(Problem(example.entry.url, message, code="splits"))
     elif alone:
         message = f"It belongs to no sample ({len(alone):,} in all). --read-as files makes a sample of it."
-        findings.problems.append(
-            Problem.warning(files[alone[0]].entry.url, message, "reshard leaves it out.", "left-out")
-        )
+        findings.problems.append(Problem.note(files[alone[0]].entry.url, message, "reshard leaves it out.", "left-out"))
     if alone:
         findings.ignore(layout.NOT_DATA, len(alone))
     return set(alone)
