@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,9 +19,19 @@ _TEXTS_AT_ONCE = 1024
 @dataclass(frozen=True)
 class Tokenize:
     tokenizer: Tokenizer
-    column: str
+    text_column: str | Sequence[str]
     driver: int = field(default_factory=os.getpid)
     name = "tokenize"
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The one with the text or the messages, or those with the prompt and the completion."""
+        given = self.text_column
+        return tuple(given.split(",") if isinstance(given, str) else given)
+
+    @property
+    def column(self) -> str:
+        return ",".join(self.columns)
 
     @property
     def settings(self) -> dict[str, str]:
