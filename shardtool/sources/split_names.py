@@ -2,6 +2,9 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
+
+from shardtool.core import urls
 
 # A word begins and ends at anything but a letter, or where the case changes, as in `cifarTrainSet`.
 _WORD = re.compile(
@@ -58,3 +61,21 @@ def dataset_names(spelled: set[str]) -> dict[str, str]:
     pieces = {name: match[1] for name in spelled if (match := _NUMBERED.fullmatch(name)) and is_plain_split(name)}
     counts = Counter(pieces.values())
     return {name: pieces[name] if counts[pieces.get(name, "")] > 1 else name for name in spelled}
+
+
+def different_splits(roots: Sequence[str]) -> list[str]:
+    """The names of the splits that these folders or files are, if they are of more than one. Otherwise nothing.
+
+    So `x/train` with `x/test` gives both names, as does `data.jsonl` beside `test.jsonl`. `a/train` with `b/train`, or
+    with `wiki`, gives none.
+    """
+    found: dict[str, str] = {}
+    for root in roots:
+        name, above = urls.name(root), urls.name(urls.parent(root))
+        # Folders that are further up, such as /dev, say nothing of the data.
+        found[root] = above if is_plain_split(above) and not split_word(name) else name
+    names = {split_word(name): name for name in found.values() if split_word(name)}
+    if len(names) == 1 and "train" not in names:
+        folders = {urls.parent(root) for root, name in found.items() if split_word(name)}
+        names = {split_word(name): name for root, name in found.items() if urls.parent(root) in folders}
+    return list(names.values()) if len(names) > 1 else []

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import shardtool
+from shardtool.sources.split_names import different_splits
 from tests.support.command_line import run, run_json
 from tests.support.data import contents, id_of, make_source, write_table
 from tests.support.trees import by_split, doubts, labels, patterns_in, put, tables, tree, verified, zipped
@@ -227,3 +228,19 @@ def test_the_commands_show_each_split(tmp_path):
     written = run(*screen.splitlines()[-1].split()[2:], cwd=tmp_path).stdout
     assert "  val: 1 sample in 1 shard" in written and "stage raw-even/train/manifest.json" in written
     assert run_json("verify", "raw-even", "--against", "raw", cwd=tmp_path)["splits"]["val"]["samples"] == 1
+
+
+@pytest.mark.parametrize(
+    ("roots", "names"),
+    [
+        ("/x/train /x/test", "train test"),
+        ("s3://b/train.jsonl s3://b/val.jsonl", "train.jsonl val.jsonl"),
+        ("/x/train/index.json /y/dev/data", "train dev"),
+        ("/x/data.jsonl /x/test.jsonl", "data.jsonl test.jsonl"),
+        ("/a/train /b/train /b/wiki", ""),
+        ("/a/val /b/validation", ""),
+        ("/dev/shm/a /home/dev/b /mnt/c", ""),
+    ],
+)
+def test_roots_are_told_apart_by_their_names(roots, names):
+    assert different_splits(roots.split()) == names.split()
