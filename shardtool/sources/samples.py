@@ -14,6 +14,7 @@ from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices
 from shardtool.core.samples import KEY, Sample
 from shardtool.formats import Kind
+from shardtool.sources.json_values import from_table, holds_json, to_table
 
 ROW_BITS = 40
 
@@ -53,7 +54,7 @@ class Samples:
         return dataclasses.replace(self, rows=rows, parts=parts, data=records, schema=schema)
 
     def records(self, as_arrays: Collection[str] = ()) -> list[Sample]:
-        """As a reader would give them. The numeric lists of a table's `as_arrays` come as arrays, which is faster."""
+        """For the steps. The numeric lists of a table's `as_arrays` come as arrays, which is faster."""
         from shardtool.formats.conversion import to_records
 
         data = self.data
@@ -69,6 +70,9 @@ class Samples:
             offsets, items = arrays.list_items(data[name])
             for record, value in zip(records, np.split(arrays.to_numpy(items), offsets[1:-1]), strict=True):
                 record[name] = value
+        for field in filter(holds_json, data.schema):
+            for record in records:
+                record[field.name] = from_table(record[field.name], field)
         return records
 
     def column(self, name: str) -> "pa.Array | list[Any]":
@@ -105,7 +109,8 @@ class Samples:
 
         keys = spare_keys(self.source, self.rows.tolist(), self.parts.tolist()) if target == "tar" else []
         if isinstance(self.data, list):
-            return records.store(self.data, target, self.schema, self.file, keys, self.rows)
+            data = _with_json_put_back(self.data, self.schema) if target == "table" and self.schema else self.data
+            return records.store(data, target, self.schema, self.file, keys, self.rows)
         return conversion.convert(self.data, self.kind, target, self.schema, self.file, keys)
 
 
@@ -113,6 +118,14 @@ def spare_keys(source: int, rows: Iterable[int], parts: Iterable[int] = ()) -> l
     """For samples that go into a tar and have no key of their own."""
     places = itertools.zip_longest(rows, parts)
     return [f"{source:05d}-{row:09d}" + (f"-{part}" if part else "") for row, part in places]
+
+
+def _with_json_put_back(records: list[Sample], schema: pa.Schema) -> list[Sample]:
+    fields = list(filter(holds_json, schema))
+    return [
+        record | {field.name: to_table(record[field.name], field) for field in fields if field.name in record}
+        for record in records
+    ]
 
 
 def _is_dense_lists(batch: pa.RecordBatch, name: str) -> bool:
