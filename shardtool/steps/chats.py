@@ -1,95 +1,205 @@
-"""Tokenizing a conversation, and finding the assistant's turns in it."""
+"""Tokenizing a chat, and finding the assistant's turns in it.
 
+A turn runs from the end of the prompt that the model would be given for it, to the token that stops generation.
+"""
+
+import bisect
+import difflib
+import functools
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtool.steps.tokenizer import Tokens
+from shardtool.steps.messages import BadChat, Chat, Message, forms, is_media, parts_of
+from shardtool.steps.templates import Template
+from shardtool.steps.tokenizer import Tokens, shared_length
+from shardtool.steps.tracing import Place, Trace
 
-Message = dict[str, Any]
-Render = Callable[..., str]
-
-_GENERATION_MARK = re.compile(r"\{%-?\s*generation\s*-?%\}")
-_STAND_IN = "\ue000"  # a character that no template holds
-
-
-class BadChat(Exception):
-    """The message is the reason why the sample is bad."""
+Span = tuple[int, int]
 
 
-def encode_chat(tokenizer: Any, given: list[Any], tools: Any) -> tuple[Tokens, NDArray[np.bool_]]:
+def encode_chat(tokenizer: Any, chat: Chat) -> tuple[Tokens, NDArray[np.bool_]]:
     """The ids that the chat template gives, and which of them the assistant wrote."""
-    messages = list(map(_message, given))
-    turns = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
-    if not turns:
-        raise BadChat("it has no message with the role 'assistant', and so nothing to train on")
+    template = Template.of(tokenizer, chat)
+    messages, text, spans, ending = _rendered(template, chat)
+    if template.is_decoded:
+        ids, mask = _by_decoding(template, template.ids(messages, chat.tools), ending, spans)
+    else:
+        ids, mask = _by_encoding(tokenizer, text + ending, spans)
+    if not mask.any():
+        raise BadChat("the chat template leaves out its answers, and so it has nothing to train on")
+    return np.array(ids, np.int32), mask
 
-    def templated(messages: list[Message], **options: Any) -> Any:
+
+def _rendered(template: Template, chat: Chat) -> tuple[list[Message], str, list[Span], str]:
+    """The first form of the chat that the template keeps whole, its text, its turns, and any stop token to add."""
+    faults = []
+    for messages in forms(chat.messages):
         try:
-            return tokenizer.apply_chat_template(messages, tools=tools or None, **options)
-        except ImportError:
-            raise
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise BadChat(f"the chat template refuses it ({error!s:.200})") from None
-
-    def render(messages: list[Message], prompts: bool = False) -> str:
-        return str(templated(messages, tokenize=False, add_generation_prompt=prompts))
-
-    if tokenizer.is_fast and _GENERATION_MARK.search(tokenizer.get_chat_template(tools=tools or None)):
-        marked = templated(messages, return_dict=True, return_assistant_tokens_mask=True)
-        return np.array(marked["input_ids"], np.int32), np.array(marked["assistant_masks"], np.bool_)
-    text = render(messages)
-    spans = [_appended(text, messages, n, render) or _replaced(text, messages, n, render, tokenizer) for n in turns]
-    return _masked(tokenizer, text, spans)
-
-
-def _message(given: Any) -> Message:
-    """A table gives each message the fields of all others as nulls, which a template would take for present."""
-    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
-        raise BadChat(f"{given!r:.60} is no message with a 'role' and a 'content', which --map could make of it")
-    return {name: value for name, value in given.items() if value is not None}
+            trace = template.trace(messages, chat.as_json)
+            traced, places = trace.checked(template.render(trace.messages, chat.tools), chat.trained[-1])
+            text = template.render(messages, chat.tools)
+            for what, others in _without_each_wordless(messages, places):
+                if template.render(others, chat.tools) == text:
+                    raise BadChat(f"the chat template loses {what}", progress=len(places))
+            spans, ending = _Turns(template, chat, trace, traced, places).spans()
+            if traced != text:
+                spans = _moved(spans, places, traced + ending, text + ending)
+            return messages, text, spans, ending
+        except BadChat as fault:
+            faults.append(fault)
+    # The form that the template comes closest to taking tells best what is wrong.
+    raise max(faults, key=lambda fault: fault.progress)
 
 
-def _appended(text: str, messages: list[Message], turn: int, render: Render) -> tuple[int, int] | None:
-    """What the turn adds to the prompt for it, if the template writes each turn the same way whatever follows."""
-    try:
-        before, after = render(messages[:turn], prompts=True), render(messages[: turn + 1])
-    except BadChat:
-        return None
-    return (len(before), len(after)) if text.startswith(after) and after.startswith(before) else None
+def _without_each_wordless(messages: list[Message], places: list[Place]) -> Iterator[tuple[str, list[Message]]]:
+    """An image or a number has no words to trace, but the text must differ without it."""
+    worded = {place.words.message for place in places}
+    for number, message in enumerate(messages):
+        parts = parts_of(message)
+        lesser: list[tuple[str, Any]] = [
+            (f"{part['type']!r:.30} part", [other for other in parts if other is not part])
+            for part in filter(is_media, parts)
+        ]
+        if number not in worded and not parts and not isinstance(message.get("content") or "", str):
+            lesser.append(("content", ""))
+        for what, content in lesser:
+            others = [*messages[:number], message | {"content": content}, *messages[number + 1 :]]
+            yield f"the {what} of message {number}", others
 
 
-def _replaced(text: str, messages: list[Message], turn: int, render: Render, tokenizer: Any) -> tuple[int, int]:
-    """What changes when the turn says something else, and the special token that ends it."""
-    other = render([*messages[:turn], {"role": "assistant", "content": _STAND_IN}, *messages[turn + 1 :]])
-    if other == text:
-        raise BadChat(f"the chat template leaves out message {turn}, which is the assistant's")
-    start = _shared_start(text, other)
-    stop = len(text) - _shared_start(text[start:][::-1], other[start:][::-1])
-    endings = "|".join(map(re.escape, sorted(tokenizer.get_added_vocab(), key=len, reverse=True)))
-    ending = re.compile(rf"\s*(?:{endings})").match(text, stop)
-    return start, ending.end() if ending else stop
+@dataclass(frozen=True)
+class _Turns:
+    template: Template
+    chat: Chat
+    trace: Trace
+    text: str
+    places: list[Place]
+
+    def spans(self) -> tuple[list[Span], str]:
+        """The turns in the text, and the stop token that must be added to it if the last one lacks that."""
+        spans, ending = [], ""
+        for turn in self.chat.trained:
+            for first, beyond in self._runs(turn):
+                start = self._start(turn, first)
+                stop = self._stop(start, first, beyond)
+                if stop is None:
+                    ending = self._ending(turn)
+                    stop = len(self.text) + len(ending)
+                spans.append((start, stop))
+        return spans, ending
+
+    def _runs(self, turn: int) -> list[Span]:
+        """The turn's ranges of `places`. A template may put a tool's response in the middle of a turn."""
+        is_own = [place.words.message == turn and place.words.is_assistants for place in self.places]
+        edges = [n for n, (a, b) in enumerate(itertools.pairwise([False, *is_own, False])) if a != b]
+        if not edges:
+            edges = 2 * [max((n + 1 for n, place in enumerate(self.places) if place.words.message < turn), default=0)]
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+    def _start(self, turn: int, first: int) -> int:
+        before = self.places[first - 1] if first else None
+        floor, header = before.stop if before else 0, self.template.habits.header
+        gap = self.text[floor : self._start_of(first)]
+        try:
+            start = _prompted(gap, self._prompt(turn, before, gap), self.template.controls)
+        except BadChat:  # Few templates give a prompt for a chat in which the user has yet to speak.
+            start = gap.rindex(header) if header in gap else len(gap)
+        return floor + start + (len(header) if gap.startswith(header, start) else 0)
+
+    def _prompt(self, turn: int, before: Place | None, gap: str) -> str:
+        """What would follow the words `before` if the model were asked for this turn."""
+        if before and before.words.message == turn - 1:
+            usual = self.template.habits.prompts.get(self.chat.messages[turn - 1]["role"])
+            if usual and gap.startswith(usual):
+                return usual
+        known = self.trace.messages[: max(turn, before.words.message + 1 if before else 0)]
+        text, places = self.trace.find(self.template.render(known, self.chat.tools, prompts=True))
+        start = max((place.stop for place in places if before and place.number == before.number), default=0)
+        return text[start : next((place.start for place in places if place.start >= start), None)]
+
+    def _stop(self, start: int, first: int, beyond: int) -> int | None:
+        if beyond > first:
+            last = self.places[beyond - 1]
+            start = last.stop + (len(last.words.rest) if self.text.startswith(last.words.rest, last.stop) else 0)
+        if stop := self.template.habits.stops.search(self.text, start, self._start_of(beyond)):
+            return stop.end()
+        is_joined_to_next_answer = beyond < len(self.places) and self.places[beyond].words.is_assistants
+        return start if is_joined_to_next_answer else None
+
+    def _ending(self, turn: int) -> str:
+        habits = self.template.habits
+        ending = habits.after_call if "tool_calls" in self.chat.messages[turn] else habits.after_answer
+        if turn + 1 < len(self.chat.messages) or not ending:
+            raise BadChat(
+                f"the chat template puts no token that stops generation after message {turn}, so it needs a template "
+                "that ends each answer with the eos_token",
+                progress=len(self.places),
+            )
+        return ending
+
+    def _start_of(self, place: int) -> int:
+        return self.places[place].start if place < len(self.places) else len(self.text)
 
 
-def _shared_start(one: str, other: str) -> int:
-    differences = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differences, min(len(one), len(other)))
+@functools.lru_cache(256)
+def _prompted(gap: str, prompt: str, controls: re.Pattern[str]) -> int:
+    """How much of the text before an answer's words is prompt. That may open a <think> which the answer lacks."""
+    if gap.startswith(prompt):
+        return len(prompt)
+    match = difflib.SequenceMatcher(None, gap, prompt, autojunk=False).find_longest_match()
+    end = match.a + match.size
+    return next((token.start() for token in controls.finditer(gap) if token.start() < end < token.end()), end)
 
 
-def _masked(tokenizer: Any, text: str, spans: list[tuple[int, int]]) -> tuple[Tokens, NDArray[np.bool_]]:
+def _moved(spans: list[Span], places: list[Place], traced: str, text: str) -> list[Span]:
+    """For a template that the marks have swayed, as one that parses a tool's response if it is JSON."""
+    old, new = (re.findall(r"\w+|\W", each) for each in (traced, text))
+    olds, news = ([0, *itertools.accumulate(map(len, pieces))] for pieces in (old, new))
+    blocks = difflib.SequenceMatcher(None, old, new, autojunk=len(old) > 5000).get_matching_blocks()
+    alike = [(olds[a], olds[a + size], news[b] - olds[a]) for a, b, size in blocks if size]
+
+    def shift(start: int, stop: int) -> int:
+        for first, beyond, distance in alike:
+            if first < stop and start < beyond:
+                return distance
+        raise BadChat(f"the chat template rewrites it near {traced[start : start + 40]!r}, which hides its turns")
+
+    for place in places:
+        shift(place.start, place.stop)
+    return [(start + shift(start - 1, start), stop + shift(stop - 1, stop)) for start, stop in spans]
+
+
+def _by_encoding(tokenizer: Any, text: str, spans: list[Span]) -> tuple[list[int], NDArray[np.bool_]]:
     def encode(part: str, **options: Any) -> Any:
         return tokenizer(part, add_special_tokens=False, verbose=False, **options)
 
     encoded = encode(text, return_offsets_mapping=tokenizer.is_fast)
-    ids = np.array(encoded["input_ids"], np.int32)
+    ids = encoded["input_ids"]
     mask = np.zeros(len(ids), np.bool_)
     for start, stop in spans:
         if tokenizer.is_fast:
-            firsts, lasts = np.array(encoded["offset_mapping"]).T
-            mask |= (lasts > start) & ((firsts < stop) | (lasts <= stop))
+            offsets = encoded["offset_mapping"]
+            first = bisect.bisect_right(offsets, start, key=lambda pair: pair[1])
+            mask[first : bisect.bisect_left(offsets, stop, key=lambda pair: pair[0])] = True
         else:
-            mask[len(encode(text[:start])["input_ids"]) : len(encode(text[:stop])["input_ids"])] = True
+            mask[shared_length(ids, encode(text[:start])["input_ids"]) : len(encode(text[:stop])["input_ids"])] = True
+    return ids, mask
+
+
+def _by_decoding(
+    template: Template, ids: list[int], ending: str, spans: list[Span]
+) -> tuple[list[int], NDArray[np.bool_]]:
+    def length(count: int) -> int:
+        return len(template.decode(ids[:count]))
+
+    ids += template.tokenizer.encode(ending, add_special_tokens=False)
+    mask, counts = np.zeros(len(ids), np.bool_), range(len(ids) + 1)
+    for start, stop in spans:
+        mask[bisect.bisect_right(counts, start, key=length) - 1 : bisect.bisect_left(counts, stop, key=length)] = True
     return ids, mask

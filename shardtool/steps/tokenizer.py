@@ -1,10 +1,13 @@
 """A Hugging Face tokenizer, in a form that is cheap to send to workers and to load there."""
 
 import functools
+import itertools
 import json
+import operator
 import os
 import pickle
 import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +32,10 @@ class Tokenizer:
     vocabulary: str  # a hash of what each id stands for, which a chat template does not change
     end_id: int
     padding_id: int
-    adds_end: bool  # by itself, to every text
+    end_text: str
+    adds_start: bool  # by itself, to every text
+    adds_end: bool
+    sanitizes: bool  # whether a control token within a message is encoded as text
     has_chat_template: bool
     # Where the `tokenizers` library alone gives the same ids, workers need not import transformers and torch.
     definition: str | None = field(repr=False)
@@ -50,13 +56,30 @@ class Tokenizer:
         return _unpickled(self.pickled)
 
     def encode(self, texts: list[str]) -> list[Tokens]:
-        """Each ends with the end-of-text token."""
+        """Each ends with the end-of-text token. A text that went through a chat template has it already."""
+        trimmed = [bare if (bare := text.rstrip()).endswith(self.end_text) else text for text in texts]
+        return [
+            np.array(ids if len(ids) > self.adds_start and ids[-1] == self.end_id else [*ids, self.end_id], np.int32)
+            for ids in self.beginnings(trimmed)
+        ]
+
+    def beginnings(self, texts: list[str]) -> Iterator[list[int]]:
+        """With no end token added, and no start token added to a text that has its own."""
+        if not texts:
+            return
         if self.definition:
             encoded = (each.ids for each in _core(self.definition).encode_batch_fast(texts))
         else:
             encoded = self.whole(texts, verbose=False)["input_ids"]
-        ending = [] if self.adds_end else [self.end_id]
-        return [np.array(ids + ending, np.int32) for ids in encoded]
+        for ids in encoded:
+            if self.adds_end:
+                del ids[-1]
+            yield ids[1:] if self.adds_start and ids[1:2] == ids[:1] else ids
+
+
+def shared_length(one: Iterable[Any], other: Iterable[Any]) -> int:
+    """Of the beginning that the two have in common."""
+    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, one, other)))
 
 
 @functools.lru_cache(1)
@@ -81,15 +104,29 @@ def _named(name: str) -> Tokenizer:
     transformers = _import_transformers()
     if os.path.isfile(name):
         raise UsageError(f"--tokenizer takes the folder that holds {name}, whose other files name the special tokens.")
+    own_code = (
+        f"The tokenizer {name} needs code of its own, which shardtool never runs unasked. If you trust it, call "
+        f"shardtool.reshard(..., tokenizer=AutoTokenizer.from_pretrained({name!r}, trust_remote_code=True)) in Python."
+    )
     try:
         loaded = transformers.AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
     except Exception as error:  # The hub's client and the many tokenizers each have exceptions of their own.
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise BadInput(
-            f"Cannot load the tokenizer {name} ({cause:.300}). Give its name on the Hugging Face Hub, or a folder that "
-            "`save_pretrained` wrote."
-        ) from None
+        if "trust_remote_code" in str(error):
+            raise BadInput(own_code) from None
+        cause = " ".join(str(error).split()).rstrip(".")
+        advice = "Give its name on the Hugging Face Hub, or a folder that `save_pretrained` wrote."
+        if isinstance(error, ImportError):
+            advice = "Install what it lacks."
+        raise BadInput(f"Cannot load the tokenizer {name} ({cause:.400}). {advice}") from None
+    # For a known architecture, transformers puts its plain class in the place of that code, and the ids may differ.
+    if type(loaded) is transformers.PreTrainedTokenizerFast and loaded.init_kwargs.get("auto_map"):
+        raise BadInput(own_code)
     return _described(loaded, name)
+
+
+def is_mistrals(tokenizer: Any) -> bool:
+    """Whether mistral-common is its backend, which has code in the place of a chat template."""
+    return hasattr(getattr(tokenizer, "tokenizer", None), "instruct_tokenizer")
 
 
 def _vocabulary_hash(tokenizer: Any) -> str:
@@ -97,13 +134,15 @@ def _vocabulary_hash(tokenizer: Any) -> str:
 
 
 def _described(tokenizer: Any, name: str) -> Tokenizer:
+    if is_mistrals(tokenizer) and not hasattr(tokenizer, "special_tokens_map"):
+        raise BadInput(f"The tokenizer {name} needs transformers 5. Run: pip install -U transformers mistral-common")
     end_id = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     if end_id is None:
         raise BadInput(f"The tokenizer {name} has no end-of-text token. Set its eos_token, and save it in a folder.")
     probes = [*_PROBES, f"a{tokenizer.convert_ids_to_tokens(end_id)}b"]
     expected = [tokenizer(text)["input_ids"] for text in probes]
     # A folder with a model's configuration and no vocabulary loads as a tokenizer that turns any text into nothing.
-    if not tokenizer(_PROBES[0], add_special_tokens=False)["input_ids"]:
+    if not (bare := tokenizer(_PROBES[0], add_special_tokens=False)["input_ids"]):
         raise BadInput(f"The tokenizer {name} has no vocabulary. Check that its tokenizer.json is there.")
     core = getattr(tokenizer, "backend_tokenizer", None)
     definition = core.to_str() if core else json.dumps(sorted(tokenizer.get_vocab().items()))
@@ -115,8 +154,11 @@ def _described(tokenizer: Any, name: str) -> Tokenizer:
         _vocabulary_hash(tokenizer),
         end_id,
         end_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
-        expected[0][-1] == end_id != tokenizer(_PROBES[0], add_special_tokens=False)["input_ids"][-1],
-        bool(tokenizer.chat_template),
+        tokenizer.convert_ids_to_tokens(end_id),
+        expected[0][0] != bare[0],
+        expected[0][-1] == end_id != bare[-1],
+        bool(getattr(tokenizer, "sanitize_control_tokens", False)),
+        bool(tokenizer.chat_template) or is_mistrals(tokenizer),
         definition if is_enough else None,
         pickle.dumps(tokenizer),
     )

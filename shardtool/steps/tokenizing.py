@@ -6,14 +6,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardtool.core.errors import BadInput
-from shardtool.core.samples import INPUT_IDS, LOSS_MASK
-from shardtool.steps.base import Log, Row
-from shardtool.steps.chats import BadChat, encode_chat
-from shardtool.steps.tokenizer import Tokenizer
+import numpy as np
 
+from shardtool.core.errors import BadInput, UsageError
+from shardtool.core.samples import INPUT_IDS, LOSS_MASK, SEQ_LENGTHS, Sample
+from shardtool.steps.base import Log, Row
+from shardtool.steps.chats import encode_chat
+from shardtool.steps.messages import OPTIONS, TOOLS, BadChat, Chat
+from shardtool.steps.tokenizer import Tokenizer, shared_length
+
+Values = list[Any]  # a text or a list of messages for each column
+
+_RULES = 2  # It must rise whenever a sample would get other tokens, so that no rerun keeps the old ones.
 _CHARACTERS_AT_ONCE = 2**17  # While a text is tokenized, it takes about fifty times its size.
 _TEXTS_AT_ONCE = 1024
+_PER_TOKEN = (
+    *(INPUT_IDS, LOSS_MASK, SEQ_LENGTHS, "attention_mask", "completion_mask", "assistant_masks"),
+    *("position_ids", "token_type_ids", "special_tokens_mask", "offset_mapping"),
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,13 @@ class Tokenize:
     driver: int = field(default_factory=os.getpid)
     name = "tokenize"
 
+    def __post_init__(self) -> None:
+        names = self.columns
+        if not all(isinstance(name, str) and name for name in names) or not 0 < len(set(names)) == len(names) <= 2:
+            raise UsageError(
+                f"--text-column takes one column, or two such as prompt,completion, not {self.text_column!r}."
+            )
+
     @property
     def columns(self) -> tuple[str, ...]:
         """The one with the text or the messages, or those with the prompt and the completion."""
@@ -30,73 +47,108 @@ class Tokenize:
         return tuple(given.split(",") if isinstance(given, str) else given)
 
     @property
-    def column(self) -> str:
-        return ",".join(self.columns)
-
-    @property
     def settings(self) -> dict[str, str]:
         tokenizer = self.tokenizer
         hashes = {"hash": tokenizer.identity, "vocabulary": tokenizer.vocabulary}
-        return {"tokenizer": tokenizer.name, **hashes, "column": self.column}
+        return {"tokenizer": tokenizer.name, **hashes, "column": ",".join(self.columns)}
 
     @property
     def identity(self) -> object:
-        return self.tokenizer.identity, self.column
+        return _RULES, self.tokenizer.identity, self.tokenizer.sanitizes, self.columns
 
     def apply(self, rows: Iterator[Row], log: Log) -> Iterator[Row]:
         if os.getpid() != self.driver:  # There is a worker for each core already.
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
-        for group in _in_groups((row, value) for row in rows if (value := self._value(row, log)) is not None):
-            texts = [value for _, value in group if isinstance(value, str)]
-            encoded = iter(self.tokenizer.encode(texts) if texts else ())
-            for (number, sample), value in group:
-                tokens = {INPUT_IDS: next(encoded)} if isinstance(value, str) else self._chat((number, sample), log)
+        columns = self.columns
+        pairs = ((row, values) for row in rows if (values := _values(row, columns, log)))
+        for group in _in_groups(pairs):
+            texts = self._texts([values for _, values in group if _are_texts(values)])
+            for (number, sample), values in group:
+                if _are_texts(values):
+                    tokens, used = next(texts), columns
+                else:
+                    tokens, used = self._chat((number, sample), values, log), (*columns, TOOLS, OPTIONS)
                 if tokens:
                     log.counts["documents"] += 1
                     log.counts["tokens"] += len(tokens[INPUT_IDS])
-                    yield number, {name: each for name, each in sample.items() if name != self.column} | tokens
+                    gone = {*used, *_stale_columns(sample)}
+                    yield number, {name: each for name, each in sample.items() if name not in gone} | tokens
 
-    def _value(self, row: Row, log: Log) -> str | list[Any] | None:
-        """The text or the messages, or None for a bad sample that is left out."""
-        sample = row[1]
-        value = sample.get(self.column)
-        try:
-            if isinstance(value, bytes):
-                return value.decode()
-            if isinstance(value, str) and not value.isascii():
-                value.encode()
-        except UnicodeError:
-            log.bad_sample(row, f"its {self.column!r} is not valid Unicode")
-            return None
-        if isinstance(value, str | list):
-            return value
-        if self.column in sample:
-            log.bad_sample(row, f"its {self.column!r} is {value!r:.40}, which is neither text nor a list of messages")
-        else:
-            log.bad_sample(row, f"it has no {self.column!r}, and --text-column can name one of {list(sample)!r:.200}")
-        return None
+    def _texts(self, texts: list[Values]) -> Iterator[Sample]:
+        encoded = self.tokenizer.encode(["".join(each) for each in texts])
+        if len(self.columns) == 1:
+            yield from ({INPUT_IDS: ids} for ids in encoded)
+            return
+        # A token may span the prompt's end and the completion's start. The model has to write it, so it is trained on.
+        for ids, prompt in zip(encoded, self.tokenizer.beginnings([each[0] for each in texts]), strict=True):
+            yield {INPUT_IDS: ids, LOSS_MASK: np.arange(len(ids)) >= shared_length(prompt, ids[:-1].tolist())}
 
-    def _chat(self, row: Row, log: Log) -> dict[str, Any] | None:
-        messages = row[1][self.column]
-        if messages and isinstance(messages[0], dict) and not self.tokenizer.has_chat_template:
-            raise BadInput(
-                f"{log.file}: {self.column!r} holds chats, but the tokenizer {self.tokenizer.name} has no chat "
-                "template. Use the tokenizer of a chat model, or turn the messages into text with --map."
-            )
+    def _chat(self, row: Row, values: Values, log: Log) -> Sample:
+        """Empty for a bad sample that is left out."""
+        prompt = _as_messages(values[0], "user") if len(values) == 2 else []
+        completion = _as_messages(values[-1], "assistant")
         try:
-            ids, mask = encode_chat(self.tokenizer.whole, messages, row[1].get("tools"))
+            chat = Chat.of(prompt, completion, row[1])
+            if not self.tokenizer.has_chat_template:
+                raise BadInput(
+                    f"{log.file}: {self.columns[-1]!r} holds chats, but the tokenizer {self.tokenizer.name} has no "
+                    "chat template. Use the tokenizer of a chat model, or turn the messages into text with --map."
+                )
+            ids, mask = encode_chat(self.tokenizer.whole, chat)
         except BadChat as fault:
             log.bad_sample(row, str(fault))
-            return None
+            return {}
         return {INPUT_IDS: ids, LOSS_MASK: mask}
 
 
-def _in_groups(pairs: Iterator[tuple[Row, Any]]) -> Iterator[list[tuple[Row, Any]]]:
+def _values(row: Row, columns: Sequence[str], log: Log) -> Values:
+    """Empty for a bad sample that is left out."""
+    sample, values = row[1], []
+    for column in columns:
+        value = sample.get(column)
+        try:
+            if isinstance(value, bytes):
+                value = value.decode()
+            elif isinstance(value, str) and not value.isascii():
+                value.encode()
+        except UnicodeError:
+            log.bad_sample(row, f"its {column!r} is not valid Unicode")
+            return []
+        if column not in sample:
+            log.bad_sample(row, f"it has no {column!r}, and --text-column can name one of {list(sample)!r:.200}")
+            return []
+        if not isinstance(value, str | list):
+            log.bad_sample(row, f"its {column!r} is {value!r:.40}, which is neither text nor a list of messages")
+            return []
+        values.append(value)
+    return values
+
+
+def _are_texts(values: Values) -> bool:
+    return isinstance(values[0], str) and isinstance(values[-1], str)
+
+
+def _as_messages(value: str | list[Any], role: str) -> list[Any]:
+    return [{"role": role, "content": value}] if isinstance(value, str) else value
+
+
+def _stale_columns(sample: Sample) -> list[str]:
+    """Those that describe the tokens of an earlier tokenizer. `labels` may instead hold the classes of the text."""
+    stale = [name for name in _PER_TOKEN if name in sample]
+    labels = sample.get("labels")
+    if isinstance(labels, list | np.ndarray):
+        lengths = [len(sample[name]) for name in stale if isinstance(sample[name], list | np.ndarray)]
+        if len(labels) in lengths or -100 in labels:
+            stale.append("labels")
+    return stale
+
+
+def _in_groups(pairs: Iterator[tuple[Row, Values]]) -> Iterator[list[tuple[Row, Values]]]:
     while True:
         group, size = [], 0
         for pair in itertools.islice(pairs, _TEXTS_AT_ONCE):
             group.append(pair)
-            if (size := size + len(pair[1])) >= _CHARACTERS_AT_ONCE:
+            if (size := size + sum(map(len, pair[1]))) >= _CHARACTERS_AT_ONCE:
                 break
         if not group:
             return

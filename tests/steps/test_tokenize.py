@@ -122,8 +122,8 @@ def test_only_the_assistants_turns_are_trained_on(tmp_path, go, template, suffix
     assert [each["input_ids"] for each in samples] == [
         tokenizer.apply_chat_template(each)["input_ids"] for each in CHATS
     ]
-    end = tokenizer.eos_token + ("" if template == "rewriting" else "\n")
-    assert [trained_text(tokenizer, each) for each in samples] == [f"Hi{end}", f"4 é{end}Yes.{end}"]
+    end, last = tokenizer.eos_token, "(last)" if template == "rewriting" else ""  # No prompt supplies that.
+    assert [trained_text(tokenizer, each) for each in samples] == [f"{last}Hi{end}", f"4 é{end}{last}Yes.{end}"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Tokenizers for tests. `python -m tests.support.tokenizers FOLDER` downloads the real ones."""
 
+import itertools
 import sys
 from pathlib import Path
 
@@ -33,8 +34,8 @@ def real(name):
     return FOLDER / name
 
 
-def bytewise(folder, template=None):
-    """A token for each byte, saved in `folder`."""
+def bytewise(folder, template=None, special=("<|end|>", "<|start|>"), adds_start=False, **settings):
+    """A token for each byte, saved in `folder`. The template is a name in TEMPLATES, or its own source."""
     import tokenizers
     import transformers
 
@@ -42,12 +43,27 @@ def bytewise(folder, template=None):
     core = tokenizers.Tokenizer(tokenizers.models.BPE({each: n for n, each in enumerate(alphabet)}, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
-    core.add_special_tokens(["<|end|>", "<|start|>"])
+    core.add_special_tokens(list(special))
+    if adds_start:
+        start = [("<|start|>", core.token_to_id("<|start|>"))]
+        core.post_processor = tokenizers.processors.TemplateProcessing("<|start|> $A", special_tokens=start)
     core.enable_truncation(16)  # Some published tokenizers come with this, and it must not cut a document.
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>")
-    tokenizer.chat_template = template and TEMPLATES[template]
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, **{"eos_token": "<|end|>", **settings})
+    tokenizer.chat_template = TEMPLATES.get(template, template)
     tokenizer.save_pretrained(folder)
     return tokenizer
+
+
+def runs(tokenizer, ids, mask):
+    """The text in stretches, each with whether it is trained on."""
+    groups = itertools.groupby(zip(ids, mask, strict=True), lambda pair: bool(pair[1]))
+    return [(is_trained, tokenizer.decode([int(token) for token, _ in group])) for is_trained, group in groups]
+
+
+def shown(tokenizer, sample):
+    """The text, with what is trained on in [[brackets]]."""
+    stretches = runs(tokenizer, sample["input_ids"], sample["loss_mask"])
+    return "".join(f"[[{text}]]" if is_trained else text for is_trained, text in stretches)
 
 
 if __name__ == "__main__":
