@@ -12,7 +12,7 @@ from shardtool.core.errors import Unreadable
 from shardtool.core.mapping import Mapped
 from shardtool.core.runs import Indices, running_totals
 from shardtool.formats.base import BATCH_BYTES, Description, Findings, Seekable, ShardSchema, Write
-from shardtool.formats.media import warning_of_paths
+from shardtool.formats.media import noticing_paths
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing import arrow_giants
 from shardtool.formats.tables import reading
@@ -20,6 +20,7 @@ from shardtool.formats.tables.casting import Categories
 from shardtool.formats.tables.index_column import IndexColumn
 from shardtool.formats.tables.writing import Output, TableWriter
 
+_SCHEMA_BYTES = 2**22
 _SEAM = b"ARROW1ARROW1\0\0"
 
 
@@ -110,11 +111,17 @@ def _index_column(source: OpenFile, schema: pa.Schema) -> IndexColumn:
     return IndexColumn(source, schema, count_rows, is_uncompressed)
 
 
+def schema_of(source: OpenFile) -> pa.Schema:
+    """It is the first message, so the rest of a remote file is not fetched."""
+    head = source.read(0, _SCHEMA_BYTES)
+    return pa.ipc.open_stream(head.removeprefix(b"ARROW1\0\0")).schema
+
+
 def describe(source: OpenFile, findings: Findings) -> Description:
     mapped, schema, stored = _open(source)
     index = _index_column(source, schema)
     schema = reading.schema_with_constants(source.file, index.schema(findings))
-    rows = warning_of_paths(source, _completed(source, mapped, stored, index), findings)
+    rows = noticing_paths(source, _completed(source, mapped, stored, index), findings)
     return reading.measure(source.file, schema, rows, findings)
 
 

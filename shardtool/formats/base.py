@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 from shardtool.core import limits
 from shardtool.core.doubts import Code
 from shardtool.core.errors import BadInput, Unreadable
+from shardtool.core.samples import printable
 from shardtool.documents.index import Field, Skipped
 from shardtool.documents.staged import Arrays
 from shardtool.storage import Entry, Storage
@@ -26,6 +27,7 @@ Write = Callable[[Bytes], None]
 # Batches are cut by this size and never by --memory, so that the output cannot depend on --memory.
 BATCH_BYTES = 4 * 2**20
 _BATCH_ROWS = 16_384
+_MOST_KINDS = 64
 # In a bundle, a file counts for at least this much. A tiny one still takes a request, so their number is limited too.
 LEAST_BUNDLED_BYTES = 16_384
 RECEIPT_BYTES = 400  # roughly, the head of a staged shard's offset index
@@ -51,6 +53,7 @@ class DataFile:
     first_row: int = 0
     loose: tuple[LooseSample, ...] = ()  # a bundle of small files that stands in for one shard
     companions: tuple[Entry, ...] = ()  # other files that its samples are read from, or described by
+    head_hash: int = 0  # of its first bytes, if they were read
     details: Any = None  # whatever else its format needs to read it
 
     @property
@@ -112,6 +115,15 @@ class Problem:
         return cls(file, message, "reshard refuses it, or leaves it out with --skip-bad.", code="damaged")
 
 
+@dataclass(frozen=True)
+class RecordKind:
+    """The fields of one file's samples."""
+
+    file: str
+    required: frozenset[str]  # Every sample has these.
+    fields: frozenset[str]
+
+
 @dataclass
 class Findings:
     """What reading turned up besides samples."""
@@ -123,6 +135,7 @@ class Findings:
     fields: dict[str, Field] = field(default_factory=dict)
     renamed_keys: int = 0
     path_columns: dict[str, Problem] = field(default_factory=dict)  # those that name media, each with its problem
+    kinds: list[RecordKind] = field(default_factory=list)  # of the first files that differ in them
 
     def bad_sample(self, file: DataFile, place: str, reason: str) -> None:
         self.bad_place(file.name, place, reason)
@@ -148,13 +161,24 @@ class Findings:
         counts.samples += samples
         counts.bytes += size
 
+    def add_kind(self, file: DataFile, samples: int, counts: Mapping[str, int]) -> None:
+        """`counts` says how many of the file's samples have each field."""
+        required = frozenset(name for name, count in counts.items() if count >= samples)
+        if samples and required:
+            self.add(Findings(kinds=[RecordKind(printable(file.name), required, frozenset(counts))]))
+
     def add(self, other: Findings) -> None:
+        for new in other.kinds:
+            if len(self.kinds) < _MOST_KINDS and all(new.required != each.required for each in self.kinds):
+                self.kinds.append(new)
         self.skipped += other.skipped
         for kind, count in other.ignored.items():
             self.ignore(kind, count)
         self.problems += other.problems
         self.renamed_keys += other.renamed_keys
-        self.path_columns = other.path_columns | self.path_columns
+        for column, problem in other.path_columns.items():
+            if problem.fatal > self.path_columns.setdefault(column, problem).fatal:
+                self.path_columns[column] = problem
         for name, counts in other.fields.items():
             self.count_field(name, counts.samples, counts.bytes)
 

@@ -6,6 +6,7 @@ import gzip
 import io
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Callable
 from typing import IO, Any, cast
@@ -13,7 +14,12 @@ from typing import IO, Any, cast
 from shardtool.core import limits
 from shardtool.core.errors import Unreadable
 
-DECODING_ERRORS = (EOFError, zlib.error, lzma.LZMAError)
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+DECODING_ERRORS = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
 # This much of a compressed file is enough to unpack its start. bzip2 yields nothing before the end of a 900 kB block.
 PACKED_HEAD_BYTES = 2**21
@@ -25,6 +31,12 @@ _MAGIC = {
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
     "lz4": rb"\x04\x22\x4d\x18",
 }
+_DECODERS: dict[str, Callable[[], Any]] = {
+    "bz2": bz2.BZ2Decompressor,
+    "xz": lzma.LZMADecompressor,
+    # By default, the window of `zstd --long=31` is refused.
+    "zstd": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}),
+}
 
 
 def compression_of(head: bytes) -> str:
@@ -35,8 +47,8 @@ def decompressing(file: IO[bytes], compression: str) -> IO[bytes]:
     """A stream that leaves `file` open. Files joined by `cat` are read to the end."""
     if compression == "gzip":
         return cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb"))
-    if compression in ("bz2", "xz"):
-        return io.BufferedReader(_Streams(file, bz2.BZ2Decompressor if compression == "bz2" else lzma.LZMADecompressor))
+    if compression in _DECODERS:
+        return io.BufferedReader(_Streams(file, _DECODERS[compression]))
     import pyarrow as pa
 
     return cast(IO[bytes], pa.CompressedInputStream(BoundedReader(file), compression))
@@ -52,7 +64,7 @@ def unpacked_head(packed: bytes, compression: str, size: int) -> bytes | None:
 class _Streams(io.RawIOBase):
     """Compressed streams in a row, as pbzip2 writes. `BZ2File` and `LZMAFile` take a damaged one for the end."""
 
-    def __init__(self, file: IO[bytes], decoder: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor]) -> None:
+    def __init__(self, file: IO[bytes], decoder: Callable[[], Any]) -> None:
         self._file = file
         self._new_decoder = decoder
         self._decoder = decoder()
@@ -77,7 +89,7 @@ class _Streams(io.RawIOBase):
 
     def _next_stream(self) -> bytes:
         """Its first bytes, after any padding."""
-        packed = self._decoder.unused_data
+        packed: bytes = self._decoder.unused_data
         while not (packed := packed.lstrip(b"\0")) and (packed := self._file.read(_PACKED_PIECE_BYTES)):
             pass
         return packed

@@ -1,14 +1,14 @@
 """CSV and TSV. Types are settled in a first pass over every cell, and applied in a second."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 
 import pyarrow as pa
 
 from shardtool.core import arrays
 from shardtool.core.errors import BadInput
-from shardtool.formats.base import Description, Findings, Seekable, Write
-from shardtool.formats.media import warn_of_paths
+from shardtool.formats.base import Description, Findings, Problem, Seekable, Write
+from shardtool.formats.media import notice_paths
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing import csv_types
 from shardtool.formats.parsing.csv_dialect import Dialect
@@ -17,6 +17,8 @@ from shardtool.formats.tables import reading
 from shardtool.formats.tables.records import START_BYTES, staged_overhead
 
 _SURVIVING = b"surviving"  # field metadata, until all files' schemas are settled together
+_SPELLINGS = b"spellings"  # likewise
+_SPELLINGS_COMPARED = 64  # of each file with the others
 
 
 def _name(dialect: Dialect, number: int) -> str:
@@ -29,18 +31,22 @@ def _name(dialect: Dialect, number: int) -> str:
 class _Column:
     """What one file's cells allow."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: Mapping[str, str]) -> None:
+        self._options = options
         self.surviving = csv_types.ALL
         self.could_be_thousands = True
         self.values = self.nulls = self.text_bytes = 0
         self.near_miss = csv_types.NearMiss()
+        self.spellings = csv_types.Spellings()
 
     def add(self, cells: pa.Array) -> None:
-        values = csv_types.values(cells)
+        values = csv_types.values(csv_types.respelled(cells, self._options) if self.surviving else cells)
         self.surviving = csv_types.surviving(values, self.surviving)
         if self.could_be_thousands and "int" not in self.surviving:
             self.could_be_thousands = bool(self.surviving) and csv_types.could_be_thousands(values)
         self.near_miss.add(values, are_typed=bool(self.surviving))
+        if "float" in self.surviving and "int" not in self.surviving and "decimal" not in self._options:
+            self.spellings.add(values)
         self.values += len(values)
         self.nulls += cells.null_count
         self.text_bytes += len(arrays.value_bytes(cells))
@@ -57,38 +63,39 @@ class _Column:
 def _decimal_mark(source: OpenFile, dialect: Dialect, columns: dict[str, _Column], findings: Findings) -> str:
     if given := source.reading.csv_options.get("decimal"):
         return given
+    if mark := {",": ".", ".": ","}.get(source.reading.csv_options.get("thousands", "")):
+        return mark
     commas = [name for name, column in columns.items() if column.needs_comma]
     points = [name for name, column in columns.items() if column.needs_point]
     if not commas:
         if dialect.syntax.delimiter == ";" and points and all(columns[name].could_be_thousands for name in points):
             raise BadInput(
                 f"{source.file.name}: the points in the column {points[0]!r} could separate thousands. Pass "
-                "--csv-option decimal=. if they are decimal points, or decimal=, to keep them as text."
+                "--csv-option decimal=. if they are decimal points, thousands=. if they are not, or decimal=, to keep "
+                "them as text."
             )
         return "."
     advice = (
         f"The column {commas[0]!r} has commas in its numbers. Pass --csv-option decimal=, if they are decimal "
-        "commas, or decimal=. to keep them as text."
+        "commas, thousands=, if they separate thousands, or decimal=. to keep them as text."
     )
     unsure = all(columns[name].could_be_thousands for name in commas)
     if dialect.syntax.delimiter == ";" and not points and not unsure:
         return ","
     if dialect.syntax.delimiter == "," and (points or unsure):
-        findings.note(source.file, advice, "reshard keeps the column as text.", "ambiguous")
+        findings.doubt(source.file, advice, "keep them as text too")
         return "."
     raise BadInput(f"{source.file.name}: {advice}")
 
 
 def describe(source: OpenFile, findings: Findings) -> Description:
     file = CsvFile(source, findings)
-    dialect = file.dialect
-    columns = {_name(dialect, number): _Column() for number in range(len(dialect.names))}
+    dialect, options = file.dialect, source.reading.csv_options
+    columns = {_name(dialect, number): _Column(options) for number in range(len(dialect.names))}
     rows = 0
     for batch in file.text_batches():
         if not rows:
-            warn_of_paths(
-                source, {name: cells[0].as_py() for name, cells in zip(columns, batch, strict=True)}, findings
-            )
+            notice_paths(source, {name: cells[0].as_py() for name, cells in zip(columns, batch, strict=True)}, findings)
         for column, cells in zip(columns.values(), batch, strict=True):
             column.add(cells)
         rows += len(batch[0])
@@ -103,8 +110,13 @@ def describe(source: OpenFile, findings: Findings) -> Description:
         )
         if cell := column.near_miss.example:
             message = f"The column {name!r} is mostly numbers, but a cell such as {cell!r:.40} is not a plain one."
-            findings.note(source.file, message, "reshard keeps the column as text.")
-        fields.append(pa.field(name, pa.string(), metadata={_SURVIVING: ",".join(sorted(surviving))}))
+            if advice := column.near_miss.other_reading(options):
+                findings.doubt(source.file, f"{message} {advice}", "keep the column as text", "oddity")
+            else:
+                findings.note(source.file, message, "reshard keeps every cell as it is written.")
+        spellings = csv_types.equal_as_floats(column.spellings.seen) or sorted(column.spellings.seen)
+        metadata = {_SURVIVING: ",".join(sorted(surviving)), _SPELLINGS: " ".join(spellings[:_SPELLINGS_COMPARED])}
+        fields.append(pa.field(name, pa.string(), metadata=metadata))
         size = 8 * rows if surviving and column.values else column.text_bytes + 4 * rows
         findings.count_field(name, column.values if surviving else rows - column.nulls, size)
         total += size
@@ -116,11 +128,7 @@ def describe(source: OpenFile, findings: Findings) -> Description:
 def settle(schemas: Iterable[pa.Schema]) -> list[pa.Schema]:
     """Give each column the narrowest type that it survives in every file."""
     schemas = list(schemas)
-    surviving: dict[str, set[str]] = {}
-    for field in itertools.chain.from_iterable(schemas):
-        if field.metadata:
-            allowed = set(field.metadata[_SURVIVING].decode().split(","))
-            surviving[field.name] = surviving.get(field.name, allowed) & allowed
+    surviving, _ = _surviving(schemas)
 
     def typed(field: pa.Field) -> pa.Field:
         if not field.metadata:
@@ -132,14 +140,40 @@ def settle(schemas: Iterable[pa.Schema]) -> list[pa.Schema]:
     return [pa.schema(map(typed, schema)) for schema in schemas]
 
 
+def code_problems(schemas: Mapping[str, pa.Schema]) -> Iterator[Problem]:
+    """`schemas` are those that `describe` gave, by the names of their files."""
+    for column, (place, (short, padded)) in _surviving(schemas.values())[1].items():
+        message = (
+            f"The column {column!r} has both {short} and {padded}, which would become one number. Pass --csv-option "
+            "decimal=. if they are numbers."
+        )
+        yield Problem.doubt(list(schemas)[place], message, "keep them as text", "ambiguous")
+
+
+def _surviving(schemas: Iterable[pa.Schema]) -> tuple[dict[str, set[str]], dict[str, tuple[int, list[str]]]]:
+    """The types of each column, and for those that hold codes the number of a file and two such cells."""
+    surviving: dict[str, set[str]] = {}
+    spellings: dict[str, dict[str, int]] = defaultdict(dict)
+    for place, schema in enumerate(schemas):
+        for field in (field for field in schema if field.metadata):
+            allowed = set(field.metadata[_SURVIVING].decode().split(","))
+            surviving[field.name] = surviving.get(field.name, allowed) & allowed
+            spellings[field.name] |= dict.fromkeys(field.metadata[_SPELLINGS].decode().split(), place)
+    codes = {}
+    for name, places in spellings.items():
+        if "float" in surviving[name] and (cells := csv_types.equal_as_floats(set(places))):
+            surviving[name], codes[name] = set(), (places[cells[1]], cells)
+    return surviving, codes
+
+
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
     assert source.reading.schema is not None
     kinds = {field.name: field.type for field in source.reading.schema}
-    file = CsvFile(source, findings)
+    file, options = CsvFile(source, findings), source.reading.csv_options
     names = [_name(file.dialect, number) for number in range(len(file.dialect.names))]
     for batch in file.text_batches():
         named = zip(names, batch, strict=True)
-        columns = {name: csv_types.convert(cells, kinds[name]) for name, cells in named if name in kinds}
+        columns = {name: csv_types.convert(cells, kinds[name], options) for name, cells in named if name in kinds}
         yield reading.with_constants(source.file, arrays.record_batch(columns))
 
 

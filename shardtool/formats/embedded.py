@@ -14,7 +14,8 @@ from shardtool.documents.index import Skipped
 from shardtool.engines import in_threads
 from shardtool.formats.base import Description, Findings
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.tables.schemas import FEATURES_KEY, features_of, with_items
+from shardtool.formats.tables.labels import FEATURES_KEY, features_of
+from shardtool.formats.tables.schemas import with_items
 from shardtool.storage import Entry
 from shardtool.storage.backend import Missing
 
@@ -50,9 +51,14 @@ def paths_in(value: Any) -> list[str]:
 def _filled(value: Any, contents: Mapping[str, bytes | str]) -> Any:
     if isinstance(value, list):
         return [_filled(item, contents) for item in value]
-    if not (paths := paths_in(value)):
-        return value or None
-    return {"bytes": contents[paths[0]], "path": paths[0]}
+    if paths := paths_in(value):
+        return {"bytes": contents[paths[0]], "path": public(paths[0])}
+    return value | {"path": public(value["path"])} if value and value["path"] else value or None
+
+
+def public(path: str) -> str:
+    """Without the login or signature of a URL, which must reach neither a shard nor an index."""
+    return str(urls.location(path))
 
 
 def embedded_type(kind: pa.DataType) -> pa.DataType | None:
@@ -91,7 +97,7 @@ def _paths_by_row(bundle: Bundle) -> list[list[str]]:
 def _fault(bundle: Bundle, path: str) -> str | None:
     entry = bundle.files.get(path)
     if entry is None:
-        return f"the file {path!r} is missing (paths are relative to the table)"
+        return f"the file {public(path)!r} is missing (paths are relative to the table)"
     if entry.is_on_disk and not os.access(entry.url, os.R_OK):
         return f"the file {path!r} cannot be read (permission is denied, or it is a broken link)"
     return None
@@ -136,7 +142,7 @@ def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
         try:
             return source.reading.storage.read(bundle.files[path])
         except (Missing, PermissionError, Unreadable) as error:
-            return f"the file {path!r} cannot be read ({getattr(error, 'cause', 'it is gone')})"
+            return f"the file {public(path)!r} cannot be read ({getattr(error, 'cause', 'it is gone')})"
 
     paths = _distinct_paths(bundle)
     is_local = all(urls.is_local(entry.url) for entry in bundle.files.values())

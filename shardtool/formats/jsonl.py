@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
-from shardtool.core import arrays
-from shardtool.core.errors import Unreadable
+from shardtool.core import arrays, limits, urls
+from shardtool.core.errors import BadInput, Unreadable
 from shardtool.core.runs import Indices, running_totals
 from shardtool.core.samples import parse_json, printable
 from shardtool.formats.base import RECEIPT_BYTES, Description, Findings, Seekable, ShardSchema, Write, batched
-from shardtool.formats.media import warn_of_paths
+from shardtool.formats.media import notice_paths
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.json_records import BrokenJson, Chunk, Splitter, parse_record
 
@@ -30,6 +31,11 @@ _ONE_OBJECT = (
 
 
 def batch_of(lines: list[bytes]) -> pa.RecordBatch:
+    if (longest := max(map(len, lines), default=0)) > limits.TEXT_RECORD_BYTES:
+        raise BadInput(
+            f"A sample would be a line of {longest:,} bytes, over JSONL's limit of {limits.TEXT_RECORD_BYTES:,}. "
+            "Use --format parquet or arrow."
+        )
     return arrays.record_batch({"line": arrays.from_bytes(lines)})
 
 
@@ -60,8 +66,8 @@ def records(source: OpenFile, findings: Findings) -> Iterator[tuple[bytes, dict[
     """Each good line, with its value and its number."""
     shapes: Counter[tuple[str, ...]] = Counter()
     constants = source.file.constants
-    count = 0
-    for lines, numbers in _chunks(source, Splitter(source.stream())):
+    count, splitter = 0, Splitter(source.stream())
+    for lines, numbers in _chunks(source, splitter):
         for line, number in zip(lines, numbers, strict=True):
             try:
                 record = parse_record(line)
@@ -71,20 +77,25 @@ def records(source: OpenFile, findings: Findings) -> Iterator[tuple[bytes, dict[
             if constants:
                 line = _with_constants(line, record, constants)
             if not count:
-                warn_of_paths(source, record, findings)
+                notice_paths(source, record, findings)
             shapes[tuple(record)] += 1
             count += 1
             yield line, record, number
         _count_fields(shapes, findings)
-    if count == 1 and _holds_a_table(record):
+    if count == 1 and not splitter.is_array and not source.file.hash and _holds_a_table(record, source.file.name):
         findings.doubt(source.file, _ONE_OBJECT, "take it as one sample", "one-object")
 
 
-def _holds_a_table(record: dict[str, Any]) -> bool:
+def _holds_a_table(record: dict[str, Any], name: str) -> bool:
     """Such as `{"data": [...]}`, or what pandas' `to_json` writes by default."""
-    values = record.values()
-    wraps = any(isinstance(value, list) and len(value) > 1 and isinstance(value[0], dict | list) for value in values)
-    return wraps or (bool(values) and all(isinstance(value, dict | list) and len(value) > 1 for value in values))
+    collections = [value for value in record.values() if isinstance(value, dict | list) and len(value) > 1]
+    lists = [value for value in collections if isinstance(value, list) and isinstance(value[0], dict | list)]
+    if any(isinstance(value[0], dict) and not value[0].keys().isdisjoint(("role", "from")) for value in lists):
+        return False  # The turns of a chat are one sample.
+    if re.search(r"\.(jsonl|ndjson)", urls.name(name)):
+        return len(lists) == len(record) == 1
+    are_columns = bool(collections) and len(collections) == len(record)
+    return are_columns or 2 * sum(len(encode({"": value})) for value in lists) > len(encode(record))
 
 
 def _count_fields(shapes: Counter[tuple[str, ...]], findings: Findings) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardtool.core import arrays, limits
-from shardtool.core.errors import BadInput, Unreadable
+from shardtool.core.errors import Unreadable
 from shardtool.formats.base import DataFile, Description, Findings
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing import ranges
@@ -20,11 +20,14 @@ from shardtool.formats.tables import reading
 
 _SCHEMA = pa.schema([("text", pa.string())])
 _FIRST_SEARCH_BYTES = 2**16
-_MEND_RETURNS = "If they end its lines, turn them into newlines with `tr '\\r' '\\n'`."
-_ODDITIES = {
-    b"\r": f"a carriage return with no newline after it, as other lines may. {_MEND_RETURNS}",
-    b"\0": "a zero byte, so the file may be damaged or not text. For UTF-16, pass --csv-option encoding=utf-16-le.",
-}
+_RETURNS = (
+    "It holds {:,} carriage returns with no newline after them. If they end its lines, turn them into newlines with "
+    "`tr '\\r' '\\n'`."
+)
+_ZERO = (
+    "Line {} holds a zero byte, so the file may be damaged or not text. For UTF-16, pass --csv-option "
+    "encoding=utf-16-le."
+)
 
 
 def _encoding(source: OpenFile) -> str:
@@ -97,18 +100,19 @@ def _batch(file: DataFile, text: pa.Array) -> pa.RecordBatch:
 
 
 def _noting_oddities(file: DataFile, texts: Iterable[tuple[int, pa.Array]], findings: Findings) -> Iterator[pa.Array]:
-    unseen, rows, returns_in_first = dict(_ODDITIES), 0, 0
+    rows, returns, zero_line = 0, 0, 0
     for line, text in texts:
-        for character in list(unseen):
-            if (place := first_holding(text, character)) is not None:
-                message = f"Line {line + place} holds {unseen.pop(character)}"
-                findings.note(file, message, "reshard keeps it in the line's text.")
-        if not rows:
-            returns_in_first = arrays.value_bytes(text[:1]).tobytes().count(b"\r")
+        if not zero_line and (place := first_holding(text, b"\0")) is not None:
+            zero_line = line + place
+        returns += int(np.count_nonzero(np.frombuffer(arrays.value_bytes(text), np.uint8) == ord("\r")))
         rows += len(text)
         yield text
-    if rows == 1 and returns_in_first > 1:
-        raise BadInput(f"{file.name} would be one sample, with {returns_in_first:,} carriage returns. {_MEND_RETURNS}")
+    if zero_line:
+        findings.doubt(file, _ZERO.format(zero_line), "keep it in the line's text", "oddity")
+    if returns > rows:
+        findings.doubt(file, _RETURNS.format(returns), "keep them in the text")
+    elif returns:
+        findings.note(file, _RETURNS.format(returns), "reshard keeps them in the text.")
 
 
 def describe(source: OpenFile, findings: Findings) -> Description:

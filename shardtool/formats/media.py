@@ -31,31 +31,29 @@ def media_kind(path: str) -> str | None:
     return MEDIA.get(extension.lower()) if stem else None
 
 
-def warn_of_paths(source: OpenFile, row: Mapping[str, Any], findings: Findings) -> None:
+def notice_paths(source: OpenFile, row: Mapping[str, Any], findings: Findings) -> None:
     """From one row of a table. Its shards would reach the nodes without the files that it names."""
     for column, value in row.items():
         path = value[0] if isinstance(value, list) and value else value
         if not (isinstance(path, str) and len(path) < _LONGEST_PATH and media_kind(path)) or "://" in path:
             continue
-        if re.search("path|file", column, re.IGNORECASE) or _exists(source, path):
-            message = (
-                f"The column {column!r} holds paths of media, such as {path!r:.60}. To put the files into the shards, "
-                f"pass --embed {column}."
-            )
-            problem = Problem.note(source.file.name, message, "reshard keeps only the paths.", "paths")
-            findings.path_columns.setdefault(column, problem)
+        name, message = source.file.name, f"The column {column!r} holds paths of media, such as {path!r:.60}."
+        if not source.file.hash and _exists(source, path):  # An indexed dataset has been asked before.
+            message += f" To put the files into the shards, reshard with --embed {column}."
+            findings.path_columns[column] = Problem.doubt(name, message, "keep only the paths", "paths")
+        elif re.search("path|file", column, re.IGNORECASE):
+            message += f" With the files beside it, --embed {column} would put them into the shards."
+            findings.path_columns.setdefault(column, Problem.note(name, message, "reshard keeps the paths.", "paths"))
 
 
-def warning_of_paths(
-    source: OpenFile, batches: Iterable[pa.RecordBatch], findings: Findings
-) -> Iterator[pa.RecordBatch]:
+def noticing_paths(source: OpenFile, batches: Iterable[pa.RecordBatch], findings: Findings) -> Iterator[pa.RecordBatch]:
     """The same batches, whose first row has been looked at."""
     is_first = True
     for batch in batches:
         if is_first and len(batch) and not holds_bytes(batch.schema):
             texts = [field.name for field in batch.schema if "string" in str(field.type)]
             short = [name for name in texts if batch[name][:1].nbytes < _LONGEST_VALUE]
-            warn_of_paths(source, {name: batch[name][0].as_py() for name in short}, findings)
+            notice_paths(source, {name: batch[name][0].as_py() for name in short}, findings)
         is_first &= not len(batch)
         yield batch
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import re
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -21,7 +20,6 @@ from shardtool.storage import Entry, Storage
 # Tokens can begin with any bytes, so only the name tells whether they are compressed.
 _COMPRESSIONS = {"": "", ".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2", ".lz4": "lz4"}
 _OTHER_INDEXED = ("", ".tar", ".rec", ".tfrecord", ".tfrecords")
-_ONE_SIDE = re.compile(r"\.(\w+)-(\w+)\.(\1|\2)\.bin")  # as in fairseq's train.de-en.de.bin
 
 
 def _copies(stem: str, folder: str, files: Mapping[str, Entry]) -> list[tuple[Entry, str]]:
@@ -92,12 +90,8 @@ def _batches(source: OpenFile, index: Index) -> Iterator[pa.RecordBatch]:
 
 
 def describe(source: OpenFile, findings: Findings) -> Description:
-    if side := _ONE_SIDE.search(urls.name(source.file.name)):
-        message = f"It is one side of a parallel corpus. To read this side alone, name '*.{side[3]}.idx'."
-        findings.note(source.file, message, "reshard does not pair it with the other side.", "ambiguous")
     with _opened_index(source) as index:
-        for doubt, remedy in index.doubts:
-            findings.note(source.file, doubt, remedy)
+        findings.problems += index.problems
         schema, size = reading.schema_with_constants(source.file, _schema(index)), source.size()
         if source.reading.thorough:
             return reading.measure(source.file, schema, _batches(source, index), findings)

@@ -13,7 +13,7 @@ from shardtool.core import arrays, limits
 from shardtool.core.errors import BadInput, Unreadable
 from shardtool.core.runs import Indices
 from shardtool.formats.base import Description, Findings, Seekable, ShardSchema, Write
-from shardtool.formats.media import holds_bytes, warn_of_paths
+from shardtool.formats.media import holds_bytes, notice_paths
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing.parquet_batches import Batches
 from shardtool.formats.tables import reading
@@ -74,6 +74,10 @@ def _least_texts(footer: pq.ParquetFile) -> dict[str, str]:
     return {name: text for name, text in texts.items() if name in columns}
 
 
+def schema_of(source: OpenFile) -> pa.Schema:
+    return _footer(source).schema_arrow
+
+
 def describe(source: OpenFile, findings: Findings) -> Description:
     if source.reading.thorough:
         source.packed()  # fetched once, for the footer too
@@ -85,9 +89,12 @@ def describe(source: OpenFile, findings: Findings) -> Description:
     _refuse_joined(source, page_bytes, footer.metadata.serialized_size)
     if total != footer.metadata.num_rows:
         message = f"Its footer says {footer.metadata.num_rows:,} rows, but its row groups hold {total:,}."
-        findings.note(source.file, message, "reshard trusts the row groups.")
+        if total < footer.metadata.num_rows:
+            findings.doubt(source.file, message, "use the rows that are there", "missing")
+        else:
+            findings.note(source.file, message, "reshard reads them all.")
     if total and not holds_bytes(schema):
-        warn_of_paths(source, _least_texts(footer), findings)
+        notice_paths(source, _least_texts(footer), findings)
     if source.reading.thorough:
         return reading.measure(source.file, schema, batches(source, findings), findings)
     return Description(total, page_bytes, schema, sizes)

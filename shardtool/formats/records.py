@@ -77,6 +77,7 @@ def store(
 ) -> pa.RecordBatch:
     """A column keeps the type that it has in `known` for as long as its values are of that type."""
     from shardtool.formats.conversion import to_lines, to_tar
+    from shardtool.formats.tables.labels import marking_stale
     from shardtool.formats.tables.shapes import Shape, to_batch
 
     if target != "table":
@@ -95,7 +96,8 @@ def store(
             shape.add_record({key: value for key, value in record.items() if key not in columns}, f"{name}, row {row}")
         inferred = to_batch(records, shape.schema(), name)
         columns |= dict(zip(inferred.schema.names, inferred.columns, strict=True))
-    return arrays.record_batch({field: columns[field] for field in names})
+    batch = arrays.record_batch({field: columns[field] for field in names})
+    return batch if known is None else marking_stale(batch, records, known)
 
 
 def _as_type(values: list[Any], kind: pa.DataType) -> pa.Array | None:

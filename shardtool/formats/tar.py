@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 INLINE = -1  # the offset of a sample whose bytes are in the batch
 _REFERENCE_BYTES = 64
 _RECENT_KEYS = 200_000
+_NO_EXTENSION = (
+    "It holds files without an extension ({} of them), which belong to no sample. If they are data, unpack the tar "
+    "and reshard the folder."
+)
 _ODDITIES = {
     Oddity.SCATTERED: (
         "A sample's files lie apart ({} times), and webdataset would take them for separate samples.",
@@ -88,8 +92,11 @@ def _note(listing: TarContents, source: OpenFile, findings: Findings) -> None:
     if listing.ignored:
         findings.ignore("tar members that are not samples", listing.ignored)
     for oddity, count in listing.oddities.items():
-        message, remedy = _ODDITIES[oddity]
-        findings.note(source.file, message.format(f"{count:,}"), remedy)
+        if oddity is Oddity.NO_EXTENSION:
+            findings.doubt(source.file, _NO_EXTENSION.format(f"{count:,}"), "leave them out", "left-out")
+        else:
+            message, remedy = _ODDITIES[oddity]
+            findings.note(source.file, message.format(f"{count:,}"), remedy)
     counts = np.bincount(listing.fields, minlength=len(listing.field_names)).tolist()
     sizes = np.bincount(listing.fields, listing.sizes, len(listing.field_names)).tolist()
     for name, count, size in zip(listing.field_names, counts, sizes, strict=True):

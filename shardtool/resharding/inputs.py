@@ -1,6 +1,7 @@
 """What `reshard` needs of an input, and the input that is files."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,9 +17,10 @@ from shardtool.resharding.budget import Budget
 from shardtool.resharding.portions import ParkedPortion, Portion, file_portions, with_large_ones_divided
 from shardtool.resharding.spill import Spill
 from shardtool.resharding.work import Work
+from shardtool.sources.fields import field_problems
 from shardtool.sources.source import Source, refuse_fatal, settled
 from shardtool.sources.stream import Stream, open_stream
-from shardtool.sources.survey import Survey, field_problems, in_batches
+from shardtool.sources.survey import Survey, in_batches
 from shardtool.storage import Entry
 
 _TYPICAL_COMPRESSION = 4
@@ -82,6 +84,8 @@ class FileInput:
     @contextlib.contextmanager
     def opened(self, work: Work, target: Kind, spill: Spill) -> Iterator[OpenInput]:
         source, options, steps = self._source, work.options, work.recipe.steps
+        if steps:  # The user's function may well read the files that a column names.
+            source = dataclasses.replace(source, accept=source.accept | {"paths"})
         reads_values = steps or work.recipe.ranker or options.order_by or options.key_column not in (None, "__key__")
         reading = ReadSettings(
             spill.storage,
@@ -106,9 +110,8 @@ class FileInput:
         with open_stream(source, reading, target, options.skip_bad, work.engine, work.progress) as (stream, surveyed):
             opened = OpenInput(waves, stream, self._spill_estimate(reading, surveyed))
             opened.schema = surveyed.schema if surveyed and target == "table" else None
-            opened.findings.add(
-                Findings(problems=(surveyed or source).findings.problems, ignored=source.findings.ignored)
-            )
+            problems = [each for each in (surveyed or source).findings.problems if each.code != "paths" or not steps]
+            opened.findings.add(Findings(problems=problems, ignored=source.findings.ignored))
             yield opened
         spill.remove(parked)
 
@@ -123,6 +126,6 @@ class FileInput:
         )
 
     def review(self, findings: Findings) -> None:
-        problems = [*findings.problems, *field_problems(self._source, findings)]
+        problems = dict.fromkeys([*findings.problems, *field_problems(self._source, findings)])
         findings.problems = settled(problems, self._source.accept)
         refuse_fatal([each for each in findings.problems if each.acceptable])

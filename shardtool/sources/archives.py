@@ -87,10 +87,10 @@ def _add(listing: Listing, archive: _Archive, place: str, present: set[str]) -> 
     copies = (urls.join(folder, path) for folder in folders for path in archive.data)
     if copy := next(filter(present.__contains__, copies), None):
         message = (
-            f"{name} seems to be unpacked beside itself, as {copy}, which would repeat its samples. Name the archive "
+            f"It seems to be unpacked beside itself, as {copy}, which would repeat its samples. Name the archive "
             "alone, or move it away."
         )
-        listing.problems.append(Problem(name, message, code="repeated"))
+        listing.problems.append(Problem.doubt(name, message, "read only what is unpacked", "repeated"))
         return
     for path in sorted(archive.members, key=natural_key):
         listing.files.append(ListedFile(archive.members[path], archive.file.root, unpacked=urls.join(place, path)))

@@ -24,15 +24,16 @@ _ADVICE = {
 _SHARD_NAME = re.compile(r"(?i:(?<![a-z])(part|shard|chunk)[-_.]?\d)|\d-of-\d")
 _LARGE_BYTES = 64 * 2**20
 _FILES_OPENED = 8
+_HEAD_BYTES = 2**16
+_SHORT_DOCUMENT, _LONG_DOCUMENT = 8, 200  # lines
+_PACKED_LINE_BYTES = 20
+_LEAST_CORPUS_BYTES = 1024
 _CUT_HEAD = 128  # A head that is at least this long may have been cut within a line.
 _TFRECORD_NAME = re.compile(r"\.tfrec(ords?)?($|[-.])")
 
 
 def container_problems(samples: Sequence[LooseSample], class_count: int, storage: Storage) -> Iterator[Problem]:
-    """Report loose files that may each hold many samples.
-
-    It is an error if they surely do: one file alone, large files, or files named like shards.
-    """
+    """Loose files that may each hold many samples."""
     if extension(samples[0].files[0][1].url) not in _ADVICE and len(samples) > 1:
         return
     entries = [entry for sample in samples for _, entry in sample.files]
@@ -41,31 +42,54 @@ def container_problems(samples: Sequence[LooseSample], class_count: int, storage
     if not is_known and (len(samples) > 1 or not kinds.isdisjoint(MEDIA)):
         return
     sizes = sorted(entry.size for entry in entries)
-    is_sure = is_known and (
+    look_like_shards = (
         len(samples) == 1
         or sizes[len(sizes) // 2] > _LARGE_BYTES
         or all(_SHARD_NAME.search(urls.name(entry.url)) for entry in entries)
     )
-    if not is_sure and is_known:
+    if not look_like_shards:
         if len(entries) > len(samples) or (class_count > 1 and not kinds <= TEXT):
             return
-        if kinds <= TEXT and not any(_has_lines(entry, storage) for entry in entries[:_FILES_OPENED]):
+        if kinds <= TEXT and _are_documents(entries, storage):
             return
     advice = _ADVICE.get(extension(first.url), _ADVICE["txt"])
-    message = f"It may hold many samples. {advice}. If each file is one sample, pass --read-as files."
-    if is_sure:
-        yield Problem(first.url, f"{first.url}: {message}", code="ambiguous")
-    else:
-        yield Problem.note(first.url, message, "reshard makes a sample of each file.", "ambiguous")
+    message = f"It may hold many samples. {advice}. If it is one, pass --read-as files."
+    yield Problem.doubt(first.url, message, "make a sample of each file too", "ambiguous")
 
 
-def _has_lines(entry: Entry, storage: Storage) -> bool:
+def _are_documents(entries: Sequence[Entry], storage: Storage) -> bool:
+    """Documents are many and short. The files of a corpus are fewer than the lines of each."""
+    opened = entries[:: -(-len(entries) // _FILES_OPENED)]
+    lines = sum(_count_lines(entry, storage) for entry in opened) / len(opened)
+    return lines <= min(max(len(entries), _SHORT_DOCUMENT), _LONG_DOCUMENT)
+
+
+def _count_lines(entry: Entry, storage: Storage) -> int:
+    """An estimate, from the file's start."""
+    if without_compression(name := urls.name(entry.url)) != name:
+        return entry.size // _PACKED_LINE_BYTES
     try:
-        return (
-            without_compression(name := urls.name(entry.url)) != name or b"\n" in storage.read(entry, 0, 2**16).strip()
-        )
+        head = storage.read(entry, 0, _HEAD_BYTES)
     except (Missing, PermissionError):
-        return False  # It is reported when it is read.
+        return 0  # It is reported when it is read.
+    return sum(map(bool, map(bytes.strip, head.splitlines()))) * entry.size // max(1, len(head))
+
+
+def text_problems(notes: Sequence[ListedFile], data: Sequence[ListedFile], storage: Storage) -> Iterator[Problem]:
+    """Text files that are left out as notes. One may be data if it lists the media, or is as large as a shard."""
+    texts = [file for file in notes if file.extension == "txt"]
+    media = {file.name for file in data if file.extension in MEDIA} if texts else set()
+    large = max(_LEAST_CORPUS_BYTES, sum(file.entry.size for file in data) // max(1, 10 * len(data))) if texts else 0
+    for file in texts:
+        head = storage.read(file.entry, 0, _HEAD_BYTES).decode(errors="replace") if media else ""
+        if not media.isdisjoint(re.findall(r"[\w.-]+", head)):
+            message = "It names the media, so it may hold their labels. If so, name it with --read-as csv and --embed."
+            yield Problem.doubt(file.entry.url, message, "leave it out", "left-out")
+        elif not media and file.entry.size >= large:
+            message = "It is too large for a note. If it is data, reshard it by itself, with --read-as lines."
+            yield Problem.doubt(file.entry.url, message, "leave it out", "left-out")
+        else:
+            yield Problem.note(file.entry.url, "It belongs to no sample.", "reshard leaves it out.", "left-out")
 
 
 def is_prose(head: str) -> bool:

@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from shardtool.core import arrays, limits, urls
+from shardtool.core.doubts import ACCEPTABLE
 from shardtool.core.errors import BadInput
 from shardtool.engines import in_threads, open_engine
 from shardtool.formats.base import BATCH_BYTES, LEAST_BUNDLED_BYTES, DataFile, Findings, Problem, ReadSettings
-from shardtool.formats.embedded import Bundle, Column, embedded_type, paths_in
+from shardtool.formats.embedded import Bundle, Column, embedded_type, paths_in, public
 from shardtool.formats.media import media_kind
 from shardtool.formats.tables.casting import Categories, conform
 from shardtool.sources.listing import ListedFile
@@ -38,7 +39,7 @@ def with_media(
 ) -> Source | None:
     """The tables joined to their media, or None if they name no files.
 
-    `listed` is every file of the source. There is a warning if some of `media` are named by no row.
+    `listed` is every file of the source. There is a doubt if some of `media` are named by no row.
     """
     read = list(_read(tables, ReadSettings(storage, {**tables.csv_options, **choices.csv_options})))
     batches = [batch for table in read for batch in table.batches]
@@ -54,25 +55,27 @@ def with_media(
         findings.add(Findings(ignored=table.findings.ignored))
     named = {entry.url for file in files for entry in file.companions}
     if unnamed := [file.entry.url for file in media if file.entry.url not in named]:
-        message = f"No row of {urls.name(files[0].name)} names it ({len(unnamed):,} in all)."
-        findings.problems.append(Problem.note(unnamed[0], message, "reshard leaves it out.", "left-out"))
         findings.ignore("files that no row names", len(unnamed))
+    if unnamed := list(filter(media_kind, unnamed)):
+        message = f"No row of {urls.name(files[0].name)} names it ({len(unnamed):,} in all). Add the rows."
+        findings.problems.append(Problem.doubt(unnamed[0], message, "leave such files out", "left-out"))
     sources = [name if name == column.name else f"{name} as {column.name}" for name, column in columns.items()]
     summary = f"{tables.summary}, with the files of {' and '.join(sources)}"
     return dataclasses.replace(tables, format="embedded", files=files, summary=summary, table_format=tables.format)
 
 
 def _read(tables: Source, reading: ReadSettings) -> Iterator[_Table]:
-    """Read the tables into memory. Bad rows are only noted here, since the caller may have --skip-bad."""
-    size = 0
+    """Read the tables into memory. Bad rows and doubts are only noted here, since the caller may allow them."""
+    size, lenient = 0, dataclasses.replace(tables, accept=ACCEPTABLE)
     with (
         open_engine("local", 1) as engine,
-        open_stream(tables, reading, "table", True, engine, None) as (stream, survey),
+        open_stream(lenient, reading, "table", True, engine, None) as (stream, survey),
     ):
         assert survey
-        known = tables.findings.problems
-        known += [
-            each for each in survey.findings.problems if not each.fatal and each.code != "paths" and each not in known
+        tables.findings.problems = [
+            dataclasses.replace(each, fatal=True, remedy=Problem.remedy) if each.acceptable else each
+            for each in survey.findings.problems
+            if each.code not in ("paths", "damaged")
         ]
         for file in tables.files:
             table, categories = _Table(file, [], Findings()), Categories()
@@ -100,7 +103,7 @@ def _columns(batches: list[pa.RecordBatch], chosen: Sequence[str], name: str) ->
         usual = _FILE_NAME.fullmatch(field.name) if is_metadata and field.name not in chosen else None
         if field.name in chosen or (usual and embedded_type(field.type) is not None):
             paths = (path for batch in batches for path in paths_in(batch[field.name].to_pylist()))
-            kind = media_kind(next(paths, ""))
+            kind = media_kind(public(next(paths, "")))
             new_name = (usual[1] or (kind or "file") + usual[2]) if usual else field.name
             if usual and new_name in schema.names:
                 raise BadInput(
@@ -142,8 +145,8 @@ class _Finder:
             url = urls.join(folder, path.replace("\\", "/"))
         if column not in self._trusted and (is_absolute or not urls.contains(table.root, url)):
             raise BadInput(
-                f"{table.entry.url}: the path {path!r} in {column!r} is absolute or leads out of {table.root}. If you "
-                f"trust the table to name any of your files, pass --embed {column}."
+                f"{table.entry.url}: the path {public(path)!r} in {column!r} is absolute or leads out of "
+                f"{table.root}. If you trust the table to name any of your files, pass --embed {column}."
             )
         if urls.scheme(url) not in (*_PLAIN_STORES, urls.scheme(folder)):
             raise BadInput(f"{table.entry.url}: {url!r} is not in a store that a table may name. Copy the file to one.")

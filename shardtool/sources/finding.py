@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 
 from shardtool.core import limits, urls
@@ -13,16 +14,20 @@ from shardtool.formats import FORMATS, KINDS, format_named
 from shardtool.formats.base import DataFile, Findings, Problem, ReadSettings
 from shardtool.formats.media import media_kind
 from shardtool.formats.opening import OpenFile
-from shardtool.sources import archives, layout, recognition, side_files
+from shardtool.sources import archives, doubts, layout, recognition, repeats, side_files
+from shardtool.sources.fields import label_problems
 from shardtool.sources.listing import ListedFile, Listing, list_files
 from shardtool.sources.loose import classes
+from shardtool.sources.loose.pairing import is_part_name
 from shardtool.sources.loose.trees import read_tree
 from shardtool.sources.recognition import LOOSE, Groups
 from shardtool.sources.source import Source, SourceChoices, refuse_fatal, settled, split_patterns
+from shardtool.sources.split_names import different_splits, split_word
 from shardtool.sources.splits import Division, Split, divide
 from shardtool.storage import Storage
 
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # of an imagefolder or audiofolder
+_MAY_BE_EMPTY = ("jsonl", "csv", "lines")  # In any other format, a file of no bytes is damaged.
 _HEAD_BYTES = 2**20
 _LARGEST_GLANCE = 16 * 2**20
 
@@ -48,6 +53,8 @@ def find(
     for each in (source, *source.splits.values()):
         each.accept |= choices.accept
         each.findings.problems = settled(each.findings.problems, each.accept)
+    for split in source.splits.values():  # Each becomes a dataset, which records what was accepted for all.
+        split.findings.problems += [each for each in source.findings.problems if each.acceptable and not each.fatal]
     return source
 
 
@@ -57,6 +64,7 @@ class _Finder:
         self.findings = Findings(problems=[*listing.problems, *side_files.problems_of(listing.files, storage)])
         self._listing = listing
         self._storage = storage
+        self._reading = ReadSettings(storage, choices.csv_options)
         self._declared = side_files.declared_splits(listing.files, storage)
 
     def source(self) -> Source | None:
@@ -70,30 +78,36 @@ class _Finder:
         if not files:
             return None
         whole = set(listing.folders)
-        if all(file.entry.member or (file.root in whole and not file.named) for file in files):
-            division = self._divide(files, [file.path for file in files])
-            if division.splits:
-                return self._with_splits(division)
-            findings.problems += division.doubts
-        if len({file.root for file in files} | whole) > 1 or not whole:
-            self._warn_of_merging(files)
-        source = self._dataset(files, findings)
-        if source and self.choices.classes:
-            return self._with_given_classes({"": source})[""]
+        is_whole = all(file.entry.member or (file.root in whole and not file.named) for file in files)
+        division = self._divide(files, [file.path for file in files]) if is_whole else Division()
+        if division.splits:
+            source = self._with_splits(division)
+        else:
+            is_one_folder = is_whole and len({file.root for file in files} | whole) == 1
+            findings.problems += division.doubts if is_one_folder else self._merging_problems(files)
+            source = self._dataset(files, findings)
+            if source and self.choices.classes:
+                source = self._with_given_classes({"": source})[""]
+            elif source and source.format == LOOSE and source.classes:
+                source = classes.numbered_as_its_siblings(source, self._storage)
         if source:
-            findings.problems += classes.sibling_problems(source, self._storage)
+            shards = [file for file in source.files if file.format not in (LOOSE, "embedded")]
+            findings.problems += repeats.copy_problems(shards, self._reading)
         return source
 
     def _tables_among(self, files: list[ListedFile]) -> list[ListedFile]:
         """With --embed, the other files are there only to be named."""
         is_text = self.choices.format in ("lines", "csv")
-        return [
+        tables = [
             file
             for file in files
             if (file.named and not media_kind(file.entry.url))
             or file.format_by_name
             or (is_text and file.extension == "txt")
         ]
+        if all(map(layout.is_bookkeeping, tables)):  # The underscore only sorts them before the media.
+            return [dataclasses.replace(file, is_wanted=True) for file in tables]
+        return tables
 
     def _divide(self, files: list[ListedFile], paths: list[str]) -> Division:
         unnamed = sum(not file.format_by_name and not layout.is_note(file) for file in files)
@@ -107,16 +121,23 @@ class _Finder:
         ]
         return divide(files, paths, is_data, is_loose, self._declared)
 
-    def _warn_of_merging(self, files: list[ListedFile]) -> None:
+    def _merging_problems(self, files: list[ListedFile]) -> list[Problem]:
         """Files that were named, or picked by a wildcard, make one dataset even if they are of several splits."""
-        root = urls.common_folder(file.root for file in files)
-        splits = self._divide(files, [file.path_from(root or file.root) for file in files]).splits
-        if splits:
-            message = f"The files that you named are of the splits {', '.join(splits)}."
-            message += " Name their folder to get a dataset for each."
-            self.findings.problems.append(
-                Problem.note(root or files[0].root, message, "reshard merges them.", "splits")
-            )
+        by_root: dict[str, list[ListedFile]] = defaultdict(list)
+        for file in files:
+            by_root[file.root].append(file)
+        divisions = [self._divide(own, [file.path for file in own]) for own in by_root.values()]
+        names = next((list(each.splits) for each in divisions if each.splits), [])
+        if len(by_root) > 1:
+            together = self._divide(files, [f"{urls.name(file.root)}/{file.path}" for file in files])
+            names = names or list(together.splits) or different_splits(list(by_root))
+        if not names:
+            return [doubt for each in divisions for doubt in each.doubts][:1]
+        message = (
+            f"The files that you named are of the splits {', '.join(names)}. Name their folder to get a dataset for "
+            "each, or name each by itself, in a command of its own."
+        )
+        return [Problem.doubt(urls.common_folder(by_root) or files[0].root, message, "merge them", "splits")]
 
     def _with_splits(self, division: Division) -> Source | None:
         findings = self.findings
@@ -126,25 +147,35 @@ class _Finder:
             return None
         splits = self._with_given_classes(splits) if self.choices.classes else classes.with_one_class_list(splits)
         first = next(iter(splits.values()))
-        notes = [file for file in division.rest if layout.is_note(file) or layout.is_bookkeeping(file)]
-        if notes:
-            findings.ignore(layout.NOT_DATA, len(notes))
-        findings.problems += [
-            Problem.note(file.entry.url, "It belongs to no split.", "reshard leaves it out.", "left-out")
-            for file in notes
-            if file.extension == "txt"
-        ]
-        if strays := sorted({file.entry.url for file in division.rest} - {file.entry.url for file in notes}):
-            patterns = split_patterns(splits)
-            message = (
-                f"{strays[0]} belongs to none of the splits {', '.join(splits)} ({len(strays):,} in all). Move it "
-                f"into one, or reshard each split by itself: {patterns}."
-            )
-            findings.problems.append(Problem(strays[0], message, code="splits"))
+        self._report_rest(division, splits)
+        findings.problems += label_problems(splits, self._reading)
         files = [file for each in splits.values() for file in each.files]
         summary = f"{len(splits):,} splits, each a dataset of its own: {', '.join(splits)}"
         all_classes = max((each.classes for each in splits.values()), key=len)
         return Source(first.format, files, first.root, self._listing, findings, summary, all_classes, splits=splits)
+
+    def _report_rest(self, division: Division, splits: dict[str, Source]) -> None:
+        """What lies beside the splits, and is no split."""
+        findings, data = self.findings, [file for split in division.splits.values() for file in split.files]
+        hidden = list(filter(layout.is_bookkeeping, division.rest))
+        notes = dict.fromkeys([*hidden, *filter(layout.is_note, division.rest)])
+        if division.rest:
+            findings.ignore(layout.NOT_DATA, len(division.rest))
+        findings.problems += layout.hidden_shard_problems(hidden, data)
+        findings.problems += doubts.text_problems(list(notes), data, self._storage)
+        if strays := [file.entry.url for file in division.rest if file not in notes]:
+            message = (
+                f"It belongs to none of the splits {', '.join(splits)} ({len(strays):,} in all). Move it into one, or "
+                f"reshard each split by itself: {split_patterns(splits)}."
+            )
+            findings.problems.append(Problem.doubt(strays[0], message, "leave it out", "splits"))
+        for name, split in splits.items():
+            if split.format == LOOSE and is_part_name(name) and not split_word(name):
+                message = (
+                    "It seems to hold parts of another split's samples. If so, name the two folders and pass "
+                    "--read-as pairs."
+                )
+                findings.problems.append(Problem.doubt(split.pattern, message, "make it a split", "ambiguous"))
 
     def _split(self, split: Split) -> Source | None:
         index = next((file.entry for file in split.files if file.name == INDEX_NAME), None)
@@ -158,8 +189,8 @@ class _Finder:
             source = self._dataset(split.files, Findings())
             inner = self._divide(split.files, [file.path_in_split(file.root) for file in split.files]).splits
             if source and inner:
-                message = f"{split.pattern} holds splits of its own: {', '.join(inner)}. Reshard that folder by itself."
-                source.findings.problems.append(Problem(split.pattern, message, code="splits"))
+                message = f"It holds splits of its own: {', '.join(inner)}. Reshard that folder by itself."
+                source.findings.problems.append(Problem.doubt(split.pattern, message, "merge them", "splits"))
         return source and dataclasses.replace(source, pattern=split.pattern)
 
     def _with_given_classes(self, sources: dict[str, Source]) -> dict[str, Source]:
@@ -228,7 +259,12 @@ class _Finder:
             raise BadInput(
                 f"There are {len(listed):,} files, over the limit of {limits.SHARDS:,}. Reshard them in parts."
             )
-        findings.problems += [*layout.twin_problems(listed), *layout.numbering_problems(listed)]
+        findings.problems += [
+            *repeats.twin_problems(listed),
+            *(repeats.empty_file_problems(listed, self._storage) if name in _MAY_BE_EMPTY else ()),
+            *repeats.gap_problems(listed, self._storage),
+            *layout.parallel_side_problems(listed),
+        ]
         data = [each.file for each in groups[name]] if name == "tar" else recognition.with_constants(groups[name])
         known = listing.indexes[0][0].classes if len(listing.indexes) == 1 else []
         return Source(name, data, root, listing, findings, FORMATS[name].summary, known)
@@ -245,9 +281,6 @@ class _Finder:
     def _column_of_paths(self, table: DataFile) -> str | None:
         found = Findings(tolerant=True)
         if table.entry.size <= _LARGEST_GLANCE:
-            with (
-                contextlib.suppress(BadInput),
-                OpenFile(table, ReadSettings(self._storage, self.choices.csv_options)) as file,
-            ):
+            with contextlib.suppress(BadInput), OpenFile(table, self._reading) as file:
                 format_named(table.format).describe(file, found)
         return next(iter(found.path_columns), None)

@@ -1,9 +1,8 @@
-"""What the names of files and folders say: clutter, copies, Hive partitions and numbering."""
+"""What the names of files and folders say: clutter, hidden files and Hive partitions."""
 
 import functools
 import itertools
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from urllib.parse import unquote
 
@@ -11,7 +10,6 @@ from shardtool.core import urls
 from shardtool.core.samples import printable
 from shardtool.formats.base import Problem
 from shardtool.sources.listing import ListedFile
-from shardtool.sources.sniffing import without_compression
 
 Constants = dict[str, int | str | None]
 
@@ -23,8 +21,7 @@ _CLUTTER = re.compile(
     r"|(^|/)(?i:(README|LICEN[CS]E|NOTICE|CITATION)(\.(md|txt|rst|cff))?)$|_\$folder\$$"
 )
 _NOTES = frozenset("txt md rst log yaml yml toml py sh idx index crc md5 sha1 sha256 lock".split())  # noqa: SIM905
-_COPY = re.compile(r"( ?\(\d+\)| - Copy| copy( \d+)?)(?=\.[^/]*$)")
-_LAST_NUMBER = re.compile(r"(.*?)(\d+)(?:-of-(\d+))?(\D*(?:\.bz2|\.lz4)?)")
+_ONE_SIDE = re.compile(r".*\.(\w+)-(\w+)\.(\1|\2)\.bin")  # as in fairseq's train.de-en.de.bin
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -56,15 +53,27 @@ def is_bookkeeping(file: ListedFile) -> bool:
 
     Cameras name photos so too, which is why this is not part of `is_clutter`.
     """
-    return not file.named and any(part.startswith("_") and "=" not in part for part in file.path.split("/"))
+    is_hidden = any(part.startswith("_") and "=" not in part for part in file.path.split("/"))
+    return is_hidden and not (file.named or file.is_wanted)
 
 
-def hidden_shard_problems(files: Sequence[ListedFile]) -> Iterator[Problem]:
-    """Warn of files that are hidden by an underscore but have the data's extension, since they may be data."""
-    visible = {file.extension for file in files if not is_bookkeeping(file)} - {""}
-    if hidden := [file for file in files if is_bookkeeping(file) and file.extension in visible]:
-        message = f"Its name marks it as hidden, by an underscore ({len(hidden):,} in all). Rename it if it is data."
-        yield Problem.note(hidden[0].entry.url, message, "reshard leaves it out.", "left-out")
+def hidden_shard_problems(hidden: Sequence[ListedFile], data: Sequence[ListedFile]) -> Iterator[Problem]:
+    """Files that an underscore hides, though they look like shards. Other tools keep their notes in `.json` files."""
+    endings = {file.extension for file in data} - {""}
+    if shards := [f for f in hidden if f.extension in endings or (f.format_by_name and f.extension != "json")]:
+        message = (
+            f"Its name marks it as hidden, by an underscore ({len(shards):,} in all). If it is data, rename it or "
+            "name it too."
+        )
+        yield Problem.doubt(shards[0].entry.url, message, "leave it out", "left-out")
+
+
+def parallel_side_problems(files: Sequence[ListedFile]) -> Iterator[Problem]:
+    sides = {match[3]: file for file in files if (match := _ONE_SIDE.fullmatch(file.name))}
+    if len(sides) > 1:
+        patterns = " or ".join(f"'{urls.parent(file.entry.url)}/*.{side}.bin'" for side, file in sides.items())
+        message = f"It is one side of a parallel corpus, and the sides are not paired. Name one: {patterns}."
+        yield Problem.doubt(next(iter(sides.values())).entry.url, message, "mix them", "ambiguous")
 
 
 def without_repeats(files: list[ListedFile], problems: list[Problem]) -> list[ListedFile]:
@@ -74,52 +83,15 @@ def without_repeats(files: list[ListedFile], problems: list[Problem]) -> list[Li
     real_folder = functools.cache(lambda folder: urls.resolved(folder) if urls.is_local(folder) else folder)
     for file in files:
         folder, _, base = file.entry.url.rpartition("/")
-        if (first := distinct.setdefault((real_folder(folder), base), file)) is not file:
+        first = distinct.setdefault(place := (real_folder(folder), base), file)
+        if first is not file and (is_bookkeeping(first) or is_bookkeeping(file)):
+            distinct[place] = file if file.named else first
+        elif first is not file:
             name = file.entry.url
             alias = f" (first as {first.entry.url})" if first.entry.url != name else ""
             message = f"{name} is named twice{alias}, which would repeat its samples. Name it once."
             problems.append(Problem(name, message, code="repeated"))
     return list(distinct.values())
-
-
-def twin_problems(files: Sequence[ListedFile]) -> Iterator[Problem]:
-    """A shard beside its compressed form, or beside a copy that a browser or file manager has named."""
-    originals: dict[tuple[str, int | None], ListedFile] = {}
-    for file in sorted(files, key=lambda file: len(file.name_path)):
-        path = file.name_path
-        unpacked = re.sub(r"\.t(gz|zst|xz|bz2)$", ".tar", without_compression(path))
-        twin = originals.get((unpacked, None)) or originals.get((_COPY.sub("", path), file.entry.size))
-        originals[unpacked, None] = originals[path, file.entry.size] = file
-        if not twin or file.shard:
-            continue
-        message = f"It seems to be a copy of {twin.entry.url}, which would repeat its samples."
-        if file.named:
-            yield Problem.note(file.entry.url, message, "reshard reads both.", "repeated")
-        else:
-            ending = path.rpartition(".")[2]
-            pattern = f", as '{file.root}/**/*.{ending}' does" if not twin.name_path.endswith(ending) else ""
-            advice = f"Remove one of them, or name the files that you want{pattern}."
-            yield Problem(file.entry.url, f"{file.entry.url}: {message} {advice}", code="repeated")
-        return
-
-
-def numbering_problems(files: Sequence[ListedFile]) -> Iterator[Problem]:
-    series: dict[tuple[str, str, str], dict[int, str]] = defaultdict(dict)
-    for file in files:
-        folder, _, name = str(file.entry.url).rpartition("/")
-        if not file.named and (match := _LAST_NUMBER.fullmatch(name)):
-            series[f"{folder}/{match[1]}", match[3] or "", match[4]][int(match[2])] = match[2]
-    for (before, total, after), numbers in series.items():
-        first, last = min(numbers), max(numbers)
-        if total and len(numbers) < int(total):
-            first, last = min(first, 1), max(last, int(total) - 1 + min(first, 1))
-        absent = last - first + 1 - len(numbers)
-        # Sparse numbers are dates or ids, not a series.
-        if 0 < absent <= (int(total) if total else len(numbers)):
-            gap = next(number for number in range(first, last + 1) if number not in numbers)
-            name = f"{before}{gap:0{len(numbers[min(numbers)])}d}{'-of-' + total if total else ''}{after}"
-            message = f"This file seems to be missing: the numbering has a gap ({absent:,} absent in all)."
-            yield Problem.note(name, message, "reshard uses the files that are there.", "missing")
 
 
 def hive_constants(files: Sequence[ListedFile]) -> list[Constants]:

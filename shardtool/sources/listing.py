@@ -37,6 +37,7 @@ class ListedFile:
     shard: Shard | None = None  # what an index says of it
     unpacked: str = ""  # where it would lie, if it is in an archive
     split_height: int = 0  # how many names of its path follow the folder that names its split
+    is_wanted: bool = False  # An underscore does not hide it, though it was not named.
     # These are asked for many times, of what may be millions of files.
     name_path: str = field(init=False)  # its location without a signed query: for matching names, not for requests
     extension: str = field(init=False)
@@ -229,8 +230,8 @@ def _add_pattern(listing: Listing, pattern: str, storage: Storage) -> bool:
             missing.append(name)
     if missing:
         more = f", nor do {len(missing) - 1:,} more" if len(missing) > 1 else ""
-        message = f"{missing[0]} does not exist{more}. Restore it, or narrow the pattern {pattern}."
-        listing.problems.append(Problem(missing[0], message, code="missing"))
+        message = f"It does not exist{more}. Restore it, or narrow the pattern {pattern}."
+        listing.problems.append(Problem.doubt(missing[0], message, "use the files that are there", "missing"))
     return len(listing.files) > before
 
 

@@ -36,7 +36,8 @@ class RecognisedFile(NamedTuple):
         if isinstance(found, DataFile):
             return found
         content_hash = listed.shard.hash if listed.shard else ""
-        return DataFile(listed.entry, found.format or LOOSE, found.compression, hash=content_hash, fault=found.fault)
+        name, packing, fault = found.format or LOOSE, found.compression, found.fault
+        return DataFile(listed.entry, name, packing, hash=content_hash, fault=fault, head_hash=found.head_hash)
 
 
 Groups = dict[str, list[RecognisedFile]]
@@ -54,8 +55,9 @@ def by_format(files: list[ListedFile], choices: SourceChoices, storage: Storage,
     chosen = _chosen(files, choices.format)
     fields = _fields_of_loose(files, named, kinds) if not (groups or chosen) else None
     if fields is None and (groups or any(named)):
-        findings.problems += layout.hidden_shard_problems(files)
-        files = [file for file in files if not layout.is_bookkeeping(file)]
+        hidden = dict.fromkeys(filter(layout.is_bookkeeping, files))
+        files = [file for file in files if file not in hidden]
+        findings.problems += layout.hidden_shard_problems(list(hidden), files)
 
     def identify(file: ListedFile) -> Sniffed:
         url, kind, usual = file.entry.url, file.extension, file.format_by_name
@@ -91,7 +93,7 @@ def by_format(files: list[ListedFile], choices: SourceChoices, storage: Storage,
         )
         return {LOOSE: records}
     if fields is None and LOOSE in groups:
-        _sort_out_strays(groups, findings)
+        _sort_out_strays(groups, findings, storage)
     if ignored := total - sum(map(len, groups.values())):
         findings.ignore(layout.NOT_DATA, ignored)
     return {name: members for name, members in groups.items() if members}
@@ -176,21 +178,18 @@ def _first_word(file: ListedFile) -> str:
     return file.name.partition(".")[0]
 
 
-def _sort_out_strays(groups: Groups, findings: Findings) -> None:
+def _sort_out_strays(groups: Groups, findings: Findings, storage: Storage) -> None:
     strays = [each.listed for each in groups[LOOSE]]
     is_alone = len(strays) == len(groups) == 1 and strays[0].named
     refused = {file for file in strays if is_alone or file.extension in doubts.UNSUPPORTED}
     findings.problems += [doubts.unsupported_problem(file) for file in strays if file in refused]
     if len(groups) > 1:
-        shards = sum(map(len, groups.values())) - len(strays)
+        shards = [each.listed for name, members in groups.items() if name != LOOSE for each in members]
         notes = {file for file in strays if layout.is_bookkeeping(file) or layout.is_note(file)}
         texts = [file for file in strays if file in notes and file.extension == "txt"]
-        left_out = refused | notes if len(texts) <= shards else refused
+        left_out = refused | notes if len(texts) <= len(shards) else refused
         groups[LOOSE] = [each for each in groups[LOOSE] if each.listed not in left_out]
-        for file in (file for file in texts if file in left_out):
-            findings.problems.append(
-                Problem.note(file.entry.url, "It is not a shard.", "reshard leaves it out.", "left-out")
-            )
+        findings.problems += doubts.text_problems([file for file in texts if file in left_out], shards, storage)
 
 
 def with_constants(members: Sequence[RecognisedFile]) -> list[DataFile]:

@@ -9,6 +9,7 @@ import msgspec
 
 from shardtool.core import urls
 from shardtool.formats.base import Problem
+from shardtool.sources import cards
 from shardtool.sources.layout import pattern_of
 from shardtool.sources.listing import ListedFile
 from shardtool.storage import Storage
@@ -18,8 +19,6 @@ T = TypeVar("T")
 _MOST_BYTES = 2**26
 _TABLE_LOG = re.compile(r"(^|/)(_delta_log/|\.hoodie/|metadata/.*\.metadata\.json$)")
 _SHAR = re.compile(r"(\w+)\.\d{6}\.(tar|jsonl(\.gz)?)")
-_ENERGON_SPLIT = re.compile(r"""^\s+["']?(\w+)["']?:(.*?)(?=^\s+["']?\w+["']?:|^\S|\Z)""", re.MULTILINE | re.DOTALL)
-_SHARD_NAME = re.compile(r"""[^\s"',\[\]]+\.tar""")
 
 
 class _SavedFile(msgspec.Struct):
@@ -39,7 +38,7 @@ class _Commit(msgspec.Struct):
 
 
 class _EnergonSplits(msgspec.Struct):
-    split_parts: dict[str, list[str]]
+    split_parts: dict[str, list[str] | None]
 
 
 class _LitdataIndex(msgspec.Struct):
@@ -48,7 +47,8 @@ class _LitdataIndex(msgspec.Struct):
 
 def _parsed(file: ListedFile, kind: type[T], storage: Storage) -> T | None:
     try:
-        return msgspec.json.decode(storage.read(file.entry, 0, _MOST_BYTES), type=kind)
+        data = storage.read(file.entry, 0, _MOST_BYTES)
+        return (msgspec.yaml if file.extension == "yaml" else msgspec.json).decode(data, type=kind)  # type: ignore[no-any-return]
     except (msgspec.DecodeError, RecursionError, UnicodeError):
         return None
 
@@ -76,9 +76,8 @@ def _without_saved_extras(files: list[ListedFile], storage: Storage, problems: l
             folder = urls.parent(state.entry.url)
             wanted = {urls.join(folder, each.filename) for each in saved.files}
             for url in sorted(wanted - {file.entry.url for file in files}):
-                problems.append(
-                    Problem(url, f"{url} is listed in state.json but is missing. Restore it.", code="missing")
-                )
+                message = "It is listed in state.json but is missing. Restore it."
+                problems.append(Problem.doubt(url, message, "use the files that are there", "missing"))
             files = [file for file in files if file.entry.url in wanted or urls.parent(file.entry.url) != folder]
     return files
 
@@ -117,6 +116,7 @@ def problems_of(files: Sequence[ListedFile], storage: Storage) -> Iterator[Probl
     yield from _table_log(files)
     yield from _superseded(files, storage)
     yield from _energon(files, storage)
+    yield from cards.problems_of(files, storage)
     yield from _shar(files)
     yield from _litdata(files, storage)
 
@@ -161,20 +161,14 @@ def _superseded(files: Sequence[ListedFile], storage: Storage) -> Iterator[Probl
 
 def _energon(files: Sequence[ListedFile], storage: Storage) -> Iterator[Problem]:
     for file in _named(files, "/.nv-meta/split.yaml", "/.nv-meta/split.json"):
-        if parsed := _parsed(file, _EnergonSplits, storage):
-            parts = parsed.split_parts
-        else:
-            text = storage.read(file.entry, 0, _MOST_BYTES).decode(errors="replace").partition("split_parts:")[2]
-            parts = {name: _SHARD_NAME.findall(shards) for name, shards in _ENERGON_SPLIT.findall(text)}
-        parts = {name: shards for name, shards in parts.items() if shards}
+        parsed = _parsed(file, _EnergonSplits, storage)
+        parts = {name: shards for name, shards in parsed.split_parts.items() if shards} if parsed else {}
         if len(parts) != 1:
             folder = urls.parent(urls.parent(file.entry.url))
             choices = "; ".join(f"{name}: {_some_of(folder, shards)}" for name, shards in parts.items())
-            message = (
-                f"{file.entry.url} divides the shards into splits, which would be merged. Reshard each by naming its "
-                f"shards{f' ({choices})' if choices else ''}."
-            )
-            yield Problem(file.entry.url, message, code="splits")
+            listed = f" ({choices})" if choices else ""
+            message = f"It divides the shards into splits. Reshard each by naming its shards{listed}."
+            yield Problem.doubt(file.entry.url, message, "merge them", "splits")
 
 
 def _some_of(folder: str, shards: list[str]) -> str:

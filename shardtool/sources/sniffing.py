@@ -4,6 +4,8 @@ import json
 import re
 from typing import NamedTuple
 
+from xxhash import xxh3_64_intdigest
+
 from shardtool.core import urls
 from shardtool.formats import FORMATS
 from shardtool.formats.compression import PACKED_HEAD_BYTES, compression_of, unpacked_head
@@ -23,6 +25,7 @@ class Sniffed(NamedTuple):
     is_delimited: bool = False  # text whose first line has a comma, tab, semicolon or bar
     fault: str = ""
     head: bytes = b""  # only of a file that its content does not explain
+    head_hash: int = 0
 
     @property
     def text(self) -> str:
@@ -58,10 +61,10 @@ def sniff(storage: Storage, entry: Entry) -> Sniffed:
     is_text = not re.search(r"[\0-\x08\x0e-\x1a]", text)
     named = format_by_name(entry.url)
     if found := _format_by_content(head, text if is_text else None, named):
-        return Sniffed(found, compression)
+        return Sniffed(found, compression, head_hash=xxh3_64_intdigest(head))
     is_delimited = is_text and bool(re.match(r"\s*[^\n]*[,\t;|]", text))
     fault = _impostor(head, text if is_text else "", named) if named else ""
-    return Sniffed(named, compression, is_delimited, fault, head)
+    return Sniffed(named, compression, is_delimited, fault, head, xxh3_64_intdigest(head))
 
 
 def _impostor(head: bytes, text: str, named: str) -> str:

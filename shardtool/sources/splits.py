@@ -84,8 +84,8 @@ def divide(
     )
     if not doubt:
         return Division()
-    message = f"{doubt} If they are different splits, reshard each by itself."
-    return Division(doubts=[Problem.note(files[0].root, message, "reshard makes one dataset.", "splits")])
+    message = f"{doubt} If they are different splits, name each by itself, in a command of its own."
+    return Division(doubts=[Problem.doubt(files[0].root, message, "make one dataset", "splits")])
 
 
 def _rules_by_name(marked: dict[str, _Mark], data: Sequence[str], is_loose: bool) -> Iterator[_Rule]:

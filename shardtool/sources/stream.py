@@ -36,19 +36,21 @@ class Stream:
         read = format_named(file.format).batches
         schema = plain(self.reading.schema) if self.kind == "table" and self.reading.schema is not None else None
         found = Findings(tolerant=self.skip_bad)
-        started = False
+        rows = 0
         try:
             with OpenFile(file, self.reading, report) as source:
                 # A file is left out whole or not at all. A tar is checked before its first sample anyway.
                 for _ in read(source, Findings(tolerant=True)) if self.skip_bad and self.kind != "tar" else ():
                     pass
                 for batch in filter(len, read(source, found)):
-                    started = True
+                    rows += len(batch)
                     yield batch if schema is None else conform(batch, schema, file.name, categories)
         except Unreadable as error:
-            if started or not self.skip_bad:
+            if rows or not self.skip_bad:
                 raise
             found = Findings(skipped=[Skipped(file=file.name, place="", reason=error.cause)])
+        if self.kind != "table":  # Tables have been surveyed.
+            found.add_kind(file, rows, {name: each.samples for name, each in found.fields.items()})
         findings.add(found)
 
     def samples(

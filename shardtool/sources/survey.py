@@ -16,6 +16,7 @@ from shardtool.engines import Engine, Report, in_threads
 from shardtool.formats import FORMATS, KINDS, format_named
 from shardtool.formats.base import SKIP_ADVICE, DataFile, Description, Findings, Problem, ReadSettings, Settling
 from shardtool.formats.opening import OpenFile
+from shardtool.sources.fields import field_problems
 from shardtool.sources.source import Source, settled
 
 if TYPE_CHECKING:
@@ -115,6 +116,10 @@ def _describe_files(
             message = f"{file.name}, {skipped.place}: {skipped.reason}.{others} {SKIP_ADVICE}"
             found.problems.append(Problem.damage(file.name, message))
         found.skipped = []
+        if KINDS[file.format] == "table" and description.schema is not None:
+            found.add_kind(file, description.rows, dict.fromkeys(description.schema.names, description.rows))
+        else:
+            found.add_kind(file, description.rows, {name: each.samples for name, each in found.fields.items()})
         findings.add(found)
         descriptions.append(description)
     return descriptions, findings
@@ -133,9 +138,13 @@ def _common_schema(
     from shardtool.formats.tables.schemas import unify
 
     schemas = [schema for _, schema in typed]
+    names = [file.name for file, _ in typed]
+    if source.format == "csv":
+        from shardtool.formats.csv import code_problems
+
+        findings.problems += code_problems(dict(zip(names, schemas, strict=True)))
     if isinstance(parser := format_named(source.format), Settling):
         schemas = parser.settle(schemas)
-    names = [file.name for file, _ in typed]
     before = len(findings.problems)
     common = unify(
         zip(names, schemas, strict=True),
@@ -189,12 +198,12 @@ def _dataset_problems(
 ) -> Iterator[Problem]:
     rows = sum(description.rows for _, description in described)
     first = source.files[0].name
-    if not rows and not any(problem.fatal for problem in findings.problems):
+    if not rows and not any(problem.fatal and not problem.acceptable for problem in findings.problems):
         others = " or the other files" if len(source.files) > 1 else ""
         yield Problem(first, f"There are no samples in {first}{others}. Check the path.")
     if rows and source.format not in ("files", "embedded"):
         faulty = {problem.file for problem in findings.problems if problem.fatal}
-        empty = (file for file, each in described if not each.rows and file.name not in faulty)
+        empty = (file for file, each in described if not each.rows and file.entry.size and file.name not in faulty)
         for file in itertools.islice(empty, _LISTED_PER_FILE):
             yield Problem.note(file.name, "It has no samples.", "reshard skips it.")
     owners: dict[int, DataFile] = {}
@@ -205,21 +214,3 @@ def _dataset_problems(
             break
         owners |= dict.fromkeys(description.key_sketch, file)
     yield from field_problems(source, findings)
-
-
-def field_problems(source: Source, findings: Findings) -> Iterator[Problem]:
-    """What shows only once the fields of all files are known."""
-    yield from itertools.islice(findings.path_columns.values(), _LISTED_PER_FILE)
-    counts = {name: field.samples for name, field in findings.fields.items()}
-    dotted = [name for name in counts if "." in name]
-    # Fields that are really parts of keys are more than the samples that have any one of them.
-    unique = [name for name in dotted if counts[name] == 1 or (name[0].isdigit() and len(dotted) > counts[name])]
-    if source.format == "tar" and len(unique) > 2 and len(unique) > 0.8 * len(counts):
-        yield Problem.note(
-            source.files[0].name,
-            f"Nearly every field name is unique, or is in few samples, such as {unique[0]!r}. A key ends at the first "
-            "dot, so files with dots in their names have merged into one sample. "
-            "Unpack the tar and reshard the folder.",
-            "reshard keeps webdataset's grouping.",
-            "ambiguous",
-        )

@@ -32,7 +32,7 @@ def test_every_pair_follows_the_mapping_and_the_same_order(tmp_path, go, source,
 @pytest.mark.parametrize("format", ["parquet", "arrow"])
 def test_a_tar_comes_back_from_a_table_as_it_was(tmp_path, go, format):
     write_tar(tmp_path / "0.tar", [("d/a.jpg", b"\xff\0"), ("d/a.seg.png", b""), ("b.jpg", b"b")])
-    write_tar(tmp_path / "1.tar", [("c.late", b"c")])
+    write_tar(tmp_path / "1.tar", [("c.jpg", b"c"), ("c.late", b"c")])
     assert go.resharded(go.reshard(tmp_path, format=format), format="tar") == go.resharded(tmp_path)
 
 

@@ -7,7 +7,11 @@ import pytest
 
 import shardtool
 from shardtool.core.errors import UsageError
-from tests.support.journeys import problems_of
+from shardtool.documents import codec
+from shardtool.documents.manifest import Manifest
+from tests.support.cluster import read_back
+from tests.support.journeys import accept_flags, problems_of
+from tests.support.trees import doubted
 
 CLEAN = 'id,name,score\n1,Zoë,1.5\n2,"two\nlines, ""quoted""",22.25\n3,€,\n'
 RECORDS = [
@@ -117,12 +121,65 @@ def test_a_column_is_typed_only_if_every_cell_survives(tmp_path, go, cells, valu
     assert repr([row["v"] for row in go.resharded(source)]) == repr(values)
 
 
-@pytest.mark.parametrize("cell", ["Total", "n/a", "1,234.5", "\u22121"])
-def test_numbers_kept_as_text_by_one_cell_get_a_warning(tmp_path, go, cell):
-    source = saved(tmp_path, f'name,v,zip\nx,1,007\nx,2,10\nx,3,11\nx,"{cell}",12\n')
-    assert [row["v"] for row in go.resharded(source)] == ["1", "2", "3", cell]
-    assert go.result.warnings == [problems_of(source)]
-    assert f"The column 'v' is mostly numbers, but a cell such as {cell!r}" in problems_of(source)
+@pytest.mark.parametrize(
+    ("cell", "option", "number"),
+    [
+        ("n/a", "null=n/a", None),
+        ("?", "null=?", None),
+        ("1,234.5", "thousands=,", 1234.5),
+        ("1,234", "thousands=,", 1234),
+        ("1 234 567", "thousands=space", 1234567),
+        ("1'234", "thousands=apostrophe", 1234),
+    ],
+)
+def test_numbers_are_not_kept_as_text_unasked(tmp_path, go, cell, option, number):
+    source = saved(tmp_path, f'name,v,zip\nx,1,007\nx,2,10\nx,3,11\n"{cell}","{cell}",12\n')
+    (code,) = accept_flags(message := go.refused(source))
+    assert option in message
+    rows = go.both(source, csv_options=dict([option.split("=")]))
+    assert [row["v"] for row in rows] == [1, 2, 3, number] and rows[-1]["name"] == cell
+    assert [row["v"] for row in go.resharded(source, accept=code)] == ["1", "2", "3", cell]
+
+
+def test_a_value_of_its_own_among_numbers_keeps_them_as_text(tmp_path, go):
+    source = saved(tmp_path, "name,v\nx,1\nx,2\nx,3\nx,12b\n")
+    assert [row["v"] for row in go.both(source)] == ["1", "2", "3", "12b"]
+    assert "The column 'v' is mostly numbers, but a cell such as '12b'" in problems_of(source)
+
+
+@pytest.mark.parametrize("space", ["\xa0", "\u202f"])
+def test_spaces_that_do_not_break_separate_thousands(tmp_path, go, space):
+    source = saved(tmp_path, f"score;count\n4,5;1{space}200\n1{space}000,25;35\n")
+    assert go.both(source) == [{"score": 4.5, "count": 1200}, {"score": 1000.25, "count": 35}]
+
+
+@pytest.mark.parametrize("parts", [["a,1.1\nb,1.10\n"], ["a,1.1\n", "b,1.10\n"]])
+def test_codes_that_would_become_one_number_are_refused(tmp_path, go, parts):
+    for number, rows in enumerate(parts):
+        saved(tmp_path, "name,code\n" + rows, f"{number}.csv")
+    assert "decimal=." in doubted(go, tmp_path, "ambiguous")
+    assert [row["code"] for row in go.both(tmp_path, accept="ambiguous")] == ["1.1", "1.10"]
+    assert [row["code"] for row in go.both(tmp_path, csv_options={"decimal": "."})] == [1.1, 1.1]
+
+
+def test_padded_decimals_are_numbers(tmp_path, go):
+    rows = go.both(saved(tmp_path, "price,age\n1.10,1\n2.50,1.0\n1.10,0.5\n"))
+    assert [tuple(row.values()) for row in rows] == [(1.1, 1), (2.5, 1), (1.1, 0.5)]
+
+
+def test_a_manifest_keeps_the_types_and_rows_that_it_was_planned_with(tmp_path, go):
+    """Earlier releases read this file without a doubt, as floats and text, and stored no option."""
+    source, path = saved(tmp_path, "name,code,count\na,1.1,1\xa0200\nTotal,1.10,35\n"), go.fresh() / "manifest.json"
+    options = {"decimal": ".", "thousands": "none", "totals": "keep"}
+    shardtool.plan(source, output=path, world_size=1, csv_options=options)
+    manifest = codec.decode(path.read_bytes(), Manifest, str(path))
+    manifest.datasets[0].csv_options = {}
+    path.write_bytes(codec.encode(manifest))
+    rows = [tuple(row.values()) for row in read_back(path, go.fresh())]
+    assert rows == [
+        ("a", 1.1, "1\xa0200"),
+        ("Total", 1.1, "35"),
+    ]
 
 
 def test_a_late_cell_of_text_and_line_breaks_at_block_edges_change_no_value(tmp_path, go):
@@ -138,6 +195,7 @@ def test_types_are_settled_over_all_files(tmp_path, go):
     saved(tmp_path, "c;b;a\n7;0,5;007\n", "year=2024/0.csv")
     saved(tmp_path, "a,b,c\n", "year=2025/0.csv")
     saved(tmp_path, "", "year=2026/0.csv")
+    saved(tmp_path, "", "_SUCCESS")
     assert go.both(tmp_path) == [
         {"a": "1", "b": 1.0, "c": None, "year": 2023},
         {"a": "007", "b": 0.5, "c": 7, "year": 2024},

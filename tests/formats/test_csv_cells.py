@@ -111,7 +111,7 @@ def test_a_type_survives_exactly_where_each_cell_does():
         assert csv_types.surviving(csv_types.values(sliced), candidates) == wanted, cells
         if "int" in wanted:
             numbers = [int(cell) if cell in values else None for cell in cells]
-            assert csv_types.convert(sliced, pa.int64()).to_pylist() == numbers
+            assert csv_types.convert(sliced, pa.int64(), {}).to_pylist() == numbers
 
 
 @pytest.mark.parametrize(

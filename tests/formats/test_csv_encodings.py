@@ -4,6 +4,8 @@ import codecs
 
 import pytest
 
+from tests.support.journeys import problems_of
+
 NAMES = "name,n\nZoë,1\n"
 
 
@@ -48,7 +50,7 @@ def test_the_users_encoding_wins_over_a_false_mark(tmp_path, go):
     source = saved(tmp_path, codecs.BOM_UTF8 + NAMES.encode("cp1252"))
     assert "--csv-option encoding=cp1252" in go.refusal(source)
     assert go.resharded(source, csv_options={"encoding": "cp1252"}) == [{"name": "Zoë", "n": 1}]
-    assert "it is not valid UTF-8" in go.result.warnings[0]
+    assert "it is not valid UTF-8" in problems_of(source, csv_options={"encoding": "cp1252"})
 
 
 @pytest.mark.parametrize("bad", [b"\xeb", b"\xed\xa0\x80", b"\xfe"])

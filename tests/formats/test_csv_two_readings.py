@@ -14,7 +14,8 @@ from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest
 from shardtool.formats.parsing import csv_records, csv_text
 from tests.support.cluster import read_back
-from tests.support.journeys import problems_of
+from tests.support.journeys import accept_flags, problems_of
+from tests.support.trees import doubted
 
 
 def saved(folder, text, name="x.csv"):
@@ -26,23 +27,15 @@ def joined(rows, delimiter="\t", end="\n"):
     return "".join(delimiter.join(map(str, row)) + end for row in rows)
 
 
-def rows_of(go, source, **csv_options):
-    table = pq.read_table(go.reshard(source, csv_options=csv_options) / "shards")
+def rows_of(go, source, accept=None, **csv_options):
+    table = pq.read_table(go.reshard(source, accept=accept, csv_options=csv_options) / "shards")
     return [tuple(row.values()) for row in table.to_pylist()]
 
 
 def settled(go, source, message, option):
-    """The rows under an option that the message advises, which must leave no warning."""
+    """The rows under an option that the message advises."""
     assert option in message
-    rows = rows_of(go, source, **dict([option.split("=")]))
-    assert not go.result.warnings
-    return rows
-
-
-def warning(go, source):
-    """The one warning, which `inspect` and `reshard` both give."""
-    assert go.result.warnings == [problems_of(source)]
-    return go.result.warnings[0]
+    return rows_of(go, source, **dict([option.split("=")]))
 
 
 @pytest.fixture
@@ -69,7 +62,7 @@ def test_stray_quotes_that_join_rows_are_refused(tmp_path, go, case):
     source = saved(tmp_path, joined([("a", "b", "c"), *rows], delimiter, end))
     message = go.refused(source)
     assert re.search(r"x.csv: Quotation marks join lines \d to 4 into one row", message)
-    assert go.refusal(source, skip_bad=True) == message
+    assert message.startswith(go.refusal(source, skip_bad=True))
     assert settled(go, source, message, "quote=none") == rows
 
 
@@ -83,18 +76,18 @@ def test_stray_quotes_are_found_deep_in_a_large_file(tmp_path, go):
 
 
 @pytest.mark.parametrize("rows", [[(f"clip {chr(97 + n)}", said) for n, said in enumerate(SAID)], [*zip(SAID)]])
-def test_stray_quotes_without_numbers_to_confirm_them_get_a_warning(tmp_path, go, rows):
+def test_stray_quotes_without_numbers_to_confirm_them_are_refused(tmp_path, go, rows):
     source = saved(tmp_path, joined([("a", "b")[: len(rows[0])], *rows]), "x.tsv")
-    quoted = rows_of(go, source)
-    message = warning(go, source)
+    quoted = rows_of(go, source, "ambiguous")
+    message = doubted(go, source, "ambiguous")
     assert settled(go, source, message, "quote=none") == rows
     assert settled(go, source, message, 'quote="') == quoted and len(quoted) == 2
 
 
-def test_stray_quotes_beside_real_quoting_get_a_warning(tmp_path, go):
+def test_stray_quotes_beside_real_quoting_are_refused(tmp_path, go):
     source = saved(tmp_path, joined([("a", "b", "c"), *CLIPS, (4, '"one, two"', 2)], ","))
-    assert len(rows_of(go, source)) == 3
-    assert "Other lines have too many or too few cells with quote=none" in warning(go, source)
+    assert len(rows_of(go, source, "ambiguous")) == 3
+    assert "Other lines have too many or too few cells with quote=none" in doubted(go, source, "ambiguous")
 
 
 def test_a_cell_that_really_holds_rows_can_be_kept(tmp_path, go):
@@ -118,7 +111,6 @@ def test_ordinary_cells_of_several_lines_are_not_flagged(tmp_path, go, rows):
     text = io.StringIO()
     csv.writer(text).writerows([("a", "b")[: len(rows[0])], *rows])
     assert rows_of(go, saved(tmp_path, text.getvalue())) == rows
-    assert not go.result.warnings
 
 
 WORDS = ["ant", "bee", "cow", "doe"]
@@ -163,11 +155,11 @@ def test_captions_without_a_header_are_flagged_by_every_command(tmp_path, go):
     ],
     ids=["labels", "ids", "sentences", "captions", "paths", "missing numbers", "exponents"],
 )
-def test_a_first_row_that_only_resembles_the_data_gets_a_warning(tmp_path, go, cells):
+def test_a_first_row_that_only_resembles_the_data_is_refused(tmp_path, go, cells):
     rows = list(zip(WORDS, cells, strict=True))
     source = saved(tmp_path, joined(rows).replace("None", ""), "x.tsv")
-    assert rows_of(go, source) == rows[1:]
-    assert settled(go, source, warning(go, source), "header=false") == rows
+    assert rows_of(go, source, "ambiguous") == rows[1:]
+    assert settled(go, source, doubted(go, source, "ambiguous"), "header=false") == rows
 
 
 def test_a_first_row_of_data_with_equal_cells_is_not_advised_away(tmp_path, go):
@@ -179,23 +171,39 @@ def test_a_first_row_of_data_with_equal_cells_is_not_advised_away(tmp_path, go):
     ("text", "option", "rows"),
     [
         ("Who,,Where\nname,job,town\nAnn,cook,Oslo\n", "skip_rows=1", [("Ann", "cook", "Oslo")]),
+        ("Survey,March\nname,age\nAnn,31\nBo,45\n", "skip_rows=1", [("Ann", 31), ("Bo", 45)]),
         ("# Exported today\n# by me\nname\nAnn\n", "skip_rows=2", [("Ann",)]),
     ],
-    ids=["group titles", "comments"],
+    ids=["group titles", "words", "comments"],
 )
-def test_a_title_as_wide_as_the_rows_gets_a_warning(tmp_path, go, text, option, rows):
+def test_a_title_as_wide_as_the_rows_is_refused(tmp_path, go, text, option, rows):
     source = saved(tmp_path, text)
-    with_title = rows_of(go, source)
-    message = warning(go, source)
+    (code,) = accept_flags(message := go.refused(source))
+    with_title = rows_of(go, source, code)
     assert settled(go, source, message, option) == rows
     assert settled(go, source, message, "skip_rows=0") == with_title
 
 
-def test_a_last_row_of_totals_gets_a_warning(tmp_path, go):
-    source = saved(tmp_path, "name,votes\nAnn,2\nBo,3\nTotal,5\n")
-    assert len(rows_of(go, source)) == 3
-    assert "last row begins with 'Total'. Delete that row" in warning(go, source)
-    assert problems_of(saved(tmp_path, "name,votes\nAnn,2\nBo,3\n")) == ""
+@pytest.mark.parametrize("last", ["Total,,5", ",grand total:,5"])
+def test_a_last_row_of_totals_is_refused(tmp_path, go, small_chunks, last):
+    saved(tmp_path, "name,town,votes\nCy,Rome,1\n", "without.csv")
+    saved(tmp_path, f"name,town,votes\nAnn,Oslo,2\nBo,Oslo,3\n{last}\n")
+    assert "totals=skip" in doubted(go, tmp_path, "oddity")
+    assert [row["name"] for row in go.both(tmp_path, csv_options={"totals": "skip"})] == ["Cy", "Ann", "Bo"]
+    assert len(rows_of(go, tmp_path, totals="keep")) == len(rows_of(go, tmp_path, "oddity")) == 4
+
+
+def test_parts_without_headers_do_not_become_half_empty_columns(tmp_path, go):
+    saved(tmp_path, "ant,fourmi\nbee,abeille\n", "0.csv")
+    saved(tmp_path, "cow,vache\ndog,chien\n", "1.csv")
+    rows = settled(go, tmp_path, doubted(go, tmp_path, "mixed"), "header=false")
+    assert rows == [("ant", "fourmi"), ("bee", "abeille"), ("cow", "vache"), ("dog", "chien")]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\r\n"])
+def test_blank_lines_that_are_plainly_layout_need_no_flag(tmp_path, go, end):
+    text = joined(zip(["v", *range(9)]), end=end) + "\n" * (end == "\n")
+    assert rows_of(go, saved(tmp_path, text)) == [*zip(range(9))]
 
 
 @pytest.mark.parametrize(
@@ -223,7 +231,6 @@ def test_blank_lines_in_one_column_are_nulls(tmp_path, go, small_chunks, values,
     pyarrow.csv.write_csv(pa.table({"v": values}), written)
     source = saved(tmp_path, written.getvalue().replace(b"\n", end))
     assert go.both(source) == [{"v": value} for value in values]
-    assert not go.result.warnings
 
 
 @pytest.mark.parametrize(
@@ -235,10 +242,10 @@ def test_blank_lines_in_one_column_are_nulls(tmp_path, go, small_chunks, values,
         ("v\r\r\n1\r\r\n2\r\r\n", "every second line is blank", [1, 2], [None, 1, None, 2, None]),
     ],
 )
-def test_blank_lines_that_may_be_layout_get_a_warning(tmp_path, go, text, doubt, by_default, with_nulls):
+def test_blank_lines_that_may_be_layout_are_refused(tmp_path, go, text, doubt, by_default, with_nulls):
     source = saved(tmp_path, text)
-    assert rows_of(go, source) == [*zip(by_default)]
-    message = warning(go, source)
+    assert rows_of(go, source, "ambiguous") == [*zip(by_default)]
+    message = doubted(go, source, "ambiguous")
     assert doubt in message
     assert settled(go, source, message, "blank_lines=null") == [*zip(with_nulls)]
     assert settled(go, source, message, "blank_lines=skip") == [(1,), (2,)]

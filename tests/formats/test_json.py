@@ -3,12 +3,16 @@ import codecs
 import gzip
 import json
 import lzma
+import tracemalloc
 
 import pyarrow as pa
 import pytest
 
+from shardtool.core import limits
 from shardtool.formats.parsing import json_records
+from tests.support.data import write_table
 from tests.support.journeys import problems_of
+from tests.support.trees import doubted
 
 RECORDS = [{"id": 1, "txt": 'é ] , \\" {'}, {"id": 2, "txt": "two\nlines"}, {"id": 3, "txt": ""}]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -117,3 +121,70 @@ def test_hive_folders_become_fields(tmp_path, go):
     saved(tmp_path, '{"id": 1}\n{}\n', "lang=de/part-0.json")
     saved(tmp_path, '{"id": 2, "lang": "own"}\n', "lang=en/part-0.json")
     assert go.both(tmp_path) == [{"id": 1, "lang": "de"}, {"lang": "de"}, {"id": 2, "lang": "own"}]
+
+
+def test_each_of_several_wrapped_tables_is_refused(tmp_path, go):
+    for name in "a.json", "b.jsonl":
+        saved(tmp_path, json.dumps({"data": RECORDS[name == "a.json" :]}), name)
+    doubted(go, tmp_path, "one-object")
+    assert problems_of(tmp_path).count("whole table") == len(go.both(tmp_path, accept="one-object")) == 2
+
+
+CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "document"),
+    [
+        ("x.json", [{"chosen": CHAT, "rejected": CHAT}]),
+        ("x.json", [{"data": RECORDS}]),
+        ("x.json", {"messages": CHAT}),
+        ("x.json", {"title": "A photo of two cats", "boxes": [[1, 2], [3, 4]]}),
+        ("x.jsonl", {"messages": CHAT}),
+        ("x.jsonl", {"input_ids": [1, 2], "labels": [1, 2]}),
+    ],
+)
+def test_one_record_is_one_sample(tmp_path, go, name, document):
+    source = saved(tmp_path, json.dumps(document), name)
+    assert go.both(source) == (document if isinstance(document, list) else [document])
+    assert problems_of(source) == ""
+
+
+@pytest.mark.parametrize("name", ["x.jsonl.zst", "RC_2020-01.zst"])
+def test_zstd_may_have_its_widest_window(tmp_path, go, name):
+    text = LINES.encode()
+    frame = b"\x28\xb5\x2f\xfd\x00" + bytes([31 - 10 << 3]) + (len(text) << 3 | 1).to_bytes(3, "little") + text
+    assert go.both(saved(tmp_path, frame, name)) == RECORDS
+
+
+def test_brackets_within_text_cost_no_memory():
+    record = json.dumps({"code": 'if (a) { b["c"]; }\n' * 100_000}).encode()
+    tracemalloc.start()
+    try:
+        json_records.parse_record(record)
+        assert tracemalloc.get_traced_memory()[1] < 4 * len(record)
+    finally:
+        tracemalloc.stop()
+
+
+def test_no_line_is_written_that_is_too_long_to_stage(tmp_path, go, monkeypatch):
+    record = {"txt": "é" * 100}
+    line = json.dumps(record, ensure_ascii=False, separators=(",", ":"))
+    array, table = saved(tmp_path, f"[{line}]", "x.json"), write_table(tmp_path / "x.parquet", {"txt": [record["txt"]]})
+    monkeypatch.setattr(limits, "TEXT_RECORD_BYTES", len(line.encode()))
+    assert go.resharded(array) == go.resharded(table, format="jsonl") == [record]
+    monkeypatch.setattr(limits, "TEXT_RECORD_BYTES", len(line.encode()) - 1)
+    assert "line 1 is over the limit" in go.refused(array)
+    assert "Use --format parquet" in go.refusal(table, format="jsonl")
+
+
+@pytest.mark.parametrize(("opening", "closing"), [('{"a":', "}"), ("[", "]")])
+@pytest.mark.parametrize("format", ["parquet", "arrow"])
+def test_a_record_too_deep_for_a_table_is_refused(tmp_path, go, opening, closing, format):
+    def nested(depth):
+        return saved(tmp_path, '{"id": 0, "a":' + opening * (depth - 1) + "1" + closing * (depth - 1) + "}")
+
+    source = nested(limits.TABLE_DEPTH)
+    assert go.resharded(go.reshard(source, format=format)) == [json.loads(source.read_text())]
+    assert "keep the data as JSONL" in go.refusal(nested(limits.TABLE_DEPTH + 1), format=format)
+    assert go.resharded(nested(70)) == [json.loads(source.read_text())]

@@ -13,7 +13,6 @@ from shardtool.core import limits
 from shardtool.core.errors import BadInput
 from shardtool.formats.base import DataFile
 from shardtool.formats.parsing.ranges import PART_BYTES
-from tests.support.journeys import problems_of
 from tests.support.trees import put, verified, zipped
 
 LINES = st.lists(st.text("aé한😀 \t\f\v\x85\u2028\ufeff\u0a0a", max_size=40), max_size=20)
@@ -120,10 +119,14 @@ def test_bad_lines_are_refused_or_skipped(go, tmp_path):
     assert [each.place for each in go.result.skipped] == ["line 2", "line 4"]
 
 
-def test_carriage_returns_and_zero_bytes_are_pointed_out(go, tmp_path):
-    warnings = problems_of(put(tmp_path / "a.txt", b"one\ntwo\rmore\nthree\0\n"), read_as="lines")
-    assert "Line 2 holds a carriage return" in warnings and "Line 3 holds a zero byte" in warnings
-    assert "would be one sample" in go.refusal(put(tmp_path / "mac.txt", b"one\rtwo\rthree\r"), read_as="lines")
+def test_carriage_returns_that_may_end_lines_and_zero_bytes_are_refused(go, tmp_path):
+    assert len(go.resharded(put(tmp_path / "a.txt", b"one\ntwo\rmore\r\nthree\n"), read_as="lines")) == 3
+    for text, cause, code in (
+        (b"a\nb\0\n", "Line 2 holds a zero", "oddity"),
+        (b"a\rb\rc\rd\ne", "3 carriage", "ambiguous"),
+    ):
+        assert cause in go.refusal(put(tmp_path / "a.txt", text), read_as="lines")
+        assert len(go.resharded(tmp_path / "a.txt", read_as="lines", accept=code)) == 2
 
 
 def test_a_remote_file_is_read_in_parts(go, tmp_path, s3, proxy):

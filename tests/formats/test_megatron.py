@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import shardtool
 from fuzz import tables
 from fuzz.megatron_index import index_of
 from shardtool.core import limits
@@ -21,7 +22,7 @@ from shardtool.formats import megatron
 from shardtool.storage import Entry
 from tests.formats.test_lines import shards_of, verified_as
 from tests.support.journeys import problems_of
-from tests.support.trees import put, verified, zipped
+from tests.support.trees import patterns_in, put, verified, zipped
 
 # IndexedDatasetBuilder of megatron-core 0.16.1 wrote these.
 WRITTEN = Path(__file__).parent / "written" / "megatron"
@@ -173,14 +174,14 @@ def test_doubts_are_pointed_out(tmp_path):
     pair(tmp_path, "b", index_of([3, 4, 5], [0, 1]))
     pair(tmp_path, "c", index_of([12], [0, 1], 7, 4), np.arange(12, dtype="<u4").tobytes())
     warnings = problems_of(tmp_path)
-    assert all(each in warnings for each in ("marks no documents", "last 2 sequences", "reshard reads uint32"))
+    assert all(each in warnings for each in ("marks no documents", "last 2 sequences", "it is uint32"))
+    assert [each.fatal for each in shardtool.inspect(tmp_path).problems if each.code == "ambiguous"] == [True, True]
 
 
-def test_the_sides_of_a_parallel_corpus_are_pointed_out(go, tmp_path):
+def test_the_sides_of_a_parallel_corpus_are_not_mixed(go, tmp_path):
     for language in ("de", "en"):
         pair(tmp_path, f"train.de-en.{language}", index_of([3, 4, 5], None))
-    assert "name '*.de.idx'" in problems_of(tmp_path)
-    assert documents(go.resharded(tmp_path / "*.de.idx")) == DOCUMENTS
+    assert documents(go.resharded(patterns_in(go.refusal(tmp_path))[0])) == DOCUMENTS
 
 
 def test_workers_share_a_remote_file(go, tmp_path, s3):

@@ -59,8 +59,8 @@ def test_a_named_or_shifted_index_is_a_column(tmp_path, go, format, ids, name):
 @both_formats
 def test_default_indexes_give_no_column(tmp_path, go, format):
     for part in range(2):
-        write(tmp_path / f"{part}.{format}", range(2), range(2))
-    assert go.both(tmp_path) == [{"v": 0}, {"v": 1}] * 2
+        write(tmp_path / f"{part}.{format}", range(2 * part, 2 * part + 2), range(2))
+    assert go.both(tmp_path) == [{"v": value} for value in range(4)]
 
 
 @both_formats
@@ -138,8 +138,9 @@ def test_shards_that_carry_their_sources_range_get_no_ids(tmp_path, go, without_
     without_ids.undo()
     assert not shardtool.verify(old).problems
     assert read_back(old / "manifest.json", go.fresh()) == samples
-    for source in old, old / "shards":
-        assert sorted(go.both(source), key=lambda sample: sample["v"]) == [{"v": n} for n in range(5, 13)]
+    for source, accept in (old, None), (old / "shards", "left-out"):
+        assert sorted(each["v"] for each in go.both(source, accept=accept)) == list(range(5, 13))
+        assert shardtool.inspect(go.result.dataset).fields.keys() == {"v"}
     assert ("reshard the original files" in problems_of(old / "shards")) == (shards == 1)
     assert go.resharded(tmp_path) == pairs(range(5, 13), "id")
 
@@ -158,7 +159,7 @@ def test_a_file_that_is_named_like_a_shard(tmp_path, go, format):
 def test_a_plan_that_was_made_without_ids_stays_as_it_is(tmp_path, without_ids, format):
     write(tmp_path / "raw" / f"0.{format}", [1], range(5, 6), "id")
     write(tmp_path / "raw" / f"1.{format}", [2], range(1), column="id")
-    manifest = shardtool.plan(tmp_path / "raw", output=tmp_path / "plan.json", world_size=1).manifest
+    manifest = shardtool.plan(tmp_path / "raw", output=tmp_path / "plan.json", world_size=1, accept="mixed").manifest
     samples = read_back(manifest, tmp_path / "before")
     assert {"v": 1, "id": None} in samples
     without_ids.undo()

@@ -12,6 +12,7 @@ import shardtool
 from shardtool.formats.parsing import tar_samples
 from tests.support.data import flat, make_source, read_shards, write_tar
 from tests.support.journeys import problems_of
+from tests.support.trees import doubted
 
 MEMBERS = [("a.jpg", b"A" * 700), ("a.txt", b"a"), ("b.jpg", b"B" * 700), ("b.txt", b"b")]
 SAMPLES = [{"__key__": "a", "jpg": b"A" * 700, "txt": b"a"}, {"__key__": "b", "jpg": b"B" * 700, "txt": b"b"}]
@@ -61,11 +62,18 @@ def test_the_key_ends_at_the_first_dot_of_the_base_name(tmp_path, go):
     ]
 
 
-def test_dots_that_merge_samples_get_a_warning(tmp_path, go):
-    source = write_tar(tmp_path / "x.tar", [(f"22.{day:02d}.png", b"x") for day in range(9)])
-    assert "Nearly every field name is unique" in problems_of(source)
-    assert len(go.resharded(source)) == 1
-    assert "Nearly every field name is unique" in go.result.warnings[0]
+def test_dots_that_merge_samples_are_refused(tmp_path, go):
+    source = write_tar(tmp_path / "x.tar", [(f"img.{number}.png", b"x") for number in range(20)])
+    assert "Nearly every field name is unique" in doubted(go, source, "ambiguous")
+    assert len(go.resharded(source, accept="ambiguous")) == len(go.resharded(go.result.dataset)) == 1
+
+
+def test_files_without_an_extension_are_not_left_out_unasked(tmp_path, go):
+    members = [("README", b"x"), (".git/config", b"x"), ("a.jpg", b"a")]
+    assert len(go.both(write_tar(tmp_path / "x.tar", members))) == 1
+    source = write_tar(tmp_path / "x.tar", [*members, ("scan_1", b"b")])
+    assert "without an extension (1 of them)" in doubted(go, source, "left-out")
+    assert len(go.both(source, accept="left-out")) == 1
 
 
 def test_files_that_lie_apart_are_regrouped(tmp_path, go):

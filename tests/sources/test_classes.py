@@ -2,11 +2,13 @@
 
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import shardtool
-from tests.support.journeys import problems_of
-from tests.support.trees import doubts, labels, put, tables, tree, verified
+from tests.support.data import write_table
+from tests.support.trees import by_split, doubted, doubts, labels, patterns_in, put, tables, tree, verified, zipped
 
 
 def test_classes_are_the_top_level_folders(tmp_path, go):
@@ -48,10 +50,91 @@ def animals(tmp_path):
     )
 
 
-def test_one_split_alone_warns_if_its_siblings_have_other_classes(go, animals):
-    assert labels(go.resharded(animals / "val")) == {"ant/3": 0, "cow/4": 1}
-    assert f"differ from those of {animals}/train, such as in 'bee'" in go.result.warnings[0]
-    assert problems_of(tree(animals, "val/bee/5.jpg") / "val") == ""
+@pytest.mark.parametrize(
+    ("spelling", "alone"),
+    [
+        ("{split}/{name}", "val"),
+        ("{split}/{name}", "val/*/*.jpg"),
+        ("pets_{split}/pets_{split}/{name}", "pets_val"),
+        ("pets_{split}/pets_{split}/{name}", "pets_val/pets_val"),
+        ("{name}/{split}", "*/val"),
+    ],
+)
+def test_one_split_alone_is_numbered_as_the_whole_would_be(tmp_path, go, spelling, alone):
+    for split, names in {"train": "ant bee cow", "val": "ant cow", "test": "ape"}.items():
+        for name in [*names.split(), "ant"]:
+            tree(tmp_path, f"{spelling.format(split=split, name=name)}/{split}_{name}.jpg")
+    assert list(labels(verified(go, tmp_path / alone)).values()) == [0, 3]
+    assert shardtool.inspect(go.result.dataset).classes == shardtool.inspect(tmp_path).classes
+    assert doubts(tmp_path / alone) == []
+
+
+def test_an_archive_of_one_split_is_numbered_as_the_whole_would_be(tmp_path, go):
+    zipped(tmp_path / "train.zip", ["ant/0.jpg", "bee/1.jpg", "cow/2.jpg"])
+    assert labels(verified(go, zipped(tmp_path / "val.zip", ["ant/3.jpg", "cow/4.jpg"]))) == {"ant/3": 0, "cow/4": 2}
+
+
+def test_other_datasets_beside_a_split_shift_none_of_its_labels(tmp_path, go):
+    tree(tmp_path, "pets_val/cat/0.jpg", "pets_val/dog/1.jpg", "farm_train/ant/2.jpg", "farm_train/cat/3.jpg")
+    assert labels(go.resharded(tmp_path / "pets_val")) == {"cat/0": 0, "dog/1": 1}
+
+
+def test_a_split_with_a_class_of_its_own_does_not_lose_its_labels_unasked(tmp_path, go):
+    tree(tmp_path, "train/cat/0.jpg", "train/dog/1.jpg", "test/bird/2.jpg")
+    assert "list it in --classes" in doubted(go, tmp_path, "classes")
+    assert labels(by_split(go, tmp_path, classes=["bird", "cat", "dog"])["test"]) == {"bird/2": 0}
+
+
+def test_trees_that_are_named_together_share_their_classes(tmp_path, go):
+    tree(tmp_path, "A/cat/0.jpg", "A/dog/1.jpg", "B/v1/ant/2.jpg", "B/v1/cat/3.jpg")
+    for sources in ["A", "B"], ["*"], ["A/**/*.jpg", "B/**/*.jpg"], ["A/*/*.jpg", "B/v1/*/*.jpg"]:
+        samples = go.resharded(*(tmp_path / each for each in sources))
+        assert labels(samples) == {"A/cat/0": 1, "A/dog/1": 2, "B/v1/ant/2": 0, "B/v1/cat/3": 1}
+
+
+def test_class_folders_may_be_named_one_by_one(tmp_path, go):
+    tree(tmp_path, "cat/images/0.jpg", "dog/images/1.jpg", "ant/2.jpg", "bee/3.jpg")
+    for pattern in "{cat,dog}", "{ant,bee}":
+        assert list(labels(go.resharded(tmp_path / pattern)).values()) == [0, 1]
+
+
+def test_named_folders_with_no_class_in_common_may_be_classes_themselves(tmp_path, go):
+    tree(tmp_path, "cat/manx/0.jpg", "cat/rex/1.jpg", "dog/akita/2.jpg", "dog/pug/3.jpg")
+    assert "name the folder that holds them" in doubted(go, tmp_path / "*", "classes")
+    assert list(labels(go.resharded(tmp_path / "*", accept="classes")).values()) == [1, 3, 0, 2]
+    assert list(labels(go.resharded(tmp_path)).values()) == [0, 0, 1, 1]
+
+
+def test_folders_that_hold_the_same_folders_may_be_trees_of_classes(tmp_path, go):
+    tree(tmp_path, "photo/cat/0.jpg", "photo/dog/1.jpg", "sketch/cat/2.jpg", "sketch/dog/3.jpg")
+    (pattern,) = patterns_in(doubted(go, tmp_path, "classes"))
+    assert list(labels(go.resharded(pattern)).values()) == [0, 1, 0, 1]
+    assert list(labels(go.resharded(tmp_path, accept="classes")).values()) == [0, 0, 1, 1]
+
+
+def labelled(numbers, names):
+    features = {"label": {"_type": "ClassLabel", "names": names}, "id": {"_type": "Value", "dtype": "int64"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    return pa.table({"label": numbers, "id": range(len(numbers))}, metadata=metadata)
+
+
+@pytest.mark.parametrize("format", ["parquet", "arrow"])
+def test_the_tables_of_two_splits_must_name_their_labels_alike(tmp_path, go, format):
+    write_table(tmp_path / f"train.{format}", labelled([0, 1, 1], ["cat", "dog"]))
+    write_table(tmp_path / f"test.{format}", labelled([0, 1], ["ant", "cat", "dog"]))
+    assert "one number would mean two classes" in doubted(go, tmp_path, "classes")
+    write_table(tmp_path / f"test.{format}", labelled([0, 1], ["cat", "dog"]))
+    assert doubts(tmp_path) == []
+
+
+@pytest.mark.parametrize(("shift", "kept"), [(0, ["id", "label"]), (2, ["id"]), (5, ["id"])])
+def test_labels_that_a_map_moves_lose_their_names(tmp_path, go, shift, kept):
+    for number in range(3):
+        write_table(tmp_path / f"{number}.parquet", labelled([number], ["bad", "fair", "good"]))
+    output = go.reshard(tmp_path, map=lambda sample: sample | {"label": sample["label"] + shift})
+    table = pq.read_table(output / "shards")
+    assert table["label"].to_pylist() == [shift, shift + 1, shift + 2] and not table.field("label").metadata
+    assert sorted(json.loads(table.schema.metadata[b"huggingface"])["info"]["features"]) == kept
 
 
 def test_classes_may_come_from_elsewhere(tmp_path, go, animals):
@@ -97,7 +180,7 @@ def test_classes_need_class_folders(tmp_path, go):
 def test_other_labels_are_another_job(tmp_path, animals):
     shardtool.reshard(animals / "val", tmp_path / "even", world_size=1)
     with pytest.raises(shardtool.Error, match="other inputs or options"):
-        shardtool.reshard(animals / "val", tmp_path / "even", world_size=1, classes=animals / "train")
-    (animals / "val/bee").mkdir()
+        shardtool.reshard(animals / "val", tmp_path / "even", world_size=1, classes=["cow", "ant"])
+    (animals / "train/ape").mkdir()
     with pytest.raises(shardtool.Error, match="other inputs or options"):
         shardtool.reshard(animals / "val", tmp_path / "even", world_size=1)

@@ -4,15 +4,17 @@ import gzip
 import io
 import json
 import re
+import shutil
 import struct
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import shardtool
-from tests.support.data import id_of, make_source, write_tar
-from tests.support.trees import by_split, doubts, labels, patterns_in, put, tables, tree, verified
+from tests.support.data import id_of, make_source, write_table, write_tar
+from tests.support.trees import by_split, doubted, doubts, patterns_in, put, tables, tree, verified
 
 PROSE = "It rained, so we stayed\nShe left, he followed\nWell, that is all\n"
 
@@ -34,16 +36,89 @@ def test_a_shard_beside_its_compressed_form_is_refused(tmp_path, go, format, end
     plain = make_source(tmp_path, [2], format) / f"part-0.{format}"
     packed = put(tmp_path / f"part-0{ending}", gzip.compress(plain.read_bytes()))
     assert ids(go.resharded(*patterns_in(go.refused(tmp_path)))) == [0, 1]
-    assert ids(go.resharded(plain, packed)) == [0, 0, 1, 1]
-    assert "seems to be a copy" in go.result.warnings[0]
+    assert "seems to be a copy" in go.refusal(plain, packed)
+    assert ids(go.resharded(plain, packed, accept="repeated")) == [0, 0, 1, 1]
+    make_source(tmp_path / "more", [1], format, first=2)
+    assert patterns_in(doubted(go, tmp_path, "repeated")) == []  # That pattern would now miss a shard.
 
 
-@pytest.mark.parametrize("name", ["part-0 (1).jsonl", "part-0 - Copy.jsonl", "part-0 copy.jsonl"])
-def test_a_copy_that_a_file_manager_made_is_refused(tmp_path, go, name):
-    put(tmp_path / name, (make_source(tmp_path, [2], "jsonl") / "part-0.jsonl").read_bytes())
-    assert f"{name}: It seems to be a copy" in go.refused(tmp_path)
-    put(tmp_path / name, '{"id": 2}\n')
-    assert ids(go.resharded(tmp_path)) == [0, 1, 2]
+@pytest.mark.parametrize("format", ["tar", "jsonl", "parquet"])
+def test_a_copy_under_any_name_is_refused(tmp_path, go, format):
+    shard = make_source(tmp_path, [2], format) / f"part-0.{format}"
+    copy = put(tmp_path / f"other/again.{format}", shard.read_bytes())
+    assert f"{shard}: It is a copy of {copy}" in doubted(go, tmp_path, "repeated")
+    assert ids(go.resharded(tmp_path, accept="repeated")) == [0, 0, 1, 1]
+    assert ids(go.resharded(go.result.dataset)) == [0, 0, 1, 1]
+
+
+def test_a_copy_in_another_split_or_dataset_is_refused(tmp_path, go):
+    for split in "train", "test":
+        make_source(tmp_path / split, [2], "jsonl")
+    assert "It is a copy of" in doubted(go, tmp_path, "repeated")
+    index = json.loads((go.reshard(tmp_path, accept="repeated") / "test/index.json").read_text())
+    assert index["accepted"] == ["repeated"]
+    assert "It is a copy of" in go.refusal(go.reshard(tmp_path / "train"), go.reshard(tmp_path / "train"))
+
+
+def test_files_that_are_only_alike_are_no_copies(tmp_path, go):
+    for number in range(2):
+        write_tar(tmp_path / f"tars/{number}.tar", [("0.bin", bytes(200_000) + bytes([number]))])
+        write_table(tmp_path / f"hive/p={number}/0.parquet", {"id": [0, 1]})
+        write_table(tmp_path / f"hive/p=0/empty-{number}.parquet", pa.table({"id": pa.array([], pa.int64())}))
+        put(tmp_path / f"records/{number}.json", '{"id": 0}')
+    assert [len(verified(go, tmp_path / name)) for name in ("tars", "hive", "records")] == [2, 4, 2]
+
+
+def test_two_kinds_of_record_are_not_mixed(tmp_path, go):
+    write_table(tmp_path / "recordings.jsonl", {"id": [0, 1], "sources": [["a"], ["b"]]})
+    write_table(tmp_path / "texts.jsonl", {"id": [2, 3], "recording_id": [0, 1], "text": ["a", "b"]})
+    message = doubted(go, tmp_path, "mixed")
+    assert "id, recording_id, text, but those of" in message and "recordings.jsonl have id, sources" in message
+    for options in {"format": "parquet"}, {"skip_bad": True}, {"map": dict}:
+        assert go.refusal(tmp_path, **options) == message
+    assert ids(go.resharded(tmp_path / "texts.jsonl")) == [2, 3]
+    assert ids(go.both(tmp_path, accept="mixed")) == [0, 1, 2, 3]
+
+
+def test_optional_fields_make_no_other_kind_of_record(tmp_path, go):
+    put(tmp_path / "json/a.jsonl", '{"id": 0, "a": 1}\n{"id": 1, "b": 1}\n')
+    put(tmp_path / "json/b.jsonl", '{"id": 2, "c": 1, "d": 1}\n')
+    for number, ending in enumerate(["jpg", "png"]):
+        write_tar(tmp_path / f"tars/{number}.tar", [(f"{number}.{ending}", b"x")])
+    assert [len(go.both(tmp_path / name)) for name in ("json", "tars")] == [3, 2]
+
+
+def test_a_saved_index_needs_its_doubts_settled_and_remembers_that(tmp_path, go):
+    source, saved = tables(tmp_path / "raw", "0.jsonl", "2.jsonl"), tmp_path / "saved.json"
+    refused = shardtool.inspect(source, save_index=saved)
+    assert (refused.saved_index, refused.next_command, saved.exists()) == (None, None, False)
+    assert "--accept missing" in shardtool.inspect(source, save_index=saved, accept="missing").next_command
+    assert ids(go.planned(saved)) == ids(go.resharded(saved)) == [0, 1]
+
+
+def card(folder, **configs):
+    listed = [
+        {"config_name": name, "data_files": [{"split": split, "path": path} for split, path in splits.items()]}
+        for name, splits in configs.items()
+    ]
+    put(folder / "README.md", f"---\nlicense: mit\nconfigs: {json.dumps(listed)}\n---\n# Rows\n")
+    return folder
+
+
+def test_the_configs_of_a_repository_are_not_mixed(tmp_path, go):
+    tables(tmp_path, "data/one/0.parquet", "data/two/0.parquet", "sample/small/0.parquet")
+    message = doubted(go, card(tmp_path, default={"train": "data/*/*"}, few={"train": "sample/small/*"}), "mixed")
+    assert "default: train" in message and "few: train" in message
+    assert [ids(go.resharded(pattern)) for pattern in patterns_in(message)] == [[0, 1], [2]]
+    shutil.rmtree(tmp_path / "sample")
+    assert doubts(tmp_path) == doubts(card(tmp_path, all={"train": "data/**"}, one={"train": "data/one/*"})) == []
+
+
+def test_splits_that_only_a_card_names_are_not_merged(tmp_path, go):
+    source = card(tables(tmp_path / "a", "x.jsonl", "y.jsonl"), default={"train": "x.jsonl", "test": ["y.jsonl"]})
+    assert [ids(go.resharded(pattern)) for pattern in patterns_in(doubted(go, source, "splits"))] == [[0], [1]]
+    usual = tables(tmp_path / "b", "data/train-0.jsonl", "data/test-0.jsonl")
+    assert doubts(card(usual, default={"train": "data/train-*", "test": "data/test-*"})) == []
 
 
 @pytest.mark.parametrize("failed", [False, True])
@@ -64,7 +139,7 @@ def test_tables_that_describe_a_robot_dataset_are_no_samples(tmp_path, go):
         tmp_path, "data/chunk-000/file-000.parquet", "meta/tasks.parquet", "meta/episodes/0.parquet", "meta/info.json"
     )
     assert ids(verified(go, tmp_path)) == ids(go.resharded(tmp_path / "**/*.parquet")) == [0]
-    assert "Its folder describes the samples in data/" in go.result.warnings[0]
+    assert doubts(tmp_path) == [("left-out", False)]
     assert ids(go.resharded(tmp_path, tmp_path / "meta/tasks.parquet")) == [0, 1]
 
 
@@ -82,7 +157,8 @@ def test_tables_that_describe_a_robot_dataset_are_no_samples(tmp_path, go):
 def test_splits_that_a_side_file_names_are_not_merged(tmp_path, go, name, text):
     put(make_source(tmp_path, [1, 1, 1], "tar") / ".nv-meta" / name, text)
     assert [ids(go.resharded(pattern)) for pattern in patterns_in(go.refused(tmp_path))] == [[0, 1], [2]]
-    put(tmp_path / ".nv-meta" / name, "split_parts:\n  train: [part-{0..2}.tar]\n  val: []\n")
+    assert ids(go.resharded(tmp_path, accept="splits")) == [0, 1, 2]
+    put(tmp_path / ".nv-meta" / name, json.dumps({"split_parts": {"train": ["part-{0..2}.tar"], "val": []}}))
     assert doubts(tmp_path) == []
 
 
@@ -96,7 +172,7 @@ def test_lhotse_shar_is_refused_and_the_manual_joins_it(tmp_path, go):
     for source in tmp_path, tmp_path / "*.tar":
         message = go.refused(source)
         assert "Lhotse Shar" in message and "Other loaders" in message and not patterns_in(message)
-    assert [each.code for each in shardtool.inspect(tmp_path).problems if each.fatal] == ["unsupported"]
+    assert doubts(tmp_path)[0] == ("unsupported", True)
     samples = go.resharded(from_the_manual("shar_cuts")(tmp_path))
     assert [(json.loads(each["cut"])["id"], each["recording.wav"], each["features.llc"]) for each in samples] == [
         ("a", b"a", b"a"),
@@ -127,11 +203,32 @@ def test_sentences_may_be_a_table_after_all(tmp_path, go):
     assert len(verified(go, put(tmp_path / "pairs.txt", PROSE), read_as="csv")) == 2
 
 
-def test_small_documents_are_samples_with_a_warning(tmp_path, go):
-    for name in "neg/a.txt", "pos/b.txt":
-        put(tmp_path / name, PROSE)
-    assert (labels(verified(go, tmp_path)), doubts(tmp_path)) == ({"neg/a": 0, "pos/b": 1}, [("ambiguous", False)])
-    assert doubts(tmp_path, read_as="files") == doubts(tree(tmp_path, "neg/a.txt", "pos/b.txt")) == []
+@pytest.mark.parametrize(("files", "lines"), [(2, 3), (40, 30)])
+def test_small_documents_are_samples(tmp_path, go, files, lines):
+    for number in range(files):
+        put(tmp_path / f"{('neg', 'pos')[number % 2]}/{number}.txt", f"Line of {number}\n" * lines)
+    assert (len(verified(go, tmp_path)), doubts(tmp_path)) == (files, [])
+
+
+@pytest.mark.parametrize(("files", "lines"), [(2, 500), (3, 20), (300, 250)])
+def test_corpora_are_not_taken_for_documents(tmp_path, go, files, lines):
+    for number in range(files):
+        put(tmp_path / f"{number}.txt", f"Line of {number}\n" * lines)
+    assert "--read-as lines" in doubted(go, tmp_path, "ambiguous")
+    assert shardtool.inspect(tmp_path, read_as="lines").samples == files * lines
+    assert doubts(tmp_path, read_as="files") == []
+
+
+def test_text_that_may_be_data_is_not_left_out_unasked(tmp_path, go):
+    shards, photos = make_source(tmp_path / "a", [2], "jsonl"), tree(tmp_path / "b", "cat/0.jpg", "dog/1.jpg")
+    for source in shards, photos:
+        put(source / "notes.txt", "cat\ndog\n")
+        assert doubts(source) == [("left-out", False)]
+    put(shards / "notes.txt", PROSE * 100)
+    assert "too large for a note" in doubted(go, shards, "left-out")
+    captions = put(photos / "notes.txt", "image,caption\ncat/0.jpg,A cat\ndog/1.jpg,A dog\n")
+    assert "--read-as csv and --embed" in doubted(go, photos, "left-out")
+    assert go.resharded(captions, read_as="csv", embed="image")[1]["image"]["bytes"] == b"dog/1.jpg"
 
 
 def test_text_has_splits_too(tmp_path, go):
@@ -148,11 +245,11 @@ def save(path, array):
     return put(path, file.getvalue())
 
 
-@pytest.mark.parametrize(("names", "is_refused"), [(["part-0", "part-1"], True), (["all"], True), (["a", "b"], False)])
-def test_arrays_may_be_samples_or_hold_them(tmp_path, go, names, is_refused):
-    for name in names:
-        save(tmp_path / f"{name}.npy", np.zeros((5, 2)))
-    assert doubts(tmp_path) == [("ambiguous", is_refused)]
+@pytest.mark.parametrize("names", [["part-0", "part-1"], ["all"], ["a", "b"]])
+def test_arrays_may_be_samples_or_hold_them(tmp_path, go, names):
+    for number, name in enumerate(names):
+        save(tmp_path / f"{name}.npy", np.full((5, 2), number))
+    assert "--read-as rows" in doubted(go, tmp_path, "ambiguous")
     assert len(verified(go, tmp_path, read_as="rows")) == 5 * len(names)
     assert len(verified(go, tmp_path, read_as="files")) == len(names)
 

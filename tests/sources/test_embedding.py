@@ -1,6 +1,9 @@
 """Tables bring the media that they name."""
 
+import functools
+import http.server
 import json
+import threading
 
 import pyarrow as pa
 import pyarrow.csv
@@ -11,7 +14,7 @@ import shardtool
 from shardtool.core import limits
 from tests.support.data import contents, read_shards, write_table
 from tests.support.journeys import problems_of
-from tests.support.trees import by_split, doubts, put, tree, verified, zipped
+from tests.support.trees import by_split, doubted, doubts, put, tree, verified, zipped
 
 FORMATS = ["jsonl", "csv", "parquet"]
 
@@ -67,12 +70,12 @@ def test_a_table_may_name_the_files_of_an_archive_beside_it(tmp_path, go):
 
 
 @pytest.mark.parametrize("format", [*FORMATS, "arrow"])
-def test_a_table_of_paths_warns_and_its_advice_embeds_them(tmp_path, go, format):
+def test_a_table_of_paths_is_refused_and_its_advice_embeds_them(tmp_path, go, format):
     paths = ["clips/0.wav", "clips/1.wav"]
     table = write(tree(tmp_path, *paths) / f"list.{format}", {"sound": paths, "n": [0, 1]})
-    assert doubts(table) == [("paths", False)]
-    assert go.resharded(table) == [{"sound": path, "n": n} for n, path in enumerate(paths)]
-    assert "pass --embed sound" in go.result.warnings[0] and "pass --embed sound" in go.refused(tmp_path)
+    assert "--embed sound" in doubted(go, table, "paths") and "pass --embed sound" in go.refused(tmp_path)
+    kept = [{"sound": path, "n": n} for n, path in enumerate(paths)]
+    assert go.both(table, accept="paths") == go.resharded(go.result.dataset) == go.resharded(table, map=dict) == kept
     for source in table, tmp_path:
         assert verified(go, source, embed="sound") == [{"sound": held(path), "n": n} for n, path in enumerate(paths)]
         assert doubts(source, embed=["sound"]) == []
@@ -106,9 +109,44 @@ def test_a_missing_file_and_a_broken_line_are_bad_samples(tmp_path, go):
     assert shardtool.verify(go.result.dataset, against=tmp_path).digest
 
 
-def test_media_that_no_row_names_are_not_dropped_in_silence(tmp_path, go):
-    assert len(go.resharded(tree(imagefolder(tmp_path), "9.png"))) == 3
-    assert "9.png: No row of metadata.jsonl names it" in go.result.warnings[0]
+def test_media_that_no_row_names_are_not_dropped_unasked(tmp_path, go):
+    assert "9.png: No row of metadata.jsonl names it" in doubted(go, tree(imagefolder(tmp_path), "9.png"), "left-out")
+    assert len(go.resharded(tmp_path, accept="left-out")) == 3
+
+
+def test_names_of_files_that_are_not_there_need_no_flag(tmp_path, go):
+    assert go.both(write(tmp_path / "rows.jsonl", {"file": ["0.wav"]})) == [{"file": "0.wav"}]
+
+
+def test_a_doubt_about_the_table_of_embedded_files_can_be_settled(tmp_path, go):
+    put(tree(tmp_path, "0.png", "1.png") / "metadata.csv", "file_name,code\n0.png,1.1\n1.png,1.10\n")
+    doubted(go, tmp_path, "ambiguous")
+    assert [each["code"] for each in verified(go, tmp_path, accept="ambiguous")] == ["1.1", "1.10"]
+
+
+def test_an_underscore_does_not_hide_the_only_tables(tmp_path, go):
+    for split in "train", "valid":
+        put(tree(tmp_path / split, f"{split}.jpg") / "_classes.csv", f"filename,cat\n{split}.jpg,1\n")
+    assert "pass --embed filename" in go.refused(tree(tmp_path, "README.dataset.txt"))
+    assert by_split(go, tmp_path, embed="filename") == {
+        split: [{"filename": held(f"{split}.jpg"), "cat": 1}] for split in ("train", "valid")
+    }
+
+
+def test_the_secrets_of_a_url_reach_no_shard_or_index(tmp_path, go):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tree(tmp_path / "web", "0.jpg"))
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        host = f"127.0.0.1:{server.server_port}"
+        links = [f"http://user:hunter2@{host}/{name}.jpg?sig=hunter2" for name in ("0", "gone")]
+        try:
+            output = go.reshard(write(tmp_path / "rows.jsonl", {"url": links}), embed="url", skip_bad=True)
+        finally:
+            server.shutdown()
+    table = pq.read_table(output / "shards")
+    assert table.to_pylist() == [{"url": {"bytes": b"0.jpg", "path": f"http://{host}/0.jpg"}}]
+    assert b"Image" in table.schema.metadata[b"huggingface"]
+    assert "gone.jpg" in (index := (output / "index.json").read_text()) and "hunter2" not in index
 
 
 @pytest.mark.parametrize("path", ["../outside.png", "{}/outside.png", "file://{}/outside.png", "a/../../outside.png"])

@@ -7,7 +7,7 @@ import pytest
 import shardtool
 from tests.support.data import id_of, make_source, write_table, write_tar
 from tests.support.journeys import problems_of
-from tests.support.trees import patterns_in
+from tests.support.trees import doubted, doubts, patterns_in, put, tables
 
 
 def ids(samples):
@@ -39,18 +39,46 @@ def test_a_path_that_exists_is_taken_literally(tmp_path, go):
     assert ids(go.resharded(tmp_path / "run [{1,2}]/*.parquet")) == [0]
 
 
-def test_a_missing_file_is_refused_in_a_range_and_a_warning_in_a_folder(tmp_path, go):
+@pytest.mark.parametrize("pattern", ["", "*.tar", "part-{0..3}.tar", "part-{0,1,3}.tar"])
+def test_a_gap_in_the_numbers_is_refused(tmp_path, go, pattern):
     (make_source(tmp_path, [1] * 4, "tar") / "part-2.tar").unlink()
-    assert "part-2.tar does not exist" in go.refused(tmp_path / "part-{0..3}.tar")
-    assert "part-2.tar: This file seems to be missing" in problems_of(tmp_path)
-    assert ids(go.resharded(tmp_path)) == [0, 1, 3]
-    assert "part-2.tar" in go.result.warnings[0]
+    assert "part-2.tar: " in doubted(go, tmp_path / pattern, "missing")
+    assert ids(go.resharded(tmp_path / pattern, accept="missing")) == [0, 1, 3]
 
 
-def test_a_name_that_tells_the_total_reveals_a_missing_last_file(tmp_path):
-    for number in range(2):
-        write_table(tmp_path / f"train-0000{number}-of-00003.parquet", {"id": [number]})
-    assert "train-00002-of-00003.parquet: This file seems to be missing" in problems_of(tmp_path)
+@pytest.mark.parametrize(
+    ("names", "pattern"),
+    [
+        ("a-0-of-3.jsonl a-1-of-3.jsonl a-2-of-3.jsonl", "a-[02]*"),
+        ("a-1-of-3.jsonl", "a-1-of-3.jsonl"),
+        ("a-1-of-2.jsonl a-2-of-2.jsonl", ""),
+        ("0.jsonl 1.json 2.jsonl", ""),
+        ("2024-01-05.jsonl 2024-01-08.jsonl 2024-01-09.jsonl", ""),
+        ("part-00000-9f3a-c000.json part-00002-9f3a-c000.json", ""),
+    ],
+)
+def test_files_that_nobody_lost_are_not_missed(tmp_path, names, pattern):
+    assert doubts(tables(tmp_path, *names.split()) / pattern) == []
+
+
+def test_two_versions_of_numbered_files_are_refused(tmp_path, go):
+    tables(tmp_path, "a-0-of-1.jsonl", "a-0-of-2.jsonl", "a-1-of-2.jsonl")
+    assert "count different totals" in doubted(go, tmp_path, "repeated")
+
+
+@pytest.mark.parametrize(("name", "may_be_sparks"), [("part-1.jsonl.gz", False), ("part-1.jsonl", True)])
+def test_a_file_of_no_bytes_is_refused_unless_a_finished_job_wrote_it(tmp_path, go, name, may_be_sparks):
+    put(make_source(tmp_path, [2], "jsonl") / name, "")
+    assert f"{name}: It has 0 bytes" in doubted(go, tmp_path, "missing")
+    assert ids(go.both(tmp_path, accept="missing")) == [0, 1]
+    put(tmp_path / "_SUCCESS", "")
+    assert doubts(tmp_path) == ([] if may_be_sparks else [("missing", True)])
+
+
+@pytest.mark.parametrize("ending", ["", "-9f3a{}"])
+def test_a_name_that_tells_the_total_reveals_a_missing_last_file(tmp_path, go, ending):
+    tables(tmp_path, *(f"train-0000{number}-of-00003{ending.format(number)}.parquet" for number in range(2)))
+    assert "train-00002-of-00003" in doubted(go, tmp_path, "missing")
 
 
 def test_a_mixed_folder_is_refused_and_the_patterns_shown_pick_each_format(tmp_path, go):
@@ -69,12 +97,13 @@ def test_notes_beside_shards_are_skipped_and_counted(tmp_path, go):
     assert problems_of(tmp_path) == ""
 
 
-def test_a_shard_whose_name_begins_with_an_underscore_is_not_dropped_in_silence(tmp_path, go):
+def test_a_shard_whose_name_begins_with_an_underscore_is_not_dropped_unasked(tmp_path, go):
     make_source(tmp_path, [1], "jsonl")
     write_table(tmp_path / "_late.jsonl", {"id": [1]})
-    assert ids(go.resharded(tmp_path)) == [0]
-    assert "_late.jsonl: Its name marks it as hidden" in go.result.warnings[0]
-    assert ids(go.resharded(tmp_path / "_late.jsonl")) == [1]
+    assert "_late.jsonl: Its name marks it as hidden" in doubted(go, tmp_path, "left-out")
+    assert ids(go.resharded(tmp_path, accept="left-out")) == [0]
+    assert sorted(ids(go.resharded(tmp_path, tmp_path / "_late.jsonl"))) == [0, 1]
+    doubted(go, tables(tmp_path / "splits", "train/0.jsonl", "test/0.jsonl", "_late.jsonl"), "left-out")
 
 
 def test_a_table_with_a_log_of_replaced_files_is_refused(tmp_path, go):
@@ -111,6 +140,6 @@ def test_one_inspection_finds_every_problem_with_its_file_and_remedy(tmp_path):
         "more.zip": "reshard refuses it.",
         "part-1.tar": "reshard refuses it, or leaves it out with --skip-bad.",
         "part-3.tar": "reshard refuses it, or leaves it out with --skip-bad.",
-        "part-4.tar": "reshard uses the files that are there.",
+        "part-4.tar": "reshard refuses it.",
         "part-5.tar": "reshard regroups them.",
     }

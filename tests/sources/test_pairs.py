@@ -1,13 +1,14 @@
 """Files that belong together are one sample."""
 
 import json
+import random
 import shutil
 
 import pytest
 
 from tests.support.data import write_table, write_tar
 from tests.support.journeys import problems_of
-from tests.support.trees import doubts, labels, patterns_in, put, tree, verified
+from tests.support.trees import by_split, doubted, doubts, labels, patterns_in, put, tree, verified
 
 
 def contents(samples):
@@ -18,6 +19,7 @@ def contents(samples):
     "fields",
     [
         {"jpg": "images/{}.jpg", "txt": "labels/{}.txt"},
+        {"images.png": "images/{}.png", "masks.png": "masks/{}.png"},
         {"jpg": "JPEGImages/{}.jpg", "xml": "Annotations/{}.xml"},
         {"wav": "sound/{}.wav", "json": "about/{}.json"},
         {"png": "a/{}.png", "txt": "b/{}.txt", "npy": "c/{}.npy"},
@@ -50,10 +52,10 @@ def test_other_dots_belong_to_the_key(tmp_path, go, names):
     assert sorted(sample["jpg"] for sample in contents(verified(go, tree(tmp_path, *names)))) == sorted(names)
 
 
-def test_a_file_that_may_be_a_part_or_a_sample_gets_a_warning(tmp_path, go):
+def test_a_file_that_may_be_a_part_or_a_sample_is_refused(tmp_path, go):
     tree(tmp_path, "a.png", "a.mask.png", "b.png", "b.mask.png")
-    assert (doubts(tmp_path), doubts(tmp_path, read_as="files")) == ([("ambiguous", False)], [])
-    assert contents(go.resharded(tmp_path))[0] == {"png": "a.png", "mask.png": "a.mask.png"}
+    assert (doubts(tmp_path), doubts(tmp_path, read_as="files")) == ([("ambiguous", True)], [])
+    assert contents(go.resharded(tmp_path, read_as="files"))[0] == {"png": "a.png", "mask.png": "a.mask.png"}
     for key in "ab":
         (tmp_path / f"{key}.mask.png").rename(tmp_path / f"{key}_mask.png")
     assert len(go.resharded(tmp_path)) == 4
@@ -71,32 +73,66 @@ def test_a_file_without_its_partner_is_kept_and_named(tmp_path, go):
     assert "images/3.jpg: Its sample has the fields jpg, but 3 of the 4 have jpg, txt" in problems_of(tmp_path)
 
 
-@pytest.mark.parametrize(("folders", "unsettled"), [(("clean", "noisy"), 6), (("images", "masks"), 3)])
-def test_folders_that_may_be_classes_or_parts_get_a_warning(tmp_path, go, folders, unsettled):
-    tree(tmp_path, *(f"{folder}/{n}.png" for folder in folders for n in range(3)))
-    assert (doubts(tmp_path), len(go.resharded(tmp_path))) == ([("ambiguous", False)], unsettled)
+@pytest.mark.parametrize(
+    ("folders", "name"), [(("clean", "noisy"), "{}.png"), (("dry", "wet"), "{}.wav"), (("day", "dusk"), "a_{}_b.png")]
+)
+def test_folders_that_may_be_classes_or_parts_are_refused(tmp_path, go, folders, name):
+    tree(tmp_path, *(f"{folder}/{name.format(n)}" for folder in folders for n in range(3)))
+    assert "--read-as pairs" in doubted(go, tmp_path, "ambiguous")
     assert doubts(tmp_path, read_as="pairs") == doubts(tmp_path, read_as="files") == []
-    assert contents(verified(go, tmp_path, read_as="pairs"))[0] == {f"{each}.png": f"{each}/0.png" for each in folders}
+    first = {f"{each}.{name[-3:]}": f"{each}/{name.format(0)}" for each in folders}
+    assert contents(verified(go, tmp_path, read_as="pairs"))[0] == first
     assert list(labels(verified(go, tmp_path, read_as="files")).values()) == [0, 0, 0, 1, 1, 1]
 
 
+@pytest.mark.parametrize("are_related", [False, True])
+def test_images_that_are_numbered_alike_are_classes_unless_their_sizes_go_together(tmp_path, are_related):
+    chance = random.Random(0)
+    for number in range(50):
+        size = chance.randrange(1000)
+        put(tmp_path / f"a/{number}.jpg", bytes(size))
+        put(tmp_path / f"b/{number}.jpg", bytes(size // 4 if are_related else chance.randrange(1000)))
+    assert doubts(tmp_path) == [("ambiguous", True)] * are_related
+
+
+@pytest.mark.parametrize("masks", [{"fine.png": "ids"}, {"fine.fine_ids.png": "ids", "fine.fine_color.png": "color"}])
+def test_parts_may_differ_in_the_endings_of_their_names(tmp_path, go, masks):
+    def files(split, n):
+        paths = {field: f"fine/{split}/town/town_{n:06}_fine_{kind}.png" for field, kind in masks.items()}
+        return paths | {"left8bit.png": f"left8bit/{split}/town/town_{n:06}_left8bit.png"}
+
+    expected = {split: [files(split, n) for n in range(2)] for split in ("train", "val")}
+    tree(tmp_path, *(path for samples in expected.values() for sample in samples for path in sample.values()))
+    assert "--read-as pairs" in doubted(go, tmp_path, "ambiguous")
+    assert {name: contents(each) for name, each in by_split(go, tmp_path, read_as="pairs").items()} == expected
+
+
+def test_masks_of_some_samples_are_neither_a_split_nor_a_class(tmp_path, go):
+    tree(tmp_path, "train/good/0.png", "test/good/0.png", "test/bent/0.png", "ground_truth/bent/0_mask.png")
+    assert "parts of another split's samples" in doubted(go, tmp_path, "ambiguous")
+    both = tmp_path / "{test,ground_truth}"
+    assert "--read-as pairs" in go.refusal(both, accept="splits")
+    assert contents(go.resharded(both, read_as="pairs", accept="splits")) == [
+        {"test.png": "test/bent/0.png", "ground_truth.png": "ground_truth/bent/0_mask.png", "cls": "0"},
+        {"test.png": "test/good/0.png", "cls": "1"},
+    ]
+
+
 def test_parts_whose_names_do_not_match_are_not_taken_for_classes(tmp_path, go):
-    tree(tmp_path, "images/a.jpg", "images/b.jpg", "masks/a_mask.png", "masks/b_mask.png")
+    tree(tmp_path, "images/a.jpg", "images/b.jpg", "masks/of_a.png", "masks/of_b.png")
     assert "the names of their files do not match" in go.refused(tmp_path)
     assert "no parallel folders" in go.refusal(tmp_path, read_as="pairs")
     assert len(go.resharded(tmp_path, read_as="files")) == 4
     for key in "ab":
-        (tmp_path / f"masks/{key}_mask.png").rename(tmp_path / f"masks/{key}.png")
-    assert contents(go.resharded(tmp_path))[1] == {"jpg": "images/b.jpg", "png": "masks/b_mask.png"}
+        (tmp_path / f"masks/of_{key}.png").rename(tmp_path / f"masks/{key}.png")
+    assert contents(go.resharded(tmp_path))[1] == {"jpg": "images/b.jpg", "png": "masks/of_b.png"}
 
 
 @pytest.mark.parametrize("count", [5, 500])
-def test_dotted_names_in_a_tar_get_a_warning(tmp_path, go, count):
+def test_dotted_names_in_a_tar_are_refused(tmp_path, go, count):
     names = [f"{kind}.{n}.jpg" for kind in ("cat", "dog") for n in range(count)]
     source = write_tar(tmp_path / "0.tar", [(name, b"x") for name in names])
-    assert doubts(source) == [("ambiguous", False)]
-    go.reshard(source)
-    assert "Unpack the tar and reshard the folder" in go.result.warnings[0]
+    assert "Unpack the tar and reshard the folder" in doubted(go, source, "ambiguous")
     shutil.unpack_archive(source, tmp_path / "unpacked")
     assert len(go.resharded(tmp_path / "unpacked")) == len(names)
 

@@ -9,7 +9,7 @@ import shardtool
 from shardtool.sources.split_names import different_splits
 from tests.support.command_line import run, run_json
 from tests.support.data import contents, id_of, make_source, write_table
-from tests.support.trees import by_split, doubts, labels, patterns_in, put, tables, tree, verified, zipped
+from tests.support.trees import by_split, doubted, doubts, labels, patterns_in, put, tables, tree, verified, zipped
 
 
 def ids(samples):
@@ -80,16 +80,37 @@ def test_other_names_make_one_dataset(tmp_path, go, paths):
         ["dev-tools/0.jsonl", "test-kits/0.jsonl", "web/0.jsonl"],
     ],
 )
-def test_what_only_might_be_splits_gets_a_warning(tmp_path, go, paths):
-    assert ids(verified(go, tables(tmp_path, *paths))) == list(range(len(paths)))
-    assert doubts(tmp_path) == [("splits", False)]
+def test_what_only_might_be_splits_is_refused(tmp_path, go, paths):
+    doubted(go, tables(tmp_path, *paths), "splits")
+    doubted(go, tmp_path / "*", "splits")
+    assert ids(verified(go, tmp_path, accept="splits")) == list(range(len(paths)))
 
 
-def test_splits_that_the_user_names_are_merged_with_a_warning(tmp_path, go):
+@pytest.mark.parametrize(
+    "sources",
+    ["*.jsonl", "train.jsonl test.jsonl", "data.jsonl test.jsonl", "x/train x/val", "x/*", "x/train/0.jsonl y/dev"],
+)
+def test_splits_that_the_user_names_are_not_merged_unasked(tmp_path, go, sources):
+    tables(tmp_path, "train.jsonl", "test.jsonl", "data.jsonl", "x/train/0.jsonl", "x/val/0.jsonl", "y/dev/0.jsonl")
+    named = [tmp_path / each for each in sources.split()]
+    assert "--accept splits" in go.refusal(*named)
+    assert len(go.resharded(*named, accept="splits")) > 1
+
+
+def test_datasets_of_different_splits_are_not_merged_unasked(go, resharded):
+    assert "--accept splits" in go.refusal(resharded[1] / "train", resharded[1] / "val")
+
+
+def test_the_same_split_of_several_sources_is_one_dataset(tmp_path, go):
+    tables(tmp_path, "a/train/0.jsonl", "b/train/0.jsonl", "dev/c/more/0.jsonl")
+    assert ids(go.resharded(tmp_path / "a/train", tmp_path / "b/train", tmp_path / "dev/c/more")) == [0, 1, 2]
+
+
+def test_splits_that_are_merged_keep_their_classes(tmp_path, go):
     tree(tmp_path, "train/cat/0.jpg", "train/dog/1.jpg", "val/dog/1.jpg")
     for sources in [tmp_path / "train", tmp_path / "val"], [tmp_path / "*"]:
-        assert labels(go.resharded(*sources)) == {"train/cat/0": 0, "train/dog/1": 1, "val/dog/1": 1}
-        assert "are of the splits train, val" in go.result.warnings[0]
+        assert labels(go.resharded(*sources, accept="splits")) == {"train/cat/0": 0, "train/dog/1": 1, "val/dog/1": 1}
+        assert "are of the splits train, val" in go.refusal(*sources)
 
 
 def test_a_saved_dataset_dict_names_its_own_splits(tmp_path, go):
@@ -100,13 +121,13 @@ def test_a_saved_dataset_dict_names_its_own_splits(tmp_path, go):
 
 def test_a_file_of_no_split_is_not_dropped(tmp_path, go):
     message = go.refused(tables(tmp_path, "train/0.jsonl", "test/0.jsonl", "0.jsonl"))
-    assert "0.jsonl belongs to none of the splits train, test" in message
+    assert "0.jsonl: It belongs to none of the splits train, test" in message
     assert [ids(go.resharded(pattern)) for pattern in patterns_in(message)] == [[0], [1]]
 
 
 def test_splits_within_a_split_are_refused(tmp_path, go):
     tables(tmp_path, "train/0.jsonl", "eval/dev.jsonl", "eval/test.jsonl")
-    assert f"{tmp_path}/eval holds splits of its own: dev, test" in go.refused(tmp_path)
+    assert f"{tmp_path}/eval: It holds splits of its own: dev, test" in go.refused(tmp_path)
     assert by_split(go, tmp_path / "eval").keys() == {"dev", "test"}
 
 

@@ -6,6 +6,7 @@ import zipfile
 import shardtool
 from tests.support.cluster import read_back
 from tests.support.data import write_table
+from tests.support.journeys import accept_flags
 
 
 def put(path, content):
@@ -48,6 +49,14 @@ def labels(samples):
 def doubts(source, **options):
     """The codes of its problems, each with whether `reshard` refuses it."""
     return [(problem.code, problem.fatal) for problem in shardtool.inspect(source, **options).problems]
+
+
+def doubted(go, source, code, **options):
+    """The message of a doubt on which `inspect`, `reshard` and `plan` agree, and which its code settles."""
+    message = go.refused(source, **options)
+    assert accept_flags(message) == [code]
+    assert not any(is_fatal for _, is_fatal in doubts(source, accept=code, **options))
+    return message
 
 
 def verified(go, source, **options):

@@ -11,6 +11,7 @@ from shardtool.formats.parsing.csv_records import Flags, Records
 from shardtool.formats.parsing.csv_types import with_nulls
 
 _NULLS_AT_ONCE = 2**14
+_SURELY_LAYOUT = 8
 _ADVICE = "Pass --csv-option blank_lines=null if each is a row without a value, or blank_lines=skip if not."
 
 
@@ -57,8 +58,12 @@ class BlankLines:
         are_rows = self._choice == "null" or self._has_nulls
         if self._choice is None:
             doubt = "every second line is blank" if self._double_spaced else f"ends in blank lines ({self._held:,})"
-            remedy = "reshard reads them as nulls, like the others." if are_rows else "reshard skips the blank lines."
-            self._findings.note(self._file, f"It has one column, and {doubt}. {_ADVICE}", remedy, "ambiguous")
+            message = f"It has one column, and {doubt}. {_ADVICE}"
+            # Editors leave one blank line at the end, and missing values do not alternate with others for long.
+            if not are_rows and (self._held >= _SURELY_LAYOUT if self._double_spaced else self._held == 1):
+                self._findings.note(self._file, message, "reshard skips the blank lines.", "ambiguous")
+            else:
+                self._findings.doubt(self._file, message, "read them as nulls" if are_rows else "skip them")
         if are_rows:
             yield from self._held_nulls()
         else:

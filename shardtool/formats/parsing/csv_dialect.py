@@ -14,9 +14,30 @@ from shardtool.core import limits
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.formats.parsing.csv_header import FirstRow, judge_first_row, likelier_header
 
-OPTIONS = ("delimiter", "encoding", "skip_rows", "header", "decimal", "quote", "escape", "blank_lines")
+OPTIONS = (
+    "delimiter",
+    "encoding",
+    "skip_rows",
+    "header",
+    "decimal",
+    "thousands",
+    "null",
+    "quote",
+    "escape",
+    "blank_lines",
+    "totals",
+)
 _DELIMITERS = ",\t;|"
-_SPELLED = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|", "backslash": "\\"}
+_SPELLED = {
+    "tab": "\t",
+    "\\t": "\t",
+    "space": " ",
+    "comma": ",",
+    "semicolon": ";",
+    "pipe": "|",
+    "backslash": "\\",
+    "apostrophe": "'",
+}
 _ROWS_EXAMINED = 200
 
 
@@ -32,6 +53,9 @@ def check_options(given: Mapping[str, Any] | None) -> dict[str, str]:
             "skip_rows": (value.isdecimal() and len(value) < 10, "a number of lines"),
             "header": (value in ("true", "false"), "true or false"),
             "decimal": (value in (".", ","), "a point or a comma"),
+            "thousands": (value in (",", ".", " ", "'", "none"), "a comma, a point, an apostrophe, space or none"),
+            "null": (True, "the text of a missing number"),
+            "totals": (value in ("skip", "keep"), "skip or keep"),
             "quote": (value in ("none", '"', "'"), "a quotation mark, or none"),
             "escape": (value == "\\", "backslash"),
             "blank_lines": (value in ("null", "skip"), "null or skip"),
@@ -40,6 +64,8 @@ def check_options(given: Mapping[str, Any] | None) -> dict[str, str]:
             raise UsageError(f"--csv-option {key} must be {wanted}, not {value!r}.")
     if "quote" in options and options["quote"] == options.get("delimiter"):
         raise UsageError(f"--csv-option delimiter and quote are both {options['quote']!r}. Change one.")
+    if "thousands" in options and options["thousands"] == options.get("decimal"):
+        raise UsageError(f"--csv-option decimal and thousands are both {options['decimal']!r}. Change one.")
     return options
 
 
@@ -83,7 +109,7 @@ class Dialect:
     skip_lines: int
     has_header: bool
     names: list[str]  # empty where the header has no name
-    header_doubt: str = ""  # a warning, if the header may not be one
+    header_doubt: str = ""  # if the header may not be one
 
 
 def detect(head: str, is_whole: bool, name: str, options: Mapping[str, str]) -> Dialect:
@@ -138,7 +164,7 @@ def detect(head: str, is_whole: bool, name: str, options: Mapping[str, str]) -> 
 
 
 def _title_doubt(rows: list[tuple[int, list[str]]]) -> str:
-    """A title that is as wide as the rows may also be a real header, so it gets only a warning."""
+    """A title that is as wide as the rows may also be a real header."""
     if not (number := likelier_header([row for _, row in rows])):
         return ""
     return (

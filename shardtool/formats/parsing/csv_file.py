@@ -19,7 +19,7 @@ from shardtool.formats.parsing.csv_stray_quotes import StrayQuotes
 
 _HEAD_BYTES = 2**20
 _BATCH_ROWS = 16_384
-_TOTAL = re.compile(r"\s*(Grand )?(Totals?|TOTALS?|Sum|SUM):?\s*")
+_TOTAL = re.compile(r"\s*((?i:(grand )?totals?)|Sum|SUM):?\s*")
 
 
 class CsvFile:
@@ -32,7 +32,7 @@ class CsvFile:
             self._encoding = csv_text.encoding_of(source, findings)
             self.dialect = self._detect()
         self._stray_quotes = StrayQuotes(len(self.dialect.names))
-        self._last_batch: list[pa.Array] = []
+        self._total = ""  # the label of a last row that seems to add up the others
 
     def _detect(self) -> Dialect:
         head = b""
@@ -46,21 +46,30 @@ class CsvFile:
 
     def text_batches(self) -> Iterator[list[pa.Array]]:
         """The cells of each column. No batch is empty."""
+        held: list[pa.Array] = []  # Only the next batch shows that one is not the last.
         with self._explaining_errors():
             for columns in self._one_column() if len(self.dialect.names) == 1 else self._columns():
                 for first in range(0, len(columns[0]) if columns else 0, _BATCH_ROWS):
-                    self._last_batch = [cells.slice(first, _BATCH_ROWS) for cells in columns]
-                    yield self._last_batch
+                    yield from [held] if held else []
+                    held = [cells.slice(first, _BATCH_ROWS) for cells in columns]
+        label, *sums = [text for cells in held if (text := cells[-1].as_py())] or [""]
+        if _TOTAL.fullmatch(label) and any(cell[-1:].isdigit() for cell in sums):
+            self._total = label
+            if self._options.get("totals") == "skip":
+                self._findings.ignore("rows of totals")
+                held = [cells[:-1] for cells in held]
+        yield from [held] if held and len(held[0]) else []
 
     def report_doubts(self) -> None:
-        """Call this after the last batch. It raises if the rows were plainly not the ones that the author meant."""
+        """Call this after the last batch."""
         if self.dialect.header_doubt:
-            remedy = "reshard takes it for the header."
-            self._findings.note(self._source.file, self.dialect.header_doubt, remedy, "ambiguous")
-        label, *sums = [cells[-1].as_py() or "" for cells in self._last_batch] or [""]
-        if _TOTAL.fullmatch(label) and any(cell[-1:].isdigit() for cell in sums):
-            message = f"Its last row begins with {label!r}. Delete that row if it only adds up the others."
-            self._findings.note(self._source.file, message, "reshard keeps it as a sample.")
+            self._findings.doubt(self._source.file, self.dialect.header_doubt, "take it for the header")
+        if self._total and "totals" not in self._options:
+            message = (
+                f"Its last row begins with {self._total!r}. Pass --csv-option totals=skip if that row only adds up "
+                "the others, or totals=keep if not."
+            )
+            self._findings.doubt(self._source.file, message, "keep it as a sample", "oddity")
         if "quote" not in self._options and "escape" not in self._options:
             with self._explaining_errors():
                 self._stray_quotes.report(self._source.file, self._findings, self._split_unquoted)

@@ -7,7 +7,6 @@ from enum import Enum, auto
 
 import numpy as np
 
-from shardtool.core.errors import BadInput
 from shardtool.formats.base import DataFile, Findings
 from shardtool.formats.parsing.csv_records import Records
 
@@ -64,7 +63,6 @@ class StrayQuotes:
         return _Lines.AS_WIDE_AS_ROWS
 
     def report(self, file: DataFile, findings: Findings, split_unquoted: Callable[[], Iterable[Records]]) -> None:
-        """Refuse if the joined lines are plainly rows, and warn if they may be."""
         kind = _Lines.ROWS if self._counts[_Lines.ROWS] else _Lines.AS_WIDE_AS_ROWS
         ordinary = self._counts[_Lines.PART_OF_A_CELL]
         if self._counts.total() - ordinary < max(1, ordinary):
@@ -72,14 +70,11 @@ class StrayQuotes:
         first, last = self._first_lines[kind]
         cause = f"Quotation marks join lines {first} to {last} into one row, but each line looks like a row by itself."
         advice = "Pass --csv-option quote=none if the marks are only text, or --csv-option 'quote=\"' if they quote."
-        remedy = "reshard reads the lines as one row."
-        if self._fits_without_quoting(split_unquoted()):
-            if kind is _Lines.ROWS and not ordinary:
-                raise BadInput(f"{file.name}: {cause} {advice}")
-            findings.note(file, f"{cause} {advice}", remedy, "ambiguous")
-        elif kind is _Lines.ROWS:
-            catch = "Other lines have too many or too few cells with quote=none."
-            findings.note(file, f"{cause} {advice} {catch}", remedy, "ambiguous")
+        if not self._fits_without_quoting(split_unquoted()):
+            if kind is not _Lines.ROWS:
+                return
+            advice += " Other lines have too many or too few cells with quote=none."
+        findings.doubt(file, f"{cause} {advice}", "read the lines as one row")
 
     def _fits_without_quoting(self, chunks: Iterable[Records]) -> bool:
         """Whether no more rows are ragged without quoting than with it."""

@@ -1,6 +1,7 @@
 """Typing CSV columns. A column gets a type only if every cell survives it, and is text otherwise."""
 
 import re
+from collections.abc import Mapping
 from decimal import Decimal
 
 import numpy as np
@@ -18,7 +19,10 @@ _FLOAT = r"-?(0|[1-9][0-9]*|(0|[1-9][0-9]*)?\.[0-9]+)([eE][-+]?[0-9]{1,2})?|nan|
 _BOOLEAN = r"true|false|True|False|TRUE|FALSE"
 _GROUPED = r"-?[0-9]+|-?[1-9][0-9]{0,2}[.,][0-9]{3}"
 _DIGITS = r"^[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?$"
-_THOUSANDS = r"^-?[1-9][0-9]{0,2}((,[0-9]{3})+(\.[0-9]+)?|([. \x{a0}\x{202f}'][0-9]{3})+,[0-9]+)$"
+_NO_BREAK_SPACES = "\xa0\u202f"  # Between digits, these can only separate thousands.
+_MISSING = re.compile(r"(?i)#?n/?a|null|none|nil|missing|\\N|[-?.]|--")
+_FEW_SPELLINGS = 4096
+_LONGEST_CODE = 8
 _ALWAYS_EXACT_DIGITS = 15
 _ALWAYS_EXACT_INTEGER = 2**53
 _LINE_BREAK = arrays.from_bytes([b"\n"]).cast(pa.string())[0]
@@ -43,6 +47,24 @@ def with_nulls(array: pa.Array, have_values: NDArray[np.bool_]) -> pa.Array:
     """The array with nulls where it has no values. It is built from buffers, since a scalar would import pandas."""
     validity = arrays.from_numpy(np.append(np.zeros(array.offset, np.bool_), have_values)).buffers()[1]
     return pa.Array.from_buffers(array.type, len(array), [validity, *array.buffers()[1:]], offset=array.offset)
+
+
+def _grouped(marks: str) -> str:
+    return rf"^-?[1-9][0-9]{{0,2}}([{marks}][0-9]{{3}})+([.,][0-9]+)?$"
+
+
+def respelled(cells: pa.Array, options: Mapping[str, str]) -> pa.Array:
+    """The cells as a typed column takes them: without the user's mark for nulls, and with thousands not separated."""
+    if null := options.get("null"):
+        cells = _replaced(cells, rf"^\Q{null}\E$", ".")
+    given, text = options.get("thousands", ""), bytes(arrays.value_bytes(cells))
+    marks = "" if given == "none" else given + ("" if text.isascii() else _NO_BREAK_SPACES)
+    return _replaced(cells, _grouped(marks), f"[{marks}]") if marks else cells
+
+
+def _replaced(cells: pa.Array, wanted: str, removed: str) -> pa.Array:
+    """Removes the matches of one pattern from the cells that match another."""
+    return pc.if_else(pc.match_substring_regex(cells, wanted), pc.replace_substring_regex(cells, removed, ""), cells)
 
 
 def values(cells: pa.Array) -> pa.Array:
@@ -114,26 +136,69 @@ def could_be_thousands(cells: pa.Array) -> bool:
 
 
 class NearMiss:
-    """Notices numbers that are kept as text because of a row of units or totals, or of thousands separators."""
+    """Notices numbers that are kept as text because of a few other cells, or of thousands separators."""
 
     def __init__(self) -> None:
         self._numbers = self._others = 0
         self._first = ""
+        self._is_on_top = False
 
     def add(self, cells: pa.Array, *, are_typed: bool) -> None:
         if are_typed:
             self._numbers += len(cells)
         elif self._others <= self._numbers:  # otherwise it is plainly text
             odd = cells.filter(pc.invert(pc.match_substring_regex(cells, _DIGITS)))
-            grouped = pc.match_substring_regex(odd, _THOUSANDS).true_count
+            if len(odd) and not self._first:
+                self._first = odd[0].as_py()
+                self._is_on_top = not self._numbers and len(odd) == 1 and odd[0] == cells[0]
+            grouped = pc.match_substring_regex(odd, _grouped(",. '" + _NO_BREAK_SPACES)).true_count
             self._numbers += len(cells) - len(odd) + grouped
             self._others += len(odd) - grouped
-            self._first = self._first or (odd[0].as_py() if len(odd) else "")
 
     @property
     def example(self) -> str:
         """A cell that keeps such a column from being numbers, if it is one."""
-        return self._first if self._numbers > 2 and self._others <= max(1, self._numbers // 20) else ""
+        is_rare = self._numbers > 2 and self._others <= max(1, self._numbers // 20)
+        return self._first if is_rare or not self._others or (self._is_on_top and self._numbers > 1) else ""
+
+    def other_reading(self, options: Mapping[str, str]) -> str:
+        """How to get numbers, if the example looks like anything but a value of its own."""
+        if _MISSING.fullmatch(self._first):
+            return "" if "null" in options else f"Pass --csv-option 'null={self._first}' if that is a missing number."
+        if grouped := re.fullmatch(_grouped(",. '"), self._first):
+            mark = {" ": "space", "'": "apostrophe"}.get(grouped[1][0], grouped[1][0])
+            return "" if "thousands" in options else f"Pass --csv-option thousands={mark} if that separates thousands."
+        if self._is_on_top and self._others == 1 and "skip_rows" not in options:
+            if options.get("header") == "false":
+                return "Leave out --csv-option header=false if that row is the header."
+            return (
+                "Pass --csv-option skip_rows=1 if its row is the header, or skip_rows=0 if it is data. If that row "
+                "gives units, delete it."
+            )
+        return ""
+
+
+class Spellings:
+    """Collects the short decimals of a column, for as long as they are few enough to be codes such as 1.10."""
+
+    def __init__(self) -> None:
+        self.seen: set[str] = set()
+        self._are_measures = False
+
+    def add(self, cells: pa.Array) -> None:
+        if self._are_measures or not len(cells):
+            return
+        distinct = pc.unique(cells) if _lengths(cells).max() <= _LONGEST_CODE else None
+        if distinct is None or len(distinct) > _FEW_SPELLINGS or len(self.seen) > _FEW_SPELLINGS:
+            self.seen, self._are_measures = set(), True
+        else:
+            self.seen.update(distinct.to_pylist())
+
+
+def equal_as_floats(spellings: set[str]) -> list[str]:
+    """Two cells such as 1.1 and 1.10, if there are any."""
+    padded = (cell for cell in sorted(spellings) if re.fullmatch(r"\d+\.\d*[1-9]0+", cell))
+    return next(([cell.rstrip("0"), cell] for cell in padded if cell.rstrip("0") in spellings), [])
 
 
 def _long(cells: pa.Array) -> pa.Array:
@@ -158,9 +223,10 @@ def _is_exact(cell: str) -> bool:
     return Decimal(f"{number:.{len(written.as_tuple().digits)}g}") == written
 
 
-def convert(cells: pa.Array, kind: pa.DataType) -> pa.Array:
+def convert(cells: pa.Array, kind: pa.DataType, options: Mapping[str, str]) -> pa.Array:
     if kind not in TYPES.values():
         return cells
+    cells = respelled(cells, options)
     if not (have_values := _have_values(cells)).all():
         cells = with_nulls(cells, have_values)
     if kind == TYPES["float"] and b"," in bytes(arrays.value_bytes(cells)):

@@ -14,12 +14,11 @@ from shardtool.formats.base import BATCH_BYTES
 # Records, and the line on which each begins
 Chunk = tuple[list[bytes], Sequence[int]]
 
-_STRING = re.compile(rb'"(?:[^"\\]+|\\.)*(?:"|\\?$)', re.DOTALL)
-_BRACKET = re.compile(rb"[\[\]{}]")
 _SPACE = re.compile(r"[ \t\r\n]*")
 _LINE_BREAK = re.compile(rb"[\r\n][ \t\r\n]*")
 # An array of records or an indented record, but not a broken first line of JSON Lines
 _SPREAD_OVER_LINES = re.compile(rb"\s*(\[[ \t]*([{\]\r\n]|$)|\{[ \t]*[\r\n](?!\s*\{))")
+_TOO_DEEP = f"is nested deeper than the limit of {limits.JSON_DEPTH} levels"
 
 
 class BrokenJson(Exception):
@@ -28,8 +27,6 @@ class BrokenJson(Exception):
 
 def parse_record(record: bytes) -> dict[str, Any]:
     """Raises ValueError, saying why, unless `record` is one JSON object."""
-    if len(record) > 2 * limits.JSON_DEPTH and record.count(b"[") + record.count(b"{") > limits.JSON_DEPTH:
-        _check_depth(record)
     try:
         value = parse_json(record)
     except json.JSONDecodeError as error:
@@ -37,19 +34,29 @@ def parse_record(record: bytes) -> dict[str, Any]:
             raise ValueError("its records are separated by CR alone (save the file with LF or CRLF)") from None
         near = error.doc[max(0, error.pos - 10) : error.pos + 15]
         raise ValueError(f"it is not valid JSON ({error.msg} at character {error.pos + 1}, near {near!a})") from None
+    except RecursionError:
+        raise ValueError(f"it {_TOO_DEEP}") from None
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8 (save the file as UTF-8)") from None
     if not isinstance(value, dict):
         raise ValueError(f"it holds {record[:30].decode(errors='replace')}, but a sample must be a JSON object")
+    has_brackets = len(record) > 2 * limits.JSON_DEPTH and record.count(b"[") + record.count(b"{") > limits.JSON_DEPTH
+    if has_brackets and _is_too_deep(value):
+        raise ValueError(f"it {_TOO_DEEP}")
     return value
 
 
-def _check_depth(record: bytes) -> None:
-    depth = 0
-    for bracket in _BRACKET.finditer(_STRING.sub(b"", record)):
-        depth += 1 if bracket[0] in b"[{" else -1
-        if depth > limits.JSON_DEPTH:
-            raise ValueError(f"it is nested deeper than the limit of {limits.JSON_DEPTH} levels")
+def _is_too_deep(record: dict[str, Any]) -> bool:
+    level: list[Any] = [record]
+    for _ in range(limits.JSON_DEPTH):
+        items = itertools.chain.from_iterable(each.values() if type(each) is dict else each for each in level)
+        if not (level := [item for item in items if type(item) in (dict, list)]):
+            return False
+    return True
+
+
+def _too_long(line: int) -> BrokenJson:
+    return BrokenJson(f"line {line:,} is over the limit of {limits.TEXT_RECORD_BYTES:,} bytes")
 
 
 class Splitter:
@@ -58,6 +65,7 @@ class Splitter:
     def __init__(self, stream: IO[bytes]) -> None:
         self._pieces = self._utf8_pieces(stream)
         self.verbatim = True  # so far, the file is exactly the records with a newline after each
+        self.is_array = False
 
     def __iter__(self) -> Iterator[Chunk]:
         first = next(self._pieces, b"")
@@ -82,7 +90,7 @@ class Splitter:
             head, newline, tail = (piece or b"\n").rpartition(b"\n")
             length = sum(map(len, unfinished)) + (piece.find(b"\n") if newline else len(piece))
             if length > limits.TEXT_RECORD_BYTES:
-                raise BrokenJson(f"line {number:,} is over the limit of {limits.TEXT_RECORD_BYTES:,} bytes")
+                raise _too_long(number)
             if newline:
                 text = b"".join([*unfinished, head])
                 lines = text.split(b"\n")
@@ -107,11 +115,13 @@ class Splitter:
         records: list[bytes] = []
         numbers: list[int] = []
         size = 0
-        in_array = text.skip("[")
+        self.is_array = in_array = text.skip("[")
         closed = in_array and text.skip("]")
         while not closed and text.peek():
             numbers.append(text.line)
             records.append(_LINE_BREAK.sub(b"", text.value()))
+            if len(records[-1]) > limits.TEXT_RECORD_BYTES:
+                raise _too_long(numbers[-1])
             size += len(records[-1])
             if size > BATCH_BYTES:
                 yield records, numbers
@@ -174,16 +184,12 @@ class _TextWindow:
                 line = self.line + self._text.count("\n", self._at, error.pos)
                 may_go_on = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
                 if may_go_on and len(self._text) - self._at > limits.TEXT_RECORD_BYTES:
-                    raise BrokenJson(
-                        f"line {self.line:,} is over the limit of {limits.TEXT_RECORD_BYTES:,} bytes"
-                    ) from None
+                    raise _too_long(self.line) from None
                 if may_go_on and self._grow():
                     continue
                 raise BrokenJson(f"line {line:,} is not valid JSON ({error.msg})") from None
             except RecursionError:
-                raise BrokenJson(
-                    f"line {self.line:,} is nested deeper than the limit of {limits.JSON_DEPTH} levels"
-                ) from None
+                raise BrokenJson(f"line {self.line:,} {_TOO_DEEP}") from None
             except ValueError as error:
                 raise BrokenJson(f"line {self.line:,} is not valid JSON ({error!s:.60})") from None
             record = self._text[self._at : stop]

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from shardtool.core import arrays, limits, urls
 from shardtool.core.errors import Unreadable
 from shardtool.core.runs import Indices
+from shardtool.formats.base import Problem
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing import ranges
 
@@ -56,13 +57,16 @@ class Documents:
 class Index:
     def __init__(self, index: OpenFile, tokens: OpenFile) -> None:
         self._index, self._tokens, self._name = index, tokens, urls.name(index.file.name)
-        self.doubts: list[tuple[str, str]] = []  # each with what is done about it
+        self.problems: list[Problem] = []
         code = self._read_header()
         self.dtype = self._token_type(code)
         self.documents = self._count_documents()
 
     def _refuse(self, cause: str) -> NoReturn:
         raise Unreadable(self._tokens.file.name, f"its index {self._name} {cause}")
+
+    def _doubt(self, cause: str, going_on: str) -> None:
+        self.problems.append(Problem.doubt(self._tokens.file.name, f"{self._name} {cause}.", going_on, "ambiguous"))
 
     def _read_header(self) -> int:
         size, head = self._index.size(), self._index.read(0, _HEADER.size + _COUNT_BYTES)
@@ -111,19 +115,19 @@ class Index:
         values = np.frombuffer(self._tokens.read(0, _PROBE_BYTES), np.uint8)
         largest = values[: len(values) // 4 * 4].view("<u4").max(initial=0)
         dtype = np.dtype("uint32" if 0 < largest < 2**23 else "float32")
-        doubt = f"The type code in {self._name} means float32 to Megatron, and uint32 to DeepSpeed."
-        self.doubts.append((doubt, f"reshard reads {dtype}, which its first values look like."))
+        # No token's id is as large as a float's bits, and no float of real data is as small as an id's.
+        message = f"The type code in {self._name} means float32 to Megatron, and uint32 to DeepSpeed."
+        self.problems.append(Problem.note(self._tokens.file.name, message, f"Its values show that it is {dtype}."))
         return dtype
 
     def _count_documents(self) -> int:
         if self._marks < 2:
             if self._sequences > 1 and not self._is_fairseq:
-                self.doubts.append((f"{self._name} marks no documents.", "reshard makes each sequence a sample."))
+                self._doubt("marks no documents", "make each sequence a sample")
             return self._sequences
         unclosed = self._sequences - int(self._read(self._marks_at, "<i8", self._marks - 1, self._marks)[0])
         if unclosed > 0:
-            doubt = f"{self._name} leaves its last {unclosed:,} sequences outside any document."
-            self.doubts.append((doubt, "reshard joins them into one more document."))
+            self._doubt(f"leaves its last {unclosed:,} sequences outside any document", "join them into one more")
         return self._marks - 1 + (unclosed > 0)
 
     def _first_sequences(self, first: int, last: int) -> Indices:

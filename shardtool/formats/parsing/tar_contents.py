@@ -18,6 +18,7 @@ class Oddity(enum.Enum):
     JOINED = enum.auto()
     HIDDEN = enum.auto()
     LINK = enum.auto()
+    NO_EXTENSION = enum.auto()
 
 
 @dataclasses.dataclass

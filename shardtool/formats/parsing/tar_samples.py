@@ -33,6 +33,7 @@ from shardtool.formats.parsing.tar_headers import (
 BadSample = Callable[[str, str], None]  # takes the place and the reason
 
 _METADATA = re.compile(rb"__[^/]*__(/|$)|(.*/)?__MACOSX/", re.DOTALL)
+_NOTICE = re.compile(rb"(^|/)([A-Z_]+|(?i:readme|licen[cs]e))$|(^|/)\.[^./]")  # or a file of a hidden folder
 _KEY_AND_FIELD = re.compile(rb"\0((?:[^\0]*/|)[^\0./]+)\.([^\0/]*)")  # of a name that follows a zero byte
 _LONGEST_LINK_CHAIN = 40
 _SKETCH_SIZE = 32
@@ -163,6 +164,8 @@ class _Runs:
             self.ignored += 1
             if kind == FILE and name.rpartition(b"/")[2].startswith(b"."):
                 self.oddities[Oddity.HIDDEN] += 1
+            elif kind == FILE and size and not _METADATA.match(name) and not _NOTICE.search(name):
+                self.oddities[Oddity.NO_EXTENSION] += 1
             return None
         (key, field), full_part = parts, None
         if kind != FILE:

@@ -47,12 +47,13 @@ class IndexColumn:
 
     def schema(self, findings: Findings) -> pa.Schema:
         """A range that gives no ids is removed, or pandas would apply it to any shard of its length."""
-        if self._is_doubtful:
-            findings.note(
+        if self._is_doubtful and not self._file.hash:  # With an index, it is surely such a shard.
+            findings.doubt(
                 self._file,
                 "It looks like a shard that `reshard` wrote, so the index in its pandas metadata may be that of other "
                 "rows. To get the ids, reshard the original files; if pandas wrote this one, give it another name.",
-                "reshard leaves the index out.",
+                "leave the ids out",
+                "left-out",
             )
         if self._index and self._column is not None:
             return pandas_metadata.with_index_column(self._schema, self._index, self._column)

@@ -2,17 +2,16 @@
 
 import base64
 import json
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import pyarrow as pa
 from pyarrow import types
 
 from shardtool.core.arrays import is_listlike
 from shardtool.core.errors import BadInput
+from shardtool.formats.tables.labels import FEATURES_KEY, STALE, features_of, label_lists
 from shardtool.formats.tables.pandas_metadata import with_shared_index
 
-FEATURES_KEY = b"huggingface"
 _FAMILIES: tuple[Callable[[pa.DataType], bool], ...] = (
     lambda kind: types.is_integer(kind) or types.is_floating(kind),
     lambda kind: types.is_integer(kind) or types.is_decimal(kind),
@@ -169,8 +168,8 @@ def merge(first: pa.Schema, second: pa.Schema) -> pa.Schema:
     metadata = {**(second.metadata or {}), **(first.metadata or {})}
     features, other_features = features_of(first), features_of(second)
     if features and other_features and features != other_features:
-        labels = dict(_label_lists("", features))
-        for column, names in _label_lists("", other_features):
+        labels = dict(label_lists(features))
+        for column, names in label_lists(other_features):
             if labels.get(column, names) != names:
                 raise Conflict(column, f"the labels {labels[column]!s:.80}", f"the labels {names!s:.80}")
         typed = {name: feature for name, feature in features.items() if '"null"' not in json.dumps(feature)}
@@ -200,28 +199,15 @@ def with_known_types(found: pa.Schema, known: pa.Schema | None) -> pa.Schema:
 
 
 def with_known_metadata(found: pa.Schema, known: pa.Schema) -> pa.Schema:
-    """`datasets` keeps the features of the columns that have kept their types. Other metadata needs all of them to."""
+    """`datasets` keeps the features of the columns that still fit them. Other metadata needs all of them to."""
+    stale = {field.name for field in found if STALE in (field.metadata or {})}
+    found = pa.schema([field.remove_metadata() if field.name in stale else field for field in found])
     kept = {field.name for field in known if field.name in found.names and found.field(field.name).type == field.type}
+    kept -= stale
     if len(kept) == len(known):
         return found.with_metadata(known.metadata or {})
     features = {name: feature for name, feature in features_of(known).items() if name in kept}
     return found.with_metadata({FEATURES_KEY: json.dumps({"info": {"features": features}})}) if features else found
-
-
-def features_of(schema: pa.Schema) -> dict[str, Any]:
-    """The features that `datasets` has recorded in the metadata, if any."""
-    try:
-        return dict(json.loads(schema.metadata[FEATURES_KEY])["info"]["features"])
-    except (TypeError, KeyError, ValueError, RecursionError):
-        return {}
-
-
-def _label_lists(path: str, feature: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
-        yield path, feature.get("names")
-    elif isinstance(feature, dict | list):
-        for name, child in feature.items() if isinstance(feature, dict) else enumerate(feature):
-            yield from _label_lists(child_path(path, str(name)), child)
 
 
 def unify(schemas: Iterable[tuple[str, pa.Schema]], conflict: Callable[[str, str], None]) -> pa.Schema:

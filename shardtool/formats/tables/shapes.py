@@ -52,8 +52,9 @@ class Shape:
     """The type of every value seen at one place in the records."""
 
     def __init__(self, path: str = "", depth: int = 0) -> None:
-        if depth > limits.JSON_DEPTH:
-            raise _Misfit(path[:40], f"is nested deeper than the limit of {limits.JSON_DEPTH} levels")
+        if depth > limits.TABLE_DEPTH:
+            cause = f"is nested deeper than a table's limit of {limits.TABLE_DEPTH} levels"
+            raise _Unknown(path[:40], f"{cause}. Flatten it, or keep the data as JSONL")
         self._path, self._depth = path, depth
         self._leaf = pa.null()
         self._simple: type | None = None

@@ -1,8 +1,11 @@
 """Class labels from folders, numbered as in torchvision's ImageFolder so that its checkpoints keep their meaning."""
 
 import dataclasses
+import glob
 import json
 import os
+import posixpath
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,9 +17,10 @@ from shardtool.documents.index import INDEX_NAME, Index
 from shardtool.formats.base import Problem
 from shardtool.sources import layout
 from shardtool.sources.listing import Listing
+from shardtool.sources.loose.pairing import is_part_name
 from shardtool.sources.source import Source
-from shardtool.sources.split_names import is_plain_split, split_word
-from shardtool.storage import Storage
+from shardtool.sources.split_names import is_plain_split, split_word, without_word
+from shardtool.storage import Entry, Storage, zips
 
 
 def class_depth(folders: Iterable[str]) -> int:
@@ -54,23 +58,108 @@ def empty_classes(folder: str, occupied: set[str], listing: Listing, storage: St
     return sorted(name for name in others if is_empty(urls.join(folder, name)))
 
 
-def sibling_problems(source: Source, storage: Storage) -> Iterator[Problem]:
-    """One split that is resharded alone numbers its classes without regard to the others."""
-    root = source.root
-    if not (root and source.format == "files" and source.classes and split_word(urls.name(root))):
-        return
-    parent = urls.parent(root)
-    for name in sorted(_subfolders(parent, storage)):
-        if split_word(name) not in ("", split_word(urls.name(root))):
-            theirs = set(map(printable, _subfolders(urls.join(parent, name), storage)))
-            if not theirs.isdisjoint(source.classes) and (different := theirs ^ set(source.classes)):
-                message = (
-                    f"Its classes differ from those of {urls.join(parent, name)}, such as in {min(different)!r}, so "
-                    f"the same label could mean two classes. Reshard {parent} to get every split with one class list, "
-                    "or pass --classes with the dataset or a file of names."
-                )
-                yield Problem.note(root, message, "reshard numbers its own classes.", "classes")
-                return
+def within_named_trees(
+    folders: Counter[str], trees: Sequence[str], root: str, problems: list[Problem]
+) -> dict[str, str] | None:
+    """The class of each folder, if the user named several trees of classes, whose own names are then no classes.
+
+    `folders` counts the files in each. They and `trees` are relative to `root`.
+    """
+    named, below = set(trees), defaultdict[str, Counter[str]](Counter)
+    for folder, count in folders.items():
+        names = folder.split("/")
+        depth = next((depth for depth in range(len(names) + 1) if "/".join(names[:depth]) in named), 0)
+        below["/".join(names[:depth])]["/".join(names[depth:])] += count
+    class_of: dict[str, str] = {}
+    lists = []
+    for tree, inner in below.items():
+        if 2 * inner[""] < inner.total():
+            depth = class_depth(inner)
+            own = {posixpath.join(tree, path): path.split("/")[depth] for path in inner if path}
+            class_of |= own
+            lists.append(set(own.values()))
+    if len(below) < 2 or len(set(class_of.values())) < 2:
+        return None
+    if len(lists) < len(below) or sum(map(len, lists)) == len(set(class_of.values())):
+        message = (
+            f"The folders {' and '.join(list(below)[:3])} have no class in common, so they may be classes themselves. "
+            "If they are, name the folder that holds them."
+        )
+        problems.append(Problem.doubt(root, message, "take the folders within them for the classes", "classes"))
+    return class_of
+
+
+def nested_class_problems(folders: Iterable[str], depth: int, root: str) -> Iterator[Problem]:
+    """Classes that all hold just the same few folders may be trees of classes, as `photo/cat` and `sketch/cat` are."""
+    inner: dict[str, set[str]] = defaultdict(set)
+    for names in (folder.split("/") for folder in folders if folder):
+        inner["/".join(names[: depth + 1])].add("".join(names[depth + 1 : depth + 2]))
+    counts = Counter(name for names in inner.values() for name in names)
+    shared = [name for name, count in counts.items() if count == len(inner) and not name.isdigit()]
+    if len(inner) > 1 and "" not in counts and len(shared) >= max(2, len(counts) / 2):
+        message = (
+            f"Each of its folders holds {' and '.join(shared[:2])}. If those are the classes, name the outer folders: "
+            f"'{root}/{'*/' * depth}*'."
+        )
+        yield Problem.doubt(root, message, "take the outer folders for the classes", "classes")
+
+
+def numbered_as_its_siblings(source: Source, storage: Storage) -> Source:
+    """A split that is resharded alone gets the class list that it would get together with the other splits."""
+    places = {file.entry.member.archive.url if file.entry.member else source.root for file in source.listing.files}
+    place = places.pop() if len(places) == 1 else None
+    inner = {urls.name(folder) for folder in source.listing.folders if urls.parent(urls.parent(folder)) == place}
+    if place and len(inner) == 1 and is_plain_split(inner.pop()):  # as in cat/val and dog/val
+        folders = [name for name in _subfolders(place, storage) if _holds_splits(urls.join(place, name), storage)]
+        others = [list(map(printable, folders))] if set(folders).issuperset(source.classes) else []
+    else:
+        others = _classes_of_siblings(place, source.classes, storage) if place else []
+    classes, unlabelled = _shared_classes([source.classes, *others])
+    if source.classes in unlabelled:
+        return _without_labels(source)
+    return relabelled(source, classes) if others and classes != source.classes else source
+
+
+def _holds_splits(folder: str, storage: Storage) -> bool:
+    return any(map(is_plain_split, _subfolders(folder, storage)))
+
+
+def _classes_of_siblings(place: str, own: list[str], storage: Storage) -> list[list[str]]:
+    if urls.name(urls.parent(place)) == urls.name(place):  # An archive was unpacked into a folder of its own name.
+        place = urls.parent(place)
+    name, parent = urls.name(place).removesuffix(".zip"), urls.parent(place)
+    if not split_word(name):
+        return []
+    is_archive = place.endswith(".zip")
+    archives = storage.glob(urls.join(glob.escape(parent), "*.zip")) if is_archive and not urls.is_web(place) else []
+    siblings: dict[str, Entry | str] = {each: urls.join(parent, each) for each in _subfolders(parent, storage)}
+    siblings |= {urls.name(each.url).removesuffix(".zip"): each for each in archives if isinstance(each, Entry)}
+    related = {
+        other: (without_word(other).strip("-_ 0123456789") == without_word(name).strip("-_ 0123456789"))
+        and bool(split_word(other))
+        for other in siblings
+        if other != name
+    }
+    if not any(is_akin and split_word(other) != split_word(name) for other, is_akin in related.items()):
+        return []
+    # Beside `train` and `val`, a folder such as `extra` is a split too if it has their classes.
+    lists = {
+        other: _classes_in(siblings[other], storage) for other in related if related[other] or is_plain_split(name)
+    }
+    return [each for other, each in lists.items() if each and (related[other] or not set(own).isdisjoint(each))]
+
+
+def _classes_in(place: Entry | str, storage: Storage) -> list[str]:
+    """From the names of folders alone, since another split may hold millions of files."""
+    if isinstance(place, Entry):
+        paths = zips.contents(storage.read, place)[0]
+        folders = {path.rpartition("/")[0] for path in paths if not layout.is_clutter_path(path)}
+        depth = class_depth(folders)
+        return sorted({printable(folder.split("/")[depth]) for folder in folders if folder})
+    names = _subfolders(place, storage)
+    while len(names) == 1 and (inner := _subfolders(place := urls.join(place, names[0]), storage)):
+        names = inner
+    return [] if storage.stat(urls.join(place, INDEX_NAME)) else sorted(map(printable, names))
 
 
 def given_classes(given: Any, storage: Storage) -> tuple[str, ...]:
@@ -140,18 +229,24 @@ def relabelled(source: Source, classes: Sequence[str]) -> Source:
 
 def with_one_class_list(splits: dict[str, Source]) -> dict[str, Source]:
     labelled = {name: each for name, each in splits.items() if each.format == "files" and each.classes}
-    largest = max((each.classes for each in labelled.values()), key=len, default=[])
-    # The one folder of `test/images/` or `test/unknown/` is no class, and would shift the labels of the others.
-    unlabelled = [
-        name
+    classes, unlabelled = _shared_classes([each.classes for each in labelled.values()])
+    return splits | {
+        name: _without_labels(each) if each.classes in unlabelled else relabelled(each, classes)
         for name, each in labelled.items()
-        if len(each.classes) == 1 < len(largest) and each.classes[0] not in largest
-    ]
-    classes = sorted({each for name, split in labelled.items() if name not in unlabelled for each in split.classes})
-    for name in unlabelled:
-        split = labelled[name]
-        message = (
-            f"Its only folder, {split.classes[0]!r}, is no class of the other splits. --classes can list it as one."
-        )
-        split.findings.problems.append(Problem.note(split.pattern, message, "reshard gives it no labels.", "classes"))
-    return splits | {name: relabelled(each, [] if name in unlabelled else classes) for name, each in labelled.items()}
+    }
+
+
+def _shared_classes(lists: list[list[str]]) -> tuple[list[str], list[list[str]]]:
+    """The classes of all splits, and the lists that name none."""
+    largest = max(lists, key=len, default=[])
+    # The one folder of `test/images/` or `test/unknown/` is no class, and would shift the labels of the others.
+    unlabelled = [each for each in lists if len(each) == 1 < len(largest) and each[0] not in largest]
+    return sorted({name for each in lists if each not in unlabelled for name in each}), unlabelled
+
+
+def _without_labels(split: Source) -> Source:
+    (folder,), place = split.classes, split.pattern or split.root or ""
+    if not (is_part_name(folder) or split_word(folder) or folder.lower() in ("unknown", "data", "all")):
+        message = f"Its only folder, {folder!r}, is no class of the other splits. If it is one, list it in --classes."
+        split.findings.problems.append(Problem.doubt(place, message, "give the split no labels", "classes"))
+    return relabelled(split, [])

@@ -84,9 +84,9 @@ def join_qualified(pieces: Sequence[Piece], *, is_settled: bool) -> Iterator[Pro
     if copy and not is_settled:
         message = (
             f"It may belong to {copy[1]}, or be a sample of its own. If it is one, replace the first dot of such names "
-            "with an underscore. --read-as files accepts this reading."
+            "with an underscore. If not, pass --read-as files."
         )
-        yield Problem.note(copy[0].entry.url, message, "reshard makes one sample of them.", "ambiguous")
+        yield Problem.doubt(copy[0].entry.url, message, "make one sample of them too", "ambiguous")
 
 
 def samples_of(pieces: Sequence[Piece]) -> dict[str, list[Piece]]:

@@ -34,7 +34,7 @@ def read_tree(
     problems = findings.problems
     pieces = [Piece.at(file.path_in_split(root), file.entry) for file in files]
     problems += grouping.join_qualified(pieces, is_settled=choices.read_as is not None)
-    notes = set() if choices.read_as else _notes(files, pieces, findings)
+    notes = set() if choices.read_as else _notes(files, pieces, findings, storage)
     kept = [number for number in range(len(files)) if number not in notes] if notes else range(len(files))
     pieces = [pieces[number] for number in kept]
     shared = layout.shared_depth({piece.folder for piece in pieces if piece.folder})
@@ -48,8 +48,13 @@ def read_tree(
     class_of = {folder: folder.split("/")[depth] for folder in folders if folder}
     if parallel and len(set(class_of.values())) == 1:  # That one folder only wraps the parallel ones.
         class_of = {}
+    trees = [] if parallel or not class_of else _named_trees(files, root, listing)
+    in_trees = trees and classes.within_named_trees(Counter(piece.folder for piece in pieces), trees, root, problems)
+    class_of = in_trees or class_of
     names = set(class_of.values())
-    if names and not parallel:
+    if names and not parallel and not in_trees:
+        if not (choices.classes or choices.read_as or files[0].split_height):
+            problems += classes.nested_class_problems(folders, depth, root)
         first = next(number for number, piece in zip(kept, pieces, strict=True) if piece.folder)
         holder = urls.join(files[first].location, *[".."] * (files[first].path_in_split(root).count("/") + 1 - depth))
         if empty := classes.empty_classes(holder, names, listing, storage):
@@ -81,7 +86,13 @@ def read_tree(
     )
 
 
-def _notes(files: Sequence[ListedFile], pieces: Sequence[Piece], findings: Findings) -> set[int]:
+def _named_trees(files: Sequence[ListedFile], root: str, listing: Listing) -> list[str]:
+    """The folders that the user named, from the root."""
+    named = set() if files[0].split_height else {*listing.folders} or {file.root for file in files if not file.named}
+    return [path for folder in named if (path := urls.relative(folder, root)) and root not in named]
+
+
+def _notes(files: Sequence[ListedFile], pieces: Sequence[Piece], findings: Findings, storage: Storage) -> set[int]:
     """The numbers of files such as classes.txt, which lie among media but belong to none."""
     notes = [number for number, file in enumerate(files) if layout.is_note(file)]
     media = [piece for piece in pieces if piece.field.lower() in MEDIA] if notes else []
@@ -101,13 +112,12 @@ def _notes(files: Sequence[ListedFile], pieces: Sequence[Piece], findings: Findi
         names = " and ".join(urls.name(file.entry.url) for word, file in lists.items() if word)
         example = next(file for word, file in lists.items() if word)
         message = (
-            f"{example.root}: {names} seem to divide the files into splits, which would be merged. If each lists a "
-            f"path on a line, name the lists and pass --read-as lines --embed text. Otherwise move them away."
+            f"{names} seem to divide the files into splits. If each lists a path on a line, name one and pass "
+            "--read-as lines --embed text."
         )
-        findings.problems.append(Problem(example.entry.url, message, code="splits"))
-    elif alone:
-        message = f"It belongs to no sample ({len(alone):,} in all). --read-as files makes a sample of it."
-        findings.problems.append(Problem.note(files[alone[0]].entry.url, message, "reshard leaves it out.", "left-out"))
+        findings.problems.append(Problem.doubt(example.root, message, "merge them", "splits"))
+    else:
+        findings.problems += doubts.text_problems([files[number] for number in alone], files, storage)
     if alone:
         findings.ignore(layout.NOT_DATA, len(alone))
     return set(alone)

@@ -1,0 +1,140 @@
+"""Shards that seem to be missing, or to be there twice."""
+
+import contextlib
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+import xxhash
+
+from shardtool.core import urls
+from shardtool.core.errors import BadInput, Error
+from shardtool.engines import in_threads
+from shardtool.formats import format_named
+from shardtool.formats.base import DataFile, Findings, Problem, ReadSettings
+from shardtool.formats.opening import OpenFile
+from shardtool.sources.listing import ListedFile, look_up
+from shardtool.sources.sniffing import without_compression
+from shardtool.storage import Storage
+from shardtool.storage.backend import PIECE_BYTES
+
+_NUMBER_OF_TOTAL = re.compile(r"(.*?)(\d+)-of-(\d{1,7})(?!\d)(.*)")
+_LAST_NUMBER = re.compile(r"(.*?)(\d+)()(\D*(?:\.bz2|\.lz4)?)")
+_DATE = re.compile(r"(?<!\d)(19|20)\d\d([-_.]?[01]\d([-_.]?[0-3]\d)?)?$")
+_GAPS_LOOKED_UP = 32
+_PROBE_BYTES = 2**16
+
+
+def gap_problems(files: Sequence[ListedFile], storage: Storage) -> Iterator[Problem]:
+    """Gaps in the numbers of files. One that exists was left out on purpose, as is all but one that is named alone."""
+    series: dict[tuple[str, str, str, str], dict[int, tuple[ListedFile, re.Match[str]]]] = defaultdict(dict)
+    for file in files if len(files) > 1 or not files[0].named else ():
+        match = None if file.shard else _NUMBER_OF_TOTAL.fullmatch(file.name) or _LAST_NUMBER.fullmatch(file.name)
+        if match and (match[3] or not _DATE.search(match[1] + match[2])):
+            label = "" if match[3] else match[4].partition(".")[0]
+            series[file.name_path.rpartition("/")[0], match[1], label, match[3]][int(match[2])] = file, match
+    totals: dict[tuple[str, str], ListedFile] = {}
+    for (folder, before, _, total), numbers in series.items():
+        first, last = min(numbers), max(numbers)
+        file, match = numbers[first]
+        if total and (other := totals.setdefault((folder, before), file)) is not file:
+            message = f"It and {other.name} count different totals, so they seem to be two versions of the same data."
+            yield Problem.doubt(file.entry.url, f"{message} Remove the older files.", "read both", "repeated")
+        if total and len(numbers) < int(total):
+            first, last = min(first, 1), max(last, int(total) - 1 + min(first, 1))
+        absent = last - first + 1 - len(numbers)
+        if not 0 < absent <= (int(total) if total else len(numbers)):  # Sparse numbers are ids, not a series.
+            continue
+        gaps = itertools.islice((each for each in range(first, last + 1) if each not in numbers), _GAPS_LOOKED_UP)
+        names = (f"{before}{gap:0{len(match[2])}d}{file.name[match.end(2) :]}" for gap in gaps)
+        wanted = [urls.join(urls.parent(file.entry.url), name) for name in names]
+        with contextlib.suppress(Error):  # A role that may not list is refused any name that does not exist.
+            wanted = [url for url, entry in zip(wanted, look_up(storage, wanted), strict=True) if not entry]
+        if wanted:
+            message = f"This file seems to be missing: the numbering has a gap ({absent:,} absent in all). Restore it."
+            yield Problem.doubt(wanted[0], message, "use the files that are there", "missing")
+
+
+def empty_file_problems(files: Sequence[ListedFile], storage: Storage) -> Iterator[Problem]:
+    """A failed download leaves a file of no bytes. So does Spark for an empty part, but it marks a finished job."""
+    empty = [file for file in files if not file.entry.size]
+    folders = {folder for file in empty for folder in (file.root, urls.parent(file.entry.url))}
+    finished = set()
+    with contextlib.suppress(Error):
+        finished = {folder for folder in folders if storage.stat(urls.join(folder, "_SUCCESS"))}
+    lost = [
+        file
+        for file in empty
+        if without_compression(file.name) != file.name or finished.isdisjoint((file.root, urls.parent(file.entry.url)))
+    ]
+    if lost and len(empty) < len(files):
+        message = f"It has 0 bytes, as after a failed download ({len(lost):,} in all). Fetch it again."
+        yield Problem.doubt(lost[0].entry.url, message, "go on without it", "missing")
+
+
+def twin_problems(files: Sequence[ListedFile]) -> Iterator[Problem]:
+    """A shard beside its compressed form."""
+    forms: dict[str, list[ListedFile]] = defaultdict(list)
+    for file in files:
+        if not file.shard:
+            forms[re.sub(r"\.t(gz|zst|xz|bz2)$", ".tar", without_compression(file.name_path))].append(file)
+    if twins := next((sorted(each, key=lambda file: len(file.name)) for each in forms.values() if len(each) > 1), None):
+        ending = twins[1].name.rpartition(".")[2]
+        picks_all = all(
+            sum(file.name.endswith(f".{ending}") and file.root == twins[1].root for file in each) == 1
+            for each in forms.values()
+        )
+        pattern = f", or name '{twins[1].root}/**/*.{ending}'" if picks_all and not twins[1].named else ""
+        message = f"It seems to be a copy of {twins[0].entry.url}, which would repeat its samples. Remove one{pattern}."
+        yield Problem.doubt(twins[1].entry.url, message, "read both", "repeated")
+
+
+def copy_problems(files: Sequence[DataFile], reading: ReadSettings) -> Iterator[Problem]:
+    """Files with the same bytes. Each test reads more than the one before, but only of files that passed that one."""
+    storage = reading.storage
+
+    def middle(file: DataFile) -> Hashable:
+        start = max(0, file.entry.size - _PROBE_BYTES) // 2
+        return file.hash or xxhash.xxh3_128_digest(storage.read(file.entry, start, start + _PROBE_BYTES))
+
+    def whole(file: DataFile) -> Hashable:
+        digest = xxhash.xxh3_128()
+        for start in range(0, 0 if file.hash else file.entry.size, PIECE_BYTES):
+            digest.update(storage.read(file.entry, start, start + PIECE_BYTES))
+        return digest.digest()
+
+    sound = [file for file in files if file.entry.size and not file.fault]
+    marks = [(file.entry.size, file.hash or file.head_hash, *file.constants.items()) for file in sound]
+    for candidates in _equals(sound, marks):
+        for likely in _equals(candidates, _tested(middle, candidates)):
+            for first, *others in _equals(likely, _tested(whole, likely)):
+                # The shards of one dataset are equal only if its samples were.
+                copies = [file for file in others if not file.hash or urls.parent(file.name) != urls.parent(first.name)]
+                if copies and _is_shard(first, reading):
+                    message = f"It is a copy of {first.name}, which would repeat its samples. Remove one."
+                    yield Problem.doubt(copies[0].name, message, "read both", "repeated")
+                    return
+
+
+def _tested(test: Callable[[DataFile], Hashable], files: Sequence[DataFile]) -> list[Hashable]:
+    return list(map(test, files)) if files[0].entry.is_on_disk else in_threads(test, files)
+
+
+def _equals(files: Sequence[DataFile], marks: Sequence[Hashable]) -> list[list[DataFile]]:
+    groups: dict[Hashable, list[DataFile]] = defaultdict(list)
+    for file, mark in zip(files, marks, strict=True):
+        groups[mark].append(file)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _is_shard(file: DataFile, reading: ReadSettings) -> bool:
+    """Empty parts are all alike, and files of one record each may be so by chance."""
+    if file.entry.size > _PROBE_BYTES:
+        return True
+    try:
+        with OpenFile(file, reading) as source:
+            rows = format_named(file.format).describe(source, Findings(tolerant=True)).rows
+    except BadInput:  # It is reported when it is read.
+        return False
+    return rows > urls.name(file.name).endswith(".json")
