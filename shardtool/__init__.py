@@ -8,6 +8,7 @@ from shardtool.core.errors import Error
 
 if TYPE_CHECKING:
     from shardtool.adapters.packed import collate_packed
+    from shardtool.adapters.probe import packed_collator
     from shardtool.adapters.torch import Loader
     from shardtool.adapters.webdataset import decode
     from shardtool.inspection import inspect
@@ -18,7 +19,19 @@ if TYPE_CHECKING:
     from shardtool.verification import verify
 
 __version__ = "0.2.0"
-__all__ = ["Error", "Loader", "Reader", "collate_packed", "decode", "inspect", "plan", "reshard", "stage", "verify"]
+__all__ = [
+    "Error",
+    "Loader",
+    "Reader",
+    "collate_packed",
+    "decode",
+    "inspect",
+    "packed_collator",
+    "plan",
+    "reshard",
+    "stage",
+    "verify",
+]
 
 # Imported on first use, so that `import shardtool` costs no torch, pyarrow or fsspec.
 _HOMES = {
@@ -28,6 +41,7 @@ _HOMES = {
     "collate_packed": "shardtool.adapters.packed",
     "decode": "shardtool.adapters.webdataset",
     "inspect": "shardtool.inspection",
+    "packed_collator": "shardtool.adapters.probe",
     "plan": "shardtool.planning",
     "reshard": "shardtool.resharding",
     "stage": "shardtool.staging",

@@ -14,6 +14,7 @@ FLOORS = {
     "pytorch_lightning": "2.4",
     "torch": "2.2",
     "transformers": "5.25",
+    "trl": "1.17",
 }
 
 
@@ -21,12 +22,16 @@ def _numbers(version: str) -> list[int]:
     return list(map(int, re.findall(r"\d+", version)[:2]))
 
 
+def is_older(module: ModuleType, version: str) -> bool:
+    return _numbers(module.__version__) < _numbers(version)
+
+
 def framework(name: str, *hooks: str) -> ModuleType:
     """`hooks` are what an adapter overrides or relies on, as dotted paths within the framework."""
     floor, package = FLOORS[name], name.replace("_", "-")
     module = require(name, f'"{package}>={floor}"')
     found = module.__version__
-    if _numbers(found) < _numbers(floor):
+    if is_older(module, floor):
         raise Error(
             f"shardtool needs {package} {floor} or later, but {found} is installed. "
             f'Run: pip install --upgrade "{package}>={floor}"'
