@@ -35,9 +35,7 @@ def main(tokenizer, folder):
     model = LlamaForCausalLM(LlamaConfig(vocab_size=len(AutoTokenizer.from_pretrained(tokenizer)), **sizes))
     options = {"per_device_train_batch_size": 4, "learning_rate": 3e-2, "num_train_epochs": 2, "save_strategy": "no"}
     args = TrainingArguments(folder / "checkpoints", use_cpu=not torch.cuda.is_available(), **options)
-    trainer = Trainer(
-        model, args, shardtool.collate_packed, train_dataset=readers["train"], eval_dataset=readers["val"]
-    )
+    trainer = Trainer(model, args, train_dataset=readers["train"], eval_dataset=readers["val"])
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
     print(f"loss {before:.3f} before, and loss {trainer.evaluate()['eval_loss']:.3f} after")

@@ -13,15 +13,10 @@ from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments
 import shardtool
 from shardtool.adapters.transformers import Trainer
 
-
-def with_labels(batch):
-    return {**batch, "labels": batch["input_ids"]}
-
-
 manifest, local = sys.argv[1:]
 model = GPT2LMHeadModel(GPT2Config(vocab_size=64, n_embd=32, n_layer=1, n_head=4, bos_token_id=0, eos_token_id=0))
 
-reader = shardtool.Reader(manifest, local=local, batch_size=16, batch_format="numpy", transform=with_labels)
+reader = shardtool.Reader(manifest, local=local, batch_size=16, batch_format="numpy")
 args = TrainingArguments(
     "checkpoints", per_device_train_batch_size=16, learning_rate=1e-2, use_cpu=not torch.cuda.is_available()
 )

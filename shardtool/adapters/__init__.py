@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-_ADAPTERS = ("datasets", "lightning", "torch", "transformers", "webdataset")
+_ADAPTERS = ("datasets", "lightning", "torch", "transformers", "trl", "webdataset")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -6,7 +6,7 @@ before collation, and the ranks gather batches of unequal sizes.
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from shardtool.adapters.frameworks import framework
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import torch
 else:
     torch = framework("torch")
+operations = require("accelerate.utils", "accelerate")
 
 
 def evaluation_loader(reader: Reader, batch_size: int, collate_fn: Collate, **options: Any) -> Loader:
@@ -49,13 +50,14 @@ def _collate_real(collate: Collate, batch: Batch) -> tuple[Any, int]:
 class Evaluation:
     """Stands in for the evaluation DataLoader."""
 
-    def __init__(self, loader: Loader, accelerator: Any) -> None:
+    def __init__(self, loader: Loader, accelerator: Any, arrange: Callable[[Any], Any]) -> None:
         self.reader = loader.reader
         self.samples = 0  # so far, on all ranks
         self.end_of_dataloader = False  # accelerate reads these two
         self.remainder = -1
         self._loader = loader
         self._accelerator = accelerator
+        self._arrange = arrange
         self._real = 0  # in this rank's latest batch
 
     def __len__(self) -> int:
@@ -69,14 +71,14 @@ class Evaluation:
         for number, (batch, real) in enumerate(self._loader, 1):
             self._real, self.end_of_dataloader = real * first_of_peers, number == len(self)
             counted += self._real
-            yield batch
+            yield self._arrange(batch)
         self.samples = sum(self._from_all(counted))
 
     @contextlib.contextmanager
     def serving(self, trainer: Any) -> Iterator[None]:
         args, gradient_state = trainer.args, self._accelerator.gradient_state
         before = trainer.gather_function, args.average_tokens_across_devices
-        trainer.gather_function = self._gather
+        trainer.gather_function = self.gather
         if self.reader.place.world_size == args.world_size:
             args.average_tokens_across_devices = False  # discarded outputs must not enter a shared denominator
         gradient_state._add_dataloader(self)  # batch_eval_metrics asks there for the last batch
@@ -86,8 +88,7 @@ class Evaluation:
             gradient_state._remove_dataloader(self)
             trainer.gather_function, args.average_tokens_across_devices = before
 
-    def _gather(self, data: Any) -> Any:
-        operations = require("accelerate.utils", "accelerate")
+    def gather(self, data: Any) -> Any:
         if isinstance(data, list) and not any(map(torch.is_tensor, data)):
             return operations.gather_object(data if self._real else [])
         return operations.recursively_apply(self._gather_rows, data)
@@ -97,11 +98,25 @@ class Evaluation:
         # Trainer repeats a batch's loss to the full batch size, however few samples it had.
         if not self._real or tensor.shape == (self.reader.batch_size,):
             tensor = tensor[: self._real]
-        counts = self._from_all(len(tensor))
-        padded = tensor.new_zeros((max(1, *counts), *tensor.shape[1:]))
-        padded[: len(tensor)] = tensor
-        parts = self._accelerator.gather(padded).split(len(padded))
-        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+        return _gather_uneven_rows(tensor)
 
     def _from_all(self, number: int) -> list[int]:
-        return list(self._accelerator.gather(torch.tensor([number], device=self._accelerator.device)).tolist())
+        return _from_all(number, self._accelerator.device)
+
+
+def gather_uneven(data: Any) -> Any:
+    """As accelerate's `gather`, but ranks may have different numbers of rows."""
+    return operations.recursively_apply(_gather_uneven_rows, data)
+
+
+def _gather_uneven_rows(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor if tensor.ndim else tensor[None]
+    counts = _from_all(len(tensor), tensor.device)
+    padded = tensor.new_zeros((max(1, *counts), *tensor.shape[1:]))
+    padded[: len(tensor)] = tensor
+    parts = operations.gather(padded).split(len(padded))
+    return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+
+def _from_all(number: int, device: Any) -> list[int]:
+    return list(operations.gather(torch.tensor([number], device=device)).tolist())

@@ -1,74 +1,117 @@
 """A Hugging Face Trainer that takes Readers as datasets and does not split them again."""
 
-import functools
-import json
-from collections.abc import Callable
+import contextlib
+import inspect
+import math
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from shardtool.adapters.evaluation import Evaluation, evaluation_loader
 from shardtool.adapters.frameworks import framework
+from shardtool.adapters.masks import IGNORED, LABELS, LOSS_MASKS
+from shardtool.adapters.packed import collate_packed
 from shardtool.adapters.torch import Loader
 from shardtool.core.arguments import counted
-from shardtool.core.errors import Error, UsageError, explaining_os_errors
-from shardtool.core.samples import DATASET, INDEX, KEY, PADDING
-from shardtool.documents.state import STATE_FILE
-from shardtool.reader.columns import samples_of
+from shardtool.core.errors import UsageError
+from shardtool.core.samples import SEQ_LENGTHS
 from shardtool.reader.reader import Reader
 from shardtool.reader.statistics import WAITING_METRIC
-from shardtool.reader.store import Batch
+
+if TYPE_CHECKING:
+    from shardtool.adapters.trl_rows import Preparations
 
 _OVERRIDDEN = (
+    "_get_num_items_in_batch",
     "_init_training_state",
+    "_inner_training_loop",
     "_save_checkpoint",
+    "evaluate",
     "evaluation_loop",
+    "get_batch_samples",
     "get_eval_dataloader",
     "get_resumed_dataloader",
     "get_test_dataloader",
     "get_train_dataloader",
     "log",
     "num_examples",
+    "set_initial_training_values",
+    "training_step",
 )
 _CALLED = "_get_output_dir", "_set_signature_columns_if_needed", "get_cp_size", "get_sp_size", "get_tp_size"
 
 framework("accelerate", "state.GradientState._add_dataloader", "state.GradientState._remove_dataloader")
 transformers = framework("transformers", *(f"Trainer.{name}" for name in _OVERRIDDEN + _CALLED))
 
-_BOOKKEEPING = (KEY, PADDING, DATASET, INDEX)
+# These import the two frameworks, whose absence or age is explained above.
+from shardtool.adapters.evaluation import Evaluation, evaluation_loader, gather_uneven  # noqa: E402
+from shardtool.adapters.trainer_batches import Collation, Separation  # noqa: E402
+from shardtool.adapters.trainer_checkpoints import resume, save_between_steps, save_state  # noqa: E402
+
 _WORKER_OPTIONS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
 
 
 class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
     """Other datasets are treated as `transformers.Trainer` treats them. docs/frameworks.md has the details."""
 
+    train_dataset: Any
+    eval_dataset: Any
+    model_wrapped: Any
     _train_loader: Loader | None = None
+    _checkpoint: str | None = None  # that this run resumes from
+    _start: tuple[int, int] | None = None  # the epoch and the batch at which it does
+    _before_fetch: tuple[int, dict[str, Any]] | None = None  # the count of steps and the Reader's state
 
-    @functools.cached_property
-    def _evaluations(self) -> dict[Reader, Evaluation]:
-        return {}
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        given = *arguments, *options.values()
+        self._evaluations: dict[Reader, Evaluation] = {}
+        self._trl: Preparations | None = None
+        if any(kind.__module__.startswith("trl.") for kind in type(self).__mro__):
+            self._init_trl(arguments, options)
+        else:
+            super().__init__(*arguments, **options)
+        is_given = any(each is self.data_collator for each in given)
+        self._default_collator = None if is_given else self.data_collator
+
+    def _init_trl(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        """TRL's trainers take only datasets, and prepare them as they start."""
+        from shardtool.adapters.trl_rows import Preparations  # It imports TRL, which is optional.
+
+        self._trl = trl = Preparations()
+        given = *arguments, *options.values()
+        if any(isinstance(each, Reader) for each in given):
+            self._check_own_order()
+        args = next((each for each in given if isinstance(each, transformers.TrainingArguments)), None)
+        training = next((each for each in arguments if isinstance(each, Reader)), None)  # It comes before the other.
+        super().__init__(
+            *(trl.stand_ins(each, args, each is training) for each in arguments),
+            **{name: trl.stand_ins(each, args, name == "train_dataset") for name, each in options.items()},
+        )
+        self.eval_dataset, self.train_dataset = trl.readers(self.eval_dataset), trl.readers(self.train_dataset)
 
     def get_train_dataloader(self) -> Any:
         reader, args = self.train_dataset, self.args
-        self._train_loader = None
+        self._train_loader = self._before_fetch = None
         if not isinstance(reader, Reader):
             return super().get_train_dataloader()
+        self._check_own_order()
+        _check_training_arguments(reader, args)
         _check_batch_size(reader, self._train_batch_size, "per_device_train_batch_size")
-        if args.train_sampling_strategy not in ("random", "sequential"):
-            raise UsageError(
-                f"train_sampling_strategy is {args.train_sampling_strategy!r}, but the Reader decides the order. "
-                "Leave it at its default."
-            )
         self._follow_layout(reader)
+        reader = self._trl.prepared(reader, args, is_training=True) if self._trl else reader
         if args.dataloader_drop_last and reader.remainder != "drop":
             reader = reader.variant(batch_size=reader.batch_size, remainder="drop", transform=reader.transform)
         if reader.remainder == "keep" and args.world_size > 1:
             raise UsageError('With remainder="keep" ranks may differ in steps, and training would hang. Use "pad".')
-        self._train_loader = Loader(reader, **self._loader_options())
+        save_between_steps(self.callback_handler.callbacks)
+        collation = self._collation()
+        self._separate = Separation(self, collation)
+        self._train_loader = Loader(reader, collate_fn=collation.for_training, **self._worker_options())
         return self._train_loader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
+        dataset = self._trl.readers(dataset) if self._trl else dataset
         return self._evaluation(dataset) if isinstance(dataset, Reader) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
@@ -86,10 +129,50 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
             return dataloader.reader.total_samples
         return int(super().num_examples(dataloader))
 
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        if self._train_loader is not None:
+            self._before_fetch = self.state.global_step, self._train_loader.state_dict()
+            epoch_iterator = map(self._separate, epoch_iterator)
+        return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
+        real = [
+            {**batch, LABELS: batch[LABELS].new_full(batch[LABELS].shape, IGNORED)}
+            if _is_padding(batch) and hasattr(batch.get(LABELS), "shape")
+            else batch
+            for batch in batch_samples
+        ]
+        return super()._get_num_items_in_batch(real, device)
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        loader, accelerator = self._train_loader, self.accelerator
+        with contextlib.ExitStack() as replacements:
+            if self._trl and loader is not None and loader.reader.remainder not in ("pad", "drop"):
+                replacements.enter_context(_replacing(accelerator, "gather", gather_uneven))  # for TRL's metrics
+            if not _is_padding(inputs):
+                return super().training_step(model, inputs, *args, **kwargs)
+            backward = accelerator.backward
+            replacements.enter_context(
+                _replacing(accelerator, "backward", lambda loss, **how: backward(0 * loss, **how))
+            )
+            return 0 * super().training_step(model, inputs, *args, **kwargs)
+
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if self._trl:
+            eval_dataset = self._trl.stand_ins(eval_dataset, self.args, is_training=False)
+        return super().evaluate(eval_dataset, *args, **kwargs)
+
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataloader, Evaluation):
-            return super().evaluation_loop(dataloader, *args, **kwargs)
-        with dataloader.serving(self):
+            with self._leaving_the_model_unprepared():
+                return super().evaluation_loop(dataloader, *args, **kwargs)
+        # TRL gathers metrics of its own at each step, and takes all ranks' batches to be real and of one size.
+        gather = dataloader.gather if self._trl else self.accelerator.gather
+        with (
+            self._leaving_the_model_unprepared(),
+            dataloader.serving(self),
+            _replacing(self.accelerator, "gather", gather),
+        ):
             output = super().evaluation_loop(dataloader, *args, **kwargs)
         return output._replace(num_samples=dataloader.samples)
 
@@ -104,24 +187,36 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         # First, so that a checkpoint that Trainer has finished, or pushes to the Hub, always has it.
         if self._train_loader is not None and self.args.should_save:
-            folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / STATE_FILE).write_text(json.dumps(self._train_loader.state_dict(), indent=2) + "\n")
+            step, state = self.state.global_step, self._train_loader.state_dict()
+            if self._before_fetch and self._before_fetch[0] == step:  # The latest batches have not reached the weights.
+                state = self._before_fetch[1]
+            save_state(Path(self._get_output_dir(trial=trial), f"checkpoint-{step}"), state)
         super()._save_checkpoint(model, trial)
 
-    def _init_training_state(
-        self, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: str | None, trial: Any
-    ) -> tuple[int, int]:
-        """The epoch and batch to start at. Trainer's own answer holds only while all epochs have one length."""
-        start: tuple[int, int] = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
-        loader = self._train_loader
-        if loader is None or checkpoint is None or self.args.ignore_data_skip:
-            return start
-        loader.load_state_dict(_saved_state(Path(checkpoint, STATE_FILE)))
-        done = loader.reader.steps_done()
-        if done == len(loader):
-            return loader.epoch + 1, 0
-        return loader.epoch, done - done % self.args.gradient_accumulation_steps
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._checkpoint = kwargs.get("resume_from_checkpoint")
+        return super()._inner_training_loop(*args, **kwargs)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """Trainer finds its place and its end by counting steps, which holds only while all epochs have one length."""
+        values = super().set_initial_training_values(args, dataloader)
+        loader, self._start = self._train_loader, None
+        if loader is None or self._checkpoint is None or args.ignore_data_skip:
+            return values
+        epoch, batch, surplus = resume(loader, self._checkpoint, args.gradient_accumulation_steps)
+        self._start = epoch, batch
+        epochs, steps_per_epoch, *others, batches_per_epoch, max_steps = values
+        if batches_per_epoch != len(loader):  # Sequence parallelism counts each batch several times.
+            return values
+        if args.max_steps > 0:
+            epochs = math.ceil((max_steps - surplus) / steps_per_epoch)
+        else:
+            max_steps += surplus
+        return epochs, steps_per_epoch, *others, batches_per_epoch, max_steps
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        start = super()._init_training_state(*args, **kwargs)
+        return self._start or start
 
     def _evaluation(self, reader: Reader) -> Evaluation:
         args = self.args
@@ -130,10 +225,12 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
             _check_batch_size(reader, args.eval_batch_size, "per_device_eval_batch_size")
         if reader in self._evaluations:
             return self._evaluations[reader]
+        self._check_own_order()
         self._follow_layout(reader)
-        evaluation = Evaluation(
-            evaluation_loader(reader, args.eval_batch_size, **self._loader_options()), self.accelerator
-        )
+        collation = self._collation()
+        prepared = self._trl.prepared(reader, args, is_training=False) if self._trl else reader
+        loader = evaluation_loader(prepared, args.eval_batch_size, collation, **self._worker_options())
+        evaluation = Evaluation(loader, self.accelerator, Separation(self, collation))
         if args.dataloader_persistent_workers:
             self._evaluations[reader] = evaluation
         return evaluation
@@ -155,11 +252,86 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
                 f"{reader.place.world_size}. Leave out its arguments for the rank, and Trainer sets them."
             )
 
-    def _loader_options(self) -> dict[str, Any]:
+    @contextlib.contextmanager
+    def _leaving_the_model_unprepared(self) -> Iterator[None]:
+        """accelerate puts no DDP around a model that it has prepared for evaluation, so ranks would train apart."""
+        is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
+        is_first_use = not self.accelerator._models and self.model_wrapped is self.model
+        yield
+        if is_first_use and self.args.world_size > 1 and not is_sharded:
+            self.model._is_accelerate_prepared, self.model_wrapped = False, self.model
+
+    def _check_own_order(self) -> None:
+        """A trainer that picks its own samples, as GRPO repeats each prompt for its group, would be passed over."""
+        classes = type(self).__mro__
+        for kind in classes[: classes.index(transformers.Trainer)]:
+            is_passed_over = "get_train_dataloader" in vars(kind) and not issubclass(kind, Trainer)
+            if is_passed_over or "_get_train_sampler" in vars(kind):
+                raise UsageError(
+                    f"{kind.__name__} chooses the samples of each batch itself, but a Reader's batches are fixed. "
+                    "Give it a datasets.Dataset in place of the Reader."
+                )
+
+    def _worker_options(self) -> dict[str, Any]:
+        return {name: getattr(self.args, f"dataloader_{name}") for name in _WORKER_OPTIONS}
+
+    def _collation(self) -> Collation:
         self._set_signature_columns_if_needed()
-        columns = self._signature_columns if self.args.remove_unused_columns else None
-        options = {name: getattr(self.args, f"dataloader_{name}") for name in _WORKER_OPTIONS}
-        return {"collate_fn": functools.partial(_collate, self.data_collator, columns), **options}
+        collator, model = self.data_collator, self.accelerator.unwrap_model(self.model)
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # within PEFT
+        is_default = collator is self._default_collator
+        is_stock = is_default and (
+            collator is transformers.default_data_collator or isinstance(collator, transformers.DataCollatorWithPadding)
+        )
+        is_from_sft = is_default and self._trl is not None and self._trl.is_sft_collator(collator)
+        is_causal = None
+        if isinstance(model, transformers.PreTrainedModel):
+            is_causal = model.can_generate() and not model.config.is_encoder_decoder
+        named = inspect.signature(model.forward).parameters
+        has_own_loss = not self._trl and type(self).compute_loss is not Trainer.compute_loss
+        handed_on = {name for name in (*LOSS_MASKS, SEQ_LENGTHS) if name in named}
+        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        return Collation(
+            collator,
+            columns=self._signature_columns if self.args.remove_unused_columns else None,
+            handed_on=frozenset(handed_on.union(LOSS_MASKS) if has_own_loss else handed_on),
+            is_causal=is_causal,
+            collates_tokens=is_stock,
+            collates_packs=collator is collate_packed or is_from_sft or (is_stock and is_causal is not False),
+            pad_id=getattr(tokenizer, "pad_token_id", None) or 0,
+        )
+
+
+def _is_padding(batch: Any) -> bool:
+    return getattr(batch, "is_padding", False) is True
+
+
+@contextlib.contextmanager
+def _replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def _check_training_arguments(reader: Reader, args: Any) -> None:
+    strategy, seed = args.train_sampling_strategy, reader.manifest.seed
+    if strategy != "random" and (strategy != "sequential" or reader.shuffle):
+        raise UsageError(
+            f"train_sampling_strategy is {strategy!r}, but the Reader decides the order. Leave it at its default. "
+            "For the stored order, give the Reader shuffle=False."
+        )
+    if args.data_seed not in (None, seed):
+        raise UsageError(
+            f"data_seed is {args.data_seed}, but the manifest's seed, {seed}, decides the order. Leave data_seed out, "
+            f"or read a manifest from `shardtool plan --seed {args.data_seed}`."
+        )
+    if args.accelerator_config.split_batches and args.world_size > 1:
+        raise UsageError(
+            "A Reader's batch_size is that of one rank, so its batches are not split. Leave split_batches out."
+        )
 
 
 def _check_batch_size(reader: Reader, batch_size: int, argument: str) -> None:
@@ -168,34 +340,3 @@ def _check_batch_size(reader: Reader, batch_size: int, argument: str) -> None:
             f"{argument} gives a batch size of {batch_size} for each process, but the Reader's batch_size is "
             f"{reader.batch_size}. Make them equal."
         )
-
-
-def _saved_state(path: Path) -> Any:
-    way_out = "Resume from another checkpoint, or pass ignore_data_skip=True to start the epoch again."
-    if not path.exists():
-        raise Error(f"{path} is missing, so the position in the data is unknown. {way_out}")
-    try:
-        with explaining_os_errors():
-            return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise Error(f"{path} is damaged ({error}). {way_out}") from None
-
-
-def _collate(collator: Callable[[list[Any]], Any], columns: list[str] | None, batch: Batch) -> Any:
-    samples = samples_of(batch) if isinstance(batch, dict) else batch  # every collator of transformers takes a list
-    return collator([_ModelInputs(sample, columns) if hasattr(sample, "keys") else sample for sample in samples])
-
-
-class _ModelInputs(dict[str, Any]):
-    """Lists only the columns meant for the model, but a collator that asks for another by name gets it."""
-
-    def __init__(self, sample: Any, columns: list[str] | None) -> None:
-        names = [name for name in sample if name not in _BOOKKEEPING and (columns is None or name in columns)]
-        super().__init__((name, sample[name]) for name in names)
-        self._sample = sample
-
-    def __missing__(self, name: str) -> Any:
-        return self._sample[name]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)

@@ -25,6 +25,7 @@ def import_again(adapter):
         ("transformers", "transformers", "4.57.6"),
         ("transformers", "transformers", "5.9.0"),
         ("transformers", "accelerate", "0.34.2"),
+        ("trl", "trl", "0.29.1"),
         ("datasets", "datasets", "4.4.2"),
         ("lightning", "lightning", "2.1.4"),
     ],

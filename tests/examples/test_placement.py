@@ -66,6 +66,16 @@ def test_a_model_learns_from_packs(tmp_path_factory, tmp_path, example):
     assert losses[-1] < min(1, losses[0])
 
 
+@pytest.mark.slow
+@pytest.mark.frameworks
+def test_a_model_learns_from_chats_and_then_from_preferences(tmp_path_factory, tmp_path):
+    pytest.importorskip("trl")
+    tokenizers.bytewise(folder := tmp_path_factory.mktemp("tokenizer"), "unmarked")
+    text = printed_by("finetune_trl.py", tmp_path, folder)
+    found = re.findall(r"(SFT|DPO): loss ([\d.]+) before, and loss ([\d.]+) after", text)
+    assert [(name, float(after) < float(before) / 2) for name, before, after in found] == [("SFT", True), ("DPO", True)]
+
+
 def test_a_mix_follows_its_weights_and_new_ones_fetch_nothing(tmp_path):
     text = printed_by("weighted_mix.py", tmp_path)
     first, second = map(int, re.findall(r"fetched (\d+) bytes", text))

@@ -1,0 +1,262 @@
+"""Letting TRL prepare a Reader's rows, with its own code.
+
+TRL takes only datasets, and prepares them by `map` and `filter`. So it is given a stand-in, which shows it one row and
+notes those calls. What was noted then runs on each row as it is read.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn
+
+import cloudpickle
+import numpy as np
+
+from shardtool.adapters.frameworks import framework
+from shardtool.adapters.masks import COMPLETION_MASK, LABELS, LOSS_MASKS, MASKS, attention_of, is_tokenized, labels_of
+from shardtool.core.errors import Error, UsageError, require
+from shardtool.core.samples import INPUT_IDS, LOSS_MASK, SEQ_LENGTHS
+from shardtool.reader.batching import Transform
+from shardtool.reader.columns import samples_of
+from shardtool.reader.reader import Reader
+
+trl = framework("trl")
+datasets = framework("datasets")
+SftCollator = require("trl.trainer.sft_trainer", "trl").DataCollatorForLanguageModeling
+
+Row = dict[str, Any]
+Step = Callable[[Row], Row | None]
+
+_FORMS = "text", "messages", "conversations", "prompt", "completion", "chosen", "image", "images"
+_OPTIONAL = *_FORMS, *MASKS, LABELS, INPUT_IDS, SEQ_LENGTHS, "chat_template_kwargs"
+
+
+class Preparations:
+    """What one trainer does to the rows of each of its Readers."""
+
+    def __init__(self) -> None:
+        self._stand_ins: dict[Reader, _StandIn] = {}
+
+    def stand_ins(self, value: Any, args: Any, is_training: bool) -> Any:
+        """`value` with a stand-in for each Reader. It may be a dict of them, or anything else."""
+        if type(value) is dict:
+            return {name: self.stand_ins(each, args, is_training) for name, each in value.items()}
+        return _stand_in(value, args, is_training) if isinstance(value, Reader) else value
+
+    def readers(self, value: Any) -> Any:
+        """The reverse, which keeps what TRL has done to the stand-ins."""
+        if type(value) is dict:
+            return {name: self.readers(each) for name, each in value.items()}
+        if not isinstance(value, _StandIn):
+            return value
+        self._stand_ins[value.reader] = value
+        return value.reader
+
+    def prepared(self, reader: Reader, args: Any, is_training: bool) -> Reader:
+        """One that TRL has not seen, as with `predict`, is prepared like another whose rows have its form."""
+        if reader not in self._stand_ins:
+            stand_in = _stand_in(reader, args, is_training)
+            alike = (each.steps for each in self._stand_ins.values() if each.form == stand_in.form)
+            stand_in.steps = next(alike, stand_in.steps)
+            return stand_in.prepared()
+        return self._stand_ins[reader].prepared()
+
+    @staticmethod
+    def is_sft_collator(collator: Any) -> bool:
+        return type(collator) is SftCollator
+
+
+def _stand_in(reader: Reader, args: Any, is_training: bool) -> "_StandIn":
+    batch = reader.variant(batch_size=reader.batch_size, remainder="pad", transform=reader.transform).batch(0, 0)
+    first = _plain((samples_of(batch) if isinstance(batch, dict) else batch)[0])
+    _check_options(reader, first, args, is_training)
+    if SEQ_LENGTHS in first:
+        return _Packs(reader, first)
+    if is_tokenized(first):
+        return _StandIn(reader, first).then(functools.partial(_labelled, getattr(args, "completion_only_loss", None)))
+    return _StandIn(reader, first)
+
+
+class _StandIn(datasets.IterableDataset):  # type: ignore[name-defined, misc]
+    def __init__(self, reader: Reader, first: Row) -> None:
+        self.reader = reader
+        self._first = first  # after the steps so far
+        self.form = _form_of(first)
+        self.steps: tuple[Step, ...] = ()
+
+    def __iter__(self) -> Iterator[Row]:
+        yield copy.deepcopy(self._first)
+
+    def __len__(self) -> int:
+        return self.reader.total_samples
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._first)
+
+    def map(self, function: Any, *, fn_kwargs: Any = None, remove_columns: Any = None, **options: Any) -> "_StandIn":
+        if any(options.get(name) for name in ("batched", "with_indices", "input_columns")):
+            self._refuse()
+        removed = [remove_columns] if isinstance(remove_columns, str) else remove_columns or []
+        return self.then(functools.partial(_mapped, functools.partial(function, **fn_kwargs or {}), removed))
+
+    def filter(self, function: Any, *, fn_kwargs: Any = None, **options: Any) -> "_StandIn":
+        if any(options.get(name) for name in ("batched", "with_indices", "input_columns")):
+            self._refuse()
+        return self.then(lambda row: row if function(row, **fn_kwargs or {}) else None)
+
+    def shuffle(self, **_: Any) -> "_StandIn":
+        return self  # The Reader shuffles.
+
+    def then(self, step: Step) -> "_StandIn":
+        other = _StandIn(self.reader, step(next(iter(self))) or self._first)
+        other.form, other.steps = self.form, (*self.steps, step)
+        return other
+
+    def _refuse(self) -> NoReturn:
+        raise UsageError(
+            "This trainer prepares its data by more than a map or a filter of single rows, which a Reader cannot do. "
+            "Give it a datasets.Dataset."
+        )
+
+    _ex_iterable = _info = property(_refuse)  # Every other method of a dataset begins with one of these.
+
+    def prepared(self) -> Reader:
+        """A reader of rows as TRL would have prepared them, which shares the position of the one that was given."""
+        reader = self.reader
+        transform = _Preparation(reader.transform, self.form, self.steps)
+        return reader.variant(batch_size=reader.batch_size, remainder=reader.remainder, transform=transform).at(
+            reader.cursor
+        )
+
+
+class _Packs(_StandIn):
+    """Packs are ready. TRL would cut them or pack them again."""
+
+    _formatting = None
+
+    def _unchanged(self, *_: Any, **__: Any) -> "_Packs":
+        return self
+
+    map = filter = select_columns = with_format = _unchanged
+
+    def prepared(self) -> Reader:
+        return self.reader
+
+
+class _Preparation:
+    def __init__(self, transform: Transform | None, form: str, steps: tuple[Step, ...]) -> None:
+        self._transform, self._form, self._steps = transform, form, steps
+
+    def __call__(self, sample: Any) -> Row | None:
+        sample = sample if self._transform is None else self._transform(sample)
+        if sample is None:
+            return None
+        row = _plain(sample)
+        if (form := _form_of(row)) != self._form:
+            raise Error(
+                f"TRL prepares all rows as it does the first, which has {self._form}, but this one has {form}. "
+                "Give them one form in the Reader's transform."
+            )
+        for step in self._steps:
+            if (stepped := step(row)) is None:
+                return None
+            row = stepped
+        # Labels hold every mask that TRL's options have chosen.
+        return {name: value for name, value in row.items() if name not in LOSS_MASKS or LABELS not in row}
+
+    def __getstate__(self) -> bytes:
+        """TRL's functions are local ones, which pickle cannot send to a worker."""
+        return bytes(cloudpickle.dumps(vars(self)))
+
+    def __setstate__(self, state: bytes) -> None:
+        self.__dict__ = cloudpickle.loads(state)
+
+
+def _plain(sample: Mapping[str, Any]) -> Row:
+    """As TRL expects a row: with lists, and without the columns that only other rows have."""
+    return {
+        name: value.tolist() if isinstance(value, np.ndarray) and value.ndim == 1 else value
+        for name, value in sample.items()
+        if value is not None or name not in _OPTIONAL
+    }
+
+
+def _form_of(row: Row) -> str:
+    if INPUT_IDS in row:
+        return f"{INPUT_IDS} and {SEQ_LENGTHS}" if SEQ_LENGTHS in row else INPUT_IDS
+    names = [f"{name} (a {type(row[name]).__name__})" for name in _FORMS if name in row]
+    return " and ".join(names) or "none of TRL's usual columns"
+
+
+def _mapped(function: Callable[[Row], Row | None], removed: list[str], row: Row) -> Row:
+    added = function(row)
+    for name in removed:
+        row.pop(name, None)
+    return {**row, **(added or {})}
+
+
+def _labelled(completion_only: bool | None, row: Row) -> Row:
+    """TRL knows no `loss_mask`, overlooks the other masks of some rows, and takes padding for text."""
+    if completion_only is False:
+        row.pop(COMPLETION_MASK, None)
+    is_text = attention_of(row) != 0
+    tokens = {INPUT_IDS: np.asarray(row[INPUT_IDS])[is_text].tolist(), LABELS: labels_of(row)[is_text].tolist()}
+    return {name: value for name, value in row.items() if name not in MASKS} | tokens
+
+
+def _check_options(reader: Reader, first: Row, args: Any, is_training: bool) -> None:
+    def option(name: str) -> Any:
+        return getattr(args, name, None)
+
+    is_pack, is_masked = SEQ_LENGTHS in first, any(name in first for name in (*LOSS_MASKS, LABELS))
+    packing = "packing" if is_training or option("eval_packing") is None else "eval_packing"
+    if option(packing) and not is_pack:
+        raise UsageError(
+            f"{packing}=True would change which samples there are, and a Reader's are fixed. Pack them with "
+            f"`reshard --tokenizer NAME --pack {option('max_length') or 1024}`, or pass {packing}=False."
+        )
+    if option("precompute_ref_log_probs"):
+        raise UsageError(
+            "precompute_ref_log_probs=True adds columns to a whole dataset, which a Reader cannot take. Leave it out, "
+            "and the reference model gives the same values at each step."
+        )
+    if option("shuffle_dataset") and is_training and not reader.shuffle:
+        raise UsageError("shuffle_dataset=True, but the Reader decides the order. Leave out its shuffle=False.")
+    if reader.batch_format == "numpy" and not is_pack:
+        raise UsageError('TRL prepares one row at a time. Leave out the Reader\'s batch_format="numpy".')
+    if not is_tokenized(first):
+        return
+    for name in "assistant_only_loss", "completion_only_loss":
+        if option(name) and not is_masked:
+            raise UsageError(
+                f"{name}=True, but the rows are tokenized and have no mask. Give the Reader the raw rows, or have "
+                "`reshard --tokenizer` tokenize the chats or the prompts and completions."
+            )
+    if option("assistant_only_loss") and "messages" not in first:
+        raise UsageError("The rows are tokenized, and their mask decides the loss. Leave assistant_only_loss out.")
+    if option("completion_only_loss") is False and (LOSS_MASK in first or (is_pack and COMPLETION_MASK in first)):
+        raise UsageError(
+            "completion_only_loss=False trains on every token, but the rows have a mask. Leave the option out, or drop "
+            "the mask in the Reader's transform."
+        )
+    if is_pack:
+        _check_pack_options(len(first[INPUT_IDS]), args)
+
+
+def _check_pack_options(width: int, args: Any) -> None:
+    if not isinstance(args, trl.SFTConfig):
+        return
+    # A script that never chose a length has the default, and --pack has chosen for it.
+    if args.max_length not in (None, trl.SFTConfig.max_length) and args.max_length < width:
+        raise UsageError(
+            f"max_length={args.max_length} would cut packs of {width:,} tokens. Leave it out, or run `reshard` with "
+            f"--pack {args.max_length}."
+        )
+    if isinstance(args.pad_to_multiple_of, int) and width % args.pad_to_multiple_of:
+        raise UsageError(
+            f"Packs of {width:,} tokens are not padded to a multiple of {args.pad_to_multiple_of}. Leave "
+            "pad_to_multiple_of out, or give --pack such a multiple."
+        )
+    if args.packing_strategy == "wrapped":
+        raise UsageError("The rows were packed by best fit. Leave packing_strategy out.")

@@ -1,0 +1,304 @@
+"""With Readers, TRL's trainers do what they do with datasets of the same rows."""
+
+import copy
+import pickle
+
+import pytest
+
+import shardtool
+from tests.support.tokenizers import TEMPLATES, bytewise
+
+torch = pytest.importorskip("torch")
+trl = pytest.importorskip("trl")
+datasets = pytest.importorskip("datasets")
+pytestmark = pytest.mark.frameworks
+
+from shardtool.adapters import trl as adapter  # noqa: E402
+from shardtool.adapters.transformers import Trainer  # noqa: E402
+from tests.adapters.language import arguments, documents, loss_alone, staged, tiny  # noqa: E402
+from tests.adapters.programs.fine_tuning import PAIRS, as_chat, preference, trl_trainer, weights  # noqa: E402
+
+ROWS = [preference(number) for number in range(1, PAIRS + 1)]
+DOCUMENTS = list(documents(30))
+
+
+def as_text(row):
+    return {name: row[name][0]["content"] for name in row}
+
+
+FORMS = {
+    "chat": as_chat,
+    "sharegpt": lambda row: {
+        "conversations": [{"from": each["role"], "value": each["content"]} for each in as_chat(row)["messages"]]
+    },
+    "text": lambda row: {"text": as_text(row)["rejected"]},
+    "body": lambda row: {"body": as_text(row)["rejected"]},
+    "completion": lambda row: {"prompt": as_text(row)["prompt"], "completion": as_text(row)["chosen"]},
+    "answer": lambda row: {"prompt": row["prompt"], "completion": row["chosen"]},
+    "pair": dict,
+    "text pair": as_text,
+    "whole pair": lambda row: {name: row["prompt"] + row[name] for name in ("chosen", "rejected")},
+}
+
+
+@pytest.fixture(scope="module")
+def saved_tokenizer(tmp_path_factory):
+    return bytewise(tmp_path_factory.mktemp("tokenizer"), "marked")
+
+
+@pytest.fixture
+def tokenizer(saved_tokenizer):
+    return copy.deepcopy(saved_tokenizer)  # TRL changes it.
+
+
+@pytest.fixture(scope="module")
+def raw(tmp_path_factory):
+    return staged(tmp_path_factory.mktemp("raw"), ROWS)
+
+
+@pytest.fixture(scope="module")
+def loose(tmp_path_factory):
+    return staged(tmp_path_factory.mktemp("loose"), DOCUMENTS)
+
+
+@pytest.fixture(scope="module")
+def packed(tmp_path_factory):
+    return staged(tmp_path_factory.mktemp("packed"), DOCUMENTS, pack=32)
+
+
+@pytest.fixture
+def make(tmp_path, tokenizer):
+    def trainer(method, data, library=adapter, **options):
+        """All samples are in one step."""
+        size = data.batch_size if isinstance(data, shardtool.Reader) else len(data)
+        sizes = {"batch_size": size, "per_device_eval_batch_size": size}
+        return trl_trainer(library, method, tmp_path, data, data, tokenizer, **sizes | options)
+
+    return trainer
+
+
+def whole(job, **options):
+    return job.reader(job.reader().total_samples, **options)
+
+
+def results(metrics):
+    return {name: value for name, value in metrics.items() if not name.endswith(("time", "second"))}
+
+
+@pytest.mark.parametrize(
+    ("method", "form", "options"),
+    [
+        ("SFT", "chat", {}),
+        ("SFT", "chat", {"assistant_only_loss": True, "loss_type": "dft", "pad_to_multiple_of": 8}),
+        ("SFT", "chat", {"padding_free": True, "max_length": None}),
+        ("SFT", "chat", {"max_length": 20, "shuffle_dataset": True}),
+        ("SFT", "sharegpt", {}),
+        ("SFT", "text", {"eos_token": "<|start|>"}),
+        ("SFT", "body", {"dataset_text_field": "body", "remove_unused_columns": False}),
+        ("SFT", "body", {"keywords": {"formatting_func": lambda row: row["body"] * 2}}),
+        ("SFT", "completion", {}),
+        ("SFT", "completion", {"completion_only_loss": False}),
+        ("SFT", "answer", {}),
+        ("DPO", "pair", {}),
+        ("DPO", "text pair", {"loss_type": ["ipo", "sft"], "beta": 0.3, "max_length": 9}),
+        ("DPO", "whole pair", {"ld_alpha": 0.5, "sync_ref_model": True}),
+    ],
+)
+def test_raw_rows_give_trls_own_metrics_and_weights(make, raw, method, form, options):
+    reader = whole(raw, transform=FORMS[form])
+    ours = make(method, reader, optim="sgd", **options)
+    stock = make(method, datasets.Dataset.from_list(reader.batch(0, 0)), trl, optim="sgd", **options)
+    assert ours.train_dataset is reader
+    assert results(ours.evaluate()) == pytest.approx(results(stock.evaluate()), rel=1e-4, abs=1e-6)
+    assert ours.train().training_loss == pytest.approx(stock.train().training_loss, rel=1e-5)
+    assert weights(ours) == pytest.approx(weights(stock), abs=1e-6)
+    assert reader.state_dict()["consumed"] == PAIRS
+
+
+def test_a_template_from_the_config_is_used(make, raw, tmp_path):
+    (tmp_path / "template.jinja").write_text(TEMPLATES["rewriting"])
+    trainer = make("SFT", whole(raw, transform=as_chat), chat_template_path=str(tmp_path / "template.jinja"))
+    (batch,) = trainer.get_train_dataloader()
+    assert all("(last)" in trainer.processing_class.decode(row) for row in batch["input_ids"])
+
+
+@pytest.mark.parametrize(("method", "form"), [("SFT", "answer"), ("DPO", "pair")])
+def test_rows_that_trl_drops_are_skipped(make, raw, method, form):
+    """A third have prompts that fill max_length."""
+    reader = whole(raw, transform=FORMS[form], remainder="mask")
+    stock = make(method, datasets.Dataset.from_list(list(map(FORMS[form], ROWS))), trl, max_length=25)
+    ours = make(method, reader, max_length=25)
+    assert len(stock.train_dataset) == 6
+    assert ours.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-5)
+    assert ours.train().training_loss == pytest.approx(stock.train().training_loss, rel=1e-5)
+
+
+def as_completion(sample):
+    return {"input_ids": sample["input_ids"], "completion_mask": sample["loss_mask"]}
+
+
+def padded_elsewhere(sample):
+    padded = {name: [0, 0, *each] for name, each in sample.items()}
+    return {**padded, "attention_mask": [0, 0] + [1] * len(sample["input_ids"])}
+
+
+@pytest.mark.parametrize(
+    ("data", "read", "options"),
+    [
+        ("loose", {}, {}),
+        ("loose", {"lists": "numpy"}, {"dataset_kwargs": {"skip_prepare_dataset": True}}),
+        ("loose", {"transform": as_completion}, {}),
+        ("loose", {"transform": padded_elsewhere}, {"padding_free": True, "max_length": None}),
+        ("packed", {}, {}),
+        ("packed", {"batch_format": "numpy"}, {"packing": True, "max_length": 32}),
+    ],
+)
+def test_tokenized_samples_and_packs_have_the_loss_of_their_masks(make, request, data, read, options):
+    trainer = make("SFT", whole(request.getfixturevalue(data), **read), **options)
+    losses = trainer.evaluate()["eval_loss"], trainer.train().training_loss
+    assert losses == pytest.approx((loss_alone(tiny(), DOCUMENTS),) * 2, rel=1e-5)
+
+
+def test_packs_longer_than_the_default_max_length_are_not_cut(make, tmp_path):
+    long = list(documents(200))
+    trainer = make("SFT", whole(staged(tmp_path, long, pack=1040)))
+    (batch,) = trainer.get_train_dataloader()
+    assert (batch["labels"] != -100).sum() == sum(sum(each["loss_mask"]) for each in long)
+
+
+def test_a_model_that_would_mix_documents_is_refused(make, packed, loose):
+    with pytest.raises(shardtool.Error, match="BloomForCausalLM cannot be trained on packs"):
+        make("SFT", whole(packed), model=tiny("bloom")).train()
+    with pytest.raises(shardtool.Error, match=r"does not keep documents apart.* padding_free"):
+        make("SFT", whole(loose), model=tiny("bloom"), padding_free=True, max_length=None).train()
+
+
+@pytest.mark.parametrize(("method", "form"), [("SFT", "answer"), ("DPO", "pair")])
+@pytest.mark.filterwarnings("ignore:`return_outputs=True`")
+def test_readers_may_be_given_later_and_by_name(make, raw, method, form):
+    first, second, third = (whole(raw, transform=FORMS[form]) for _ in range(3))
+    trainer = make(method, first)
+    loss = trainer.evaluate()["eval_loss"]
+    metrics = trainer.evaluate({"a": first, "b": second})
+    assert metrics["eval_a_loss"] == metrics["eval_b_loss"] == trainer.evaluate(second)["eval_loss"] == loss
+    assert trainer.predict(third).metrics["test_loss"] == pytest.approx(loss)
+
+
+def test_the_preparation_can_be_sent_to_a_spawned_worker(make, raw):
+    reader = make("DPO", whole(raw)).get_train_dataloader().reader
+    assert pickle.loads(pickle.dumps(reader)).batch(0, 0) == reader.batch(0, 0)
+
+
+def unmasked(sample):
+    return {"input_ids": sample["input_ids"]}
+
+
+@pytest.mark.parametrize(
+    ("data", "read", "options", "message"),
+    [
+        ("raw", {"transform": as_chat}, {"packing": True}, r"^packing=True .* `reshard --tokenizer NAME --pack 1024`"),
+        ("loose", {}, {"eval_packing": True}, "or pass eval_packing=False"),
+        ("loose", {"shuffle": False}, {"shuffle_dataset": True}, "Leave out its shuffle=False"),
+        ("loose", {"batch_format": "numpy"}, {}, "Leave out the Reader's batch_format"),
+        ("loose", {}, {"assistant_only_loss": True}, "Leave assistant_only_loss out"),
+        ("loose", {}, {"completion_only_loss": False}, "Leave the option out, or drop the mask"),
+        ("loose", {"transform": unmasked}, {"completion_only_loss": True}, "tokenized and have no mask"),
+        ("packed", {}, {"max_length": 16}, "would cut packs of 32 tokens"),
+        ("packed", {}, {"pad_to_multiple_of": 64}, "Leave pad_to_multiple_of out"),
+        ("packed", {}, {"packing": True, "packing_strategy": "wrapped"}, "Leave packing_strategy out"),
+        ("raw", {}, {"precompute_ref_log_probs": True}, "Leave it out, and the reference model gives the same"),
+    ],
+)
+def test_an_option_that_a_reader_cannot_honour_is_refused(make, request, data, read, options, message):
+    method = "DPO" if "precompute_ref_log_probs" in options else "SFT"
+    with pytest.raises(shardtool.Error, match=message):
+        make(method, whole(request.getfixturevalue(data), **read), **options)
+
+
+def test_rows_of_two_forms_are_refused(make, raw):
+    def mixed(row):
+        return FORMS["answer" if len(row["chosen"][0]["content"]) % 2 else "chat"](row)
+
+    with pytest.raises(shardtool.Error, match=r"prepares all rows as it does the first, .* Give them one form"):
+        make("SFT", whole(raw, transform=mixed)).train()
+
+
+class Shouting(trl.SFTTrainer):
+    def _prepare_dataset(self, dataset, *others):
+        return super()._prepare_dataset(dataset.map(lambda row: {"text": row["text"].upper()}), *others)
+
+
+@pytest.mark.parametrize("base", [Trainer, adapter.SFTTrainer])
+def test_a_subclass_of_trls_takes_readers_with_ours_put_first(raw, tokenizer, tmp_path, base):
+    class Mine(base, Shouting): ...
+
+    reader, args = whole(raw, transform=FORMS["text"]), arguments(tmp_path, trl.SFTConfig, PAIRS)
+    ours = Mine(tiny(), args, None, reader, processing_class=tokenizer)
+    stock = Shouting(tiny(), args, None, datasets.Dataset.from_list(reader.batch(0, 0)), processing_class=tokenizer)
+    assert ours.train().training_loss == pytest.approx(stock.train().training_loss, rel=1e-5)
+
+
+def test_a_preparation_of_the_whole_dataset_is_refused(raw, tokenizer, tmp_path):
+    class Skipping(adapter.SFTTrainer):
+        def _prepare_dataset(self, dataset, *others):
+            return super()._prepare_dataset(dataset.skip(1), *others)
+
+    with pytest.raises(shardtool.Error, match="more than a map or a filter of single rows"):
+        Skipping(tiny(), arguments(tmp_path, trl.SFTConfig), None, raw.reader(), processing_class=tokenizer)
+
+
+@pytest.mark.parametrize("method", ["GRPO", "RLOO"])
+def test_a_trainer_that_groups_its_prompts_is_refused_a_reader(raw, tokenizer, tmp_path, method):
+    class Mine(Trainer, getattr(trl, f"{method}Trainer")): ...
+
+    def reward(prompts, **_):
+        groups.append(prompts)
+        return list(range(len(prompts)))
+
+    def trainer(data):
+        args = arguments(
+            tmp_path, getattr(trl, f"{method}Config"), beta=0, num_generations=2, max_completion_length=2, max_steps=1
+        )
+        return Mine(tiny(), reward, args, data, processing_class=tokenizer)
+
+    groups, reader, message = [], raw.reader(), f"{method}Trainer chooses the samples of each batch itself"
+    with pytest.raises(shardtool.Error, match=message):
+        trainer(reader)
+    with_dataset = trainer(datasets.Dataset.from_dict({"prompt": list("abcd")}))
+    with_dataset.train()
+    assert groups[0][::2] == groups[0][1::2]
+    with_dataset.train_dataset = reader
+    for action in with_dataset.train, lambda: with_dataset.evaluate(reader):
+        with pytest.raises(shardtool.Error, match=message):
+            action()
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    staged(folder / "packs", DOCUMENTS, world_size=2, pack=32)
+    return staged(folder, ROWS, world_size=2).launch("fine_tuning")
+
+
+@pytest.mark.parametrize("run", ["SFT", "DPO", "packs"])
+def test_two_ranks_resume_to_the_same_weights(reports, run):
+    """The unbroken run evaluates first, after which the stock Trainer would no longer average its gradients."""
+    first, second = (report[run] for report in reports)
+    assert first["weights"] == first["resumed"] == second["weights"] == second["resumed"] != first["whole"]
+    assert results(first["evaluated"]) == results(second["evaluated"])
+
+
+def test_two_ranks_evaluate_each_pair_once(make, reports):
+    stock = make("DPO", datasets.Dataset.from_list(ROWS), trl)
+    assert reports[0]["DPO"]["evaluated"]["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-5)
+
+
+def test_two_ranks_take_the_step_that_trl_takes_on_all_rows(make, reports):
+    rows = datasets.Dataset.from_list(list(map(as_chat, ROWS)))
+    stock = make("SFT", rows, trl, assistant_only_loss=True, optim="sgd", max_grad_norm=0)
+    stock.train()
+    assert reports[0]["SFT"]["whole"] == pytest.approx(weights(stock), abs=1e-7)
+
+
+def test_sigterm_to_one_rank_stops_both_at_one_step(reports):
+    assert [report["sigterm"] for report in reports] == [[["checkpoint-2"], True]] * 2
