@@ -31,7 +31,8 @@ def gap_problems(files: Sequence[ListedFile], storage: Storage) -> Iterator[Prob
     series: dict[tuple[str, str, str, str], dict[int, tuple[ListedFile, re.Match[str]]]] = defaultdict(dict)
     for file in files if len(files) > 1 or not files[0].named else ():
         match = None if file.shard else _NUMBER_OF_TOTAL.fullmatch(file.name) or _LAST_NUMBER.fullmatch(file.name)
-        if match and (match[3] or not _DATE.search(match[1] + match[2])):
+        # Days may pass without data, and a Hive folder has only the parts that hold rows of its own.
+        if match and (match[3] or not (_DATE.search(match[1] + match[2]) or "=" in file.path)):
             label = "" if match[3] else match[4].partition(".")[0]
             series[file.name_path.rpartition("/")[0], match[1], label, match[3]][int(match[2])] = file, match
     totals: dict[tuple[str, str], ListedFile] = {}

@@ -98,12 +98,16 @@ def _without_meta_folder(files: list[ListedFile], problems: list[Problem]) -> li
 
 
 def download_logs(files: Sequence[ListedFile]) -> list[ListedFile]:
-    """img2dataset writes 00000.parquet and 00000_stats.json beside each folder 00000/ of its samples."""
+    """img2dataset writes 00000.parquet and 00000_stats.json beside the samples, in 00000/ or 00000.tar."""
     logs = [
         file for file in _named(files, ".parquet", "_stats.json") if re.search(r"/\d{5,}[._][^/]*$", file.name_path)
     ]
-    folders = {file.name_path.rpartition("/")[0] for file in files if not file.format_by_name} if logs else ()
-    return [file for file in logs if re.sub(r"(_stats)?\.\w+$", "", file.name_path) in folders]
+    counted = {file.stem.removesuffix("_stats") for file in logs if file.extension == "json"}
+    shards = {file.name_path.rpartition("/")[0] for file in files if not file.format_by_name} if logs else set()
+    shards |= {file.stem for file in files if file.extension == "tar" and file.stem in counted} if logs else set()
+    tables = {file.stem for file in logs if file.extension == "parquet"}  # They may hold the samples themselves.
+    described = {f"{stem}_stats" for stem in shards | tables} | shards
+    return [file for file in logs if file.stem in described]
 
 
 def _without_download_logs(files: list[ListedFile]) -> list[ListedFile]:

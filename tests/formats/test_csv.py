@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -9,6 +10,7 @@ import shardtool
 from shardtool.core.errors import UsageError
 from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest
+from shardtool.formats.tables.schemas import encode_schema
 from tests.support.cluster import read_back
 from tests.support.journeys import accept_flags, problems_of
 from tests.support.trees import doubted
@@ -141,6 +143,11 @@ def test_numbers_are_not_kept_as_text_unasked(tmp_path, go, cell, option, number
     assert [row["v"] for row in go.resharded(source, accept=code)] == ["1", "2", "3", cell]
 
 
+@pytest.mark.parametrize("cell", ["(2.5)", "2.5-"])
+def test_negative_numbers_of_bookkeepers_are_not_kept_as_text_unasked(tmp_path, go, cell):
+    assert "minus signs in front" in doubted(go, saved(tmp_path, f"name,v\na,1.5\nb,{cell}\nc,{cell}\n"), "oddity")
+
+
 def test_a_value_of_its_own_among_numbers_keeps_them_as_text(tmp_path, go):
     source = saved(tmp_path, "name,v\nx,1\nx,2\nx,3\nx,12b\n")
     assert [row["v"] for row in go.both(source)] == ["1", "2", "3", "12b"]
@@ -149,8 +156,8 @@ def test_a_value_of_its_own_among_numbers_keeps_them_as_text(tmp_path, go):
 
 @pytest.mark.parametrize("space", ["\xa0", "\u202f"])
 def test_spaces_that_do_not_break_separate_thousands(tmp_path, go, space):
-    source = saved(tmp_path, f"score;count\n4,5;1{space}200\n1{space}000,25;35\n")
-    assert go.both(source) == [{"score": 4.5, "count": 1200}, {"score": 1000.25, "count": 35}]
+    source = saved(tmp_path, f"score;count\n4,5;1{space}200\n1{space}000,25;\u221235\n")
+    assert go.both(source) == [{"score": 4.5, "count": 1200}, {"score": 1000.25, "count": -35}]
 
 
 @pytest.mark.parametrize("parts", [["a,1.1\nb,1.10\n"], ["a,1.1\n", "b,1.10\n"]])
@@ -170,10 +177,10 @@ def test_padded_decimals_are_numbers(tmp_path, go):
 def test_a_manifest_keeps_the_types_and_rows_that_it_was_planned_with(tmp_path, go):
     """Earlier releases read this file without a doubt, as floats and text, and stored no option."""
     source, path = saved(tmp_path, "name,code,count\na,1.1,1\xa0200\nTotal,1.10,35\n"), go.fresh() / "manifest.json"
-    options = {"decimal": ".", "thousands": "none", "totals": "keep"}
-    shardtool.plan(source, output=path, world_size=1, csv_options=options)
+    shardtool.plan(source, output=path, world_size=1, csv_options={"totals": "keep", "decimal": "."})
     manifest = codec.decode(path.read_bytes(), Manifest, str(path))
     manifest.datasets[0].csv_options = {}
+    manifest.datasets[0].schema = encode_schema(pa.schema({"name": "string", "code": "float64", "count": "string"}))
     path.write_bytes(codec.encode(manifest))
     rows = [tuple(row.values()) for row in read_back(path, go.fresh())]
     assert rows == [

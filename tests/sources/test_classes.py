@@ -92,6 +92,14 @@ def test_trees_that_are_named_together_share_their_classes(tmp_path, go):
         assert labels(samples) == {"A/cat/0": 1, "A/dog/1": 2, "B/v1/ant/2": 0, "B/v1/cat/3": 1}
 
 
+def test_archives_that_are_named_together_share_their_classes(tmp_path, go):
+    archives = (
+        zipped(tmp_path / "A.zip", ["A/cat/0.jpg", "A/dog/1.jpg"]),
+        zipped(tmp_path / "B.zip", ["B/ant/2.jpg", "B/cat/3.jpg"]),
+    )
+    assert list(labels(go.resharded(*archives)).values()) == [1, 2, 0, 1]
+
+
 def test_class_folders_may_be_named_one_by_one(tmp_path, go):
     tree(tmp_path, "cat/images/0.jpg", "dog/images/1.jpg", "ant/2.jpg", "bee/3.jpg")
     for pattern in "{cat,dog}", "{ant,bee}":

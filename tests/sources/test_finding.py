@@ -53,6 +53,7 @@ def test_a_gap_in_the_numbers_is_refused(tmp_path, go, pattern):
         ("a-1-of-3.jsonl", "a-1-of-3.jsonl"),
         ("a-1-of-2.jsonl a-2-of-2.jsonl", ""),
         ("0.jsonl 1.json 2.jsonl", ""),
+        ("p=a/part.0.jsonl p=b/part.1.jsonl p=a/part.2.jsonl", ""),
         ("2024-01-05.jsonl 2024-01-08.jsonl 2024-01-09.jsonl", ""),
         ("part-00000-9f3a-c000.json part-00002-9f3a-c000.json", ""),
     ],

@@ -145,6 +145,16 @@ def test_the_files_of_img2dataset_keep_their_captions_and_get_no_class(tmp_path,
     assert [set(sample) for sample in verified(go, tmp_path)] == [{"__key__", "jpg", "txt", "json"}] * 2
 
 
+@pytest.mark.parametrize("has_tars", [True, False])
+def test_the_shards_of_img2dataset_need_no_flag(tmp_path, go, has_tars):
+    for shard in "00000", "00001":
+        write_table(tmp_path / f"{shard}.parquet", {"key": [shard]})
+        put(tmp_path / f"{shard}_stats.json", json.dumps({"count": 1}))
+        if has_tars:
+            write_tar(tmp_path / f"{shard}.tar", [(f"{shard}.jpg", b"x")])
+    assert [set(sample) for sample in go.both(tmp_path)] == [{"__key__", "jpg"} if has_tars else {"key"}] * 2
+
+
 def test_the_pattern_for_loose_files_beside_a_table_keeps_every_field(tmp_path, go):
     tree(tmp_path, "all/0.jpg", "all/0.txt", "all/0.json")
     write_table(tmp_path / "summary.json", {"count": [1]})

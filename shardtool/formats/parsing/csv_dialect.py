@@ -53,7 +53,7 @@ def check_options(given: Mapping[str, Any] | None) -> dict[str, str]:
             "skip_rows": (value.isdecimal() and len(value) < 10, "a number of lines"),
             "header": (value in ("true", "false"), "true or false"),
             "decimal": (value in (".", ","), "a point or a comma"),
-            "thousands": (value in (",", ".", " ", "'", "none"), "a comma, a point, an apostrophe, space or none"),
+            "thousands": (value in (",", ".", " ", "'"), "a comma, a point, an apostrophe or space"),
             "null": (True, "the text of a missing number"),
             "totals": (value in ("skip", "keep"), "skip or keep"),
             "quote": (value in ("none", '"', "'"), "a quotation mark, or none"),

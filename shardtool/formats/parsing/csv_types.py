@@ -20,7 +20,8 @@ _BOOLEAN = r"true|false|True|False|TRUE|FALSE"
 _GROUPED = r"-?[0-9]+|-?[1-9][0-9]{0,2}[.,][0-9]{3}"
 _DIGITS = r"^[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?$"
 _NO_BREAK_SPACES = "\xa0\u202f"  # Between digits, these can only separate thousands.
-_MISSING = re.compile(r"(?i)#?n/?a|null|none|nil|missing|\\N|[-?.]|--")
+_MISSING = re.compile(r"(?i)#?n/?a|null|none|nil|missing|\\N|[-?.]|--|#[A-Z/0]+[!?]")
+_BOOKKEEPING = r"^(\([0-9][0-9.,]*\)|[0-9][0-9.,]*-)$"  # negative numbers
 _FEW_SPELLINGS = 4096
 _LONGEST_CODE = 8
 _ALWAYS_EXACT_DIGITS = 15
@@ -54,11 +55,12 @@ def _grouped(marks: str) -> str:
 
 
 def respelled(cells: pa.Array, options: Mapping[str, str]) -> pa.Array:
-    """The cells as a typed column takes them: without the user's mark for nulls, and with thousands not separated."""
+    """The cells as a typed column takes them: with nulls empty, thousands not separated, and plain minus signs."""
     if null := options.get("null"):
         cells = _replaced(cells, rf"^\Q{null}\E$", ".")
-    given, text = options.get("thousands", ""), bytes(arrays.value_bytes(cells))
-    marks = "" if given == "none" else given + ("" if text.isascii() else _NO_BREAK_SPACES)
+    marks = options.get("thousands", "")
+    if np.frombuffer(arrays.value_bytes(cells), np.uint8).max(initial=0) > 127:  # Plain ASCII has neither of these.
+        cells, marks = pc.replace_substring(cells, "\u2212", "-"), marks + _NO_BREAK_SPACES
     return _replaced(cells, _grouped(marks), f"[{marks}]") if marks else cells
 
 
@@ -151,7 +153,7 @@ class NearMiss:
             if len(odd) and not self._first:
                 self._first = odd[0].as_py()
                 self._is_on_top = not self._numbers and len(odd) == 1 and odd[0] == cells[0]
-            grouped = pc.match_substring_regex(odd, _grouped(",. '" + _NO_BREAK_SPACES)).true_count
+            grouped = pc.match_substring_regex(odd, _grouped(",. '" + _NO_BREAK_SPACES) + "|" + _BOOKKEEPING).true_count
             self._numbers += len(cells) - len(odd) + grouped
             self._others += len(odd) - grouped
 
@@ -164,7 +166,9 @@ class NearMiss:
     def other_reading(self, options: Mapping[str, str]) -> str:
         """How to get numbers, if the example looks like anything but a value of its own."""
         if _MISSING.fullmatch(self._first):
-            return "" if "null" in options else f"Pass --csv-option 'null={self._first}' if that is a missing number."
+            return f"Pass --csv-option 'null={self._first}' if that is how it spells every missing number."
+        if re.fullmatch(_BOOKKEEPING, self._first):
+            return "If that is a negative number, export the file with minus signs in front."
         if grouped := re.fullmatch(_grouped(",. '"), self._first):
             mark = {" ": "space", "'": "apostrophe"}.get(grouped[1][0], grouped[1][0])
             return "" if "thousands" in options else f"Pass --csv-option thousands={mark} if that separates thousands."

@@ -90,13 +90,13 @@ def within_named_trees(
 
 
 def nested_class_problems(folders: Iterable[str], depth: int, root: str) -> Iterator[Problem]:
-    """Classes that all hold just the same few folders may be trees of classes, as `photo/cat` and `sketch/cat` are."""
+    """Folders that hold largely the same folders may be trees of classes, as with `photo/cat` and `sketch/cat`."""
     inner: dict[str, set[str]] = defaultdict(set)
     for names in (folder.split("/") for folder in folders if folder):
         inner["/".join(names[: depth + 1])].add("".join(names[depth + 1 : depth + 2]))
     counts = Counter(name for names in inner.values() for name in names)
     shared = [name for name, count in counts.items() if count == len(inner) and not name.isdigit()]
-    if len(inner) > 1 and "" not in counts and len(shared) >= max(2, len(counts) / 2):
+    if len(inner) > 1 and "" not in counts and 1 < min(map(len, inner.values())) <= 2 * len(shared):
         message = (
             f"Each of its folders holds {' and '.join(shared[:2])}. If those are the classes, name the outer folders: "
             f"'{root}/{'*/' * depth}*'."

@@ -1,7 +1,7 @@
 """Reading a tree of loose files: which files make a sample, and which class each sample has."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from shardtool.core import urls
@@ -87,8 +87,15 @@ def read_tree(
 
 
 def _named_trees(files: Sequence[ListedFile], root: str, listing: Listing) -> list[str]:
-    """The folders that the user named, from the root."""
-    named = set() if files[0].split_height else {*listing.folders} or {file.root for file in files if not file.named}
+    """The folders that the user named, and those that the archives stand for, as paths from the root."""
+    if files[0].split_height:
+        return []
+    archives: dict[str, set[str]] = defaultdict(set)
+    for file in files:
+        if file.entry.member:
+            archives[file.entry.member.archive.url].add(file.name_path.rpartition("/")[0])
+    named = {urls.common_folder(folders) or root for folders in archives.values()} if len(archives) > 1 else None
+    named = named or {*listing.folders} or {file.root for file in files if not file.named}
     return [path for folder in named if (path := urls.relative(folder, root)) and root not in named]
 
 
