@@ -96,15 +96,26 @@ class _Turns:
 
     def _runs(self, turn: int) -> list[Span]:
         """The turn's ranges of `places`. A template may put a tool's response in the middle of a turn."""
-        is_own = [place.words.message == turn and place.words.is_assistants for place in self.places]
-        edges = [n for n, (a, b) in enumerate(itertools.pairwise([False, *is_own, False])) if a != b]
-        if not edges:
-            edges = 2 * [max((n + 1 for n, place in enumerate(self.places) if place.words.message < turn), default=0)]
-        return list(zip(edges[::2], edges[1::2], strict=True))
+        runs: list[Span] = []
+        for number, place in enumerate(self.places):
+            if place.words.message == turn and place.words.is_assistants:
+                goes_on = runs and runs[-1][1] == number and not self._ends_call(self.places[number - 1], place)
+                runs.append((runs.pop()[0] if goes_on else number, number + 1))
+        if runs:
+            return runs
+        earlier = max((n + 1 for n, place in enumerate(self.places) if place.words.message < turn), default=0)
+        return [(earlier, earlier)]
+
+    def _ends_call(self, place: Place, following: Place) -> bool:
+        """The response that comes next may have no words to show where it is."""
+        is_last_call = place.words.kind in ("tool call", "arguments") and following.words.kind in ("text", "reasoning")
+        return is_last_call and bool(self.template.habits.stops.search(self.text, place.stop, following.start))
 
     def _start(self, turn: int, first: int) -> int:
         before = self.places[first - 1] if first else None
         floor, header = before.stop if before else 0, self.template.habits.header
+        if before and before.words.message == turn:  # The turn goes on after a tool's response.
+            return self._start_of(first)
         gap = self.text[floor : self._start_of(first)]
         try:
             start = _prompted(gap, self._prompt(turn, before, gap), self.template.controls)
@@ -114,7 +125,7 @@ class _Turns:
 
     def _prompt(self, turn: int, before: Place | None, gap: str) -> str:
         """What would follow the words `before` if the model were asked for this turn."""
-        if before and before.words.message == turn - 1:
+        if before and before.words.message == turn - 1 and not self.trace.has_switches:
             usual = self.template.habits.prompts.get(self.chat.messages[turn - 1]["role"])
             if usual and gap.startswith(usual):
                 return usual
@@ -159,9 +170,9 @@ def _prompted(gap: str, prompt: str, controls: re.Pattern[str]) -> int:
 
 def _moved(spans: list[Span], places: list[Place], traced: str, text: str) -> list[Span]:
     """For a template that the marks have swayed, as one that parses a tool's response if it is JSON."""
-    old, new = (re.findall(r"\w+|\W", each) for each in (traced, text))
+    old, new = (re.findall(r"\w+ ?|\W", each) for each in (traced, text))
     olds, news = ([0, *itertools.accumulate(map(len, pieces))] for pieces in (old, new))
-    blocks = difflib.SequenceMatcher(None, old, new, autojunk=len(old) > 5000).get_matching_blocks()
+    blocks = difflib.SequenceMatcher(None, old, new, autojunk=len(old) > 1000).get_matching_blocks()
     alike = [(olds[a], olds[a + size], news[b] - olds[a]) for a, b, size in blocks if size]
 
     def shift(start: int, stop: int) -> int:
@@ -186,6 +197,9 @@ def _by_encoding(tokenizer: Any, text: str, spans: list[Span]) -> tuple[list[int
         if tokenizer.is_fast:
             offsets = encoded["offset_mapping"]
             first = bisect.bisect_right(offsets, start, key=lambda pair: pair[1])
+            begin, end = offsets[min(first, len(ids) - 1)]
+            if text[begin:start].strip() and not text[start:end].strip():
+                first += 1  # The prompt's last token has swallowed the whitespace after it.
             mask[first : bisect.bisect_left(offsets, stop, key=lambda pair: pair[0])] = True
         else:
             mask[shared_length(ids, encode(text[:start])["input_ids"]) : len(encode(text[:stop])["input_ids"])] = True

@@ -46,7 +46,7 @@ class Chat:
             raise BadChat("each of its answers has the weight 0, and so it has nothing to train on")
         options = dict(_column(row, OPTIONS, dict))
         tools = list(map(_parsed, options.pop(TOOLS, None) or _column(row, TOOLS, list)))
-        if _has_foreign_nulls(tools):
+        if _has_foreign_nulls(prompt + completion, tools):
             messages, tools, options = _without_nulls([messages, tools, options])
         return cls(messages, trained, tools or None, options, _as_json([messages, tools, options]))
 
@@ -105,6 +105,7 @@ def _message(given: Any) -> Message:
         message["tool_calls"] = calls = list(map(_parsed, calls if isinstance(calls, list) else [calls]))
         if not all(isinstance(call, dict) and isinstance(function_of(call).get("name"), str) for call in calls):
             raise BadChat(f"the tool calls {calls!r:.60} do not each have a 'name'")
+        message = with_functions(message, lambda function: function | {"arguments": function.get("arguments") or {}})
     if not isinstance(message.get("role"), str) or message.keys().isdisjoint(_SAYING_FIELDS):
         raise BadChat(f"{given!r:.60} is no message with a 'role' and a 'content', which --map could make of it")
     content = message.get("content", "")
@@ -149,11 +150,11 @@ def _without_empty_content(message: Message) -> Message:
 
 
 def _with_parsed_arguments(function: dict[str, Any]) -> dict[str, Any]:
-    return function | {"arguments": _parsed(function.get("arguments") or {})}
+    return function | {"arguments": _parsed(function["arguments"])}
 
 
 def _with_arguments_as_text(function: dict[str, Any]) -> dict[str, Any]:
-    arguments = function.get("arguments") or {}
+    arguments = function["arguments"]
     return function | {"arguments": arguments if isinstance(arguments, str) else _as_json(arguments)}
 
 
@@ -172,8 +173,10 @@ def _parsed(value: Any) -> Any:
     return value
 
 
-def _has_foreign_nulls(tools: list[Any]) -> bool:
-    """JSON that was exported from a table has the other rows' keys, and a parameter that is null gives that away."""
+def _has_foreign_nulls(given: list[Any], tools: list[Any]) -> bool:
+    """JSON that was exported from a table has the other rows' keys. Nulls where no one would write any show that."""
+    if any(isinstance(each, dict) and each.get("tool_calls", []) is None and not is_answer(each) for each in given):
+        return True
     functions = [function_of(tool) for tool in tools if isinstance(tool, dict)]
     schemas = [function.get("parameters") for function in functions]
     parameters = [schema.get("properties") for schema in schemas if isinstance(schema, dict)]

@@ -14,6 +14,7 @@ from shardtool.steps.tokenizer import shared_length
 from shardtool.steps.tracing import Trace
 
 _TAG = r"<[^<>\s'\"]+>|\[/?[A-Z_]+\]"
+_SANITIZE = "sanitize_control_tokens"
 _TODAY = datetime.datetime(2024, 7, 26)  # the day that Llama's templates give when they have no clock
 _DATE_CODES = [f"%{code}" for code in (*"aAbBdeFHIjmMpSTuwyYzZ", "-d", "-m")]
 
@@ -53,9 +54,7 @@ class Template:
             source = tokenizer.get_chat_template(tools=chat.tools)
         except ValueError:
             raise BadChat("the tokenizer has several chat templates, and none is named 'default'") from None
-        sanitizes = chat.options.get("sanitize_control_tokens", getattr(tokenizer, "sanitize_control_tokens", False))
-        is_decoded = bool(sanitizes and _added_tokens(tokenizer).search(chat.as_json))
-        return cls(tokenizer, source, options, has_tools, is_decoded)
+        return cls(tokenizer, source, options, has_tools, is_decoded=_is_sanitized(tokenizer, chat))
 
     def render(self, messages: list[Message], tools: Any, prompts: bool = False) -> str:
         if self.is_decoded:
@@ -96,6 +95,16 @@ class Template:
             raise
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadChat(f"the chat template refuses it ({error!s:.200})") from None
+
+
+def _is_sanitized(tokenizer: Any, chat: Chat) -> bool:
+    """Whether the chat's own words hold control tokens that are to be encoded as text."""
+    usual = getattr(tokenizer, _SANITIZE, tokenizer.init_kwargs.get(_SANITIZE))
+    if not (chat.options.get(_SANITIZE, usual) and _added_tokens(tokenizer).search(chat.as_json.replace('\\"', '"'))):
+        return False
+    if not hasattr(tokenizer, _SANITIZE):
+        raise BadInput(f"A chat needs {_SANITIZE}, which this transformers lacks. Run: pip install -U transformers")
+    return True
 
 
 @functools.lru_cache(1)

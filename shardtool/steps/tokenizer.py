@@ -35,7 +35,7 @@ class Tokenizer:
     end_text: str
     adds_start: bool  # by itself, to every text
     adds_end: bool
-    sanitizes: bool  # whether a control token within a message is encoded as text
+    sanitizing: str  # its settings for control tokens within messages
     has_chat_template: bool
     # Where the `tokenizers` library alone gives the same ids, workers need not import transformers and torch.
     definition: str | None = field(repr=False)
@@ -157,7 +157,7 @@ def _described(tokenizer: Any, name: str) -> Tokenizer:
         tokenizer.convert_ids_to_tokens(end_id),
         expected[0][0] != bare[0],
         expected[0][-1] == end_id != bare[-1],
-        bool(getattr(tokenizer, "sanitize_control_tokens", False)),
+        repr([getattr(tokenizer, setting, None) for setting in ("sanitize_control_tokens", "chat_control_tokens")]),
         bool(tokenizer.chat_template) or is_mistrals(tokenizer),
         definition if is_enough else None,
         pickle.dumps(tokenizer),

@@ -54,7 +54,7 @@ class Tokenize:
 
     @property
     def identity(self) -> object:
-        return _RULES, self.tokenizer.identity, self.tokenizer.sanitizes, self.columns
+        return _RULES, self.tokenizer.identity, self.tokenizer.sanitizing, self.columns
 
     def apply(self, rows: Iterator[Row], log: Log) -> Iterator[Row]:
         if os.getpid() != self.driver:  # There is a worker for each core already.

@@ -35,6 +35,7 @@ class Trace:
         while self._sign in avoided:
             self._sign += "z"
         self._words: list[Words] = []
+        self.has_switches = False  # whether a prompt holds one of the tags, which may change the template's habits
         self.messages = [self._marked_message(number, message) for number, message in enumerate(messages)]
 
     def find(self, marked: str) -> tuple[str, list[Place]]:
@@ -85,10 +86,9 @@ class Trace:
             return part | texts | {"id": self._decoy}
 
         def marked_function(function: dict[str, Any]) -> dict[str, Any]:
-            marked = function | {"name": mark("tool call", function["name"])}
-            if arguments := function.get("arguments"):
-                marked["arguments"] = mark("arguments" if isinstance(arguments, str) else "tool call", arguments)
-            return marked
+            name, arguments = mark("tool call", function["name"]), function["arguments"]
+            kind: Kind = "arguments" if isinstance(arguments, str) else "tool call"
+            return function | {"name": name, "arguments": mark(kind, arguments)}
 
         marked = dict(with_functions(message, marked_function))
         if reasoning := message.get("reasoning"):
@@ -110,8 +110,7 @@ class Trace:
         if not isinstance(value, str):
             return value
         pieces = self._tags.split(value) if kind in ("text", "reasoning") else [value]
-        if not any(map(str.strip, pieces[::2])):
-            pieces = [value]
+        self.has_switches |= len(pieces) > 1 and not is_assistants
         worded = [place for place in range(0, len(pieces), 2) if pieces[place].strip()]
         for place in worded:
             before, text, after = pieces[place].partition(pieces[place].strip())

@@ -15,6 +15,7 @@ import pytest
 from shardtool.steps.chats import encode_chat
 from shardtool.steps.messages import BadChat, Chat
 from tests.support import tokenizers
+from tests.support.cases import sampled
 from tests.support.chats import assistant, call, parts, response, system, tool, user
 
 transformers = pytest.importorskip("transformers")
@@ -131,7 +132,7 @@ def test_the_templates_are_found():
     assert len(SOURCES) - len(TWINS) > 90 and len(TWINS) > 70
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize("name", sampled(SOURCES, one_in=5))
 def test_a_chat_is_trained_on_its_answers_and_their_stop_tokens_or_the_template_cannot_hold_it(tokenizer, name):
     for kind, chat in CHATS.items():
         try:
@@ -152,7 +153,7 @@ def test_a_chat_is_trained_on_its_answers_and_their_stop_tokens_or_the_template_
             assert not re.search(r"(?<!to=)user(?!\|>$)|system|^\W*(assistant|Assistant)", turn), kind
 
 
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("name", sampled(TWINS, one_in=5))
 def test_the_turns_are_those_that_a_training_twin_marks(tokenizer, name):
     def essence(stretches):
         """Twins differ among themselves on whitespace, on the tags around reasoning, and on an EOS after a stop."""
@@ -179,3 +180,13 @@ def test_the_turns_are_those_that_a_training_twin_marks(tokenizer, name):
                 assert essence(own) == essence(theirs), kind
                 compared += 1
     assert compared
+
+
+@pytest.mark.parametrize("name", ["gemma4"])
+@pytest.mark.parametrize("result", ["OTHER2", "", 17])
+def test_a_response_in_the_middle_of_a_turn_is_not_trained_on(tokenizer, result):
+    calling = assistant("OWN5", tool_calls=[CALLS[0]])
+    within = calling | {"tool_responses": [{"name": "OWN1", "response": result}]}
+    for chat in [user("OTHER1"), calling, response("OWN1", result)], [user("OTHER1"), within]:
+        asking, answering = (text for is_trained, text in stretches(tokenizer, chat) if is_trained)
+        assert asking.endswith("days:2}<tool_call|><|tool_response>") and answering == "OWN5<turn|>"

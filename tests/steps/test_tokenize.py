@@ -120,7 +120,7 @@ def test_only_the_assistants_turns_are_trained_on(tmp_path, go, template, suffix
     source = write_table(tmp_path / f"a.{suffix}", {"messages": CHATS})
     samples = go.resharded(source, tokenizer=folder, text_column="messages")
     assert [each["input_ids"] for each in samples] == [
-        tokenizer.apply_chat_template(each)["input_ids"] for each in CHATS
+        tokenizer.apply_chat_template(each, return_dict=False) for each in CHATS
     ]
     end, last = tokenizer.eos_token, "(last)" if template == "rewriting" else ""  # No prompt supplies that.
     assert [trained_text(tokenizer, each) for each in samples] == [f"{last}Hi{end}", f"4 é{end}{last}Yes.{end}"]
