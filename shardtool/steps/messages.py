@@ -11,7 +11,7 @@ Message = dict[str, Any]
 
 TOOLS, OPTIONS = "tools", "chat_template_kwargs"
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_SAYING_FIELDS = ("content", "tool_calls", "tool_responses", *REASONING_FIELDS)
+_SAYING_FIELDS = ("content", "tool_calls", "function_calls", "tool_responses", *REASONING_FIELDS)
 _PART_TYPES = "text|image|audio|video"
 
 
@@ -45,7 +45,8 @@ class Chat:
         if not (trained := [number for number in answers if weights[number]]):
             raise BadChat("each of its answers has the weight 0, and so it has nothing to train on")
         options = dict(_column(row, OPTIONS, dict))
-        tools = list(map(_parsed, options.pop(TOOLS, None) or _column(row, TOOLS, list)))
+        tools = list(map(_parsed, _column(options, TOOLS, list) or _column(row, TOOLS, list)))
+        options.pop(TOOLS, None)
         if _has_foreign_nulls(prompt + completion, tools):
             messages, tools, options = _without_nulls([messages, tools, options])
         return cls(messages, trained, tools or None, options, _as_json([messages, tools, options]))
@@ -167,7 +168,7 @@ def _column(row: Mapping[str, Any], name: str, kind: type) -> Any:
 
 def _parsed(value: Any) -> Any:
     """Many datasets keep as JSON text whatever has no fixed type."""
-    if isinstance(value, str):
+    if isinstance(value, str | bytes):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
     return value
@@ -191,8 +192,7 @@ def _without_nulls(value: Any) -> Any:
 
 def _as_json(value: Any) -> str:
     def refuse(item: Any) -> None:
-        if not isinstance(item, bytes):  # An image's bytes never reach the text.
-            raise BadChat(f"it holds {item!r:.60}, which --map must turn into text or a number")
+        raise BadChat(f"it holds {item!r:.60}, which --map must turn into text or a number")
 
     try:
         text = json.dumps(value, ensure_ascii=False, default=refuse)

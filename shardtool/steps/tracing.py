@@ -95,6 +95,8 @@ class Trace:
             marked |= dict.fromkeys(REASONING_FIELDS, mark("reasoning", reasoning))
         if "content" in message:
             marked["content"] = list(map(marked_part, parts_of(message))) or mark("text", message["content"])
+        if "function_calls" in message:  # OLMo's are one text.
+            marked["function_calls"] = mark("tool call", message["function_calls"])
         if "tool_responses" in message:  # Gemma keeps them in the assistant's message.
             marked["tool_responses"] = self._marked(number, False, "tool's response", message["tool_responses"])
         return marked

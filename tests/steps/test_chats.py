@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardtool
+from shardtool.steps.tokenizer import Tokenizer
+from shardtool.steps.tokenizing import Tokenize
 from tests.support import tokenizers
 from tests.support.chats import assistant, call, parts, response, system, tool, user
 from tests.support.data import flat, read_shards
@@ -214,6 +216,7 @@ def test_each_turn_ends_with_the_token_that_stops_it(go, source, messages, expec
     [
         (NO_REASONING, [user("a"), assistant("why</think>b")], "loses the reasoning 'why' of message 1"),
         (None, [user("a"), assistant("b", reasoning_content="why")], "loses the reasoning 'why' of message 1"),
+        (None, [user("a"), assistant(None, function_calls="f()")], "loses the tool call 'f()' of message 1"),
         (TEXT_ONLY, CALLING, "loses the tool call 'f' of message 1"),
         (template(only="m.role != 'system'"), [system("Be brief."), *SHORT], "loses the text 'Be brief.' of message 0"),
         (template("{{ m.content[:20] }}"), [user("a" * 30), assistant("b")], "loses the text 'aaa"),
@@ -315,6 +318,11 @@ class TestTexts:
         (sample,) = go.resharded([{"p": "The sky is ", "c": "blue"}], tokenizer=folder, text_column="p,c")
         shown = tokenizers.shown(transformers.AutoTokenizer.from_pretrained(folder), sample)
         assert shown == "The sky is[[ blue<|endoftext|>]]"
+
+    def test_the_columns_may_be_a_sequence(self, go):
+        tokenizer = Tokenizer.load(Bench(go).tokenizer)
+        steps = [Tokenize(tokenizer, given) for given in ("p,c", ["p", "c"], ("p", "c"))]
+        assert {(step.columns, step.identity) for step in steps} == {(("p", "c"), steps[0].identity)}
 
     @pytest.mark.parametrize("columns", ["a,b,c", "a,", "a,a"])
     def test_there_are_at_most_two_columns(self, go, columns):

@@ -190,3 +190,9 @@ def test_a_response_in_the_middle_of_a_turn_is_not_trained_on(tokenizer, result)
     for chat in [user("OTHER1"), calling, response("OWN1", result)], [user("OTHER1"), within]:
         asking, answering = (text for is_trained, text in stretches(tokenizer, chat) if is_trained)
         assert asking.endswith("days:2}<tool_call|><|tool_response>") and answering == "OWN5<turn|>"
+
+
+@pytest.mark.parametrize("name", ["olmo3_instruct"])
+def test_calls_in_a_templates_own_field_are_trained_on(tokenizer):
+    found = stretches(tokenizer, [user("OTHER1"), assistant(None, function_calls="OWN1()")])
+    assert found[-1] == (True, f"<function_calls>OWN1()</function_calls>{EOS}")
