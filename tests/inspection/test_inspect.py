@@ -176,8 +176,9 @@ def test_the_suggested_folder_lies_outside_the_tree(tmp_path, monkeypatch, insid
     make_source(tmp_path / "data/more", [4], "tar", first=4)
     before = sorted((tmp_path / "data").rglob("*"))
     monkeypatch.chdir(tmp_path / inside)
-    assert shlex.split(shardtool.inspect(*sources).next_command)[2 : len(sources) + 3] == [*sources, suggested]
-    shardtool.reshard(sources, suggested, world_size=1)
+    command = shardtool.inspect(*sources, accept="splits").next_command
+    assert shlex.split(command)[2 : len(sources) + 3] == [*sources, suggested]
+    shardtool.reshard(sources, suggested, world_size=1, accept="splits")
     assert sorted((tmp_path / "data").rglob("*")) == before
 
 

@@ -204,9 +204,9 @@ class TestDatasets:
         assert datasets.Dataset.from_parquet(f"{go.result.dataset}/shards/*").features == features
 
     def test_splits_are_not_merged(self, datasets, pictures, tmp_path, go):
-        splits = datasets.DatasetDict(train=pictures, test=pictures)
+        splits = datasets.DatasetDict(train=pictures, test=pictures.select(range(4)))
         assert "such as one split" in go.refusal(splits)
         splits.save_to_disk(tmp_path / "saved")
         output = go.reshard(tmp_path / "saved")
-        assert [shardtool.inspect(output / name).samples for name in ("train", "test")] == [6, 6]
+        assert [shardtool.inspect(output / name).samples for name in ("train", "test")] == [6, 4]
         assert len(go.both(tmp_path / "saved/train")) == 6

@@ -109,8 +109,8 @@ def test_bad_fractions_are_refused(tmp_path, go, split, cause):
 
 
 def test_a_source_with_its_own_splits_takes_other_steps_but_no_fractions(tmp_path, go):
-    for name in "train", "test":
-        make_source(tmp_path / "raw" / name, [9])
+    for number, name in enumerate(["train", "test"]):
+        make_source(tmp_path / "raw" / name, [9], first=9 * number)
     assert "has splits of its own" in go.refusal(tmp_path / "raw", split="a=0.5")
     go.reshard(tmp_path / "raw", map=lambda each: [each] * 2)
     assert [each.samples for each in go.result.splits.values()] == [18, 18]

@@ -74,8 +74,8 @@ def test_a_driver_with_real_folders_is_written_by_several_jobs(tmp_path):
 
 @pytest.mark.parametrize("pattern", ["", "/*/*.parquet", "/**/*.parquet"])
 def test_a_folder_that_cannot_be_listed_is_not_left_out(tmp_path, memory, go, monkeypatch, pattern):
-    for name in "ab":
-        make_source(tmp_path / name, [1])
+    for number, name in enumerate("ab"):
+        make_source(tmp_path / name, [1], first=number)
     assert len(go.resharded(upload(tmp_path, memory) + pattern)) == 2
     driver = fsspec.get_filesystem_class("memory")
     listing = driver.ls

@@ -127,7 +127,7 @@ def test_a_folder_that_cannot_be_listed_is_not_left_out(tmp_path, serve, go, mon
 def test_what_is_not_there_is_named(tmp_path, serve, go):
     make_source(tmp_path, [1])
     assert "nothing.tar matches no files" in go.refusal(serve() + "/nothing.tar")
-    assert "part-1.parquet does not exist" in go.refusal(serve() + "/part-{0..1}.parquet")
+    assert "part-1.parquet: It does not exist" in go.refusal(serve() + "/part-{0..1}.parquet")
 
 
 def test_a_file_that_changes_is_noticed(tmp_path, serve):

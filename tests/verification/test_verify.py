@@ -39,7 +39,7 @@ def test_a_dataset_is_proved_against_its_source_in_any_format(tmp_path, source_f
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_lost_repeated_and_altered_samples_are_found(tmp_path, format):
-    shardtool.reshard(write(tmp_path / "raw", format, [1, 2, 3, 3]), tmp_path / "even", world_size=2)
+    shardtool.reshard(write(tmp_path / "raw", format, [1, 2, 3, 3]), tmp_path / "even", world_size=2, accept="repeated")
     for name, (ids, texts, message) in {
         "reordered": ([3, 1, 3, 2], None, None),
         "lost": ([1, 2, 3, 3, 4], None, "has 4 samples, but the source has 5"),
