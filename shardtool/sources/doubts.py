@@ -76,17 +76,19 @@ def _count_lines(entry: Entry, storage: Storage) -> int:
 
 
 def text_problems(notes: Sequence[ListedFile], data: Sequence[ListedFile], storage: Storage) -> Iterator[Problem]:
-    """Text files that are left out as notes. One may be data if it lists the media, or is as large as a shard."""
-    texts = [file for file in notes if file.extension == "txt"]
-    media = {file.name for file in data if file.extension in MEDIA} if texts else set()
-    large = max(_LEAST_CORPUS_BYTES, sum(file.entry.size for file in data) // max(1, 10 * len(data))) if texts else 0
+    """Text files that are left out as notes. One may be data if it lists the media, or is like the shards."""
+    if not (texts := [file for file in notes if file.extension == "txt"]):
+        return
+    media = {file.name for file in data if file.extension in MEDIA}
+    is_text = all(file.extension in TEXT for file in data)
+    large = 0 if is_text else max(_LEAST_CORPUS_BYTES, sum(file.entry.size for file in data) // (10 * len(data)))
     for file in texts:
         head = storage.read(file.entry, 0, _HEAD_BYTES).decode(errors="replace") if media else ""
         if not media.isdisjoint(re.findall(r"[\w.-]+", head)):
             message = "It names the media, so it may hold their labels. If so, name it with --read-as csv and --embed."
             yield Problem.doubt(file.entry.url, message, "leave it out", "left-out")
         elif not media and file.entry.size >= large:
-            message = "It is too large for a note. If it is data, reshard it by itself, with --read-as lines."
+            message = "It may be more than a note. If it is data, reshard it by itself, with --read-as lines."
             yield Problem.doubt(file.entry.url, message, "leave it out", "left-out")
         else:
             yield Problem.note(file.entry.url, "It belongs to no sample.", "reshard leaves it out.", "left-out")

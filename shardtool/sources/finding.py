@@ -17,7 +17,7 @@ from shardtool.formats.opening import OpenFile
 from shardtool.sources import archives, doubts, layout, recognition, repeats, side_files
 from shardtool.sources.fields import label_problems
 from shardtool.sources.listing import ListedFile, Listing, list_files
-from shardtool.sources.loose import classes
+from shardtool.sources.loose import classes, siblings
 from shardtool.sources.loose.pairing import is_part_name
 from shardtool.sources.loose.trees import read_tree
 from shardtool.sources.recognition import LOOSE, Groups
@@ -89,7 +89,7 @@ class _Finder:
             if source and self.choices.classes:
                 source = self._with_given_classes({"": source})[""]
             elif source and source.format == LOOSE and source.classes:
-                source = classes.numbered_as_its_siblings(source, self._storage)
+                source = siblings.numbered_as_the_whole(source, self._storage)
         if source:
             shards = [file for file in source.files if file.format not in (LOOSE, "embedded")]
             findings.problems += repeats.copy_problems(shards, self._reading)

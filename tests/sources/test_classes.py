@@ -69,6 +69,15 @@ def test_one_split_alone_is_numbered_as_the_whole_would_be(tmp_path, go, spellin
     assert doubts(tmp_path / alone) == []
 
 
+def test_one_split_of_pairs_or_of_several_trees_is_numbered_as_the_whole_would_be(tmp_path, go):
+    for split, names in {"train": ["ant", "bee", "cow"], "val": ["ant", "cow"]}.items():
+        tree(tmp_path / "a" / split, *(f"{part}/{name}/{name}.jpg" for part in ("images", "masks") for name in names))
+        for folder in "bc":
+            tree(tmp_path / folder / split, *(f"{name}/{folder}{name}.jpg" for name in names))
+    assert list(labels(go.resharded(tmp_path / "a/val")).values()) == [0, 2]
+    assert list(labels(go.resharded(tmp_path / "b/val", tmp_path / "c/val")).values()) == [0, 2, 0, 2]
+
+
 def test_an_archive_of_one_split_is_numbered_as_the_whole_would_be(tmp_path, go):
     zipped(tmp_path / "train.zip", ["ant/0.jpg", "bee/1.jpg", "cow/2.jpg"])
     assert labels(verified(go, zipped(tmp_path / "val.zip", ["ant/3.jpg", "cow/4.jpg"]))) == {"ant/3": 0, "cow/4": 2}

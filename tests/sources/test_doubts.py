@@ -225,7 +225,7 @@ def test_text_that_may_be_data_is_not_left_out_unasked(tmp_path, go):
         put(source / "notes.txt", "cat\ndog\n")
         assert doubts(source) == [("left-out", False)]
     put(shards / "notes.txt", PROSE * 100)
-    assert "too large for a note" in doubted(go, shards, "left-out")
+    assert "more than a note" in doubted(go, shards, "left-out")
     captions = put(photos / "notes.txt", "image,caption\ncat/0.jpg,A cat\ndog/1.jpg,A dog\n")
     assert "--read-as csv and --embed" in doubted(go, photos, "left-out")
     assert go.resharded(captions, read_as="csv", embed="image")[1]["image"]["bytes"] == b"dog/1.jpg"

@@ -1,7 +1,6 @@
 """Class labels from folders, numbered as in torchvision's ImageFolder so that its checkpoints keep their meaning."""
 
 import dataclasses
-import glob
 import json
 import os
 import posixpath
@@ -19,8 +18,8 @@ from shardtool.sources import layout
 from shardtool.sources.listing import Listing
 from shardtool.sources.loose.pairing import is_part_name
 from shardtool.sources.source import Source
-from shardtool.sources.split_names import is_plain_split, split_word, without_word
-from shardtool.storage import Entry, Storage, zips
+from shardtool.sources.split_names import is_plain_split, split_word
+from shardtool.storage import Storage
 
 
 def class_depth(folders: Iterable[str]) -> int:
@@ -35,7 +34,7 @@ def class_depth(folders: Iterable[str]) -> int:
     return depth
 
 
-def _subfolders(folder: str, storage: Storage) -> list[str]:
+def subfolders(folder: str, storage: Storage) -> list[str]:
     try:
         names = map(urls.name, storage.folders(folder))
     except (Error, OSError):  # A role may be allowed to list only the source itself.
@@ -47,7 +46,7 @@ def empty_classes(folder: str, occupied: set[str], listing: Listing, storage: St
     """The folders beside the classes that hold nothing. Each keeps its number."""
     archived = {urls.name(each) for each in listing.archived_folders if urls.parent(each) == folder}
     is_whole = any(urls.contains(each, folder) for each in listing.folders)
-    stored = set(_subfolders(folder, storage) if is_whole else ())
+    stored = set(subfolders(folder, storage) if is_whole else ())
     present = archived | stored if stored >= occupied else archived  # Otherwise the splits lie below the classes.
 
     def is_empty(url: str) -> bool:
@@ -104,64 +103,6 @@ def nested_class_problems(folders: Iterable[str], depth: int, root: str) -> Iter
         yield Problem.doubt(root, message, "take the outer folders for the classes", "classes")
 
 
-def numbered_as_its_siblings(source: Source, storage: Storage) -> Source:
-    """A split that is resharded alone gets the class list that it would get together with the other splits."""
-    places = {file.entry.member.archive.url if file.entry.member else source.root for file in source.listing.files}
-    place = places.pop() if len(places) == 1 else None
-    inner = {urls.name(folder) for folder in source.listing.folders if urls.parent(urls.parent(folder)) == place}
-    if place and len(inner) == 1 and is_plain_split(inner.pop()):  # as in cat/val and dog/val
-        folders = [name for name in _subfolders(place, storage) if _holds_splits(urls.join(place, name), storage)]
-        others = [list(map(printable, folders))] if set(folders).issuperset(source.classes) else []
-    else:
-        others = _classes_of_siblings(place, source.classes, storage) if place else []
-    classes, unlabelled = _shared_classes([source.classes, *others])
-    if source.classes in unlabelled:
-        return _without_labels(source)
-    return relabelled(source, classes) if others and classes != source.classes else source
-
-
-def _holds_splits(folder: str, storage: Storage) -> bool:
-    return any(map(is_plain_split, _subfolders(folder, storage)))
-
-
-def _classes_of_siblings(place: str, own: list[str], storage: Storage) -> list[list[str]]:
-    if urls.name(urls.parent(place)) == urls.name(place):  # An archive was unpacked into a folder of its own name.
-        place = urls.parent(place)
-    name, parent = urls.name(place).removesuffix(".zip"), urls.parent(place)
-    if not split_word(name):
-        return []
-    is_archive = place.endswith(".zip")
-    archives = storage.glob(urls.join(glob.escape(parent), "*.zip")) if is_archive and not urls.is_web(place) else []
-    siblings: dict[str, Entry | str] = {each: urls.join(parent, each) for each in _subfolders(parent, storage)}
-    siblings |= {urls.name(each.url).removesuffix(".zip"): each for each in archives if isinstance(each, Entry)}
-    related = {
-        other: (without_word(other).strip("-_ 0123456789") == without_word(name).strip("-_ 0123456789"))
-        and bool(split_word(other))
-        for other in siblings
-        if other != name
-    }
-    if not any(is_akin and split_word(other) != split_word(name) for other, is_akin in related.items()):
-        return []
-    # Beside `train` and `val`, a folder such as `extra` is a split too if it has their classes.
-    lists = {
-        other: _classes_in(siblings[other], storage) for other in related if related[other] or is_plain_split(name)
-    }
-    return [each for other, each in lists.items() if each and (related[other] or not set(own).isdisjoint(each))]
-
-
-def _classes_in(place: Entry | str, storage: Storage) -> list[str]:
-    """From the names of folders alone, since another split may hold millions of files."""
-    if isinstance(place, Entry):
-        paths = zips.contents(storage.read, place)[0]
-        folders = {path.rpartition("/")[0] for path in paths if not layout.is_clutter_path(path)}
-        depth = class_depth(folders)
-        return sorted({printable(folder.split("/")[depth]) for folder in folders if folder})
-    names = _subfolders(place, storage)
-    while len(names) == 1 and (inner := _subfolders(place := urls.join(place, names[0]), storage)):
-        names = inner
-    return [] if storage.stat(urls.join(place, INDEX_NAME)) else sorted(map(printable, names))
-
-
 def given_classes(given: Any, storage: Storage) -> tuple[str, ...]:
     """From --classes: a dataset, a folder of class folders, a file of names, or in Python a list of names."""
     if given is None:
@@ -184,7 +125,7 @@ def given_classes(given: Any, storage: Storage) -> tuple[str, ...]:
 def _read_names(url: str, storage: Storage) -> list[Any]:
     entry = storage.stat(url) or storage.stat(urls.join(url, INDEX_NAME))
     if entry is None:
-        if not (folders := sorted(_subfolders(url, storage))):
+        if not (folders := sorted(subfolders(url, storage))):
             raise Error(f"--classes {url} does not exist. Name a dataset, or a file with one name on each line.")
         # The splits that `reshard` wrote share one list.
         first = storage.stat(urls.join(url, folders[0], INDEX_NAME))
@@ -229,14 +170,14 @@ def relabelled(source: Source, classes: Sequence[str]) -> Source:
 
 def with_one_class_list(splits: dict[str, Source]) -> dict[str, Source]:
     labelled = {name: each for name, each in splits.items() if each.format == "files" and each.classes}
-    classes, unlabelled = _shared_classes([each.classes for each in labelled.values()])
+    classes, unlabelled = shared_classes([each.classes for each in labelled.values()])
     return splits | {
-        name: _without_labels(each) if each.classes in unlabelled else relabelled(each, classes)
+        name: without_labels(each) if each.classes in unlabelled else relabelled(each, classes)
         for name, each in labelled.items()
     }
 
 
-def _shared_classes(lists: list[list[str]]) -> tuple[list[str], list[list[str]]]:
+def shared_classes(lists: list[list[str]]) -> tuple[list[str], list[list[str]]]:
     """The classes of all splits, and the lists that name none."""
     largest = max(lists, key=len, default=[])
     # The one folder of `test/images/` or `test/unknown/` is no class, and would shift the labels of the others.
@@ -244,7 +185,7 @@ def _shared_classes(lists: list[list[str]]) -> tuple[list[str], list[list[str]]]
     return sorted({name for each in lists if each not in unlabelled for name in each}), unlabelled
 
 
-def _without_labels(split: Source) -> Source:
+def without_labels(split: Source) -> Source:
     (folder,), place = split.classes, split.pattern or split.root or ""
     if not (is_part_name(folder) or split_word(folder) or folder.lower() in ("unknown", "data", "all")):
         message = f"Its only folder, {folder!r}, is no class of the other splits. If it is one, list it in --classes."
