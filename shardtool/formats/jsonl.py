@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _INDEX_BYTES_PER_LINE = 8
+_FEW_ROWS = 8
+_WRAPPERS = ("data", "rows", "records", "items", "results", "examples")
 _ONE_OBJECT = (
     "It holds one JSON object that looks like a whole table. Write one record a line "
     '(in pandas, orient="records", lines=True), or an array of records.'
@@ -94,8 +96,11 @@ def _holds_a_table(record: dict[str, Any], name: str) -> bool:
         return False  # The turns of a chat are one sample.
     if re.search(r"\.(jsonl|ndjson)", urls.name(name)):
         return len(lists) == len(record) == 1
-    are_columns = bool(collections) and len(collections) == len(record)
-    return are_columns or 2 * sum(len(encode({"": value})) for value in lists) > len(encode(record))
+    if collections and len(collections) == len(record):
+        return True
+    # Beside other fields, a short list is more often a part of one sample, such as the boxes of an image.
+    is_long = any(len(value) >= _FEW_ROWS or any(record.get(key) is value for key in _WRAPPERS) for value in lists)
+    return is_long and 2 * sum(len(encode({"": value})) for value in lists) > len(encode(record))
 
 
 def _count_fields(shapes: Counter[tuple[str, ...]], findings: Findings) -> None:

@@ -171,10 +171,11 @@ def test_a_first_row_of_data_with_equal_cells_is_not_advised_away(tmp_path, go):
     ("text", "option", "rows"),
     [
         ("Who,,Where\nname,job,town\nAnn,cook,Oslo\n", "skip_rows=1", [("Ann", "cook", "Oslo")]),
-        ("Survey,March\nname,age\nAnn,31\nBo,45\n", "skip_rows=1", [("Ann", 31), ("Bo", 45)]),
+        ("Survey,March\nwho,age\nAnn,31\nBo,45\n", "skip_rows=1", [("Ann", 31), ("Bo", 45)]),
+        ("Customers,March\nname,city\nAnn,Oslo\n", "skip_rows=1", [("Ann", "Oslo")]),
         ("# Exported today\n# by me\nname\nAnn\n", "skip_rows=2", [("Ann",)]),
     ],
-    ids=["group titles", "words", "comments"],
+    ids=["group titles", "above numbers", "above usual names", "comments"],
 )
 def test_a_title_as_wide_as_the_rows_is_refused(tmp_path, go, text, option, rows):
     source = saved(tmp_path, text)

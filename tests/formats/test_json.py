@@ -103,7 +103,15 @@ def test_a_damaged_array_is_refused(tmp_path, go, text):
     assert "x.json cannot be read" in go.refused(saved(tmp_path, text, "x.json"))
 
 
-@pytest.mark.parametrize("document", [{"data": RECORDS}, {"id": {"0": 1, "1": 2}, "txt": {"0": "a", "1": "b"}}])
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"data": RECORDS},
+        {"v": 1, "data": RECORDS},
+        {"v": 1, "all": 3 * RECORDS},
+        {"id": {"0": 1, "1": 2}, "txt": {"0": "a", "1": "b"}},
+    ],
+)
 @pytest.mark.parametrize(("name", "pack"), [("x.json", bytes), ("x.json.gz", gzip.compress)])
 def test_a_table_wrapped_in_one_object_is_not_taken_for_one_sample(tmp_path, go, document, name, pack):
     assert 'orient="records"' in go.refused(saved(tmp_path, pack(json.dumps(document).encode()), name))
@@ -139,7 +147,7 @@ CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
         ("x.json", [{"chosen": CHAT, "rejected": CHAT}]),
         ("x.json", [{"data": RECORDS}]),
         ("x.json", {"messages": CHAT}),
-        ("x.json", {"title": "A photo of two cats", "boxes": [[1, 2], [3, 4]]}),
+        ("x.json", {"id": 1, "boxes": [{"left": 1, "top": 2}, {"left": 3, "top": 4}]}),
         ("x.jsonl", {"messages": CHAT}),
         ("x.jsonl", {"input_ids": [1, 2], "labels": [1, 2]}),
     ],

@@ -30,6 +30,7 @@ _FORMS = [
 ]
 _COMMENTS = ("# ", "```")
 _NAME = re.compile(r"[^\W\d][\w ()-]{0,60}")
+_USUAL_NAME = re.compile(r"(?i)id|name|text|label|title|url|date|sentence|caption|question|answer|path|file_?name")
 _DIGITS = re.compile(r"\d+")
 _PATH = re.compile(r"\S*[/\\]\S+\.\w{1,5}|\S*(/[^\s/]+){2,}")
 _SENTENCE_END = re.compile(r".*[.!?\u3002\uff01\uff1f]", re.DOTALL)
@@ -76,6 +77,9 @@ def likelier_header(rows: Sequence[list[str]]) -> int:
     else:
         # A spreadsheet's row of group titles leaves gaps above the names.
         number = int(len(rows) > 2 and len(rows[1]) == len(first) and any(first) and not all(first[1:]))
+    if not number and len(rows) > 2 and len(rows[1]) == len(first):
+        usual = [sum(bool(_USUAL_NAME.fullmatch(cell)) for cell in row) for row in rows[:3]]
+        number = int(2 * usual[1] >= len(first) and not usual[0] and not usual[2])
     are_names = all(_NAME.fullmatch(cell) for cell in rows[number])
     return number if are_names else 0
 
