@@ -156,6 +156,8 @@ def _evaluating(model: Any) -> Iterator[None]:
         model.train(modes[0][1])
         for module, mode in modes:
             module.training = mode
+            if hasattr(module, "reshard"):  # FSDP leaves some weights gathered, and an optimizer must not get those.
+                module.reshard()
 
 
 def _unwrapped(model: Any) -> Any:

@@ -25,11 +25,10 @@ def resume(loader: Loader, checkpoint: str, accumulation: int) -> tuple[int, int
     That is how many more steps were taken than today's batches would have needed to get as far.
     """
     loader.load_state_dict(_saved_state(checkpoint))
-    done, epoch = loader.reader.steps_done(), loader.epoch
+    done = loader.reader.steps_done()
+    epoch, batch = (loader.epoch + 1, 0) if done == len(loader) else (loader.epoch, done)
     taken = json.loads(Path(checkpoint, "trainer_state.json").read_bytes())["global_step"]
-    needed = (epoch + 1) * math.ceil(len(loader) / accumulation) - math.ceil((len(loader) - done) / accumulation)
-    start = (epoch + 1, 0) if done == len(loader) else (epoch, done - done % accumulation)
-    return *start, taken - needed
+    return epoch, batch, taken - (epoch * math.ceil(len(loader) / accumulation) + batch // accumulation)
 
 
 def _saved_state(checkpoint: str) -> Any:

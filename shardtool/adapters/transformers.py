@@ -129,11 +129,13 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
             return dataloader.reader.total_samples
         return int(super().num_examples(dataloader))
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
         if self._train_loader is not None:
+            if self._start and self._before_fetch is None:  # With other batches than before, it may be in mid-step.
+                num_batches -= self._start[1] % self.args.gradient_accumulation_steps
             self._before_fetch = self.state.global_step, self._train_loader.state_dict()
             epoch_iterator = map(self._separate, epoch_iterator)
-        return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+        return super().get_batch_samples(epoch_iterator, num_batches, device)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
         real = [
@@ -190,8 +192,11 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
             step, state = self.state.global_step, self._train_loader.state_dict()
             if self._before_fetch and self._before_fetch[0] == step:  # The latest batches have not reached the weights.
                 state = self._before_fetch[1]
-            save_state(Path(self._get_output_dir(trial=trial), f"checkpoint-{step}"), state)
+            save_state(self._checkpoint_folder(trial), state)
         super()._save_checkpoint(model, trial)
+
+    def _checkpoint_folder(self, trial: Any) -> Path:
+        return Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._checkpoint = kwargs.get("resume_from_checkpoint")
@@ -265,7 +270,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         """A trainer that picks its own samples, as GRPO repeats each prompt for its group, would be passed over."""
         classes = type(self).__mro__
         for kind in classes[: classes.index(transformers.Trainer)]:
-            is_passed_over = "get_train_dataloader" in vars(kind) and not issubclass(kind, Trainer)
+            is_passed_over = "get_train_dataloader" in vars(kind) and classes.index(kind) > classes.index(Trainer)
             if is_passed_over or "_get_train_sampler" in vars(kind):
                 raise UsageError(
                     f"{kind.__name__} chooses the samples of each batch itself, but a Reader's batches are fixed. "

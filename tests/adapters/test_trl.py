@@ -184,6 +184,20 @@ def test_readers_may_be_given_later_and_by_name(make, raw, method, form):
     assert trainer.predict(third).metrics["test_loss"] == pytest.approx(loss)
 
 
+def test_a_reference_model_that_follows_the_policy_is_resumed_too(make, raw, tmp_path):
+    def trainer():
+        options = {"sync_ref_model": True, "ref_model_sync_steps": 1, "save_strategy": "steps", "save_steps": 2}
+        return make("DPO", raw.reader(3), **options)
+
+    unbroken, resumed, checkpoint = trainer(), trainer(), tmp_path / "checkpoint-2"
+    unbroken.train()
+    resumed.train(str(checkpoint))
+    assert weights(resumed) == weights(unbroken)
+    (checkpoint / "shardtool_reference.pt").unlink()
+    with pytest.raises(shardtool.Error, match="sync_ref_model has changed the reference model"):
+        trainer().train(str(checkpoint))
+
+
 def test_the_preparation_can_be_sent_to_a_spawned_worker(make, raw):
     reader = make("DPO", whole(raw)).get_train_dataloader().reader
     assert pickle.loads(pickle.dumps(reader)).batch(0, 0) == reader.batch(0, 0)
@@ -298,6 +312,11 @@ def test_two_ranks_take_the_step_that_trl_takes_on_all_rows(make, reports):
     stock = make("SFT", rows, trl, assistant_only_loss=True, optim="sgd", max_grad_norm=0)
     stock.train()
     assert reports[0]["SFT"]["whole"] == pytest.approx(weights(stock), abs=1e-7)
+
+
+def test_the_probe_leaves_a_sharded_model_as_it_was(reports):
+    plain, probed = reports[0]["fsdp"]
+    assert plain == probed and len(plain) > 1
 
 
 def test_sigterm_to_one_rank_stops_both_at_one_step(reports):

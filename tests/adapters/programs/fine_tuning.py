@@ -8,6 +8,7 @@ import time
 import torch
 import transformers
 
+import shardtool
 from shardtool.adapters.transformers import Trainer
 from tests.adapters.job import Job
 from tests.adapters.language import arguments, tiny
@@ -106,6 +107,21 @@ def with_trl(job, method, tokenizer, transform=None, **options):
     return {"evaluated": evaluated, "weights": weights(unbroken), "resumed": weights(resumed), "whole": weights(whole)}
 
 
+def with_fsdp(job, is_probed):
+    """The losses of a plain loop."""
+    from torch.distributed.fsdp import fully_shard
+
+    collate, model, losses = shardtool.packed_collator(tiny()), fully_shard(tiny()), []
+    collate = shardtool.packed_collator(model) if is_probed else collate
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    for batch in shardtool.Loader(job.reader(2), collate_fn=collate):
+        losses.append(model(**batch).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [each.item() for each in losses]
+
+
 def tokens(row):
     return {"input_ids": list(row["rejected"][0]["content"].encode())}
 
@@ -117,6 +133,7 @@ if __name__ == "__main__":
         "SFT": with_trl(job, "SFT", tokenizer, as_chat, assistant_only_loss=True),
         "DPO": with_trl(job, "DPO", tokenizer),
         "packs": with_trl(Job(job.folder / "packs"), "SFT", tokenizer),
+        "fsdp": [with_fsdp(Job(job.folder / "packs"), is_probed) for is_probed in (False, True)],
         "sigterm": with_sigterm(job, job.folder / "jit", "on_optimizer_step", tokens, is_signalled=rank == 1),
     }
     job.report(rank, results)
