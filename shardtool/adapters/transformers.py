@@ -79,7 +79,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         self._trl = trl = Preparations()
         given = *arguments, *options.values()
         if any(isinstance(each, Reader) for each in given):
-            self._check_own_order()
+            self._check_own_order("train")
         args = next((each for each in given if isinstance(each, transformers.TrainingArguments)), None)
         training = next((each for each in arguments if isinstance(each, Reader)), None)  # It comes before the other.
         super().__init__(
@@ -93,7 +93,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         self._train_loader = self._before_fetch = None
         if not isinstance(reader, Reader):
             return super().get_train_dataloader()
-        self._check_own_order()
+        self._check_own_order("train")
         _check_training_arguments(reader, args)
         _check_batch_size(reader, self._train_batch_size, "per_device_train_batch_size")
         self._follow_layout(reader)
@@ -225,12 +225,12 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
 
     def _evaluation(self, reader: Reader) -> Evaluation:
         args = self.args
-        # A script that never chose one has the default, and the results do not depend on it.
+        # A script that never chose one has the default, and each sample counts once at any size.
         if args.per_device_eval_batch_size != transformers.TrainingArguments.per_device_eval_batch_size:
             _check_batch_size(reader, args.eval_batch_size, "per_device_eval_batch_size")
         if reader in self._evaluations:
             return self._evaluations[reader]
-        self._check_own_order()
+        self._check_own_order("eval")
         self._follow_layout(reader)
         collation = self._collation()
         prepared = self._trl.prepared(reader, args, is_training=False) if self._trl else reader
@@ -266,12 +266,12 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         if is_first_use and self.args.world_size > 1 and not is_sharded:
             self.model._is_accelerate_prepared, self.model_wrapped = False, self.model
 
-    def _check_own_order(self) -> None:
+    def _check_own_order(self, phase: str) -> None:
         """A trainer that picks its own samples, as GRPO repeats each prompt for its group, would be passed over."""
         classes = type(self).__mro__
         for kind in classes[: classes.index(transformers.Trainer)]:
-            is_passed_over = "get_train_dataloader" in vars(kind) and classes.index(kind) > classes.index(Trainer)
-            if is_passed_over or "_get_train_sampler" in vars(kind):
+            is_passed_over = f"get_{phase}_dataloader" in vars(kind) and kind in classes[classes.index(Trainer) + 1 :]
+            if is_passed_over or f"_get_{phase}_sampler" in vars(kind):
                 raise UsageError(
                     f"{kind.__name__} chooses the samples of each batch itself, but a Reader's batches are fixed. "
                     "Give it a datasets.Dataset in place of the Reader."

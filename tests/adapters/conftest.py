@@ -45,3 +45,19 @@ def job(tmp_path_factory):
 def solo(tmp_path_factory):
     """Three steps on one rank."""
     return Job.create(tmp_path_factory.mktemp("solo"), world_size=1, samples=11)
+
+
+@pytest.fixture(scope="session")
+def loose(tmp_path_factory):
+    """Tokenized samples with masks."""
+    from tests.adapters.language import DOCUMENTS, staged  # It imports transformers.
+
+    return staged(tmp_path_factory.mktemp("loose"), DOCUMENTS)
+
+
+@pytest.fixture(scope="session")
+def packed(tmp_path_factory):
+    """The same in packs."""
+    from tests.adapters.language import DOCUMENTS, staged
+
+    return staged(tmp_path_factory.mktemp("packed"), DOCUMENTS, pack=32)

@@ -44,13 +44,16 @@ def tiny(kind="llama", seed=0, **options):
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def documents(count=12):
+def documents(count):
     """Each has a masked prompt and an answer, of various lengths. Its first token is its number plus 3."""
     chance = random.Random(0)
     for number in range(count):
         prompt, answer = chance.randint(2, 6), chance.randint(1, 7)
         ids = [number + 3, *chance.choices(range(3, VOCABULARY), k=prompt + answer - 1)]
         yield {"input_ids": ids, "loss_mask": [False] * prompt + [True] * answer}
+
+
+DOCUMENTS = list(documents(30))
 
 
 def staged(folder, rows, world_size=1, **steps):

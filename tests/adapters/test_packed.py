@@ -163,3 +163,15 @@ def test_packs_from_elsewhere_keep_their_labels_and_may_differ_in_length():
     assert collate(packs)["seq_idx"].tolist() == [[0, 0, 0, 1, 1], [2, 2, 2, 3, 3]]
     with pytest.raises(shardtool.Error, match="has 2 input_ids, but its seq_lengths add up to 3"):
         collate([{"input_ids": [5, 6], "seq_lengths": [3]}])
+
+
+def test_flash_attention_gets_the_bounds_of_every_document():
+    packs = [{"input_ids": [5, 6, 7, 0], "seq_lengths": [2, 1]}, {"input_ids": [1, 2, 3, 4], "seq_lengths": [4]}]
+    collate = shardtool.packed_collator(tiny())
+    batch = collate(packs)
+    assert batch["position_ids"].tolist() == [[0, 1, 0, 0], [0, 1, 2, 3]]
+    assert batch["labels"].tolist() == [[-100, 6, -100, -100], [-100, 2, 3, 4]]
+    assert (batch["cu_seq_lens_q"].tolist(), batch["cu_seq_lens_k"].dtype) == ([0, 2, 3, 4, 8], torch.int32)
+    assert (batch["max_length_q"], batch["input_ids"].dtype) == (4, torch.int64)
+    with pytest.raises(shardtool.Error, match="which `reshard --pack` writes"):
+        collate([{"input_ids": [1]}])

@@ -11,19 +11,7 @@ pytest.importorskip("accelerate")
 pytestmark = pytest.mark.frameworks
 
 from shardtool.adapters.transformers import Trainer  # noqa: E402
-from tests.adapters.language import arguments, documents, loss_alone, staged, tiny  # noqa: E402
-
-DOCUMENTS = list(documents())
-
-
-@pytest.fixture(scope="module")
-def loose(tmp_path_factory):
-    return staged(tmp_path_factory.mktemp("loose"), DOCUMENTS)
-
-
-@pytest.fixture(scope="module")
-def packed(tmp_path_factory):
-    return staged(tmp_path_factory.mktemp("packed"), DOCUMENTS, pack=32)
+from tests.adapters.language import DOCUMENTS, arguments, loss_alone, staged, tiny  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +150,7 @@ def test_a_classifier_is_left_to_the_stock_collator(trainer_for, loose, tokenize
     model = transformers.LlamaForSequenceClassification(tiny(pad_token_id=tokenizer.pad_token_id).config)
     read = {"transform": lambda sample: {**sample, "label": sample["input_ids"][0] % 2}}
     (batch,) = trainer_for(loose, model=model, tokenizer=tokenizer, read=read).get_train_dataloader()
-    assert sorted(batch["labels"].tolist()) == [0] * 6 + [1] * 6
+    assert sorted(batch["labels"].tolist()) == [0] * 15 + [1] * 15
 
 
 def test_a_mask_of_another_length_is_refused(trainer_for, loose):
@@ -211,5 +199,5 @@ def test_packs_are_refused_under_context_parallelism(trainer_for, packed):
 
 
 def test_masked_padding_is_not_trained_on(loose, tmp_path):
-    trainer = Trainer(tiny(), arguments(tmp_path, batch_size=20), train_dataset=loose.reader(20, remainder="mask"))
+    trainer = Trainer(tiny(), arguments(tmp_path, batch_size=40), train_dataset=loose.reader(40, remainder="mask"))
     assert trainer.train().training_loss == pytest.approx(loss_alone(tiny(), DOCUMENTS), rel=1e-5)

@@ -15,11 +15,10 @@ pytestmark = pytest.mark.frameworks
 
 from shardtool.adapters import trl as adapter  # noqa: E402
 from shardtool.adapters.transformers import Trainer  # noqa: E402
-from tests.adapters.language import arguments, documents, loss_alone, staged, tiny  # noqa: E402
+from tests.adapters.language import DOCUMENTS, arguments, documents, loss_alone, staged, tiny  # noqa: E402
 from tests.adapters.programs.fine_tuning import PAIRS, as_chat, preference, trl_trainer, weights  # noqa: E402
 
 ROWS = [preference(number) for number in range(1, PAIRS + 1)]
-DOCUMENTS = list(documents(30))
 
 
 def as_text(row):
@@ -54,16 +53,6 @@ def tokenizer(saved_tokenizer):
 @pytest.fixture(scope="module")
 def raw(tmp_path_factory):
     return staged(tmp_path_factory.mktemp("raw"), ROWS)
-
-
-@pytest.fixture(scope="module")
-def loose(tmp_path_factory):
-    return staged(tmp_path_factory.mktemp("loose"), DOCUMENTS)
-
-
-@pytest.fixture(scope="module")
-def packed(tmp_path_factory):
-    return staged(tmp_path_factory.mktemp("packed"), DOCUMENTS, pack=32)
 
 
 @pytest.fixture
@@ -175,13 +164,15 @@ def test_a_model_that_would_mix_documents_is_refused(make, packed, loose):
 
 @pytest.mark.parametrize(("method", "form"), [("SFT", "answer"), ("DPO", "pair")])
 @pytest.mark.filterwarnings("ignore:`return_outputs=True`")
-def test_readers_may_be_given_later_and_by_name(make, raw, method, form):
+def test_readers_may_be_given_later_and_by_name(make, raw, tokenizer, tmp_path, method, form):
     first, second, third = (whole(raw, transform=FORMS[form]) for _ in range(3))
     trainer = make(method, first)
     loss = trainer.evaluate()["eval_loss"]
     metrics = trainer.evaluate({"a": first, "b": second})
     assert metrics["eval_a_loss"] == metrics["eval_b_loss"] == trainer.evaluate(second)["eval_loss"] == loss
     assert trainer.predict(third).metrics["test_loss"] == pytest.approx(loss)
+    named = trl_trainer(adapter, method, tmp_path, first, {"c": third}, tokenizer, per_device_eval_batch_size=PAIRS)
+    assert named.evaluate()["eval_c_loss"] == loss
 
 
 def test_a_reference_model_that_follows_the_policy_is_resumed_too(make, raw, tmp_path):
@@ -317,6 +308,10 @@ def test_two_ranks_take_the_step_that_trl_takes_on_all_rows(make, reports):
 def test_the_probe_leaves_a_sharded_model_as_it_was(reports):
     plain, probed = reports[0]["fsdp"]
     assert plain == probed and len(plain) > 1
+
+
+def test_batches_are_not_split_among_the_ranks(reports):
+    assert "Leave split_batches out" in reports[0]["split"]
 
 
 def test_sigterm_to_one_rank_stops_both_at_one_step(reports):

@@ -196,14 +196,3 @@ class TestAModelOnPacks:
         trainer = Trainer(model, arguments, shardtool.collate_packed, train_dataset=reader, eval_dataset=reader)
         assert trainer.train().training_loss == pytest.approx(expected, rel=1e-5)
         assert 0 < trainer.evaluate()["eval_loss"] < expected
-
-
-def test_flash_attention_gets_the_bounds_of_every_document():
-    packs = [{"input_ids": [5, 6, 7, 0], "seq_lengths": [2, 1]}, {"input_ids": [1, 2, 3, 4], "seq_lengths": [4]}]
-    batch = shardtool.collate_packed(packs)
-    assert batch["position_ids"].tolist() == [[0, 1, 0, 0], [0, 1, 2, 3]]
-    assert batch["labels"].tolist() == [[-100, 6, -100, -100], [-100, 2, 3, 4]]
-    assert (batch["cu_seq_lens_q"].tolist(), batch["cu_seq_lens_k"].dtype) == ([0, 2, 3, 4, 8], torch.int32)
-    assert (batch["max_length_q"], batch["input_ids"].dtype) == (4, torch.int64)
-    with pytest.raises(shardtool.Error, match="which `reshard --pack` writes"):
-        shardtool.collate_packed([{"input_ids": [1]}])

@@ -10,7 +10,7 @@ import transformers
 
 import shardtool
 from shardtool.adapters.transformers import Trainer
-from tests.adapters.job import Job
+from tests.adapters.job import Job, refusal
 from tests.adapters.language import arguments, tiny
 from tests.support.tokenizers import bytewise
 
@@ -129,7 +129,9 @@ def tokens(row):
 if __name__ == "__main__":
     job, rank = Job(sys.argv[1]), int(os.environ["RANK"])
     tokenizer = bytewise(job.folder / f"tokenizer-{rank}", "marked")
+    splitting = arguments(job.folder / "split", accelerator_config={"split_batches": True})
     results = {
+        "split": refusal(Trainer(tiny(), splitting, train_dataset=job.reader()).train),
         "SFT": with_trl(job, "SFT", tokenizer, as_chat, assistant_only_loss=True),
         "DPO": with_trl(job, "DPO", tokenizer),
         "packs": with_trl(Job(job.folder / "packs"), "SFT", tokenizer),
