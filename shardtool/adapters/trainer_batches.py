@@ -1,6 +1,7 @@
 """From a Reader's samples to the batches of a Hugging Face Trainer, with no mask and no document's bounds dropped."""
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -155,7 +156,7 @@ class Separation:
     """Keeps the documents of a row apart. The probe waits for the first such batch, when the model is in place."""
 
     def __init__(self, trainer: Any, collation: Collation) -> None:
-        self._trainer = trainer
+        self._trainer = weakref.proxy(trainer)  # A cycle would keep the model and the workers alive after their use.
         self._collation = collation
         self._layout: probe.Layout | None = None
         self._is_collator_sound = False

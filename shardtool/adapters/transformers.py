@@ -165,16 +165,12 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         return super().evaluate(eval_dataset, *args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(dataloader, Evaluation):
-            with self._leaving_the_model_unprepared():
+        with self._leaving_the_model_unprepared(), contextlib.ExitStack() as replacements:
+            if not isinstance(dataloader, Evaluation):
                 return super().evaluation_loop(dataloader, *args, **kwargs)
-        # TRL gathers metrics of its own at each step, and takes all ranks' batches to be real and of one size.
-        gather = dataloader.gather if self._trl else self.accelerator.gather
-        with (
-            self._leaving_the_model_unprepared(),
-            dataloader.serving(self),
-            _replacing(self.accelerator, "gather", gather),
-        ):
+            replacements.enter_context(dataloader.serving(self))
+            if self._trl:  # TRL gathers metrics of its own, and takes all ranks' batches to be real and of one size.
+                replacements.enter_context(_replacing(self.accelerator, "gather", dataloader.gather))
             output = super().evaluation_loop(dataloader, *args, **kwargs)
         return output._replace(num_samples=dataloader.samples)
 
@@ -313,12 +309,12 @@ def _is_padding(batch: Any) -> bool:
 
 @contextlib.contextmanager
 def _replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
+    """Puts `value` in front of a method of the owner's class."""
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, before)
+        vars(owner).pop(name, None)
 
 
 def _check_training_arguments(reader: Reader, args: Any) -> None:

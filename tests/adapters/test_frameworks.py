@@ -58,5 +58,7 @@ def test_datasets_is_refused_without_the_method_that_starts_a_pass(monkeypatch):
 
 
 def test_the_extras_name_the_same_floors():
-    extras = dict(re.findall(r'"(\w+)>=([\d.]+)"', (Path(__file__).parents[2] / "pyproject.toml").read_text()))
+    lines = (Path(__file__).parents[2] / "pyproject.toml").read_text().splitlines()
+    of_adapters = "".join(line for line in lines if line.partition(" = ")[0] in FLOORS)
+    extras = dict(re.findall(r'"(\w+)>=([\d.]+)"', of_adapters))
     assert {name: extras[name.removeprefix("pytorch_")] for name in FLOORS} == FLOORS

@@ -11,7 +11,7 @@ pytest.importorskip("accelerate")
 pytestmark = pytest.mark.frameworks
 
 from shardtool.adapters.transformers import Trainer  # noqa: E402
-from tests.adapters.language import DOCUMENTS, arguments, loss_alone, staged, tiny  # noqa: E402
+from tests.adapters.language import DOCUMENTS, arguments, loss_alone, tiny  # noqa: E402
 
 
 @pytest.fixture(scope="module")
