@@ -10,7 +10,6 @@ MEGATRON_SEQUENCES = 10_000_000  # in one document
 MDS_SHARD_SAMPLES = 50_000_000
 MDS_SNAPPY_BYTES = 2**29  # Such a shard can only be unpacked whole.
 JSON_DEPTH = 200
-TABLE_DEPTH = 48  # Arrow and Parquet cannot read back much deeper columns.
 ZIP_DIRECTORY_BYTES = 2**30
 EMBEDDING_TABLE_BYTES = 8 * 2**30
 BUNDLES = 2**23  # A bundle is about 4 MiB of loose files, or of rows with their media.

@@ -11,6 +11,7 @@ from shardtool.formats.base import Problem
 from shardtool.formats.media import MEDIA
 from shardtool.sources import layout
 from shardtool.sources.listing import ListedFile
+from shardtool.sources.sniffing import head_of
 from shardtool.sources.split_names import split_word
 from shardtool.storage import Storage
 
@@ -45,7 +46,7 @@ class _Card(msgspec.Struct):
 
 def problems_of(files: Sequence[ListedFile], storage: Storage) -> Iterator[Problem]:
     for card in (file for file in files if file.name_path.endswith("/README.md") and not file.named):
-        if configs := _configs(storage.read(card.entry, 0, _MOST_BYTES)):
+        if configs := _configs(head_of(card.entry, storage, _MOST_BYTES)):
             yield from _problems(card, configs, files)
 
 

@@ -8,9 +8,8 @@ from shardtool.core import urls
 from shardtool.formats.base import LooseSample, Problem
 from shardtool.formats.media import MEDIA
 from shardtool.sources.listing import ListedFile
-from shardtool.sources.sniffing import extension, without_compression
+from shardtool.sources.sniffing import extension, head_of, without_compression
 from shardtool.storage import Entry, Storage
-from shardtool.storage.backend import Missing
 
 TEXT = frozenset(("txt", "text", "raw", "tokens"))
 UNSUPPORTED = frozenset("zip 7z rar xls xlsx ods avro orc h5 hdf5 mds lance db sqlite".split())  # noqa: SIM905
@@ -68,10 +67,7 @@ def _count_lines(entry: Entry, storage: Storage) -> int:
     """An estimate, from the file's start."""
     if without_compression(name := urls.name(entry.url)) != name:
         return entry.size // _PACKED_LINE_BYTES
-    try:
-        head = storage.read(entry, 0, _HEAD_BYTES)
-    except (Missing, PermissionError):
-        return 0  # It is reported when it is read.
+    head = head_of(entry, storage, _HEAD_BYTES)
     return sum(map(bool, map(bytes.strip, head.splitlines()))) * entry.size // max(1, len(head))
 
 
@@ -83,7 +79,7 @@ def text_problems(notes: Sequence[ListedFile], data: Sequence[ListedFile], stora
     is_text = all(file.extension in TEXT for file in data)
     large = 0 if is_text else max(_LEAST_CORPUS_BYTES, sum(file.entry.size for file in data) // (10 * len(data)))
     for file in texts:
-        head = storage.read(file.entry, 0, _HEAD_BYTES).decode(errors="replace") if media else ""
+        head = head_of(file.entry, storage, _HEAD_BYTES).decode(errors="replace") if media else ""
         if not media.isdisjoint(re.findall(r"[\w.-]+", head)):
             message = "It names the media, so it may hold their labels. If so, name it with --read-as csv and --embed."
             yield Problem.doubt(file.entry.url, message, "leave it out", "left-out")

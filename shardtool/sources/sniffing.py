@@ -11,6 +11,7 @@ from shardtool.formats import FORMATS
 from shardtool.formats.compression import PACKED_HEAD_BYTES, compression_of, unpacked_head
 from shardtool.formats.parsing.tar_headers import BLOCK, is_header
 from shardtool.storage import Entry, Storage
+from shardtool.storage.backend import Missing
 
 DOCUMENT = "document"  # a manifest or index of our own
 
@@ -49,6 +50,14 @@ def format_by_name(url: str) -> str | None:
 def packing_of(head: bytes) -> str:
     """The file's compression, or "". A tar is ruled out first, since its first name could look like any magic."""
     return "" if is_header(head) else compression_of(head)
+
+
+def head_of(entry: Entry, storage: Storage, size: int) -> bytes:
+    """Empty if the file cannot be read. If it is data, that is reported when its samples are read."""
+    try:
+        return storage.read(entry, 0, size)
+    except (Missing, PermissionError):
+        return b""
 
 
 def sniff(storage: Storage, entry: Entry) -> Sniffed:

@@ -137,7 +137,7 @@ def test_nor_in_any_refusal(site, tmp_path, name):
         (["0.jsonl"], ["/{0,1}.jsonl"], "does not exist"),
         (["a.jsonl"], ["/a.jsonl", "/a.jsonl"], "named twice"),
         (["a.jsonl", "_b.jsonl"], [""], "hidden"),
-        (["a.jsonl", "notes.txt"], [""], "not a shard"),
+        (["a.jsonl", "notes.txt"], [""], "belongs to no sample"),
         (["a.jsonl", "_delta_log/0.json"], [""], "Delta"),
     ],
 )

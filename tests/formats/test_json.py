@@ -10,6 +10,7 @@ import pytest
 
 from shardtool.core import limits
 from shardtool.formats.parsing import json_records
+from shardtool.formats.tables.shapes import MOST_LEVELS
 from tests.support.data import write_table
 from tests.support.journeys import problems_of
 from tests.support.trees import doubted
@@ -192,7 +193,7 @@ def test_a_record_too_deep_for_a_table_is_refused(tmp_path, go, opening, closing
     def nested(depth):
         return saved(tmp_path, '{"id": 0, "a":' + opening * (depth - 1) + "1" + closing * (depth - 1) + "}")
 
-    source = nested(limits.TABLE_DEPTH)
+    source = nested(MOST_LEVELS)
     assert go.resharded(go.reshard(source, format=format)) == [json.loads(source.read_text())]
-    assert "keep the data as JSONL" in go.refusal(nested(limits.TABLE_DEPTH + 1), format=format)
+    assert "keep the data as JSONL" in go.refusal(nested(MOST_LEVELS + 1), format=format)
     assert go.resharded(nested(70)) == [json.loads(source.read_text())]

@@ -144,3 +144,10 @@ def test_one_inspection_finds_every_problem_with_its_file_and_remedy(tmp_path):
         "part-4.tar": "reshard refuses it.",
         "part-5.tar": "reshard regroups them.",
     }
+
+
+def test_notes_that_cannot_be_read_stop_nothing(tmp_path, go):
+    put(tmp_path / "cat/0.jpg", "x")
+    for name in "README.md", "classes.txt":
+        os.symlink(tmp_path / "gone", tmp_path / name)
+    assert len(go.resharded(tmp_path)) == 1

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardtool.core import limits
 from shardtool.core.errors import BadInput
 from shardtool.formats.tables.schemas import Conflict, child_path, widen
 
@@ -30,6 +29,7 @@ _INFERRED = (
     float,
 )
 _EXACT_IN_FLOAT = 2**53
+MOST_LEVELS = 48  # Arrow and Parquet cannot read back much deeper columns.
 
 
 class _Misfit(Exception):
@@ -52,8 +52,8 @@ class Shape:
     """The type of every value seen at one place in the records."""
 
     def __init__(self, path: str = "", depth: int = 0) -> None:
-        if depth > limits.TABLE_DEPTH:
-            cause = f"is nested deeper than a table's limit of {limits.TABLE_DEPTH} levels"
+        if depth > MOST_LEVELS:
+            cause = f"is nested deeper than a table's limit of {MOST_LEVELS} levels"
             raise _Unknown(path[:40], f"{cause}. Flatten it, or keep the data as JSONL")
         self._path, self._depth = path, depth
         self._leaf = pa.null()
