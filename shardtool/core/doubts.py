@@ -15,6 +15,7 @@ Code = Literal[
     "classes",
     "tokens",  # datasets whose token ids or packs do not mean the same
     "skewed",  # ranks or blocks would see very different labels
+    "unaligned",  # an aligned party's batches may not match the others'
     "ambiguous",  # two readings fit
     "one-object",  # a table that is wrapped in one JSON object
     "paths",  # a table names media that it does not hold

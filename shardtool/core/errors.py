@@ -13,7 +13,7 @@ _LOGIN = re.compile(
     r"|(?:(?<=http://)|(?<=https://))[^/\s]*@",  # a token. In other schemes this is a container, as in abfs://
     re.IGNORECASE,
 )
-_QUERY_END = r"[^\s'\"]*[^\s'\".,:;)]"
+_QUERY_END = r"\S*[^\s'\".,:;)]"  # A message may quote a URL, or end a clause with it.
 _QUERY = re.compile(rf"(https?://[^\s?]*)\?{_QUERY_END}|\?[\w.-]+={_QUERY_END}", re.IGNORECASE)
 
 

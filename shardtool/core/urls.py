@@ -11,6 +11,7 @@ from shardtool.core.errors import redact
 
 _URL = re.compile(r"([a-zA-Z][\w+.:-]*)://([^/]*)(.*)", re.DOTALL)
 _WEB = ("http", "https")
+_WEB_SECRET = re.compile(r"://[^/?]*@|\?.*")
 _BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
 # In a bucket, `a//b` is another key than `a/b`. This stands for the name between the slashes, which posixpath drops.
 _EMPTY_NAME = "\0"
@@ -26,10 +27,14 @@ class Url(str):
     __slots__ = ()
 
     def __new__(cls, text: str) -> "Url":
-        return super().__new__(cls, exact(text))
+        text = exact(text)
+        if " " in text and is_web(text):  # In a message, a space would seem to end the secret.
+            text = _WEB_SECRET.sub(lambda match: match[0].replace(" ", "%20"), text)
+        return super().__new__(cls, text)
 
     def __str__(self) -> str:
-        return redact(exact(self))
+        text = exact(self)
+        return redact(text.partition("?")[0] if "?" in text and is_web(text) else text)
 
     def __format__(self, specification: str) -> str:
         return format(str(self), specification)
@@ -70,6 +75,11 @@ class Entry(NamedTuple):
     size: int
     version: str = ""  # an ETag or modification time; reads fail once it differs
     member: Member | None = None
+
+    @property
+    def holder(self) -> str:
+        """The file that its bytes lie in."""
+        return self.member.archive.url if self.member else self.url
 
     @property
     def is_on_disk(self) -> bool:

@@ -106,7 +106,7 @@ def inspect(
             page.check_apart(page_url, listing)
         if is_read_as_found and (indexed := sole_index(listing, locations)):
             index, root = indexed
-            result = inspect_index(index, root, listing.problems, locations[0], topology, batch_size or 1)
+            result = inspect_index(index, root, listing.problems, locations[0], topology, batch_size or 1, storage)
             sampler.of_dataset(index.dataset, root, count, index.classes)
             if save_to:
                 save(index, root, save_to, storage)
@@ -125,7 +125,9 @@ def inspect(
 
     result = _with_samples(result, sampler)
     if page_url:
-        storage.write(page_url, page.page_of(result, " ".join(map(str, locations)), caption, sampler.thumbnails))
+        text = page.page_of(result, " ".join(map(str, locations)), caption, sampler.thumbnails)
+        shown_from = (entry.holder for file in sampler.files for entry in file.entries)
+        storage.granting(shown_from, urls.parent(page_url)).write(page_url, text)
     result = dataclasses.replace(
         result, shown=None if show is None else result.shown, html=str(page_url) if page_url else None
     )

@@ -41,6 +41,7 @@ class Sampler:
         self.shown: list[ShownSample] = []
         self.thumbnails: list[media.Thumbnail | None] = []  # one for each of `shown`
         self.problems: list[Problem] = []
+        self.files: list[DataFile] = []  # those that the samples are from
         self._storage = storage
         self._with_thumbnails = with_thumbnails
 
@@ -136,6 +137,7 @@ class Sampler:
     def _read(self, file: DataFile, reading: ReadSettings, rows: Sequence[int], is_regular: bool) -> dict[int, Sample]:
         from shardtool.inspection.peeking import read_rows  # It loads pyarrow, which a plain `inspect` may not need.
 
+        self.files += [file] if rows else []
         try:
             return read_rows(file, reading, rows, is_regular) if rows and len(self.problems) < _MOST_FAILURES else {}
         except Error as error:

@@ -28,7 +28,7 @@ from shardtool.partitioning.residency import may_serve_unchanged
 from shardtool.sources.sniffing import packing_of
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Bytes, GaveUp
-from shardtool.storage.local import LocalUpload, sync_folder
+from shardtool.storage.local import LocalUpload, mode_within, sync_folder
 from shardtool.storage.transfer import download, unwritten_ranges
 
 SHARDS_AT_ONCE = 16
@@ -51,6 +51,11 @@ class NeededShard:
     @property
     def url(self) -> str:
         return urls.join(self.root, self.shard.path)
+
+    @property
+    def mode(self) -> int:
+        """Its files let in no more than the shard does, or those that they replace."""
+        return mode_within([self.url, self.files.offsets, *self.files.data_paths], os.path.dirname(self.files.stem))
 
     @property
     def raw_path(self) -> str:
@@ -138,22 +143,22 @@ class Fetcher:
         if self._cancelled.is_set():
             raise _Cancelled("Staging was cancelled.")
 
-    def _upload(self, cleanup: contextlib.ExitStack, path: str) -> LocalUpload:
-        upload = LocalUpload(path, while_waiting=self._check)
+    def _upload(self, cleanup: contextlib.ExitStack, path: str, mode: int) -> LocalUpload:
+        upload = LocalUpload(path, while_waiting=self._check, mode=mode)
         cleanup.callback(upload.abort)
         return upload
 
     def fetch_one(self, wanted: NeededShard, use: Use = lambda _: None) -> Tally:
-        files = wanted.files
+        files, mode = wanted.files, wanted.mode
         with contextlib.ExitStack() as holding:
             # The unfinished offset index is locked while it is open, and that serves as the lock on the whole shard.
-            offsets = self._upload(holding, files.offsets)
+            offsets = self._upload(holding, files.offsets, mode)
             if wanted.fault(self._thorough) is None:
                 self._meter.advance(wanted.shard.bytes)
                 return Tally()
             self._storage.remove([files.offsets, *files.data_paths])
             with contextlib.ExitStack() as cleanup:
-                receipt, seekable, fetched = self._place_data(wanted, cleanup, use)
+                receipt, seekable, fetched = self._place_data(wanted, mode, cleanup, use)
             arrays = dict(seekable.arrays)
             if wanted.shard.groups_hash:
                 arrays["groups"] = read_group_lengths(self._storage, wanted.root, wanted.shard)
@@ -164,7 +169,7 @@ class Fetcher:
         return Tally(linked_shards=1) if receipt.linked_version else Tally(fetched, 1)
 
     def _place_data(
-        self, wanted: NeededShard, cleanup: contextlib.ExitStack, use: Use
+        self, wanted: NeededShard, mode: int, cleanup: contextlib.ExitStack, use: Use
     ) -> tuple[StagedReceipt, Seekable, int]:
         shard, files = wanted.shard, wanted.files
         entry = self._storage.stat(wanted.url)
@@ -180,10 +185,10 @@ class Fetcher:
             self._meter.advance(shard.bytes)
         else:
             use(shard.bytes)
-            raw, fetched = self._download(wanted, entry, cleanup)
+            raw, fetched = self._download(wanted, entry, mode, cleanup)
             packed = cleanup.enter_context(open(raw.descriptor, "rb", buffering=0, closefd=False))  # noqa: SIM115
 
-        rewritten, digest = self._upload(cleanup, files.data_paths[0]), xxhash.xxh3_128()
+        rewritten, digest = self._upload(cleanup, files.data_paths[0], mode), xxhash.xxh3_128()
 
         def write(data: Bytes) -> None:
             self._check()
@@ -211,11 +216,15 @@ class Fetcher:
             sync_folder(os.path.dirname(path))
         return receipt, seekable, fetched
 
-    def _download(self, wanted: NeededShard, entry: Entry, cleanup: contextlib.ExitStack) -> tuple[LocalUpload, int]:
+    def _download(
+        self, wanted: NeededShard, entry: Entry, mode: int, cleanup: contextlib.ExitStack
+    ) -> tuple[LocalUpload, int]:
         """The shard's verified bytes, and how many of them had to be fetched."""
         fetched = 0
         while True:
-            raw = LocalUpload(wanted.raw_path, durable=wanted.may_be_seekable, while_waiting=self._check, resume=True)
+            raw = LocalUpload(
+                wanted.raw_path, durable=wanted.may_be_seekable, while_waiting=self._check, resume=True, mode=mode
+            )
             cleanup.callback(raw.abort)
             if os.fstat(raw.descriptor).st_size > entry.size:
                 raw.abort()

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardtool.core import urls
@@ -24,7 +24,7 @@ from shardtool.storage.backend import (
     retrying,
 )
 from shardtool.storage.globbing import glob
-from shardtool.storage.local import LocalBackend
+from shardtool.storage.local import USUAL_MODE, LocalBackend, mode_within
 
 __all__ = ["Entry", "Storage"]
 
@@ -48,6 +48,7 @@ class Storage:
         self._options = dict(options or {})
         self._attempts = attempts
         self._cancelled = cancelled
+        self._mode = USUAL_MODE  # of the local files that it creates
         self._schemes: set[str] = set()  # those that it has been asked for
 
     def __getstate__(self) -> tuple[dict[str, Any], bytes]:
@@ -68,6 +69,13 @@ class Storage:
     def impatient(self) -> "Storage":
         """A copy that gives up quickly, so that cleaning up after a failure does not wait out the same fault again."""
         return Storage(self._options, attempts=2)
+
+    def granting(self, models: Iterable[str], folder: str) -> "Storage":
+        """A copy whose local files, in or below `folder`, let in nobody whom one of `models` keeps out."""
+        other = Storage(self._options, attempts=self._attempts)
+        other._schemes = self._schemes
+        other._mode = self._mode & mode_within(models, folder if urls.is_local(folder) else ".")
+        return other
 
     def until(self, cancelled: threading.Event) -> "Storage":
         """A copy whose reads stop retrying once the event is set. It cannot be sent to another process."""
@@ -156,7 +164,11 @@ class Storage:
         A local file is built in `scratch`, or else beside its final name. `fence` raises if the right to
         publish has been lost.
         """
-        upload: Upload = self._backend(url).upload(exact(url), scratch, durable)
+        upload: Upload = (
+            _LOCAL.upload(url, scratch, durable, self._mode)
+            if urls.is_local(url)
+            else self._backend(url).upload(exact(url), scratch, durable)
+        )
         try:
             yield upload.write
             if fence:

@@ -7,13 +7,14 @@ import fcntl
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from shardtool.core.errors import Error, explaining_os_errors
-from shardtool.core.urls import Entry
+from shardtool.core.urls import Entry, is_local
 from shardtool.storage.backend import PIECE_BYTES, Bytes, NameFilter, Sink, changed, link_loop, missing
 
 PARTIAL_SUFFIX = ".partial"
+USUAL_MODE = 0o666  # less the umask
 _ENOTSUPP = 524  # the kernel's own number, which some cluster file systems let through
 _WRITEBACK_BYTES = 8 * 2**20
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
@@ -31,6 +32,20 @@ def entry_of(path: str, status: os.stat_result) -> Entry:
 def check_unchanged(entry: Entry, descriptor: int) -> None:
     if entry.version and entry_of(entry.url, os.fstat(descriptor)) != entry:
         raise changed(entry.url)
+
+
+def mode_within(models: Iterable[str], folder: str) -> int:
+    """For a new file in `folder`, a mode that lets in nobody whom one of the local files `models` keeps out."""
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder) or "."
+    parent, mode = os.stat(folder), USUAL_MODE
+    group = parent.st_gid if parent.st_mode & stat.S_ISGID else os.getegid()
+    for path in filter(is_local, models):
+        with contextlib.suppress(OSError):
+            model = os.stat(path)
+            # To a file of another group, the members of the new file's group are just others.
+            mode &= model.st_mode & (0o077 if model.st_gid == group else 0o007 | (model.st_mode & 0o007) << 3)
+    return mode | 0o600
 
 
 def try_lock(descriptor: int, *, shared: bool = False, if_unsupported: bool = True) -> bool:
@@ -119,6 +134,7 @@ class LocalUpload:
         durable: bool = True,
         while_waiting: Callable[[], object] = lambda: None,
         resume: bool = False,
+        mode: int = USUAL_MODE,
     ) -> None:
         self._path = path
         self._durable = durable
@@ -127,6 +143,7 @@ class LocalUpload:
         self.temporary = partial_path(os.path.join(scratch or folder, name))
         os.makedirs(folder, exist_ok=True)
         os.makedirs(scratch or folder, exist_ok=True)
+        self._mode = mode & mode_within([path], scratch or folder)
         self.descriptor = self._open_locked(while_waiting, resume)
 
     def _open_locked(self, while_waiting: Callable[[], object], resume: bool) -> int:
@@ -149,7 +166,7 @@ class LocalUpload:
         flags = os.O_RDWR | os.O_NOFOLLOW
         while True:
             with contextlib.suppress(FileExistsError):
-                return os.open(self.temporary, flags | os.O_CREAT | os.O_EXCL, 0o666), True
+                return os.open(self.temporary, flags | os.O_CREAT | os.O_EXCL, self._mode), True
             with contextlib.suppress(FileNotFoundError):
                 return os.open(self.temporary, flags), False
 
@@ -266,8 +283,8 @@ class LocalBackend:
         finally:
             os.close(descriptor)
 
-    def upload(self, url: str, scratch: str | None, durable: bool) -> LocalUpload:
-        return (_UncachedUpload if durable else LocalUpload)(url, scratch, durable)
+    def upload(self, url: str, scratch: str | None, durable: bool, mode: int = USUAL_MODE) -> LocalUpload:
+        return (_UncachedUpload if durable else LocalUpload)(url, scratch, durable, mode=mode)
 
     def move(self, entry: Entry, url: str) -> bool:
         os.makedirs(os.path.dirname(url), exist_ok=True)

@@ -29,6 +29,8 @@ from tests.support.s3 import ACCESS_KEY, SECRET_KEY
         ("https://host/a b.tar?sig=hunter2", "https://host/a b.tar"),
         ("https://host/a.tar?hunter2", "https://host/a.tar"),
         ("Cannot use 'az://c/a?sv=1&sig=2': no. See http://u:p@h/b?t=1.", "Cannot use 'az://c/a': no. See http://h/b."),
+        ("Cannot use 'https://host/a?n=it's&sig=hunter2': no.", "Cannot use 'https://host/a': no."),
+        ('az://c/a?n="x"&sig=hunter2', "az://c/a"),
         ("abfs://container@account.example/a", None),
         ("hf://datasets/name@revision/a", None),
         ("http://host:8080/a@b.tar", None),
@@ -52,6 +54,13 @@ def test_a_url_hides_its_secrets_as_text_and_keeps_them_for_the_store():
         )
         assert urls.exact(each) == "https://user:hunter2@host/raw/a.tar?sig=hunter2"
     assert len({urls.normalize("https://host/get?file=a"), urls.normalize("https://host/get?file=b")}) == 2
+
+
+@pytest.mark.parametrize("secret", ["o'hunter2", 'o"hunter2', "o hunter2", "hunter2'"])
+def test_no_character_ends_a_secret_early(secret):
+    url = urls.normalize(f"https://user:{secret}@host/a.tar?sig={secret}")
+    assert str(url) == "https://host/a.tar"
+    assert_absent("hunter2", shardtool.Error(f"Cannot read {urls.exact(url)}: no."))
 
 
 def assert_absent(secret, *things):
@@ -89,7 +98,7 @@ def site(tmp_path):
 @pytest.mark.parametrize("format", ["tar", "parquet"])
 def test_a_signed_url_with_a_password_is_in_no_file_or_result(site, tmp_path, format):
     make_source(tmp_path / "site", (9,), format)
-    results = list(every_command(f"{site}/part-0.{format}?sig=hunter2", tmp_path / "even", tmp_path))
+    results = list(every_command(f"{site}/part-0.{format}?name=it's a&sig=hunter2", tmp_path / "even", tmp_path))
     assert_absent("hunter2", results, contents(tmp_path))
 
 
