@@ -27,10 +27,6 @@ class Document(Record, kw_only=True):
     KIND: ClassVar[str]
     VERSION: ClassVar[int]  # each kind has its own, so that a change to one leaves the others as they are
 
-    def needed_version(self) -> int:
-        """A document is written in the oldest version that holds it, so that older releases can still read it."""
-        return self.VERSION
-
     def check(self) -> None:
         """Raise ValueError if the fields contradict each other."""
 
@@ -58,7 +54,7 @@ def fingerprint(value: Any) -> str:
 
 
 def encode(document: Document) -> bytes:
-    envelope = msgspec.json.encode(_Envelope(document.KIND, document.needed_version(), fingerprint(document)))
+    envelope = msgspec.json.encode(_Envelope(document.KIND, document.VERSION, fingerprint(document)))
     return msgspec.json.format(envelope[:-1] + b"," + msgspec.json.encode(document)[1:], indent=1) + b"\n"
 
 

@@ -1,5 +1,6 @@
 """The description of a dataset, which indexes and manifests share."""
 
+import builtins
 import re
 from typing import Literal
 
@@ -26,6 +27,7 @@ class Shard(Record, kw_only=True):
     constants: dict[str, int | str | None] | None = None  # columns that Hive-style folder names hold
     groups_hash: str = ""  # of the file that lists the lengths of its groups
     windows: Count = 0  # only in a manifest, and only if grouped
+    labels: builtins.bytes | None = None  # if unshuffled, a sample of its labels. It is empty if there are none.
 
     @property
     def groups_path(self) -> str:
@@ -42,6 +44,7 @@ class Dataset(Record, kw_only=True):
     columns: list[str] | None = None
     sequences: list[Positive] = []  # rows of each source file, if "sequential"
     rank_shards: list[Positive] = []  # how many consecutive shards each rank has, if "assigned"
+    alignment: str = ""  # a hash of the keys and of the seed that placed them. Only a manifest has it.
     shards: list[Shard]
 
     @property

@@ -2,7 +2,9 @@
 
 from typing import ClassVar
 
-from shardtool.documents.codec import Count, Document, Record
+import msgspec
+
+from shardtool.documents.codec import Count, Document, Record, fingerprint
 from shardtool.documents.dataset import Dataset
 
 INDEX_NAME = "index.json"
@@ -56,6 +58,17 @@ class Resharding(Record, kw_only=True):
     steps: list[StepRecord] = []
 
 
+class Meaning(Record, kw_only=True):
+    """What decides whether datasets may be put together, and how one may be split. Unknown fields are empty."""
+
+    tokenizer: str = ""
+    tokenizer_hash: str = ""
+    vocabulary: str = ""
+    pack: Count = 0
+    split: str = ""
+    key_column: str = ""
+
+
 class Index(Document, kw_only=True):
     KIND: ClassVar[str] = "index"
     VERSION: ClassVar[int] = 3
@@ -64,8 +77,15 @@ class Index(Document, kw_only=True):
     fields: dict[str, Field] = {}
     classes: list[str] = []
     accepted: list[str] = []  # the codes of the doubts that were accepted
+    inherited: Meaning | None = None  # from the datasets that it was made of
     resharding: Resharding | None = None
     dataset: Dataset
+
+    def described(self) -> Dataset:
+        """Its dataset, as a manifest holds it."""
+        made = self.resharding
+        alignment = fingerprint([made.key_digest, made.seed]) if made and made.key_digest else ""
+        return msgspec.structs.replace(self.dataset, alignment=alignment)
 
     def check(self) -> None:
         self.dataset.check()

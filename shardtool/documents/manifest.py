@@ -54,7 +54,7 @@ class Cache(Record, kw_only=True):
 
 class Manifest(Document, kw_only=True):
     KIND: ClassVar[str] = "manifest"
-    VERSION: ClassVar[int] = 2  # Version 2 adds the cache, the history, the progress and assigned datasets.
+    VERSION: ClassVar[int] = 3
 
     order: Literal["feistel-1", "blocks-1"]
     seed: int
@@ -62,6 +62,7 @@ class Manifest(Document, kw_only=True):
     window: Window | None = None
     weights: list[Count] | None = None
     pins: dict[str, Count] = {}
+    accepted: list[str] = []  # the codes of the doubts that were accepted
     nodes: list[Node]
     partitions: list[Partition]
     history: list[EarlierPlan] = []
@@ -77,6 +78,19 @@ class Manifest(Document, kw_only=True):
     def is_assigned(self) -> bool:
         """Whether --rank-by has tied some of its samples to ranks."""
         return any(dataset.rank_shards for dataset in self.datasets)
+
+    @property
+    def is_aligned(self) -> bool:
+        return any(dataset.arrangement == "aligned" for dataset in self.datasets)
+
+    def key_digest(self) -> str | None:
+        """A hash of all that aligned parties must share. It ignores their columns, formats and shards."""
+        if not any(dataset.alignment for dataset in self.datasets):
+            return None
+        blocks = self.cache and [self.cache.blocks, [[shard.rows for shard in each.shards] for each in self.datasets]]
+        resumed = self.progress and [self.progress.epoch, self.progress.read, self.progress.remaining]
+        alignments = [dataset.alignment for dataset in self.datasets]
+        return fingerprint([alignments, self.seed, self.partitions, self.nodes, self.weights, blocks, resumed])
 
     @property
     def interrupted(self) -> PassProgress | Carryover | None:
@@ -112,9 +126,6 @@ class Manifest(Document, kw_only=True):
 
     def with_cache(self, cache: Cache | None) -> "Manifest":
         return msgspec.structs.replace(self, order="blocks-1" if cache else "feistel-1", cache=cache)
-
-    def needed_version(self) -> int:
-        return self.VERSION if self.cache or self.history or self.progress or self.is_assigned else 1
 
     def check(self) -> None:
         for dataset in self.datasets:

@@ -97,9 +97,8 @@ def test_a_new_version_of_one_kind_leaves_the_others_as_they_are(made, tmp_path,
     shardtool.stage(made, to=tmp_path / "local")
     state = shardtool.Reader(made, local=tmp_path / "local", batch_size=4).state_dict()
     monkeypatch.setattr(Manifest, "VERSION", 7)
-    monkeypatch.setattr(Manifest, "needed_version", lambda _: 7)
     again = shardtool.reshard(made, tmp_path / "again", world_size=1, jobs=1)
-    assert [json.loads(Path(path).read_text())["version"] for path in (again.manifest, again.index)] == [7, 1]
+    assert [json.loads(Path(path).read_text())["version"] for path in (again.manifest, again.index)] == [7, 3]
     reader = shardtool.Reader(made, local=tmp_path / "local", batch_size=4)
     reader.load_state_dict(state)
     assert (len(list(reader)), reader.state_dict()["version"]) == (3, 1)

@@ -32,9 +32,9 @@ def as_text(batches):
     return [repr(batch) for batch in batches]
 
 
-def epochs(manifest, staged):
+def epochs(manifest, staged, **options):
     """For each rank, the batches of two epochs in a row."""
-    return [as_text([*reader, *reader]) for reader in readers(manifest, staged)]
+    return [as_text([*reader, *reader]) for reader in readers(manifest, staged, **options)]
 
 
 def _write_manifests(raw):
@@ -58,13 +58,19 @@ def _write_manifests(raw):
     tree(raw / "animals", "ant/0.jpg", "ant/1.jpg", "cow/2.jpg")
     write_table(raw / "animals.jsonl", {"picture": ["animals/ant/0.jpg", "animals/cow/2.jpg"], "legs": [6, 4]})
     write_table(raw / "tokens.jsonl", {"input_ids": [[n] * (1 + n % 5) for n in range(12)], "client": [0, 1] * 6})
+    for part in 0, 1, 3:
+        write_table(
+            raw / f"gaps/part-{part}-of-4.jsonl", {"id": [10 * part + n for n in range(4)], "label": [0, 1] * 2}
+        )
+    fsspec.filesystem("memory").put(f"{raw}/gaps", f"{ORIGIN}/labelled", recursive=True)
     for year in (2024, 2025):
         (raw / f"csv/year={year}").mkdir(parents=True)
         (raw / f"csv/year={year}/a.csv").write_text("id;name\n" + "".join(f"{n};é{n}\n" for n in range(year % 10)))
     fsspec.filesystem("memory").put(f"{raw}/csv", f"{ORIGIN}/csv", recursive=True)
 
     def reshard(name, source, **options):
-        return shardtool.reshard(raw / source, f"{ORIGIN}/{name}", nodes=2, seed=5, **options).manifest
+        source = source if "://" in source else raw / source
+        return shardtool.reshard(source, f"{ORIGIN}/{name}", nodes=2, seed=5, **options).manifest
 
     def plan(name, *datasets, **options):
         sources = [f"{ORIGIN}/{dataset}" for dataset in datasets]
@@ -82,6 +88,9 @@ def _write_manifests(raw):
         reshard("embedded", "animals.jsonl", embed="picture"),
         reshard("small-shards", "tar", shards=12),
         reshard("packed", "tokens.jsonl", map=dict, pack=8, rank_by="client"),
+        reshard("doubted", "gaps", accept=["missing"]),
+        reshard("repacked", f"{ORIGIN}/packed"),
+        plan("labels", "labelled", accept=["missing"]),
         plan("blocks", "small-shards", cache="130kB"),
         plan("pins", "csv-index.json", pin={"year=2024/*": 1}),
         plan("columns", "tar", columns="txt", nodes=3),

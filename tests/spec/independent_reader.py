@@ -48,9 +48,8 @@ def permuted(items, k):
 
 def load(path):
     fields = json.loads(Path(path).read_bytes())
-    version = 2 if {"cache", "history", "progress"} & fields.keys() else 1
     order = "blocks-1" if "cache" in fields else "feistel-1"
-    assert (fields.pop("shardtool"), fields.pop("version"), fields["order"]) == ("manifest", version, order)
+    assert (fields.pop("shardtool"), fields["order"]) == ("manifest", order) and fields.pop("version") in (1, 2, 3)
     checksum = fields.pop("checksum")
     text = json.dumps(fields, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
     assert xxhash.xxh3_128_hexdigest(text.encode()) == checksum

@@ -70,7 +70,7 @@ def test_a_staged_folder_is_read_as_it_is(frozen, copy, manifest):
 
 @each_manifest
 def test_a_staged_folder_needs_no_original(frozen, copy, manifest):
-    assert epochs(f"{ORIGIN}/{manifest}", copy / "staged") == EXPECTED[frozen]["epochs"][manifest]
+    assert epochs(f"{ORIGIN}/{manifest}", copy / "staged", accept="local-copy") == EXPECTED[frozen]["epochs"][manifest]
 
 
 @each_manifest
