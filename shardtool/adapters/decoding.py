@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from webdataset import autodecode
 
 from shardtool.adapters import embedded
-from shardtool.core.arguments import one_of
-from shardtool.core.errors import BadInput, UsageError, require
+from shardtool.adapters.images import ImageHandler
+from shardtool.core.errors import BadInput, UsageError
 from shardtool.reader.columns import column_of, settled
 
 Handler = Callable[[str, bytes], Any]
@@ -33,13 +33,9 @@ class Decoder:
                     f"decode takes one image spec and then handlers, and {handler!r} is no handler. "
                     "Give a function of a field's name and its bytes."
                 )
-        images = []
-        if image_spec is not None:
-            one_of("The image spec", image_spec, autodecode.imagespecs)
-            require("PIL", "pillow")
-            images.append(autodecode.ImageHandler(image_spec))
+        images = [] if image_spec is None else [ImageHandler(image_spec)]
         self._image_extensions = autodecode.IMAGE_EXTENSIONS if images else []
-        self._decoder = autodecode.Decoder([*handlers, *images], post=[_plain, _Unknown])
+        self._decoder = autodecode.Decoder([*handlers, *images], post=[decode_plain, _Unknown])
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         return {name: self._field(name, value) for name, value in sample.items()}
@@ -91,5 +87,5 @@ class Decoder:
             ) from error
 
 
-def _plain(name: str, data: bytes) -> Any:
+def decode_plain(name: str, data: bytes) -> Any:
     return autodecode.basichandlers(name, data) if _PLAIN_EXTENSIONS.fullmatch(name.rpartition(".")[2]) else None

@@ -7,6 +7,8 @@ from typing import Any
 import webdataset
 from webdataset import filters
 
+from shardtool.adapters.decoding import decode_plain
+from shardtool.adapters.images import ImageHandler
 from shardtool.adapters.samples import Samples
 from shardtool.core.errors import Error
 from shardtool.reader.reader import Reader
@@ -21,10 +23,16 @@ class Pipeline(webdataset.FluidWrapper):  # type: ignore[misc]
     """Its stages have no state. So it resumes by reading the pass again and leaving out what it had delivered."""
 
     def __init__(self, reader: Reader) -> None:
-        super().__init__(Samples(reader, share_steps=True))
+        self._samples = Samples(reader, share_steps=True)
+        super().__init__(self._samples)
         self._reader = reader
         self._pass: dict[str, Any] | None = None  # the state of the one under way
         self._loaded: dict[str, Any] | None = None
+
+    def decode(self, *handlers: Any, post: Any = None, **options: Any) -> Any:
+        """Pickles stay bytes unless a handler takes them, since loading one runs whatever its author chose."""
+        own = [ImageHandler(each) if isinstance(each, str) else each for each in handlers]
+        return super().decode(*own, post=[decode_plain] if post is None else post, **options)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._loaded or self._pass or self._next_pass())
@@ -35,6 +43,7 @@ class Pipeline(webdataset.FluidWrapper):  # type: ignore[misc]
                 "A pipeline with a random stage, such as `shuffle`, cannot resume within an epoch, because samples "
                 "would be lost and repeated. Leave the stage out: the Reader shuffles each epoch in full."
             )
+        self._samples.catch_up()
         self._reader.load_state_dict(state["reader"])
         self._loaded = dict(state)
 
@@ -50,6 +59,7 @@ class Pipeline(webdataset.FluidWrapper):  # type: ignore[misc]
         self._pass = None
 
     def _next_pass(self) -> dict[str, Any]:
+        self._samples.catch_up()
         return {"reader": self._reader.cursor.next_state(), "delivered": 0}
 
     def _refuse_splitting(self) -> None:

@@ -33,6 +33,35 @@ def test_images_are_what_webdataset_makes_of_them(spec):
     assert np.array_equal(np.asarray(image), np.asarray(reference))
 
 
+@pytest.mark.parametrize("spec", ["pil", "rgb8"])
+def test_a_photo_is_turned_as_its_camera_says(spec):
+    exif = Image.Exif()
+    exif[274] = 6
+    data = written(lambda file: Image.fromarray(PIXELS).save(file, "png", exif=exif))
+    assert np.array_equal(shardtool.decode(spec)({"png": data})["png"], np.rot90(PIXELS, -1))
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        ("pil", [[100, 1000, 60_000]]),
+        ("l", np.array([[100, 1000, 60_000]]) / 65_535),
+        ("pill", [[0, 4, 233]]),
+        ("torchrgba8", [[[0, 4, 233]]] * 3 + [[[255] * 3]]),
+    ],
+)
+def test_sixteen_bits_are_kept_or_scaled_but_never_clipped(spec, expected):
+    data = written(lambda file: Image.fromarray(np.array([[100, 1000, 60_000]], np.uint16)).save(file, "png"))
+    assert np.asarray(shardtool.decode(spec)({"png": data})["png"]) == pytest.approx(np.array(expected))
+
+
+def test_floats_have_no_range_to_scale_by():
+    sample = {"tiff": written(lambda file: Image.fromarray(np.array([[0.5, 900]], np.float32)).save(file, "tiff"))}
+    with pytest.raises(shardtool.Error, match='only the spec "pil" keeps them'):
+        shardtool.decode("rgb8")(sample)
+    assert np.asarray(shardtool.decode("pil")(sample)["tiff"]).tolist() == [[0.5, 900]]
+
+
 def test_fields_are_decoded_by_extension():
     sample = {"__key__": "a", "cls": b"0", "txt.gz": gzip.compress("é".encode()), "json": b'{"a": 1}', "wav": b"?"}
     decoded = shardtool.decode()(sample | {"png": PNG, "id": 3, "npy": written(lambda file: np.save(file, PIXELS))})
