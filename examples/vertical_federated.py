@@ -43,7 +43,7 @@ def prepare(source, key, shards, aligned):
     made = shardtool.reshard(source, home / "even", world_size=1, shards=shards, seed=SEED, **alignment)
     shardtool.stage(made.manifest, to=home / "local")
     reader = shardtool.Reader(made.manifest, local=home / "local", batch_size=BATCH_SIZE, batch_format="numpy")
-    return reader, made.key_digest
+    return reader, reader.key_digest
 
 
 def run_shop(folder, aligned, bank):

@@ -31,6 +31,7 @@ def stage(
         bool, typer.Option("--drop-other-nodes", help="With --prune, also remove their other nodes' shares.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")] = False,
+    accept: options.Accept = None,
     storage_option: options.StorageOption = None,
     json: options.Json = False,
 ) -> None:
@@ -55,6 +56,7 @@ def stage(
             prune=prune,
             drop_other_nodes=drop_other_nodes,
             dry_run=dry_run,
+            accept=accept,
             storage_options=options.storage_options(storage_option),
             progress=progress,
         ),

@@ -58,6 +58,7 @@ class _Source(_iterables._BaseExamplesIterable):  # type: ignore[name-defined, m
         return copy.copy(self)
 
     def next_cursor(self) -> Cursor:
+        self.samples.catch_up()
         cursor = self.samples.reader.cursor.copy()
         if self.epoch is not None:
             cursor.set_epoch(self.epoch)

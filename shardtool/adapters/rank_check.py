@@ -5,6 +5,7 @@ never joins would be matched with that rank's next gradient exchange.
 """
 
 import os
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ _TIMEOUT_SECONDS = 60
 _TIMEOUT_VARIABLE = "SHARDTOOL_CHECK_SECONDS"
 _PEER_SECONDS = 3  # for ranks that may never come, such as a pipeline's middle stages
 _LONGEST_PAUSE = 0.2
-_OPT_OUT = "If they are meant to differ, as in rank-0-only validation or between parties, pass check_ranks=False."
+_OPT_OUT = "If they are meant to differ, as in rank-0-only validation, pass check_ranks=False."
 
 
 class _View(msgspec.Struct):
@@ -40,8 +41,10 @@ def _view(reader: Reader) -> _View:
         place, start = reader.place, reader.next_step()
     except Error as error:
         return _View(dist.get_rank(), failure=str(error))
+    # Aligned parties in one job each have a manifest of their own, and name their ranks.
+    shared_keys = reader.manifest.key_digest() if reader.given.counts_ranks else None
     settings = {
-        "manifest": reader.identity[:12],
+        "manifest": (shared_keys or reader.identity)[:12],
         "batch size": str(reader.batch_size),
         "remainder": reader.remainder,
         "shuffle": str(reader.shuffle),
@@ -169,6 +172,18 @@ def _polling(seconds: float) -> Iterator[float]:
     while (waited := time.monotonic() - start) < seconds:
         yield waited
         time.sleep(min(_LONGEST_PAUSE, 0.001 + waited / 8))
+
+
+def refuse_unnamed_peers(reader: Reader) -> None:
+    """accelerate hands a Loader back unchanged, and so never tells it which processes share a model's work."""
+    state = sys.modules.get("accelerate.state")
+    config = state and state.is_initialized() and getattr(state.AcceleratorState(), "parallelism_config", None)
+    peers = config.tp_size * config.cp_size if config else 1
+    if peers > 1 and not reader.given.counts_ranks and reader.place.world_size > 1:
+        raise Error(
+            f"accelerate's ParallelismConfig has groups of {peers} processes that need the same batches. Give the "
+            f"Reader rank=accelerator.process_index // {peers} and world_size=accelerator.num_processes // {peers}."
+        )
 
 
 def check_ranks(reader: Reader, group: Any) -> bool:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from shardtool.adapters.worker_epochs import WorkerEpochs
 from shardtool.core.errors import Error
 from shardtool.reader.columns import samples_of
 from shardtool.reader.cursor import Step
@@ -19,6 +20,10 @@ class Samples:
     def __init__(self, reader: Reader, share_steps: bool) -> None:
         self.reader = reader
         self._share_steps = share_steps
+        self._epochs = reader.worker_epochs = reader.worker_epochs or WorkerEpochs()
+
+    def catch_up(self) -> None:
+        self._epochs.catch_up(self.reader.cursor)
 
     def __call__(self) -> Iterator[Any]:
         return itertools.chain.from_iterable(self.by_step())
@@ -37,9 +42,14 @@ class Samples:
 
     def _own_steps(self, first: Step, count: int) -> Iterator[Any]:
         worker = dataloader_worker()
-        own = range(count)[worker.id :: worker.num_workers] if self._share_steps else range(count)
-        batches = self.reader.read(self.reader.step_after(first, own.start), len(own), own.step)
-        return (Delivery((next(batches).batch or []) if number in own else []) for number in range(count))
+        turn, workers = (worker.id, worker.num_workers) if self._share_steps else (0, 1)
+        own = range(turn, count, workers)
+        batches = self.reader.read(self.reader.step_after(first, turn), len(own), workers)
+        for number in range(count):
+            if number in own or not own:
+                # The end is noted before the last batch, since a loop that counts its steps never asks for more.
+                self._epochs.note(first.epoch + (number + workers >= count), turn, workers)
+            yield Delivery((next(batches).batch or []) if number in own else [])
 
     def _refuse_accelerate(self) -> None:
         """accelerate reads an iterable dataset on rank 0 alone, or keeps a part of each rank's.

@@ -23,7 +23,7 @@ else:
 # These import torch, whose absence is explained above.
 from shardtool.adapters import samplers
 from shardtool.adapters.collation import collate_samples
-from shardtool.adapters.rank_check import check_ranks
+from shardtool.adapters.rank_check import check_ranks, refuse_unnamed_peers
 from shardtool.adapters.tensors import ForParent, to_tensors, without_masks
 
 Collate = Callable[[Any], Any]
@@ -109,6 +109,7 @@ class Loader(torch.utils.data.DataLoader[Any]):
         # A generator, so that nothing starts before the first `next`: Lightning calls `set_epoch` after `iter`.
         if dataloader_worker():
             raise Error("Every DataLoader worker would repeat this Loader's batches. Give num_workers to the Loader.")
+        refuse_unnamed_peers(self.reader)
         if self.check_ranks and not self._is_checked:
             self._is_checked = check_ranks(self.reader, self.process_group)
         for (batch,) in self.reader.iterate(self._fetch):

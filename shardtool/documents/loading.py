@@ -1,11 +1,12 @@
 """Finding a manifest, or its copy in a staged folder."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from shardtool.core import urls
-from shardtool.core.errors import BadInput, Error
+from shardtool.core.doubts import Accepted
+from shardtool.core.errors import BadInput, Error, explaining_os_errors
 from shardtool.core.urls import Entry
 from shardtool.documents import codec
 from shardtool.documents.index import MANIFEST_NAME
@@ -39,27 +40,28 @@ def find_manifest(store: codec.Readable, url: str) -> Entry:
 
 
 def load_manifest(
-    url: str, folder: StagedFolder, storage_options: Mapping[str, Any] | None, warn: Callable[[str], None] | None = None
+    url: str, folder: StagedFolder, storage_options: Mapping[str, Any] | None, accept: Accepted
 ) -> tuple[Manifest, str]:
-    """The manifest at `url` and its own URL, from the folder's copy when the original is out of reach.
-
-    A caller that wants to be told of that also waits longer for the original.
-    """
+    """The manifest at `url` and its own URL. The folder's copy stands in for it only if that is accepted."""
     local = _LocalFiles()
-    originals = url, urls.join(url, MANIFEST_NAME)
-    copies = [(copy, original) for original in originals if (copy := local.stat(folder.copy_path(original)))]
     store: codec.Readable = local
     if not urls.is_local(url):
         from shardtool.storage import Storage
 
-        store = Storage(storage_options).impatient() if copies and not warn else Storage(storage_options)
+        store = Storage(storage_options)
     try:
-        entry = find_manifest(store, url)
-        return codec.read(store, entry, Manifest), entry.url
-    except (Error, OSError) as error:
+        with explaining_os_errors():
+            entry = find_manifest(store, url)
+            return codec.read(store, entry, Manifest), entry.url
+    except Error as error:
+        originals = url, urls.join(url, MANIFEST_NAME)
+        copies = [(copy, original) for original in originals if (copy := local.stat(folder.copy_path(original)))]
         if not copies or isinstance(error, BadInput):
             raise
-        if warn:
-            warn(f"Used the copy of {url} in {folder.path}, since the original is out of reach: {error}")
+        if "local-copy" not in accept:
+            raise Error(
+                f"{error} The copy in {folder.path} may be older than the one that other nodes read. To use it, pass "
+                '--accept local-copy, or accept=["local-copy"] in Python.'
+            ) from error
         copy, original = copies[0]
         return codec.read(local, copy, Manifest), original

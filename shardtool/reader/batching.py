@@ -37,6 +37,7 @@ class Batcher:
     transform: Transform | None
     remainder: str
     rank: int
+    must_align: bool  # Other parties count on each sample being in its place.
 
     def batches(self, first: Step, count: int, stride: int) -> Iterator[Delivery]:
         """Of `count` steps that lie `stride` apart."""
@@ -70,11 +71,21 @@ class Batcher:
             batch = list(map(self._transformed, batch, draws.ids.tolist()))
             gaps = [place for place, sample in enumerate(batch) if sample is None]
             skipped = sum(not padding[place] for place in gaps)
+            if gaps and self.must_align:
+                raise self._unaligned(int(draws.ids[gaps[0]]))
             if self.remainder == "keep":
                 return [sample for sample in batch if sample is not None] or None, skipped
             for place, spare in zip(gaps, self._spares(step, draws, batch, len(gaps)), strict=False):
                 batch[place], padding[place] = spare, True
         return list(map(_marked, batch, padding)) if self.remainder == "mask" else batch, skipped
+
+    def _unaligned(self, sample_id: int) -> Error:
+        shard, row = self.store.origin(sample_id)
+        return Error(
+            f"The transform skipped row {row} of {shard}, which is aligned, so this batch would not match the other "
+            "parties'. Return a stand-in that the loss ignores, or leave its key out with --only-keys. If no other "
+            'party reads along, pass accept=["unaligned"].'
+        )
 
     def _transformed(self, sample: Sample, sample_id: int) -> Any:
         assert self.transform

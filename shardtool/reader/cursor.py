@@ -46,6 +46,7 @@ class Cursor:
         self._epoch_is_set = False  # and may not move on to the next epoch
         self.finished = False
         self.was_positioned = False  # by `set_epoch` or `load`, since the last iteration began
+        self.moves = 0  # It counts those calls and the iterations, and so tells whether a copy is out of date.
         self._iteration = 0
         self._retired = 0  # iterations up to this one began before the last load, and no longer count
 
@@ -79,6 +80,7 @@ class Cursor:
         if not (self.loaded and epoch == self.state.epoch):
             self._rewind(epoch)
         self._epoch_is_set = self.was_positioned = True
+        self.moves += 1
 
     def load(self, fields: Any) -> None:
         state, interrupted = carried_into(self._manifest, parse_state(fields)), self._manifest.interrupted
@@ -102,6 +104,7 @@ class Cursor:
             raise Error("The state is damaged: its position fits no step. Pass what state_dict() returned.")
         self.state, self.loaded, self._epoch_is_set = state, True, False
         self.was_positioned, self._retired = True, self._iteration
+        self.moves += 1
 
     def _misfit(self, cause: str) -> Error:
         return Error(
@@ -130,6 +133,7 @@ class Cursor:
             self._rewind(start.epoch)
         self.finished = self.loaded = self.was_positioned = False
         self._iteration += 1
+        self.moves += 1
         return self._iteration
 
     def advance(self, iteration: int, to: Step, pace: BatchGeometry, finished: bool) -> None:

@@ -3,14 +3,16 @@
 import copy
 import functools
 import importlib
+import inspect
 import shlex
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from shardtool.core import urls
 from shardtool.core.arguments import Location, counted, one_of, whole_number
+from shardtool.core.doubts import accepted_codes
 from shardtool.core.errors import Error, UsageError, explaining_os_errors
+from shardtool.documents.codec import fingerprint
 from shardtool.documents.loading import load_manifest
 from shardtool.documents.manifest import length
 from shardtool.documents.staged import StagedFolder
@@ -25,6 +27,10 @@ from shardtool.reader.source import StagedSource
 from shardtool.reader.statistics import Delivery, Statistics
 from shardtool.reader.steps import Schedule, check_fit
 from shardtool.reader.store import Store
+
+
+class ReadOnly(UsageError, AttributeError):
+    pass
 
 
 class Reader:
@@ -51,6 +57,7 @@ class Reader:
         node: int | str | None = None,
         local_rank: int | None = None,
         ranks_per_node: int | None = None,
+        accept: str | Sequence[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         one_of("remainder", remainder, ("pad", "mask", "drop", "keep"))
@@ -67,10 +74,13 @@ class Reader:
         self._lists = lists
         self._with_index = bool(with_index)
         self.given = RankArguments(node, local_rank, ranks_per_node, rank, world_size)
+        self._accept = accepted_codes(accept)
         self._folder = StagedFolder(local)
         self._name = shlex.quote(str(urls.location(manifest)))
         with explaining_os_errors():
-            self.manifest, self._url = load_manifest(urls.normalize(manifest), self._folder, storage_options)
+            self.manifest, self._url = load_manifest(
+                urls.normalize(manifest), self._folder, storage_options, self._accept
+            )
         self._storage_options = storage_options if self.manifest.cache else None
         self.cursor = Cursor(self.manifest, self._name, self.shuffle)
         self.statistics = Statistics()
@@ -78,6 +88,15 @@ class Reader:
         self._place: Place | None = None
         self._group: Launch | None = None  # the process group at the time when the place was found
         self._schedules: dict[bool, Schedule] = {}
+        self.worker_epochs: Any = None  # A stream sets this, to learn what DataLoader workers have read.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS and "worker_epochs" in vars(self):  # That one is the last to be set.
+            raise ReadOnly(
+                f"A Reader's {name} cannot be changed, since its position depends on its settings. Make a new Reader, "
+                "and load this one's state_dict() into it."
+            )
+        super().__setattr__(name, value)
 
     @property
     def epoch(self) -> int:
@@ -87,7 +106,18 @@ class Reader:
         self.cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
+        if self.worker_epochs and self.worker_epochs.have_read_from(self.cursor):
+            raise Error(
+                "DataLoader workers have read copies of this Reader, so its own state is out of date. Save the state "
+                "of a shardtool.Loader or of torchdata's StatefulDataLoader, or call set_epoch first."
+            )
         return self.cursor.state.to_dict()
+
+    @property
+    def key_digest(self) -> str | None:
+        """Aligned parties get the same keys in every batch if this is equal, and they start from the same step."""
+        planned = self.manifest.key_digest()
+        return planned and fingerprint([planned, self.batch_size, self.shuffle, self.remainder, self.place.world_size])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.cursor.load(state)
@@ -134,7 +164,7 @@ class Reader:
         if self._place is None or (group and group != self._group):
             place = self._find_place()
             if place != self._place:
-                self._warn_of_split_parties(place)
+                self._refuse_split_parties(place)
                 self._store, self._schedules = self._new_store(place.node), {}  # which checks the node's files
             self._place, self._group = place, group
         return self._place
@@ -163,7 +193,7 @@ class Reader:
     def variant(self, *, batch_size: int, remainder: str, transform: Transform | None) -> "Reader":
         """A reader of the same samples, with a position of its own."""
         other = copy.copy(self)
-        other.batch_size, other.remainder, other.transform = batch_size, remainder, transform
+        vars(other).update(batch_size=batch_size, remainder=remainder, transform=transform, worker_epochs=None)
         other.cursor, other._store, other._schedules = Cursor(self.manifest, self._name, self.shuffle), self._store, {}
         other.statistics = Statistics()
         if self._place:
@@ -210,7 +240,9 @@ class Reader:
     def read(self, first: Step, count: int, stride: int = 1) -> Iterator[Delivery]:
         """The batches of `count` steps that lie `stride` apart."""
         store, schedule = self._opened_store(), self._schedule_of(first)
-        batcher = Batcher(store, schedule, self._order, self.transform, self.remainder, self.place.rank)
+        batcher = Batcher(
+            store, schedule, self._order, self.transform, self.remainder, self.place.rank, self._must_align
+        )
         return batcher.batches(first, count, stride)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -251,15 +283,17 @@ class Reader:
         check_fit(self.manifest, self._name, place, self.batch_size, self.remainder)
         return place
 
-    def _warn_of_split_parties(self, place: Place) -> None:
+    @property
+    def _must_align(self) -> bool:
+        return self.manifest.is_aligned and "unaligned" not in self._accept
+
+    def _refuse_split_parties(self, place: Place) -> None:
         planned = self.manifest.topology.world_size
-        is_aligned = any(dataset.arrangement == "aligned" for dataset in self.manifest.datasets)
-        if is_aligned and place.world_size > planned and not self.given.counts_ranks:
-            warnings.warn(
+        if self._must_align and place.world_size > planned and not self.given.counts_ranks:
+            raise Error(
                 f"{self._name} is aligned and was planned for {counted(planned, 'rank')}, but the launcher splits it "
-                f"among {place.world_size}. If those processes are different parties, their rows will not line up. "
-                "Pass rank= and world_size= to the Reader, counting only the ranks of its own party.",
-                stacklevel=2,
+                f"among {place.world_size}. If those processes are different parties, their rows would not line up. "
+                "Pass rank= and world_size= to the Reader, counting only the ranks of its own party."
             )
 
     @property
@@ -280,6 +314,9 @@ class Reader:
     @functools.cached_property
     def _order(self) -> PlannedOrder:
         return order_of(self.manifest, self.shuffle)
+
+
+_SETTINGS = frozenset(inspect.signature(Reader).parameters)
 
 
 def expect_reader(value: object, taker: str) -> Reader:

@@ -5,12 +5,13 @@ import dataclasses
 import glob
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from shardtool.core import urls
 from shardtool.core.arguments import Location, Locations, counted, format_size, location_list, whole_number
+from shardtool.core.doubts import Accepted, accepted_codes
 from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
@@ -74,6 +75,7 @@ def stage(
     prune: bool = False,
     drop_other_nodes: bool = False,
     dry_run: bool = False,
+    accept: str | Sequence[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: ProgressCallback | None = None,
 ) -> Staged:
@@ -83,10 +85,9 @@ def stage(
     if drop_other_nodes and not prune:
         raise UsageError("--drop-other-nodes widens what --prune removes. Give both.")
     connections = _CONNECTIONS if jobs is None else whole_number("--jobs", jobs, most=1024)
-    warnings: list[str] = []
-    given = RankArguments(node, rank=rank, world_size=world_size)
-    named = [_load(each, folder, given, storage_options, warnings) for each in location_list("MANIFEST", manifests)]
-    work = _Staging(folder, storage, named, link, verify, dry_run, progress, warnings)
+    given, accepted = RankArguments(node, rank=rank, world_size=world_size), accepted_codes(accept)
+    named = [_load(each, folder, given, storage_options, accepted) for each in location_list("MANIFEST", manifests)]
+    work = _Staging(folder, storage, named, link, verify, dry_run, progress)
     with contextlib.ExitStack() as held:
         if not dry_run:
             os.makedirs(folder.path, exist_ok=True)
@@ -118,11 +119,11 @@ class _Staging:
         verify: bool,
         dry_run: bool,
         progress: ProgressCallback | None,
-        warnings: list[str],
     ) -> None:
         self._folder, self._storage, self._named = folder, storage, named
         self._link, self._verify, self._dry_run = link, verify, dry_run
-        self._progress, self._warnings = progress, warnings
+        self._progress = progress
+        self._warnings: list[str] = []
         whole = (each for one in named if not one.manifest.cache for each in _wanted(one, folder, link))
         self._wanted = list({each.files.stem: each for each in whole}.values())
         unstaged = (each for each in self._wanted if not os.path.exists(each.files.offsets))
@@ -220,9 +221,9 @@ def _check_folder(folder: StagedFolder) -> None:
 
 
 def _load(
-    location: str, folder: StagedFolder, given: RankArguments, options: Mapping[str, Any] | None, warnings: list[str]
+    location: str, folder: StagedFolder, given: RankArguments, options: Mapping[str, Any] | None, accept: Accepted
 ) -> _Named:
-    manifest, url = load_manifest(urls.normalize(location), folder, options, warnings.append)
+    manifest, url = load_manifest(urls.normalize(location), folder, options, accept)
     name = shlex.quote(str(location))
     placer = Placer(manifest.topology, name, lambda: folder.staged_nodes(folder.identity(manifest)))
     return _Named(name, url, manifest, placer.node(given))
@@ -267,7 +268,7 @@ def _mark(folder: StagedFolder, named: _Named, storage: Storage) -> None:
     copy, text = folder.copy_path(named.url), codec.encode(named.manifest)
     entry = storage.stat(copy)
     if entry is None or storage.read(entry._replace(version="")) != text:
-        storage.write(copy, text)
+        storage.granting([named.url], folder.path).write(copy, text)
     marker = folder.marker_path(folder.identity(named.manifest), named.node)
     if not os.path.exists(marker):  # A new file would not have the locks that readers hold on the old one.
         stems = [] if named.manifest.cache else [each.files.stem for each in _wanted(named, folder, link=False)]

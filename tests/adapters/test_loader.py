@@ -141,3 +141,18 @@ def test_a_plain_dataloader_is_refused(solo, wrap):
             read_plainly(wrap(solo.reader()), workers)
     with pytest.raises(shardtool.Error, match="Every DataLoader worker would repeat"):
         read_plainly(Wrapper(wrap(solo.reader())), 2)
+
+
+def test_processes_that_share_a_models_work_under_accelerate_must_name_their_rank(job, monkeypatch):
+    accelerate = pytest.importorskip("accelerate")
+    monkeypatch.setattr(accelerate.state.AcceleratorState, "_shared_state", {})
+    config = accelerate.ParallelismConfig(tp_size=2)
+    accelerate.state.AcceleratorState(
+        cpu=True, parallelism_config=config, dynamo_plugin=accelerate.utils.TorchDynamoPlugin(), _from_accelerator=True
+    )
+    for name, value in {"RANK": 1, "LOCAL_RANK": 1, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}.items():
+        monkeypatch.setenv(name, str(value))
+    options = {"local": job.local, "batch_size": 2}
+    with pytest.raises(shardtool.Error, match=r"rank=accelerator.process_index // 2 and world_size="):
+        next(iter(shardtool.Loader(shardtool.Reader(job.manifest, **options))))
+    assert len(next(iter(shardtool.Loader(shardtool.Reader(job.manifest, rank=0, world_size=1, **options))))["id"]) == 2

@@ -1,12 +1,15 @@
 """as_iterable_dataset and as_pipeline."""
 
+import gzip
 import itertools
+import pickle
 
 import pytest
 
 import shardtool
 from tests.adapters.job import BATCH_SIZE, STEPS, Job
-from tests.support.data import flat, id_of
+from tests.support.cluster import Cluster
+from tests.support.data import flat, id_of, write_tar
 
 torch = pytest.importorskip("torch")
 datasets = pytest.importorskip("datasets")
@@ -45,11 +48,39 @@ def test_workers_neither_repeat_nor_lose_samples(job, adapt, options):
     assert batches == job.expected(1)[3:]
 
 
+@pytest.mark.parametrize("workers", [1, 3])
+def test_new_workers_carry_on_with_the_next_epoch_without_set_epoch(job, adapt, workers):
+    reader = job.reader(local_rank=1)
+    loader = loaded(adapt(reader), num_workers=workers)
+    assert [*loader, *itertools.islice(loader, STEPS), *loader] == job.expected(1, epochs=3)
+    with pytest.raises(shardtool.Error, match="workers have read copies of this Reader"):
+        reader.state_dict()
+    reader.set_epoch(0)
+    assert reader.state_dict()["epoch"] == 0 and list(loader) == job.expected(1, epochs=1)
+
+
 def test_a_spawned_worker_reads_and_decodes(tmp_path):
     tars = Job.create(tmp_path, world_size=1, format="tar")
     pipeline = shardtool.adapters.webdataset.as_pipeline(tars.reader(transform=shardtool.decode("rgb8")))
     loader = torch.utils.data.DataLoader(pipeline, BATCH_SIZE, num_workers=1, multiprocessing_context="spawn")
-    assert [batch["id"].tolist() for batch in loader] == tars.expected(epochs=1)
+    assert [batch["id"].tolist() for _ in range(2) for batch in loader] == tars.expected(epochs=2)
+
+
+class Trap:
+    def __reduce__(self):
+        return print, ("the pickle has run",)
+
+
+@pytest.mark.parametrize("field", ["pkl", "pickle", "pyd", "pth", "pkl.gz"])
+def test_a_pipeline_runs_no_pickle_unless_a_handler_does(tmp_path, capsys, field):
+    data = pickle.dumps(Trap())
+    members = [(f"a.{field}", gzip.compress(data) if field.endswith("gz") else data), ("a.cls", b"3")]
+    made = shardtool.reshard(write_tar(tmp_path / "a.tar", members), tmp_path / "even", world_size=1)
+    (reader,) = Cluster(made.manifest, tmp_path).readers(1)
+    pipeline = shardtool.adapters.webdataset.as_pipeline(reader).map(dict)
+    assert list(pipeline.decode("pil").to_tuple(field, "cls")) == [(data, 3)] and not capsys.readouterr().out
+    list(pipeline.decode(lambda name, data: pickle.loads(data) if data[:1] == b"\x80" else None))
+    assert "the pickle has run" in capsys.readouterr().out
 
 
 def test_a_reader_of_columns_gives_the_same_samples(job, adapt):

@@ -92,7 +92,9 @@ def test_stage_fills_the_cache_and_a_whole_share_needs_no_source(tmp_path, fetch
         fetches.clear()
     shutil.rmtree(dataset)
     os.remove(plan.manifest)
-    reader = shardtool.Reader(plan.manifest, local=tmp_path / "node-0", batch_size=8, node="staged")
+    reader = shardtool.Reader(
+        plan.manifest, local=tmp_path / "node-0", batch_size=8, node="staged", accept="local-copy"
+    )
     assert plan.nodes[0].epoch_bytes == 0 and sorted(flat(ids_of([*reader, *reader]))) == sorted(2 * list(range(256)))
 
 

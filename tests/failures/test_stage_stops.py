@@ -169,14 +169,20 @@ def test_ctrl_c_does_not_wait_for_a_stalled_download(proxy, remote, tmp_path):
     assert not list((tmp_path / "local").rglob("*.partial"))
 
 
-def test_stage_outwaits_a_busy_server_before_it_trusts_its_copy_of_the_manifest(flaky, remote, tmp_path):
-    shardtool.stage(remote, to=tmp_path / "local")
-    flaky.requests, flaky.fault = [], lambda request: SLOW_DOWN if len(flaky.requests) < 5 else None
-    assert shardtool.stage(remote, to=tmp_path / "local").warnings == []
-    flaky.fault = lambda request: ACCESS_DENIED
-    (warning,) = shardtool.stage(remote, to=tmp_path / "local").warnings
-    assert "Used the copy of s3://" in warning and "Access was denied" in warning
-    assert read(remote, tmp_path / "local") == list(range(29))
+def test_a_busy_server_is_outwaited_and_the_copy_of_a_manifest_serves_only_if_accepted(flaky, remote, tmp_path):
+    def stage(**options):
+        return shardtool.stage(remote, to=tmp_path / "local", **options).shards == 4
+
+    def reader(**options):
+        return shardtool.Reader(remote, local=tmp_path / "local", batch_size=1, **options).total_samples == 29
+
+    for command in stage, reader:
+        flaky.requests, flaky.fault = [], lambda request: SLOW_DOWN if len(flaky.requests) < 5 else None
+        assert command() and flaky.requests[-1].fault is None
+        flaky.fault = lambda request: ACCESS_DENIED
+        with pytest.raises(shardtool.Error, match=r'Access was denied.*accept=\["local-copy"\]'):
+            command()
+        assert command(accept=["local-copy"])
 
 
 class TestAHalfFetchedShard:

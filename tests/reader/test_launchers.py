@@ -229,7 +229,7 @@ class TestRankAndWorldSize:
         with pytest.raises(shardtool.Error, match=message):
             len(reader_on(cluster, 0, **given))
 
-    def test_aligned_parties_that_a_launcher_takes_for_ranks_are_told_of_them(self, tmp_path, launch, recwarn):
+    def test_aligned_parties_that_a_launcher_takes_for_ranks_are_refused(self, tmp_path, launch):
         make_source(tmp_path / "raw", [20], "jsonl")
         shardtool.reshard(tmp_path / "raw", tmp_path / "even", world_size=1, align_by="id")
         party = Job(tmp_path)
@@ -237,8 +237,7 @@ class TestRankAndWorldSize:
         alone = ids_of(party.reader())
         launch("RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 NODE_RANK=0")
         assert ids_of(party.reader(rank=0, world_size=1)) == alone
-        assert not [each for each in recwarn if "aligned" in str(each.message)]
-        with pytest.warns(UserWarning, match="aligned .* splits it among 2.*rank= and world_size="):
+        with pytest.raises(shardtool.Error, match=r"aligned .* splits it among 2.*rank= and world_size="):
             len(party.reader())
 
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import shardtool
+from shardtool.planning.placement import parse_weights
 from shardtool.reader.orders.mixing import Interleaving, Mixer
 from tests.support.cluster import Cluster, epoch_of, real
 from tests.support.data import flat, id_of, make_source
@@ -180,9 +181,24 @@ def test_single_files_are_datasets_when_they_have_weights(tmp_path):
         (None, 11, "raw-1 has only 10 samples for 11 ranks"),
         ("1", 2, "1 value for 2 datasets"),
         *((each, 2, "must be positive numbers") for each in ("1,0", "1,-1", "1,nan", "1,inf", "1,x", "1,", [1, None])),
-        ("1,1e-9", 2, "under 1/100,000 of the total"),
+        ("1,1e-9", 2, "cannot each be kept to a thousandth"),
     ],
 )
 def test_a_mix_that_cannot_be_kept_is_refused(pair, tmp_path, weights, nodes, message):
     with pytest.raises(shardtool.Error, match=message):
         shardtool.plan(*pair, output=tmp_path / "plan.json", nodes=nodes, weights=weights)
+
+
+@given(st.lists(st.floats(-6, 0).map(lambda power: 10**power), min_size=2, max_size=5))
+@example([1, 6e-6])
+@example([1, 1.5e-5])
+@example([0.7, 0.2997, 0.00031234])
+def test_each_weight_is_kept_to_a_thousandth_or_refused_with_weights_that_are(weights):
+    try:
+        whole = parse_weights(weights, len(weights))
+    except shardtool.Error as refusal:
+        assert min(weights) < 0.005 * sum(weights)
+        weights = list(map(int, str(refusal).rpartition("--weights ")[2].rstrip(".").split(",")))
+        whole = parse_weights(weights, len(weights))
+    assert [each / sum(whole) for each in whole] == pytest.approx([each / sum(weights) for each in weights], rel=0.001)
+    assert sum(whole) <= 100_000

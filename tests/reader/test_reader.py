@@ -75,7 +75,7 @@ def test_a_staged_node_needs_neither_the_dataset_nor_torch(tmp_path, format):
     program = """
 import sys, shardtool
 assert not {"numpy", "pyarrow", "fsspec", "torch", "webdataset"} & set(sys.modules)
-reader = shardtool.Reader("even/manifest.json", local="node-0", batch_size=3)
+reader = shardtool.Reader("even/manifest.json", local="node-0", batch_size=3, accept=["local-copy"])
 print(sorted(int(sample["id"]) for batch in reader for sample in batch))
 assert not {"fsspec", "torch", "webdataset", "pandas", "shardtool.formats", "shardtool.storage"} & set(sys.modules)
 """

@@ -190,3 +190,12 @@ class TestDistributedCheckpoint:
         dcp.load({"data": state}, checkpoint_id=tmp_path)
         reader.load_state_dict(state)
         assert next(iter(reader)) == reader.batch(0, 1)
+
+
+@pytest.mark.parametrize("name", ["batch_size", "shuffle", "remainder", "transform", "manifest", "with_index", "rank"])
+def test_settings_are_read_only(job, name):
+    reader = job.reader()
+    first = next(iter(reader))
+    with pytest.raises(AttributeError, match=f"{name} cannot be changed.*Make a new Reader") as refusal:
+        setattr(reader, name, 2)
+    assert isinstance(refusal.value, shardtool.Error) and next(iter(reader)) == first

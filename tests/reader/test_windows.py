@@ -65,7 +65,7 @@ def test_a_window_crosses_shards_but_never_source_files(tmp_path, format):
     dataset = prepared(tmp_path, [11, 3, 10], format, "in order", shards=12)
     again = shardtool.reshard(dataset, tmp_path / "again", nodes=1, shards=5, shuffle=False).dataset
     for each in dataset, again:
-        shardtool.plan(each, output=tmp_path / "plan.json", nodes=1, window=7)
+        shardtool.plan(each, output=tmp_path / "plan.json", nodes=1, window=7, overwrite=True)
         assert list(map(ids_in, read_back(tmp_path / "plan.json", tmp_path))) == windows_of([11, 3, 10], 7)
 
 
@@ -76,7 +76,6 @@ def test_one_long_series_feeds_every_rank_and_is_stored_once(tmp_path):
     assert [node.samples for node in planned.nodes] == [95] * 4
     assert max(node.shards for node in planned.nodes) <= 6
     assert sum(node.disk_bytes for node in planned.nodes) < 1.5 * rows.nodes[0].disk_bytes
-    assert "reshard --group-by" in planned.warnings[0]
 
 
 @pytest.mark.parametrize("format", ["parquet", "jsonl"])

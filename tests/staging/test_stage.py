@@ -19,8 +19,8 @@ def dataset(tmp_path, format="tar", name="even", first=0, **options):
     return shardtool.reshard(source, tmp_path / name, **{"nodes": 1, "shards": 4, **options}).manifest
 
 
-def read(manifest, folder, node=0):
-    place = {"node": node, "local_rank": 0, "ranks_per_node": 1}
+def read(manifest, folder, node=0, **options):
+    place = {**options, "node": node, "local_rank": 0, "ranks_per_node": 1}
     return sorted(flat(ids_of(shardtool.Reader(manifest, local=folder, batch_size=8, remainder="keep", **place))))
 
 
@@ -46,9 +46,14 @@ def test_a_second_run_fetches_nothing_and_the_source_is_no_longer_needed(tmp_pat
     assert shardtool.stage(manifest, to=local).fetched_bytes == total
     assert shardtool.stage(manifest, to=local).fetched_bytes == 0
     shutil.rmtree(tmp_path / "even")
-    assert read(manifest, local) == read(tmp_path / "even", local) == ALL
-    assert shardtool.stage(manifest, to=local).fetched_bytes == 0
-    assert shardtool.verify(manifest, local=local).problems == []
+    for command in (
+        lambda **options: read(manifest, local, **options) == read(tmp_path / "even", local, **options) == ALL,
+        lambda **options: shardtool.stage(manifest, to=local, **options).fetched_bytes == 0,
+        lambda **options: shardtool.verify(manifest, local=local, **options).problems == [],
+    ):
+        with pytest.raises(shardtool.Error, match=r"There is no manifest at .* --accept local-copy"):
+            command()
+        assert command(accept=["local-copy"])
 
 
 def test_train_and_validation_share_a_folder(tmp_path, local):
@@ -99,7 +104,7 @@ def test_a_linked_file_that_changes_is_noticed_and_a_run_without_link_makes_copi
         read(manifest, local)
     flip_a_byte(shard)
     assert shardtool.stage(manifest, to=local).fetched_shards == 4
-    shutil.rmtree(tmp_path / "even")
+    shutil.rmtree(tmp_path / "even" / "shards")
     assert read(manifest, local) == ALL
 
 
