@@ -34,7 +34,9 @@ def render(screen: Screen, result: Inspection) -> None:
         screen.line(f"Wrote the page {result.html}")
     if result.step_samples is None and (result.next_command or not result.staging):
         label = "Next, in Python" if result.cache_bytes and result.next_command else "Next"
-        screen.next_command(result.next_command or "mend the problems above, and inspect again", label)
+        screen.next_command(
+            result.next_command or "mend the problems above or pass the flags that they name, and inspect again", label
+        )
 
 
 def _summary(screen: Screen, result: Inspection) -> None:

@@ -77,7 +77,7 @@ def store(
 ) -> pa.RecordBatch:
     """A column keeps the type that it has in `known` for as long as its values are of that type."""
     from shardtool.formats.conversion import to_lines, to_tar
-    from shardtool.formats.tables.labels import marking_stale
+    from shardtool.formats.tables.labels import with_marks_of
     from shardtool.formats.tables.shapes import Shape, to_batch
 
     if target != "table":
@@ -97,7 +97,7 @@ def store(
         inferred = to_batch(records, shape.schema(), name)
         columns |= dict(zip(inferred.schema.names, inferred.columns, strict=True))
     batch = arrays.record_batch({field: columns[field] for field in names})
-    return batch if known is None else marking_stale(batch, records, known)
+    return batch if known is None else with_marks_of(known, batch)
 
 
 def _as_type(values: list[Any], kind: pa.DataType) -> pa.Array | None:

@@ -105,6 +105,7 @@ def inspect_manifest(
         shard_bytes=Spread.of([shard.bytes for shard in shards]),
         problems=[],
         next_command=command,
+        key_digest=manifest.key_digest(),
         topology=manifest.topology.flags,
         steps=steps,
         step_samples=listed,

@@ -6,6 +6,8 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 
+import msgspec
+
 from shardtool.core import urls
 from shardtool.core.arguments import Topology
 from shardtool.core.errors import BadInput
@@ -19,6 +21,7 @@ from shardtool.inspection.sampling import Sampler, portions
 from shardtool.partitioning.dealing import check_assignment
 from shardtool.sources.destinations import folder_beside
 from shardtool.sources.indexing import check_indexable, fields_of, index_of
+from shardtool.sources.listing import manifest_at
 from shardtool.sources.source import Source
 from shardtool.sources.survey import Survey, default_jobs, survey
 from shardtool.storage import Storage
@@ -65,8 +68,21 @@ def save(index: Index, root: str, url: str, storage: Storage) -> None:
     storage.write(url, codec.encode(index))
 
 
+def _planned_digest(index: Index, root: str, storage: Storage) -> str | None:
+    """That of the dataset's own manifest, which has the topology."""
+    dataset = index.described()
+    manifest = dataset.alignment and manifest_at(storage, urls.join(root, MANIFEST_NAME))
+    return msgspec.structs.replace(manifest, datasets=[dataset]).key_digest() if manifest else None
+
+
 def inspect_index(
-    index: Index, root: str, problems: list[Problem], location: str, topology: Topology | None, batch_size: int
+    index: Index,
+    root: str,
+    problems: list[Problem],
+    location: str,
+    topology: Topology | None,
+    batch_size: int,
+    storage: Storage,
 ) -> Inspection:
     shards, made = index.dataset.shards, index.resharding
     steps = dealt_whole([shard.rows for shard in shards], topology, batch_size)
@@ -98,7 +114,7 @@ def inspect_index(
         next_command=command,
         fields=index.fields,
         classes=index.classes,
-        key_digest=(made.key_digest or None) if made else None,
+        key_digest=_planned_digest(index, root, storage),
         skipped=made.skipped if made else [],
         topology=topology.flags if topology else None,
         steps=steps,
@@ -195,7 +211,9 @@ class FileInspector:
         for name, split in source.splits.items():
             if split.listing.indexes:
                 index, root = split.listing.indexes[0]
-                splits[name] = inspect_index(index, root, split.listing.problems, root, self.topology, self.batch_size)
+                splits[name] = inspect_index(
+                    index, root, split.listing.problems, root, self.topology, self.batch_size, self.reading.storage
+                )
                 shards += [(shard.rows, shard.bytes) for shard in index.dataset.shards]
             else:
                 surveyed = surveys[name] = self._survey(split)

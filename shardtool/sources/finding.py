@@ -14,7 +14,7 @@ from shardtool.formats import FORMATS, KINDS, format_named
 from shardtool.formats.base import DataFile, Findings, Problem, ReadSettings
 from shardtool.formats.media import media_kind
 from shardtool.formats.opening import OpenFile
-from shardtool.sources import archives, doubts, layout, recognition, repeats, side_files
+from shardtool.sources import archives, doubts, layout, meaning, recognition, repeats, side_files
 from shardtool.sources.fields import label_problems
 from shardtool.sources.listing import ListedFile, Listing, list_files
 from shardtool.sources.loose import classes, siblings
@@ -266,8 +266,12 @@ class _Finder:
             *layout.parallel_side_problems(listed),
         ]
         data = [each.file for each in groups[name]] if name == "tar" else recognition.with_constants(groups[name])
-        known = listing.indexes[0][0].classes if len(listing.indexes) == 1 else []
-        return Source(name, data, root, listing, findings, FORMATS[name].summary, known)
+        indexes = meaning.indexes_of(listing, self._storage)
+        findings.problems += meaning.meaning_problems([meaning.Part.of(folder, index) for index, folder in indexes])
+        made = [index for index, _ in indexes]
+        return Source(
+            name, data, root, listing, findings, FORMATS[name].summary, meaning.shared_classes(made), indexes=made
+        )
 
     def _embedding_advice(self, groups: Groups) -> str:
         """The start of the advice for a table beside media."""

@@ -71,6 +71,7 @@ def index_of(source: Source, surveyed: Survey, csv_options: dict[str, str]) -> I
                     rows=description.rows,
                     hash=description.hash,
                     staged_bytes=description.staged_bytes,
+                    labels=description.labels,
                     constants=dict(file.constants) or None,
                 )
             )

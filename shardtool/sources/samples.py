@@ -14,6 +14,7 @@ from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices
 from shardtool.core.samples import KEY, Sample
 from shardtool.formats import Kind
+from shardtool.formats.tables.labels import marking_changed
 from shardtool.sources.json_values import from_table, holds_json, to_table
 
 ROW_BITS = 40
@@ -50,7 +51,9 @@ class Samples:
         return dataclasses.replace(self, rows=self.rows[places], parts=self.parts[places], data=data)
 
     def rewritten(self, rows: Indices, parts: Indices, records: list[Sample]) -> "Samples":
-        schema = self.data.schema if self.kind == "table" and not isinstance(self.data, list) else None
+        schema = None
+        if self.kind == "table" and not isinstance(self.data, list):
+            schema = marking_changed(self.data, np.searchsorted(self.rows, rows).tolist(), records)
         return dataclasses.replace(self, rows=rows, parts=parts, data=records, schema=schema)
 
     def records(self, as_arrays: Collection[str] = ()) -> list[Sample]:

@@ -8,6 +8,7 @@ from typing import Any
 from shardtool.core.arguments import one_of
 from shardtool.core.doubts import Accepted, accepted_codes
 from shardtool.core.errors import BadInput, UsageError
+from shardtool.documents.index import Index
 from shardtool.formats import FORMATS
 from shardtool.formats.base import DataFile, Findings, Problem
 from shardtool.sources.listing import Listing
@@ -69,6 +70,7 @@ class Source:
     splits: dict[str, "Source"] = field(default_factory=dict)  # If there are any, only they may be read.
     pattern: str = ""  # the location that picks this split alone
     grouping: str = ""  # a hash of the keys, fields and labels of loose files, unless their paths give them plainly
+    indexes: list[Index] = field(default_factory=list)  # of the datasets that its files are the shards of
     accept: Accepted = frozenset()  # by the user, now or when the dataset that this is was made
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from shardtool.formats import FORMATS, KINDS, format_named
 from shardtool.formats.base import SKIP_ADVICE, DataFile, Description, Findings, Problem, ReadSettings, Settling
 from shardtool.formats.opening import OpenFile
 from shardtool.sources.fields import field_problems
+from shardtool.sources.label_samples import bytes_for_each_label, with_labels
 from shardtool.sources.source import Source, settled
 
 if TYPE_CHECKING:
@@ -69,7 +71,10 @@ def survey(
 ) -> Survey:
     """Never raises for bad data: every fault becomes a problem, so that one run finds them all."""
     meter = Meter(progress, "Scanning", source.bytes)
-    context = reading, describe or format_named(source.format).describe
+    describe = describe or format_named(source.format).describe
+    if reading.thorough:
+        describe = functools.partial(with_labels, describe, bytes_for_each_label(len(source.files), source.bytes))
+    context = reading, describe
     is_packed = any(file.is_packed for file in source.files)
     if FORMATS[source.format].is_self_counting and not reading.thorough and not is_packed:
         threads = 1 if urls.is_local(source.files[0].entry.url) else 16  # only headers or footers are read

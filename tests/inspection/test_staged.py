@@ -101,7 +101,9 @@ def test_a_staged_cache_is_kept_for_its_manifest(tmp_path):
 def test_a_replaced_manifest_and_a_lost_shard(tmp_path):
     local, path = tmp_path / "local", tmp_path / "plan.json"
     for first in (0, 100):
-        shardtool.plan(make_source(tmp_path / f"raw-{first}", [9], "jsonl", first), output=path, nodes=1)
+        shardtool.plan(
+            make_source(tmp_path / f"raw-{first}", [9], "jsonl", first), output=path, nodes=1, overwrite=True
+        )
         shardtool.stage(path, to=local)
     result = shardtool.inspect(local)
     assert [(each.copy is None, each.shards) for each in result.staging.manifests] == [(False, 1), (True, 1)]

@@ -144,7 +144,7 @@ def test_the_tables_of_two_splits_must_name_their_labels_alike(tmp_path, go, for
     assert doubts(tmp_path) == []
 
 
-@pytest.mark.parametrize(("shift", "kept"), [(0, ["id", "label"]), (2, ["id"]), (5, ["id"])])
+@pytest.mark.parametrize(("shift", "kept"), [(0, ["id", "label"]), (-1, ["id"]), (2, ["id"]), (5, ["id"])])
 def test_labels_that_a_map_moves_lose_their_names(tmp_path, go, shift, kept):
     for number in range(3):
         write_table(tmp_path / f"{number}.parquet", labelled([number], ["bad", "fair", "good"]))

@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
+
+from shardtool.formats.records import without_arrays
 
 FEATURES_KEY = b"huggingface"
 STALE = b"stale labels"  # field metadata, from the batch that shows it until the shards' schema is settled
@@ -27,25 +28,21 @@ def label_lists(feature: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from label_lists(child, f"{path}.{name}" if path else str(name))
 
 
-def marking_stale(batch: pa.RecordBatch, records: Sequence[dict[str, Any]], known: pa.Schema) -> pa.RecordBatch:
-    """Marks each column in which a step has written numbers that its class names do not cover."""
+def marking_changed(batch: pa.RecordBatch, places: list[int], records: Sequence[dict[str, Any]]) -> pa.Schema:
+    """The batch's schema, with a mark on each column of labels that a step has changed, and so may have renumbered.
+
+    `places` gives the row that each record was made of.
+    """
     schema = batch.schema
-    for name, feature in features_of(known).items():
-        if any(label_lists(feature)) and not all(_are_named(record.get(name), feature) for record in records):
-            schema = schema.set(schema.get_field_index(name), schema.field(name).with_metadata({STALE: b""}))
-    return pa.RecordBatch.from_arrays(batch.columns, schema=schema) if batch.num_columns else batch
+    for name, feature in features_of(schema).items():
+        if name in schema.names and any(label_lists(feature)):
+            old = batch[name].to_pylist()
+            if [old[place] for place in places] != [without_arrays(record.get(name)) for record in records]:
+                schema = schema.set(schema.get_field_index(name), schema.field(name).with_metadata({STALE: b""}))
+    return schema
 
 
-def _are_named(value: Any, feature: Any) -> bool:
-    if isinstance(feature, list):
-        return all(_are_named(value, each) for each in feature)
-    if not isinstance(feature, dict):
-        return True
-    if "_type" in feature and "feature" in feature:
-        return _are_named(value, feature["feature"])
-    if isinstance(value, list | np.ndarray):
-        return all(_are_named(item, feature) for item in value)
-    if isinstance(value, dict):
-        return all(_are_named(item, feature.get(name)) for name, item in value.items())
-    is_label = feature.get("_type") == "ClassLabel" and isinstance(value, int | np.integer)
-    return not is_label or -1 <= value < len(feature.get("names") or ())  # -1 stands for no label.
+def with_marks_of(known: pa.Schema, batch: pa.RecordBatch) -> pa.RecordBatch:
+    stale = {field.name for field in known if STALE in (field.metadata or {})}
+    fields = [field.with_metadata({STALE: b""}) if field.name in stale else field for field in batch.schema]
+    return pa.RecordBatch.from_arrays(batch.columns, schema=pa.schema(fields)) if stale else batch

@@ -1,0 +1,103 @@
+"""A small sample of each unshuffled shard's labels, from which `plan` sees whether the data is sorted by them."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from shardtool.core.permutation import hash_numbers
+from shardtool.core.runs import Indices
+from shardtool.core.samples import parse_json
+from shardtool.formats import KINDS, format_named
+from shardtool.formats.base import Description, Findings, Settling
+from shardtool.formats.opening import OpenFile
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+LABEL_HASH = np.dtype("<u2")
+_LABEL_NAME = re.compile(r"(\w+_)?(labels?|cls|class|category|target)(_(id|idx|index|name))?|y", re.IGNORECASE)
+_IN_A_DATASET, _IN_A_SHARD = 2048, 32  # the labels to take, at least and on average
+
+
+def bytes_for_each_label(shards: int, total_bytes: int) -> float:
+    """A shard's sample is in proportion to its size, so that a tiny file counts for little."""
+    return total_bytes / max(_IN_A_DATASET, _IN_A_SHARD * shards)
+
+
+def sampled_rows(rows: int, count: int) -> Indices:
+    """One from each of `count` equal stretches. Even steps could keep hitting one of the labels that take turns."""
+    edges = np.arange(count + 1) * rows // count
+    places: Indices = edges[:-1] + (hash_numbers(rows, np.arange(count)) >> np.uint64(1)).astype(np.int64) % np.diff(
+        edges
+    )
+    return places
+
+
+def with_labels(
+    describe: Callable[[OpenFile, Findings], Description], spacing: float, source: OpenFile, findings: Findings
+) -> Description:
+    """Describe a file for `survey`, and sample its labels while it is at hand."""
+    description, parser = describe(source, findings), format_named(source.file.format)
+    schema = description.schema
+    if schema is not None and isinstance(parser, Settling):
+        (schema,) = parser.settle([schema])
+    description.labels = sample_labels(source, schema, description.rows, spacing) if description.rows else b""
+    return description
+
+
+def sample_labels(source: OpenFile, schema: "pa.Schema | None", rows: int, spacing: float) -> bytes:
+    """The hashes of the labels of some rows, or nothing if its samples have no label."""
+    wanted = sampled_rows(rows, min(rows, max(1, round(source.file.entry.size / spacing))))
+    hashes, name = [], None
+    for record in _records(source, schema, wanted):
+        fields = _scalars(record)
+        if not (name := name or _label_among(fields)):
+            return b""
+        label = fields.get(name)
+        text = label if isinstance(label, bytes) else ascii(label).strip("'").removesuffix(".0").encode()
+        hashes.append(xxh3_64_intdigest(text.strip()))
+    return np.array(hashes, np.uint64).astype(LABEL_HASH).tobytes()
+
+
+def _label_among(names: Iterable[str]) -> str | None:
+    """The plainest name wins, as `label` does over `target_id`."""
+    return min(filter(_LABEL_NAME.fullmatch, names), key=lambda name: (len(name) == 1, len(name)), default=None)
+
+
+def _scalars(record: Mapping[str, Any]) -> dict[str, Any]:
+    fields = dict(record)
+    if isinstance(record.get("json"), bytes):
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            fields = parse_json(record["json"]) | fields
+    return {name: value for name, value in fields.items() if not isinstance(value, list | dict)}
+
+
+def _records(source: OpenFile, schema: "pa.Schema | None", wanted: Indices) -> Iterator[dict[str, Any]]:
+    import pyarrow as pa
+
+    from shardtool.core import arrays
+    from shardtool.formats.conversion import to_records
+    from shardtool.formats.tables.labels import features_of, label_lists
+
+    kind, first = KINDS[source.file.format], 0
+    with contextlib.ExitStack() as held:
+        if schema is not None:
+            declared = (name for name, _ in label_lists(features_of(schema)) if name in schema.names)
+            if not (
+                name := next(declared, None) or _label_among(each.name for each in schema if not each.type.num_fields)
+            ):
+                return
+            reading = dataclasses.replace(source.reading, schema=pa.schema([schema.field(name)]), columns=[name])
+            source = held.enter_context(OpenFile(source.file, reading, copy=source.packed()))
+        for batch in format_named(source.file.format).batches(source, Findings(tolerant=True)):
+            places = wanted[(first <= wanted) & (wanted < first + len(batch))] - first
+            first += len(batch)
+            if schema is None:
+                yield from to_records(batch.take(arrays.from_numpy(places)), kind)
+            else:
+                yield from ({"label": batch[name][place].as_py()} for place in places.tolist())
