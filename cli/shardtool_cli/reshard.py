@@ -36,7 +36,13 @@ def reshard(
     classes: options.Classes = None,
     split: Annotated[
         str | None,
-        typer.Option(metavar="NAME=FRACTION,...", help="Write DST/NAME for each, as in train=0.99,val=0.01."),
+        typer.Option(
+            metavar="NAME=FRACTION,...",
+            help="Write DST/NAME for each, as in train=0.99,val=0.01. The name _ drops a part.",
+        ),
+    ] = None,
+    split_by: Annotated[
+        str | None, typer.Option(metavar="COL", help="Keep samples that share a value in one split.")
     ] = None,
     map: Annotated[
         str | None,
@@ -46,7 +52,7 @@ def reshard(
         str | None, typer.Option(metavar="NAME_OR_PATH", help="A Hugging Face tokenizer, to make input_ids.")
     ] = None,
     text_column: Annotated[
-        str, typer.Option(metavar="COL", help="The text or the chat messages to tokenize.")
+        str, typer.Option(metavar="COL", help="The text or chat to tokenize, or prompt,completion.")
     ] = "text",
     pack: Annotated[int | None, typer.Option(metavar="L", help="Pack the documents into rows of L tokens.")] = None,
     rank_by: Annotated[
@@ -103,6 +109,7 @@ def reshard(
             embed=embed,
             classes=classes,
             split=split,
+            split_by=split_by,
             map=map,
             tokenizer=tokenizer,
             text_column=text_column,
@@ -145,8 +152,9 @@ def _render(screen: "Screen", result: "Resharded", destination: str) -> None:
     if any(each.padding >= each.world_size for each in result.splits.values() or [result]):
         cause = "--rank-by leaves" if any(step.name == "rank" for step in result.steps) else "Whole groups leave"
         screen.line(f"{cause} the ranks uneven, which costs {counted(result.padding, 'sample')} of padding an epoch.")
-    if result.key_digest:
-        screen.line(f"Key digest: {result.key_digest}")
+    for name, each in (result.splits or {"": result}).items():
+        if each.key_digest:
+            screen.line(f"Key digest{name and ' of '}{name}: {each.key_digest}")
     if result.renamed_keys:
         screen.line(f"Renamed {counted(result.renamed_keys, 'key')} that collided within a shard.")
     for kind, count in result.ignored.items():

@@ -16,7 +16,9 @@ def _described(step: StepRecord) -> str:
     settings, flow = step.settings, f"{step.samples_in:,} in, {step.samples_out:,} out"
     tokens = f"{counted(step.documents, 'document')} of {counted(step.tokens, 'token')}"
     if step.name == "split":
-        return f"{settings.get('name', '')}{' of ' if 'name' in settings else ''}{settings.get('fractions')}; {flow}"
+        name = f"{settings['name']} of " if "name" in settings else ""
+        by = settings.get("column") or settings.get("text") or settings.get("by")
+        return f"{name}{settings.get('fractions')}{f', by {by}' if by else ''}; {flow}"
     if step.name == "pack":
         length = int(settings["length"])
         fill = step.tokens / max(1, step.samples_out * length)

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -16,13 +17,14 @@ from shardtool.engines import check_engine, machine, open_engine
 from shardtool.formats.base import Findings
 from shardtool.formats.parsing.csv_dialect import check_options
 from shardtool.resharding.budget import LEAST_DEFAULT_MEMORY, default_memory, jobs_that_fit, memory_per_job
-from shardtool.resharding.destination import Destination
+from shardtool.resharding.destination import Destination, replaceable_files
 from shardtool.resharding.inputs import FileInput, Input
 from shardtool.resharding.key_file import KeyFile
 from shardtool.resharding.options import DEFAULT_SHARD_SIZE, Options
+from shardtool.resharding.overlap import refuse_overlap
 from shardtool.resharding.passes import Outcome
 from shardtool.resharding.results import Resharded, joined, result_of
-from shardtool.resharding.running import run
+from shardtool.resharding.running import Reading, Run
 from shardtool.resharding.spill import Spill
 from shardtool.resharding.work import Output, Work
 from shardtool.sources.finding import find
@@ -55,9 +57,10 @@ def reshard(
     embed: str | Sequence[str] | None = None,
     classes: Location | Sequence[str] | None = None,
     split: str | Mapping[str, float] | None = None,
+    split_by: str | None = None,
     map: str | Callable[[dict[str, Any]], Any] | None = None,
     tokenizer: Any = None,
-    text_column: str = "text",
+    text_column: str | Sequence[str] = "text",
     pack: int | None = None,
     rank_by: str | None = None,
     dirichlet: float | None = None,
@@ -107,26 +110,35 @@ def reshard(
     storage = Storage(storage_options)
     choices = dataclasses.replace(choices, classes=given_classes(classes, storage))
     spill_root = None if spill is None else urls.normalize(spill)
-    destination = Destination(storage, root, spill_root, overwrite)
 
-    found = _find(sources, choices, storage, destination)
+    found = _find(sources, choices, storage, root, spill_root)
     if isinstance(found, Source) and found.splits and split is not None:
         patterns = split_patterns(found.splits)
         raise UsageError(f"{found.root} has splits of its own. Leave --split out, or name one of them: {patterns}.")
     steps = {"split": split, "map": map, "tokenizer": tokenizer, "text_column": text_column, "pack": pack}
-    steps |= {"rank_by": rank_by, "dirichlet": dirichlet}
-    recipe = Recipe.checked(steps, options.topology.world_size, options.seed, options.key_column, options.shuffle)
+    steps |= {"split_by": split_by, "rank_by": rank_by, "dirichlet": dirichlet, "only_keys": only_keys}
+    inputs = _inputs_of(found, sources)
+    ranks = options.topology.world_size
+    recipe = Recipe.checked(steps, ranks, options.seed, options.key_column, options.shuffle, inputs[0].indexes)
     key_file = KeyFile(storage, options.only_keys) if options.only_keys else None
+    read = (entry.holder for file in found.files for entry in file.entries) if isinstance(found, Source) else ()
+    storage = storage.granting([*read, *replaceable_files(storage, root)], root)
+    trusts_work = map is None or "same-map" in choices.accept
     command = _Command(options, recipe, key_file, storage, spill_root, engine, jobs, memory, progress)
     with recipe.running():
-        if not isinstance(found, Source):
-            return command.write(found, destination)
-        name = arguments.location_list("SRC", sources)[0]
-        return (
-            command.write_each_split(found, name, destination)
-            if found.splits
-            else command.write(FileInput(found, name), destination)
-        )
+        results = command.write(inputs, Destination(storage, root, spill_root, overwrite, trusts_work))
+    if isinstance(found, Source) and found.splits:
+        return joined({name: results[name] for name in found.splits}, root, found.findings)
+    return joined(results, root, None) if recipe.splitter else results[""]
+
+
+def _inputs_of(found: Source | Input, sources: list[Any]) -> list[Input]:
+    if not isinstance(found, Source):
+        return [found]
+    name = arguments.location_list("SRC", sources)[0]
+    # The smallest split goes first, since it is the most likely to have too few samples for the ranks.
+    splits = sorted(found.splits.items(), key=lambda item: item[1].bytes)
+    return [FileInput(source, name, split) for split, source in splits or [("", found)]]
 
 
 @dataclass(frozen=True)
@@ -143,42 +155,41 @@ class _Command:
     memory: int | None
     progress: ProgressCallback | None
 
-    def write_each_split(self, whole: Source, name: str, destination: Destination) -> Resharded:
-        """Write one dataset for each of the source's own splits."""
-        places, warnings = destination.for_splits(list(whole.splits))
-        # The smallest goes first, since it is the most likely to have too few samples for the ranks.
-        results = {
-            split: self.write(FileInput(source, name, split), places[split])
-            for split, source in sorted(whole.splits.items(), key=lambda item: item[1].bytes)
-        }
-        return joined({split: results[split] for split in whole.splits}, destination.root, whole.findings, warnings)
-
-    def write(self, source: Input, destination: Destination) -> Resharded:
-        options, splitter = self._options_for(source), self.recipe.splitter
-        fractions = splitter.fractions if splitter else {"": Fraction(1)}
-        places, leftovers = destination.for_splits(list(fractions)) if splitter else ({"": destination}, [])
-        jobs, memory, warnings = self._resources(source, destination.root)
+    def write(self, sources: list[Input], destination: Destination) -> dict[str, Resharded]:
+        """One dataset for each of the source's own splits, or for each of --split, or else one without a name."""
+        splitter = self.recipe.splitter
+        names = splitter.names if splitter else [source.split for source in sources]
+        jobs, memory, warnings = self._resources(sources, destination.root)
         outcomes: dict[str, Outcome] = {}
-        outputs = []
         with contextlib.ExitStack() as held:
-            for split, place in places.items():
+            held.enter_context(destination.locked())
+            places, leftovers = destination.for_splits(names) if any(names) else ({"": destination}, [])
+            for place in [*places.values(), *leftovers] if any(names) else ():
                 held.enter_context(place.locked())
-                job = dataclasses.replace(options, steps=self.recipe.identity(split)).job(source.identity)
-                if index := place.examine(job if source.identity else None, job):
-                    outcomes[split] = Outcome(index, Findings(), reused_shards=len(index.dataset.shards))
-                    place.clean_up(job)
-                else:
-                    outputs.append(
-                        Output(split, fractions[split], place, job, Spill(self.storage, place.spill_folder(job)))
-                    )
-            if outputs:
-                with open_engine(self.engine, jobs) as engine:
-                    work = Work(
-                        options, self.recipe, self.key_file, engine, memory, self.engine == "local", self.progress
-                    )
-                    outcomes |= run(source, work, outputs)
-        results = {split: result_of(outcomes[split], options, place.root, warnings) for split, place in places.items()}
-        return joined(results, destination.root, None, leftovers) if splitter else results[""]
+            pending: dict[Input, list[Output]] = defaultdict(list)
+            for source in sources:
+                for output in self._outputs_of(source, places):
+                    if index := output.destination.examine(output.job if source.identity else None, output.job):
+                        outcomes[output.name] = Outcome(index, Findings(), reused_shards=len(index.dataset.shards))
+                        output.destination.clean_up(output.job)
+                    else:
+                        pending[source].append(output)
+            if pending:
+                engine, is_local = held.enter_context(open_engine(self.engine, jobs)), self.engine == "local"
+                work = Work(self.options, self.recipe, self.key_file, engine, memory, is_local, self.progress)
+                readings = [
+                    Reading(source, dataclasses.replace(work, options=self._options_for(source)), outputs)
+                    for source, outputs in pending.items()
+                ]
+                outcomes |= Run(readings, leftovers).outcomes()
+        return {name: result_of(outcomes[name], self.options, places[name].root, warnings) for name in names}
+
+    def _outputs_of(self, source: Input, places: Mapping[str, Destination]) -> Iterator[Output]:
+        splitter, options = self.recipe.splitter, self._options_for(source)
+        for split in splitter.names if splitter else [""]:
+            name, fraction = split or source.split, splitter.fractions[split] if splitter else Fraction(1)
+            job = dataclasses.replace(options, steps=self.recipe.identity(split)).job(source.identity)
+            yield Output(name, split, fraction, places[name], job, Spill(self.storage, places[name].spill_folder(job)))
 
     def _options_for(self, source: Input) -> Options:
         """With steps and no --format, the samples decide the format."""
@@ -190,11 +201,12 @@ class _Command:
             classes=tuple(source.classes) if source.classes_given else None,
         )
 
-    def _resources(self, source: Input, root: str) -> tuple[int | None, int, list[str]]:
+    def _resources(self, sources: list[Input], root: str) -> tuple[int | None, int, list[str]]:
         """The jobs, the memory, and any warning about them."""
         if self.engine != "local":
             # The memory is for each of Ray's workers, whose machines are unknown.
             return self.jobs, self.memory or LEAST_DEFAULT_MEMORY, []
+        source = sources[-1]  # the largest
         places = [root, self.spill or root, *(entry.url for entry in source.entries[:1])]
         size = source.bytes * (_COST_OF_STEPS if self.recipe.steps else 1) if source.identity else 2**62
         wanted = default_jobs(self.jobs, size, places) or machine.cores()
@@ -206,7 +218,7 @@ class _Command:
         return jobs, memory, [warning] if jobs < wanted else []
 
 
-def _find(sources: list[Any], choices: SourceChoices, storage: Storage, destination: Destination) -> Source | Input:
+def _find(sources: list[Any], choices: SourceChoices, storage: Storage, root: str, spill: str | None) -> Source | Input:
     """Files, or the input that a Python iterable is."""
     first = sources[0]
     names_files = isinstance(first, str | os.PathLike) or (
@@ -221,13 +233,13 @@ def _find(sources: list[Any], choices: SourceChoices, storage: Storage, destinat
             )
         if choices.read_as or choices.embed or choices.classes:
             raise UsageError("read_as, embed and classes say how to read files. Leave them out for a Python source.")
-        destination.refuse_overlap([], [])
+        refuse_overlap(root, spill, [], [])
         return IterableInput(first)
     locations = arguments.location_list("SRC", sources)
-    destination.refuse_overlap(list(map(urls.normalize, locations)), [])
+    refuse_overlap(root, spill, list(map(urls.normalize, locations)), [])
     source = find(locations, storage, choices=choices)
     listing = source.listing
     companions = (entry.url for file in source.files for entry in file.companions)
-    destination.refuse_overlap(listing.folders, [*(file.entry.url for file in listing.files), *companions])
+    refuse_overlap(root, spill, listing.folders, [*(file.entry.url for file in listing.files), *companions])
     refuse_fatal(source.problems)
     return source

@@ -7,7 +7,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from shardtool.core import urls
 from shardtool.core.errors import BadInput, Error, UsageError
@@ -15,7 +15,7 @@ from shardtool.documents import codec
 from shardtool.documents.index import INDEX_NAME, JOB_NAME, MANIFEST_NAME, WORK_FOLDER, Index
 from shardtool.documents.manifest import Manifest
 from shardtool.resharding.claim import Claim, Job, Superseded
-from shardtool.resharding.overlap import OUTPUT_FOLDERS, refuse_overlap
+from shardtool.resharding.overlap import OUTPUT_FOLDERS
 from shardtool.resharding.publication import ASIDE, OUTPUT, RECEIPT, files_in, is_intact, is_published, remove_output
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Missing
@@ -25,6 +25,7 @@ _WORK_FILE = re.compile(
     r"[0-9a-f]{32}[\w.-]*\.(run|done|new|copy)"
     r"|\.([0-9a-f]{32}[\w.-]*|shard-\d+\.\w+|(job|index|manifest)\.json)\.partial"
 )
+_OWN_FILE = re.compile(rf"([^/]+/)?({OUTPUT.pattern}|{re.escape(JOB_NAME)})")
 _LOCK_SECONDS = 3  # the forked workers of a killed run hold its lock for a moment longer
 
 
@@ -32,47 +33,67 @@ def _is_work(path: str) -> bool:
     return bool(_WORK_FILE.fullmatch(path.rpartition("/")[2]))
 
 
+def replaceable_files(storage: Storage, root: str) -> list[str]:
+    """What an earlier command has written to a local DST, or to the splits in it."""
+    files = files_in(storage, root) if urls.is_local(root) else {}
+    return [entry.url for path, entry in files.items() if _OWN_FILE.fullmatch(path)]
+
+
 class Destination:
-    def __init__(self, storage: Storage, root: str, spill: str | None, overwrite: bool) -> None:
+    def __init__(self, storage: Storage, root: str, spill: str | None, overwrite: bool, trusts_work: bool) -> None:
+        """Without `trusts_work`, what the same job did earlier may be stale, as no hash sees all that --map reads."""
         self.root = root
         self._storage = storage
         self._work = urls.join(root, WORK_FOLDER)
         self._spill = spill
         self._overwrite = overwrite
+        self._trusts_work = trusts_work
         self.name = str(root)
 
-    def refuse_overlap(self, folders: Sequence[str], files: Sequence[str]) -> None:
-        refuse_overlap(self.root, self._spill, folders, files)
+    def _within(self, name: str) -> "Destination":
+        return Destination(self._storage, urls.join(self.root, name), self._spill, self._overwrite, self._trusts_work)
 
-    def for_splits(self, names: list[str]) -> tuple[dict[str, "Destination"], list[str]]:
-        """A folder within this one for each split. Refuses if this one holds anything else.
-
-        With --overwrite, datasets of other names stay, and it also returns a warning of each.
-        """
-        self._check_is_folder()
+    def for_splits(self, names: list[str]) -> tuple[dict[str, "Destination"], list["Destination"]]:
+        """A folder within this one for each split, and the earlier splits that --overwrite is to remove."""
         files = self._files()
         if is_published(files) or JOB_NAME in files:
             raise BadInput(
                 f"{self.name} holds one dataset, and this command writes the splits {', '.join(names)}. Choose another "
                 "folder, or remove that dataset."
             )
+        others = {name: is_split for name, is_split in self._inner_datasets(files).items() if name not in names}
+        for name, is_split in others.items():
+            if not (is_split and self._overwrite):
+                advice = "pass --overwrite to replace all the splits" if is_split else "move that dataset away"
+                raise BadInput(
+                    f"{self.name}/{name} is from an earlier command, and may share samples with these splits. Choose "
+                    f"another folder, or {advice}."
+                )
         for path in sorted(files):
             if path.partition("/")[0] not in names and not (self._overwrite or _is_work(path)):
                 raise BadInput(
                     f"{self.name} already holds {path}, which belongs to none of the splits. Choose a new or "
                     "empty folder."
                 )
-        places = {name: urls.join(self.root, name) for name in names}
-        others = sorted(
-            {name for name, _, rest in (path.partition("/") for path in files) if rest == INDEX_NAME} - set(names)
-        )
-        return (
-            {name: Destination(self._storage, place, self._spill, self._overwrite) for name, place in places.items()},
-            [
-                f"{self.name}/{name} is from an earlier command, and may share samples with these splits."
-                for name in others
-            ],
-        )
+        return {name: self._within(name) for name in names}, list(map(self._within, others))
+
+    def _inner_datasets(self, files: dict[str, Entry]) -> dict[str, bool]:
+        """The folders here that `reshard` has written to, and whether each is a split or is unfinished."""
+        found = {}
+        for name in sorted({path.partition("/")[0] for path in files}):
+            index = self._read(files.get(f"{name}/{INDEX_NAME}"), Index)
+            if index and (made := index.resharding):
+                found[name] = bool(made.split) or any(step.name == "split" for step in made.steps)
+            elif f"{name}/{JOB_NAME}" in files:
+                found[name] = True
+        return found
+
+    def remove_dataset(self) -> None:
+        """It is claimed first, so that after a kill its shards are still known to be ours."""
+        claim = self.claim(codec.fingerprint("removal"))
+        remove_output(self._storage, self._files())
+        self.clean_up(claim.job)
+        self._storage.tidy(self.root)
 
     def spill_folder(self, job: str) -> str:
         return urls.join(self._spill or self._work, self._spill_name(job))
@@ -126,7 +147,13 @@ class Destination:
         files = self._files()
         record, index = self._read(files.get(JOB_NAME), Job), self._read(files.get(INDEX_NAME), Index)
         unfinished = record is not None and record.job == pending
-        if index and index.resharding and index.resharding.job == job:
+        is_same = index and index.resharding and index.resharding.job == job
+        if not (self._trusts_work or self._overwrite) and (is_same or (unfinished and restarted)):
+            raise BadInput(
+                f"{self.name} holds the results of an earlier run of this --map, but the function, or something that "
+                "it reads, may have changed since. Pass --overwrite to start afresh, or --accept same-map to keep them."
+            )
+        if index and is_same and self._trusts_work:
             # Receipts are written only once the old index is gone.
             is_new = record and (not record.replacing or any(map(RECEIPT.fullmatch, files)))
             if not self._overwrite or (unfinished and restarted and is_new):
@@ -140,6 +167,11 @@ class Destination:
                 raise BadInput(
                     f"{self.name} already holds {path}, which reshard did not write. Choose a new or empty folder."
                 )
+        if not is_ours and (splits := [name for name, is_split in self._inner_datasets(files).items() if is_split]):
+            raise BadInput(
+                f"{self.name} holds the splits {', '.join(splits)}, and this command writes one dataset. Choose "
+                "another folder, or remove them."
+            )
         if self._overwrite:
             return None
         if JOB_NAME in files and not unfinished:
@@ -166,6 +198,11 @@ class Destination:
 
     def _index(self) -> Index | None:
         return self._read(self._storage.stat(urls.join(self.root, INDEX_NAME)), Index)
+
+    def forget_doubtful_work(self, job: str) -> None:
+        if not self._trusts_work:
+            self.remove_work_in(self._work)
+            self.remove_work_in(self.spill_folder(job))
 
     def claim(self, job: str) -> Claim:
         before, spill = self._record(), self._recorded(self.spill_folder(job))
@@ -206,7 +243,7 @@ class Destination:
 
         Raises Superseded if another run has taken over, which then explains the failure.
         """
-        hurried = Destination(self._storage.impatient(), self.root, self._spill, self._overwrite)
+        hurried = Destination(self._storage.impatient(), self.root, self._spill, self._overwrite, self._trusts_work)
         try:
             dataclasses.replace(claim, storage=hurried._storage).check()
             hurried._leave(claim.job, discard_work)

@@ -75,7 +75,7 @@ class FileInput:
         self.entries: Sequence[Entry] = [file.entry for file in source.files]
         self.classes, self.classes_given = source.classes, source.classes_given
         self.csv_options = source.csv_options
-        self.indexes: Sequence[Index] = [index for index, _ in source.listing.indexes]
+        self.indexes: Sequence[Index] = source.indexes
         self.bytes = source.bytes
         listed = (entry for file in source.files for entry in file.entries)
         files = fingerprint([(os.fsencode(str(entry.url)), entry.size, entry.version) for entry in listed])
@@ -86,7 +86,8 @@ class FileInput:
         source, options, steps = self._source, work.options, work.recipe.steps
         if steps:  # The user's function may well read the files that a column names.
             source = dataclasses.replace(source, accept=source.accept | {"paths"})
-        reads_values = steps or work.recipe.ranker or options.order_by or options.key_column not in (None, "__key__")
+        by_values = options.order_by or options.key_column not in (None, "__key__")
+        reads_values = steps or work.recipe.splitter or work.recipe.ranker or by_values
         reading = ReadSettings(
             spill.storage,
             options.csv_options,

@@ -34,7 +34,9 @@ from shardtool.resharding.spill import into_buckets
 from shardtool.resharding.work import Output, Work
 from shardtool.sources.indexing import fields_of, schema_text
 from shardtool.sources.keys import key_digest
+from shardtool.sources.meaning import inherited_from
 from shardtool.sources.source import accepted_among
+from shardtool.steps.mapping import RELABELLED
 from shardtool.steps.recipe import Counts, add_counts
 
 
@@ -49,7 +51,9 @@ class Outcome:
 def manifest_of(index: Index, options: Options) -> Manifest:
     partitions = deal([index.dataset], options.topology.world_size, options.seed)
     nodes = planned_nodes(options.topology)
-    return Manifest(order="feistel-1", seed=options.seed, nodes=nodes, partitions=partitions, datasets=[index.dataset])
+    return Manifest(
+        order="feistel-1", seed=options.seed, nodes=nodes, partitions=partitions, datasets=[index.described()]
+    )
 
 
 class DatasetBuilder:
@@ -115,7 +119,8 @@ class DatasetBuilder:
         tokens = self._step_counts["pack"]["tokens"]
         return pack_documents(self._sorter, self._buckets, sections, tokens, job, self._work)
 
-    def write(self, claim: Claim) -> Outcome:
+    def write(self, claim: Claim) -> tuple[Publication, Outcome]:
+        """Write the shards. They are still to be published."""
         work, format_name, cuts = self._work, self._spilled.format, self._cuts
         paths = shard_paths(len(cuts) - 1, format_name)
         shards = list(zip(paths, np.diff(cuts).tolist(), strict=True))
@@ -135,8 +140,8 @@ class DatasetBuilder:
 
         written = [done[path] for path in paths]
         index = publication.completed(self._index(written, claim.job))
-        publication.publish(written, index, manifest_of(index, self._options))
-        return Outcome(index, self._findings, self._rounds, reused)
+        publication.complete(written, index, manifest_of(index, self._options))
+        return publication, Outcome(index, self._findings, self._rounds, reused)
 
     def _spill_schema(self) -> pa.Schema:
         found = [schemas.decode_schema(text) for text in dict.fromkeys(part.schema for part in self._parts) if text]
@@ -249,8 +254,9 @@ class DatasetBuilder:
         return Index(
             samples=self._rows,
             fields=fields_of(measured, self._schema, self._rows),
-            classes=source.classes,
+            classes=[] if self._step_counts.get("map", {}).get(RELABELLED) else source.classes,
             accepted=accepted_among(self._findings.problems),
+            inherited=inherited_from(source.indexes),
             resharding=resharding,
             dataset=dataset,
         )

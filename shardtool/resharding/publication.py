@@ -84,10 +84,21 @@ class Publication:
         """A repair has not measured the shards that it kept, so all else in its index stays as it was."""
         return msgspec.structs.replace(self._repaired, dataset=index.dataset) if self._repaired else index
 
-    def publish(self, written: Sequence[WrittenShard], index: Index, manifest: Manifest) -> None:
-        files = self._files()
+    def complete(self, written: Sequence[WrittenShard], index: Index, manifest: Manifest) -> None:
+        """Check that every shard is written. Nothing is published yet."""
+        self._written, self._index, self._manifest, self._listed = written, index, manifest, self._files()
         self._claim.check()
-        self._check(index, files)
+        self._check(index, self._listed)
+
+    def withdraw_earlier(self) -> None:
+        """From here on, the dataset that was there no longer opens."""
+        self._claim.check()
+        for name in () if self._repaired else (INDEX_NAME, MANIFEST_NAME):
+            if entry := self._listed.pop(name, None):
+                self._storage.remove([entry.url])
+
+    def publish(self) -> None:
+        written, index, manifest, files = self._written, self._index, self._manifest, self._listed
         if self.writing.aside:
             self._move_in([each for each in written if each.shard.path not in self._placed], files)
         else:

@@ -45,7 +45,8 @@ class Resharded:
 def result_of(outcome: Outcome, options: Options, root: str, warnings: list[str]) -> Resharded:
     index, made = outcome.index, outcome.index.resharding
     assert made
-    lengths = list(map(length, manifest_of(index, options).partitions))
+    manifest = manifest_of(index, options)
+    lengths = list(map(length, manifest.partitions))
     return Resharded(
         dataset=str(root),
         manifest=str(urls.join(root, MANIFEST_NAME)),
@@ -57,7 +58,7 @@ def result_of(outcome: Outcome, options: Options, root: str, warnings: list[str]
         nodes=options.topology.nodes,
         world_size=len(lengths),
         padding=max(lengths) * len(lengths) - index.samples,
-        key_digest=made.key_digest or None,
+        key_digest=manifest.key_digest(),
         renamed_keys=made.renamed_keys,
         skipped=made.skipped,
         ignored=dict(outcome.findings.ignored),
@@ -77,16 +78,12 @@ def _of_steps(steps: list[StepRecord]) -> dict[str, Any]:
     return {"steps": steps} | ({"documents": tokenize.documents, "tokens": tokenize.tokens} if tokenize else {})
 
 
-def joined(splits: dict[str, Resharded], root: str, shared: Findings | None, warnings: list[str]) -> Resharded:
+def joined(splits: dict[str, Resharded], root: str, shared: Findings | None) -> Resharded:
     """`shared` is what concerns none of a source's own splits. It is None for --split, which has one source."""
     results = list(splits.values())
     counts = ("samples", "shards", "bytes", "padding", "renamed_keys", "reused_shards")
     totals: dict[str, Any] = {name: sum(getattr(each, name) for each in results) for name in counts}
     rounds = max(each.rounds for each in results)
-    warnings = [
-        *warnings,
-        *(w for each in results for w in each.warnings),
-    ]
     skipped = {msgspec.structs.astuple(one): one for each in results for one in each.skipped}
     ignored = [Counter(each.ignored) for each in results]
     all_ignored = sum(ignored, Counter(shared.ignored)) if shared else max(ignored, key=Counter.total)
@@ -97,18 +94,23 @@ def joined(splits: dict[str, Resharded], root: str, shared: Findings | None, war
         skipped=list(skipped.values()),
         ignored=dict(all_ignored),
         rounds=rounds,
-        warnings=list(dict.fromkeys(warnings)),
+        warnings=list(dict.fromkeys(warning for each in results for warning in each.warnings)),
         splits=splits,
         **totals,
-        **_of_steps(list(map(_summed, zip(*(each.steps for each in results), strict=True)))),
+        **_of_steps(_summed([each.steps for each in results])),
     )
 
 
-def _summed(records: tuple[StepRecord, ...]) -> StepRecord:
-    first, names = records[0], ("samples_in", "samples_out", "documents", "tokens")
-    totals = {name: sum(getattr(each, name) for each in records) for name in names}
-    if first.name == "split":  # Each split has seen the whole source.
-        return msgspec.structs.replace(
-            first, samples_out=totals["samples_out"], settings={"fractions": first.settings["fractions"]}
-        )
-    return msgspec.structs.replace(first, **totals)
+def _summed(by_split: list[list[StepRecord]]) -> list[StepRecord]:
+    counts, summed = ("samples_in", "samples_out", "documents", "tokens"), []
+    names = [step.name for step in by_split[0]]
+    # Up to the split, each has counted the whole source.
+    shared = names.index("split") if "split" in names else -1
+    for number, records in enumerate(zip(*by_split, strict=True)):
+        first, totals = records[0], {name: sum(getattr(each, name) for each in records) for name in counts}
+        if number == shared:
+            settings = {name: value for name, value in first.settings.items() if name != "name"}
+            summed.append(msgspec.structs.replace(first, samples_out=totals["samples_out"], settings=settings))
+        else:
+            summed.append(first if number < shared else msgspec.structs.replace(first, **totals))
+    return summed

@@ -1,14 +1,16 @@
-"""One reading of an input, from claiming its outputs to cleaning up after them."""
+"""Writing the datasets of one command, from claiming their folders to cleaning up after them."""
 
 import dataclasses
 import os
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.documents.codec import fingerprint
 from shardtool.formats import KINDS
 from shardtool.formats.records import Misfit
 from shardtool.resharding.claim import Claim
+from shardtool.resharding.destination import Destination
 from shardtool.resharding.inputs import Input
 from shardtool.resharding.options import TooFew
 from shardtool.resharding.passes import DatasetBuilder, Outcome
@@ -19,55 +21,89 @@ from shardtool.resharding.work import Output, Work
 _NEEDS_A_TABLE = fingerprint("table")  # names a receipt, so that a rerun does not try the source's format again
 
 
-def run(source: Input, work: Work, outputs: Sequence[Output]) -> dict[str, Outcome]:
-    """The outcome of each output, by its split."""
-    claims: dict[str, Claim] = {}
-    outcomes: dict[str, Outcome] = {}
+class Reading(NamedTuple):
+    """One pass over an input, and the datasets that it feeds."""
 
-    def pending() -> list[Output]:
-        return [each for each in outputs if each.split in claims and each.split not in outcomes]
+    source: Input
+    work: Work
+    outputs: Sequence[Output]
 
-    def finish(output: Output, outcome: Outcome) -> None:
-        claims[output.split].check()  # A successor may have removed the index, and needs the receipts.
-        outcomes[output.split] = outcome
-        output.destination.clean_up(output.job)
 
-    def attempt() -> None:
-        for each in pending():
+class Run:
+    def __init__(self, readings: Sequence[Reading], leftovers: Sequence[Destination]) -> None:
+        """`leftovers` are the splits of an earlier command that this one does not name."""
+        self._readings = readings
+        self._leftovers = leftovers
+        self._outputs = [output for each in readings for output in each.outputs]
+        self._claims: dict[str, Claim] = {}
+        self._outcomes: dict[str, Outcome] = {}
+
+    def outcomes(self) -> dict[str, Outcome]:
+        """By the name of each output."""
+        source, work, _ = self._readings[0]
+        try:
+            for each in self._outputs:
+                each.destination.forget_doubtful_work(each.job)
+            for each in self._outputs:
+                self._claims[each.name] = each.destination.claim(each.job)
+            try:
+                self._attempt()
+            except SpillLost:
+                for each in self._pending(self._outputs):
+                    self._claims[each.name].check()
+                    each.destination.remove_work_in(each.spill.folder)
+                if not source.identity:
+                    raise
+                self._attempt()
+        except BaseException as error:
+            # A rerun draws an iterable's samples again, so its spill is of use only if it spares the steps.
+            discard_work = isinstance(error, BadInput | UsageError) or not (source.identity or work.recipe.steps)
+            for each in self._pending(self._outputs):
+                each.destination.abandon(self._claims[each.name], discard_work=discard_work)
+            raise
+        return self._outcomes
+
+    def _pending(self, outputs: Sequence[Output]) -> list[Output]:
+        return [each for each in outputs if each.name in self._claims and each.name not in self._outcomes]
+
+    def _attempt(self) -> None:
+        """Each phase ends for all splits before the next begins, so a new split never opens beside an old one."""
+        prepared = [each for reading in self._readings for each in self._prepared(*reading)]
+        written = {output.name: builder.write(claim) for output, builder, claim in prepared}
+        for publication, _ in written.values():
+            publication.withdraw_earlier()
+        for each in self._leftovers:
+            each.remove_dataset()
+        for publication, _ in written.values():
+            publication.publish()
+        for output, _, _ in prepared:
+            self._finish(output, written[output.name][1])
+
+    def _prepared(
+        self, source: Input, work: Work, outputs: Sequence[Output]
+    ) -> list[tuple[Output, DatasetBuilder, Claim]]:
+        if not (outputs := self._pending(outputs)):
+            return []
+        for each in outputs:
             if not each.spill.is_remote:
                 os.makedirs(each.spill.folder, exist_ok=True)
-        spilled = _scatter_in_a_fitting_format(source, work, pending())
-        # Only now is an iterable known. Another run may also have finished here since the first look.
-        jobs = {
-            each.split: fingerprint([each.job, spilled.content]) if spilled.content else each.job for each in outputs
-        }
-        for each in pending():
-            if index := each.destination.examine(jobs[each.split], each.job, restarted=False):
-                finish(each, Outcome(index, spilled.findings, reused_shards=len(index.dataset.shards)))
-        passes = {each.split: DatasetBuilder(source, spilled, work, each) for each in pending()}
-        _prepare_all(passes, work, pending())
-        for each in pending():
-            finish(each, passes[each.split].write(dataclasses.replace(claims[each.split], job=jobs[each.split])))
-
-    try:
+        spilled = _scatter_in_a_fitting_format(source, work, outputs)
+        prepared = []
         for each in outputs:
-            claims[each.split] = each.destination.claim(each.job)
-        try:
-            attempt()
-        except SpillLost:
-            for each in pending():
-                claims[each.split].check()
-                each.destination.remove_work_in(each.spill.folder)
-            if not source.identity:
-                raise
-            attempt()
-    except BaseException as error:
-        # A rerun draws an iterable's samples again, so its spill is of use only if it spares the steps.
-        discard_work = isinstance(error, BadInput | UsageError) or not (source.identity or work.recipe.steps)
-        for each in pending():
-            each.destination.abandon(claims[each.split], discard_work=discard_work)
-        raise
-    return outcomes
+            # Only now is an iterable known. Another run may also have finished here since the first look.
+            job = fingerprint([each.job, spilled.content]) if spilled.content else each.job
+            if index := each.destination.examine(job, each.job, restarted=False):
+                self._finish(each, Outcome(index, spilled.findings, reused_shards=len(index.dataset.shards)))
+            else:
+                claim = dataclasses.replace(self._claims[each.name], job=job)
+                prepared.append((each, DatasetBuilder(source, spilled, work, each), claim))
+        _prepare_all({each.split: builder for each, builder, _ in prepared}, work, self._pending(outputs))
+        return prepared
+
+    def _finish(self, output: Output, outcome: Outcome) -> None:
+        self._claims[output.name].check()  # A successor may have removed the index, and needs the receipts.
+        self._outcomes[output.name] = outcome
+        output.destination.clean_up(output.job)
 
 
 def _scatter_in_a_fitting_format(source: Input, work: Work, outputs: list[Output]) -> SpilledInput:
@@ -101,5 +137,6 @@ def _prepare_all(passes: dict[str, DatasetBuilder], work: Work, outputs: list[Ou
         raise BadInput(first.fault, "Check what the steps leave of the source, or give the splits larger fractions.")
     whole = whole or max(each.rows_read for each in passes.values())
     if fractions := splitter.advice(list(refusals), options.shards or options.topology.world_size, float(whole)):
-        raise BadInput(first.fault, f"Pass --split {fractions}.")
+        together = f"Samples with the same {splitter.key_column or splitter.settings['by']} share a split"
+        raise BadInput(first.fault, f"{together}, unless --split-by names another column. Pass --split {fractions}.")
     raise BadInput(first.fault, "The source is too small for these splits. Ask for fewer ranks or shards.")

@@ -18,7 +18,7 @@ from shardtool.resharding.scatterer import Scatterer, ScatterJob, ScatterResult
 from shardtool.resharding.work import Output, Work
 from shardtool.sources.samples import Samples
 from shardtool.sources.stream import Stream
-from shardtool.steps.recipe import Recipe, add_counts
+from shardtool.steps.recipe import Recipe, Tally, add_counts
 
 
 @dataclass
@@ -114,33 +114,32 @@ def _run(context: _Context, task: _ScatterTask, report: Report) -> dict[str, Sca
             report(task.size)
             return recalled
     scatterers = {split: Scatterer(job, task.name) for split, job in jobs.items()}
-    found, categories, rows = Findings(), Categories(), 0
-    for split, scatterer in scatterers.items():
+    skips_bad = next(iter(jobs.values())).options.skip_bad
+    shared, categories, rows = Tally({}, Findings(tolerant=skips_bad)), Categories(), 0
+    for scatterer in scatterers.values():
         scatterer.categories = categories
-        scatterer.result.findings.tolerant = jobs[split].options.skip_bad
+        scatterer.result.findings.tolerant = skips_bad
+    tallies = {split: Tally(each.result.step_counts, each.result.findings) for split, each in scatterers.items()}
     for portion in task.portions:
-        for samples in portion.samples(context.stream, found, categories, report):
+        for samples in portion.samples(context.stream, shared.findings, categories, report):
             rows += len(samples)
-            for split, own in context.recipe.splitter.divide(samples) if context.recipe.splitter else [("", samples)]:
-                if split in scatterers:
-                    _add(context, own, scatterers[split])
-    results = {split: scatterer.finish() for split, scatterer in scatterers.items()}
-    for split, result in results.items():
+            for split, results in context.recipe.apply(samples, shared, tallies):
+                _add(context, results, scatterers[split])
+    finished = {split: scatterer.finish() for split, scatterer in scatterers.items()}
+    for split, result in finished.items():
         result.rows_read = rows
-        result.findings.add(found)
-        add_counts(result.step_counts, {"split": {"in": rows}})
+        result.findings.add(shared.findings)
+        add_counts(result.step_counts, shared.counts)
         jobs[split].spill.record(task.name, result)
-    return results
+    return finished
 
 
 def _add(context: _Context, samples: Samples, scatterer: Scatterer) -> None:
-    recipe, result = context.recipe, scatterer.result
-    add_counts(result.step_counts, {"split": {"out": len(samples)}})
-    for each in recipe.rewrite(samples, result.step_counts, result.findings):
-        if context.must_read_back and isinstance(each.data, list):
-            check_reads_back(each.data, each.file)
-        ranks = recipe.ranker.ranks(each) if recipe.ranker else None
-        scatterer.add(recipe.pack.documents(each) if recipe.pack else each, ranks)
+    recipe = context.recipe
+    if context.must_read_back and isinstance(samples.data, list):
+        check_reads_back(samples.data, samples.file)
+    ranks = recipe.ranker.ranks(samples) if recipe.ranker else None
+    scatterer.add(recipe.pack.documents(samples) if recipe.pack else samples, ranks)
 
 
 def check_writable(format_name: str, schema: pa.Schema | None) -> None:

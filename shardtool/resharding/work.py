@@ -32,6 +32,7 @@ class Work:
 class Output:
     """One dataset. With --split, one reading of the source feeds several."""
 
+    name: str  # of its folder within DST, if there are splits of either kind
     split: str  # empty without --split
     fraction: Fraction
     destination: Destination

@@ -11,6 +11,8 @@ from shardtool.formats.records import copied
 from shardtool.steps.base import Log, Row
 from shardtool.steps.functions import UserFunction
 
+RELABELLED = "relabelled"  # It counts the rows whose class number has changed, so that the names no longer hold.
+
 
 @dataclass(frozen=True)
 class Map:
@@ -28,6 +30,7 @@ class Map:
     def apply(self, rows: Iterator[Row], log: Log) -> Iterator[Row]:
         function = self.function.loaded()
         for number, sample in rows:
+            label = _class_of(sample)  # The function may change the dict that it is given.
             try:
                 result = function(sample)
                 is_many = isinstance(result, list | tuple | Iterator)
@@ -44,6 +47,8 @@ class Map:
                         f"{log.file}, row {number}: {self.function.name} returned {each!r:.60}. It must return a "
                         "dict with at least one field, a list of those, or None to leave the sample out."
                     )
+            if label and any(_class_of(each) not in (label, "") for each in results):
+                log.counts[RELABELLED] += 1
             yield from ((number, each) for each in results)
 
     def _report(self, log: Log, row: tuple[int, Any], error: Exception) -> None:
@@ -55,3 +60,8 @@ class Map:
             log.bad_sample(row, f"{self.function.name} raised {type(error).__name__}{place}: {text:.300}")
         except BadInput as refusal:
             raise refusal from error
+
+
+def _class_of(sample: Mapping[str, Any]) -> str:
+    label = sample.get("cls", "")
+    return label.decode(errors="replace") if isinstance(label, bytes) else str(label)

@@ -12,10 +12,19 @@ from numpy.typing import NDArray
 
 from shardtool.core import arrays
 from shardtool.core.runs import Indices, running_totals, spans
-from shardtool.core.samples import INPUT_IDS, LOSS_MASK, SEQ_LENGTHS
+from shardtool.core.samples import INPUT_IDS, LOSS_MASK, SEQ_LENGTHS, Sample
 from shardtool.formats.base import BATCH_BYTES
 from shardtool.sources.samples import Samples
 from shardtool.steps.base import Log, Row
+
+_LABELS, _ATTENTION, _POSITIONS = "labels", "attention_mask", "position_ids"
+_MASKS = (LOSS_MASK, "completion_mask", "assistant_masks")  # Each is true on the tokens to train on.
+TOKEN_COLUMNS = (INPUT_IDS, _LABELS, _ATTENTION, _POSITIONS, *_MASKS)  # They have a value for each token.
+_IGNORED_LABEL = -100
+
+
+class _BadDocument(Exception):
+    """The message is the reason why the sample is bad."""
 
 
 @dataclass(frozen=True)
@@ -33,12 +42,15 @@ class Pack:
 
     @property
     def identity(self) -> object:
-        return self.length, self.padding_id
+        return self.length, self.padding_id, TOKEN_COLUMNS
 
     def apply(self, rows: Iterator[Row], log: Log) -> Iterator[Row]:
         for row in rows:
             number, sample = row
-            if not (columns := self._tokens(row, log)):
+            try:
+                columns = self._tokens(sample)
+            except _BadDocument as fault:
+                log.bad_sample(row, str(fault))
                 continue
             log.counts["documents"] += len(columns[INPUT_IDS]) > 0
             log.counts["tokens"] += len(columns[INPUT_IDS])
@@ -46,25 +58,28 @@ class Pack:
             for first in range(0, len(columns[INPUT_IDS]), self.length):
                 yield number, kept | {name: each[first : first + self.length] for name, each in columns.items()}
 
-    def _tokens(self, row: Row, log: Log) -> dict[str, NDArray[Any]] | None:
-        sample = row[1]
-        ids, mask = _whole_numbers(sample.get(INPUT_IDS), 2**31), _whole_numbers(sample.get(LOSS_MASK), 2)
+    def _tokens(self, sample: Sample) -> dict[str, NDArray[Any]]:
+        """Its ids without padding, and one mask that says all that its columns did."""
         if INPUT_IDS not in sample:
-            reason = f"it has no {INPUT_IDS!r} among {list(sample)!r:.200}, so it needs --tokenizer"
-        elif SEQ_LENGTHS in sample:
-            reason = "it is packed already, and its padding would be taken for tokens"
-        elif ids is None:
-            reason = f"its {INPUT_IDS!r} is not a list of token ids"
-        elif sample.get(LOSS_MASK) is None:
-            return {INPUT_IDS: ids.astype(np.int32, copy=False)}
-        elif mask is None or len(mask) != len(ids):
-            reason = f"its {LOSS_MASK!r} does not have a 0 or a 1 for each token"
-        elif len(ids) > self.length:
-            reason = f"it is a chat of {len(ids):,} tokens, longer than --pack {self.length}, and a chat is never cut"
-        else:
-            return {INPUT_IDS: ids.astype(np.int32, copy=False), LOSS_MASK: mask.astype(np.bool_, copy=False)}
-        log.bad_sample(row, reason)
-        return None
+            raise _BadDocument(f"it has no {INPUT_IDS!r} among {list(sample)!r:.200}, so it needs --tokenizer")
+        if (ids := _whole_numbers(sample[INPUT_IDS], 0, 2**31)) is None:
+            raise _BadDocument(f"its {INPUT_IDS!r} is not a list of token ids")
+        attended = _mask(sample, _ATTENTION, ids)
+        real = slice(None) if attended is None else attended
+        positions = _whole_numbers(sample.get(_POSITIONS), 0, 2**31)
+        restarts = positions is not None and len(positions) == len(ids) and (np.diff(positions[real]) < 0).any()
+        if SEQ_LENGTHS in sample or restarts:
+            raise _BadDocument("it is packed already, and its documents and padding would be taken for one document")
+        masks = [_trained_labels(sample, ids), *(_mask(sample, name, ids) for name in _MASKS)]
+        masks = [each[real] for each in masks if each is not None]
+        ids = ids[real].astype(np.int32, copy=False)
+        if sample.get(LOSS_MASK) is None and all(each.all() for each in masks):
+            return {INPUT_IDS: ids}
+        if len(ids) > self.length:
+            raise _BadDocument(
+                f"it is a chat of {len(ids):,} tokens, longer than --pack {self.length}, and a chat is never cut"
+            )
+        return {INPUT_IDS: ids, LOSS_MASK: np.logical_and.reduce(masks)}
 
     def documents(self, samples: Samples) -> Samples:
         """Without the column of ranks, once that has been read."""
@@ -117,7 +132,28 @@ def best_fit(lengths: Indices, room: int) -> list[list[int]]:
     return sorted(map(sorted, rows))
 
 
-def _whole_numbers(value: Any, limit: int) -> NDArray[Any] | None:
+def _mask(sample: Sample, name: str, ids: NDArray[Any]) -> Any:
+    if sample.get(name) is None:
+        return None
+    mask = _whole_numbers(sample[name], 0, 2)
+    if mask is None or len(mask) != len(ids):
+        raise _BadDocument(f"its {name!r} does not have a 0 or a 1 for each token")
+    return mask.astype(np.bool_, copy=False)
+
+
+def _trained_labels(sample: Sample, ids: NDArray[Any]) -> Any:
+    if not isinstance(sample.get(_LABELS), list | np.ndarray):  # A single label is that of the whole document.
+        return None
+    labels = _whole_numbers(sample[_LABELS], _IGNORED_LABEL, 2**31)
+    if labels is None or len(labels) != len(ids) or ((labels != ids) & (labels != _IGNORED_LABEL)).any():
+        raise _BadDocument(
+            f"its {_LABELS!r} are not its own ids or {_IGNORED_LABEL}, and a pack has no other targets, so --map must "
+            f"drop them or make a {LOSS_MASK!r} of them"
+        )
+    return labels == ids
+
+
+def _whole_numbers(value: Any, least: int, limit: int) -> NDArray[Any] | None:
     if not isinstance(value, list | np.ndarray):
         return None
     try:
@@ -125,7 +161,7 @@ def _whole_numbers(value: Any, limit: int) -> NDArray[Any] | None:
     except ValueError:
         return None
     is_whole = numbers.ndim == 1 and numbers.dtype.kind in "iub"
-    return numbers if is_whole and 0 <= int(numbers.min(initial=0)) <= int(numbers.max(initial=0)) < limit else None
+    return numbers if is_whole and least <= int(numbers.min(initial=0)) <= int(numbers.max(initial=0)) < limit else None
 
 
 def _masks(column: pa.Array, offsets: Indices) -> NDArray[np.bool_]:

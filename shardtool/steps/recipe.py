@@ -1,32 +1,42 @@
 """The steps of one command, from its options, and what the index says of them."""
 
 import contextlib
+import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardtool.core import limits
 from shardtool.core.arguments import whole_number
 from shardtool.core.errors import UsageError
-from shardtool.core.samples import INPUT_IDS, LOSS_MASK
-from shardtool.documents.index import StepRecord
+from shardtool.core.samples import INPUT_IDS, Sample
+from shardtool.documents.index import Index, StepRecord
 from shardtool.formats.base import Findings, batched
 from shardtool.formats.records import rough_size
+from shardtool.sources.meaning import recorded_key
 from shardtool.sources.samples import Samples
 from shardtool.steps.base import Log, Row, Step
 from shardtool.steps.functions import UserFunction
 from shardtool.steps.mapping import Map
-from shardtool.steps.packing import Pack
+from shardtool.steps.packing import TOKEN_COLUMNS, Pack
 from shardtool.steps.ranking import Ranker
-from shardtool.steps.splitting import Splitter, parse_fractions
+from shardtool.steps.splitting import Splitter, whole_fractions
 from shardtool.steps.tokenizer import Tokenizer
 from shardtool.steps.tokenizing import Tokenize
 
 Counts = dict[str, dict[str, int]]  # for each step: "in", "out" and perhaps "documents" and "tokens"
+_Result = tuple[int, int, Sample]  # a row of the source, the number of a sample that came from it, and that sample
+
+
+class Tally(NamedTuple):
+    """Where steps report."""
+
+    counts: Counts
+    findings: Findings
 
 
 @dataclass(frozen=True)
@@ -37,21 +47,36 @@ class Recipe:
 
     @classmethod
     def checked(
-        cls, given: Mapping[str, Any], world_size: int, seed: int, key_column: str | None, shuffle: bool
+        cls,
+        given: Mapping[str, Any],
+        world_size: int,
+        seed: int,
+        key_column: str | None,
+        shuffle: bool,
+        sources: Sequence[Index],
     ) -> "Recipe":
         """`given` has the arguments of `reshard` that concern steps. The slow ones are loaded last."""
         _refuse_senseless(given, key_column, shuffle)
-        splitter = None if given["split"] is None else Splitter(parse_fractions(given["split"]), seed, key_column)
+        fractions = None if given["split"] is None else whole_fractions(given["split"])
         length = None if given["pack"] is None else whole_number("--pack", given["pack"], most=limits.PACK_TOKENS)
         rank_by = given["rank_by"]
         ranker = Ranker(rank_by, _parse_alpha(given["dirichlet"]), world_size, seed) if rank_by else None
         steps: list[Step] = [] if given["map"] is None else [Map(UserFunction(given["map"]))]
         tokenizer = None if given["tokenizer"] is None else Tokenizer.load(given["tokenizer"])
         if tokenizer:
-            steps.append(Tokenize(tokenizer, given["text_column"]))
+            steps.append(tokenize := Tokenize(tokenizer, given["text_column"]))
         if length:
             steps.append(Pack(length, tokenizer.padding_id if tokenizer else 0, rank_by))
+        if fractions is None:
+            return cls(None, tuple(steps), ranker)
+        text_columns = tokenize.columns if tokenizer else (INPUT_IDS,) if length else ()
+        splitter = Splitter(fractions, seed, given["split_by"] or key_column or recorded_key(sources), text_columns)
         return cls(splitter, tuple(steps), ranker)
+
+    @property
+    def _before_split(self) -> tuple[Step, ...]:
+        """A map may make samples equal, or make the key."""
+        return tuple(step for step in self.steps if isinstance(step, Map) and self.splitter)
 
     @property
     def pack(self) -> Pack | None:
@@ -69,33 +94,50 @@ class Recipe:
         """Empty if there is nothing to do, so that a plain job keeps its hash."""
         parts: list[Any] = [(step.name, step.identity) for step in self.steps]
         if self.splitter:
-            parts.append(("split", split, sorted(self.splitter.text.split(","))))
+            parts.append(
+                ("split", split, sorted(self.splitter.text.split(",")), self.splitter.settings | {"fractions": ""})
+            )
         if self.ranker:
             parts.append(("rank", self.ranker.column, self.ranker.alpha))
         return tuple(parts)
 
-    def rewrite(self, samples: Samples, counts: Counts, findings: Findings) -> Iterator[Samples]:
-        """The results come in batches of bounded size, however much a step makes of one sample."""
-        if not self.steps:
-            yield samples
+    def apply(self, samples: Samples, shared: Tally, own: Mapping[str, Tally]) -> Iterator[tuple[str, Samples]]:
+        """The results for each split in `own`, in batches of bounded size however much a step makes of one sample."""
+        steps = self.steps[len(self._before_split) :]
+        for split, part in self._divided(samples, shared):
+            if split not in own:
+                continue
+            add_counts(own[split].counts, {"split": {"out": len(part)}})
+            if not self.steps:
+                yield split, part
+                continue
+            records = part.records(TOKEN_COLUMNS if isinstance(self.steps[0], Pack) else ())
+            for group in batched(_through(steps, part, records, own[split]), _size):
+                yield split, _rewritten(samples, group)
+
+    def _divided(self, samples: Samples, shared: Tally) -> Iterator[tuple[str, Samples]]:
+        splitter = self.splitter
+        if not (splitter and self._before_split):
+            add_counts(shared.counts, {"split": {"in": len(samples)}})
+            yield from splitter.divide(samples) if splitter else [("", samples)]
             return
-        as_arrays = (INPUT_IDS, LOSS_MASK) if isinstance(self.steps[0], Pack) else ()
-        rows: Iterator[Row] = zip(samples.rows.tolist(), samples.records(as_arrays), strict=True)
-        logs = {step.name: Log(samples.file, Counter(), findings) for step in self.steps}
-        for step in self.steps:
-            log = logs[step.name]
-            rows = _counted(step.apply(_counted(rows, log, "in"), log), log, "out")
-        for group in batched(_with_parts(rows), lambda each: rough_size(each[2])):
-            numbers, parts, records = zip(*group, strict=True)
-            yield samples.rewritten(np.array(numbers), np.array(parts), list(records))
-        add_counts(counts, {name: log.counts for name, log in logs.items()})
+        records = samples.records()
+        # The keys are taken first, since the function may change the dict that it is given.
+        source_keys = {
+            row: each.get(splitter.key_column or "") for row, each in zip(samples.rows.tolist(), records, strict=True)
+        }
+        mapped = _through(self._before_split, samples, records, shared)
+        by_row = (list(own) for _, own in itertools.groupby(mapped, lambda each: each[0]))
+        for group in batched(by_row, lambda own: sum(map(_size, own))):
+            results = _rewritten(samples, itertools.chain.from_iterable(group))
+            add_counts(shared.counts, {"split": {"in": len(results)}})
+            yield from splitter.divide(results, splitter.hashes_of_results(results, source_keys))
 
     def records(self, counts: Counts, split: str, samples: int) -> list[StepRecord]:
         """For a dataset that has come to that many samples."""
-        records = []
+        records = [_record(step.name, step.settings, counts) for step in self.steps]
         if self.splitter:
-            records.append(_record("split", {"name": split, "fractions": self.splitter.text}, counts))
-        records += [_record(step.name, step.settings, counts) for step in self.steps]
+            records.insert(len(self._before_split), _record("split", {"name": split} | self.splitter.settings, counts))
         if self.pack:
             records[-1].samples_out = samples
         if ranker := self.ranker:
@@ -116,6 +158,25 @@ def _record(name: str, settings: dict[str, str], counts: Counts) -> StepRecord:
     return StepRecord(name=name, settings=settings, samples_in=own["in"], samples_out=own["out"], **tokens)
 
 
+def _through(steps: Sequence[Step], samples: Samples, records: list[Sample], tally: Tally) -> Iterator[_Result]:
+    rows: Iterator[Row] = zip(samples.rows.tolist(), records, strict=True)
+    logs = {step.name: Log(samples.file, Counter(), tally.findings) for step in steps}
+    for step in steps:
+        log = logs[step.name]
+        rows = _counted(step.apply(_counted(rows, log, "in"), log), log, "out")
+    yield from _with_parts(rows)
+    add_counts(tally.counts, {name: log.counts for name, log in logs.items()})
+
+
+def _size(result: _Result) -> int:
+    return rough_size(result[2])
+
+
+def _rewritten(samples: Samples, results: Iterable[_Result]) -> Samples:
+    rows, parts, records = zip(*results, strict=True)
+    return samples.rewritten(np.array(rows), np.array(parts), list(records))
+
+
 def _counted(rows: Iterator[Row], log: Log, name: str) -> Iterator[Row]:
     count = 0
     for row in rows:
@@ -124,7 +185,7 @@ def _counted(rows: Iterator[Row], log: Log, name: str) -> Iterator[Row]:
     log.counts[name] += count
 
 
-def _with_parts(rows: Iterator[Row]) -> Iterator[tuple[int, int, dict[str, Any]]]:
+def _with_parts(rows: Iterator[Row]) -> Iterator[_Result]:
     """Numbers the samples that came from one row of the source."""
     previous, part = -1, 0
     for number, sample in rows:
@@ -142,11 +203,16 @@ def _parse_alpha(given: Any) -> float | None:
 
 
 def _refuse_senseless(given: Mapping[str, Any], key_column: str | None, shuffle: bool) -> None:
-    for flag, column in ("--text-column", given["text_column"]), ("--rank-by", given["rank_by"]):
-        if not (isinstance(column, str) and column) and (column is not None or flag == "--text-column"):
+    for flag, column in ("--split-by", given["split_by"]), ("--rank-by", given["rank_by"]):
+        if not (isinstance(column, str) and column) and column is not None:
             raise UsageError(f"{flag} takes the name of one column, not {column!r}.")
     for is_senseless, reason in (
         (given["text_column"] != "text" and given["tokenizer"] is None, "--text-column needs --tokenizer."),
+        (given["split_by"] and given["split"] is None, "--split-by needs --split, to give the fractions."),
+        (
+            given["split_by"] not in (None, key_column) and given["only_keys"],
+            "With --only-keys, the keys decide the splits. Leave --split-by out.",
+        ),
         (given["dirichlet"] is not None and not given["rank_by"], "--dirichlet needs --rank-by, to name the labels."),
         (
             given["rank_by"] and (key_column or not shuffle),
@@ -154,8 +220,8 @@ def _refuse_senseless(given: Mapping[str, Any], key_column: str | None, shuffle:
         ),
         (
             given["pack"] is not None and key_column,
-            "--pack joins documents of any keys in one row, which --align-by and --group-by cannot place. Split the "
-            "documents by their keys first, and pack the result.",
+            "--pack joins documents of any keys in one row, which --align-by and --group-by cannot place. To keep a "
+            "key's documents in one split, pass --split-by in their place.",
         ),
     ):
         if is_senseless:

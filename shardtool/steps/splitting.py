@@ -1,4 +1,4 @@
-"""`--split`: dividing samples among splits by a seeded hash."""
+"""`--split`: dividing samples among splits by a seeded hash of their keys or contents."""
 
 import itertools
 import math
@@ -12,12 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtool.core.errors import UsageError
-from shardtool.core.permutation import Words, derive_key, hash_numbers, mix
-from shardtool.sources import keys
+from shardtool.core.permutation import Words, derive_key, mix
+from shardtool.core.samples import KEY
+from shardtool.sources import content, keys
 from shardtool.sources.samples import Samples
+from shardtool.sources.split_names import split_word
 
+DROPPED = "_"
 _NAME = re.compile(r"\w[\w.-]{0,99}")
 _ROUNDING = Fraction(1, 10**9)  # Three floats of 1/3 need not add up to 1.
+# A copy of a file has another name, and a class gets another number when other classes come and go.
+_NOT_CONTENT = (KEY, "cls")
 
 
 def parse_fractions(given: str | Mapping[str, Any]) -> dict[str, Fraction]:
@@ -36,8 +41,18 @@ def parse_fractions(given: str | Mapping[str, Any]) -> dict[str, Fraction]:
             raise UsageError(f"--split cannot name a folder {name!r}. Use a word such as train or val.")
     if len({name.lower() for name in fractions}) < len(pairs):
         raise UsageError(f"--split {given!r} names a split twice. Name each once.")
-    if (total := sum(fractions.values())) > 1 + _ROUNDING:
-        raise UsageError(f"The fractions of --split add up to {float(total):g}. They may add up to at most 1.")
+    return fractions
+
+
+def whole_fractions(given: str | Mapping[str, Any]) -> dict[str, Fraction]:
+    fractions = parse_fractions(given)
+    rest = 1 - sum(fractions.values(), Fraction(0))
+    if abs(rest) > _ROUNDING:
+        mended = _as_text(fractions | {DROPPED: fractions.get(DROPPED, Fraction(0)) + rest})
+        advice = f" Name every split in one command, or drop the rest with --split {mended}." if rest > 0 else ""
+        raise UsageError(f"The fractions of --split add up to {float(1 - rest):.10g}, and must add up to 1.{advice}")
+    if fractions.keys() == {DROPPED}:
+        raise UsageError(f"--split {given!r} drops every sample. Name a split to keep.")
     return fractions
 
 
@@ -46,15 +61,33 @@ class Splitter:
     fractions: dict[str, Fraction]
     seed: int
     key_column: str | None  # Samples with the same value there go to the same split.
+    text_columns: tuple[str, ...] = ()  # Without a key, these decide, or else all the content does.
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self.fractions if name != DROPPED]
+
+    @property
+    def settings(self) -> dict[str, str]:
+        if self.key_column:
+            return {"fractions": self.text, "by": "key", "column": self.key_column}
+        text = {"by": "text", "text": ",".join(self.text_columns)}
+        return {"fractions": self.text} | (text if self.text_columns else {"by": "content"})
 
     @property
     def text(self) -> str:
         """`parse_fractions` reads it back exactly."""
         return _as_text(self.fractions)
 
+    def _order(self, name: str) -> tuple[int, Fraction, str]:
+        """Held-out splits come first, so that they stay the same when only the others' fractions change.
+
+        Training comes last, so that it keeps clear of them even if another command writes it.
+        """
+        return {"train": 2, "": 1}.get(split_word(name), 0), self.fractions[name], name
+
     def _ranges(self) -> dict[str, tuple[int, int]]:
-        """The smallest comes first, so that a validation set stays the same when only the largest fraction changes."""
-        names = sorted(self.fractions, key=lambda name: (self.fractions[name], name))
+        names = sorted(self.fractions, key=self._order)
         totals = list(itertools.accumulate((self.fractions[name] for name in names), initial=Fraction(0)))
         edges = [2**63 if total >= 1 - _ROUNDING else math.floor(total * 2**63) for total in totals]
         return dict(zip(names, itertools.pairwise(edges), strict=True))
@@ -71,12 +104,34 @@ class Splitter:
         """Whether the split gets the samples with these keys."""
         return self._holds(name, self._hash_keys(key_hashes))
 
-    def divide(self, samples: Samples) -> Iterator[tuple[str, Samples]]:
+    def hashes(self, samples: Samples) -> Words:
         if column := self.key_column:
-            hashes = self._hash_keys(keys.hash_keys(keys.as_text(samples.column(column), column, samples.file)))
+            return self._hash_keys(keys.hash_keys(keys.as_text(samples.column(column), column, samples.file)))
+        data = samples.data
+        if isinstance(data, list) or samples.kind != "table":
+            records = [{name: each[name] for name in self._deciding(list(each))} for each in samples.records()]
+            hashes = content.hash_objects(records)
         else:
-            hashes = hash_numbers(derive_key(self.seed, "split"), samples.origins)
-        for name in self.fractions:
+            hashes = content.hash_rows(data.select(self._deciding(data.schema.names)))
+        return mix(hashes ^ np.uint64(derive_key(self.seed, "split")))
+
+    def _deciding(self, names: list[str]) -> list[str]:
+        text = [name for name in names if name in self.text_columns]
+        return text or [name for name in names if name not in _NOT_CONTENT] or names
+
+    def hashes_of_results(self, results: Samples, source_keys: Mapping[int, Any]) -> Words:
+        """For all that --map has made of some rows. Without a key they follow the first of their row."""
+        if column := self.key_column:
+            pairs = zip(results.rows.tolist(), results.records(), strict=True)
+            keyed = [{column: each.get(column, source_keys[row])} for row, each in pairs]
+            return self.hashes(results.rewritten(results.rows, results.parts, keyed))
+        is_first = results.parts == 0
+        hashes: Words = self.hashes(results.take(np.flatnonzero(is_first)))[np.cumsum(is_first) - 1]
+        return hashes
+
+    def divide(self, samples: Samples, hashes: Words | None = None) -> Iterator[tuple[str, Samples]]:
+        hashes = self.hashes(samples) if hashes is None else hashes
+        for name in self.names:
             if len(rows := np.flatnonzero(self._holds(name, hashes))):
                 yield name, samples.take(rows)
 

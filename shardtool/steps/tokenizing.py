@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shardtool.core.arguments import comma_list
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.core.samples import INPUT_IDS, LOSS_MASK, SEQ_LENGTHS, Sample
 from shardtool.steps.base import Log, Row
@@ -43,8 +44,7 @@ class Tokenize:
     @property
     def columns(self) -> tuple[str, ...]:
         """The one with the text or the messages, or those with the prompt and the completion."""
-        given = self.text_column
-        return tuple(given.split(",") if isinstance(given, str) else given)
+        return tuple(comma_list(self.text_column))
 
     @property
     def settings(self) -> dict[str, str]:

@@ -3,13 +3,13 @@
 import dataclasses
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from shardtool.core import urls
 from shardtool.core.arguments import Location, Locations, location_list, whole_number
-from shardtool.core.doubts import ACCEPTABLE
+from shardtool.core.doubts import ACCEPTABLE, Accepted, accepted_codes
 from shardtool.core.errors import BadInput, Error, UsageError, explaining_os_errors
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
@@ -55,16 +55,20 @@ def verify(
     local: Location | None = None,
     node: int | str | None = None,
     jobs: int | None = None,
+    accept: str | Sequence[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     csv_options: Mapping[str, Any] | None = None,
     progress: ProgressCallback | None = None,
 ) -> Verified:
     """Check a dataset, or with `local` a node's staged files. Faults are returned as `problems`, not raised."""
     jobs = None if jobs is None else whole_number("--jobs", jobs)
+    accepted = accepted_codes(accept)
     if local is not None and against:
         raise UsageError("--against checks a dataset and --local a staged folder. Give one.")
     if local is not None:
-        result = _verify_staged(urls.location(target), StagedFolder(local), node, jobs, storage_options, progress)
+        result = _verify_staged(
+            urls.location(target), StagedFolder(local), node, jobs, accepted, storage_options, progress
+        )
     elif node is not None:
         raise UsageError("--node says whose staged files to check, so it needs --local.")
     else:
@@ -82,10 +86,11 @@ def _verify_staged(
     folder: StagedFolder,
     given: int | str | None,
     jobs: int | None,
+    accept: Accepted,
     storage_options: Mapping[str, Any] | None,
     progress: ProgressCallback | None,
 ) -> Verified:
-    manifest, url = load_manifest(urls.normalize(location), folder, storage_options)
+    manifest, url = load_manifest(urls.normalize(location), folder, storage_options, accept)
     name, identity = shlex.quote(str(location)), folder.identity(manifest)
     staged = folder.staged_nodes(identity)
     placer = Placer(manifest.topology, name, lambda: staged)
@@ -156,7 +161,7 @@ class _Verifier:
         results = list(splits.values())
         problems = [problem for each in results for problem in each.problems]
         wanted = {name for source in self.found.values() for name in source.splits}
-        wanted |= {name for made in self.made if (splitter := splitter_of(made)[0]) for name in splitter.fractions}
+        wanted |= {name for made in self.made if (splitter := splitter_of(made)[0]) for name in splitter.names}
         problems += [
             Problem(url, f"{url} lacks the split {name}. Run `shardtool reshard` again.", code="missing")
             for name in sorted(wanted - set(names))
@@ -188,7 +193,7 @@ class _Verifier:
         choices = SourceChoices(made.read_as or None, tuple(made.embed), (), csv_options) if made else SourceChoices()
         # Doubts were settled when the dataset was made, or predate it. A wrong reading fails the comparison.
         choices = dataclasses.replace(choices, accept=ACCEPTABLE)
-        if made and made.classes_given and index.classes:
+        if made and made.source_format == "files" and index.classes:
             choices = dataclasses.replace(choices, classes=tuple(index.classes))
         if repr(choices) not in self.found:
             self.found[repr(choices)] = find(self.sources, self.storage, choices=choices)

@@ -194,6 +194,8 @@ class DatasetCheck:
             self._storage, {**(made.csv_options if made else self._dataset.csv_options), **csv_options}
         )
         rewriting, (splitter, split) = rewriting_steps(made), splitter_of(made)
+        if made and rewriting and made.steps[0].name == "map":  # It took the whole source, before any split.
+            splitter = None
         target = KINDS[source.format] if rewriting else self._kind
         with open_stream(source, reading, target, bool(skipped), self._engine, self._progress) as (stream, _):
             job = _DigestJob(stream, self._schema and schemas.plain(self._schema), self._made_up(source))

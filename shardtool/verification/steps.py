@@ -1,16 +1,19 @@
 """What can be checked of the steps that made a dataset. No function or tokenizer is run again."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 import pyarrow as pa
 
 from shardtool.core import arrays
 from shardtool.core.errors import BadInput
+from shardtool.core.permutation import Words, derive_key, hash_numbers
 from shardtool.core.samples import INPUT_IDS, SEQ_LENGTHS, parse_json
 from shardtool.documents.index import Resharding, StepRecord
 from shardtool.formats import Kind
 from shardtool.formats.conversion import to_records
+from shardtool.sources.samples import Samples
 from shardtool.steps.splitting import Splitter, parse_fractions
 
 ONLY_A_PART = "The samples of the source that are not in the split"
@@ -25,12 +28,27 @@ def rewriting_steps(made: Resharding | None) -> list[StepRecord]:
     return [step for step in made.steps if step.name in _FLAGS] if made else []
 
 
+class _PositionSplitter(Splitter):
+    """How release 0.2.0 split: by a sample's key or else its place, with the smallest split first."""
+
+    def _order(self, name: str) -> tuple[int, Fraction, str]:
+        return 0, self.fractions[name], name
+
+    def hashes(self, samples: Samples) -> Words:
+        if self.key_column:
+            return super().hashes(samples)
+        return hash_numbers(derive_key(self.seed, "split"), samples.origins)
+
+
 def splitter_of(made: Resharding | None) -> tuple[Splitter | None, str]:
     """The splitter that made a dataset, if one did, and the name of the dataset's split."""
     if made is None or (step := step_named(made, "split")) is None:
         return None, ""
-    fractions = parse_fractions(step.settings.get("fractions", ""))
-    return Splitter(fractions, made.seed, made.key_column or None), step.settings.get("name", "")
+    settings, fractions = step.settings, parse_fractions(step.settings["fractions"])
+    if "by" not in settings:
+        return _PositionSplitter(fractions, made.seed, made.key_column or None), settings["name"]
+    text_columns = tuple(settings.get("text", "").split(","))
+    return Splitter(fractions, made.seed, settings.get("column"), text_columns), settings["name"]
 
 
 def count_packed_tokens(batch: pa.RecordBatch, kind: Kind, length: int, name: str) -> int:

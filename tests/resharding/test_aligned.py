@@ -86,16 +86,19 @@ def test_memory_and_jobs_change_no_byte(tmp_path, format):
     assert tight.rounds > 1 or format == "tar"  # whose samples stay in their files
 
 
-def test_the_seed_moves_the_keys_and_only_other_keys_change_the_digest(tmp_path):
+def test_the_digest_changes_with_the_keys_the_seed_and_the_ranks(tmp_path):
     def aligned(name, keys, **options):
-        made = shardtool.reshard([{"key": key} for key in keys], tmp_path / name, nodes=2, align_by="key", **options)
+        made = shardtool.reshard(
+            [{"key": key} for key in keys], tmp_path / name, align_by="key", **{"nodes": 2, **options}
+        )
         return keys_in(made.dataset), made.key_digest
 
     order, digest = aligned("first", range(50))
-    other_order, same_digest = aligned("seed", range(50), seed=1)
-    assert list(map(str, range(50))) != order != other_order and digest == same_digest
+    other_order, other_digest = aligned("seed", range(50), seed=1)
+    assert list(map(str, range(50))) != order != other_order and digest != other_digest
     assert aligned("as-text", map(str, reversed(range(50)))) == (order, digest)
     assert aligned("as-floats", map(float, range(50)))[1] == digest
+    assert aligned("other-ranks", range(50), nodes=3)[1] != digest
     assert aligned("one-changed", range(1, 51))[1] != digest
     assert digest in run("inspect", tmp_path / "first").stdout
 
@@ -207,3 +210,53 @@ def test_a_sample_without_a_usable_key_is_refused(tmp_path, name, values, messag
 def test_options_that_cannot_align_are_refused(tmp_path, format, options, message):
     write_party(tmp_path / "raw", ["a", "b"], format)
     assert message in refusal(tmp_path, **options)
+
+
+class TestStayingInLine:
+    @pytest.fixture
+    def parties(self, tmp_path):
+        options = {"nodes": 1, "align_by": "key", "seed": 7}
+        return [
+            shardtool.reshard([{"key": n, name: n} for n in range(200)], tmp_path / name, shards=shards, **options)
+            for name, shards in (("bank", 4), ("shop", 10))
+        ]
+
+    def test_plan_inherits_the_seed_and_its_digest_tells_another_apart(self, parties, tmp_path):
+        plans = [shardtool.plan(each.dataset, output=f"{each.dataset}.json", nodes=1) for each in parties]
+        readers = [Cluster(each.manifest, tmp_path).readers(8)[0] for each in (parties[0], *plans)]
+        first, *others = ([sample["key"] for sample in flat(each)] for each in readers)
+        assert others == [first, first] and len({each.key_digest for each in readers}) == 1
+        assert (
+            {each.key_digest for each in (*parties, *plans, shardtool.inspect(plans[0].manifest))}
+            == {shardtool.inspect(parties[1].dataset).key_digest}
+            != {None}
+        )
+        reseeded = shardtool.plan(parties[0].dataset, output=tmp_path / "other.json", nodes=1, seed=0)
+        assert reseeded.key_digest not in (None, plans[0].key_digest)
+        assert Cluster(plans[0].manifest, tmp_path).readers(4)[0].key_digest != readers[0].key_digest
+
+    @pytest.mark.parametrize("is_change", [False, True])
+    def test_a_cache_is_refused_once(self, parties, tmp_path, is_change):
+        def plan(party, **options):
+            named = {"previous": party.manifest} if is_change else {"nodes": 1}
+            datasets = [] if is_change else [party.dataset]
+            return shardtool.plan(*datasets, output=f"{party.dataset}.json", cache="1MB", **named, **options)
+
+        with pytest.raises(shardtool.Error, match=r"bank: It is aligned.*Leave --cache out.*--accept unaligned"):
+            plan(parties[0])
+        bank, shop = (plan(each, accept=["unaligned"]) for each in parties)
+        assert bank.key_digest != shop.key_digest
+        assert shardtool.plan(previous=bank.manifest, output=bank.manifest, cache="2MB").samples == 200
+
+    def test_its_shards_are_not_taken_for_plain_files(self, parties, tmp_path):
+        with pytest.raises(shardtool.Error, match=f"Its samples are aligned.*Plan {parties[0].dataset} to keep"):
+            shardtool.plan(tmp_path / "bank/shards", output=tmp_path / "plan.json", nodes=1)
+
+    @pytest.mark.parametrize("remainder", ["pad", "mask", "keep"])
+    def test_a_transform_may_not_skip_samples(self, parties, tmp_path, remainder):
+        cluster = Cluster(parties[0].manifest, tmp_path)
+        options = {"remainder": remainder, "transform": lambda each: each if each["key"] != 3 else None}
+        with pytest.raises(shardtool.Error, match=r"skipped row \d+ of .*aligned.*accept=\[.unaligned.\]"):
+            list(cluster.readers(8, **options)[0])
+        (alone,) = cluster.readers(8, accept=["unaligned"], **options)
+        assert {sample["key"] for sample in flat(alone)} == set(range(200)) - {3}

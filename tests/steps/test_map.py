@@ -25,6 +25,7 @@ from tests.support.data import FORMATS, contents, flat, id_of, make_source, read
 from tests.support.trees import put, tree, zipped
 
 WRITTEN = Path(__file__).parents[1] / "formats" / "written"
+SAME_MAP = ("--accept", "same-map")
 
 
 def none_one_or_three(sample):
@@ -166,7 +167,16 @@ def test_a_python_source_is_mapped_by_workers_from_its_own_objects(tmp_path):
     result = shardtool.reshard(source(), tmp_path / "out", world_size=2, map=mapped, jobs=2)
     samples = flat(read_shards(result.dataset))
     assert sorted(map(id_of, samples)) == list(range(5000)) and all(each["worker"] for each in samples)
-    assert shardtool.reshard(source(), tmp_path / "out", world_size=2, map=mapped, jobs=2).rounds == 0
+    with pytest.raises(shardtool.Error, match="--accept same-map"):
+        shardtool.reshard(source(), tmp_path / "out", world_size=2, map=mapped, jobs=2)
+    assert shardtool.reshard(source(), tmp_path / "out", world_size=2, map=mapped, accept=["same-map"]).rounds == 0
+
+
+@pytest.mark.parametrize(("shift", "classes"), [(0, ["cat", "dog"]), (1, [])])
+def test_class_names_stay_only_while_their_numbers_do(tmp_path, go, shift, classes):
+    source = tree(tmp_path / "raw", "cat/a.jpg", "dog/b.jpg")
+    made = go.reshard(source, map=lambda each: each | {"cls": (int(each["cls"]) + shift) % 2})
+    assert shardtool.inspect(made).classes == classes and shardtool.verify(made, against=source).problems == []
 
 
 def test_other_options_see_the_mapped_samples(tmp_path):
@@ -260,9 +270,9 @@ class TestTheCommandLine:
         assert "Map: clean:keep; 1,000 in, 500 out" in command_line.run(*self.arguments("out", 2), cwd=folder).stdout
         assert not [data for data in contents(folder / "out").values() if b"is_wanted" in data]
         (folder / "clean.py").write_text("# A comment changes nothing.\n" + CLEAN)
-        assert "Already done" in command_line.run(*self.arguments("out"), cwd=folder).stdout
+        assert "Already done" in command_line.run(*self.arguments("out"), *SAME_MAP, cwd=folder).stdout
         (folder / "helpers.py").write_text((folder / "helpers.py").read_text().replace("= 2", "= 20"))
-        assert "--overwrite" in command_line.run(*self.arguments("out"), cwd=folder, expect=1).stderr
+        assert "--overwrite" in command_line.run(*self.arguments("out"), *SAME_MAP, cwd=folder, expect=1).stderr
         assert command_line.run_json(*self.arguments("out"), "--overwrite", cwd=folder)["samples"] == 50
 
     @pytest.mark.parametrize("more", [[], ["--split", "train=0.8,val=0.2"]], ids=["plain", "split"])
@@ -274,7 +284,7 @@ class TestTheCommandLine:
             == -signal.SIGKILL
         )
         (folder / "calls").unlink()
-        command_line.run(*self.arguments("out"), *more, cwd=folder)
+        command_line.run(*self.arguments("out"), *more, *SAME_MAP, cwd=folder)
         assert min(map(int, (folder / "calls").read_text().split())) > 450
         command_line.run(*self.arguments("unbroken"), *more, cwd=folder)
         assert contents(folder / "out") == contents(folder / "unbroken")

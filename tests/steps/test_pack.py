@@ -116,9 +116,50 @@ def test_what_cannot_be_packed_is_named(go, sample, cause):
     assert cause in go.refusal([sample], pack=8)
 
 
-def test_the_command_reports_the_fill_and_warns_of_labels_that_are_left_out(tmp_path):
-    source = write_table(tmp_path / "a.jsonl", {"input_ids": [[1, 2, 3]] * 4, "labels": [[-100, 2, 3]] * 4})
+def test_the_command_reports_the_fill(tmp_path):
+    source = write_table(tmp_path / "a.jsonl", {"input_ids": [[1, 2, 3]] * 4})
     done = command_line.run("reshard", source, tmp_path / "out", "--world-size", 1, "--pack", 8)
     assert "Pack: 4 documents of 12 tokens in 2 rows of 8, 75.0% full" in done.stdout
-    assert done.stderr.count("--pack leaves the column 'labels' out") == 1
     assert "Not checked: " in command_line.run("verify", tmp_path / "out", "--against", source).stdout
+
+
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+@pytest.mark.parametrize(
+    ("columns", "document"),
+    [
+        ({"labels": [-100, 6, 7, 8]}, ([5, 6, 7, 8], [0, 1, 1, 1])),
+        ({"labels": [5, 6, 7, 8], "attention_mask": [1] * 4, "position_ids": [0, 1, 2, 3]}, ([5, 6, 7, 8], None)),
+        ({"attention_mask": [1, 1, 0, 0]}, ([5, 6], None)),
+        (
+            {"attention_mask": [0, 1, 1, 1], "labels": [-100, -100, 7, 8], "position_ids": [1, 0, 1, 2]},
+            ([6, 7, 8], [0, 1, 1]),
+        ),
+        ({"completion_mask": [0, 0, 1, 1]}, ([5, 6, 7, 8], [0, 0, 1, 1])),
+        ({"assistant_masks": [0, 1, 0, 1], "loss_mask": [False, False, True, True]}, ([5, 6, 7, 8], [0, 0, 0, 1])),
+        ({"labels": 1}, ([5, 6, 7, 8], None)),
+    ],
+)
+def test_what_other_columns_say_of_the_tokens_is_carried_into_the_pack(tmp_path, go, format, columns, document):
+    table = {name: [value] for name, value in {"input_ids": [5, 6, 7, 8], **columns}.items()}
+    assert documents_of(go.resharded(write_table(tmp_path / f"a.{format}", table), pack=8)) == [document]
+
+
+@pytest.mark.parametrize(
+    ("columns", "cause"),
+    [
+        ({"labels": [6, 7, 8, -100]}, "'labels' are not its own ids"),
+        ({"labels": [1, 2]}, "'labels' are not its own ids"),
+        ({"attention_mask": [1, 1, 2, 2]}, "'attention_mask' does not have a 0 or a 1"),
+        ({"position_ids": [0, 1, 0, 1]}, "packed already"),
+    ],
+)
+def test_columns_whose_meaning_a_pack_cannot_hold_are_refused(go, columns, cause):
+    rows = [{"input_ids": [5, 6, 7, 8], **columns}]
+    assert cause in go.refusal(rows, pack=8)
+    mended = go.resharded(rows, pack=8, map=lambda each: {"input_ids": each["input_ids"]})
+    assert documents_of(mended) == [([5, 6, 7, 8], None)]
+
+
+def test_a_long_document_whose_labels_mask_nothing_is_cut_like_any_other(go):
+    packs = go.resharded([{"input_ids": [*range(6)], "labels": [*range(6)]}], pack=4)
+    assert sorted(documents_of(packs)) == [([0, 1, 2, 3], None), ([4, 5], None)]

@@ -1,17 +1,25 @@
 """`--split`."""
 
+import json
 import re
 import shutil
 
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import shardtool
+from shardtool.documents import codec
+from shardtool.documents.index import Index, StepRecord
 from tests.failures.stops import KILL, at_every_step, tree
-from tests.support import command_line
-from tests.support.data import FORMATS, contents, flat, id_of, make_source, read_shards, write_table
-from tests.support.guarantees import fresh_folder, seeds
+from tests.support import command_line, tokenizers
+from tests.support.data import FORMATS, contents, flat, id_of, make_source, read_shards, text_of, write_table, write_tar
+from tests.support.guarantees import formats, fresh_folder, seeds
+from tests.support.packs import documents_of
+from tests.support.trees import put
+
+OLD_VALIDATION = [2, 4, 5, 6, 11]  # of 12 rows, as release 0.2.0 chose them
 
 
 def split_ids(source, folder, split, **options):
@@ -35,7 +43,7 @@ def test_each_sample_is_in_one_split_and_verify_proves_it(tmp_path, format):
 def test_verify_notices_another_source(tmp_path):
     split_ids(make_source(tmp_path / "raw", [200]), tmp_path / "out", "a=0.5,b=0.5")
     assert (
-        len(shardtool.verify(tmp_path / "out", against=make_source(tmp_path / "other", [200], first=1)).problems) == 2
+        len(shardtool.verify(tmp_path / "out", against=make_source(tmp_path / "other", [200], first=20)).problems) == 2
     )
 
 
@@ -46,14 +54,16 @@ def test_it_depends_on_the_seed_alone(tmp_path):
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
     assert split_ids(source, tmp_path / "c", {"val": 0.1, "train": 0.9}, world_size=3, shuffle=False) == first
     assert split_ids(source, tmp_path / "d", "train=0.9,val=0.1", seed=1) != first
-    smaller = split_ids(source, tmp_path / "e", "train=0.2,val=0.1")
+    smaller = split_ids(source, tmp_path / "e", "train=0.2,val=0.1,_=0.7")
     assert smaller["val"] == first["val"] and set(smaller["train"]) < set(first["train"])
     assert "70.0% of the source" in shardtool.verify(tmp_path / "e", against=source).unchecked[0]
 
 
-def test_the_source_is_read_once_and_split_before_it_is_mapped(tmp_path):
+def test_the_source_is_read_once_and_what_is_made_of_a_row_stays_together(tmp_path):
     source = ({"id": n} for n in range(300))
-    ids = split_ids(source, tmp_path / "out", {"a": 1 / 3, "b": 1 / 3, "c": 1 / 3}, map=lambda each: [each, each])
+    ids = split_ids(
+        source, tmp_path / "out", {"a": 1 / 3, "b": 1 / 3, "c": 1 / 3}, map=lambda each: [each, each | {"part": 1}]
+    )
     assert sorted(flat(ids.values())) == sorted([*range(300)] * 2)
     assert sum(len(set(each)) for each in ids.values()) == 300
 
@@ -96,6 +106,8 @@ def test_a_split_that_is_too_small_is_refused_with_fractions_that_do(samples, ra
     [
         ("train=0.9,val=0.2", "add up to 1.1"),
         ("train=90,val=10", "add up to 100"),
+        ("train=0.9", "drop the rest with --split train=0.9,_=0.1"),
+        ("_=1", "drops every sample"),
         ("train", "such as train=0.99,val=0.01"),
         ("train=0.5,val=0", "fractions above 0"),
         ("train=nan", "fractions above 0"),
@@ -116,11 +128,159 @@ def test_a_source_with_its_own_splits_takes_other_steps_but_no_fractions(tmp_pat
     assert [each.samples for each in go.result.splits.values()] == [18, 18]
 
 
-def test_other_fractions_need_overwrite_which_warns_of_a_split_that_is_left_over(tmp_path):
-    arguments = "reshard", make_source(tmp_path / "raw", [200]), tmp_path / "out", "--world-size", 1, "--split"
-    assert "  val: " in command_line.run(*arguments, "train=0.9,val=0.1").stdout
-    assert "--overwrite" in command_line.run(*arguments, "train=0.8,val=0.2", expect=1).stderr
-    assert "out/val is from an earlier command" in command_line.run(*arguments, "train=1", "--overwrite").stderr
+def write_texts(path, numbers):
+    """Equal numbers make equal samples, under different keys in a tar."""
+    if path.suffix == ".tar":
+        return write_tar(path, [(f"{place}.id", b"%d" % number) for place, number in enumerate(numbers)])
+    return write_table(path, {"id": numbers, "txt": [f"text {number}" for number in numbers]})
+
+
+@given(formats, seeds, st.randoms(use_true_random=False), st.sampled_from([None, dict]))
+def test_equal_samples_share_a_split_and_keep_it_when_others_come_and_go(format, seed, random, map):
+    with fresh_folder() as folder:
+        write_texts(folder / f"raw/b.{format}", [*range(200), *random.sample(range(200), 60)])
+        before = split_ids(folder / "raw", folder / "one", "train=0.7,val=0.3", seed=seed)
+        assert set(before["train"]).isdisjoint(before["val"]) and len(flat(before.values())) == 260
+        kept = random.sample(range(200), 150)
+        write_texts(folder / f"raw/b.{format}", kept)
+        write_texts(folder / f"raw/a.{format}", list(range(200, 237)))
+        after = split_ids(folder / "raw", folder / "two", "train=0.7,val=0.3", seed=seed, map=map)
+        assert {each for each in after["val"] if each < 200} == set(before["val"]) & set(kept)
+
+
+def test_a_sample_keeps_its_split_in_another_format_spelling_or_width(tmp_path):
+    rows = [{"id": n, "tags": [n / 2, None], "about": {"big": 2**60 + n, "new": n % 2 == 0}} for n in range(200)]
+    narrow = pa.Table.from_pylist(rows)
+    narrow = narrow.set_column(0, "id", narrow["id"].cast("int16")).append_column("later", pa.nulls(200, "string"))
+    respelled = "".join(json.dumps(row, sort_keys=True, separators=(" , ", " : ")) + "\n" for row in rows)
+    sources = rows, write_table(tmp_path / "a.parquet", narrow), put(tmp_path / "a.jsonl", respelled)
+    first, *others = (split_ids(each, tmp_path / f"out-{n}", "a=0.5,b=0.5") for n, each in enumerate(sources))
+    assert others == [first, first] and 70 < len(first["a"]) < 130
+
+
+def test_samples_that_a_map_makes_equal_share_a_split(tmp_path):
+    rows = [{"id": n % 100, "source": n} for n in range(300)]
+    ids = split_ids(rows, tmp_path / "out", "train=0.5,val=0.5", map=lambda each: {"id": each["id"]})
+    assert set(ids["train"]).isdisjoint(ids["val"]) and len(flat(ids.values())) == 300
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("made_by_map", [False, True])
+def test_equal_texts_share_a_split_whatever_their_other_columns(tmp_path, made_by_map):
+    pytest.importorskip("transformers")
+    rows = [{"id": n, "raw" if made_by_map else "text": f"text {n % 50}"} for n in range(200)]
+    options = {"map": lambda each: {"id": each["id"], "text": each["raw"]}} if made_by_map else {}
+    tokenizer = tokenizers.bytewise(tmp_path / "tokenizer")
+    ids = split_ids(rows, tmp_path / "out", "train=0.7,val=0.3", tokenizer=tokenizer, **options)
+    assert {n % 50 for n in ids["train"]}.isdisjoint(n % 50 for n in ids["val"]) and len(flat(ids.values())) == 200
+
+
+class TestSplitBy:
+    @pytest.fixture
+    def source(self, tmp_path):
+        ids = range(400)
+        table = {"id": ids, "user": [n % 40 for n in ids], "input_ids": [[n] * (1 + n % 3) for n in ids]}
+        return write_table(tmp_path / "a.parquet", table)
+
+    @pytest.fixture
+    def by_user(self, source, tmp_path):
+        ids = split_ids(source, tmp_path / "by-user", "train=0.7,val=0.3", split_by="user")
+        assert {n % 40 for n in ids["train"]}.isdisjoint(n % 40 for n in ids["val"])
+        return ids
+
+    def test_it_works_with_pack_and_is_verified(self, source, by_user, tmp_path):
+        options = ["--world-size", 1, "--split", "train=0.7,val=0.3", "--split-by", "user", "--pack", 8]
+        assert "by user; 400 in" in command_line.run("reshard", source, tmp_path / "out", *options).stdout
+        for name, expected in by_user.items():
+            documents = documents_of(flat(read_shards(tmp_path / "out" / name)))
+            assert sorted(ids[0] for ids, _ in documents) == expected
+        assert [shardtool.verify(tmp_path / name, against=source).problems for name in ("out", "by-user")] == [[], []]
+
+    @pytest.mark.parametrize(
+        ("column", "map"),
+        [("user", lambda each: each.pop("user") * 0 or each), ("own", lambda each: each | {"own": each["user"]})],
+    )
+    def test_a_map_may_drop_the_column_or_make_it(self, source, by_user, tmp_path, column, map):
+        assert split_ids(source, tmp_path / "out", "train=0.7,val=0.3", split_by=column, map=map) == by_user
+        assert shardtool.verify(tmp_path / "out", against=source).problems == []
+
+    def test_its_default_is_the_key_that_the_source_records(self, source, by_user, tmp_path):
+        shardtool.reshard(source, tmp_path / "grouped", world_size=1, group_by="user")
+        shardtool.reshard(tmp_path / "grouped", tmp_path / "again", world_size=2)
+        for name in "grouped", "again":
+            assert split_ids(tmp_path / name, tmp_path / f"of-{name}", "train=0.7,val=0.3") == by_user
+
+    def test_what_it_cannot_do_is_refused(self, source, go):
+        assert "--split-by needs --split" in go.refusal(source, split_by="user")
+        assert "has no column 'usr'" in go.refusal(source, split="a=0.5,b=0.5", split_by="usr")
+
+
+@pytest.mark.parametrize(("first", "second"), [("train=0.9", "val=0.1"), ("train=0.1", "val=0.1"), ("a=0.9", "b=0.1")])
+def test_splits_of_two_commands_that_follow_the_advice_keep_apart(tmp_path, go, first, second):
+    source, found = make_source(tmp_path / "raw", [300]), {}
+    for split in first, second:
+        (advice,) = re.findall(r"--split (\S+)\.$", go.refusal(source, split=split))
+        found |= split_ids(source, tmp_path / split, advice)
+        assert [path.name for path in (tmp_path / split).iterdir()] == [split.partition("=")[0]]
+    one, other = found.values()
+    assert set(one).isdisjoint(other)
+
+
+def test_a_split_of_the_last_release_still_verifies_against_its_source(tmp_path):
+    """It went by position, and its index does not say so."""
+    source, out = make_source(tmp_path / "raw", [12], "jsonl"), tmp_path / "val"
+    chosen = write_table(tmp_path / "chosen.jsonl", {"id": OLD_VALIDATION, "txt": list(map(text_of, OLD_VALIDATION))})
+    shardtool.reshard(chosen, out, world_size=1)
+    index = codec.decode((out / "index.json").read_bytes(), Index, "index")
+    index.resharding.steps = [StepRecord(name="split", settings={"name": "val", "fractions": "train=0.5,val=0.4"})]
+    (out / "index.json").write_bytes(codec.encode(index))
+    assert shardtool.verify(out, against=source).problems == []
+
+
+class TestSplitsAreReplacedAsOne:
+    def test_a_split_that_is_no_longer_named_goes_too(self, tmp_path):
+        source, out = make_source(tmp_path / "raw", [200]), tmp_path / "out"
+        split_ids(source, out, "train=0.8,val=0.1,test=0.1")
+        with pytest.raises(shardtool.Error, match=r"out/test is from an earlier command.*--overwrite"):
+            split_ids(source, out, "train=0.9,val=0.1")
+        with pytest.raises(shardtool.Error, match="holds the splits test, train, val"):
+            shardtool.reshard(source, out, world_size=1, overwrite=True)
+        assert len(flat(split_ids(source, out, "train=0.9,val=0.1", overwrite=True).values())) == 200
+        assert sorted(path.name for path in out.iterdir()) == ["train", "val"]
+
+    def test_a_dataset_that_is_no_split_is_never_removed(self, tmp_path):
+        source, out = make_source(tmp_path / "raw", [200]), tmp_path / "out"
+        shardtool.reshard(source, out / "extra", world_size=1)
+        before = contents(out)
+        with pytest.raises(shardtool.Error, match=r"out/extra .* move that dataset away"):
+            split_ids(source, out, "train=0.9,val=0.1", overwrite=True)
+        assert contents(out) == before
+
+    def test_none_of_a_sources_own_splits_is_written_if_a_later_one_is_bad(self, tmp_path, go):
+        make_source(tmp_path / "raw/test", [2], "jsonl")
+        put(tmp_path / "raw/train/a.jsonl", '{"id": 1}\n' * 50 + "{broken\n")
+        assert "train/a.jsonl" in go.refusal(tmp_path / "raw")
+
+    @pytest.mark.parametrize("split", ["train=0.5,val=0.5", None])
+    def test_killed_at_any_step_no_new_split_opens_beside_an_old_one(self, tmp_path, split):
+        old, out = tmp_path / "old", tmp_path / "out"
+        split_ids(make_source(tmp_path / "earlier", [30], "jsonl"), old, "train=0.4,val=0.3,test=0.3")
+        for name, first in ("a" if split else "train", 100), ("b" if split else "val", 110):
+            make_source(tmp_path / "raw" / name, [10], "jsonl", first=first)
+
+        def reshard(to=out):
+            return shardtool.reshard(tmp_path / "raw", to, world_size=1, jobs=1, split=split, overwrite=True)
+
+        def restore():
+            shutil.rmtree(out, ignore_errors=True)
+            shutil.copytree(old, out)
+
+        reshard(tmp_path / "whole")
+        for step in at_every_step(reshard, KILL, restore):
+            opening = {path.parent for name in ("index", "manifest") for path in out.glob(f"*/{name}.json")}
+            assert len({id_of(sample) < 100 for each in opening for sample in flat(read_shards(each))}) <= 1, step
+            reshard()
+            assert tree(out) == tree(tmp_path / "whole"), step
 
 
 def test_killed_at_any_step_a_rerun_gives_the_bytes_of_an_unbroken_run(tmp_path):

@@ -51,8 +51,8 @@ def test_the_real_gpt2_from_the_command_line(tmp_path):
     assert sorted(found) == sorted([*gpt2(text)["input_ids"], 50256] for text in texts[1::2])
     assert (result["documents"], result["tokens"]) == (200, sum(map(len, found)))
     assert [(step["name"], step["samples_in"]) for step in result["steps"]] == [
-        ("split", 400),
         ("map", 400),
+        ("split", 200),
         ("tokenize", 200),
         ("pack", 200),
     ]
