@@ -22,7 +22,8 @@ def plan(
     ranks_per_node: options.RanksPerNode = None,
     world_size: options.WorldSize = None,
     seed: Annotated[
-        int | None, typer.Option(metavar="SEED", help="Seeds the dealing and every epoch. Default: 0.")
+        int | None,
+        typer.Option(metavar="SEED", help="Seeds the dealing and every epoch. Default: 0, or the aligned data's."),
     ] = None,
     disk: Annotated[str | None, typer.Option(metavar="SIZE", help="Refuse a plan that needs more on any node.")] = None,
     cache: Annotated[
@@ -54,6 +55,7 @@ def plan(
         typer.Option(metavar="STATE", help="Carry on from this state: a JSON file, or a checkpoint of Trainer."),
     ] = None,
     accept: options.Accept = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another manifest at -o.")] = False,
     storage_option: options.StorageOption = None,
     csv_option: options.CsvOption = None,
     json: options.Json = False,
@@ -90,6 +92,7 @@ def plan(
             lost=lost,
             resume=resume,
             accept=accept,
+            overwrite=overwrite,
             storage_options=options.storage_options(storage_option),
             csv_options=options.pairs("--csv-option", csv_option),
             progress=progress,
@@ -148,6 +151,10 @@ def _render(screen: "Screen", result: "Planned", output: str) -> None:
         elif result.history and any(change.startswith("added") for change in result.history[-1].changes):
             partitions = "extended"
         screen.line(f"The partitions are {partitions}. To move: {format_size(result.moved_bytes)}.")
+    if result.keeps_order is False and result.remaining_samples is None:
+        screen.line("Without --resume, every dataset starts again, and no old state loads.")
+    if result.key_digest:
+        screen.line(f"Key digest: {result.key_digest}")
     if result.remaining_samples is not None:
         screen.line(
             f"The interrupted epoch has {counted(result.remaining_samples, 'sample')} left, and "

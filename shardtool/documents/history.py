@@ -26,6 +26,9 @@ class EarlierPlan(Record, kw_only=True):
     epoch: Count = 0
     read: list[Count] = []  # the samples that the whole run had taken from each dataset by then
 
+    def could_have_saved(self, state: State) -> bool:
+        return (state.data, state.plan) == (self.data, self.plan) and state.carryover in (None, self.carryover)
+
 
 class Carryover(Record, kw_only=True):
     """An interrupted epoch, as release 0.1.0 recorded it. New manifests have a `PassProgress` instead."""
@@ -119,10 +122,9 @@ def _lie_within(spans: list[Span], outer: list[Span]) -> bool:
 def outdated(state: State, history: Sequence[EarlierPlan], name: str) -> str | None:
     """What to tell the user, if the state was saved under one of the plans before the manifest `name`."""
     for number, earlier in reversed(list(enumerate(history, 1))):
-        if (state.data, state.plan) == (earlier.data, earlier.plan) and state.carryover in (None, earlier.carryover):
+        if earlier.could_have_saved(state):
             return (
-                f"is from before change {number} of {name}. It belongs to {earlier.manifest}, as that was before the "
-                "change. Load the checkpoint that the latest change was planned with, or a later one. To go back to "
-                "this one, use its own manifest, or plan --from that."
+                f"is from before change {number} of {name}, and belongs to {earlier.manifest}. To go back to it, save "
+                f"it as state.json and run: shardtool plan --from {name} -o {name} --resume state.json"
             )
     return None

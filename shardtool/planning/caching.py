@@ -105,12 +105,3 @@ def cache_use(manifest: Manifest) -> list[CacheUse]:
             )
         )
     return uses
-
-
-def shuffle_warnings(located: list[LocatedDataset]) -> list[str]:
-    return [
-        f"{each.root} was never shuffled, and with --cache each batch comes from only a few of its files. If they are "
-        "sorted by label, time or source, that harms training. `shardtool reshard` mends it."
-        for each in located
-        if each.dataset.arrangement in ("source", "sequential")
-    ]

@@ -29,7 +29,7 @@ class _Share:
     waiting: dict[int, list[Span]] = field(default_factory=lambda: defaultdict(list))
 
 
-def progress_of(new: Manifest, standing: Standing, state: str) -> PassProgress:
+def progress_of(new: Manifest, standing: Standing, state: str, old_weights: list[int] | None) -> PassProgress:
     """The progress to record in `new`, which may have added datasets. `state` is the fingerprint of the state."""
     passes = PassFactory(new)
     sizes = [numbering.samples for numbering in passes.shares.numberings]
@@ -61,7 +61,7 @@ def progress_of(new: Manifest, standing: Standing, state: str) -> PassProgress:
         epoch=standing.epoch,
         shuffle=standing.shuffle,
         remaining=remaining,
-        turn=standing.turn if new.weights == new.history[-1].weights else 0,
+        turn=standing.turn if new.weights == old_weights else 0,
         read=standing.read + [0] * len(added),
         shuffles=builder.shuffles,
         queues=queues,

@@ -10,17 +10,17 @@ from shardtool.core import arguments, urls
 from shardtool.core.arguments import Location, Locations, RanksPerNode, comma_list, whole_number
 from shardtool.core.errors import BadInput, UsageError, explaining_os_errors
 from shardtool.core.progress import ProgressCallback
-from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest, length
 from shardtool.formats.parsing.csv_dialect import check_options
 from shardtool.partitioning import overview
-from shardtool.planning import caching, drafts, replanning
+from shardtool.planning import caching, doubts, drafts, replanning, skew
 from shardtool.planning.capacity import check_disk
 from shardtool.planning.changing import PreviousPlan
 from shardtool.planning.drafts import Draft
+from shardtool.planning.output import Output
 from shardtool.planning.placement import Pins, PlanChoices, check_pinned_ranks, parse_columns, parse_pins, parse_window
 from shardtool.planning.report import Planned, node_shares, padding_of, sharing_warnings
-from shardtool.sources.source import SourceChoices
+from shardtool.sources.source import SourceChoices, accepted_among, refuse_fatal, settled
 from shardtool.storage import Storage
 
 
@@ -44,6 +44,7 @@ def plan(
     lost: int | Sequence[int] | None = None,
     resume: Location | Mapping[str, Any] | None = None,
     accept: str | Sequence[str] | None = None,
+    overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     csv_options: Mapping[str, Any] | None = None,
     progress: ProgressCallback | None = None,
@@ -59,8 +60,8 @@ def plan(
     added = arguments.location_list("--add", [add]) if add else []
     storage = Storage(storage_options)
     url = urls.normalize(output)
-    _check_output(storage, url)
-    choices = PlanChoices(seed or 0, parse_columns(columns), weights, parse_pins(pin), parse_window(window, stride))
+    target = Output.at(url, storage)
+    choices = PlanChoices(seed, parse_columns(columns), weights, parse_pins(pin), parse_window(window, stride))
     reading = SourceChoices.checked(None, None, check_options(csv_options), accept)
     past = None
     if previous is None:
@@ -81,30 +82,36 @@ def plan(
         gone = past.still_lost(gone, topology)
         draft = drafts.from_previous(past, gone, added, weights, storage, reading, progress)
 
-    def finish(manifest: Manifest) -> Manifest:
-        return past.continued(manifest, gone) if past else manifest
+    cache = cache or (draft.old.cache.bytes if draft.old and draft.old.cache else None)
+    found = doubts.of_datasets(draft.located, draft.old, has_cache=bool(cache), is_weighted=weights is not None)
+    problems = settled(found, reading.accept)
+    refuse_fatal(problems)
+    accepted = {*draft.accepted, *accepted_among(problems)}
 
     manifest = draft.build(topology)
     if fault := draft.shortage(manifest):
         raise BadInput(fault)
-    manifest = msgspec.structs.replace(
-        manifest, datasets=[each.dataset.seen_from(each.root, url) for each in draft.located]
+    unshuffled = skew.datasets_at_risk(manifest, cache, draft.old)
+    if unshuffled and "skewed" in reading.accept:  # Their labels may be costly to read, and no longer matter.
+        unshuffled, accepted = [], accepted | {"skewed"}
+    for number in unshuffled:
+        skew.add_labels(draft.located[number], progress)
+    placed = [each.dataset.seen_from(each.root, url) for each in draft.located]
+    manifest = msgspec.structs.replace(manifest, datasets=placed, accepted=sorted(accepted))
+    is_in_place = past is not None and target.is_at(past.url)
+
+    def finish(manifest: Manifest) -> Manifest:
+        return past.continued(manifest, gone, target.kept_url if is_in_place else past.url) if past else manifest
+
+    manifest = caching.with_cache(manifest, cache, draft.located, finish) if cache else finish(manifest)
+    refuse_fatal(
+        [each for number in unshuffled for each in skew.problems(manifest, number, draft.located[number].root)]
     )
-    if cache := cache or (manifest.cache.bytes if manifest.cache else None):
-        manifest = caching.with_cache(manifest, cache, draft.located, finish)
-    else:
-        manifest = finish(manifest)
     if room is not None:
         check_disk(manifest, draft, room)
     manifest.check()
-    storage.write(url, codec.encode(manifest))
+    target.write(manifest, keep=is_in_place, overwrite=overwrite)
     return _report(manifest, draft, url, past, gone)
-
-
-def _check_output(storage: Storage, url: str) -> None:
-    entry = storage.stat(url)
-    if entry and entry.size and codec.kind_of(storage, entry) != "manifest":
-        raise BadInput(f"{url} exists and is not a manifest, so it is not overwritten. Choose another -o.")
 
 
 def _report(manifest: Manifest, draft: Draft, url: str, past: PreviousPlan | None, lost: list[int]) -> Planned:
@@ -113,15 +120,11 @@ def _report(manifest: Manifest, draft: Draft, url: str, past: PreviousPlan | Non
     lengths, interrupted = list(map(length, manifest.partitions)), manifest.interrupted
     if stop and interrupted and stop.identity != interrupted.state:
         interrupted = None  # The run has moved on since that epoch was carried over.
-    warnings = draft.skew_warnings if len(lengths) > 1 else []
     if manifest.cache:
         uses = map(dataclasses.asdict, caching.cache_use(manifest))
         nodes = [dataclasses.replace(node, **use) for node, use in zip(nodes, uses, strict=True)]
-        warnings = caching.shuffle_warnings(draft.located)
-    if shared and not old:  # A run that is under way cannot change to other shards.
-        warnings = [*warnings, *sharing_warnings(manifest, [each.root for each in draft.located])]
-    if old and not stop and old.data_identity() != manifest.data_identity():
-        warnings = [*warnings, "Without --resume, every dataset starts again, and no old state loads."]
+    # A run that is under way cannot change to other shards.
+    warnings = sharing_warnings(manifest, [each.root for each in draft.located]) if shared and not old else []
     names = overview.dataset_names([each.root for each in draft.located])
     return Planned(
         manifest=str(url),
@@ -143,6 +146,7 @@ def _report(manifest: Manifest, draft: Draft, url: str, past: PreviousPlan | Non
         keeps_order=past.keeps_order(manifest) if past else None,
         datasets=overview.dataset_shares(manifest, names, stop.standing.read if stop else None),
         history=overview.changes_of(manifest, names),
+        key_digest=manifest.key_digest(),
     )
 
 

@@ -8,13 +8,12 @@ import msgspec
 import numpy as np
 
 from shardtool.core import urls
-from shardtool.core.errors import BadInput, Error
+from shardtool.core.errors import BadInput
 from shardtool.core.progress import ProgressCallback
 from shardtool.core.runs import Indices, running_totals
-from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.groups import read_group_lengths
-from shardtool.documents.index import INDEX_NAME
+from shardtool.documents.index import Index
 from shardtool.documents.manifest import Numbering, Window
 from shardtool.engines import in_threads, open_engine
 from shardtool.formats.base import ReadSettings
@@ -22,6 +21,7 @@ from shardtool.planning.footprint import Fields, describe_narrowed
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.indexing import check_indexable, index_of
 from shardtool.sources.listing import list_files
+from shardtool.sources.meaning import index_above, index_in
 from shardtool.sources.sniffing import format_by_name
 from shardtool.sources.source import SourceChoices, refuse_fatal, settled
 from shardtool.sources.survey import default_jobs, survey
@@ -35,6 +35,20 @@ class LocatedDataset:
     dataset: Dataset
     root: str
     storage: Storage
+    given_index: Index | None = None
+
+    @functools.cached_property
+    def index(self) -> Index | None:
+        """What `reshard` recorded of these shards, even if they were named as plain files or by a manifest."""
+        if self.given_index and self.given_index.resharding:
+            return self.given_index
+        index = (index_above if self.dataset.arrangement == "source" else index_in)(self.root, self.storage)
+        return index if index and self.dataset.shards[0].hash in {each.hash for each in index.dataset.shards} else None
+
+    @property
+    def resharded_parent(self) -> str | None:
+        """If these plain files are really the shards of a resharded dataset, the folder of that dataset."""
+        return urls.parent(self.root) if self.dataset.arrangement == "source" and self.index else None
 
     @functools.cached_property
     def group_lengths(self) -> list[Indices]:
@@ -47,11 +61,12 @@ class LocatedDataset:
 
 @dataclass
 class LoadedDataset:
-    """A dataset, with its fields."""
+    """A dataset, with its fields and the doubts that were accepted in reading it."""
 
     located: LocatedDataset
     fields: Fields
     surveyed: bool  # Its files were just read, so its sizes are already those of the chosen columns.
+    accepted: list[str]
 
 
 def as_datasets(locations: list[str], storage: Storage, weighted: bool) -> list[list[str]]:
@@ -77,7 +92,7 @@ def load(
     refuse_fatal(settled(listing.problems, reading.accept))
     if indexed := sole_index(listing, locations):
         index, root = indexed
-        return LoadedDataset(LocatedDataset(index.dataset, root, storage), index.fields, surveyed=False)
+        return LoadedDataset(LocatedDataset(index.described(), root, storage, index), index.fields, False, [])
     source, csv_options = find(locations, storage, listing, reading), dict(reading.csv_options)
     refuse_fatal(source.findings.problems)
     root = check_indexable(source)
@@ -85,7 +100,7 @@ def load(
     with open_engine("local", default_jobs(None, source.bytes, locations)) as engine:
         surveyed = survey(source, ReadSettings(storage, csv_options, thorough=True), engine, progress, describe)
     index = index_of(source, surveyed, csv_options)
-    return LoadedDataset(LocatedDataset(index.dataset, root, storage), index.fields, surveyed=True)
+    return LoadedDataset(LocatedDataset(index.dataset, root, storage), index.fields, True, index.accepted)
 
 
 def refuse_overlap(located: Sequence[LocatedDataset]) -> None:
@@ -100,22 +115,10 @@ def refuse_overlap(located: Sequence[LocatedDataset]) -> None:
                 )
 
 
-def resharded_parent(located: LocatedDataset) -> str | None:
-    """If these plain files are really the shards of a resharded dataset, the folder of that dataset."""
-    if located.dataset.arrangement != "source" or urls.name(located.root) != "shards":
-        return None
-    folder = urls.parent(located.root)
-    try:
-        entry = located.storage.stat(urls.join(folder, INDEX_NAME))
-        return folder if entry and codec.kind_of(located.storage, entry) == "index" else None
-    except Error:  # a role may be allowed to read the shards alone
-        return None
-
-
 def count_windows(located: LocatedDataset, window: Window) -> int:
     """Records each grouped shard's windows. Returns how many groups or files are too short to have one."""
     dataset, name = located.dataset, str(located.root)
-    if parent := resharded_parent(located):
+    if parent := located.resharded_parent:
         raise BadInput(
             f"{name} was written by `reshard`, and only its index tells whether the rows make sequences for --window. "
             f"Plan {parent} instead."

@@ -28,7 +28,7 @@ class Draft:
     build: Callable[[Topology], Manifest]
     old: Manifest | None = None
     short_groups: int = 0
-    skew_warnings: list[str] = field(default_factory=list)  # These are shown only if there are several ranks.
+    accepted: list[str] = field(default_factory=list)  # in reading the files
 
     def shortage(self, manifest: Manifest) -> str | None:
         """A message if some rank would get no samples, or none of a dataset that it needs."""
@@ -71,18 +71,19 @@ def fresh(
     short_groups = sum(datasets.count_windows(each, window) for each in located) if window else 0
     if pins:
         _refuse_unpinnable(located, window is not None)
+    seed = _aligned_seed(located) if choices.seed is None else choices.seed
 
     def build(topology: Topology) -> Manifest:
         chosen, ranks = [each.dataset for each in located], topology.world_size
         pinned = pinned_shards(pins, chosen, ranks)
         return Manifest(
             order="feistel-1",
-            seed=choices.seed,
+            seed=seed,
             window=window,
             weights=weights,
             pins=pins,
             nodes=planned_nodes(topology),
-            partitions=deal(chosen, ranks, choices.seed, window, pinned, lambda n: located[n].group_starts()),
+            partitions=deal(chosen, ranks, seed, window, pinned, lambda n: located[n].group_starts()),
             datasets=chosen,
         )
 
@@ -90,7 +91,7 @@ def fresh(
         located,
         build,
         short_groups=short_groups,
-        skew_warnings=[warning for each in located if (warning := _skew_warning(each, window is not None))],
+        accepted=[code for each in loaded for code in each.accepted],
     )
 
 
@@ -135,7 +136,7 @@ def from_previous(
         build,
         old,
         short_groups,
-        skew_warnings=[warning for each in new if (warning := _skew_warning(each, old.window is not None))],
+        accepted=[*old.accepted, *(code for each in loaded for code in each.accepted)],
     )
 
 
@@ -191,17 +192,7 @@ def _refuse_unpinnable(located: list[LocatedDataset], windowed: bool) -> None:
             )
 
 
-def _skew_warning(located: LocatedDataset, windowed: bool) -> str | None:
-    name = located.root
-    if located.dataset.arrangement not in ("source", "sequential"):
-        return None
-    if parent := datasets.resharded_parent(located):
-        return (
-            f"{name} is taken as plain files, which can split groups, break alignment or leave nodes skewed. "
-            f"Plan {parent} to use its index."
-        )
-    remedy = "`shardtool reshard --group-by` shuffles whole sequences" if windowed else "`shardtool reshard` mends that"
-    return (
-        f"{name} was never shuffled. If its files are sorted by label, time or source, each node will see a skewed "
-        f"part for the whole run. {remedy}."
-    )
+def _aligned_seed(located: list[LocatedDataset]) -> int:
+    """Aligned parties agreed on a seed when they resharded, and would each forget to pass it again."""
+    made = (each.index.resharding for each in located if each.dataset.alignment and each.index)
+    return next((each.seed for each in made if each), 0)

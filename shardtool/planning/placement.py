@@ -8,17 +8,20 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from shardtool.core.arguments import comma_list, counted, whole_number
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.manifest import LONGEST_MIX_PERIOD, Window
 
 Pins = Mapping[str, int] | Sequence[str] | str
+_WEIGHT_TOLERANCE = 0.001  # of each weight itself
 
 
 @dataclass(frozen=True)
 class PlanChoices:
-    seed: int
+    seed: int | None
     columns: list[str] | None
     weights: str | Sequence[float] | None  # parsed once the datasets are told apart
     pins: dict[str, int]
@@ -94,7 +97,7 @@ def pinned_shards(pins: Mapping[str, int], datasets: Sequence[Dataset], ranks: i
 
 
 def parse_weights(given: str | Sequence[float], count: int, *, may_pause: bool = False) -> list[int]:
-    """Whole numbers in the same proportions: exactly if their sum can stay within the period, else the nearest."""
+    """Whole numbers in the same proportions: exactly if their sum can stay within the period, else nearly."""
     parts = comma_list(given)
     if len(parts) != count:
         raise UsageError(
@@ -112,13 +115,21 @@ def parse_weights(given: str | Sequence[float], count: int, *, may_pause: bool =
             "in later with `plan --from --add`."
         )
     total = sum(weights)
-    shares = [(weight / total).limit_denominator(LONGEST_MIX_PERIOD) for weight in weights]
-    period = math.lcm(*(share.denominator for share in shares))
-    if period > LONGEST_MIX_PERIOD or sum(shares) != 1:
-        shares, period = [weight / total for weight in weights], LONGEST_MIX_PERIOD - count
-    whole = [round(share * period) for share in shares]
-    if whole.count(0) > weights.count(Fraction(0)):
-        raise UsageError(
-            f"--weights {given!r} has one under 1/{LONGEST_MIX_PERIOD:,} of the total. Raise it, or leave it out."
-        )
-    return whole
+    shares = np.array([float(weight / total) for weight in weights])
+    simple = [(weight / total).limit_denominator(LONGEST_MIX_PERIOD) for weight in weights]
+    exact = math.lcm(*(share.denominator for share in simple))
+    longest = LONGEST_MIX_PERIOD - count  # Rounding may add to it.
+    periods = np.arange(longest, 0, -1)
+    if exact <= LONGEST_MIX_PERIOD and sum(simple) == 1:
+        periods = np.append(exact, periods)
+    for wanted in sorted(share for share in shares if share):
+        periods = periods[abs((periods * wanted).round() - periods * wanted) <= periods * wanted * _WEIGHT_TOLERANCE]
+    for period in periods:
+        whole = (shares * period).round()
+        if (abs(whole / whole.sum() - shares) <= shares * _WEIGHT_TOLERANCE).all():
+            return list(map(int, whole))
+    nearest = ",".join(str(max(round(share * longest), int(share > 0))) for share in shares)
+    raise UsageError(
+        f"--weights {given!r} cannot each be kept to a thousandth, since a mix repeats after at most "
+        f"{LONGEST_MIX_PERIOD:,} draws. The nearest that can is --weights {nearest}."
+    )

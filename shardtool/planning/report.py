@@ -50,6 +50,7 @@ class Planned:
     keeps_order: bool | None = None  # so that any state of the plan given to --from loads
     datasets: list[DatasetShare] = field(default_factory=list)
     history: list[Change] = field(default_factory=list)
+    key_digest: str | None = None  # for aligned parties to compare
 
 
 def node_shares(

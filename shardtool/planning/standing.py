@@ -9,7 +9,7 @@ import numpy as np
 from shardtool.core.errors import BadInput
 from shardtool.core.runs import find_runs
 from shardtool.core.spans import Span, size_of, without
-from shardtool.documents.history import Carryover, PassProgress, Queue, Shuffle, outdated
+from shardtool.documents.history import Carryover, PassProgress, Queue, Shuffle
 from shardtool.documents.manifest import Manifest, length
 from shardtool.documents.state import State
 from shardtool.reader.cursor import carried_into, layout_of
@@ -51,22 +51,30 @@ class Standing:
     carryover: Carryover | None = None  # Shuffles with `is_carried` refer to this.
 
 
+def misfit(state: State, manifest: Manifest) -> str | None:
+    """How the manifest that the state was saved with differs from this one."""
+    state, interrupted = carried_into(manifest, state), manifest.interrupted
+    pace = state.binding_pace(len(manifest.partitions))
+    checks = (
+        (state.data == manifest.data_identity(), "other data, weights or windows"),
+        (state.plan == manifest.plan_identity(), "other partitions or another seed"),
+        (state.carryover in (None, interrupted and interrupted.name), "another interrupted epoch"),
+        (pace is None or pace.layout == layout_of(manifest), "other nodes"),
+    )
+    return next((difference for fits, difference in checks if not fits), None)
+
+
 def checked_state(state: State, name: str, old: Manifest, old_name: str) -> State:
     """The state as a reader of the old manifest would hold it."""
-    state, interrupted = carried_into(old, state), old.interrupted
-    pace = state.binding_pace(len(old.partitions))
-    for fits, difference in (
-        (state.data == old.data_identity(), "other data, weights or windows"),
-        (state.plan == old.plan_identity(), "other partitions or another seed"),
-        (state.carryover in (None, interrupted and interrupted.name), "another interrupted epoch"),
-        (pace is None or pace.layout == layout_of(old), "other nodes"),
-    ):
-        if not fits:
-            cause = outdated(state, old.history, old_name) or (
-                f"was saved with {difference} than the manifest given to --from has. Name the manifest that the run "
-                "was using."
-            )
-            raise BadInput(f"{name} {cause}")
+    if difference := misfit(state, old):
+        earlier = [each.manifest for each in old.history if each.could_have_saved(state)]
+        if earlier:
+            raise BadInput(f"{name} belongs to {earlier[-1]}, an earlier plan of {old_name} that is gone. Restore it.")
+        raise BadInput(
+            f"{name} was saved with {difference} than the manifest given to --from has. Name the manifest that the "
+            "run was using."
+        )
+    state = carried_into(old, state)
     if state.pace is None and state.consumed % len(old.partitions):
         raise BadInput(f"{name} is damaged: its position fits no step. Pass what state_dict() returned.")
     return state

@@ -5,7 +5,6 @@ import pytest
 import shardtool
 from tests.support import caches
 from tests.support.command_line import run
-from tests.support.data import make_source
 
 
 @pytest.fixture(scope="module")
@@ -15,9 +14,9 @@ def dataset(tmp_path_factory):
 
 def test_a_block_is_a_tenth_of_a_ranks_part_of_the_cache(tmp_path, dataset):
     shard = shardtool.plan(dataset, output=tmp_path / "a.json", nodes=1).nodes[0].disk_bytes // 8
-    plan = shardtool.plan(dataset, output=tmp_path / "a.json", world_size=2, cache=70 * shard)
+    plan = shardtool.plan(dataset, output=tmp_path / "b.json", world_size=2, cache=70 * shard)
     assert plan.block_shards == [3]
-    assert shardtool.plan(dataset, output=tmp_path / "a.json", nodes=1, cache="1PB").block_shards[0] * shard <= 2**30
+    assert shardtool.plan(dataset, output=tmp_path / "c.json", nodes=1, cache="1PB").block_shards[0] * shard <= 2**30
 
 
 def test_too_small_a_cache_is_refused_with_two_ways_out(tmp_path, dataset):
@@ -30,7 +29,7 @@ def test_too_small_a_cache_is_refused_with_two_ways_out(tmp_path, dataset):
     assert not (tmp_path / "a.json").exists()
     assert shardtool.plan(dataset, cache=size, **options).block_shards == [1]
     smaller = shardtool.reshard(dataset, tmp_path / "smaller", world_size=2, shard_size=shard_size).dataset
-    assert shardtool.plan(smaller, cache="300kB", **options).cache_bytes == 300_000
+    assert shardtool.plan(smaller, cache="300kB", overwrite=True, **options).cache_bytes == 300_000
 
 
 def test_the_advised_cache_has_room_for_the_margins_of_its_files(tmp_path, dataset, monkeypatch):
@@ -48,11 +47,6 @@ def test_disk_offers_a_cache_and_bounds_it(tmp_path, dataset):
     assert shardtool.plan(dataset, cache="400kB", **options).warnings == []
     with pytest.raises(shardtool.Error, match=r"--cache is 500\.0 kB, but --disk is only 400\.0 kB"):
         shardtool.plan(dataset, cache="500kB", **options)
-
-
-def test_data_that_was_never_shuffled_gets_a_warning_even_on_one_rank(tmp_path):
-    plan = shardtool.plan(make_source(tmp_path / "raw"), output=tmp_path / "a.json", nodes=1, cache="1GB")
-    assert "was never shuffled, and with --cache each batch comes from only a few" in plan.warnings[0]
 
 
 def test_windows_that_span_shards_are_refused(tmp_path):

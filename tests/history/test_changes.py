@@ -246,10 +246,11 @@ class TestRefusals:
             runs.append(runs[-1].replan([1, 1, 1], weights=weights, resume=states[-1]))
             states.append(advance(runs[-1], states[-1], 2)[1])
         for number, (run, state) in enumerate(zip(runs[:2], states, strict=False), 1):
-            cause = f"is from before change {number} of .* It belongs to {run.manifest}"
+            cause = f"is from before change {number} of .* belongs to {run.manifest}"
             with pytest.raises(shardtool.Error, match=cause):
                 runs[-1].readers(4, state)
-            with pytest.raises(shardtool.Error, match=cause):
+            Path(run.manifest).unlink()
+            with pytest.raises(shardtool.Error, match=f"belongs to {run.manifest}, an earlier plan .* that is gone"):
                 runs[-1].replan([1, 1], resume=state)
 
     def test_data_that_is_there_already_even_as_a_copy(self, mix, data, tmp_path):
@@ -266,5 +267,6 @@ class TestRefusals:
         with pytest.raises(shardtool.Error, match="or 0 to pause some of the datasets"):
             mix.replan([1, 1, 1], weights=weights)
 
-    def test_new_weights_without_a_state_warn_that_all_starts_again(self, mix):
-        assert "every dataset starts again" in mix.replan([1, 1, 1], weights=[1, 1]).planned.warnings[0]
+    def test_new_weights_without_a_state_say_that_all_starts_again(self, mix):
+        done = command_line.run("plan", "--from", mix.manifest, "-o", mix.root / "new.json", "--weights", "1,1")
+        assert "every dataset starts again" in done.stdout

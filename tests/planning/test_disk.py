@@ -106,7 +106,7 @@ def test_a_field_that_one_sample_has_can_be_chosen(tmp_path):
     records = [{"id": n, **({"rare": "x"} if n == 77 else {})} for n in range(200)]
     for format in "jsonl", "tar":
         made = shardtool.reshard(records, tmp_path / format, world_size=1, shards=20, format=format)
-        shardtool.plan(made.dataset, output=tmp_path / "plan.json", world_size=1, columns=["rare"])
+        shardtool.plan(made.dataset, output=tmp_path / "plan.json", world_size=1, columns=["rare"], overwrite=True)
         assert sum("rare" in sample for sample in read_back(tmp_path / "plan.json", tmp_path)) == 1
 
 
@@ -139,7 +139,9 @@ def test_the_node_count_in_a_refusal_is_the_least_that_fits(datasets, resharded,
     with fresh_folder() as folder:
 
         def fullest(**options):
-            planned = shardtool.plan(datasets[resharded], output=folder / "plan.json", seed=seed, **options)
+            planned = shardtool.plan(
+                datasets[resharded], output=folder / "plan.json", seed=seed, overwrite=True, **options
+            )
             return max(node.disk_bytes for node in planned.nodes)
 
         needed = fullest(ranks_per_node=ranks)

@@ -38,7 +38,7 @@ def test_the_same_seed_gives_the_same_bytes_and_another_deals_differently(raw, t
     shardtool.inspect(raw, save_index=tmp_path / "index.json")
 
     def written(source, seed):
-        shardtool.plan(source, output=tmp_path / "plan.json", nodes=3, seed=seed)
+        shardtool.plan(source, output=tmp_path / "plan.json", nodes=3, seed=seed, overwrite=True)
         return (tmp_path / "plan.json").read_bytes()
 
     assert written(raw, 1) == written(raw, 1) == written(tmp_path / "index.json", 1)
@@ -100,19 +100,6 @@ def test_bytes_that_two_nodes_fetch_are_reported(raw, tmp_path):
     assert planned.shared_bytes == fetched - sum(map(len, contents(raw).values())) > 0
 
 
-def test_only_unshuffled_data_on_several_ranks_is_called_skewed(raw, tmp_path):
-    def warnings(dataset, nodes=2):
-        return shardtool.plan(dataset, output=tmp_path / "plan.json", nodes=nodes).warnings
-
-    shuffled = shardtool.reshard(raw, tmp_path / "even", nodes=2).dataset
-    in_order = shardtool.reshard(raw, tmp_path / "in-order", nodes=2, shuffle=False).dataset
-    for dataset in raw, in_order:
-        (warning,) = warnings(dataset)
-        assert f"{dataset} was never shuffled" in warning and "skewed" in warning and "shardtool reshard" in warning
-    assert warnings(shuffled) == warnings(raw, nodes=1) == []
-    assert f"Plan {shuffled} to use its index" in warnings(f"{shuffled}/shards")[0]
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -156,4 +143,3 @@ def test_the_command_shows_each_node_and_what_the_plan_costs(tmp_path):
     assert "node ranks samples shards to fetch on disk 0 2 167" in text and " 2 1 147 1 " in text
     assert "fetched twice" in text and "255 samples of padding" in text and "2 groups" in text
     assert "shardtool stage plan.json" in text
-    assert "skewed" in done.stderr

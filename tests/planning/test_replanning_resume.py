@@ -200,10 +200,10 @@ class TestASecondChange:
 
 
 class TestRefusals:
-    def test_a_state_that_does_not_fit_names_a_command_that_makes_it_fit(self, three, tmp_path):
+    def test_a_state_that_does_not_fit_names_a_command_that_makes_it_fit(self, datasets, three, tmp_path):
         done, state = interrupt(three.readers(4), 0.5)
         with pytest.raises(shardtool.Error, match=r"other partitions.*Save it as state.json and run: ") as refusal:
-            three.replan([1, 1]).readers(4, state)
+            Run.start(tmp_path, datasets["even"], [1, 1]).readers(4, state)
 
         (tmp_path / "state.json").write_text(json.dumps(state))
         command = str(refusal.value).partition("run: shardtool ")[2].replace("OLD_MANIFEST", three.manifest)
@@ -221,7 +221,7 @@ class TestRefusals:
         (_, given), (_, other) = interrupt(three.readers(4), 0.5), interrupt(three.readers(4), 0.6)
         new, sibling = three.replan([1, 1], resume=given), three.replan([1, 1], resume=other)
         for state, advice in (
-            (other, f"It belongs to {three.manifest}"),
+            (other, f"and belongs to {three.manifest}"),
             (saved(sibling.readers(4, other)), r"plan --from .* --resume state\.json"),
         ):
             with pytest.raises(shardtool.Error, match=advice):

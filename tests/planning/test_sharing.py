@@ -14,7 +14,7 @@ def test_too_few_shards_get_a_command_that_mends_it(tmp_path):
     assert "has 4 shards for 3 nodes" in warning and "1.5 times its size" in warning
     words = shlex.split(warning.partition(": shardtool ")[2])
     assert CliRunner().invoke(app, words).exit_code == 0
-    mended = shardtool.plan(words[2], **options)
+    mended = shardtool.plan(words[2], overwrite=True, **options)
     assert (mended.samples, mended.shared_bytes, mended.warnings) == (600, 0, [])
 
 

@@ -39,7 +39,7 @@ def resharded(folder, shards, per_shard=8, format="jsonl", width=1000, first=0, 
 
 def planned(folder, dataset, share=0.5, **topology):
     """With a cache of about that part of what a node would hold."""
-    options = {"output": Path(folder) / "cached.json", **(topology or {"nodes": 1})}
+    options = {"output": Path(folder) / "cached.json", "overwrite": True, **(topology or {"nodes": 1})}
     whole = max(node.disk_bytes for node in shardtool.plan(dataset, **options).nodes)
     return shardtool.plan(dataset, cache=int(share * whole), **options)
 

@@ -1,0 +1,65 @@
+"""What would make a plan wrong although each of its datasets is sound."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from shardtool.core import urls
+from shardtool.documents.manifest import Manifest
+from shardtool.formats.base import Problem
+from shardtool.planning.datasets import LocatedDataset
+from shardtool.sources.meaning import Part, meaning_problems
+from shardtool.sources.split_names import different_splits, is_plain_split
+
+
+def of_datasets(
+    located: Sequence[LocatedDataset], old: Manifest | None, has_cache: bool, is_weighted: bool
+) -> Iterator[Problem]:
+    """What the `old` manifest has settled is not asked again."""
+    settled = len(old.datasets) if old else 0
+    for each in located[settled if old and old.cache else 0 :] if has_cache else ():
+        if each.dataset.arrangement == "aligned":
+            message = (
+                "It is aligned, but with --cache the order follows each party's own shards, so their rows would not "
+                "line up. Leave --cache out."
+            )
+            yield Problem.doubt(each.root, message, "read it in an order of its own", "unaligned")
+    for each in located[settled:]:
+        parent = each.resharded_parent
+        if parent and each.index and (kind := each.index.dataset.arrangement) in ("aligned", "grouped", "assigned"):
+            message = f"Its samples are {kind}, which only their index tells. Plan {parent} to keep them so."
+            yield Problem.doubt(each.root, message, "take the shards as plain files", "ambiguous")
+    if len(located) <= max(1, settled):
+        return
+    if not (old or is_weighted):  # Weights repeat samples on purpose, and --add refuses copies by itself.
+        yield from itertools.islice(_copies(located), 1)
+    yield from meaning_problems(list(map(_part, located)), settled)
+    locations = list(map(_location, located))
+    if len(names := different_splits(locations)) > len(different_splits(locations[:settled])):
+        message = f"The datasets are the splits {', '.join(names)}. Name only one."
+        yield Problem.doubt(locations[-1], message, "merge them", "splits")
+
+
+def _copies(located: Sequence[LocatedDataset]) -> Iterator[Problem]:
+    owners: dict[str, LocatedDataset] = {}
+    for each in located:
+        for shard in each.dataset.shards:
+            if (owner := owners.setdefault(shard.hash, each)) is not each:
+                message = f"It is a copy of a shard of {owner.root}, which would repeat its samples. Name only one."
+                yield Problem.doubt(urls.join(each.root, shard.path), message, "read both", "repeated")
+
+
+def _part(located: LocatedDataset) -> Part:
+    part = Part.of(located.root, located.index)
+    if not located.dataset.schema:
+        return part
+    from shardtool.formats.tables.labels import features_of, label_lists
+    from shardtool.formats.tables.schemas import decode_schema
+
+    declared = label_lists(features_of(decode_schema(located.dataset.schema)))
+    return part._replace(classes={**part.classes, **{column: names for column, names in declared if names}})
+
+
+def _location(located: LocatedDataset) -> str:
+    """Plain files may share a folder, and then only their own names tell their split."""
+    is_named = located.dataset.arrangement != "source" or is_plain_split(urls.name(located.root))
+    return located.root if is_named else urls.join(located.root, located.dataset.shards[0].path)

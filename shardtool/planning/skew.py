@@ -1,0 +1,136 @@
+"""Whether a plan of unshuffled data gives its ranks, or its cache's blocks, very different labels."""
+
+import math
+
+import msgspec
+import numpy as np
+
+from shardtool.core import urls
+from shardtool.core.permutation import hash_numbers
+from shardtool.core.progress import Meter, ProgressCallback
+from shardtool.core.runs import Indices, find_runs
+from shardtool.documents.dataset import Dataset, Shard
+from shardtool.documents.manifest import Manifest, Numbering, Window
+from shardtool.engines import in_threads
+from shardtool.engines.machine import cores
+from shardtool.formats import KINDS
+from shardtool.formats.base import DataFile, Problem, ReadSettings
+from shardtool.formats.opening import OpenFile
+from shardtool.planning.datasets import LocatedDataset
+from shardtool.sources import label_samples
+from shardtool.sources.sniffing import sniff
+
+# Pearson's chi-squared for each sample. It is 0.2 if one rank has two labels as 72 to 28, and another as 28 to 72.
+_BADLY_SKEWED = 0.2
+_DEVIATIONS = 4  # beyond what chance gives, so that a small dataset is not refused for its luck
+
+
+def datasets_at_risk(manifest: Manifest, cache: int | None, old: Manifest | None) -> list[int]:
+    """The unshuffled ones. A change that mixes them no worse than before is not questioned, so a restart never is."""
+    is_worse = False
+    if old and "skewed" not in old.accepted:
+        is_worse = _ranks(manifest) > _ranks(old) or (cache or math.inf) < (old.cache.bytes if old.cache else math.inf)
+    first = len(old.datasets) if old and not is_worse else 0
+    return [
+        number
+        for number, dataset in enumerate(manifest.datasets)
+        if number >= first and dataset.arrangement in ("source", "sequential") and (cache or _ranks(manifest) > 1)
+    ]
+
+
+def _ranks(manifest: Manifest) -> int:
+    """Those that share the data out, unless the user has chosen their shards."""
+    return 1 if manifest.pins else len(set(_readers(manifest).tolist()))
+
+
+def add_labels(located: LocatedDataset, progress: ProgressCallback | None) -> None:
+    """Read the labels that its index lacks. The manifest then keeps them."""
+    dataset, storage, schema = located.dataset, located.storage, None
+    if all(shard.labels is not None for shard in dataset.shards):
+        return
+    if KINDS[dataset.format] == "table":
+        from shardtool.formats.tables.schemas import decode_schema
+
+        schema = decode_schema(dataset.schema)
+    total = sum(shard.bytes for shard in dataset.shards)
+    meter, spacing = (
+        Meter(progress, "Reading labels", total),
+        label_samples.bytes_for_each_label(len(dataset.shards), total),
+    )
+
+    def read(shard: Shard) -> bytes:
+        entry = storage.entry(urls.join(located.root, shard.path))
+        file = DataFile(
+            entry, dataset.format, sniff(storage, entry).compression, shard.constants or {}, rows=shard.rows
+        )
+        with OpenFile(file, ReadSettings(storage, dataset.csv_options), meter.advance) as source:
+            return label_samples.sample_labels(source, schema, shard.rows, spacing)
+
+    if first := read(dataset.shards[0]):
+        found = zip(dataset.shards, [first, *in_threads(read, dataset.shards[1:], cores())], strict=True)
+        shards = [msgspec.structs.replace(shard, labels=each) for shard, each in found]
+        located.dataset = msgspec.structs.replace(dataset, shards=shards)
+    meter.finish()
+
+
+def problems(manifest: Manifest, number: int, root: str) -> list[Problem]:
+    ids, shards, hashes = _labelled_samples(manifest.datasets[number], manifest.window)
+    ranges = sorted((start, p) for p, own in enumerate(manifest.partitions) for d, start, _ in own if d == number)
+    starts, owners = np.array(ranges).T
+    partitions = owners[starts.searchsorted(ids, side="right") - 1]
+    if not manifest.pins and _is_skewed(_readers(manifest)[partitions], hashes):
+        victims = "each rank would see a very different mix of them for the whole run"
+    elif manifest.cache and _is_skewed(_blocks(partitions, shards, manifest.cache.blocks[number]), hashes):
+        victims = "with this --cache, each stretch of batches would have a very different mix of them"
+    else:
+        return []
+    advice = f"Shuffle it with `shardtool reshard{' --group-by' if manifest.window else ''}`, and plan the result."
+    message = f"It was never shuffled, and its labels show that {victims}. {advice}"
+    return [Problem.doubt(root, message, "plan it as it is", "skewed")]
+
+
+def _labelled_samples(dataset: Dataset, window: Window | None) -> tuple[Indices, Indices, Indices]:
+    """For each label that was sampled: the id of a sample at its row, its shard, and its hash."""
+    numbering, shards = Numbering(dataset, window), dataset.shards
+    hashes = [np.frombuffer(shard.labels or b"", label_samples.LABEL_HASH)[: shard.rows] for shard in shards]
+    numbers = np.repeat(np.arange(len(shards)), list(map(len, hashes)))
+    places = [
+        label_samples.sampled_rows(shard.rows, len(each))
+        for shard, each in zip(shards, hashes, strict=True)
+        if len(each)
+    ]
+    rows = numbering.row_starts[numbers] + np.concatenate([np.zeros(0, np.int64), *places])
+    segments, offsets = find_runs(numbering.segment_row_starts, rows)
+    ids = numbering.segment_sample_starts[segments] + offsets // (window.stride if window else 1)
+    kept = ids < numbering.segment_sample_starts[segments + 1]  # No window starts in a sequence's last rows.
+    return ids[kept], numbers[kept], np.concatenate(hashes).astype(np.int64)[kept]
+
+
+def _readers(manifest: Manifest) -> Indices:
+    """A number for each partition. The ranks of a node with more partitions than ranks draw from all of them."""
+    readers = np.arange(len(manifest.partitions))
+    for node in manifest.nodes:
+        if len(node.partitions) > node.ranks:
+            readers[node.partitions] = node.partitions[0]
+    return readers
+
+
+def _blocks(partitions: Indices, shards: Indices, most: int) -> Indices:
+    """A number for each sample's block, if each partition's shards are grouped at random as in an epoch."""
+    pieces, piece_of = np.unique(partitions << 32 | shards, return_inverse=True)
+    owners = pieces >> 32
+    firsts, counts = owners.searchsorted(owners), np.bincount(owners)[owners]
+    places = np.lexsort((hash_numbers(0, pieces), owners)).argsort() - firsts
+    blocks: Indices = firsts + places * -(-counts // most) // counts
+    return blocks[piece_of]
+
+
+def _is_skewed(groups: Indices, hashes: Indices) -> bool:
+    if not len(groups):
+        return False
+    cells, counts = np.unique(groups << 16 | hashes, return_counts=True)
+    in_group, with_label = np.bincount(groups), np.bincount(hashes)
+    chi_squared = len(groups) * (np.sum(counts**2 / in_group[cells >> 16] / with_label[cells & 0xFFFF]) - 1)
+    freedom = (np.count_nonzero(in_group) - 1) * (np.count_nonzero(with_label) - 1)
+    by_chance = freedom * len(groups) / max(1, len(groups) - 1)
+    return bool(chi_squared - by_chance > max(_BADLY_SKEWED * len(groups), _DEVIATIONS * math.sqrt(2 * freedom)))
