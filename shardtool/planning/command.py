@@ -20,7 +20,7 @@ from shardtool.planning.drafts import Draft
 from shardtool.planning.output import Output
 from shardtool.planning.placement import Pins, PlanChoices, check_pinned_ranks, parse_columns, parse_pins, parse_window
 from shardtool.planning.report import Planned, node_shares, padding_of, sharing_warnings
-from shardtool.sources.source import SourceChoices, accepted_among, refuse_fatal, settled
+from shardtool.sources.source import SourceChoices, accepted_among, first_of_each_code, refuse_fatal, settled
 from shardtool.storage import Storage
 
 
@@ -84,7 +84,7 @@ def plan(
 
     cache = cache or (draft.old.cache.bytes if draft.old and draft.old.cache else None)
     found = doubts.of_datasets(draft.located, draft.old, has_cache=bool(cache), is_weighted=weights is not None)
-    problems = settled(found, reading.accept)
+    problems = settled(first_of_each_code(found), reading.accept)
     refuse_fatal(problems)
     accepted = {*draft.accepted, *accepted_among(problems)}
 

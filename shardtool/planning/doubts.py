@@ -1,6 +1,5 @@
 """What would make a plan wrong although each of its datasets is sound."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 
 from shardtool.core import urls
@@ -31,7 +30,7 @@ def of_datasets(
     if len(located) <= max(1, settled):
         return
     if not (old or is_weighted):  # Weights repeat samples on purpose, and --add refuses copies by itself.
-        yield from itertools.islice(_copies(located), 1)
+        yield from _copies(located)
     yield from meaning_problems(list(map(_part, located)), settled)
     locations = list(map(_location, located))
     if len(names := different_splits(locations)) > len(different_splits(locations[:settled])):

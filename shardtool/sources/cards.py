@@ -84,7 +84,9 @@ def _problems(card: ListedFile, configs: list[_Config], files: Sequence[ListedFi
         yield Problem.doubt(card.entry.url, message, "merge them", "splits")
     elif choices:
         listed = "; ".join(choices[:_SHOWN]) + (f"; and {len(choices) - _SHOWN:,} more" if choices[_SHOWN:] else "")
-        message = f"None of its configs has all the files, and they may repeat each other. Name one's: {listed}."
+        message = (
+            f"None of its configs has all the files, and they may repeat each other. Name the files of one: {listed}."
+        )
         yield Problem.doubt(card.entry.url, message, "read all the files", "mixed")
 
 

@@ -14,6 +14,7 @@ from shardtool.documents import codec
 from shardtool.documents.index import INDEX_NAME, Index, Meaning
 from shardtool.formats.base import Problem
 from shardtool.sources.listing import Listing
+from shardtool.sources.source import first_of_each_code
 from shardtool.sources.split_names import split_word
 from shardtool.storage import Storage
 from shardtool.storage.backend import Denied
@@ -97,12 +98,9 @@ def recorded_key(indexes: Sequence[Index]) -> str | None:
 
 
 def meaning_problems(parts: Sequence[Part], settled: int = 0) -> list[Problem]:
-    """The first of each kind. The first `settled` parts are together already."""
+    """The first `settled` parts are together already."""
     pairs = ((earlier, part) for number, part in enumerate(parts) if number >= settled for earlier in parts[:number])
-    found: dict[str, Problem] = {}
-    for problem in itertools.chain.from_iterable(itertools.starmap(_differences, pairs)):
-        found.setdefault(problem.code, problem)
-    return list(found.values())
+    return first_of_each_code(problem for pair in pairs for problem in _differences(*pair))
 
 
 def _differences(other: Part, part: Part) -> Iterator[Problem]:

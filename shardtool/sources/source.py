@@ -101,6 +101,13 @@ def accepted_among(problems: Iterable[Problem]) -> list[str]:
     return sorted({each.code for each in problems if each.acceptable and not each.fatal})
 
 
+def first_of_each_code(problems: Iterable[Problem]) -> list[Problem]:
+    found: dict[str, Problem] = {}
+    for problem in problems:
+        found.setdefault(problem.code, problem)
+    return list(found.values())
+
+
 def refuse_fatal(problems: Sequence[Problem]) -> None:
     fatal = [problem for problem in problems if problem.fatal]
     if fatal:

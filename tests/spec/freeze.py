@@ -131,7 +131,7 @@ def freeze(folder):
     # Two ranks with batches of 3 cannot draw equally from four partitions, so this state has a pace.
     manifests.append(stage(shardtool.plan(previous=shared, output=f"{ORIGIN}/shared.json", nodes=2).manifest))
     changed, latest = [_stop_and_finish(f"{ORIGIN}/weights.json", staged)], f"{ORIGIN}/weights.json"
-    annealing = {"add": f"{ORIGIN}/small-shards", "weights": [0, 1, 2], "cache": "400kB"}
+    annealing = {"add": f"{ORIGIN}/small-shards", "weights": [0, 1, 2], "cache": "400kB", "accept": "unaligned"}
     for name, change in ("grown", {"nodes": 3}), ("annealed", {"nodes": 2, "lost": 0, **annealing}):
         state = changed[-1]["state"]
         latest = stage(shardtool.plan(previous=latest, output=f"{ORIGIN}/{name}.json", resume=state, **change).manifest)
