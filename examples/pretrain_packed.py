@@ -39,16 +39,17 @@ def main(tokenizer, folder):
     ready = shardtool.reshard(folder / "raw", folder / "ready", world_size=1, **steps)
     print(f"{ready.documents} documents of {ready.tokens} tokens in {ready.samples} packs, {ready.fill:.0%} full")
 
-    loaders = {}
-    for name, split in ready.splits.items():
-        shardtool.stage(split.manifest, to=folder / "local")
-        reader = shardtool.Reader(split.manifest, local=folder / "local", batch_size=4, batch_format="numpy")
-        loaders[name] = shardtool.Loader(reader, collate_fn=shardtool.collate_packed)
-
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=len(AutoTokenizer.from_pretrained(tokenizer)), **sizes)).to(device)
+
+    loaders = {}
+    for name, split in ready.splits.items():
+        shardtool.stage(split.manifest, to=folder / "local")
+        reader = shardtool.Reader(split.manifest, local=folder / "local", batch_size=4, batch_format="numpy")
+        loaders[name] = shardtool.Loader(reader, collate_fn=shardtool.packed_collator(model))
+
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-2)
     for epoch in range(3):
         for batch in loaders["train"]:
