@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from webdataset import autodecode
 
 from shardtool.adapters import embedded
-from shardtool.adapters.images import ImageHandler
+from shardtool.adapters.images import EXTENSIONS, ImageHandler
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.reader.columns import column_of, settled
 
@@ -34,7 +34,7 @@ class Decoder:
                     "Give a function of a field's name and its bytes."
                 )
         images = [] if image_spec is None else [ImageHandler(image_spec)]
-        self._image_extensions = autodecode.IMAGE_EXTENSIONS if images else []
+        self._image_extensions = EXTENSIONS if images else frozenset()
         self._decoder = autodecode.Decoder([*handlers, *images], post=[decode_plain, _Unknown])
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from webdataset import autodecode
 from shardtool.core.arguments import one_of
 from shardtool.core.errors import require
 
+EXTENSIONS = frozenset([*autodecode.IMAGE_EXTENSIONS, "avif"])
+
 
 class ImageHandler:
     """webdataset's own ignores how a photo is turned, and clips 16 bits at 255."""
@@ -21,7 +23,7 @@ class ImageHandler:
     def __call__(self, name: str, data: bytes) -> Any:
         from PIL import Image, ImageOps
 
-        if name.rpartition(".")[2].lower() not in autodecode.IMAGE_EXTENSIONS:
+        if name.rpartition(".")[2].lower() not in EXTENSIONS:
             return None
         image = Image.open(io.BytesIO(data))
         image.load()

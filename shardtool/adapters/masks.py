@@ -8,12 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtool.core.errors import Error
-from shardtool.core.samples import INPUT_IDS, LOSS_MASK, PADDING, SEQ_LENGTHS
-
-IGNORED = -100  # the label that the loss leaves out
-LABELS, ATTENTION_MASK, COMPLETION_MASK = "labels", "attention_mask", "completion_mask"
-LOSS_MASKS = (LOSS_MASK, COMPLETION_MASK, "assistant_masks")
-MASKS = (*LOSS_MASKS, ATTENTION_MASK)
+from shardtool.core.samples import ATTENTION_MASK, IGNORED, INPUT_IDS, LABELS, MASKS, PADDING, SEQ_LENGTHS
 
 Tokenized = Mapping[str, Any]
 

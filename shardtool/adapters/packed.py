@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from shardtool.adapters.frameworks import framework, is_older
-from shardtool.adapters.masks import IGNORED, labels_of, padded
+from shardtool.adapters.masks import labels_of, padded
 from shardtool.core.errors import Error
 from shardtool.core.runs import running_totals
-from shardtool.core.samples import INPUT_IDS, SEQ_LENGTHS
+from shardtool.core.samples import IGNORED, INPUT_IDS, SEQ_LENGTHS
 from shardtool.reader.columns import samples_of
 
 torch = framework("torch")

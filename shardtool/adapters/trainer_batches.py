@@ -10,10 +10,22 @@ import numpy as np
 
 from shardtool.adapters import masks, probe
 from shardtool.adapters.frameworks import framework
-from shardtool.adapters.masks import ATTENTION_MASK, IGNORED, LABELS, LOSS_MASKS, MASKS, Tokenized, is_pack, padded
+from shardtool.adapters.masks import Tokenized, is_pack, padded
 from shardtool.adapters.packed import UNPACKED, PackedBatch, model_arguments, refuse_split_sequences
 from shardtool.core.errors import UsageError
-from shardtool.core.samples import DATASET, INDEX, INPUT_IDS, KEY, PADDING, SEQ_LENGTHS
+from shardtool.core.samples import (
+    ATTENTION_MASK,
+    DATASET,
+    IGNORED,
+    INDEX,
+    INPUT_IDS,
+    KEY,
+    LABELS,
+    LOSS_MASKS,
+    MASKS,
+    PADDING,
+    SEQ_LENGTHS,
+)
 from shardtool.reader.columns import samples_of
 from shardtool.reader.store import Batch
 

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardtool.adapters.frameworks import framework
-from shardtool.adapters.masks import IGNORED, LABELS, LOSS_MASKS
 from shardtool.adapters.packed import collate_packed
 from shardtool.adapters.torch import Loader
 from shardtool.core.arguments import counted
 from shardtool.core.errors import UsageError
-from shardtool.core.samples import SEQ_LENGTHS
+from shardtool.core.samples import IGNORED, LABELS, LOSS_MASKS, SEQ_LENGTHS
 from shardtool.reader.reader import Reader
 from shardtool.reader.statistics import WAITING_METRIC
 

@@ -13,9 +13,9 @@ import cloudpickle
 import numpy as np
 
 from shardtool.adapters.frameworks import framework
-from shardtool.adapters.masks import COMPLETION_MASK, LABELS, LOSS_MASKS, MASKS, attention_of, is_tokenized, labels_of
+from shardtool.adapters.masks import attention_of, is_tokenized, labels_of
 from shardtool.core.errors import Error, UsageError, require
-from shardtool.core.samples import INPUT_IDS, LOSS_MASK, SEQ_LENGTHS
+from shardtool.core.samples import COMPLETION_MASK, INPUT_IDS, LABELS, LOSS_MASK, LOSS_MASKS, MASKS, SEQ_LENGTHS
 from shardtool.reader.batching import Transform
 from shardtool.reader.columns import samples_of
 from shardtool.reader.reader import Reader

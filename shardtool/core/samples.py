@@ -15,6 +15,11 @@ PADDING = "__padding__"
 
 # The columns that --tokenizer and --pack write.
 INPUT_IDS, LOSS_MASK, SEQ_LENGTHS = "input_ids", "loss_mask", "seq_lengths"
+# What other tools write beside token ids.
+LABELS, ATTENTION_MASK, COMPLETION_MASK = "labels", "attention_mask", "completion_mask"
+LOSS_MASKS = (LOSS_MASK, COMPLETION_MASK, "assistant_masks", "assistant_mask", "label_mask")  # true on what is trained
+MASKS = (*LOSS_MASKS, ATTENTION_MASK)
+IGNORED = -100  # the label that the loss leaves out
 
 _decode = msgspec.json.Decoder().decode
 

@@ -12,15 +12,24 @@ from numpy.typing import NDArray
 
 from shardtool.core import arrays
 from shardtool.core.runs import Indices, running_totals, spans
-from shardtool.core.samples import INPUT_IDS, LOSS_MASK, SEQ_LENGTHS, Sample
+from shardtool.core.samples import (
+    ATTENTION_MASK,
+    IGNORED,
+    INPUT_IDS,
+    LABELS,
+    LOSS_MASK,
+    LOSS_MASKS,
+    MASKS,
+    SEQ_LENGTHS,
+    Sample,
+)
 from shardtool.formats.base import BATCH_BYTES
 from shardtool.sources.samples import Samples
 from shardtool.steps.base import Log, Row
 
-_LABELS, _ATTENTION, _POSITIONS = "labels", "attention_mask", "position_ids"
-_MASKS = (LOSS_MASK, "completion_mask", "assistant_masks")  # Each is true on the tokens to train on.
-TOKEN_COLUMNS = (INPUT_IDS, _LABELS, _ATTENTION, _POSITIONS, *_MASKS)  # They have a value for each token.
-_IGNORED_LABEL = -100
+_POSITIONS = "position_ids"
+TOKEN_COLUMNS = (INPUT_IDS, LABELS, _POSITIONS, *MASKS)  # They have a value for each token.
+_KNOWN_MASKS = (*MASKS, "special_tokens_mask")
 
 
 class _BadDocument(Exception):
@@ -64,13 +73,16 @@ class Pack:
             raise _BadDocument(f"it has no {INPUT_IDS!r} among {list(sample)!r:.200}, so it needs --tokenizer")
         if (ids := _whole_numbers(sample[INPUT_IDS], 0, 2**31)) is None:
             raise _BadDocument(f"its {INPUT_IDS!r} is not a list of token ids")
-        attended = _mask(sample, _ATTENTION, ids)
+        attended = _mask(sample, ATTENTION_MASK, ids)
         real = slice(None) if attended is None else attended
         positions = _whole_numbers(sample.get(_POSITIONS), 0, 2**31)
         restarts = positions is not None and len(positions) == len(ids) and (np.diff(positions[real]) < 0).any()
         if SEQ_LENGTHS in sample or restarts:
             raise _BadDocument("it is packed already, and its documents and padding would be taken for one document")
-        masks = [_trained_labels(sample, ids), *(_mask(sample, name, ids) for name in _MASKS)]
+        for name in (name for name in sample if name.endswith(("mask", "masks")) and name not in _KNOWN_MASKS):
+            if (other := _whole_numbers(sample[name], 0, 2)) is not None and len(other) == len(ids) and not other.all():
+                raise _BadDocument(f"a pack would lose its {name!r}, so --map must drop it or name it {LOSS_MASK!r}")
+        masks = [_trained_labels(sample, ids), *(_mask(sample, name, ids) for name in LOSS_MASKS)]
         masks = [each[real] for each in masks if each is not None]
         ids = ids[real].astype(np.int32, copy=False)
         if sample.get(LOSS_MASK) is None and all(each.all() for each in masks):
@@ -142,12 +154,12 @@ def _mask(sample: Sample, name: str, ids: NDArray[Any]) -> Any:
 
 
 def _trained_labels(sample: Sample, ids: NDArray[Any]) -> Any:
-    if not isinstance(sample.get(_LABELS), list | np.ndarray):  # A single label is that of the whole document.
+    if not isinstance(sample.get(LABELS), list | np.ndarray):  # A single label is that of the whole document.
         return None
-    labels = _whole_numbers(sample[_LABELS], _IGNORED_LABEL, 2**31)
-    if labels is None or len(labels) != len(ids) or ((labels != ids) & (labels != _IGNORED_LABEL)).any():
+    labels = _whole_numbers(sample[LABELS], IGNORED, 2**31)
+    if labels is None or len(labels) != len(ids) or ((labels != ids) & (labels != IGNORED)).any():
         raise _BadDocument(
-            f"its {_LABELS!r} are not its own ids or {_IGNORED_LABEL}, and a pack has no other targets, so --map must "
+            f"its {LABELS!r} are not its own ids or {IGNORED}, and a pack has no other targets, so --map must "
             f"drop them or make a {LOSS_MASK!r} of them"
         )
     return labels == ids

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardtool.core.arguments import comma_list
 from shardtool.core.errors import BadInput, UsageError
-from shardtool.core.samples import INPUT_IDS, LOSS_MASK, SEQ_LENGTHS, Sample
+from shardtool.core.samples import IGNORED, INPUT_IDS, LABELS, LOSS_MASK, MASKS, SEQ_LENGTHS, Sample
 from shardtool.steps.base import Log, Row
 from shardtool.steps.chats import encode_chat
 from shardtool.steps.messages import OPTIONS, TOOLS, BadChat, Chat
@@ -22,7 +22,7 @@ _RULES = 2  # It must rise whenever a sample would get other tokens, so that no 
 _CHARACTERS_AT_ONCE = 2**17  # While a text is tokenized, it takes about fifty times its size.
 _TEXTS_AT_ONCE = 1024
 _PER_TOKEN = (
-    *(INPUT_IDS, LOSS_MASK, SEQ_LENGTHS, "attention_mask", "completion_mask", "assistant_masks"),
+    *(INPUT_IDS, SEQ_LENGTHS, *MASKS),
     *("position_ids", "token_type_ids", "special_tokens_mask", "offset_mapping"),
 )
 
@@ -135,11 +135,11 @@ def _as_messages(value: str | list[Any], role: str) -> list[Any]:
 def _stale_columns(sample: Sample) -> list[str]:
     """Those that describe the tokens of an earlier tokenizer. `labels` may instead hold the classes of the text."""
     stale = [name for name in _PER_TOKEN if name in sample]
-    labels = sample.get("labels")
+    labels = sample.get(LABELS)
     if isinstance(labels, list | np.ndarray):
         lengths = [len(sample[name]) for name in stale if isinstance(sample[name], list | np.ndarray)]
-        if len(labels) in lengths or -100 in labels:
-            stale.append("labels")
+        if len(labels) in lengths or IGNORED in labels:
+            stale.append(LABELS)
     return stale
 
 

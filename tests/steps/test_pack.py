@@ -136,6 +136,7 @@ def test_the_command_reports_the_fill(tmp_path):
         ),
         ({"completion_mask": [0, 0, 1, 1]}, ([5, 6, 7, 8], [0, 0, 1, 1])),
         ({"assistant_masks": [0, 1, 0, 1], "loss_mask": [False, False, True, True]}, ([5, 6, 7, 8], [0, 0, 0, 1])),
+        ({"label_mask": [0, 0, 1, 1], "special_tokens_mask": [1, 0, 0, 0]}, ([5, 6, 7, 8], [0, 0, 1, 1])),
         ({"labels": 1}, ([5, 6, 7, 8], None)),
     ],
 )
@@ -150,6 +151,7 @@ def test_what_other_columns_say_of_the_tokens_is_carried_into_the_pack(tmp_path,
         ({"labels": [6, 7, 8, -100]}, "'labels' are not its own ids"),
         ({"labels": [1, 2]}, "'labels' are not its own ids"),
         ({"attention_mask": [1, 1, 2, 2]}, "'attention_mask' does not have a 0 or a 1"),
+        ({"answer_mask": [0, 0, 1, 1]}, "would lose its 'answer_mask'"),
         ({"position_ids": [0, 1, 0, 1]}, "packed already"),
     ],
 )
