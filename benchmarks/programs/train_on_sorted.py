@@ -54,7 +54,9 @@ def losses(source: Path, folder: Path, seed: int) -> dict[str, float]:
     manifests = {
         "full shuffle": full,
         "blocks": shardtool.plan(shuffled, output=folder / "blocks.json", **cached),
-        "blocks of data that was never shuffled": shardtool.plan(unshuffled, output=folder / "sorted.json", **cached),
+        "blocks of data that was never shuffled": shardtool.plan(
+            unshuffled, output=folder / "sorted.json", accept="skewed", **cached
+        ),
     }
     return {order: final_loss(planned.manifest, folder / "disk", seed) for order, planned in manifests.items()}
 

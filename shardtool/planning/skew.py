@@ -22,7 +22,8 @@ from shardtool.sources.sniffing import sniff
 
 # Pearson's chi-squared for each sample. It is 0.2 if one rank has two labels as 72 to 28, and another as 28 to 72.
 _BADLY_SKEWED = 0.2
-_DEVIATIONS = 4  # beyond what chance gives, so that a small dataset is not refused for its luck
+_ENOUGH_OF_A_CLASS = 16
+_DEVIATIONS = 5  # beyond what chance gives, so that a small dataset is not refused for its luck
 
 
 def datasets_at_risk(manifest: Manifest, cache: int | None, old: Manifest | None) -> list[int]:
@@ -130,7 +131,13 @@ def _is_skewed(groups: Indices, hashes: Indices) -> bool:
         return False
     cells, counts = np.unique(groups << 16 | hashes, return_counts=True)
     in_group, with_label = np.bincount(groups), np.bincount(hashes)
-    chi_squared = len(groups) * (np.sum(counts**2 / in_group[cells >> 16] / with_label[cells & 0xFFFF]) - 1)
-    freedom = (np.count_nonzero(in_group) - 1) * (np.count_nonzero(with_label) - 1)
-    by_chance = freedom * len(groups) / max(1, len(groups) - 1)
-    return bool(chi_squared - by_chance > max(_BADLY_SKEWED * len(groups), _DEVIATIONS * math.sqrt(2 * freedom)))
+    total, labels = len(groups), np.flatnonzero(with_label)
+    # For each label, its part of Pearson's chi-squared, less what chance would give.
+    observed = np.bincount(cells & 0xFFFF, counts**2 * total / in_group[cells >> 16])[labels] / with_label[labels]
+    with_label, other_groups = with_label[labels], np.count_nonzero(in_group) - 1
+    excess = observed - with_label - other_groups * (total - with_label) / max(1, total - 1)
+    if excess.sum() <= _DEVIATIONS * math.sqrt(2 * other_groups * (len(labels) - 1)):
+        return False
+    # A rare class counts for little in the sum, although it may be missing from half of the ranks.
+    by_class = (excess / with_label)[with_label >= _ENOUGH_OF_A_CLASS]
+    return bool(max(excess.sum() / total, by_class.sum() / max(1, len(by_class))) > _BADLY_SKEWED)

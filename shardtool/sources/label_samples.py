@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from shardtool.core.permutation import hash_numbers
 from shardtool.core.runs import Indices
-from shardtool.core.samples import parse_json
+from shardtool.core.samples import INPUT_IDS, LABELS, parse_json
 from shardtool.formats import KINDS, format_named
 from shardtool.formats.base import Description, Findings, Settling
 from shardtool.formats.opening import OpenFile
@@ -55,7 +55,7 @@ def sample_labels(source: OpenFile, schema: "pa.Schema | None", rows: int, spaci
     wanted = sampled_rows(rows, min(rows, max(1, round(source.file.entry.size / spacing))))
     hashes, name = [], None
     for record in _records(source, schema, wanted):
-        fields = _scalars(record)
+        fields = _fields(record)
         if not (name := name or _label_among(fields)):
             return b""
         label = fields.get(name)
@@ -64,17 +64,18 @@ def sample_labels(source: OpenFile, schema: "pa.Schema | None", rows: int, spaci
     return np.array(hashes, np.uint64).astype(LABEL_HASH).tobytes()
 
 
-def _label_among(names: Iterable[str]) -> str | None:
-    """The plainest name wins, as `label` does over `target_id`."""
-    return min(filter(_LABEL_NAME.fullmatch, names), key=lambda name: (len(name) == 1, len(name)), default=None)
+def _label_among(names: Collection[str]) -> str | None:
+    """The plainest name wins, as `label` does over `target_id`. Beside token ids, `labels` are tokens too."""
+    fitting = (name for name in names if _LABEL_NAME.fullmatch(name) and not (name == LABELS and INPUT_IDS in names))
+    return min(fitting, key=lambda name: (len(name) == 1, len(name)), default=None)
 
 
-def _scalars(record: Mapping[str, Any]) -> dict[str, Any]:
+def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
     fields = dict(record)
     if isinstance(record.get("json"), bytes):
         with contextlib.suppress(ValueError, TypeError, RecursionError):
             fields = parse_json(record["json"]) | fields
-    return {name: value for name, value in fields.items() if not isinstance(value, list | dict)}
+    return fields
 
 
 def _records(source: OpenFile, schema: "pa.Schema | None", wanted: Indices) -> Iterator[dict[str, Any]]:
@@ -88,9 +89,7 @@ def _records(source: OpenFile, schema: "pa.Schema | None", wanted: Indices) -> I
     with contextlib.ExitStack() as held:
         if schema is not None:
             declared = (name for name, _ in label_lists(features_of(schema)) if name in schema.names)
-            if not (
-                name := next(declared, None) or _label_among(each.name for each in schema if not each.type.num_fields)
-            ):
+            if not (name := next(declared, None) or _label_among(schema.names)):
                 return
             reading = dataclasses.replace(source.reading, schema=pa.schema([schema.field(name)]), columns=[name])
             source = held.enter_context(OpenFile(source.file, reading, copy=source.packed()))

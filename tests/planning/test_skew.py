@@ -67,6 +67,23 @@ def test_one_sorted_file_is_seen_through_and_chance_is_not_taken_for_skew(tmp_pa
         assert plan(shuffled, world_size=ranks).samples == plan(in_turn, world_size=ranks).samples == 8000
 
 
+@pytest.mark.parametrize("share", [0.125, 0.02])
+@pytest.mark.parametrize("ranks", [2, 4, 32])
+def test_a_rare_class_that_some_ranks_would_never_see(tmp_path, share, ranks):
+    labels = (np.arange(8000) >= 8000 * (1 - share)).astype(int)
+    with pytest.raises(shardtool.Error, match="--accept skewed"):
+        plan(labelled(tmp_path / "sorted", np.split(labels, 8)), world_size=ranks)
+    for seed in range(5):
+        mixed = np.split(np.random.default_rng(seed).permutation(labels), 8)
+        assert plan(labelled(tmp_path / f"mixed-{seed}", mixed), world_size=ranks).samples == 8000
+
+
+@pytest.mark.parametrize("format", ["parquet", "jsonl"])
+def test_lists_of_labels(tmp_path, format):
+    with pytest.raises(shardtool.Error, match="--accept skewed"):
+        plan(labelled(tmp_path / "raw", SORTED[..., None].tolist(), format, "labels"), world_size=4)
+
+
 def test_what_mixes_well_enough_is_planned(tmp_path):
     one_class_each = labelled(tmp_path / "raw", [[part % 2] * 4 for part in range(120)], "jsonl")
     assert plan(one_class_each, world_size=2).samples == 480
