@@ -22,6 +22,7 @@ from shardtool.storage.backend import PIECE_BYTES
 _NUMBER_OF_TOTAL = re.compile(r"(.*?)(\d+)-of-(\d{1,7})(?!\d)(.*)")
 _LAST_NUMBER = re.compile(r"(.*?)(\d+)()(\D*(?:\.bz2|\.lz4)?)")
 _DATE = re.compile(r"(?<!\d)(19|20)\d\d([-_.]?[01]\d([-_.]?[0-3]\d)?)?$")
+_UPLOAD_HASH = re.compile(r"-of-\d+-[0-9a-f]{16}\.")  # `datasets` used to put one after the total.
 _GAPS_LOOKED_UP = 32
 _PROBE_BYTES = 2**16
 
@@ -34,7 +35,11 @@ def gap_problems(files: Sequence[ListedFile], storage: Storage) -> Iterator[Prob
         # Days may pass without data, and a Hive folder has only the parts that hold rows of its own.
         if match and (match[3] or not (_DATE.search(match[1] + match[2]) or "=" in file.path)):
             label = "" if match[3] else match[4].partition(".")[0]
-            series[file.name_path.rpartition("/")[0], match[1], label, match[3]][int(match[2])] = file, match
+            numbers = series[file.name_path.rpartition("/")[0], match[1], label, match[3]]
+            earlier, _ = numbers.setdefault(int(match[2]), (file, match))
+            if earlier is not file and (_UPLOAD_HASH.search(earlier.name) or _UPLOAD_HASH.search(file.name)):
+                message = f"It has the same number as {earlier.name}, so they seem to be two versions. Remove one."
+                yield Problem.doubt(file.entry.url, message, "read both", "repeated")
     totals: dict[tuple[str, str], ListedFile] = {}
     for (folder, before, _, total), numbers in series.items():
         first, last = min(numbers), max(numbers)

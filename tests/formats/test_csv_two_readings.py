@@ -274,3 +274,10 @@ def test_a_manifest_that_counted_no_blank_lines_keeps_its_samples(tmp_path, go):
 def test_blank_lines_between_wider_rows_are_never_rows(tmp_path):
     found = shardtool.inspect(saved(tmp_path, "a,b\n\n1,2\n\n"), csv_options={"blank_lines": "null"})
     assert (found.samples, found.ignored, found.problems) == (1, {"empty rows": 2}, [])
+
+
+def test_one_column_whose_cells_all_hold_a_semicolon(tmp_path, go):
+    cells = [f"part {n}; rest {n}" for n in range(9)]
+    source = saved(tmp_path, joined([cell] for cell in ["text", *cells]))
+    assert "or delimiter=tab if the file has one column" in go.refused(source)
+    assert go.both(source, csv_options={"delimiter": "tab"}) == [{"text": cell} for cell in cells]

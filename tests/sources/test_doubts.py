@@ -290,3 +290,10 @@ def test_tfrecords_are_refused_by_name(tmp_path, go, name):
 def test_a_litdata_folder_is_refused_by_name(tmp_path, go):
     put(tree(tmp_path, "chunk-0-0.bin") / "index.json", json.dumps({"chunks": [{"filename": "chunk-0-0.bin"}]}))
     assert "is a litdata folder" in go.refused(tmp_path)
+
+
+def test_two_uploads_of_one_shard_are_not_merged(tmp_path, go):
+    for number, ending in enumerate(["abc123def4567890", "fff123def4567890"]):
+        write_table(tmp_path / f"train-00000-of-00001-{ending}.parquet", {"id": range(2 + number)})
+    assert "--accept repeated" in go.refused(tmp_path)
+    assert len(go.resharded(tmp_path, accept="repeated")) == 5

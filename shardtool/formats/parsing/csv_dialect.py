@@ -209,7 +209,9 @@ def _refuse_title(rows: list[tuple[int, list[str]]], name: str) -> None:
     header = next(((before, row) for before, row in rows if not is_title(row)), None)
     # A short header above longer rows is a ragged file, which is reported line by line.
     if header and header != rows[0] and (len(rows) > 2 or not any(rows[0][1][1:])):
+        is_one_cell = len(rows[0][1]) == 1
+        otherwise = "delimiter=tab if the file has one column" if is_one_cell else "skip_rows=0 if it is the header"
         raise BadInput(
             f"{name}: line {rows[0][0] + 1}, {rows[0][1][0]!r:.60}, looks like a title above the header, since later "
-            f"rows have {width} cells. Pass --csv-option skip_rows={header[0]}, or skip_rows=0 if it is the header."
+            f"rows have {width} cells. Pass --csv-option skip_rows={header[0]}, or {otherwise}."
         )
