@@ -66,6 +66,7 @@ class Meaning(Record, kw_only=True):
     vocabulary: str = ""
     pack: Count = 0
     split: str = ""
+    split_depth: Count = 0  # how often its samples have been through --split
     key_column: str = ""
 
 

@@ -7,7 +7,7 @@ from shardtool.documents.manifest import Manifest
 from shardtool.formats.base import Problem
 from shardtool.planning.datasets import LocatedDataset
 from shardtool.sources.meaning import Part, meaning_problems
-from shardtool.sources.split_names import different_splits, is_plain_split
+from shardtool.sources.split_names import is_plain_split
 
 
 def of_datasets(
@@ -32,10 +32,6 @@ def of_datasets(
     if not (old or is_weighted):  # Weights repeat samples on purpose, and --add refuses copies by itself.
         yield from _copies(located)
     yield from meaning_problems(list(map(_part, located)), settled)
-    locations = list(map(_location, located))
-    if len(names := different_splits(locations)) > len(different_splits(locations[:settled])):
-        message = f"The datasets are the splits {', '.join(names)}. Name only one."
-        yield Problem.doubt(locations[-1], message, "merge them", "splits")
 
 
 def _copies(located: Sequence[LocatedDataset]) -> Iterator[Problem]:
@@ -48,7 +44,7 @@ def _copies(located: Sequence[LocatedDataset]) -> Iterator[Problem]:
 
 
 def _part(located: LocatedDataset) -> Part:
-    part = Part.of(located.root, located.index)
+    part = Part.of(located.root, located.index, _location(located))
     if not located.dataset.schema:
         return part
     from shardtool.formats.tables.labels import features_of, label_lists

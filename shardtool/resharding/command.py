@@ -135,10 +135,10 @@ def reshard(
 def _inputs_of(found: Source | Input, sources: list[Any]) -> list[Input]:
     if not isinstance(found, Source):
         return [found]
-    name = arguments.location_list("SRC", sources)[0]
+    locations = arguments.location_list("SRC", sources)
     # The smallest split goes first, since it is the most likely to have too few samples for the ranks.
     splits = sorted(found.splits.items(), key=lambda item: item[1].bytes)
-    return [FileInput(source, name, split) for split, source in splits or [("", found)]]
+    return [FileInput(source, locations, split) for split, source in splits or [("", found)]]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import pyarrow as pa
 
+from shardtool.core import urls
 from shardtool.documents.codec import fingerprint
 from shardtool.documents.index import Index
 from shardtool.formats import FORMATS, KINDS, Kind
@@ -55,6 +56,7 @@ class Input(Protocol):
     classes: list[str]
     classes_given: bool
     csv_options: dict[str, str]
+    locations: Sequence[str]  # as the user named them
     indexes: Sequence[Index]  # of the datasets that it is made of
 
     def opened(self, work: Work, target: Kind, spill: Spill) -> contextlib.AbstractContextManager[OpenInput]:
@@ -65,9 +67,10 @@ class Input(Protocol):
 
 
 class FileInput:
-    def __init__(self, source: Source, name: str, split: str = "") -> None:
+    def __init__(self, source: Source, locations: Sequence[str], split: str = "") -> None:
         self._source = source
-        self.name = f"The split {split} of {name}" if split else str(name)
+        self.name = f"The split {split} of {locations[0]}" if split else str(locations[0])
+        self.locations: Sequence[str] = list(map(urls.normalize, locations))
         self.split = split
         self.source_format = source.format
         self.usual_format = FORMATS[source.format].output

@@ -46,6 +46,7 @@ class IterableInput:
     names: Sequence[str] = ("the Python source",)
     entries: Sequence[Entry] = ()
     classes_given = False
+    locations: Sequence[str] = ()
     indexes: Sequence[Index] = ()
 
     def __init__(self, samples: Iterable[Any]) -> None:

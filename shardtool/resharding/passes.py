@@ -256,7 +256,7 @@ class DatasetBuilder:
             fields=fields_of(measured, self._schema, self._rows),
             classes=[] if self._step_counts.get("map", {}).get(RELABELLED) else source.classes,
             accepted=accepted_among(self._findings.problems),
-            inherited=inherited_from(source.indexes),
+            inherited=inherited_from(source.indexes, source.locations),
             resharding=resharding,
             dataset=dataset,
         )

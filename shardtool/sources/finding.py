@@ -267,7 +267,9 @@ class _Finder:
         ]
         data = [each.file for each in groups[name]] if name == "tar" else recognition.with_constants(groups[name])
         indexes = meaning.indexes_of(listing, self._storage)
-        findings.problems += meaning.meaning_problems([meaning.Part.of(folder, index) for index, folder in indexes])
+        findings.problems += meaning.meaning_problems(
+            [meaning.Part.of(folder, index, folder) for index, folder in indexes]
+        )
         made = [index for index, _ in indexes]
         return Source(
             name, data, root, listing, findings, FORMATS[name].summary, meaning.shared_classes(made), indexes=made

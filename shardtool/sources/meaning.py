@@ -15,7 +15,7 @@ from shardtool.documents.index import INDEX_NAME, Index, Meaning
 from shardtool.formats.base import Problem
 from shardtool.sources.listing import Listing
 from shardtool.sources.source import first_of_each_code
-from shardtool.sources.split_names import split_word
+from shardtool.sources.split_names import split_named_by, split_word
 from shardtool.storage import Storage
 from shardtool.storage.backend import Denied
 
@@ -28,8 +28,11 @@ class Part(NamedTuple):
     classes: Mapping[str, Sequence[str]]  # the names of the numbers, by column
 
     @classmethod
-    def of(cls, root: str, index: Index | None) -> "Part":
-        return cls(root, meaning_of(index), {"cls": index.classes}) if index else cls(root, Meaning(), {})
+    def of(cls, root: str, index: Index | None, location: str) -> "Part":
+        """Where nothing was recorded, the name of its `location` may tell its split."""
+        meaning = meaning_of(index) if index else Meaning()
+        meaning.split = meaning.split or split_named_by(location)
+        return cls(root, meaning, {"cls": index.classes} if index else {})
 
 
 def index_in(folder: str, storage: Storage) -> Index | None:
@@ -70,23 +73,34 @@ def meaning_of(index: Index) -> Meaning:
             meaning.pack = int(settings["length"])
         elif step.name == "split":
             meaning.split, meaning.key_column = settings["name"], settings.get("column", meaning.key_column)
-    # A map or a pack may have removed the columns that these describe.
-    if INPUT_IDS not in index.fields:
+            meaning.split_depth += 1
+
+    def lacks(column: str) -> bool:
+        """A map or a pack may have removed it. The index of JSONL may list no fields at all."""
+        return bool(index.fields) and column not in index.fields and (column, index.dataset.format) != (KEY, "tar")
+
+    if lacks(INPUT_IDS):
         meaning.tokenizer = meaning.tokenizer_hash = meaning.vocabulary = ""
-    if SEQ_LENGTHS not in index.fields:
+    if lacks(SEQ_LENGTHS):
         meaning.pack = 0
-    if meaning.key_column not in index.fields and (meaning.key_column, index.dataset.format) != (KEY, "tar"):
+    if lacks(meaning.key_column):
         meaning.key_column = ""
     return meaning
 
 
-def inherited_from(indexes: Sequence[Index]) -> Meaning | None:
-    """What those of the datasets that say anything agree on."""
-    shared = {}
+def inherited_from(indexes: Sequence[Index], locations: Sequence[str]) -> Meaning | None:
+    """What those of the datasets that say anything agree on. Plain files can say only which split they are."""
+    meanings = list(map(meaning_of, indexes)) or [Meaning(split=split_named_by(each)) for each in locations]
+    meaning = Meaning()
     for name in Meaning.__struct_fields__:
-        if len(said := {value for index in indexes if (value := getattr(meaning_of(index), name))}) == 1:
-            shared[name] = said.pop()
-    return Meaning(**shared) if shared else None
+        if len(said := {value for each in meanings if (value := getattr(each, name))}) == 1:
+            setattr(meaning, name, said.pop())
+    meaning.split_depth = split_depth(indexes)
+    return None if meaning == Meaning() else meaning
+
+
+def split_depth(indexes: Sequence[Index]) -> int:
+    return max((meaning_of(index).split_depth for index in indexes), default=0)
 
 
 def recorded_key(indexes: Sequence[Index]) -> str | None:
@@ -105,8 +119,9 @@ def meaning_problems(parts: Sequence[Part], settled: int = 0) -> list[Problem]:
 
 def _differences(other: Part, part: Part) -> Iterator[Problem]:
     ours, theirs = part.meaning, other.meaning
-    if len({split_word(each.split) or each.split for each in (ours, theirs) if each.split}) > 1:
-        message = f"It is the split {ours.split}, and {other.root} is the split {theirs.split}. Name only one."
+    if _are_other_splits(ours.split, theirs.split):
+        splits = [f"the split {each.split}" if each.split else "not held out" for each in (ours, theirs)]
+        message = f"It is {splits[0]}, and {other.root} is {splits[1]}. Name only one."
         yield Problem.doubt(part.root, message, "merge them", "splits")
     # Earlier releases recorded only a hash of the whole tokenizer, with its chat template.
     compared = "vocabulary" if ours.vocabulary and theirs.vocabulary else "tokenizer_hash"
@@ -121,6 +136,13 @@ def _differences(other: Part, part: Part) -> Iterator[Problem]:
         yield Problem.doubt(part.root, message, "mix them all the same", "tokens")
     for column in sorted(part.classes.keys() & other.classes.keys()):
         yield from itertools.islice(_other_classes(other, part, column), 1)
+
+
+def _are_other_splits(first: str, second: str) -> bool:
+    """Data that is no split is taken to be for training."""
+    if first and second:
+        return (split_word(first) or first) != (split_word(second) or second)
+    return split_word(first or second) not in ("", "train", "trainval", "unlabeled", "unlabelled", "unsupervised")
 
 
 def _packing(meaning: Meaning) -> str:

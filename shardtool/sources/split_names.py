@@ -63,6 +63,15 @@ def dataset_names(spelled: set[str]) -> dict[str, str]:
     return {name: pieces[name] if counts[pieces.get(name, "")] > 1 else name for name in spelled}
 
 
+def split_named_by(location: str) -> str:
+    """Such as "test" for `d/test`, `d/test/*.tar` and `d/c4-test.json`. Empty if its last names tell none."""
+    name, above = urls.name(location), urls.name(urls.parent(location))
+    if "." not in name and "*" not in name:
+        return split_word(name) if is_plain_split(name) else ""
+    # People keep their projects in a folder named dev.
+    return split_word(name) or (split_word(above) if is_plain_split(above) and above != "dev" else "")
+
+
 def different_splits(roots: Sequence[str]) -> list[str]:
     """The names of the splits that these folders or files are, if they are of more than one. Otherwise nothing.
 

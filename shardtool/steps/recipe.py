@@ -17,7 +17,7 @@ from shardtool.core.samples import INPUT_IDS, Sample
 from shardtool.documents.index import Index, StepRecord
 from shardtool.formats.base import Findings, batched
 from shardtool.formats.records import rough_size
-from shardtool.sources.meaning import recorded_key
+from shardtool.sources.meaning import recorded_key, split_depth
 from shardtool.sources.samples import Samples
 from shardtool.steps.base import Log, Row, Step
 from shardtool.steps.functions import UserFunction
@@ -70,7 +70,8 @@ class Recipe:
         if fractions is None:
             return cls(None, tuple(steps), ranker)
         text_columns = tokenize.columns if tokenizer else (INPUT_IDS,) if length else ()
-        splitter = Splitter(fractions, seed, given["split_by"] or key_column or recorded_key(sources), text_columns)
+        column = given["split_by"] or key_column or recorded_key(sources)
+        splitter = Splitter(fractions, seed, column, text_columns, split_depth(sources))
         return cls(splitter, tuple(steps), ranker)
 
     @property

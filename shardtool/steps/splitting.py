@@ -13,16 +13,14 @@ from numpy.typing import NDArray
 
 from shardtool.core.errors import UsageError
 from shardtool.core.permutation import Words, derive_key, mix
-from shardtool.core.samples import KEY
-from shardtool.sources import content, keys
+from shardtool.sources import keys
 from shardtool.sources.samples import Samples
 from shardtool.sources.split_names import split_word
+from shardtool.steps.sameness import content_hashes
 
 DROPPED = "_"
 _NAME = re.compile(r"\w[\w.-]{0,99}")
 _ROUNDING = Fraction(1, 10**9)  # Three floats of 1/3 need not add up to 1.
-# A copy of a file has another name, and a class gets another number when other classes come and go.
-_NOT_CONTENT = (KEY, "cls")
 
 
 def parse_fractions(given: str | Mapping[str, Any]) -> dict[str, Fraction]:
@@ -62,6 +60,7 @@ class Splitter:
     seed: int
     key_column: str | None  # Samples with the same value there go to the same split.
     text_columns: tuple[str, ...] = ()  # Without a key, these decide, or else all the content does.
+    depth: int = 0  # how often the samples have been through --split before
 
     @property
     def names(self) -> list[str]:
@@ -69,10 +68,12 @@ class Splitter:
 
     @property
     def settings(self) -> dict[str, str]:
+        settings = {"fractions": self.text} | ({"depth": str(self.depth)} if self.depth else {})
         if self.key_column:
-            return {"fractions": self.text, "by": "key", "column": self.key_column}
-        text = {"by": "text", "text": ",".join(self.text_columns)}
-        return {"fractions": self.text} | (text if self.text_columns else {"by": "content"})
+            return settings | {"by": "key", "column": self.key_column}
+        return settings | (
+            {"by": "text", "text": ",".join(self.text_columns)} if self.text_columns else {"by": "content"}
+        )
 
     @property
     def text(self) -> str:
@@ -97,8 +98,13 @@ class Splitter:
         places = hashes >> np.uint64(1)
         return (places >= start) & (places < stop)
 
+    @property
+    def _salt(self) -> np.uint64:
+        """The samples of a split all have hashes in one range, so splitting them again takes another hash."""
+        return np.uint64(derive_key(self.seed, "split", *([self.depth] if self.depth else [])))
+
     def _hash_keys(self, key_hashes: keys.KeyHashes) -> Words:
-        return mix(mix(key_hashes[:, 0] ^ np.uint64(derive_key(self.seed, "split"))) ^ key_hashes[:, 1])
+        return mix(mix(key_hashes[:, 0] ^ self._salt) ^ key_hashes[:, 1])
 
     def holds(self, name: str, key_hashes: keys.KeyHashes) -> NDArray[np.bool_]:
         """Whether the split gets the samples with these keys."""
@@ -107,17 +113,7 @@ class Splitter:
     def hashes(self, samples: Samples) -> Words:
         if column := self.key_column:
             return self._hash_keys(keys.hash_keys(keys.as_text(samples.column(column), column, samples.file)))
-        data = samples.data
-        if isinstance(data, list) or samples.kind != "table":
-            records = [{name: each[name] for name in self._deciding(list(each))} for each in samples.records()]
-            hashes = content.hash_objects(records)
-        else:
-            hashes = content.hash_rows(data.select(self._deciding(data.schema.names)))
-        return mix(hashes ^ np.uint64(derive_key(self.seed, "split")))
-
-    def _deciding(self, names: list[str]) -> list[str]:
-        text = [name for name in names if name in self.text_columns]
-        return text or [name for name in names if name not in _NOT_CONTENT] or names
+        return mix(content_hashes(samples, self.text_columns) ^ self._salt)
 
     def hashes_of_results(self, results: Samples, source_keys: Mapping[int, Any]) -> Words:
         """For all that --map has made of some rows. Without a key they follow the first of their row."""

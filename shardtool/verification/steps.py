@@ -47,8 +47,8 @@ def splitter_of(made: Resharding | None) -> tuple[Splitter | None, str]:
     settings, fractions = step.settings, parse_fractions(step.settings["fractions"])
     if "by" not in settings:
         return _PositionSplitter(fractions, made.seed, made.key_column or None), settings["name"]
-    text_columns = tuple(settings.get("text", "").split(","))
-    return Splitter(fractions, made.seed, settings.get("column"), text_columns), settings["name"]
+    text_columns, depth = tuple(settings.get("text", "").split(",")), int(settings.get("depth", 0))
+    return Splitter(fractions, made.seed, settings.get("column"), text_columns, depth), settings["name"]
 
 
 def count_packed_tokens(batch: pa.RecordBatch, kind: Kind, length: int, name: str) -> int:

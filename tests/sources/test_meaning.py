@@ -137,3 +137,15 @@ def test_a_copy_of_a_dataset_is_not_read_twice(tmp_path):
     assert "is a copy" in refusal(
         plan, tmp_path / "even", shutil.copytree(tmp_path / "even", tmp_path / "copy"), "repeated"
     )
+
+
+@each_way
+@pytest.mark.parametrize("pattern", ["{}/a.jsonl", "c4-{}.jsonl"])
+def test_splits_that_were_resharded_one_by_one_or_a_split_beside_its_whole(tmp_path, join, pattern):
+    for number, name in enumerate(["train", "test", "all"]):
+        source = write_table(tmp_path / "raw" / pattern.format(name), {"id": [number, 9]})
+        shardtool.reshard(source.parent if "/" in pattern else source, tmp_path / f"out-{number}", nodes=1)
+    train, test, whole = (tmp_path / f"out-{number}" for number in range(3))
+    assert "It is the split test" in refusal(join, train, test, "splits")
+    assert "is not held out" in refusal(join, whole, test, "splits")
+    assert join(train, whole, tmp_path).samples == 4

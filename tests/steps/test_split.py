@@ -158,6 +158,50 @@ def test_a_sample_keeps_its_split_in_another_format_spelling_or_width(tmp_path):
     assert others == [first, first] and 70 < len(first["a"]) < 130
 
 
+@pytest.mark.parametrize("layout", ["extensions", "metadata", "pandas.parquet", "pandas.csv"])
+def test_copies_share_a_split_whatever_their_names_or_row_numbers(tmp_path, layout):
+    raw, names = (
+        tmp_path / "raw",
+        {f"{copy}{n}.{end}": n for n in range(40) for copy, end in (("a", "jpg"), ("b", "jpeg"))},
+    )
+    if layout.startswith("pandas"):
+        frame = pytest.importorskip("pandas").DataFrame({"text": [f"picture {n}" for n in names.values()]})
+        raw.mkdir()
+        getattr(frame.sample(frac=1, random_state=0), f"to_{layout[7:]}")(raw / layout)
+    else:
+        for name, number in names.items():
+            put(raw / name, f"picture {number}")
+        if layout == "metadata":
+            write_table(raw / "metadata.jsonl", {"file_name": list(names)})
+    splits = shardtool.reshard(raw, tmp_path / "out", world_size=1, split="a=0.5,b=0.5").splits
+    first, second = (re.findall(r"picture \d+", str(read_shards(each.dataset))) for each in splits.values())
+    assert set(first).isdisjoint(second) and len(first + second) == 80
+
+
+@pytest.mark.parametrize("map", [None, dict])
+def test_a_new_file_that_makes_text_of_a_column_moves_no_sample(tmp_path, map):
+    cells = ["7", "-1.50", "", "NA", "2e3"]
+    put(tmp_path / "raw/a.csv", "id,x\n" + "".join(f"{n},{cells[n % 5]}\n" for n in range(200)))
+    before = split_ids(tmp_path / "raw", tmp_path / "one", "a=0.5,b=0.5")
+    put(tmp_path / "raw/b.csv", "id,x\n200,007\n")
+    after = split_ids(tmp_path / "raw", tmp_path / "two", "a=0.5,b=0.5", map=map)
+    assert {type(each["x"]) for each in flat(read_shards(tmp_path / "two/a"))} == {str}
+    assert set(after["a"]) - {200} == set(before["a"])
+
+
+@pytest.mark.parametrize("split_by", [None, "user"])
+def test_a_split_is_split_again_by_its_own_key_and_in_the_fractions_asked_for(tmp_path, split_by):
+    source = write_table(tmp_path / "a.jsonl", {"id": range(3000), "user": [n % 1500 for n in range(3000)]})
+    samples = 3000
+    for depth in range(3):
+        ids = split_ids(source, tmp_path / f"{depth}", "train=0.6,val=0.4", split_by=None if depth else split_by)
+        assert len(ids["val"]) / samples == pytest.approx(0.4, abs=0.07)
+        assert {n % 1500 for n in ids["train"]}.isdisjoint(n % 1500 for n in ids["val"]) == bool(split_by)
+        assert shardtool.verify(tmp_path / f"{depth}", against=source).problems == []
+        source = shardtool.reshard(tmp_path / f"{depth}/train", tmp_path / f"copy-{depth}", world_size=1).dataset
+        samples = len(ids["train"])
+
+
 def test_samples_that_a_map_makes_equal_share_a_split(tmp_path):
     rows = [{"id": n % 100, "source": n} for n in range(300)]
     ids = split_ids(rows, tmp_path / "out", "train=0.5,val=0.5", map=lambda each: {"id": each["id"]})
