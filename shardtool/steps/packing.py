@@ -172,6 +172,8 @@ def _whole_numbers(value: Any, least: int, limit: int) -> NDArray[Any] | None:
         numbers = np.asarray(value) if len(value) else np.empty(0, np.int32)
     except ValueError:
         return None
+    if numbers.dtype.kind == "f" and np.isin(numbers, (0, 1)).all():  # Masks are often kept as floats.
+        numbers = numbers.astype(np.int32)
     is_whole = numbers.ndim == 1 and numbers.dtype.kind in "iub"
     return numbers if is_whole and least <= int(numbers.min(initial=0)) <= int(numbers.max(initial=0)) < limit else None
 

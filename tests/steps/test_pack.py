@@ -137,6 +137,7 @@ def test_the_command_reports_the_fill(tmp_path):
         ({"completion_mask": [0, 0, 1, 1]}, ([5, 6, 7, 8], [0, 0, 1, 1])),
         ({"assistant_masks": [0, 1, 0, 1], "loss_mask": [False, False, True, True]}, ([5, 6, 7, 8], [0, 0, 0, 1])),
         ({"label_mask": [0, 0, 1, 1], "special_tokens_mask": [1, 0, 0, 0]}, ([5, 6, 7, 8], [0, 0, 1, 1])),
+        ({"loss_mask": [0.0, 1.0, 1.0, 0.0]}, ([5, 6, 7, 8], [0, 1, 1, 0])),
         ({"labels": 1}, ([5, 6, 7, 8], None)),
     ],
 )
