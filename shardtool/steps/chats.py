@@ -4,18 +4,19 @@ A turn runs from the end of the prompt that the model would be given for it, to 
 """
 
 import bisect
+import contextlib
 import difflib
 import functools
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtool.steps.messages import BadChat, Chat, Message, forms, is_media, parts_of
+from shardtool.steps.messages import BadChat, Chat, Message, forms, is_media, last_turn, parts_of
 from shardtool.steps.templates import Template
 from shardtool.steps.tokenizer import Tokens, shared_length
 from shardtool.steps.tracing import Place, Trace
@@ -25,8 +26,8 @@ Span = tuple[int, int]
 
 def encode_chat(tokenizer: Any, chat: Chat) -> tuple[Tokens, NDArray[np.bool_]]:
     """The ids that the chat template gives, and which of them the assistant wrote."""
-    template = Template.of(tokenizer, chat)
-    messages, text, spans, ending = _rendered(template, chat)
+    template, messages, text, spans, ending = _rendered(Template.of(tokenizer, chat), chat)
+    _check_tools(template, chat, messages, text)
     if template.is_decoded:
         ids, mask = _by_decoding(template, template.ids(messages, chat.tools), ending, spans)
     else:
@@ -36,13 +37,14 @@ def encode_chat(tokenizer: Any, chat: Chat) -> tuple[Tokens, NDArray[np.bool_]]:
     return np.array(ids, np.int32), mask
 
 
-def _rendered(template: Template, chat: Chat) -> tuple[list[Message], str, list[Span], str]:
-    """The first form of the chat that the template keeps whole, its text, its turns, and any stop token to add."""
-    faults = []
-    for messages in forms(chat.messages):
+def _rendered(usual: Template, chat: Chat) -> tuple[Template, list[Message], str, list[Span], str]:
+    """The first way and form that keep the chat whole, its text, its turns, and any stop token to add."""
+    faults, has_steps = [], last_turn(chat.messages) < chat.trained[-1]
+    ways = [usual, replace(usual, is_stepwise=True)] if has_steps else [usual]
+    for messages, template in ((form, way) for form in forms(chat.messages) for way in ways):
         try:
             trace = template.trace(messages, chat.as_json)
-            traced, places = trace.checked(template.render(trace.messages, chat.tools), chat.trained[-1])
+            traced, places = trace.checked(template.render(trace.messages, chat.tools), chat.last_answer)
             text = template.render(messages, chat.tools)
             for what, others in _without_each_wordless(messages, places):
                 if template.render(others, chat.tools) == text:
@@ -50,11 +52,26 @@ def _rendered(template: Template, chat: Chat) -> tuple[list[Message], str, list[
             spans, ending = _Turns(template, chat, trace, traced, places).spans()
             if traced != text:
                 spans = _moved(spans, places, traced + ending, text + ending)
-            return messages, text, spans, ending
+            return template, messages, text, spans, ending
         except BadChat as fault:
             faults.append(fault)
     # The form that the template comes closest to taking tells best what is wrong.
     raise max(faults, key=lambda fault: fault.progress)
+
+
+def _check_tools(template: Template, chat: Chat, messages: list[Message], text: str) -> None:
+    """A model that is trained to call tools that it was not shown learns to make them up."""
+    for tool in chat.unlisted_tools() if chat.tools else ():
+        if tool.get("description") and str(tool["description"]) in text:
+            continue
+        without_tools = None
+        with contextlib.suppress(BadChat):  # Some templates cannot do without them.
+            without_tools = template.render(messages, None)
+        if without_tools == text:
+            raise BadChat(
+                f"it calls the tool {tool['name']!r:.40}, but the chat template loses its 'tools'. Use a template "
+                "that keeps them, or with --map list them in the system prompt or drop the column"
+            )
 
 
 def _without_each_wordless(messages: list[Message], places: list[Place]) -> Iterator[tuple[str, list[Message]]]:
@@ -139,7 +156,7 @@ class _Turns:
             last = self.places[beyond - 1]
             start = last.stop + (len(last.words.rest) if self.text.startswith(last.words.rest, last.stop) else 0)
         if stop := self.template.habits.stops.search(self.text, start, self._start_of(beyond)):
-            return stop.end()
+            return None if stop[0] == self.template.habits.false_stop else stop.end()
         is_joined_to_next_answer = beyond < len(self.places) and self.places[beyond].words.is_assistants
         return start if is_joined_to_next_answer else None
 
@@ -149,7 +166,7 @@ class _Turns:
         if turn + 1 < len(self.chat.messages) or not ending:
             raise BadChat(
                 f"the chat template puts no token that stops generation after message {turn}, so it needs a template "
-                "that ends each answer with the eos_token",
+                "that ends each answer with the eos_token, or the weight 0 for that message",
                 progress=len(self.places),
             )
         return ending

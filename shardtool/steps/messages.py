@@ -13,6 +13,9 @@ TOOLS, OPTIONS = "tools", "chat_template_kwargs"
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _SAYING_FIELDS = ("content", "tool_calls", "function_calls", "tool_responses", *REASONING_FIELDS)
 _PART_TYPES = "text|image|audio|video"
+_OPENING_ROLES = ("system", "developer", "user", "human")
+_ANSWERING_ROLES = ("assistant", "gpt")
+_FIRST_MESSAGE = re.compile(r"""\[\s*\{\s*(["']content["'].*?)?["']role["']:\s*["'](system|user|assistant)\b""")
 
 
 class BadChat(Exception):
@@ -25,7 +28,7 @@ class BadChat(Exception):
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[Message]
+    messages: list[Message]  # up to the last trained answer, because later ones teach nothing
     trained: list[int]  # the numbers of the messages to train on
     tools: list[Any] | None
     options: dict[str, Any]  # for the template
@@ -49,7 +52,52 @@ class Chat:
         options.pop(TOOLS, None)
         if _has_foreign_nulls(prompt + completion, tools):
             messages, tools, options = _without_nulls([messages, tools, options])
+        messages = [with_functions(each, _with_parsed_arguments) for each in messages[: trained[-1] + 1]]
         return cls(messages, trained, tools or None, options, _as_json([messages, tools, options]))
+
+    @property
+    def last_answer(self) -> list[int]:
+        """The trained messages since the user last spoke. There are several if it calls tools on its way."""
+        start = last_turn(self.messages)
+        return [number for number in self.trained if number >= start]
+
+    def unlisted_tools(self) -> Iterator[dict[str, Any]]:
+        """Those that the assistant calls, if only in its text, and that no prompt tells it of."""
+
+        def said(*roles: str) -> str:
+            return " ".join(
+                str(each.get(name, "")) for each in self.messages if each["role"] in roles for name in fields
+            )
+
+        fields = "content", "tool_calls", "function_calls"
+        answers, instructions, questions = said("assistant"), said("system", "developer"), said("user")
+        for tool in (function_of(each) for each in self.tools or () if isinstance(each, dict)):
+            if isinstance(name := tool.get("name"), str) and name in answers:
+                word = re.escape(name)
+                as_code = rf"""["'=>]{word}["'<>]|\b{word}\("""  # A name such as `search` is also a plain word.
+                is_listed = re.search(rf"\b{word}\b", instructions) or re.search(as_code, questions)
+                if re.search(as_code, answers) and not is_listed:
+                    yield tool
+
+
+def messages_in(text: str, is_completion: bool) -> list[Any] | None:
+    """None unless the text is the JSON of a chat. A prompt may quote a chat, and an answer may be the JSON of one."""
+    try:
+        messages, end = json.JSONDecoder().raw_decode(text := text.strip())
+    except (ValueError, RecursionError):
+        if _FIRST_MESSAGE.match(text):
+            raise BadChat("has messages but is not JSON. If Python printed it, use ast.literal_eval in --map") from None
+        return None
+    first = _parsed(messages[0])
+    if end < len(text) or not isinstance(first, dict) or first.keys().isdisjoint((*_SAYING_FIELDS, "value")):
+        return None
+    roles = _ANSWERING_ROLES if is_completion else _OPENING_ROLES + _ANSWERING_ROLES
+    return list(messages) if first.get("role", first.get("from")) in roles else None
+
+
+def last_turn(messages: list[Message]) -> int:
+    """The number of the message after the user's last."""
+    return max((number + 1 for number, each in enumerate(messages) if each["role"] == "user"), default=0)
 
 
 def is_answer(message: Message) -> bool:
@@ -88,7 +136,7 @@ def forms(messages: list[Message]) -> Iterator[list[Message]]:
     yield messages
     seen = [messages]
     for with_content in dict, _with_text, _with_one_part, _without_empty_content:
-        for with_arguments in dict, _with_parsed_arguments, _with_arguments_as_text:
+        for with_arguments in dict, _with_arguments_as_text:
             form = [with_functions(with_content(message), with_arguments) for message in messages]
             if form not in seen:
                 seen.append(form)
@@ -106,7 +154,6 @@ def _message(given: Any) -> Message:
         message["tool_calls"] = calls = list(map(_parsed, calls if isinstance(calls, list) else [calls]))
         if not all(isinstance(call, dict) and isinstance(function_of(call).get("name"), str) for call in calls):
             raise BadChat(f"the tool calls {calls!r:.60} do not each have a 'name'")
-        message = with_functions(message, lambda function: function | {"arguments": function.get("arguments") or {}})
     if not isinstance(message.get("role"), str) or message.keys().isdisjoint(_SAYING_FIELDS):
         raise BadChat(f"{given!r:.60} is no message with a 'role' and a 'content', which --map could make of it")
     content = message.get("content", "")
@@ -151,7 +198,8 @@ def _without_empty_content(message: Message) -> Message:
 
 
 def _with_parsed_arguments(function: dict[str, Any]) -> dict[str, Any]:
-    return function | {"arguments": _parsed(function["arguments"])}
+    """Many templates take JSON text too, but write it as no model would. Some exports encode that text twice."""
+    return function | {"arguments": _parsed(_parsed(function.get("arguments"))) or {}}
 
 
 def _with_arguments_as_text(function: dict[str, Any]) -> dict[str, Any]:

@@ -5,11 +5,11 @@ import datetime
 import functools
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardtool.core.errors import BadInput
-from shardtool.steps.messages import BadChat, Chat, Message, forms
+from shardtool.steps.messages import REASONING_FIELDS, BadChat, Chat, Message, forms, is_answer, last_turn
 from shardtool.steps.tokenizer import shared_length
 from shardtool.steps.tracing import Trace
 
@@ -32,6 +32,7 @@ class Habits:
     prompts: dict[str, str]  # for a role, what follows its words when the model is asked to answer
     header: str  # the part of the user's prompt that opens the answer
     stops: re.Pattern[str]  # the tokens that end a turn
+    false_stop: str | None  # the one among them at which generation goes on
     after_answer: str  # the stop token to add to a chat whose last answer has none
     after_call: str
 
@@ -44,6 +45,8 @@ class Template:
     has_tools: bool
     # The text is read back from the ids, because encoding it would not give the ids that the tokenizer means.
     is_decoded: bool
+    # The last message follows the prompt for it. Some templates drop the reasoning for calls once an answer has come.
+    is_stepwise: bool = False
 
     @classmethod
     def of(cls, tokenizer: Any, chat: Chat) -> "Template":
@@ -59,10 +62,10 @@ class Template:
     def render(self, messages: list[Message], tools: Any, prompts: bool = False) -> str:
         if self.is_decoded:
             return self.decode(self.ids(messages, tools, prompts))
-        return str(self._applied(messages, tools, prompts, tokenize=False))
+        return str(self._written(messages, tools, prompts, tokenize=False))
 
     def ids(self, messages: list[Message], tools: Any, prompts: bool = False) -> list[int]:
-        return list(self._applied(messages, tools, prompts, tokenize=True))
+        return list(self._written(messages, tools, prompts, tokenize=True))
 
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
@@ -77,7 +80,18 @@ class Template:
 
     @property
     def habits(self) -> Habits:
-        return _habits(self)
+        return _habits(replace(self, is_stepwise=False) if self.is_stepwise else self)
+
+    def _written(self, messages: list[Message], tools: Any, prompts: bool, tokenize: bool) -> Any:
+        apply = functools.partial(self._applied, tools=tools, tokenize=tokenize)
+        if prompts or not self.is_stepwise:
+            return apply(messages, prompts=prompts)
+        *steps, last = messages[(start := last_turn(messages)) :]
+        bare = messages[:start] + [_without_words(each) if is_answer(each) else each for each in steps]
+        prompt, whole = apply(bare, prompts=True), apply([*bare, last], prompts=False)
+        if whole[: len(prompt)] != prompt:
+            raise BadChat("the chat template does not write its last answer after the prompt for that")
+        return apply(messages[:-1], prompts=True) + whole[len(prompt) :]
 
     def _applied(self, messages: list[Message], tools: Any, prompts: bool, tokenize: bool) -> Any:
         source = {"chat_template": _without_clock(self.source)} if self.source else {}
@@ -95,6 +109,10 @@ class Template:
             raise
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadChat(f"the chat template refuses it ({error!s:.200})") from None
+
+
+def _without_words(answer: Message) -> Message:
+    return {name: value for name, value in answer.items() if name not in REASONING_FIELDS} | {"content": ""}
 
 
 def _is_sanitized(tokenizer: Any, chat: Chat) -> bool:
@@ -159,15 +177,16 @@ def _habits(template: Template) -> Habits:
     else:  # The last turn has an ending of its own, or none, or is followed by a header unasked.
         stops = tokens(last)[:1] + tokens(earlier)[:1]
     after_answer = after_call = stops[0] if stops else end
-    called = tokens(after([_USER, _CALL], 1))
+    called, false_stop = tokens(after([_USER, _CALL], 1)), None
     if not tokens(last):  # A turn ends only with the token that opens the next.
-        stops += tokens(after([_USER, _ANSWER, _SYSTEM], 1))[:1]
+        instructed = tokens(after([_USER, _ANSWER, _SYSTEM], 1))[:1]
+        false_stop = next((token for token in instructed if token not in (*stops, end)), None)
         answered = tokens(after([_USER, _CALL, _RESPONSE, _ANSWER], 1))
         after_call = next(iter(answered[len(called) :]), after_answer)
     elif called and set(stops).isdisjoint(called + tokens(after([_USER, _TWO_CALLS], 1))):
         after_call = called[-1]
-    endings = "|".join(re.escape(token) for token in (*stops, after_call, end) if token)
-    return Habits(prompts, header, re.compile(endings or "(?!)"), after_answer, after_call)
+    endings = "|".join(re.escape(token) for token in (*stops, false_stop, after_call, end) if token)
+    return Habits(prompts, header, re.compile(endings or "(?!)"), false_stop, after_answer, after_call)
 
 
 def _after(template: Template, chat: list[Message], message: int, prompts: bool = False) -> str:
@@ -176,7 +195,7 @@ def _after(template: Template, chat: list[Message], message: int, prompts: bool 
     for form in forms(chat):
         with contextlib.suppress(BadChat):
             trace = template.trace(form)
-            text, places = trace.checked(template.render(trace.messages, tools, prompts), last_answer=1)
+            text, places = trace.checked(template.render(trace.messages, tools, prompts))
             start = max(place.stop for place in places if place.words.message == message)
             return text[start : next((place.start for place in places if place.start >= start), None)]
     return ""

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,14 +14,17 @@ from shardtool.core.errors import BadInput, UsageError
 from shardtool.core.samples import IGNORED, INPUT_IDS, LABELS, LOSS_MASK, MASKS, SEQ_LENGTHS, Sample
 from shardtool.steps.base import Log, Row
 from shardtool.steps.chats import encode_chat
-from shardtool.steps.messages import OPTIONS, TOOLS, BadChat, Chat
+from shardtool.steps.messages import OPTIONS, TOOLS, BadChat, Chat, messages_in
 from shardtool.steps.tokenizer import Tokenizer, shared_length
 
 Values = list[Any]  # a text or a list of messages for each column
 
-_RULES = 2  # It must rise whenever a sample would get other tokens, so that no rerun keeps the old ones.
+_RULES = 3  # It must rise whenever a sample would get other tokens, so that no rerun keeps the old ones.
 _CHARACTERS_AT_ONCE = 2**17  # While a text is tokenized, it takes about fifty times its size.
 _TEXTS_AT_ONCE = 1024
+# A column with such a name holds documents, even if one of them is the JSON of a chat.
+_DOCUMENTS = re.compile(r"(.*[_.])?(text|txt|content|code|body|document)", re.IGNORECASE)
+_LIST = re.compile(r"""\s*\[\s*["{]""")
 _PER_TOKEN = (
     *(INPUT_IDS, SEQ_LENGTHS, *MASKS),
     *("position_ids", "token_type_ids", "special_tokens_mask", "offset_mapping"),
@@ -103,7 +107,8 @@ class Tokenize:
 
 def _values(row: Row, columns: Sequence[str], log: Log) -> Values:
     """Empty for a bad sample that is left out."""
-    sample, values = row[1], []
+    sample = row[1]
+    values: Values = []
     for column in columns:
         value = sample.get(column)
         try:
@@ -120,6 +125,12 @@ def _values(row: Row, columns: Sequence[str], log: Log) -> Values:
         if not isinstance(value, str | list):
             log.bad_sample(row, f"its {column!r} is {value!r:.40}, which is neither text nor a list of messages")
             return []
+        if isinstance(value, str) and _LIST.match(value) and (len(columns) == 2 or not _DOCUMENTS.fullmatch(column)):
+            try:
+                value = messages_in(value, is_completion=bool(values)) or value
+            except BadChat as fault:
+                log.bad_sample(row, f"its {column!r} {fault}")
+                return []
         values.append(value)
     return values
 

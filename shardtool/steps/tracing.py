@@ -6,11 +6,22 @@ numbered marks, and the marks are looked for in the result. They are letters and
 
 import functools
 import re
+from collections.abc import Container
 from typing import Any, Literal, NamedTuple
 
 from shardtool.steps.messages import REASONING_FIELDS, BadChat, Message, is_answer, parts_of, with_functions
 
 Kind = Literal["text", "reasoning", "tool call", "arguments", "tool's response"]
+
+# Reasoning within an answer's text comes first. Anywhere else its tags are only being spoken of.
+_THOUGHT = re.compile(
+    r"""
+    \s* [<\[] \|? ([\w:]*(?:think|thought|reason|channel)\w*) [>\]]  # <think>, [THINK] or <|channel>
+    .*? [<\[] (/\1 | \1\|) [>\]]  # </think>, [/THINK] or <channel|>
+    | ((?!<think>).)*? \n</think>\n  # The prompt had the opening tag.
+    """,
+    re.DOTALL | re.IGNORECASE | re.VERBOSE,
+)
 
 
 class Words(NamedTuple):
@@ -31,10 +42,11 @@ class Place(NamedTuple):
 class Trace:
     def __init__(self, messages: list[Message], tags: re.Pattern[str], avoided: str = "") -> None:
         """Templates cut a text at their `tags`, such as </think>, so those stay outside the marks."""
-        self._tags, self._sign = tags, "qxz"
+        self._tags, self._sign, self._avoided = tags, "qxz", avoided
         while self._sign in avoided:
             self._sign += "z"
         self._words: list[Words] = []
+        self._objects: list[str] = []  # each call's arguments, as Python prints them
         self.has_switches = False  # whether a prompt holds one of the tags, which may change the template's habits
         self.messages = [self._marked_message(number, message) for number, message in enumerate(messages)]
 
@@ -54,10 +66,12 @@ class Trace:
                     seen.add(number)
         return "".join(pieces[::2]), places
 
-    def checked(self, marked: str, last_answer: int) -> tuple[str, list[Place]]:
+    def checked(self, marked: str, last_answer: Container[int] = ()) -> tuple[str, list[Place]]:
         """As `find`, if nothing is lost. Models never see their earlier reasoning, so that may go."""
         if self._decoy in marked:
             raise BadChat("the chat template writes out a list of parts as it is, brackets and all")
+        if any(each in marked and each not in self._avoided for each in self._objects):
+            raise BadChat("the chat template writes out a tool call's arguments as Python, and not as JSON")
         text, places = self.find(marked)
         kept = {
             place.number
@@ -65,7 +79,7 @@ class Trace:
             if place.words.kind != "arguments" or text[place.start : place.stop] == place.words.text
         }
         for number, words in enumerate(self._words):
-            if number not in kept and (words.kind != "reasoning" or words.message == last_answer):
+            if number not in kept and (words.kind != "reasoning" or words.message in last_answer):
                 raise BadChat(
                     f"the chat template loses the {words.kind} {words.text[:40]!r} of message {words.message}, which "
                     "another template may keep",
@@ -88,7 +102,10 @@ class Trace:
         def marked_function(function: dict[str, Any]) -> dict[str, Any]:
             name, arguments = mark("tool call", function["name"]), function["arguments"]
             kind: Kind = "arguments" if isinstance(arguments, str) else "tool call"
-            return function | {"name": name, "arguments": mark(kind, arguments)}
+            arguments = mark(kind, arguments)
+            if arguments and isinstance(arguments, dict):
+                self._objects.append(str(arguments))
+            return function | {"name": name, "arguments": arguments}
 
         marked = dict(with_functions(message, marked_function))
         if reasoning := message.get("reasoning"):
@@ -114,11 +131,13 @@ class Trace:
         pieces = self._tags.split(value) if kind in ("text", "reasoning") else [value]
         self.has_switches |= len(pieces) > 1 and not is_assistants
         worded = [place for place in range(0, len(pieces), 2) if pieces[place].strip()]
+        thought = _THOUGHT.match(value) if is_assistants and len(pieces) > 1 else None
+        thought_pieces = len(self._tags.split(thought[0])) - 1 if thought else 0
         for place in worded:
             before, text, after = pieces[place].partition(pieces[place].strip())
             rest = (after + "".join(pieces[place + 1 :])).rstrip() if place == worded[-1] else ""
-            is_thought = is_assistants and place + 1 < len(pieces)  # A tag follows, which may be the end of that.
             opening = 2 * len(self._words)
-            self._words.append(Words(message, "reasoning" if is_thought else kind, is_assistants, text, rest))
+            own_kind = "reasoning" if place < thought_pieces else kind
+            self._words.append(Words(message, own_kind, is_assistants, text, rest))
             pieces[place] = f"{before}{self._sign}{opening}j{text}{self._sign}{opening + 1}j{after}"
         return "".join(pieces)

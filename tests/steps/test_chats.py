@@ -1,5 +1,6 @@
 """What is trained on in a chat, however it is stored. These tests also run on the oldest transformers."""
 
+import ast
 import datetime
 import json
 import shutil
@@ -7,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
@@ -85,9 +87,9 @@ class TestFormats:
     ]
     SHOWN = [
         'glad{"city": {"type": "any"}, "days": {"type": "any"}}<user>go<|end|><assistant>'
-        '[[{"name": "weather", "arguments": {"city": "Oslo", "days": 1}}<|end|>]]<tool>42<|end|>',
+        '[[{"name": "weather", "arguments": {"city": "Oslo", "days": 1}}<|end|>]]',
         'calm{"days": {"type": "any"}, "terms": {"type": "any"}}<user>go<|end|><assistant>'
-        '[[{"name": "add", "arguments": {"days": 2.5, "terms": [{"a": 1}, {"b": 2}]}}<|end|>]]<tool>42<|end|>',
+        '[[{"name": "add", "arguments": {"days": 2.5, "terms": [{"a": 1}, {"b": 2}]}}<|end|>]]',
     ]
 
     @pytest.fixture
@@ -105,6 +107,19 @@ class TestFormats:
     def test_so_do_columns_of_json_text(self, bench):
         rows = [row | {name: json.dumps(row[name]) for name in ("tools", "chat_template_kwargs")} for row in self.ROWS]
         assert bench.shown(rows) == self.SHOWN
+
+    def test_so_does_a_csv_file(self, tmp_path, bench):
+        rows = [{name: json.dumps(value) for name, value in row.items()} for row in self.ROWS]
+        pyarrow.csv.write_csv(pa.Table.from_pylist(rows), tmp_path / "a.csv")
+        assert bench.shown(tmp_path / "a.csv") == self.SHOWN
+
+    def test_messages_that_are_not_json_are_not_taken_for_text(self, bench):
+        assert "use ast.literal_eval in --map" in bench.refusal(str(SHORT))
+        assert "has messages but is not JSON" in bench.refusal(json.dumps(SHORT)[:-5])
+        mended = bench.shown(
+            [{"messages": str(SHORT)}], map=lambda row: {"messages": ast.literal_eval(row["messages"])}
+        )
+        assert mended == [bench.chat(SHORT)]
 
     def test_json_that_was_exported_from_a_table_loses_the_other_rows_keys(self, tmp_path, bench):
         row = pa.Table.from_pylist(self.ROWS).to_pylist()[1]
@@ -154,6 +169,8 @@ TEXT_ONLY = template("{{ m.content if m.content is string else '' }}")
 PARTS_ONLY = template("{% for part in m.content %}{{ part.text }}{% endfor %}")
 NO_REASONING = template("{{ m.content.rpartition('</think>')[2] }}")
 NO_END = template(end="")
+RAW_ARGUMENTS = template("{{ m.content }}" + CALLS.replace(" | tojson", ".name }}{{ c.function.arguments"))
+SECOND = "<user>c<|end|><assistant>[[d<|end|>]]"
 
 
 @pytest.mark.parametrize(
@@ -163,7 +180,7 @@ NO_END = template(end="")
         (
             None,
             [user("a"), assistant("b", weight=1.0), user("c"), assistant("d", weight=False)],
-            "[[b<|end|>]]<user>c<|end|><assistant>d<|end|>",
+            "[[b<|end|>]]",
         ),
         (None, [user("a"), assistant("")], "[[<|end|>]]"),
         (None, [user("a"), assistant(42)], "[[42<|end|>]]"),
@@ -171,7 +188,16 @@ NO_END = template(end="")
         (None, [*SHORT, assistant("c")], "[[b<|end|>]]<assistant>[[c<|end|>]]"),
         (None, [user(parts("a")), assistant(parts("b", "c"))], "[[bc<|end|>]]"),
         (TEXT_ONLY, [user(parts("a")), assistant(parts("b", "c"))], "[[bc<|end|>]]"),
-        (TEXT_ONLY, [*SHORT, response("f", {"n": 1})], '[[b<|end|>]]<tool>{"n": 1}<|end|>'),
+        (
+            TEXT_ONLY,
+            [*SHORT, response("f", {"n": 1}), assistant("c")],
+            '[[b<|end|>]]<tool>{"n": 1}<|end|><assistant>[[c<|end|>]]',
+        ),
+        (NO_REASONING, [user("a"), assistant("x\n</think>\nb"), *LONG[2:]], f"[[\nb<|end|>]]{SECOND}"),
+        (None, [*SHORT, user("thanks")], "[[b<|end|>]]"),
+        (RAW_ARGUMENTS, CALLING, '[[f{"x": "y"}<|end|>]]'),
+        (RAW_ARGUMENTS, [user("a"), assistant("", tool_calls=[call("f", '{"x":1}')])], '[[f{"x": 1}<|end|>]]'),
+        (RAW_ARGUMENTS, [user("a"), assistant("", tool_calls=[call("f", "ls -l")])], "[[fls -l<|end|>]]"),
         (None, [user("a"), assistant("", tool_calls=[call("f", "")])], '[[{"name": "f", "arguments": {}}<|end|>]]'),
         (PARTS_ONLY, SHORT, "[[b<|end|>]]"),
         (None, [user("a"), assistant(None, tool_calls=[call("f", '{"x": "y"}')])], f"[[{CALLED}<|end|>]]"),
@@ -192,7 +218,11 @@ def test_what_follows_the_first_prompt(go, source, messages, expected):
     [
         (NO_END, LONG, "<user>a<assistant>[[b<user>]]c<assistant>[[d<user>]]"),
         (NO_END, CALLING, f"<user>a<assistant>[[{CALLED}<tool>]]"),
-        (NO_END, [*SHORT, system("c"), assistant("d")], "<user>a<assistant>[[b<system>]]c<assistant>[[d<user>]]"),
+        (
+            NO_END,
+            [user("a"), assistant("b", weight=0), system("c"), assistant("d")],
+            "<user>a<assistant>b<system>c<assistant>[[d<user>]]",
+        ),
         ("{% for m in messages %}{{ m.content }}\n{% endfor %}", SHORT, "a\n[[b\n<|end|>]]"),
         (None, [assistant("a"), *SHORT], "<assistant>[[a<|end|>]]<user>a<|end|><assistant>[[b<|end|>]]"),
         (
@@ -214,7 +244,18 @@ def test_each_turn_ends_with_the_token_that_stops_it(go, source, messages, expec
 @pytest.mark.parametrize(
     ("source", "messages", "cause"),
     [
-        (NO_REASONING, [user("a"), assistant("why</think>b")], "loses the reasoning 'why' of message 1"),
+        (NO_REASONING, [user("a"), assistant("<think>why</think>b")], "loses the reasoning '<think>why' of message 1"),
+        (NO_REASONING, [user("a"), assistant("Cut <think>.*</think> out"), *LONG[2:]], "loses the text 'Cut <think>"),
+        (NO_REASONING, [user("a"), assistant("<p>No </think></p>"), *LONG[2:]], "loses the text '<p>No'"),
+        (NO_REASONING, [user("a"), assistant("End with </think>."), *LONG[2:]], "loses the text 'End with'"),
+        (NO_REASONING, [user("a"), assistant("<think>x</think>Say </think>."), *LONG[2:]], "loses the text 'Say'"),
+        (
+            None,
+            [user("a"), CALLING[1] | {"thinking": "why"}, response("f", "c"), assistant("d")],
+            "loses the reasoning 'why' of message 1",
+        ),
+        (NO_END, [*SHORT, system("c"), *LONG[2:]], "after message 1, so it needs a template that ends each answer"),
+        (NO_END, [*SHORT, system(""), *LONG[2:]], "or the weight 0 for that message"),
         (None, [user("a"), assistant("b", reasoning_content="why")], "loses the reasoning 'why' of message 1"),
         (None, [user("a"), assistant(None, function_calls="f()")], "loses the tool call 'f()' of message 1"),
         (TEXT_ONLY, CALLING, "loses the tool call 'f' of message 1"),
@@ -237,6 +278,15 @@ def test_each_turn_ends_with_the_token_that_stops_it(go, source, messages, expec
 )
 def test_a_chat_that_would_teach_something_else_is_a_bad_sample(go, source, messages, cause):
     assert cause in Bench(go, source).refusal(messages)
+
+
+@pytest.mark.parametrize("answer", [CALLING[1], assistant(CALLED), assistant("[f(x='y')]")])
+def test_a_tool_that_is_called_must_be_shown(go, answer):
+    bench, messages, tools = Bench(go, template(head="")), [user("a f"), answer], [tool("f"), tool("other")]
+    assert "calls the tool 'f', but the chat template loses its 'tools'" in bench.refusal(messages, tools=tools)
+    listed = [system("You may call f."), *messages], [user(json.dumps(tools)), answer]
+    rows = [{"messages": each, "tools": tools} for each in (*listed, [user("a"), assistant("An f is a letter.")])]
+    assert len(bench.samples(jsonl(go.fresh(), [*rows, {"messages": messages}]))) == 4
 
 
 def test_a_value_that_json_lacks_is_not_written_as_the_name_of_its_type(go):
@@ -306,12 +356,22 @@ class TestTexts:
             (LONG[:3], LONG[3:], "<user>a<|end|><assistant>b<|end|><user>c<|end|><assistant>[[d<|end|>]]"),
             (SHORT[:1], "b", "<user>a<|end|><assistant>[[b<|end|>]]"),
             ("a", SHORT[1:], "<user>a<|end|><assistant>[[b<|end|>]]"),
+            (json.dumps(SHORT[:1]), json.dumps(SHORT[1:]), "<user>a<|end|><assistant>[[b<|end|>]]"),
+            ("A chat:", json.dumps(SHORT), f"<|start|>A chat:[[{json.dumps(SHORT)}<|end|>]]"),
+            (f"{json.dumps(SHORT)} Good?", "b", f"<|start|>{json.dumps(SHORT)} Good?[[b<|end|>]]"),
+            ('[{"role": "user"}]', "b", '<|start|>[{"role": "user"}][[b<|end|>]]'),
         ],
     )
     def test_only_the_completion_is_trained_on(self, go, prompt, completion, expected):
         bench = Bench(go, adds_start=True)
         (sample,) = bench.samples([{"prompt": prompt, "completion": completion}], text_column="prompt,completion")
         assert list(sample) == ["input_ids", "loss_mask"] and tokenizers.shown(bench.tokenizer, sample) == expected
+
+    @pytest.mark.parametrize("column", ["text", "raw_content"])
+    def test_a_document_that_is_the_json_of_a_chat_stays_text(self, go, column):
+        bench = Bench(go)
+        (sample,) = bench.samples([{column: json.dumps(SHORT)}], text_column=column)
+        assert bench.tokenizer.decode(sample.pop("input_ids")) == f"{json.dumps(SHORT)}<|end|>" and not sample
 
     def test_a_token_that_spans_the_prompt_and_the_completion_is_trained_on(self, go):
         folder = tokenizers.real("gpt2")

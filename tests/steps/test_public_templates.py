@@ -5,6 +5,7 @@ In these chats the assistant's words are OWN1, OWN2 and so on, its reasoning is 
 
 import datetime
 import importlib.util
+import itertools
 import json
 import re
 import types
@@ -37,7 +38,7 @@ CALLS = call("OWN1", {"city": "OWN2", "days": 2}), call("OWN3", {"city": 'é "OW
 CHATS = {
     "plain": [user("OTHER1"), assistant("OWN1")],
     "turns": [user(" OTHER1 assistant\n"), assistant("\n OWN1 é "), user("OTHER2"), assistant("OWN2\n\n- OWN3\n")],
-    "system": [system("OTHER1"), user("OTHER2"), assistant("OWN1"), user(""), assistant("OWN2"), user("OTHER3")],
+    "system": [system("OTHER1"), user("OTHER2"), assistant("OWN1"), user(""), assistant("OWN2")],
     "parts": [user(parts("OTHER1", "OTHER2")), assistant(parts("OWN1", "OWN2"))],
     "reasoning": [
         *(user("OTHER1"), assistant("OWN1", reasoning_content="THOUGHT1")),
@@ -54,8 +55,12 @@ CHATS = {
         *(assistant("", tool_calls=[CALLS[1]]), response("OWN3", ""), assistant("OWN5")),
         *(user("OTHER3"), assistant("OWN6")),
     ],
+    "reasoning for a call": [
+        *(user("OTHER1"), assistant("", tool_calls=[CALLS[0]], reasoning_content="THOUGHT1")),
+        *(response("OWN1", "OTHER2"), assistant("OWN5", reasoning_content="THOUGHT2")),
+    ],
     "two calls": [
-        *(user("OTHER1"), assistant("", tool_calls=list(CALLS), reasoning_content="THOUGHT1")),
+        *(user("OTHER1"), assistant("", tool_calls=list(CALLS))),
         *(response("OWN1", {"sky": "OTHER2"}), response("OWN3", parts("OTHER3")), assistant("OWN5")),
     ],
 }
@@ -76,19 +81,19 @@ def tokenizer(shared_tokenizer, name, monkeypatch):
     return shared_tokenizer
 
 
-def tools_of(chat):
-    return TOOLS if "tool_calls" in chat[1] else None
+def tools_of(tokenizer, chat):
+    return TOOLS if "tool_calls" in chat[1] and re.search(r"\btools\b", tokenizer.chat_template) else None
 
 
 def stretches(tokenizer, chat):
-    return tokenizers.runs(tokenizer, *encode_chat(tokenizer, Chat.of([], chat, {"tools": tools_of(chat)})))
+    return tokenizers.runs(tokenizer, *encode_chat(tokenizer, Chat.of([], chat, {"tools": tools_of(tokenizer, chat)})))
 
 
 def words(value, kinds="OWN|OTHER|THOUGHT"):
     return set(re.findall(rf"(?:{kinds})\d", str(value)))
 
 
-def whole_renderings(tokenizer, chat):
+def whole_renderings(tokenizer, chat, **options):
     """What transformers itself makes of the chat without losing a word, with content and arguments in either form."""
 
     def as_text(content):
@@ -107,7 +112,9 @@ def whole_renderings(tokenizer, chat):
     def parsed(arguments):
         return json.loads(arguments) if isinstance(arguments, str) else arguments
 
-    needed = words(chat, "OWN|OTHER") | words(chat[-1])
+    needed = words(chat, "OWN|OTHER") | words(
+        list(itertools.takewhile(lambda each: each["role"] != "user", chat[::-1]))
+    )
     for content in (
         lambda given: given,
         as_text,
@@ -117,7 +124,7 @@ def whole_renderings(tokenizer, chat):
         for arguments in parsed, lambda given: json.dumps(parsed(given), ensure_ascii=False):
             form = [changed(message, content, arguments) for message in chat]
             try:
-                text = tokenizer.apply_chat_template(form, tools=tools_of(chat), tokenize=False)
+                text = tokenizer.apply_chat_template(form, tools=tools_of(tokenizer, chat), tokenize=False, **options)
             except Exception:
                 continue
             if needed <= words(text) and not re.search(r"type.{1,6}text|\\\"city", text):
@@ -143,8 +150,11 @@ def test_a_chat_is_trained_on_its_answers_and_their_stop_tokens_or_the_template_
             assert all(re.search("call▁end.><.tool▁outputs", text) for text in whole_renderings(tokenizer, chat)), kind
             continue
         text, turns = "".join(each for _, each in found), [each for is_trained, each in found if is_trained]
-        renderings = whole_renderings(tokenizer, chat)
-        assert any(text == each or text.removeprefix(each) in stops_lacking_in(each) for each in renderings), kind
+        if renderings := list(whole_renderings(tokenizer, chat)):
+            assert any(text == each or text.removeprefix(each) in stops_lacking_in(each) for each in renderings), kind
+        else:  # The template drops the call's reasoning once the answer has come.
+            assert kind == "reasoning for a call" and words(text, "THOUGHT") == words(chat, "THOUGHT")
+            assert text.startswith(tuple(whole_renderings(tokenizer, chat[:-1], add_generation_prompt=True)))
         answers = [message for message in chat if message["role"] == "assistant"]
         assert [words(turn) for turn in turns] == [words(answer) & words(text) for answer in answers], kind
         for turn in turns:
@@ -170,7 +180,7 @@ def test_the_turns_are_those_that_a_training_twin_marks(tokenizer, name):
             continue
         form = [each | {"content": parts(each["content"])} for each in chat] if kind == "plain" else None
         for given in filter(None, (chat, form)):
-            options = {"tools": tools_of(chat), "return_assistant_tokens_mask": True}
+            options = {"tools": tools_of(tokenizer, chat), "return_assistant_tokens_mask": True}
             try:
                 marked = tokenizer.apply_chat_template(given, **options)
             except Exception:
@@ -182,13 +192,40 @@ def test_the_turns_are_those_that_a_training_twin_marks(tokenizer, name):
     assert compared
 
 
+@pytest.mark.parametrize("name", sorted({*sampled(SOURCES, one_in=5), "gemma4", "deepseekv4_1_flash"}))
+def test_arguments_give_the_same_tokens_as_an_object_and_as_json_text(tokenizer):
+    def outcome(arguments):
+        try:
+            return stretches(tokenizer, [user("OTHER1"), assistant("", tool_calls=[call("OWN1", arguments)])])
+        except BadChat as fault:
+            return str(fault)
+
+    for arguments in {"city": "é", "days": [1, None]}, {}:
+        assert outcome(json.dumps(arguments, separators=",:")) == outcome(arguments)
+
+
+@pytest.mark.parametrize("name", ["gptoss"])
+@pytest.mark.parametrize("field", ["thinking", "content"])
+def test_the_last_answer_is_trained_on_as_the_model_would_write_it(tokenizer, field):
+    calling = assistant("", tool_calls=[CALLS[0]]) | {field: "THOUGHT1"}
+    chat = [user("OTHER1"), calling, response("OWN1", "OTHER2"), assistant("OWN5", thinking="THOUGHT2"), user("OTHER3")]
+    *prompt, last = (text for _, text in stretches(tokenizer, chat))
+    assert "".join(prompt) == tokenizer.apply_chat_template(chat[:3], TOOLS, add_generation_prompt=True, tokenize=False)
+    assert prompt[1].startswith("<|channel|>analysis<|message|>THOUGHT1<|end|>") and prompt[1].endswith("<|call|>")
+    assert (
+        last
+        == "<|channel|>analysis<|message|>THOUGHT2<|end|><|start|>assistant<|channel|>final<|message|>OWN5<|return|>"
+    )
+
+
 @pytest.mark.parametrize("name", ["gemma4"])
 @pytest.mark.parametrize("result", ["OTHER2", "", 17])
 def test_a_response_in_the_middle_of_a_turn_is_not_trained_on(tokenizer, result):
     calling = assistant("OWN5", tool_calls=[CALLS[0]])
     within = calling | {"tool_responses": [{"name": "OWN1", "response": result}]}
-    for chat in [user("OTHER1"), calling, response("OWN1", result)], [user("OTHER1"), within]:
-        asking, answering = (text for is_trained, text in stretches(tokenizer, chat) if is_trained)
+    for turn in [calling, response("OWN1", result), user("OTHER3"), assistant("OWN6")], [within]:
+        chat = [user("OTHER1"), *turn]
+        asking, answering, *_ = (text for is_trained, text in stretches(tokenizer, chat) if is_trained)
         assert asking.endswith("days:2}<tool_call|><|tool_response>") and answering == "OWN5<turn|>"
 
 
