@@ -16,6 +16,7 @@ from shardtool.core.samples import KEY, decode_name, parse_json
 from shardtool.formats import Kind, jsonl, tar
 from shardtool.formats.parsing.tar_members import fields_of, new_member
 from shardtool.formats.parsing.tar_samples import split_name
+from shardtool.formats.tables.json_values import holds_json, restore
 from shardtool.formats.tables.shapes import is_text, to_batch
 
 Record = Mapping[str, Any]
@@ -42,6 +43,8 @@ def convert(
     if source == "table":
         check_convertible(batch.schema, target, name)
     records = to_records(batch, source)
+    if source == "table" and (fields := list(filter(holds_json, batch.schema))):
+        records = [restore(record, fields) for record in records]
     if target == "tar":
         return to_tar(records, name, keys)
     if target == "lines":
@@ -76,7 +79,7 @@ def _fits_json(kind: pa.DataType) -> bool:
         types.is_string,
         types.is_large_string,
     )
-    return any(test(kind) for test in simple)
+    return isinstance(kind, pa.JsonType) or any(test(kind) for test in simple)
 
 
 def _as_text(record: Record, name: str) -> Record:

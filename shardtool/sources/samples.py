@@ -14,8 +14,8 @@ from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices
 from shardtool.core.samples import KEY, Sample
 from shardtool.formats import Kind
+from shardtool.formats.tables.json_values import from_table, holds_json, to_table
 from shardtool.formats.tables.labels import marking_changed
-from shardtool.sources.json_values import from_table, holds_json, to_table
 
 ROW_BITS = 40
 

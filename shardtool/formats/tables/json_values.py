@@ -1,4 +1,4 @@
-"""JSON's values in a table: giving them to the steps as they were written, and putting them back.
+"""JSON's values in a table: taking them out as they were written, and putting them back.
 
 A table holds such a value as text of the type Json, or as a struct. A struct gives each object the keys of all others
 as nulls, and makes 1.0 of 1 if another row has 1.5. That is undone where a chat template would write it out.
@@ -6,8 +6,10 @@ as nulls, and makes 1.0 of 1 if another row has 1.5. That is undone where a chat
 
 import contextlib
 import json
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
@@ -20,6 +22,11 @@ def holds_json(field: pa.Field) -> bool:
     kind = field.type
     children = map(kind.field, range(kind.num_fields))
     return field.name in _FREE_IN_FORM or isinstance(kind, pa.JsonType) or any(map(holds_json, children))
+
+
+def restore(record: dict[str, Any], fields: Iterable[pa.Field]) -> dict[str, Any]:
+    """`fields` are those of its table that hold JSON."""
+    return record | {field.name: from_table(record[field.name], field) for field in fields if field.name in record}
 
 
 def from_table(value: Any, field: pa.Field, is_free: bool = False) -> Any:
@@ -40,7 +47,8 @@ def from_table(value: Any, field: pa.Field, is_free: bool = False) -> Any:
         pairs = [(key, from_table(item, kind.item_field, is_free)) for key, item in value]
         return dict(pairs) if is_free else pairs
     if arrays.is_listlike(kind):
-        return [from_table(item, kind.value_field, is_free) for item in value]
+        items = value.tolist() if isinstance(value, np.ndarray) else value
+        return [from_table(item, kind.value_field, is_free) for item in items]
     return int(value) if is_free and isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
