@@ -54,12 +54,14 @@ class Collation:
     collates_tokens: bool  # in place of the collator
     collates_packs: bool
     pad_id: int
+    known_ids: int | None  # how many the model has embeddings for
 
     def __call__(self, batch: Batch) -> Any:
         samples = _samples(batch)
         inputs = [self.inputs(each) if hasattr(each, "keys") else each for each in samples]
         if not all(map(masks.is_tokenized, samples)):
             return self.collator(inputs)
+        self._check_ids(samples)
         has_packs = any(map(is_pack, samples)) and not self._hands_on(SEQ_LENGTHS, inputs[0])
         if has_packs and self.collates_packs:
             marked = Marked(model_arguments(samples))
@@ -77,7 +79,7 @@ class Collation:
         return collated
 
     def for_training(self, batch: Batch) -> Any:
-        """Leaves out what `remainder="mask"` has marked. If that is all, one sample stays, as each rank must step."""
+        """Leaves out what is marked as padding. If that is all, one sample stays, as each rank must step."""
         samples = _samples(batch)
         if real := [each for each in samples if not (isinstance(each, Mapping) and each.get(PADDING))]:
             return self(real)
@@ -88,6 +90,16 @@ class Collation:
 
     def inputs(self, sample: Mapping[str, Any]) -> "_ModelInputs":
         return _ModelInputs(sample, self.columns)
+
+    def _check_ids(self, samples: list[Tokenized]) -> None:
+        if self.known_ids is None:
+            return
+        if (highest := max(np.asarray(each[INPUT_IDS]).max(initial=0) for each in samples)) >= self.known_ids:
+            raise UsageError(
+                f"A sample has the token id {highest}, but the model has embeddings for only {self.known_ids:,} ids. "
+                "Tokenize the data with the model's own tokenizer, or if you have added tokens to that, call "
+                "model.resize_token_embeddings(len(tokenizer))."
+            )
 
     def _hands_on(self, name: str, arguments: Mapping[str, Any]) -> bool:
         return name in self.handed_on and name in arguments

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from shardtool.adapters.frameworks import framework
 from shardtool.adapters.packed import collate_packed
 from shardtool.adapters.torch import Loader
+from shardtool.adapters.vocabulary import check_tokenizer, embedded_ids
 from shardtool.core.arguments import counted
 from shardtool.core.errors import UsageError
 from shardtool.core.samples import IGNORED, LABELS, LOSS_MASKS, SEQ_LENGTHS
@@ -95,6 +96,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         self._check_own_order("train")
         _check_training_arguments(reader, args)
         _check_batch_size(reader, self._train_batch_size, "per_device_train_batch_size")
+        check_tokenizer(reader, self._text_tokenizer)
         self._follow_layout(reader)
         reader = self._trl.prepared(reader, args, is_training=True) if self._trl else reader
         if args.dataloader_drop_last and reader.remainder != "drop":
@@ -143,12 +145,13 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
             else batch
             for batch in batch_samples
         ]
-        return super()._get_num_items_in_batch(real, device)
+        count = super()._get_num_items_in_batch(real, device)
+        return count if count is None else count + (count == 0)  # The loss of a step of padding is divided by it too.
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         loader, accelerator = self._train_loader, self.accelerator
         with contextlib.ExitStack() as replacements:
-            if self._trl and loader is not None and loader.reader.remainder not in ("pad", "drop"):
+            if self._trl and loader is not None:
                 replacements.enter_context(_replacing(accelerator, "gather", gather_uneven))  # for TRL's metrics
             if not _is_padding(inputs):
                 return super().training_step(model, inputs, *args, **kwargs)
@@ -226,6 +229,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         if reader in self._evaluations:
             return self._evaluations[reader]
         self._check_own_order("eval")
+        check_tokenizer(reader, self._text_tokenizer)
         self._follow_layout(reader)
         collation = self._collation()
         prepared = self._trl.prepared(reader, args, is_training=False) if self._trl else reader
@@ -272,6 +276,10 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
                     "Give it a datasets.Dataset in place of the Reader."
                 )
 
+    @property
+    def _text_tokenizer(self) -> Any:
+        return getattr(self.processing_class, "tokenizer", self.processing_class)
+
     def _worker_options(self) -> dict[str, Any]:
         return {name: getattr(self.args, f"dataloader_{name}") for name in _WORKER_OPTIONS}
 
@@ -290,7 +298,6 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         named = inspect.signature(model.forward).parameters
         has_own_loss = not self._trl and type(self).compute_loss is not Trainer.compute_loss
         handed_on = {name for name in (*LOSS_MASKS, SEQ_LENGTHS) if name in named}
-        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
         return Collation(
             collator,
             columns=self._signature_columns if self.args.remove_unused_columns else None,
@@ -298,7 +305,8 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
             is_causal=is_causal,
             collates_tokens=is_stock,
             collates_packs=collator is collate_packed or is_from_sft or (is_stock and is_causal is not False),
-            pad_id=getattr(tokenizer, "pad_token_id", None) or 0,
+            pad_id=getattr(self._text_tokenizer, "pad_token_id", None) or 0,
+            known_ids=embedded_ids(model) if is_causal is not None else None,
         )
 
 

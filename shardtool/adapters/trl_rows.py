@@ -6,6 +6,7 @@ notes those calls. What was noted then runs on each row as it is read.
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -14,9 +15,21 @@ import numpy as np
 
 from shardtool.adapters.frameworks import framework
 from shardtool.adapters.masks import attention_of, is_tokenized, labels_of
+from shardtool.adapters.trl_chats import refuse_weights, with_usual_roles, without_foreign_fields
 from shardtool.core.errors import Error, UsageError, require
-from shardtool.core.samples import COMPLETION_MASK, INPUT_IDS, LABELS, LOSS_MASK, LOSS_MASKS, MASKS, SEQ_LENGTHS
-from shardtool.reader.batching import Transform
+from shardtool.core.samples import (
+    COMPLETION_MASK,
+    DATASET,
+    INPUT_IDS,
+    LABELS,
+    LOSS_MASK,
+    LOSS_MASKS,
+    MASKS,
+    PADDING,
+    SEQ_LENGTHS,
+)
+from shardtool.formats.tables.json_values import holds_json, restore
+from shardtool.formats.tables.schemas import decode_schema
 from shardtool.reader.columns import samples_of
 from shardtool.reader.reader import Reader
 
@@ -54,12 +67,12 @@ class Preparations:
 
     def prepared(self, reader: Reader, args: Any, is_training: bool) -> Reader:
         """One that TRL has not seen, as with `predict`, is prepared like another whose rows have its form."""
-        if reader not in self._stand_ins:
+        if (stand_in := self._stand_ins.get(reader)) is None:
             stand_in = _stand_in(reader, args, is_training)
             alike = (each.steps for each in self._stand_ins.values() if each.form == stand_in.form)
             stand_in.steps = next(alike, stand_in.steps)
-            return stand_in.prepared()
-        return self._stand_ins[reader].prepared()
+        repeats = is_training and (reader.remainder in ("pad", "drop") or args.dataloader_drop_last)
+        return stand_in.prepared(repeats)
 
     @staticmethod
     def is_sft_collator(collator: Any) -> bool:
@@ -67,14 +80,37 @@ class Preparations:
 
 
 def _stand_in(reader: Reader, args: Any, is_training: bool) -> "_StandIn":
-    batch = reader.variant(batch_size=reader.batch_size, remainder="pad", transform=reader.transform).batch(0, 0)
+    batch = reader.variant(batch_size=reader.batch_size, remainder="pad", transform=_AsWritten(reader)).batch(0, 0)
     first = _plain((samples_of(batch) if isinstance(batch, dict) else batch)[0])
     _check_options(reader, first, args, is_training)
     if SEQ_LENGTHS in first:
         return _Packs(reader, first)
     if is_tokenized(first):
         return _StandIn(reader, first).then(functools.partial(_labelled, getattr(args, "completion_only_loss", None)))
-    return _StandIn(reader, first)
+    stand_in = _StandIn(reader, first)
+    if (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset"):
+        return stand_in
+    stand_in = stand_in.then(with_usual_roles)
+    if not isinstance(args, trl.SFTConfig):
+        return stand_in
+    if args.assistant_only_loss and "conversations" in first:  # TRL refuses the option before it converts them.
+        stand_in = stand_in.then(trl.maybe_convert_to_chatml)
+    return stand_in.then(functools.partial(refuse_weights, args.completion_only_loss is False))
+
+
+class _AsWritten:
+    """The Reader's transform, given the JSON values of a table as `datasets` or a JSONL file would give them."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._transform = reader.transform
+        is_by_row = reader.batch_format == "samples" and not reader.manifest.window
+        schemas = (decode_schema(each.schema) if each.schema and is_by_row else () for each in reader.manifest.datasets)
+        self._fields = [list(filter(holds_json, schema)) for schema in schemas]
+
+    def __call__(self, sample: Any) -> Any:
+        if any(self._fields):
+            sample = restore(sample, self._fields[sample[DATASET] if len(self._fields) > 1 else 0])
+        return sample if self._transform is None else self._transform(sample)
 
 
 class _StandIn(datasets.IterableDataset):  # type: ignore[name-defined, misc]
@@ -121,10 +157,20 @@ class _StandIn(datasets.IterableDataset):  # type: ignore[name-defined, misc]
 
     _ex_iterable = _info = property(_refuse)  # Every other method of a dataset begins with one of these.
 
-    def prepared(self) -> Reader:
-        """A reader of rows as TRL would have prepared them, which shares the position of the one that was given."""
+    def prepared(self, repeats: bool) -> Reader:
+        """A reader of rows as TRL would have prepared them, which shares the position of the one that was given.
+
+        If it `repeats` a sample in the place of a skipped one, a dropped row becomes padding, which is not trained on.
+        """
         reader = self.reader
-        transform = _Preparation(reader.transform, self.form, self.steps)
+        transform = _Preparation(_AsWritten(reader), self.form, self.steps)
+        rows = reader.variant(batch_size=reader.batch_size, remainder="pad", transform=lambda row: transform(row) or {})
+        if not (kept := next(filter(None, itertools.chain.from_iterable(rows)), None)):
+            raise Error(
+                f"TRL drops every row of rank {reader.place.rank}, as it does those that have no token to train on "
+                "within max_length. Raise max_length, or set it to None."
+            )
+        transform.dropped = {**kept, PADDING: True} if repeats else None
         return reader.variant(batch_size=reader.batch_size, remainder=reader.remainder, transform=transform).at(
             reader.cursor
         )
@@ -140,17 +186,17 @@ class _Packs(_StandIn):
 
     map = filter = select_columns = with_format = _unchanged
 
-    def prepared(self) -> Reader:
+    def prepared(self, repeats: bool) -> Reader:
         return self.reader
 
 
 class _Preparation:
-    def __init__(self, transform: Transform | None, form: str, steps: tuple[Step, ...]) -> None:
+    def __init__(self, transform: _AsWritten, form: str, steps: tuple[Step, ...]) -> None:
         self._transform, self._form, self._steps = transform, form, steps
+        self.dropped: Row | None = None  # what a row that TRL drops becomes
 
     def __call__(self, sample: Any) -> Row | None:
-        sample = sample if self._transform is None else self._transform(sample)
-        if sample is None:
+        if (sample := self._transform(sample)) is None:
             return None
         row = _plain(sample)
         if (form := _form_of(row)) != self._form:
@@ -160,7 +206,7 @@ class _Preparation:
             )
         for step in self._steps:
             if (stepped := step(row)) is None:
-                return None
+                return self.dropped
             row = stepped
         # Labels hold every mask that TRL's options have chosen.
         return {name: value for name, value in row.items() if name not in LOSS_MASKS or LABELS not in row}
@@ -175,11 +221,12 @@ class _Preparation:
 
 def _plain(sample: Mapping[str, Any]) -> Row:
     """As TRL expects a row: with lists, and without the columns that only other rows have."""
-    return {
+    row = {
         name: value.tolist() if isinstance(value, np.ndarray) and value.ndim == 1 else value
         for name, value in sample.items()
         if value is not None or name not in _OPTIONAL
     }
+    return without_foreign_fields(row)
 
 
 def _form_of(row: Row) -> str:

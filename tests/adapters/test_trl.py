@@ -1,8 +1,11 @@
 """With Readers, TRL's trainers do what they do with datasets of the same rows."""
 
 import copy
+import json
 import pickle
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import shardtool
@@ -15,6 +18,7 @@ pytestmark = pytest.mark.frameworks
 
 from shardtool.adapters import trl as adapter  # noqa: E402
 from shardtool.adapters.transformers import Trainer  # noqa: E402
+from tests.adapters.job import Job  # noqa: E402
 from tests.adapters.language import DOCUMENTS, arguments, documents, loss_alone, staged, tiny  # noqa: E402
 from tests.adapters.programs.fine_tuning import PAIRS, as_chat, preference, trl_trainer, weights  # noqa: E402
 
@@ -112,14 +116,156 @@ def test_a_template_from_the_config_is_used(make, raw, tmp_path):
 
 
 @pytest.mark.parametrize(("method", "form"), [("SFT", "answer"), ("DPO", "pair")])
-def test_rows_that_trl_drops_are_skipped(make, raw, method, form):
+@pytest.mark.parametrize("remainder", ["pad", "mask", "drop"])
+def test_nothing_counts_in_the_place_of_rows_that_trl_drops(make, raw, method, form, remainder):
     """A third have prompts that fill max_length."""
-    reader = whole(raw, transform=FORMS[form], remainder="mask")
+    reader = whole(raw, transform=FORMS[form], remainder=remainder)
     stock = make(method, datasets.Dataset.from_list(list(map(FORMS[form], ROWS))), trl, max_length=25)
     ours = make(method, reader, max_length=25)
     assert len(stock.train_dataset) == 6
     assert ours.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-5)
     assert ours.train().training_loss == pytest.approx(stock.train().training_loss, rel=1e-5)
+
+
+@pytest.mark.parametrize(("method", "form"), [("SFT", "answer"), ("DPO", "pair")])
+def test_a_step_of_dropped_rows_alone_leaves_the_weights_as_they_are(make, raw, method, form):
+    options = {"max_length": 25, "optim": "sgd", "lr_scheduler_type": "constant"}
+    reader = raw.reader(1, transform=FORMS[form])
+    rows = datasets.Dataset.from_list([reader.batch(0, step)[0] for step in range(PAIRS)])
+    stock = make(method, rows, trl, batch_size=1, train_sampling_strategy="sequential", **options)
+    ours = make(method, reader, **options)
+    ours.train()
+    stock.train()
+    assert weights(ours) == pytest.approx(weights(stock), abs=1e-6)
+
+
+@pytest.mark.parametrize(("method", "form"), [("SFT", "answer"), ("DPO", "pair")])
+def test_max_length_is_named_where_it_leaves_no_row(make, raw, method, form):
+    trainer = make(method, whole(raw, transform=FORMS[form]), max_length=4)
+    for action in trainer.train, trainer.evaluate:
+        with pytest.raises(shardtool.Error, match=r"^TRL drops every row .* Raise max_length"):
+            action()
+
+
+def call(**given):
+    calls = [{"type": "function", "function": {"name": "f", "arguments": given}}]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+QUESTION, ANSWER = {"role": "user", "content": "q"}, {"role": "assistant", "content": "good"}
+CALLS = [
+    {"prompt": [QUESTION], "chosen": [first, ANSWER], "rejected": [ANSWER]}
+    for first in (call(city="P"), call(n=1, sizes=[1, 2]), call(n=1.5))
+]
+
+
+def sources_of_calls(folder):
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in CALLS))
+    pq.write_table(pa.Table.from_pylist(CALLS), folder / "structs.parquet")
+    features = datasets.Features({name: datasets.List(datasets.Json()) for name in CALLS[0]})
+    with_json = datasets.Dataset.from_list(CALLS, features=features)
+    with_json.to_parquet(folder / "json.parquet")
+    with_json.save_to_disk(folder / "saved")
+    files = [folder / name for name in ("rows.jsonl", "structs.parquet", "json.parquet", "saved")]
+    exports = [(folder / name, "jsonl") for name in ("structs.parquet", "json.parquet")]
+    return [(each, None) for each in (*files, with_json, iter(CALLS))] + exports
+
+
+@pytest.fixture(scope="module")
+def calls(tmp_path_factory):
+    """A mix of the same chats from every source."""
+    job = Job(tmp_path_factory.mktemp("calls"))
+    if not hasattr(datasets, "Json"):
+        pytest.skip("this release of datasets has no Json")
+    sources = sources_of_calls(job.folder)
+    roots = [job.folder / str(number) for number in range(len(sources))]
+    for root, (source, format) in zip(roots, sources, strict=True):
+        shardtool.reshard(source, root, world_size=1, jobs=1, format=format)
+    shardtool.plan(roots, output=job.manifest, world_size=1, accept=["repeated", "mixed"])
+    shardtool.stage(job.manifest, to=job.local)
+    return job
+
+
+@pytest.mark.parametrize(
+    ("method", "read"),
+    [("SFT", {"transform": as_chat}), ("SFT", {"transform": FORMS["answer"], "lists": "numpy"}), ("DPO", {})],
+)
+def test_a_chat_gives_the_same_tokens_from_every_format(make, calls, tokenizer, method, read):
+    tokenizer.chat_template = "{% for message in messages %}{{ message | tojson(sort_keys=true) }}{% endfor %}"
+    (batch,) = make(method, whole(calls, **read)).get_train_dataloader()
+    rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
+    texts = [tokenizer.decode(ids[mask == 1]) for ids, mask in rows]
+    chats = [row["prompt"] + row[name] for row in CALLS for name in ["chosen", "rejected"][: 1 + (method == "DPO")]]
+    expected = ["".join(json.dumps(message, sort_keys=True) for message in chat) for chat in chats]
+    assert sorted(texts) == sorted(expected * len(calls.reader().manifest.datasets))
+
+
+def trained_text(trainer):
+    (batch,) = trainer.get_train_dataloader()
+    return trainer.processing_class.decode(batch["labels"][batch["labels"] != -100])
+
+
+def test_a_weight_of_zero_is_refused_with_advice_that_masks_it(make, tmp_path, tokenizer):
+    rows = [{"messages": [QUESTION, {**ANSWER, "content": "bad", "weight": 0}, QUESTION, {**ANSWER, "weight": 1}]}]
+    with pytest.raises(shardtool.Error, match=r"the weight 0, .* `reshard --tokenizer NAME --text-column messages`"):
+        make("SFT", whole(staged(tmp_path / "raw", rows)), assistant_only_loss=True)
+    ready = staged(tmp_path / "ready", rows, tokenizer=tokenizer, text_column="messages")
+    assert trained_text(make("SFT", whole(ready))).strip() == "good<|end|>"
+
+
+def test_a_weight_of_zero_is_taken_where_trl_masks_that_answer(make, tmp_path):
+    job = staged(tmp_path, [{"prompt": [QUESTION, {**ANSWER, "weight": 0}, QUESTION], "completion": [ANSWER]}])
+    assert trained_text(make("SFT", whole(job))) == "good<|end|>\n"
+    with pytest.raises(shardtool.Error, match="--text-column prompt,completion"):
+        make("SFT", whole(job), completion_only_loss=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, "<|start|>user\nq<|end|>\n<|start|>assistant\ngood<|end|>\n"),
+        ({"assistant_only_loss": True}, "good<|end|>\n"),
+    ],
+)
+def test_sharegpts_speakers_get_the_roles_that_templates_know(make, tmp_path, options, expected):
+    turns = [{"from": "human", "value": "q", "weight": 0}, {"from": "gpt", "value": "good"}]
+    assert trained_text(make("SFT", whole(staged(tmp_path, [{"conversations": turns}])), **options)) == expected
+
+
+def test_an_unknown_speaker_is_refused(make, tmp_path):
+    def as_messages(row):
+        return {"messages": [QUESTION, {"role": "assistant", "content": row["conversations"][1]["value"]}]}
+
+    job = staged(tmp_path, [{"conversations": [{"from": "human", "value": "q"}, {"from": "bot", "value": "good"}]}])
+    with pytest.raises(shardtool.Error, match=r"is from 'bot', .* transform, make 'messages'"):
+        make("SFT", whole(job))
+    assert trained_text(make("SFT", whole(job, transform=as_messages), assistant_only_loss=True)) == "good<|end|>\n"
+
+
+def test_data_of_another_tokenizer_is_refused_but_added_tokens_are_not(make, tmp_path, tokenizer):
+    other = bytewise(tmp_path / "other", special=("<|start|>", "<|end|>"))
+    theirs, ours = (
+        staged(tmp_path / name, [{"text": "good"}], tokenizer=each) for name, each in [("a", other), ("b", tokenizer)]
+    )
+    trainer = make("SFT", whole(theirs))
+    for action in trainer.train, trainer.evaluate:
+        with pytest.raises(shardtool.Error, match="processing_class has another vocabulary"):
+            action()
+    tokenizer.add_special_tokens({"pad_token": "<|pad|>"})
+    tokenizer.add_tokens(["<think>"])
+    assert trained_text(make("SFT", whole(ours))) == "good<|end|>"
+    (theirs.folder / "even" / "index.json").unlink()
+    assert make("SFT", whole(theirs)).train().global_step == 1
+
+
+@pytest.mark.parametrize("data", ["loose", "packed"])
+def test_ids_beyond_the_embeddings_are_refused(request, tmp_path, data):
+    model = tiny(vocab_size=100)
+    trainer = Trainer(model, arguments(tmp_path), train_dataset=request.getfixturevalue(data).reader())
+    with pytest.raises(shardtool.Error, match=r"embeddings for only 100 ids\. .* model.resize_token_embeddings"):
+        trainer.train()
+    model.resize_token_embeddings(260, mean_resizing=False)
+    assert trainer.train().training_loss > 0
 
 
 def as_completion(sample):
