@@ -182,6 +182,8 @@ class _Command:
                     for source, outputs in pending.items()
                 ]
                 outcomes |= Run(readings, leftovers).outcomes()
+            if any(names):
+                destination.remove_empty_folders()
         return {name: result_of(outcomes[name], self.options, places[name].root, warnings) for name in names}
 
     def _outputs_of(self, source: Input, places: Mapping[str, Destination]) -> Iterator[Output]:

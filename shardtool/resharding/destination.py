@@ -93,6 +93,9 @@ class Destination:
         claim = self.claim(codec.fingerprint("removal"))
         remove_output(self._storage, self._files())
         self.clean_up(claim.job)
+
+    def remove_empty_folders(self) -> None:
+        """Those of splits that this run, or a killed one, has removed."""
         self._storage.tidy(self.root)
 
     def spill_folder(self, job: str) -> str:
