@@ -1,15 +1,13 @@
 """Whether tokenized samples were made for the tokenizer and the model that they are to train."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from shardtool.core import urls
-from shardtool.core.checksums import checksum
 from shardtool.core.errors import Error, UsageError
 from shardtool.core.samples import INPUT_IDS
-from shardtool.documents.index import Meaning
+from shardtool.documents.index import Meaning, vocabulary_hash
 from shardtool.reader.reader import Reader
 from shardtool.sources.meaning import index_in, meaning_of
 from shardtool.storage import Storage
@@ -54,5 +52,5 @@ def _may_have_grown_from(vocabulary: str, tokenizer: Any) -> bool:
     tokens = sorted(tokenizer.get_vocab().items())
     size = max(number for _, number in tokens) + 1
     ends = range(size, min(size, tokenizer.vocab_size) - 1, -1)
-    hashes = (checksum(json.dumps([each for each in tokens if each[1] < end]).encode()) for end in ends)
+    hashes = (vocabulary_hash(each for each in tokens if each[1] < end) for end in ends)
     return len(ends) > _MOST_ADDED or vocabulary in hashes

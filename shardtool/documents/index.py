@@ -1,9 +1,12 @@
 """The index: what a dataset holds, so that nothing has to be counted twice."""
 
+import json
+from collections.abc import Iterable
 from typing import ClassVar
 
 import msgspec
 
+from shardtool.core.checksums import checksum
 from shardtool.documents.codec import Count, Document, Record, fingerprint
 from shardtool.documents.dataset import Dataset
 
@@ -68,6 +71,10 @@ class Meaning(Record, kw_only=True):
     split: str = ""
     split_depth: Count = 0  # how often its samples have been through --split
     key_column: str = ""
+
+
+def vocabulary_hash(tokens: Iterable[tuple[str, int]]) -> str:
+    return checksum(json.dumps(sorted(tokens)).encode())
 
 
 class Index(Document, kw_only=True):

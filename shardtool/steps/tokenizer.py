@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from shardtool.core.checksums import checksum
 from shardtool.core.errors import BadInput, UsageError, require
 from shardtool.documents.codec import fingerprint
+from shardtool.documents.index import vocabulary_hash
 from shardtool.engines.processes import in_own_process
 
 Tokens = NDArray[np.int32]
@@ -129,10 +130,6 @@ def is_mistrals(tokenizer: Any) -> bool:
     return hasattr(getattr(tokenizer, "tokenizer", None), "instruct_tokenizer")
 
 
-def _vocabulary_hash(tokenizer: Any) -> str:
-    return checksum(json.dumps(sorted(tokenizer.get_vocab().items())).encode())
-
-
 def _described(tokenizer: Any, name: str) -> Tokenizer:
     if is_mistrals(tokenizer) and not hasattr(tokenizer, "special_tokens_map"):
         raise BadInput(f"The tokenizer {name} needs transformers 5. Run: pip install -U transformers mistral-common")
@@ -151,7 +148,7 @@ def _described(tokenizer: Any, name: str) -> Tokenizer:
     return Tokenizer(
         name,
         fingerprint([checksum(definition.encode()), special, tokenizer.chat_template, expected]),
-        _vocabulary_hash(tokenizer),
+        vocabulary_hash(tokenizer.get_vocab().items()),
         end_id,
         end_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
         tokenizer.convert_ids_to_tokens(end_id),
