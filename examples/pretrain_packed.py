@@ -25,9 +25,12 @@ def write_raw(folder):
     chance, words = random.Random(0), ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
     folder.mkdir()
     with open(folder / "pages.jsonl", "w") as file:
-        for _ in range(400):
+        for number in range(400):
             text = " ".join(words[: chance.randint(3, 10)])
-            print(json.dumps({"text": f"{text}\n", "language": chance.choice(["en", "en", "en", "xx"])}), file=file)
+            print(
+                json.dumps({"text": f"{number}: {text}\n", "language": chance.choice(["en", "en", "en", "xx"])}),
+                file=file,
+            )
 
 
 def main(tokenizer, folder):

@@ -23,7 +23,9 @@ def write_datasets(folder):
 
 
 def read_mix(datasets, weights, folder):
-    manifest = shardtool.plan(*datasets, output=folder / "mix.json", world_size=1, weights=weights).manifest
+    manifest = shardtool.plan(
+        *datasets, output=folder / f"mix-{weights[0]}.json", world_size=1, weights=weights
+    ).manifest
     staged = shardtool.stage(manifest, to=folder / "local")
     print(f"weights {weights}: fetched {staged.fetched_bytes} bytes")
 

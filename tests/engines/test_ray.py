@@ -290,7 +290,7 @@ def test_the_driver_sees_no_samples_and_its_memory_does_not_grow_with_them(head,
     bucket = s3.new_bucket()
     for name, rows in (("few", 500), ("many", 500_000)):
         for part in range(2):
-            write_arrow(tmp_path / name / f"{part}.arrow", rows)
+            write_arrow(tmp_path / name / f"{part}.arrow", rows, first=part * rows)
         s3.upload(tmp_path / name, f"{bucket}/{name}")
     few, many = head.python(WATCHED_DRIVER, f"{bucket}/few", f"{bucket}/few", f"{bucket}/many")
     # A million more samples, of 8 bytes each.
@@ -298,8 +298,8 @@ def test_the_driver_sees_no_samples_and_its_memory_does_not_grow_with_them(head,
     assert 0 < many["memory"] < few["memory"] + 500_000
 
 
-def write_arrow(path, rows):
+def write_arrow(path, rows, first=0):
     path.parent.mkdir(exist_ok=True)
-    table = pa.table({"id": np.arange(rows)})
+    table = pa.table({"id": np.arange(first, first + rows)})
     with pa.ipc.new_file(path, table.schema) as file:
         file.write_table(table)

@@ -194,7 +194,7 @@ class TestDistributedCheckpoint:
 
 @pytest.mark.parametrize("name", ["batch_size", "shuffle", "remainder", "transform", "manifest", "with_index", "rank"])
 def test_settings_are_read_only(job, name):
-    reader = job.reader()
+    reader = job.reader(local_rank=0)
     first = next(iter(reader))
     with pytest.raises(AttributeError, match=f"{name} cannot be changed.*Make a new Reader") as refusal:
         setattr(reader, name, 2)

@@ -15,7 +15,7 @@ def write_series(folder, sizes, format, *, mixed=True, width=1):
     rows = [{"id": n, "user": user, "time": time, "txt": "x" * width} for n, (user, time) in enumerate(places)]
     if mixed:
         random.Random(0).shuffle(rows)
-        files = [rows[part::3] for part in range(3)]
+        files = [rows[part::3] for part in range(min(3, len(rows)))]
     else:
         files = [[row for row in rows if row["user"] == user] for user in range(len(sizes))]
     for part, own in enumerate(files):
