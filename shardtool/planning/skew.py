@@ -54,10 +54,8 @@ def add_labels(located: LocatedDataset, progress: ProgressCallback | None) -> No
 
         schema = decode_schema(dataset.schema)
     total = sum(shard.bytes for shard in dataset.shards)
-    meter, spacing = (
-        Meter(progress, "Reading labels", total),
-        label_samples.bytes_for_each_label(len(dataset.shards), total),
-    )
+    meter = Meter(progress, "Reading labels", total)
+    spacing = label_samples.bytes_for_each_label(len(dataset.shards), total)
 
     def read(shard: Shard) -> bytes:
         entry = storage.entry(urls.join(located.root, shard.path))

@@ -32,9 +32,8 @@ def bytes_for_each_label(shards: int, total_bytes: int) -> float:
 def sampled_rows(rows: int, count: int) -> Indices:
     """One from each of `count` equal stretches. Even steps could keep hitting one of the labels that take turns."""
     edges = np.arange(count + 1) * rows // count
-    places: Indices = edges[:-1] + (hash_numbers(rows, np.arange(count)) >> np.uint64(1)).astype(np.int64) % np.diff(
-        edges
-    )
+    draws = (hash_numbers(rows, np.arange(count)) >> np.uint64(1)).astype(np.int64)
+    places: Indices = edges[:-1] + draws % np.diff(edges)
     return places
 
 

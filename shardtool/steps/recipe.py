@@ -95,9 +95,8 @@ class Recipe:
         """Empty if there is nothing to do, so that a plain job keeps its hash."""
         parts: list[Any] = [(step.name, step.identity) for step in self.steps]
         if self.splitter:
-            parts.append(
-                ("split", split, sorted(self.splitter.text.split(",")), self.splitter.settings | {"fractions": ""})
-            )
+            fractions = sorted(self.splitter.text.split(","))  # The order in which they were given changes nothing.
+            parts.append(("split", split, fractions, self.splitter.settings | {"fractions": ""}))
         if self.ranker:
             parts.append(("rank", self.ranker.column, self.ranker.alpha))
         return tuple(parts)

@@ -71,9 +71,9 @@ class Splitter:
         settings = {"fractions": self.text} | ({"depth": str(self.depth)} if self.depth else {})
         if self.key_column:
             return settings | {"by": "key", "column": self.key_column}
-        return settings | (
-            {"by": "text", "text": ",".join(self.text_columns)} if self.text_columns else {"by": "content"}
-        )
+        if self.text_columns:
+            return settings | {"by": "text", "text": ",".join(self.text_columns)}
+        return settings | {"by": "content"}
 
     @property
     def text(self) -> str:
