@@ -1,7 +1,6 @@
 """The Reader's state in a Hugging Face Trainer's checkpoints, and the moment to take one on SIGTERM."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +18,12 @@ def save_state(checkpoint: Path, state: dict[str, Any]) -> None:
     (checkpoint / STATE_FILE).write_text(json.dumps(state, indent=2) + "\n")
 
 
-def resume(loader: Loader, checkpoint: str, accumulation: int) -> tuple[int, int, int]:
-    """Loads the state. Returns the epoch and the batch to start at, and the surplus of steps.
-
-    That is how many more steps were taken than today's batches would have needed to get as far.
-    """
+def resume(loader: Loader, checkpoint: str) -> tuple[int, int, int]:
+    """Loads the state. Returns the epoch and the batch to start at, and how many steps were taken."""
     loader.load_state_dict(_saved_state(checkpoint))
     done = loader.reader.steps_done()
     epoch, batch = (loader.epoch + 1, 0) if done == len(loader) else (loader.epoch, done)
-    taken = json.loads(Path(checkpoint, "trainer_state.json").read_bytes())["global_step"]
-    return epoch, batch, taken - (epoch * math.ceil(len(loader) / accumulation) + batch // accumulation)
+    return epoch, batch, json.loads(Path(checkpoint, "trainer_state.json").read_bytes())["global_step"]
 
 
 def _saved_state(checkpoint: str) -> Any:

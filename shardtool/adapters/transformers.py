@@ -206,11 +206,16 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         loader, self._start = self._train_loader, None
         if loader is None or self._checkpoint is None or args.ignore_data_skip:
             return values
-        epoch, batch, surplus = resume(loader, self._checkpoint, args.gradient_accumulation_steps)
+        epoch, batch, taken = resume(loader, self._checkpoint)
         self._start = epoch, batch
         epochs, steps_per_epoch, *others, batches_per_epoch, max_steps = values
-        if batches_per_epoch != len(loader):  # Sequence parallelism counts each batch several times.
-            return values
+        if batches_per_epoch != len(loader) and (batch or taken % steps_per_epoch):
+            raise UsageError(
+                "DeepSpeed's sequence parallelism holds batches back, so a run cannot be resumed in mid-epoch. Resume "
+                "from a checkpoint at the end of an epoch, or pass ignore_data_skip=True to start the epoch again."
+            )
+        # This many more steps were taken than today's batches would have needed to get as far.
+        surplus = taken - (epoch * steps_per_epoch + batch // args.gradient_accumulation_steps)
         if args.max_steps > 0:
             epochs = math.ceil((max_steps - surplus) / steps_per_epoch)
         else:

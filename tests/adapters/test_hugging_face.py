@@ -245,6 +245,18 @@ def test_arguments_that_disagree_with_the_reader_are_refused(solo, tmp_path):
         make_trainer(tmp_path, reader, train_sampling_strategy="group_by_length").train()
 
 
+def test_sequence_parallelism_is_not_resumed_in_mid_epoch(solo, tmp_path):
+    def trainer(**arguments):
+        return make_trainer(tmp_path, solo.reader(transform=labelled), **arguments)
+
+    trainer(max_steps=1).train()
+    resumed = trainer()
+    resumed._follow_layout = lambda reader: None  # One process has no peers.
+    resumed.get_sp_size = lambda: 2
+    with pytest.raises(shardtool.Error, match=r"cannot be resumed in mid-epoch.*ignore_data_skip=True"):
+        resumed.train(True)
+
+
 def test_a_checkpoint_without_a_usable_state_is_refused(solo, tmp_path):
     def trainer(**arguments):
         return make_trainer(tmp_path, solo.reader(transform=labelled), **arguments)
