@@ -32,7 +32,8 @@ def find_runs(starts: Indices, numbers: Indices) -> tuple[Indices, Indices]:
 def spans(starts: Indices, counts: Indices) -> Indices:
     """The numbers in several ranges, one range after another."""
     totals = running_totals(counts)
-    return np.repeat(starts - totals[:-1], counts) + np.arange(totals[-1])
+    numbers: Indices = np.repeat(starts - totals[:-1], counts) + np.arange(totals[-1])
+    return numbers
 
 
 def distinct(values: Indices) -> Indices:
