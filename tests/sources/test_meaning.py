@@ -79,7 +79,8 @@ def test_the_label_names_of_plain_tables(tmp_path, join):
 @pytest.mark.frameworks
 class TestTokens:
     @pytest.fixture(scope="class")
-    def made(self, tmp_path_factory):
+    @classmethod
+    def made(cls, tmp_path_factory):
         pytest.importorskip("transformers")
         folder = tmp_path_factory.mktemp("tokens")
         plain, chatty = tokenizers.bytewise(folder / "plain"), tokenizers.bytewise(folder / "chatty", "unmarked")

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.frameworks
 
 SOURCES = {path.stem: path.read_text() for path in sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja"))}
 TWINS = [name for name in SOURCES if name.endswith("_training")]
-TWINS_THAT_MARK_NO_REASONING = ["laguna_training", "laguna_v2_training", "qwen3_5_nothink_training"]
+TWINS_THAT_MARK_NO_REASONING = ["laguna_training", "laguna_v2_training"]
 EOS = "<|eos|>"
 STOPS = [
     *(EOS, "</s>", "<|im_end|>", "<|eot_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>", "</assistant>"),
@@ -179,16 +179,18 @@ def test_the_turns_are_those_that_a_training_twin_marks(tokenizer, name):
         except BadChat:
             continue
         form = [each | {"content": parts(each["content"])} for each in chat] if kind == "plain" else None
-        for given in filter(None, (chat, form)):
-            options = {"tools": tools_of(tokenizer, chat), "return_assistant_tokens_mask": True}
+        options, theirs = {"tools": tools_of(tokenizer, chat), "return_assistant_tokens_mask": True}, set()
+        # Some twins mark the reasoning only when they are told to think.
+        for given, mode in itertools.product(filter(None, (chat, form)), ({}, {"enable_thinking": True})):
             try:
-                marked = tokenizer.apply_chat_template(given, **options)
+                marked = tokenizer.apply_chat_template(given, **options, **mode)
             except Exception:
                 continue
             if tokenizer.decode(marked["input_ids"]) == "".join(text for _, text in own):
-                theirs = tokenizers.runs(tokenizer, marked["input_ids"], marked["assistant_masks"])
-                assert essence(own) == essence(theirs), kind
-                compared += 1
+                theirs.add(essence(tokenizers.runs(tokenizer, marked["input_ids"], marked["assistant_masks"])))
+        if theirs:
+            assert essence(own) == max(theirs, key=len), kind
+            compared += 1
     assert compared
 
 
