@@ -14,7 +14,7 @@ FLOORS = {
     "pytorch_lightning": "2.4",
     "torch": "2.2",
     "transformers": "5.25",
-    "trl": "1.17",
+    "trl": "1.17.1",
 }
 
 
