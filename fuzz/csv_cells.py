@@ -5,9 +5,9 @@ import io
 import itertools
 import re
 
-from shardtool.formats.parsing import csv_cells
-from shardtool.formats.parsing.csv_dialect import Dialect, Syntax
-from shardtool.formats.parsing.csv_text import BrokenCsv, line_blocks
+from shardtool.formats.csv import cells as csv_cells
+from shardtool.formats.csv.dialect import Dialect, Syntax
+from shardtool.formats.csv.text import BrokenCsv, line_blocks
 
 # The first two bytes of an input choose one of these, and the rest is the file.
 DIALECTS = [

@@ -4,7 +4,7 @@ import contextlib
 import io
 import json
 
-from shardtool.formats.parsing.json_records import BrokenJson, Splitter, parse_record
+from shardtool.formats.jsonl.splitting import BrokenJson, Splitter, parse_record
 
 
 def seeds():

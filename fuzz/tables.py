@@ -10,10 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardtool.core.errors import BadInput
-from shardtool.formats import format_named
+from shardtool.formats import format_named, ranges
 from shardtool.formats.base import Findings, ReadSettings
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing import ranges
 from shardtool.storage import Storage
 
 

@@ -3,9 +3,9 @@
 import io
 import tarfile
 
-from shardtool.formats.parsing.tar_headers import BLOCK, BrokenTar
-from shardtool.formats.parsing.tar_members import fields_of, with_key
-from shardtool.formats.parsing.tar_samples import list_samples
+from shardtool.formats.tar.building import fields_of, with_key
+from shardtool.formats.tar.headers import BLOCK, BrokenTar
+from shardtool.formats.tar.samples import list_samples
 
 
 def seeds():

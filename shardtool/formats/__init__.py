@@ -1,4 +1,4 @@
-"""The registry of formats. Each has a line here, and a module of its name that follows a protocol in `base`.
+"""The registry of formats. Each has a line here, and a module or folder of its name, which follows `protocols`.
 
 The lines hold all that is needed to recognise a file. So a module, and pyarrow with it, is imported only when its
 format is read.
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, cast
 
 if TYPE_CHECKING:
-    from shardtool.formats.base import Parser, ShardParser, StageableParser
+    from shardtool.formats.protocols import Parser, ShardParser, StageableParser
 
 # How samples are held in memory: whole tar members, lines of JSON, or the rows of a table.
 Kind = Literal["tar", "lines", "table"]

@@ -1,10 +1,10 @@
-"""What a format provides, and what it is given to work with."""
+"""What a format is given to work with, and what it reports."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from shardtool.core import limits
 from shardtool.core.doubts import Code
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from shardtool.formats.copies import Copies
-    from shardtool.formats.opening import OpenFile
 
 T = TypeVar("T")
 Write = Callable[[Bytes], None]
@@ -204,36 +203,6 @@ class Seekable:
     fields: list[bytes] = field(default_factory=list)
 
 
-class Parser(Protocol):
-    def describe(self, source: OpenFile, findings: Findings) -> Description:
-        """Count a file's samples and note its fields."""
-
-    def batches(self, source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
-        """A file's samples in order, held as the format's kind holds them."""
-
-
-@runtime_checkable
-class Settling(Protocol):
-    """A format whose columns get their types only from all of its files together."""
-
-    def settle(self, schemas: Sequence[pa.Schema]) -> list[pa.Schema]: ...
-
-
-class Accompanied(Protocol):
-    """A format whose data files are described by another file."""
-
-    def described_by(self, companion: Entry, files: Mapping[str, Entry], storage: Storage) -> list[DataFile] | None:
-        """None if the companion is not of this format. `files` holds the source's files by their URLs.
-
-        Each data file lists the companion among its own. One that is absent or damaged has a `fault`.
-        """
-
-
-class StageableParser(Parser, Protocol):
-    def make_seekable(self, source: OpenFile, write: Write) -> Seekable:
-        """Index a file, first copying it through `write` if it cannot be read in place."""
-
-
 @dataclass(frozen=True)
 class ShardSchema:
     """What a table's writer must know before its first row."""
@@ -241,18 +210,6 @@ class ShardSchema:
     schema: pa.Schema | None
     categories: Mapping[str, pa.Array]
     giant_columns: frozenset[str]  # those with a value that fills a row group alone
-
-
-class ShardWriter(Protocol):
-    def write(self, batch: pa.RecordBatch) -> None: ...
-
-    def close(self) -> int:
-        """Finish the file, and return the bytes it will take when staged."""
-
-
-class ShardParser(StageableParser, Protocol):
-    def writer(self, write: Write, shard: ShardSchema, findings: Findings) -> ShardWriter:
-        """Output depends only on the samples, not on how they are cut into batches."""
 
 
 def batched(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:

@@ -14,10 +14,10 @@ from shardtool.core import arrays
 from shardtool.core.errors import BadInput
 from shardtool.core.samples import KEY, decode_name, parse_json
 from shardtool.formats import Kind, jsonl, tar
-from shardtool.formats.parsing.tar_members import fields_of, new_member
-from shardtool.formats.parsing.tar_samples import split_name
 from shardtool.formats.tables.json_values import holds_json, restore
 from shardtool.formats.tables.shapes import is_text, to_batch
+from shardtool.formats.tar.building import fields_of, new_member
+from shardtool.formats.tar.samples import split_name
 
 Record = Mapping[str, Any]
 

@@ -15,8 +15,8 @@ from shardtool.engines import in_threads
 from shardtool.formats import tar
 from shardtool.formats.base import Description, Findings, LooseSample
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing.tar_headers import BLOCK
-from shardtool.formats.parsing.tar_members import new_member
+from shardtool.formats.tar.building import new_member
+from shardtool.formats.tar.headers import BLOCK
 from shardtool.storage import Entry
 from shardtool.storage.backend import Missing
 

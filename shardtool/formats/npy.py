@@ -1,24 +1,129 @@
 """A NumPy array with a sample for each index of its first axis."""
 
+import ast
+import math
 import os
+import re
+import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.lib.format import descr_to_dtype
 from numpy.typing import NDArray
 
-from shardtool.core import arrays
+from shardtool.core import arrays, limits
 from shardtool.core.errors import Unreadable
+from shardtool.formats import ranges
 from shardtool.formats.base import DataFile, Description, Findings
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing import ranges
-from shardtool.formats.parsing.npy_header import Header, read_header
-from shardtool.formats.parsing.numpy_columns import UnsupportedArray, column_of
 from shardtool.formats.tables import reading
+from shardtool.formats.tables.numpy_columns import UnsupportedArray, column_of
 
+_MAGIC = b"\x93NUMPY"
+# By version: the bytes that hold the length of the header, and its encoding.
+_VERSIONS = {b"\1\0": (2, "latin-1"), b"\2\0": (4, "latin-1"), b"\3\0": (4, "utf-8")}
+_USUAL_HEADER_BYTES = 4096
+_MALFORMED = SyntaxError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError, MemoryError
+_parsing = threading.Lock()  # In some releases of Python, `ast` fails when two threads use it at once.
 _FORTRAN_READS_PER_PASS = 8  # Each pass visits the whole file, so it gathers several batches.
 _CHEAP_GAP_BYTES = 2**13  # Reading through a gap this short is faster than another call.
+
+
+@dataclass(frozen=True)
+class Header:
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    is_fortran: bool  # the first axis changes fastest, so a row's values lie far apart
+    start: int  # of the values
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * self.row_bytes
+
+
+def read_header(source: OpenFile) -> Header:
+    name, size, head = source.file.name, source.size(), source.read(0, _USUAL_HEADER_BYTES)
+    if head.startswith(b"PK"):
+        raise Unreadable(name, "it is a zip archive such as .npz, not one array (unzip it, and name the .npy files)")
+    if not head.startswith(_MAGIC):
+        raise Unreadable(name, f"it is not a .npy file, since it begins {head[:24]!r}")
+    if head[6:8] not in _VERSIONS:
+        raise Unreadable(name, "its header is damaged, or of a version after 3.0")
+    length_bytes, encoding = _VERSIONS[head[6:8]]
+    length = int.from_bytes(head[8 : 8 + length_bytes], "little")
+    if length > limits.NPY_HEADER_BYTES:
+        raise Unreadable(name, f"its header is over the limit of {limits.NPY_HEADER_BYTES:,} bytes")
+    start = 8 + length_bytes + length
+    if start > size:
+        raise Unreadable(name, "it is cut short inside its header")
+    text = (head if start <= len(head) else source.read(0, start))[start - length : start]
+    try:
+        header = _parsed(text.decode(encoding), start)
+    except _MALFORMED:
+        raise Unreadable(name, "its header is damaged") from None
+    if fault := _type_fault(header) or _size_fault(source, header):
+        raise Unreadable(name, fault)
+    return header
+
+
+def _parsed(text: str, start: int) -> Header:
+    with _parsing:
+        try:
+            fields = ast.literal_eval(text.strip())
+        except SyntaxError:  # Python 2 wrote an L after long integers.
+            fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text.strip()))
+    dtype, shape, is_fortran = descr_to_dtype(fields["descr"]), fields["shape"], fields["fortran_order"]
+    is_shape = isinstance(shape, tuple) and all(type(length) is int and 0 <= length < 2**63 for length in shape)
+    if not is_shape or not isinstance(is_fortran, bool) or dtype.shape:
+        raise ValueError
+    return Header(dtype, shape, is_fortran and math.prod(shape[1:]) > 1, start)
+
+
+def _depth(dtype: np.dtype[Any]) -> int:
+    return len(dtype.shape) + max((1 + _depth(dtype.base[name]) for name in dtype.base.names or ()), default=0)
+
+
+def _has_empty_part(dtype: np.dtype[Any]) -> bool:
+    base = dtype.base
+    return not dtype.itemsize or base.names == () or any(_has_empty_part(base[name]) for name in base.names or ())
+
+
+def _type_fault(header: Header) -> str:
+    if header.dtype.hasobject:
+        return (
+            "it holds pickled Python objects, which are never loaded (pass its rows to shardtool.reshard from Python)"
+        )
+    if not header.shape:
+        return "it holds a single value, which has no rows"
+    if len(header.shape) + _depth(header.dtype) > limits.ARRAY_DEPTH:
+        return f"its axes and fields nest deeper than the limit of {limits.ARRAY_DEPTH} levels"
+    if not header.row_bytes or _has_empty_part(header.dtype):
+        return f"its rows, or a field of them, have no values (the shape is {header.shape})"
+    if header.row_bytes > limits.SAMPLE_BYTES:
+        return f"each row has {header.row_bytes:,} bytes, over the limit of {limits.SAMPLE_BYTES:,}"
+    return ""
+
+
+def _size_fault(source: OpenFile, header: Header) -> str:
+    size, stop = source.size(), header.start + header.bytes
+    if size < stop:
+        return f"it is cut short, with {size:,} of the {stop:,} bytes that its shape {header.shape} needs"
+    if size > stop and source.read(stop, stop + len(_MAGIC)) == _MAGIC:
+        return "it holds several arrays in a row (save each to a file of its own)"
+    if size > stop:
+        return f"it has {size - stop:,} more bytes than its shape {header.shape} explains"
+    return ""
 
 
 def _batch(file: DataFile, rows: NDArray[Any]) -> pa.RecordBatch:

@@ -11,7 +11,7 @@ from shardtool.core.errors import BadInput, UsageError, explaining_os_errors
 from shardtool.core.progress import ProgressCallback
 from shardtool.engines import check_engine
 from shardtool.formats.base import ReadSettings
-from shardtool.formats.parsing.csv_dialect import check_options
+from shardtool.formats.csv_options import check_options
 from shardtool.inspection import page
 from shardtool.inspection.manifests import inspect_manifest, sample_datasets, sample_step
 from shardtool.inspection.results import Inspection

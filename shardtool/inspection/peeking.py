@@ -17,10 +17,10 @@ from shardtool.formats.base import DataFile, Findings, ReadSettings
 from shardtool.formats.compression import BoundedReader, decompressing
 from shardtool.formats.conversion import to_records
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing.tar_headers import FILE, BrokenTar, members
-from shardtool.formats.parsing.tar_samples import field_name, split_name
 from shardtool.formats.tables import pandas_metadata
 from shardtool.formats.tables.reading import with_constants
+from shardtool.formats.tar.headers import FILE, BrokenTar, members
+from shardtool.formats.tar.samples import field_name, split_name
 
 _LEAST_READ, _MOST_READ = 2**16, 2**23
 _BATCH_ROWS = 16

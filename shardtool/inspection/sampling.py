@@ -11,7 +11,7 @@ from shardtool.core.errors import Error
 from shardtool.core.samples import Sample
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.formats.base import DataFile, Problem, ReadSettings
-from shardtool.formats.parsing.tar_headers import BLOCK
+from shardtool.formats.tar.headers import BLOCK
 from shardtool.inspection import media
 from shardtool.inspection.results import ShownSample, StepSample
 from shardtool.inspection.shortening import blobs_in, shortened_fields

@@ -11,7 +11,7 @@ from shardtool.core.arguments import Location, Locations, RanksPerNode, comma_li
 from shardtool.core.errors import BadInput, UsageError, explaining_os_errors
 from shardtool.core.progress import ProgressCallback
 from shardtool.documents.manifest import Manifest, length
-from shardtool.formats.parsing.csv_dialect import check_options
+from shardtool.formats.csv_options import check_options
 from shardtool.partitioning import overview
 from shardtool.planning import caching, doubts, drafts, replanning, skew
 from shardtool.planning.capacity import check_disk

@@ -15,7 +15,7 @@ from shardtool.core.errors import UsageError, explaining_os_errors
 from shardtool.core.progress import ProgressCallback
 from shardtool.engines import check_engine, machine, open_engine
 from shardtool.formats.base import Findings
-from shardtool.formats.parsing.csv_dialect import check_options
+from shardtool.formats.csv_options import check_options
 from shardtool.resharding.budget import LEAST_DEFAULT_MEMORY, default_memory, jobs_that_fit, memory_per_job
 from shardtool.resharding.destination import Destination, replaceable_files
 from shardtool.resharding.inputs import FileInput, Input

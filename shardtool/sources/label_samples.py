@@ -13,8 +13,9 @@ from shardtool.core.permutation import hash_numbers
 from shardtool.core.runs import Indices
 from shardtool.core.samples import INPUT_IDS, LABELS, parse_json
 from shardtool.formats import KINDS, format_named
-from shardtool.formats.base import Description, Findings, Settling
+from shardtool.formats.base import Description, Findings
 from shardtool.formats.opening import OpenFile
+from shardtool.formats.protocols import Settling
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -11,8 +11,9 @@ from shardtool.core import urls
 from shardtool.core.errors import Unreadable
 from shardtool.engines import in_threads
 from shardtool.formats import FORMATS, Format, format_named
-from shardtool.formats.base import Accompanied, DataFile, Findings, Problem
+from shardtool.formats.base import DataFile, Findings, Problem
 from shardtool.formats.media import MEDIA
+from shardtool.formats.protocols import Accompanied
 from shardtool.sources import doubts, layout
 from shardtool.sources.listing import ListedFile
 from shardtool.sources.sniffing import DOCUMENT, Sniffed, extension, sniff

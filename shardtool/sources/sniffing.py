@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 from shardtool.core import urls
 from shardtool.formats import FORMATS
 from shardtool.formats.compression import PACKED_HEAD_BYTES, compression_of, unpacked_head
-from shardtool.formats.parsing.tar_headers import BLOCK, is_header
+from shardtool.formats.tar.headers import BLOCK, is_header
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Missing
 

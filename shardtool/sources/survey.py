@@ -15,8 +15,9 @@ from shardtool.core.errors import BadInput, Unreadable
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.engines import Engine, Report, in_threads
 from shardtool.formats import FORMATS, KINDS, format_named
-from shardtool.formats.base import SKIP_ADVICE, DataFile, Description, Findings, Problem, ReadSettings, Settling
+from shardtool.formats.base import SKIP_ADVICE, DataFile, Description, Findings, Problem, ReadSettings
 from shardtool.formats.opening import OpenFile
+from shardtool.formats.protocols import Settling
 from shardtool.sources.fields import field_problems
 from shardtool.sources.label_samples import bytes_for_each_label, with_labels
 from shardtool.sources.source import Source, settled

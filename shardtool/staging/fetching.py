@@ -23,7 +23,7 @@ from shardtool.engines.machine import cores
 from shardtool.formats import stageable_format_named
 from shardtool.formats.base import DataFile, ReadSettings, Seekable
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing.tar_headers import BLOCK
+from shardtool.formats.tar.headers import BLOCK
 from shardtool.partitioning.residency import may_serve_unchanged
 from shardtool.sources.sniffing import packing_of
 from shardtool.storage import Entry, Storage

@@ -21,7 +21,7 @@ from shardtool.documents.staged import StagedFolder
 from shardtool.engines import in_threads, open_engine
 from shardtool.engines.machine import cores
 from shardtool.formats.base import Problem
-from shardtool.formats.parsing.csv_dialect import check_options
+from shardtool.formats.csv_options import check_options
 from shardtool.reader.places import Placer, RankArguments
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.listing import Listing, list_files, manifest_at

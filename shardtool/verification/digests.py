@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from shardtool.core.permutation import mix
 from shardtool.formats import Kind
-from shardtool.formats.parsing.tar_members import fields_of, original_key
+from shardtool.formats.tar.building import fields_of, original_key
 from shardtool.sources.content import hash_bytes, hash_rows
 
 _SPARE_KEY = re.compile(rb"\d{5,}-\d{9,}")

@@ -13,7 +13,9 @@ import pytest
 
 from fuzz import csv_cells as target
 from shardtool.core import limits
-from shardtool.formats.parsing import csv_records, csv_text, csv_types
+from shardtool.formats.csv import records as csv_records
+from shardtool.formats.csv import text as csv_text
+from shardtool.formats.csv import types as csv_types
 from tests.support.cases import sampled
 from tests.support.journeys import problems_of
 

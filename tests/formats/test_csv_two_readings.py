@@ -12,7 +12,8 @@ import pytest
 import shardtool
 from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest
-from shardtool.formats.parsing import csv_records, csv_text
+from shardtool.formats.csv import records as csv_records
+from shardtool.formats.csv import text as csv_text
 from tests.support.cluster import read_back
 from tests.support.journeys import accept_flags, problems_of
 from tests.support.trees import doubted

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from shardtool.core import limits
-from shardtool.formats.parsing import json_records
+from shardtool.formats.jsonl import splitting
 from shardtool.formats.tables.shapes import MOST_LEVELS
 from tests.support.data import write_table
 from tests.support.journeys import problems_of
@@ -50,7 +50,7 @@ def saved(folder, text, name="x.jsonl"):
 @pytest.mark.parametrize("name", SAVED)
 @pytest.mark.parametrize("piece_bytes", [7, 2**22])
 def test_json_is_read_however_it_was_saved(tmp_path, go, monkeypatch, name, piece_bytes):
-    monkeypatch.setattr(json_records, "BATCH_BYTES", piece_bytes)
+    monkeypatch.setattr(splitting, "BATCH_BYTES", piece_bytes)
     saved(tmp_path, SAVED[name], name)
     assert go.both(tmp_path) == RECORDS
 
@@ -170,7 +170,7 @@ def test_brackets_within_text_cost_no_memory():
     record = json.dumps({"code": 'if (a) { b["c"]; }\n' * 100_000}).encode()
     tracemalloc.start()
     try:
-        json_records.parse_record(record)
+        splitting.parse_record(record)
         assert tracemalloc.get_traced_memory()[1] < 4 * len(record)
     finally:
         tracemalloc.stop()

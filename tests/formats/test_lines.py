@@ -12,7 +12,7 @@ from fuzz import tables
 from shardtool.core import limits
 from shardtool.core.errors import BadInput
 from shardtool.formats.base import DataFile
-from shardtool.formats.parsing.ranges import PART_BYTES
+from shardtool.formats.ranges import PART_BYTES
 from tests.support.trees import put, verified, zipped
 
 LINES = st.lists(st.text("aé한😀 \t\f\v\x85\u2028\ufeff\u0a0a", max_size=40), max_size=20)

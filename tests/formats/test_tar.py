@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import shardtool
-from shardtool.formats.parsing import tar_samples
+from shardtool.formats.tar import samples as tar_samples
 from tests.support.data import flat, make_source, read_shards, write_tar
 from tests.support.journeys import problems_of
 from tests.support.trees import doubted

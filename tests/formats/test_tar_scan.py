@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 from fuzz.tar_scan import with_right_sums
 from shardtool.core.samples import decode_name
-from shardtool.formats.parsing import tar_headers, tar_samples
-from shardtool.formats.parsing.tar_headers import FILE, BrokenTar, members
-from shardtool.formats.parsing.tar_members import fields_of, with_key
-from shardtool.formats.parsing.tar_samples import list_in_parts, list_samples
+from shardtool.formats.tar import headers as tar_headers
+from shardtool.formats.tar import samples as tar_samples
+from shardtool.formats.tar.building import fields_of, with_key
+from shardtool.formats.tar.headers import FILE, BrokenTar, members
+from shardtool.formats.tar.samples import list_in_parts, list_samples
 from tests.support.cases import examples
 from tests.support.data import write_tar
 

@@ -16,10 +16,9 @@ from shardtool.core.runs import Indices, running_totals
 from shardtool.core.samples import printable
 from shardtool.formats.base import BATCH_BYTES, RECEIPT_BYTES, Description, Findings, Seekable, ShardSchema, Write
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing.tar_contents import Oddity, TarContents
-from shardtool.formats.parsing.tar_headers import BLOCK, END_OF_ARCHIVE, BrokenTar, ReadAt, members
-from shardtool.formats.parsing.tar_members import rebuilt_member, unique_variant, with_key
-from shardtool.formats.parsing.tar_samples import list_in_parts, list_samples
+from shardtool.formats.tar.building import rebuilt_member, unique_variant, with_key
+from shardtool.formats.tar.headers import BLOCK, END_OF_ARCHIVE, BrokenTar, ReadAt, members
+from shardtool.formats.tar.samples import Oddity, TarContents, list_in_parts, list_samples
 from shardtool.storage.backend import PIECE_BYTES
 
 if TYPE_CHECKING:

@@ -19,9 +19,9 @@ import xxhash
 from shardtool.core import arrays, limits
 from shardtool.core.errors import Unreadable
 from shardtool.core.runs import Indices
+from shardtool.formats import ranges
+from shardtool.formats.mds.index import Shard
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing import ranges
-from shardtool.formats.parsing.mds_index import Shard
 
 _XXHASHES = ("xxh3_64", "xxh3_128", "xxh128", "xxh64", "xxh32")
 _HASHES = (*_XXHASHES, "sha1", "sha256", *sorted(n for n in hashlib.algorithms_guaranteed if "shake" not in n))

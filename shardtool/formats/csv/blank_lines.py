@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from shardtool.core import arrays
 from shardtool.formats.base import DataFile, Findings
-from shardtool.formats.parsing.csv_records import Flags, Records
-from shardtool.formats.parsing.csv_types import with_nulls
+from shardtool.formats.csv.records import Flags, Records
+from shardtool.formats.csv.types import with_nulls
 
 _NULLS_AT_ONCE = 2**14
 _SURELY_LAYOUT = 8

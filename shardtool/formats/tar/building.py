@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from zlib import adler32
 
 from shardtool.core.samples import decode_name
-from shardtool.formats.parsing.tar_headers import BLOCK, END_OF_ARCHIVE, Member, members
-from shardtool.formats.parsing.tar_samples import field_name
+from shardtool.formats.tar.headers import BLOCK, END_OF_ARCHIVE, Member, members
+from shardtool.formats.tar.samples import field_name
 
 _NAME_BYTES = 100
 _TEMPLATE = tarfile.TarInfo().tobuf(tarfile.USTAR_FORMAT)

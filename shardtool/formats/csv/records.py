@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from shardtool.core import limits
 from shardtool.core.runs import Indices
 from shardtool.formats.base import BATCH_BYTES
-from shardtool.formats.parsing.csv_dialect import Syntax
-from shardtool.formats.parsing.csv_text import BrokenCsv, count_characters, long_line
+from shardtool.formats.csv.dialect import Syntax
+from shardtool.formats.csv.text import BrokenCsv, count_characters, long_line
 
 Text = NDArray[np.uint8]
 Flags = NDArray[np.bool_]

@@ -16,9 +16,9 @@ from shardtool.core.errors import BadInput, Unreadable
 from shardtool.core.runs import Indices, running_totals
 from shardtool.core.samples import parse_json, printable
 from shardtool.formats.base import RECEIPT_BYTES, Description, Findings, Seekable, ShardSchema, Write, batched
+from shardtool.formats.jsonl.splitting import BrokenJson, Chunk, Splitter, parse_record
 from shardtool.formats.media import notice_paths
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing.json_records import BrokenJson, Chunk, Splitter, parse_record
 
 if TYPE_CHECKING:
     import pyarrow as pa

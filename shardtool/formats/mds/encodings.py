@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from shardtool.core import arrays, limits
 from shardtool.core.runs import running_totals
-from shardtool.formats.parsing.numpy_columns import column_of, lists_of
+from shardtool.formats.tables.numpy_columns import column_of, lists_of
 
 # It takes an array of bytes, and raises ValueError if any value is not of its encoding.
 Decoder = Callable[[pa.Array], pa.Array]

@@ -8,11 +8,11 @@ import pyarrow as pa
 from shardtool.core import arrays
 from shardtool.core.errors import BadInput
 from shardtool.formats.base import Description, Findings, Problem, Seekable, Write
+from shardtool.formats.csv import types as csv_types
+from shardtool.formats.csv.dialect import Dialect
+from shardtool.formats.csv.file import CsvFile
 from shardtool.formats.media import notice_paths
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing import csv_types
-from shardtool.formats.parsing.csv_dialect import Dialect
-from shardtool.formats.parsing.csv_file import CsvFile
 from shardtool.formats.tables import reading
 from shardtool.formats.tables.records import START_BYTES, staged_overhead
 

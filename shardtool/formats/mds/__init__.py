@@ -7,12 +7,12 @@ import pyarrow as pa
 
 from shardtool.core import arrays
 from shardtool.core.errors import BadInput
+from shardtool.formats import ranges
 from shardtool.formats.base import DataFile, Description, Findings
+from shardtool.formats.mds.encodings import Integers, MixedArrays, ShapedArrays, as_bytes, decoder_for
+from shardtool.formats.mds.index import Shard, shards_of
+from shardtool.formats.mds.shard import Cells, hash_name, read_cells
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing import ranges
-from shardtool.formats.parsing.mds_encodings import Integers, MixedArrays, ShapedArrays, as_bytes, decoder_for
-from shardtool.formats.parsing.mds_index import Shard, shards_of
-from shardtool.formats.parsing.mds_shard import Cells, hash_name, read_cells
 from shardtool.formats.tables import reading
 from shardtool.storage import Entry, Storage
 

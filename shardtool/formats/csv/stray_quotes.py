@@ -8,7 +8,7 @@ from enum import Enum, auto
 import numpy as np
 
 from shardtool.formats.base import DataFile, Findings
-from shardtool.formats.parsing.csv_records import Records
+from shardtool.formats.csv.records import Records
 
 _NUMBER = re.compile(rb"\s*[-+]?\d*[.,]?\d+([eE][-+]?\d+)?\s*")
 _ENOUGH_RECORDS = 200  # of those that span lines, wherever in the file they lie

@@ -10,12 +10,13 @@ import pyarrow as pa
 
 from shardtool.core.errors import BadInput, Unreadable
 from shardtool.formats.base import Findings
+from shardtool.formats.csv import cells as csv_cells
+from shardtool.formats.csv import text as csv_text
+from shardtool.formats.csv.blank_lines import BlankLines, is_double_spaced
+from shardtool.formats.csv.dialect import Dialect, detect
+from shardtool.formats.csv.records import Records
+from shardtool.formats.csv.stray_quotes import StrayQuotes
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing import csv_cells, csv_text
-from shardtool.formats.parsing.csv_blank_lines import BlankLines, is_double_spaced
-from shardtool.formats.parsing.csv_dialect import Dialect, detect
-from shardtool.formats.parsing.csv_records import Records
-from shardtool.formats.parsing.csv_stray_quotes import StrayQuotes
 
 _HEAD_BYTES = 2**20
 _BATCH_ROWS = 16_384

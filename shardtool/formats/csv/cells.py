@@ -11,11 +11,11 @@ import pyarrow.csv
 
 from shardtool.core import arrays
 from shardtool.core.runs import Indices
-from shardtool.formats.parsing import csv_records
-from shardtool.formats.parsing.csv_dialect import Dialect
-from shardtool.formats.parsing.csv_header import repeats_header
-from shardtool.formats.parsing.csv_records import Flags, Records
-from shardtool.formats.parsing.csv_text import BrokenCsv
+from shardtool.formats.csv import records as csv_records
+from shardtool.formats.csv.dialect import Dialect
+from shardtool.formats.csv.header import repeats_header
+from shardtool.formats.csv.records import Flags, Records
+from shardtool.formats.csv.text import BrokenCsv
 
 # Only what `str.strip` removes. In UTF-8, each of these begins with a byte up to 0x20, 0xC2, or 0xE1 to 0xE3.
 _BLANK = r"^[\t-\r\x1c-\x20\x85\p{Z}]*$"

@@ -1,0 +1,55 @@
+"""What the module of a format provides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
+
+from shardtool.formats.base import DataFile, Description, Findings, Seekable, ShardSchema, Write
+from shardtool.formats.opening import OpenFile
+from shardtool.storage import Entry, Storage
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Parser(Protocol):
+    def describe(self, source: OpenFile, findings: Findings) -> Description:
+        """Count a file's samples and note its fields."""
+
+    def batches(self, source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
+        """A file's samples in order, held as the format's kind holds them."""
+
+
+@runtime_checkable
+class Settling(Protocol):
+    """A format whose columns get their types only from all of its files together."""
+
+    def settle(self, schemas: Sequence[pa.Schema]) -> list[pa.Schema]: ...
+
+
+class Accompanied(Protocol):
+    """A format whose data files are described by another file."""
+
+    def described_by(self, companion: Entry, files: Mapping[str, Entry], storage: Storage) -> list[DataFile] | None:
+        """None if the companion is not of this format. `files` holds the source's files by their URLs.
+
+        Each data file lists the companion among its own. One that is absent or damaged has a `fault`.
+        """
+
+
+class StageableParser(Parser, Protocol):
+    def make_seekable(self, source: OpenFile, write: Write) -> Seekable:
+        """Index a file, first copying it through `write` if it cannot be read in place."""
+
+
+class ShardWriter(Protocol):
+    def write(self, batch: pa.RecordBatch) -> None: ...
+
+    def close(self) -> int:
+        """Finish the file, and return the bytes it will take when staged."""
+
+
+class ShardParser(StageableParser, Protocol):
+    def writer(self, write: Write, shard: ShardSchema, findings: Findings) -> ShardWriter:
+        """Output depends only on the samples, not on how they are cut into batches."""
