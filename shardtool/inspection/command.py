@@ -19,8 +19,8 @@ from shardtool.inspection.sampling import Sampler
 from shardtool.inspection.sources import FileInspector, inspect_index, save
 from shardtool.inspection.staged import inspect_staged, staged_folder_at
 from shardtool.sources.finding import find, sole_index
+from shardtool.sources.finding.classes import given_classes
 from shardtool.sources.listing import list_files, manifest_at
-from shardtool.sources.loose.classes import given_classes
 from shardtool.sources.source import SourceChoices
 from shardtool.storage import Storage
 

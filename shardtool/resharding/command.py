@@ -28,7 +28,7 @@ from shardtool.resharding.running import Reading, Run
 from shardtool.resharding.spill import Spill
 from shardtool.resharding.work import Output, Work
 from shardtool.sources.finding import find
-from shardtool.sources.loose.classes import given_classes
+from shardtool.sources.finding.classes import given_classes
 from shardtool.sources.source import Source, SourceChoices, refuse_fatal, split_patterns
 from shardtool.sources.survey import default_jobs
 from shardtool.steps.recipe import Recipe

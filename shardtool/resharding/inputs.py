@@ -18,10 +18,9 @@ from shardtool.resharding.budget import Budget
 from shardtool.resharding.portions import ParkedPortion, Portion, file_portions, with_large_ones_divided
 from shardtool.resharding.spill import Spill
 from shardtool.resharding.work import Work
-from shardtool.sources.fields import field_problems
 from shardtool.sources.source import Source, refuse_fatal, settled
 from shardtool.sources.stream import Stream, open_stream
-from shardtool.sources.survey import Survey, in_batches
+from shardtool.sources.survey import Survey, field_problems, in_batches
 from shardtool.storage import Entry
 
 _TYPICAL_COMPRESSION = 4

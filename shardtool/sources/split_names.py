@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from shardtool.core import urls
+from shardtool.sources.listing import natural_key
 
 # A word begins and ends at anything but a letter, or where the case changes, as in `cifarTrainSet`.
 _WORD = re.compile(
@@ -88,3 +89,7 @@ def different_splits(roots: Sequence[str]) -> list[str]:
         folders = {urls.parent(root) for root, name in found.items() if split_word(name)}
         names = {split_word(name): name for root, name in found.items() if urls.parent(root) in folders}
     return list(names.values()) if len(names) > 1 else []
+
+
+def training_first(name: str) -> tuple[bool, list[object]]:
+    return split_word(name) != "train", natural_key(name)

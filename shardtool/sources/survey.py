@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
@@ -15,10 +16,10 @@ from shardtool.core.errors import BadInput, Unreadable
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.engines import Engine, Report, in_threads
 from shardtool.formats import FORMATS, KINDS, format_named
-from shardtool.formats.base import SKIP_ADVICE, DataFile, Description, Findings, Problem, ReadSettings
+from shardtool.formats.base import SKIP_ADVICE, DataFile, Description, Findings, Problem, ReadSettings, RecordKind
+from shardtool.formats.media import MEDIA
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.protocols import Settling
-from shardtool.sources.fields import field_problems
 from shardtool.sources.label_samples import bytes_for_each_label, with_labels
 from shardtool.sources.source import Source, settled
 
@@ -29,6 +30,8 @@ T = TypeVar("T")
 Describe = Callable[[OpenFile, Findings], Description]
 
 _LISTED_PER_FILE = 3
+_COLUMNS_LISTED = 3
+_IDENTIFIER = re.compile(r"(?i)(^|_)(id|key)(_|$)")  # Records of any kind have one.
 _WORTH_PROCESSES = 32 * 2**20
 
 
@@ -220,3 +223,45 @@ def _dataset_problems(
             break
         owners |= dict.fromkeys(description.key_sketch, file)
     yield from field_problems(source, findings)
+
+
+def field_problems(source: Source, findings: Findings) -> Iterator[Problem]:
+    yield from sorted(findings.path_columns.values(), key=lambda problem: not problem.fatal)[:_COLUMNS_LISTED]
+    if source.format != "files":
+        yield from itertools.islice(_kind_problems(source, findings.kinds), 1)
+    if source.format == "tar" and not source.files[0].hash:
+        yield from _dotted_name_problems(source, findings)
+
+
+def _kind_problems(source: Source, kinds: list[RecordKind]) -> Iterator[Problem]:
+    """Two files hold different kinds of record if they share few fields, and each always has some of its own."""
+
+    def sorts(fields: frozenset[str]) -> set[str]:
+        """In a tar, `png` is the same field as `jpg`."""
+        return {MEDIA.get(name, name) for name in fields} if source.format == "tar" else set(fields)
+
+    for first, second in itertools.combinations(sorted(kinds, key=lambda kind: kind.file), 2):
+        ours, theirs = sorts(first.fields), sorts(second.fields)
+        have_own = sorts(first.required) - theirs and sorts(second.required) - ours
+        shared = [name for name in ours & theirs if not _IDENTIFIER.search(name)]
+        if have_own and 3 * len(shared) < len(ours | theirs):
+            fields = [", ".join(sorted(each.required)) for each in (second, first)]
+            header = " If the files have no header, pass --csv-option header=false." if source.format == "csv" else ""
+            message = (
+                f"Its records have the fields {fields[0]:.200}, but those of {first.file} have {fields[1]:.200}. "
+                f"Name the files of one kind, or join the two first.{header}"
+            )
+            yield Problem.doubt(second.file, message, "mix them", "mixed")
+
+
+def _dotted_name_problems(source: Source, findings: Findings) -> Iterator[Problem]:
+    counts = {name: field.samples for name, field in findings.fields.items()}
+    dotted = [name for name in counts if "." in name]
+    # Fields that are really parts of keys are more than the samples that have any one of them.
+    unique = [name for name in dotted if counts[name] == 1 or (name[0].isdigit() and len(dotted) > counts[name])]
+    if len(unique) > 2 and len(unique) > 0.8 * len(counts):
+        message = (
+            f"Nearly every field name is unique, or is in few samples, such as {unique[0]!r}. A key ends at the first "
+            "dot, so files with dots in their names have merged into one sample. Unpack the tar and reshard the folder."
+        )
+        yield Problem.doubt(source.files[0].name, message, "keep webdataset's grouping", "ambiguous")

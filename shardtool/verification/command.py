@@ -24,10 +24,10 @@ from shardtool.formats.base import Problem
 from shardtool.formats.csv_options import check_options
 from shardtool.reader.places import Placer, RankArguments
 from shardtool.sources.finding import find, sole_index
+from shardtool.sources.finding.classes import relabelled
 from shardtool.sources.listing import Listing, list_files, manifest_at
-from shardtool.sources.loose.classes import relabelled
 from shardtool.sources.source import Source, SourceChoices, refuse_fatal, split_patterns
-from shardtool.sources.splits import training_first
+from shardtool.sources.split_names import training_first
 from shardtool.sources.survey import default_jobs
 from shardtool.storage import Storage
 from shardtool.verification.datasets import DatasetCheck

@@ -1,11 +1,12 @@
 """Class labels from folders, numbered as in torchvision's ImageFolder so that its checkpoints keep their meaning."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardtool.core import limits, urls
@@ -13,10 +14,12 @@ from shardtool.core.errors import BadInput, Error, UsageError
 from shardtool.core.samples import printable
 from shardtool.documents import codec
 from shardtool.documents.index import INDEX_NAME, Index
-from shardtool.formats.base import Problem
-from shardtool.sources import layout
+from shardtool.formats import format_named
+from shardtool.formats.base import Problem, ReadSettings
+from shardtool.formats.opening import OpenFile
+from shardtool.sources.finding import layout
+from shardtool.sources.finding.pairing import is_part_name
 from shardtool.sources.listing import Listing
-from shardtool.sources.loose.pairing import is_part_name
 from shardtool.sources.source import Source
 from shardtool.sources.split_names import is_plain_split, split_word
 from shardtool.storage import Storage
@@ -191,3 +194,22 @@ def without_labels(split: Source) -> Source:
         message = f"Its only folder, {folder!r}, is no class of the other splits. If it is one, list it in --classes."
         split.findings.problems.append(Problem.doubt(place, message, "give the split no labels", "classes"))
     return relabelled(split, [])
+
+
+def label_problems(splits: Mapping[str, Source], reading: ReadSettings) -> Iterator[Problem]:
+    """Splits whose tables give a number different class names. Within a split, the survey refuses that."""
+    seen: dict[str, tuple[str, Any]] = {}
+    for file in (split.files[0] for split in splits.values() if split.format in ("parquet", "arrow")):
+        from shardtool.formats.tables.labels import features_of, label_lists
+
+        features = {}
+        with contextlib.suppress(BadInput), OpenFile(file, reading) as source:  # The survey reports any damage.
+            features = features_of(format_named(file.format).schema_of(source))  # type: ignore[attr-defined]
+        for column, names in label_lists(features):
+            other, known = seen.setdefault(column, (file.name, names))
+            if known != names:
+                message = (
+                    f"The column {column!r} has the labels {names!s:.80}, but {known!s:.80} in {other}, so one number "
+                    "would mean two classes. Rewrite one of them to match."
+                )
+                yield Problem.doubt(file.name, message, "keep each split's own", "classes")

@@ -14,16 +14,15 @@ from shardtool.formats import FORMATS, KINDS, format_named
 from shardtool.formats.base import DataFile, Findings, Problem, ReadSettings
 from shardtool.formats.media import media_kind
 from shardtool.formats.opening import OpenFile
-from shardtool.sources import archives, doubts, layout, meaning, recognition, repeats, side_files
-from shardtool.sources.fields import label_problems
+from shardtool.sources import meaning
+from shardtool.sources.finding import archives, classes, doubts, layout, recognition, repeats, siblings, side_files
+from shardtool.sources.finding.pairing import is_part_name
+from shardtool.sources.finding.recognition import LOOSE, Groups
+from shardtool.sources.finding.splits import Division, Split, divide
+from shardtool.sources.finding.trees import read_tree
 from shardtool.sources.listing import ListedFile, Listing, list_files
-from shardtool.sources.loose import classes, siblings
-from shardtool.sources.loose.pairing import is_part_name
-from shardtool.sources.loose.trees import read_tree
-from shardtool.sources.recognition import LOOSE, Groups
 from shardtool.sources.source import Source, SourceChoices, refuse_fatal, settled, split_patterns
 from shardtool.sources.split_names import different_splits, split_word
-from shardtool.sources.splits import Division, Split, divide
 from shardtool.storage import Storage
 
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # of an imagefolder or audiofolder
@@ -148,7 +147,7 @@ class _Finder:
         splits = self._with_given_classes(splits) if self.choices.classes else classes.with_one_class_list(splits)
         first = next(iter(splits.values()))
         self._report_rest(division, splits)
-        findings.problems += label_problems(splits, self._reading)
+        findings.problems += classes.label_problems(splits, self._reading)
         files = [file for each in splits.values() for file in each.files]
         summary = f"{len(splits):,} splits, each a dataset of its own: {', '.join(splits)}"
         all_classes = max((each.classes for each in splits.values()), key=len)
@@ -223,7 +222,7 @@ class _Finder:
         return "file_name" in head.decode(json.detect_encoding(head), "replace")
 
     def _with_media(self, tables: Source, media: list[ListedFile]) -> Source | None:
-        from shardtool.sources.embedding import with_media
+        from shardtool.sources.finding.embedding import with_media
 
         if KINDS[tables.format] == "tar":
             raise UsageError(f"--embed needs a table, but {tables.root} is read as {tables.summary}. Leave it out.")

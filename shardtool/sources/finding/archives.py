@@ -8,7 +8,7 @@ from shardtool.core import urls
 from shardtool.core.errors import Unreadable
 from shardtool.engines import in_threads
 from shardtool.formats.base import Problem
-from shardtool.sources import layout
+from shardtool.sources.finding import layout
 from shardtool.sources.listing import ListedFile, Listing, natural_key
 from shardtool.sources.split_names import split_word
 from shardtool.storage import Entry, Storage, zips

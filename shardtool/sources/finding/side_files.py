@@ -9,8 +9,8 @@ import msgspec
 
 from shardtool.core import urls
 from shardtool.formats.base import Problem
-from shardtool.sources import cards
-from shardtool.sources.layout import pattern_of
+from shardtool.sources.finding import cards
+from shardtool.sources.finding.layout import pattern_of
 from shardtool.sources.listing import ListedFile
 from shardtool.storage import Storage
 

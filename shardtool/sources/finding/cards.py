@@ -9,7 +9,7 @@ import msgspec
 
 from shardtool.formats.base import Problem
 from shardtool.formats.media import MEDIA
-from shardtool.sources import layout
+from shardtool.sources.finding import layout
 from shardtool.sources.listing import ListedFile
 from shardtool.sources.sniffing import head_of
 from shardtool.sources.split_names import split_word

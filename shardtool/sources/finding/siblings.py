@@ -8,9 +8,8 @@ import glob
 from shardtool.core import urls
 from shardtool.core.samples import printable
 from shardtool.documents.index import INDEX_NAME
-from shardtool.sources import layout
-from shardtool.sources.loose import classes
-from shardtool.sources.loose.classes import subfolders
+from shardtool.sources.finding import classes, layout
+from shardtool.sources.finding.classes import subfolders
 from shardtool.sources.source import Source
 from shardtool.sources.split_names import is_plain_split, split_word, without_word
 from shardtool.storage import Entry, Storage, zips

@@ -14,7 +14,7 @@ from shardtool.formats import FORMATS, Format, format_named
 from shardtool.formats.base import DataFile, Findings, Problem
 from shardtool.formats.media import MEDIA
 from shardtool.formats.protocols import Accompanied
-from shardtool.sources import doubts, layout
+from shardtool.sources.finding import doubts, layout
 from shardtool.sources.listing import ListedFile
 from shardtool.sources.sniffing import DOCUMENT, Sniffed, extension, sniff
 from shardtool.sources.source import SourceChoices

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from shardtool.formats.base import Problem
 from shardtool.sources import split_names
-from shardtool.sources.layout import pattern_of, shared_depth
-from shardtool.sources.listing import ListedFile, natural_key
+from shardtool.sources.finding.layout import pattern_of, shared_depth
+from shardtool.sources.listing import ListedFile
 from shardtool.sources.sniffing import extension
-from shardtool.sources.split_names import is_plain_split, split_word
+from shardtool.sources.split_names import is_plain_split, split_word, training_first
 
 
 @dataclass
@@ -175,7 +175,3 @@ def _divided(files: Sequence[ListedFile], paths: Sequence[str], is_data: Sequenc
     for name, split in splits.items():
         split.pattern = pattern_of(str(split.files[0].root), sorted(starts[name]))
     return Division({name: splits[name] for name in sorted(splits, key=training_first)}, rest)
-
-
-def training_first(name: str) -> tuple[bool, list[object]]:
-    return split_word(name) != "train", natural_key(name)

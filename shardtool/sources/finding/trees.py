@@ -11,11 +11,10 @@ from shardtool.documents.codec import fingerprint
 from shardtool.formats.base import Findings, LooseSample, Problem
 from shardtool.formats.files import LABEL
 from shardtool.formats.media import MEDIA
-from shardtool.sources import doubts, layout, side_files
+from shardtool.sources.finding import classes, doubts, grouping, layout, side_files
+from shardtool.sources.finding.grouping import Piece
+from shardtool.sources.finding.pairing import pair
 from shardtool.sources.listing import ListedFile, Listing
-from shardtool.sources.loose import classes, grouping
-from shardtool.sources.loose.grouping import Piece
-from shardtool.sources.loose.pairing import pair
 from shardtool.sources.source import Source, SourceChoices
 from shardtool.sources.split_names import split_word
 from shardtool.storage import Storage

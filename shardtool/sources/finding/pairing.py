@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from shardtool.core.errors import BadInput
 from shardtool.formats.base import Problem
 from shardtool.formats.media import MEDIA
-from shardtool.sources.loose.grouping import Piece
+from shardtool.sources.finding.grouping import Piece
 from shardtool.sources.source import PAIRS
 
 _PART = re.compile(
