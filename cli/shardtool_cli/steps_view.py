@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from shardtool.core.arguments import counted
-from shardtool.documents.index import StepRecord
+from shardtool.documents.index import OperationRecord
 from shardtool_cli.output import Screen
 
 
-def render(screen: Screen, steps: Sequence[StepRecord]) -> None:
+def render(screen: Screen, steps: Sequence[OperationRecord]) -> None:
     for step in steps:
         screen.line((f"{step.name.capitalize()}: ", "dim"), _described(step))
 
 
-def _described(step: StepRecord) -> str:
+def _described(step: OperationRecord) -> str:
     settings, flow = step.settings, f"{step.samples_in:,} in, {step.samples_out:,} out"
     tokens = f"{counted(step.documents, 'document')} of {counted(step.tokens, 'token')}"
     if step.name == "split":

@@ -30,8 +30,8 @@ class Skipped(Record, kw_only=True):
     reason: str
 
 
-class StepRecord(Record, kw_only=True):
-    """What a step of `reshard` did. It names a function or a tokenizer, and holds neither."""
+class OperationRecord(Record, kw_only=True):
+    """What an operation of `reshard` did. It names a function or a tokenizer, and holds neither."""
 
     name: str  # split, map, tokenize, pack or rank
     settings: dict[str, str] = {}
@@ -58,7 +58,7 @@ class Resharding(Record, kw_only=True):
     embed: list[str] = []
     split: str = ""  # its name, if the source had several
     classes_given: bool = False  # by --classes or by the other splits
-    steps: list[StepRecord] = []
+    steps: list[OperationRecord] = []
 
 
 class Meaning(Record, kw_only=True):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shardtool.core.arguments import counted
-from shardtool.documents.index import Field, Skipped, StepRecord
+from shardtool.documents.index import Field, OperationRecord, Skipped
 from shardtool.formats.base import Problem
 from shardtool.partitioning.overview import Change, DatasetShare
 
@@ -126,7 +126,7 @@ class Inspection:
     read_as: str = ""  # how files are read, in one line
     # If the source has splits, the counts above are their totals, and the steps are the first one's.
     splits: dict[str, "Inspection"] = field(default_factory=dict)
-    made_by: list[StepRecord] = field(default_factory=list)  # the steps of `reshard`
+    made_by: list[OperationRecord] = field(default_factory=list)  # the steps of `reshard`
     datasets: list[DatasetShare] = field(default_factory=list)  # These two are of a manifest.
     history: list[Change] = field(default_factory=list)
     cache_bytes: int | None = None  # of a manifest. Its `next_command` is then Python, since nothing has to be staged.

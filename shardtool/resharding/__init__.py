@@ -1,6 +1,6 @@
 """`reshard`: an external sort by hash, cut into even shards.
 
-scatter  read each source once, take its samples through any steps, and spill them in pieces by range of hash
+scatter  read each source once, take its samples through any operations, and spill them in pieces by range of hash
 pack     with --pack, join the shuffled documents into rows, and spill those
 split    spill again any range that is still too large for memory
 census   find group boundaries and repeated keys, where the options need that

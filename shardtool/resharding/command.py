@@ -16,6 +16,7 @@ from shardtool.core.progress import ProgressCallback
 from shardtool.engines import check_engine, machine, open_engine
 from shardtool.formats.base import Findings
 from shardtool.formats.csv_options import check_options
+from shardtool.operations.recipe import Recipe
 from shardtool.resharding.budget import LEAST_DEFAULT_MEMORY, default_memory, jobs_that_fit, memory_per_job
 from shardtool.resharding.destination import Destination, replaceable_files
 from shardtool.resharding.inputs import FileInput, Input
@@ -31,10 +32,9 @@ from shardtool.sources.finding import find
 from shardtool.sources.finding.classes import given_classes
 from shardtool.sources.source import Source, SourceChoices, refuse_fatal, split_patterns
 from shardtool.sources.survey import default_jobs
-from shardtool.steps.recipe import Recipe
 from shardtool.storage import Storage
 
-_COST_OF_STEPS = 32  # They make a byte about so many times as slow, and so worth more processes.
+_COST_OF_OPERATIONS = 32  # They make a byte about so many times as slow, and so worth more processes.
 
 
 @explaining_os_errors()
@@ -78,7 +78,7 @@ def reshard(
     """Rewrite sources as even, shuffled shards: `reshard(SRC, ..., DST, world_size=8)`.
 
     A source is a path, URL or pattern, a list of those, or one iterable of dicts. A source with splits becomes one
-    dataset for each, `DST/NAME`, as do the fractions of `split`. docs/steps.md describes that and the other steps.
+    dataset for each, `DST/NAME`, as do the fractions of `split`. docs/operations.md describes the rest.
     """
     sources = list(locations if dst is not None else locations[:-1])
     if not sources:
@@ -115,11 +115,11 @@ def reshard(
     if isinstance(found, Source) and found.splits and split is not None:
         patterns = split_patterns(found.splits)
         raise UsageError(f"{found.root} has splits of its own. Leave --split out, or name one of them: {patterns}.")
-    steps = {"split": split, "map": map, "tokenizer": tokenizer, "text_column": text_column, "pack": pack}
-    steps |= {"split_by": split_by, "rank_by": rank_by, "dirichlet": dirichlet, "only_keys": only_keys}
+    operations = {"split": split, "map": map, "tokenizer": tokenizer, "text_column": text_column, "pack": pack}
+    operations |= {"split_by": split_by, "rank_by": rank_by, "dirichlet": dirichlet, "only_keys": only_keys}
     inputs = _inputs_of(found, sources)
     ranks = options.topology.world_size
-    recipe = Recipe.checked(steps, ranks, options.seed, options.key_column, options.shuffle, inputs[0].indexes)
+    recipe = Recipe.checked(operations, ranks, options.seed, options.key_column, options.shuffle, inputs[0].indexes)
     key_file = KeyFile(storage, options.only_keys) if options.only_keys else None
     read = (entry.holder for file in found.files for entry in file.entries) if isinstance(found, Source) else ()
     storage = storage.granting([*read, *replaceable_files(storage, root)], root)
@@ -194,10 +194,10 @@ class _Command:
             yield Output(name, split, fraction, places[name], job, Spill(self.storage, places[name].spill_folder(job)))
 
     def _options_for(self, source: Input) -> Options:
-        """With steps and no --format, the samples decide the format."""
+        """With operations and no --format, the samples decide the format."""
         return dataclasses.replace(
             self.options,
-            format=self.options.format or (None if self.recipe.steps else source.usual_format),
+            format=self.options.format or (None if self.recipe.operations else source.usual_format),
             only_keys=self.key_file.keys.identity if self.key_file else None,
             csv_options={**source.csv_options, **self.options.csv_options},
             classes=tuple(source.classes) if source.classes_given else None,
@@ -210,7 +210,7 @@ class _Command:
             return self.jobs, self.memory or LEAST_DEFAULT_MEMORY, []
         source = sources[-1]  # the largest
         places = [root, self.spill or root, *(entry.url for entry in source.entries[:1])]
-        size = source.bytes * (_COST_OF_STEPS if self.recipe.steps else 1) if source.identity else 2**62
+        size = source.bytes * (_COST_OF_OPERATIONS if self.recipe.operations else 1) if source.identity else 2**62
         wanted = default_jobs(self.jobs, size, places) or machine.cores()
         memory = self.memory or default_memory(wanted, machine.memory())
         remote_spill = not urls.is_local(places[1])

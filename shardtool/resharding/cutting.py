@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices
+from shardtool.operations.ranking import Ranker
 from shardtool.partitioning.cuts import balanced_cuts, even_cuts
-from shardtool.steps.ranking import Ranker
 
 
 def cuts_between_groups(boundaries: Indices, shards: int, world_size: int) -> list[int]:

@@ -83,7 +83,7 @@ class Destination:
         for name in sorted({path.partition("/")[0] for path in files}):
             index = self._read(files.get(f"{name}/{INDEX_NAME}"), Index)
             if index and (made := index.resharding):
-                found[name] = bool(made.split) or any(step.name == "split" for step in made.steps)
+                found[name] = bool(made.split) or any(operation.name == "split" for operation in made.steps)
             elif f"{name}/{JOB_NAME}" in files:
                 found[name] = True
         return found

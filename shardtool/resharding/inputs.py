@@ -59,7 +59,7 @@ class Input(Protocol):
     indexes: Sequence[Index]  # of the datasets that it is made of
 
     def opened(self, work: Work, target: Kind, spill: Spill) -> contextlib.AbstractContextManager[OpenInput]:
-        """Without steps, its samples will be stored as `target`. It may use `spill` for as long as it is open."""
+        """Without operations, its samples will be stored as `target`. It may use `spill` for as long as it is open."""
 
     def review(self, findings: Findings) -> None:
         """Refuses, by what reading all of it has shown."""
@@ -85,26 +85,26 @@ class FileInput:
 
     @contextlib.contextmanager
     def opened(self, work: Work, target: Kind, spill: Spill) -> Iterator[OpenInput]:
-        source, options, steps = self._source, work.options, work.recipe.steps
-        if steps:  # The user's function may well read the files that a column names.
+        source, options, operations = self._source, work.options, work.recipe.operations
+        if operations:  # The user's function may well read the files that a column names.
             source = dataclasses.replace(source, accept=source.accept | {"paths"})
         by_values = options.order_by or options.key_column not in (None, "__key__")
-        reads_values = steps or work.recipe.splitter or work.recipe.ranker or by_values
+        reads_values = operations or work.recipe.splitter or work.recipe.ranker or by_values
         reading = ReadSettings(
             spill.storage,
             options.csv_options,
             scratch=spill.folder if not spill.is_remote and os.path.isdir(spill.folder) else None,
             references=source.format == target == "tar" and not reads_values,
         )
-        target = KINDS[source.format] if steps else target
+        target = KINDS[source.format] if operations else target
         parked: list[str] = []
 
         def waves(budget: Budget) -> Iterator[list[Task]]:
-            # Finished tasks survive a kill, so they are kept short, and more so where steps make them slow.
-            most = max(1, min(source.bytes // budget.tasks + 1, (1 if steps else 8) * budget.run_bytes))
+            # Finished tasks survive a kill, so they are kept short, and more so where operations make them slow.
+            most = max(1, min(source.bytes // budget.tasks + 1, (1 if operations else 8) * budget.run_bytes))
             files = list(file_portions(source.files, None if options.skip_bad else surveyed, most))
             portions: Sequence[Portion] = files
-            if steps:
+            if operations:
                 portions, found = with_large_ones_divided(files, 2 * most, stream, spill, work.engine, work.progress)
                 parked.extend(each.piece.file for each in portions if isinstance(each, ParkedPortion))
                 opened.findings.add(found)
@@ -113,7 +113,9 @@ class FileInput:
         with open_stream(source, reading, target, options.skip_bad, work.engine, work.progress) as (stream, surveyed):
             opened = OpenInput(waves, stream, self._spill_estimate(reading, surveyed))
             opened.schema = surveyed.schema if surveyed and target == "table" else None
-            problems = [each for each in (surveyed or source).findings.problems if each.code != "paths" or not steps]
+            problems = [
+                each for each in (surveyed or source).findings.problems if each.code != "paths" or not operations
+            ]
             opened.findings.add(Findings(problems=problems, ignored=source.findings.ignored))
             yield opened
         spill.remove(parked)

@@ -33,7 +33,7 @@ from shardtool.sources.stream import Stream
 from shardtool.storage import Entry
 
 NAME = "The Python source"
-_ROWS_IN_A_TASK = 2048  # at most, where steps make them slow
+_ROWS_IN_A_TASK = 2048  # at most, where operations make them slow
 
 
 class IterableInput:
@@ -56,10 +56,10 @@ class IterableInput:
 
     @contextlib.contextmanager
     def opened(self, work: Work, target: Kind, spill: Spill) -> Iterator[OpenInput]:
-        """The driver draws the samples. Any steps are left to the workers, a few batches at a time."""
+        """The driver draws the samples. Any operations are left to the workers, a few batches at a time."""
 
         def waves(budget: Budget) -> Iterator[list[Task]]:
-            if not work.recipe.steps:
+            if not work.recipe.operations:
                 yield [[whole]]
                 return
             drawn = whole.samples(None, Findings(), Categories(), lambda _: None)
@@ -68,8 +68,8 @@ class IterableInput:
             while wave := list(itertools.islice(tasks, budget.tasks)):
                 yield wave
 
-        opened = OpenInput(waves, is_bound_to_driver=not work.recipe.steps)
-        whole = _WholeIterable(self._samples, None if work.recipe.steps else target, opened)
+        opened = OpenInput(waves, is_bound_to_driver=not work.recipe.operations)
+        whole = _WholeIterable(self._samples, None if work.recipe.operations else target, opened)
         yield opened
 
     def review(self, findings: Findings) -> None:
@@ -99,7 +99,7 @@ class _DrawnBatch:
 @dataclass(frozen=True)
 class _WholeIterable:
     source: Iterable[Any]
-    target: Kind | None  # None if steps are to get the samples as they are
+    target: Kind | None  # None if operations are to get the samples as they are
     opened: OpenInput  # whose schema and content it fills in
     size = 0
     key = None

@@ -25,7 +25,7 @@ def row_of(origin: Any) -> Any:
 
 
 def shuffling_hash(seed: int, origins: Indices, parts: Indices) -> Words:
-    """Among the first parts of rows it is a bijection, so without steps no two samples ever tie."""
+    """Among the first parts of rows it is a bijection, so without operations no two samples ever tie."""
     hashes = hash_numbers(derive_key(seed, "reshard"), origins)
     return np.where(parts, hash_numbers(hashes, parts), hashes) if parts.any() else hashes
 

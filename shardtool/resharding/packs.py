@@ -13,13 +13,13 @@ from shardtool.core.runs import running_totals
 from shardtool.core.samples import INPUT_IDS
 from shardtool.documents.codec import fingerprint
 from shardtool.engines import Report
+from shardtool.operations.packing import Pack
 from shardtool.resharding import ordering
 from shardtool.resharding.buckets import Sorter
 from shardtool.resharding.scatterer import Scatterer, ScatterJob, ScatterResult
 from shardtool.resharding.spill import Bucket, joined, rows_of, size_of
 from shardtool.resharding.work import Work
 from shardtool.sources.samples import Samples
-from shardtool.steps.packing import Pack
 
 # The documents that are packed together. They decide the packs, so they may not depend on --memory or --jobs.
 _WINDOW_TOKENS = 2**22

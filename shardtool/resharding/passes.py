@@ -18,6 +18,8 @@ from shardtool.formats import KINDS
 from shardtool.formats.base import Findings, ShardSchema
 from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import Categories
+from shardtool.operations.mapping import RELABELLED
+from shardtool.operations.recipe import Counts, add_counts
 from shardtool.partitioning.cuts import even_cuts
 from shardtool.partitioning.dealing import deal, planned_nodes
 from shardtool.resharding import census, cutting, ordering
@@ -36,8 +38,6 @@ from shardtool.sources.indexing import fields_of, schema_text
 from shardtool.sources.keys import key_digest
 from shardtool.sources.meaning import inherited_from
 from shardtool.sources.source import accepted_among
-from shardtool.steps.mapping import RELABELLED
-from shardtool.steps.recipe import Counts, add_counts
 
 
 @dataclass
@@ -94,7 +94,7 @@ class DatasetBuilder:
         return [counts[rank] for rank in range(self._options.topology.world_size)]
 
     def prepare(self) -> None:
-        if self._work.recipe.steps:  # The user's function may well have read the files that a column names.
+        if self._work.recipe.operations:  # The user's function may well have read the files that a column names.
             self._findings.path_columns = {}
         self._source.review(self._findings)
         self._sort_into_buckets()
@@ -154,7 +154,7 @@ class DatasetBuilder:
             raise BadInput(
                 f"{self._name}: {error.column!r} has {error.first} and then {error.second}. Give it one type."
             ) from None
-        if not self._work.recipe.steps or KINDS[self._spilled.format] != "table" or self._work.recipe.pack:
+        if not self._work.recipe.operations or KINDS[self._spilled.format] != "table" or self._work.recipe.pack:
             return found[0]
         return schemas.with_known_types(found[0], self._spilled.schema)
 
@@ -165,9 +165,9 @@ class DatasetBuilder:
         if self._output.split and self.rows_read and not skipped:
             return TooFew(f"{self._name} has no samples.", "Give it a larger fraction.")
         reason = f" once the bad ones are left out ({skipped[0].file}: {skipped[0].reason})" if skipped else ""
-        if taken and self._work.recipe.steps and not skipped:
+        if taken and self._work.recipe.operations and not skipped:
             return BadInput(
-                f"The steps leave nothing of the {taken:,} samples of {self._name}. Check what --map returns."
+                f"The operations leave nothing of the {taken:,} samples of {self._name}. Check what --map returns."
             )
         return BadInput(f"{self._name} has no samples{reason}. Check the source.")
 
@@ -190,7 +190,7 @@ class DatasetBuilder:
         declared, spilled = self._spilled.schema, self._sorter.schema
         schema = pa.schema(map(spilled.field, ordering.payload(spilled)))
         if declared is not None:
-            schema = schemas.with_known_metadata(schema, declared) if self._work.recipe.steps else declared
+            schema = schemas.with_known_metadata(schema, declared) if self._work.recipe.operations else declared
         schema = self._categories.fitted(schema)
         check_writable(self._spilled.format, schema)
         return schema
@@ -198,7 +198,7 @@ class DatasetBuilder:
     def _find_cuts(self) -> list[int]:
         options, work, source, size = self._options, self._work, self._source, self._bytes
         self.units = rows = self._rows
-        if source.source_format == self._spilled.format == "parquet" and not work.recipe.steps:
+        if source.source_format == self._spilled.format == "parquet" and not work.recipe.operations:
             size = source.bytes * rows // self.rows_read  # It will compress about as well as it did.
         if options.align_by:
             census.refuse_repeated_keys(self._sorter, self._buckets, source.names, work.engine, work.progress)
@@ -221,7 +221,7 @@ class DatasetBuilder:
         measured = Findings()
         for each in written:
             measured.add(Findings(fields=each.fields))
-        is_whole_source = not (options.only_keys or recipe.steps or recipe.splitter)
+        is_whole_source = not (options.only_keys or recipe.operations or recipe.splitter)
         if self._schema is None and KINDS.get(source.source_format) == KINDS[format_name] and is_whole_source:
             measured = self._findings
         dataset = Dataset(
@@ -262,9 +262,9 @@ class DatasetBuilder:
         )
 
     def _skipped(self) -> list[Skipped]:
-        """With steps, the order in which they are found depends on the tasks."""
+        """With operations, the order in which they are found depends on the tasks."""
         skipped = self._findings.skipped
-        if self._work.recipe.steps:
+        if self._work.recipe.operations:
             skipped = sorted(skipped, key=lambda each: (each.file, len(each.place.partition(" (")[0]), each.place))
         return [msgspec.structs.replace(each, file=printable(each.file)) for each in skipped]
 
@@ -272,8 +272,8 @@ class DatasetBuilder:
         """The runs of rows that a window may not cross: the source files, or those of an earlier reshard."""
         rows = sum((Counter(part.rows) for part in self._parts), Counter[int]())
         earlier = [index.dataset for index in self._source.indexes]
-        if len(earlier) == 1 and earlier[0].sequences and self._work.recipe.steps:
-            return []  # Their files are shards, and the steps may have moved the ends of their sequences.
+        if len(earlier) == 1 and earlier[0].sequences and self._work.recipe.operations:
+            return []  # Their files are shards, and the operations may have moved the ends of their sequences.
         if len(earlier) == 1 and sum(earlier[0].sequences) == rows.total():
             return earlier[0].sequences
         if any(dataset.arrangement not in ("source", "sequential") for dataset in earlier):

@@ -110,7 +110,7 @@ def with_large_ones_divided(
     engine: Engine,
     progress: ProgressCallback | None,
 ) -> tuple[list[Portion], Findings]:
-    """A file can be read only by one worker, but steps are much slower than reading. So its samples are dealt out.
+    """A file can be read only by one worker, but operations are much slower than reading. So its samples are dealt out.
 
     That also lets a killed run carry on within the file. The findings are those of the files that were divided.
     """

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from shardtool.core import urls
-from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, Skipped, StepRecord
+from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, OperationRecord, Skipped
 from shardtool.documents.manifest import length
 from shardtool.formats.base import Findings
 from shardtool.resharding.options import Options
@@ -36,7 +36,7 @@ class Resharded:
     warnings: list[str]
     # If there are splits, the counts are their totals, and the manifest and index are the first one's.
     splits: dict[str, "Resharded"] = dataclasses.field(default_factory=dict)
-    steps: list[StepRecord] = dataclasses.field(default_factory=list)
+    steps: list[OperationRecord] = dataclasses.field(default_factory=list)
     documents: int | None = None  # These two are given with --tokenizer or --pack.
     tokens: int | None = None
     fill: float | None = None  # the part of the packs that is not padding
@@ -65,17 +65,17 @@ def result_of(outcome: Outcome, options: Options, root: str, warnings: list[str]
         reused_shards=outcome.reused_shards,
         rounds=outcome.rounds,
         warnings=warnings if outcome.rounds else [],
-        **_of_steps(made.steps),
+        **_of_operations(made.steps),
     )
 
 
-def _of_steps(steps: list[StepRecord]) -> dict[str, Any]:
-    by_name = {step.name: step for step in steps}
+def _of_operations(operations: list[OperationRecord]) -> dict[str, Any]:
+    by_name = {operation.name: operation for operation in operations}
     if pack := by_name.get("pack"):
         fill = pack.tokens / (pack.samples_out * int(pack.settings["length"]))
-        return {"steps": steps, "documents": pack.documents, "tokens": pack.tokens, "fill": fill}
+        return {"steps": operations, "documents": pack.documents, "tokens": pack.tokens, "fill": fill}
     tokenize = by_name.get("tokenize")
-    return {"steps": steps} | ({"documents": tokenize.documents, "tokens": tokenize.tokens} if tokenize else {})
+    return {"steps": operations} | ({"documents": tokenize.documents, "tokens": tokenize.tokens} if tokenize else {})
 
 
 def joined(splits: dict[str, Resharded], root: str, shared: Findings | None) -> Resharded:
@@ -97,13 +97,13 @@ def joined(splits: dict[str, Resharded], root: str, shared: Findings | None) -> 
         warnings=list(dict.fromkeys(warning for each in results for warning in each.warnings)),
         splits=splits,
         **totals,
-        **_of_steps(_summed([each.steps for each in results])),
+        **_of_operations(_summed([each.steps for each in results])),
     )
 
 
-def _summed(by_split: list[list[StepRecord]]) -> list[StepRecord]:
+def _summed(by_split: list[list[OperationRecord]]) -> list[OperationRecord]:
     counts, summed = ("samples_in", "samples_out", "documents", "tokens"), []
-    names = [step.name for step in by_split[0]]
+    names = [operation.name for operation in by_split[0]]
     # Up to the split, each has counted the whole source.
     shared = names.index("split") if "split" in names else -1
     for number, records in enumerate(zip(*by_split, strict=True)):

@@ -56,8 +56,8 @@ class Run:
                     raise
                 self._attempt()
         except BaseException as error:
-            # A rerun draws an iterable's samples again, so its spill is of use only if it spares the steps.
-            discard_work = isinstance(error, BadInput | UsageError) or not (source.identity or work.recipe.steps)
+            # A rerun draws an iterable's samples again, so its spill is of use only if it spares the operations.
+            discard_work = isinstance(error, BadInput | UsageError) or not (source.identity or work.recipe.operations)
             for each in self._pending(self._outputs):
                 each.destination.abandon(self._claims[each.name], discard_work=discard_work)
             raise
@@ -133,8 +133,10 @@ def _prepare_all(passes: dict[str, DatasetBuilder], work: Work, outputs: list[Ou
     if splitter is None:
         raise first
     whole = sum(each.units for each in passes.values()) / sum(each.fraction for each in outputs)
-    if not whole and work.recipe.steps:
-        raise BadInput(first.fault, "Check what the steps leave of the source, or give the splits larger fractions.")
+    if not whole and work.recipe.operations:
+        raise BadInput(
+            first.fault, "Check what the operations leave of the source, or give the splits larger fractions."
+        )
     whole = whole or max(each.rows_read for each in passes.values())
     if fractions := splitter.advice(list(refusals), options.shards or options.topology.world_size, float(whole)):
         together = f"Samples with the same {splitter.key_column or splitter.settings['by']} share a split"

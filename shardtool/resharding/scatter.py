@@ -1,4 +1,4 @@
-"""The first pass: read the input once, take its samples through the steps, and spill them for each output."""
+"""The first pass: read the input once, take its samples through the operations, and spill them for each output."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from shardtool.formats import KINDS
 from shardtool.formats.base import Findings
 from shardtool.formats.records import check_reads_back
 from shardtool.formats.tables.casting import Categories
+from shardtool.operations.recipe import Recipe, Tally, add_counts
 from shardtool.resharding.budget import Budget
 from shardtool.resharding.inputs import Input, OpenInput, Task
 from shardtool.resharding.scatterer import Scatterer, ScatterJob, ScatterResult
 from shardtool.resharding.work import Output, Work
 from shardtool.sources.samples import Samples
 from shardtool.sources.stream import Stream
-from shardtool.steps.recipe import Recipe, Tally, add_counts
 
 
 @dataclass
@@ -57,7 +57,7 @@ def scatter(source: Input, format_name: str, work: Work, outputs: Sequence[Outpu
     target = "table" if recipe.pack else KINDS[format_name]
     # The last output is finished last, so its spill outlives every task.
     with source.opened(work, target, outputs[-1].spill) as opened:
-        if not recipe.steps and target == "table":
+        if not recipe.operations and target == "table":
             check_writable(format_name, opened.schema)
         size = opened.spill_bytes
         budget = work.budget(outputs[0].spill, size)
@@ -73,7 +73,11 @@ def scatter(source: Input, format_name: str, work: Work, outputs: Sequence[Outpu
             for each in outputs
         }
         context = _Context(opened.stream, recipe, jobs, target == "tar" and options.format is None)
-        naming = [budget.run_bytes, budget.fan_out(size) if options.shuffle else 1, *([target] if recipe.steps else [])]
+        naming = [
+            budget.run_bytes,
+            budget.fan_out(size) if options.shuffle else 1,
+            *([target] if recipe.operations else []),
+        ]
         results = _run_all(context, opened, naming, budget, work, source.bytes or None)
     parts = {split: [result[split] for result in results] for split in jobs}
     return SpilledInput(format_name, parts, budget, opened.schema, opened.findings, opened.content)

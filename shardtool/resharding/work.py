@@ -5,12 +5,12 @@ from fractions import Fraction
 
 from shardtool.core.progress import ProgressCallback
 from shardtool.engines import Engine
+from shardtool.operations.recipe import Recipe
 from shardtool.resharding.budget import Budget
 from shardtool.resharding.destination import Destination
 from shardtool.resharding.key_file import KeyFile
 from shardtool.resharding.options import Options
 from shardtool.resharding.spill import Spill
-from shardtool.steps.recipe import Recipe
 
 
 @dataclass(frozen=True)

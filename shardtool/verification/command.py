@@ -31,7 +31,13 @@ from shardtool.sources.split_names import training_first
 from shardtool.sources.survey import default_jobs
 from shardtool.storage import Storage
 from shardtool.verification.datasets import DatasetCheck
-from shardtool.verification.steps import ONLY_A_PART, part_left_out, rewriting_steps, splitter_of, unchecked_parts
+from shardtool.verification.operations import (
+    ONLY_A_PART,
+    part_left_out,
+    rewriting_operations,
+    splitter_of,
+    unchecked_parts,
+)
 
 
 @dataclass(frozen=True)
@@ -224,7 +230,7 @@ class _Verifier:
                 problems += own.findings.problems
                 if source and not own.findings.problems:
                     problems += check.against(source, made, own, self.csv_options)
-                    digest = None if problems or rewriting_steps(made) else f"{own.digest.total:016x}"
+                    digest = None if problems or rewriting_operations(made) else f"{own.digest.total:016x}"
         samples, shards = sum(each.rows for each, _ in datasets), sum(len(each.shards) for each, _ in datasets)
         skipped, unchecked = len(made.skipped) if made else 0, unchecked_parts(made) if source else []
         return Verified(str(url), samples, shards, problems, digest=digest, skipped=skipped, unchecked=unchecked)

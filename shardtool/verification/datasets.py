@@ -18,17 +18,17 @@ from shardtool.formats import KINDS
 from shardtool.formats.base import DataFile, Findings, Problem, ReadSettings
 from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import Categories, conform
+from shardtool.operations.splitting import Splitter
 from shardtool.sources import keys
 from shardtool.sources.listing import shard_entries
 from shardtool.sources.samples import Samples
 from shardtool.sources.sniffing import sniff
 from shardtool.sources.source import Source, refuse_fatal
 from shardtool.sources.stream import Stream, open_stream
-from shardtool.steps.splitting import Splitter
 from shardtool.storage import Storage
 from shardtool.storage.backend import Missing
 from shardtool.verification.digests import Digest, digest_of
-from shardtool.verification.steps import count_packed_tokens, rewriting_steps, splitter_of, step_named
+from shardtool.verification.operations import count_packed_tokens, operation_named, rewriting_operations, splitter_of
 
 
 @dataclass(frozen=True)
@@ -142,13 +142,13 @@ class DatasetCheck:
             ReadSettings(self._storage, self._dataset.csv_options, self._schema), self._kind, self._kind, skip_bad=False
         )
         key_column = made.key_column if source and made and made.only_keys else ""
-        pack = step_named(made, "pack")
+        pack = operation_named(made, "pack")
         job = _DigestJob(
             stream,
             None,
             self._made_up(source),
             key_column,
-            is_wanted=source is not None and not rewriting_steps(made),
+            is_wanted=source is not None and not rewriting_operations(made),
             packed_length=int(pack.settings["length"]) if pack else 0,
         )
         results = _digest_files(job, files, "Verifying", self._engine, self._progress)
@@ -193,7 +193,7 @@ class DatasetCheck:
         reading = ReadSettings(
             self._storage, {**(made.csv_options if made else self._dataset.csv_options), **csv_options}
         )
-        rewriting, (splitter, split) = rewriting_steps(made), splitter_of(made)
+        rewriting, (splitter, split) = rewriting_operations(made), splitter_of(made)
         if made and rewriting and made.steps[0].name == "map":  # It took the whole source, before any split.
             splitter = None
         target = KINDS[source.format] if rewriting else self._kind

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtool.steps.messages import BadChat, Chat, Message, forms, is_media, last_turn, parts_of
-from shardtool.steps.templates import Template
-from shardtool.steps.tokenizer import Tokens, shared_length
-from shardtool.steps.tracing import Place, Trace
+from shardtool.operations.messages import BadChat, Chat, Message, forms, is_media, last_turn, parts_of
+from shardtool.operations.templates import Template
+from shardtool.operations.tokenizer import Tokens, shared_length
+from shardtool.operations.tracing import Place, Trace
 
 Span = tuple[int, int]
 

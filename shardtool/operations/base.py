@@ -1,4 +1,4 @@
-"""What a step that rewrites samples provides, and where it reports."""
+"""What an operation that rewrites samples provides, and where it reports."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ Row = tuple[int, dict[str, Any]]  # a sample, with the row of the source file th
 
 @dataclass(frozen=True)
 class Log:
-    """For one step on samples of one file."""
+    """For one operation on samples of one file."""
 
     file: str
     counts: Counter[str]
@@ -25,7 +25,7 @@ class Log:
         self.findings.bad_place(self.file, f"row {row[0]}" + (f" ({key:.200})" if isinstance(key, str) else ""), reason)
 
 
-class Step(Protocol):
+class Operation(Protocol):
     @property
     def name(self) -> str: ...
 
@@ -35,7 +35,7 @@ class Step(Protocol):
 
     @property
     def identity(self) -> object:
-        """It differs whenever the step's results might."""
+        """It differs whenever the operation's results might."""
 
     def apply(self, rows: Iterator[Row], log: Log) -> Iterator[Row]:
         """The results keep the order of `rows`, and each depends on its own sample alone."""

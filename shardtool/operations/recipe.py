@@ -1,4 +1,4 @@
-"""The steps of one command, from its options, and what the index says of them."""
+"""The operations of one command, from its options, and what the index says of them."""
 
 import contextlib
 import itertools
@@ -14,26 +14,26 @@ from shardtool.core import limits
 from shardtool.core.arguments import whole_number
 from shardtool.core.errors import UsageError
 from shardtool.core.samples import INPUT_IDS, Sample
-from shardtool.documents.index import Index, StepRecord
+from shardtool.documents.index import Index, OperationRecord
 from shardtool.formats.base import Findings, batched
 from shardtool.formats.records import rough_size
+from shardtool.operations.base import Log, Operation, Row
+from shardtool.operations.functions import UserFunction
+from shardtool.operations.mapping import Map
+from shardtool.operations.packing import TOKEN_COLUMNS, Pack
+from shardtool.operations.ranking import Ranker
+from shardtool.operations.splitting import Splitter, whole_fractions
+from shardtool.operations.tokenizer import Tokenizer
+from shardtool.operations.tokenizing import Tokenize
 from shardtool.sources.meaning import recorded_key, split_depth
 from shardtool.sources.samples import Samples
-from shardtool.steps.base import Log, Row, Step
-from shardtool.steps.functions import UserFunction
-from shardtool.steps.mapping import Map
-from shardtool.steps.packing import TOKEN_COLUMNS, Pack
-from shardtool.steps.ranking import Ranker
-from shardtool.steps.splitting import Splitter, whole_fractions
-from shardtool.steps.tokenizer import Tokenizer
-from shardtool.steps.tokenizing import Tokenize
 
-Counts = dict[str, dict[str, int]]  # for each step: "in", "out" and perhaps "documents" and "tokens"
+Counts = dict[str, dict[str, int]]  # for each operation: "in", "out" and perhaps "documents" and "tokens"
 _Result = tuple[int, int, Sample]  # a row of the source, the number of a sample that came from it, and that sample
 
 
 class Tally(NamedTuple):
-    """Where steps report."""
+    """Where operations report."""
 
     counts: Counts
     findings: Findings
@@ -42,7 +42,7 @@ class Tally(NamedTuple):
 @dataclass(frozen=True)
 class Recipe:
     splitter: Splitter | None = None
-    steps: tuple[Step, ...] = ()  # those that rewrite samples
+    operations: tuple[Operation, ...] = ()  # those that rewrite samples
     ranker: Ranker | None = None
 
     @classmethod
@@ -55,45 +55,45 @@ class Recipe:
         shuffle: bool,
         sources: Sequence[Index],
     ) -> "Recipe":
-        """`given` has the arguments of `reshard` that concern steps. The slow ones are loaded last."""
+        """`given` has the arguments of `reshard` that concern operations. The slow ones are loaded last."""
         _refuse_senseless(given, key_column, shuffle)
         fractions = None if given["split"] is None else whole_fractions(given["split"])
         length = None if given["pack"] is None else whole_number("--pack", given["pack"], most=limits.PACK_TOKENS)
         rank_by = given["rank_by"]
         ranker = Ranker(rank_by, _parse_alpha(given["dirichlet"]), world_size, seed) if rank_by else None
-        steps: list[Step] = [] if given["map"] is None else [Map(UserFunction(given["map"]))]
+        operations: list[Operation] = [] if given["map"] is None else [Map(UserFunction(given["map"]))]
         tokenizer = None if given["tokenizer"] is None else Tokenizer.load(given["tokenizer"])
         if tokenizer:
-            steps.append(tokenize := Tokenize(tokenizer, given["text_column"]))
+            operations.append(tokenize := Tokenize(tokenizer, given["text_column"]))
         if length:
-            steps.append(Pack(length, tokenizer.padding_id if tokenizer else 0, rank_by))
+            operations.append(Pack(length, tokenizer.padding_id if tokenizer else 0, rank_by))
         if fractions is None:
-            return cls(None, tuple(steps), ranker)
+            return cls(None, tuple(operations), ranker)
         text_columns = tokenize.columns if tokenizer else (INPUT_IDS,) if length else ()
         column = given["split_by"] or key_column or recorded_key(sources)
         splitter = Splitter(fractions, seed, column, text_columns, split_depth(sources))
-        return cls(splitter, tuple(steps), ranker)
+        return cls(splitter, tuple(operations), ranker)
 
     @property
-    def _before_split(self) -> tuple[Step, ...]:
+    def _before_split(self) -> tuple[Operation, ...]:
         """A map may make samples equal, or make the key."""
-        return tuple(step for step in self.steps if isinstance(step, Map) and self.splitter)
+        return tuple(operation for operation in self.operations if isinstance(operation, Map) and self.splitter)
 
     @property
     def pack(self) -> Pack | None:
-        return next((step for step in self.steps if isinstance(step, Pack)), None)
+        return next((operation for operation in self.operations if isinstance(operation, Pack)), None)
 
     @property
     def makes_tokens(self) -> bool:
-        return any(isinstance(step, Tokenize | Pack) for step in self.steps)
+        return any(isinstance(operation, Tokenize | Pack) for operation in self.operations)
 
     def running(self) -> contextlib.AbstractContextManager[None]:
-        maps = (step.function.importable() for step in self.steps if isinstance(step, Map))
+        maps = (operation.function.importable() for operation in self.operations if isinstance(operation, Map))
         return next(maps, contextlib.nullcontext())
 
     def identity(self, split: str) -> tuple[Any, ...]:
         """Empty if there is nothing to do, so that a plain job keeps its hash."""
-        parts: list[Any] = [(step.name, step.identity) for step in self.steps]
+        parts: list[Any] = [(operation.name, operation.identity) for operation in self.operations]
         if self.splitter:
             fractions = sorted(self.splitter.text.split(","))  # The order in which they were given changes nothing.
             parts.append(("split", split, fractions, self.splitter.settings | {"fractions": ""}))
@@ -102,17 +102,17 @@ class Recipe:
         return tuple(parts)
 
     def apply(self, samples: Samples, shared: Tally, own: Mapping[str, Tally]) -> Iterator[tuple[str, Samples]]:
-        """The results for each split in `own`, in batches of bounded size however much a step makes of one sample."""
-        steps = self.steps[len(self._before_split) :]
+        """The results for each split in `own`, in batches of bounded size however many one sample gives."""
+        operations = self.operations[len(self._before_split) :]
         for split, part in self._divided(samples, shared):
             if split not in own:
                 continue
             add_counts(own[split].counts, {"split": {"out": len(part)}})
-            if not self.steps:
+            if not self.operations:
                 yield split, part
                 continue
-            records = part.records(TOKEN_COLUMNS if isinstance(self.steps[0], Pack) else ())
-            for group in batched(_through(steps, part, records, own[split]), _size):
+            records = part.records(TOKEN_COLUMNS if isinstance(self.operations[0], Pack) else ())
+            for group in batched(_through(operations, part, records, own[split]), _size):
                 yield split, _rewritten(samples, group)
 
     def _divided(self, samples: Samples, shared: Tally) -> Iterator[tuple[str, Samples]]:
@@ -133,37 +133,39 @@ class Recipe:
             add_counts(shared.counts, {"split": {"in": len(results)}})
             yield from splitter.divide(results, splitter.hashes_of_results(results, source_keys))
 
-    def records(self, counts: Counts, split: str, samples: int) -> list[StepRecord]:
+    def records(self, counts: Counts, split: str, samples: int) -> list[OperationRecord]:
         """For a dataset that has come to that many samples."""
-        records = [_record(step.name, step.settings, counts) for step in self.steps]
+        records = [_record(operation.name, operation.settings, counts) for operation in self.operations]
         if self.splitter:
             records.insert(len(self._before_split), _record("split", {"name": split} | self.splitter.settings, counts))
         if self.pack:
             records[-1].samples_out = samples
         if ranker := self.ranker:
             settings = {"column": ranker.column} | ({"dirichlet": repr(ranker.alpha)} if ranker.alpha else {})
-            records.append(StepRecord(name="rank", settings=settings, samples_in=samples, samples_out=samples))
+            records.append(OperationRecord(name="rank", settings=settings, samples_in=samples, samples_out=samples))
         return records
 
 
 def add_counts(total: Counts, more: Mapping[str, Mapping[str, int]]) -> None:
-    for step, counts in more.items():
-        own = total.setdefault(step, {})
+    for operation, counts in more.items():
+        own = total.setdefault(operation, {})
         own.update({name: own.get(name, 0) + count for name, count in counts.items()})
 
 
-def _record(name: str, settings: dict[str, str], counts: Counts) -> StepRecord:
+def _record(name: str, settings: dict[str, str], counts: Counts) -> OperationRecord:
     own = Counter(counts.get(name, {}))
     tokens = {"documents": own["documents"], "tokens": own["tokens"]}
-    return StepRecord(name=name, settings=settings, samples_in=own["in"], samples_out=own["out"], **tokens)
+    return OperationRecord(name=name, settings=settings, samples_in=own["in"], samples_out=own["out"], **tokens)
 
 
-def _through(steps: Sequence[Step], samples: Samples, records: list[Sample], tally: Tally) -> Iterator[_Result]:
+def _through(
+    operations: Sequence[Operation], samples: Samples, records: list[Sample], tally: Tally
+) -> Iterator[_Result]:
     rows: Iterator[Row] = zip(samples.rows.tolist(), records, strict=True)
-    logs = {step.name: Log(samples.file, Counter(), tally.findings) for step in steps}
-    for step in steps:
-        log = logs[step.name]
-        rows = _counted(step.apply(_counted(rows, log, "in"), log), log, "out")
+    logs = {operation.name: Log(samples.file, Counter(), tally.findings) for operation in operations}
+    for operation in operations:
+        log = logs[operation.name]
+        rows = _counted(operation.apply(_counted(rows, log, "in"), log), log, "out")
     yield from _with_parts(rows)
     add_counts(tally.counts, {name: log.counts for name, log in logs.items()})
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardtool.core.errors import BadInput
-from shardtool.steps.messages import REASONING_FIELDS, BadChat, Chat, Message, forms, is_answer, last_turn
-from shardtool.steps.tokenizer import shared_length
-from shardtool.steps.tracing import Trace
+from shardtool.operations.messages import REASONING_FIELDS, BadChat, Chat, Message, forms, is_answer, last_turn
+from shardtool.operations.tokenizer import shared_length
+from shardtool.operations.tracing import Trace
 
 _TAG = r"<[^<>\s'\"]+>|\[/?[A-Z_]+\]"
 _SANITIZE = "sanitize_control_tokens"

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardtool
-from shardtool.steps.function_hash import function_hash
+from shardtool.operations.function_hash import function_hash
 from tests.support import command_line
 from tests.support.cases import sampled
 from tests.support.data import FORMATS, contents, flat, id_of, make_source, read_shards, write_table
@@ -212,7 +212,7 @@ class TestFailures:
         assert "row 0: <lambda> returned" in message and "or None to leave the sample out" in message
 
     def test_a_function_that_leaves_nothing(self, tmp_path, go):
-        assert "The steps leave nothing of the 3 samples" in go.refusal(
+        assert "The operations leave nothing of the 3 samples" in go.refusal(
             make_source(tmp_path / "raw", [3]), map=lambda _: None
         )
 
@@ -320,7 +320,7 @@ class TestWhatCountsAsAChange:
 
     def test_nor_the_process(self):
         code = (
-            "from shardtool.steps.function_hash import function_hash; WORDS = set('abcdef'); thing = object()\n"
+            "from shardtool.operations.function_hash import function_hash; WORDS = set('abcdef'); thing = object()\n"
             "print(function_hash(lambda x: x in WORDS or x in {'a', 'b', 'c'} or thing))"
         )
         runs = (

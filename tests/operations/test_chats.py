@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardtool
-from shardtool.steps.tokenizer import Tokenizer
-from shardtool.steps.tokenizing import Tokenize
+from shardtool.operations.tokenizer import Tokenizer
+from shardtool.operations.tokenizing import Tokenize
 from tests.support import tokenizers
 from tests.support.chats import assistant, call, parts, response, system, tool, user
 from tests.support.data import flat, read_shards

@@ -8,8 +8,8 @@ from typing import Any
 from shardtool.core.errors import BadInput
 from shardtool.core.samples import printable
 from shardtool.formats.records import copied
-from shardtool.steps.base import Log, Row
-from shardtool.steps.functions import UserFunction
+from shardtool.operations.base import Log, Row
+from shardtool.operations.functions import UserFunction
 
 RELABELLED = "relabelled"  # It counts the rows whose class number has changed, so that the names no longer hold.
 

@@ -1,4 +1,4 @@
-"""What can be checked of the steps that made a dataset. No function or tokenizer is run again."""
+"""What can be checked of the operations that made a dataset. No function or tokenizer is run again."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -10,22 +10,22 @@ from shardtool.core import arrays
 from shardtool.core.errors import BadInput
 from shardtool.core.permutation import Words, derive_key, hash_numbers
 from shardtool.core.samples import INPUT_IDS, SEQ_LENGTHS, parse_json
-from shardtool.documents.index import Resharding, StepRecord
+from shardtool.documents.index import OperationRecord, Resharding
 from shardtool.formats import Kind
 from shardtool.formats.conversion import to_records
+from shardtool.operations.splitting import Splitter, parse_fractions
 from shardtool.sources.samples import Samples
-from shardtool.steps.splitting import Splitter, parse_fractions
 
 ONLY_A_PART = "The samples of the source that are not in the split"
 _FLAGS = {"map": "--map", "tokenize": "--tokenizer", "pack": "--pack"}
 
 
-def step_named(made: Resharding | None, name: str) -> StepRecord | None:
-    return next((step for step in made.steps if step.name == name), None) if made else None
+def operation_named(made: Resharding | None, name: str) -> OperationRecord | None:
+    return next((operation for operation in made.steps if operation.name == name), None) if made else None
 
 
-def rewriting_steps(made: Resharding | None) -> list[StepRecord]:
-    return [step for step in made.steps if step.name in _FLAGS] if made else []
+def rewriting_operations(made: Resharding | None) -> list[OperationRecord]:
+    return [operation for operation in made.steps if operation.name in _FLAGS] if made else []
 
 
 class _PositionSplitter(Splitter):
@@ -42,9 +42,9 @@ class _PositionSplitter(Splitter):
 
 def splitter_of(made: Resharding | None) -> tuple[Splitter | None, str]:
     """The splitter that made a dataset, if one did, and the name of the dataset's split."""
-    if made is None or (step := step_named(made, "split")) is None:
+    if made is None or (operation := operation_named(made, "split")) is None:
         return None, ""
-    settings, fractions = step.settings, parse_fractions(step.settings["fractions"])
+    settings, fractions = operation.settings, parse_fractions(operation.settings["fractions"])
     if "by" not in settings:
         return _PositionSplitter(fractions, made.seed, made.key_column or None), settings["name"]
     text_columns, depth = tuple(settings.get("text", "").split(",")), int(settings.get("depth", 0))
@@ -68,12 +68,12 @@ def count_packed_tokens(batch: pa.RecordBatch, kind: Kind, length: int, name: st
 
 def unchecked_parts(made: Resharding | None) -> list[str]:
     notes = []
-    if steps := rewriting_steps(made):
-        flags = " or ".join(_FLAGS[step.name] for step in steps)
-        packs = " The packs hold as many tokens as went into them." if step_named(made, "pack") else ""
+    if operations := rewriting_operations(made):
+        flags = " or ".join(_FLAGS[operation.name] for operation in operations)
+        packs = " The packs hold as many tokens as went into them." if operation_named(made, "pack") else ""
         notes.append(
             f"The contents of the samples, since verify does not run {flags} again. The source has as many samples "
-            f"as went into the steps.{packs}"
+            f"as went into the operations.{packs}"
         )
     if split := splitter_of(made)[1]:
         notes.append(f"{ONLY_A_PART} {split}.")

@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 
 from shardtool.core.errors import UsageError
-from shardtool.steps.function_hash import function_hash, is_installed
+from shardtool.operations.function_hash import function_hash, is_installed
 
 
 class UserFunction:

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from shardtool.core.errors import UsageError
 from shardtool.core.permutation import Words, derive_key, mix
+from shardtool.operations.sameness import content_hashes
 from shardtool.sources import keys
 from shardtool.sources.samples import Samples
 from shardtool.sources.split_names import split_word
-from shardtool.steps.sameness import content_hashes
 
 DROPPED = "_"
 _NAME = re.compile(r"\w[\w.-]{0,99}")

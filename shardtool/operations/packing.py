@@ -24,8 +24,8 @@ from shardtool.core.samples import (
     Sample,
 )
 from shardtool.formats.base import BATCH_BYTES
+from shardtool.operations.base import Log, Row
 from shardtool.sources.samples import Samples
-from shardtool.steps.base import Log, Row
 
 _POSITIONS = "position_ids"
 TOKEN_COLUMNS = (INPUT_IDS, LABELS, _POSITIONS, *MASKS)  # They have a value for each token.
@@ -38,11 +38,11 @@ class _BadDocument(Exception):
 
 @dataclass(frozen=True)
 class Pack:
-    """As a step, it only cuts. The pieces are shuffled, and then `packs` joins those that have come together."""
+    """As an operation, it only cuts. The pieces are shuffled, and then `packs` joins those that have come together."""
 
     length: int
     padding_id: int
-    rank_column: str | None  # It has to outlive this step.
+    rank_column: str | None  # It has to outlive this operation.
     name = "pack"
 
     @property

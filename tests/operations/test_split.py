@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import shardtool
 from shardtool.documents import codec
-from shardtool.documents.index import Index, StepRecord
+from shardtool.documents.index import Index, OperationRecord
 from tests.failures.stops import KILL, at_every_step, tree
 from tests.support import command_line, tokenizers
 from tests.support.data import FORMATS, contents, flat, id_of, make_source, read_shards, text_of, write_table, write_tar
@@ -276,7 +276,7 @@ def test_a_split_of_the_last_release_still_verifies_against_its_source(tmp_path)
     chosen = write_table(tmp_path / "chosen.jsonl", {"id": OLD_VALIDATION, "txt": list(map(text_of, OLD_VALIDATION))})
     shardtool.reshard(chosen, out, world_size=1)
     index = codec.decode((out / "index.json").read_bytes(), Index, "index")
-    index.resharding.steps = [StepRecord(name="split", settings={"name": "val", "fractions": "train=0.5,val=0.4"})]
+    index.resharding.steps = [OperationRecord(name="split", settings={"name": "val", "fractions": "train=0.5,val=0.4"})]
     (out / "index.json").write_bytes(codec.encode(index))
     assert shardtool.verify(out, against=source).problems == []
 

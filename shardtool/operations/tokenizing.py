@@ -12,10 +12,10 @@ import numpy as np
 from shardtool.core.arguments import comma_list
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.core.samples import IGNORED, INPUT_IDS, LABELS, LOSS_MASK, MASKS, SEQ_LENGTHS, Sample
-from shardtool.steps.base import Log, Row
-from shardtool.steps.chats import encode_chat
-from shardtool.steps.messages import OPTIONS, TOOLS, BadChat, Chat, messages_in
-from shardtool.steps.tokenizer import Tokenizer, shared_length
+from shardtool.operations.base import Log, Row
+from shardtool.operations.chats import encode_chat
+from shardtool.operations.messages import OPTIONS, TOOLS, BadChat, Chat, messages_in
+from shardtool.operations.tokenizer import Tokenizer, shared_length
 
 Values = list[Any]  # a text or a list of messages for each column
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardtool
+from shardtool.operations.packing import best_fit
 from shardtool.resharding import packs
-from shardtool.steps.packing import best_fit
 from tests.support import command_line
 from tests.support.data import contents, flat, read_shards, write_table
 from tests.support.packs import documents_of
