@@ -7,18 +7,22 @@ STORES := $(CURDIR)/.tools/stores
 WITH_STORES := unshare --net --pid --fork --kill-child --mount-proc bash -c 'ip link set lo up && "$$@"; exit' - \
 	env PATH="$(STORES)/node_modules/.bin:$$PATH"
 
-.PHONY: demo test test-all test-slurm test-stores lint bench clean
+.PHONY: demo test test-rest test-all test-slurm test-stores lint bench clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py demo-output
 
-test: $(VENV)/.test-installed .tools/peers/.installed .tools/tokenizers
-	$(PYTEST) -m "not slow" $(ARGS)
+test test-rest test-all: $(VENV)/.test-installed .tools/peers/.installed .tools/tokenizers
 
-test-all test-slurm test-stores: export SHARDTOOL_TEST_CASES = all
+test:
+	$(PYTEST) -m "not slow and not thorough" $(ARGS)
 
-test-all: $(VENV)/.test-installed .tools/peers/.installed .tools/tokenizers
-	$(PYTEST) $(ARGS)
+# The property tests run again, on more examples.
+test-rest:
+	$(PYTEST) -m "slow or thorough or hypothesis" --hypothesis-profile thorough $(ARGS)
+
+test-all:
+	$(PYTEST) -m "" --hypothesis-profile thorough $(ARGS)
 
 # Needs root and .ci/install-slurm. bash reaps the daemons' orphans, and they all end with the namespaces.
 test-slurm: $(VENV)/.test-installed

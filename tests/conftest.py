@@ -1,6 +1,5 @@
 """Settings and fixtures for every test. Nothing here or in any test talks to more than loopback."""
 
-import functools
 import gc
 import os
 import re
@@ -8,10 +7,9 @@ import signal
 from pathlib import Path
 
 import pytest
-from botocore.loaders import JSONFileLoader
 from hypothesis import HealthCheck, settings
 
-from tests.support.cases import ALL_CASES, USUAL_EXAMPLES, by_depth
+from tests.support.cases import USUAL_EXAMPLES
 from tests.support.proxy import Proxy
 from tests.support.s3 import S3Server, minio_server, moto_server
 from tests.support.tls import make_certificate
@@ -36,14 +34,13 @@ os.environ.update(
 # A shell's background job ignores Ctrl-C, and so would every command that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# `--hypothesis-profile explore` looks for new failures; the default always runs the same examples.
+# `--hypothesis-profile explore` looks for new failures. The other two always run the same examples.
 settings.register_profile(
     "explore", deadline=None, database=None, max_examples=400, suppress_health_check=list(HealthCheck)
 )
-settings.register_profile(
-    "seeded", settings.get_profile("explore"), derandomize=True, max_examples=by_depth(quick=6, full=USUAL_EXAMPLES)
-)
-settings.load_profile("seeded")
+settings.register_profile("thorough", settings.get_profile("explore"), derandomize=True, max_examples=USUAL_EXAMPLES)
+settings.register_profile("quick", settings.get_profile("thorough"), max_examples=6)
+settings.load_profile("quick")
 
 
 _CLUSTER_FIXTURES = {"reports", "head"}  # They launch a job of several ranks, or Ray, for a whole module.
@@ -57,30 +54,19 @@ def pytest_collection_modifyitems(items):
         if not _CLUSTER_FIXTURES.isdisjoint(item.fixturenames):
             item.add_marker(pytest.mark.slow)
     gc.freeze()  # The frameworks are imported by now, and each collection would walk all of their objects.
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(params=[pytest.param(False, id="quick"), pytest.param(True, id="thorough", marks=pytest.mark.thorough)])
+def thorough(request):
+    """For a test that loops over cases itself, and tries only some of them in `make test`."""
+    return request.param
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _shortcuts(tmp_path_factory):
-    """`make test` saves the fixed costs that take longer than most tests do. `make test-all` pays them."""
-    with pytest.MonkeyPatch.context() as patch:
-        if not ALL_CASES:
-            patch.setattr("shardtool.engines.cores", lambda: 1)  # A test that passes `jobs` still gets workers.
-            patch.setattr(os, "fsync", lambda descriptor: None)  # Only a power cut could tell.
-            # Each S3 client would parse botocore's description of the service again.
-            loader = JSONFileLoader()
-            patch.setattr(JSONFileLoader, "load_file", staticmethod(functools.cache(loader.load_file)))
-            # Each would also load all the world's certificate authorities, even for plain HTTP.
-            patch.setenv("AWS_CA_BUNDLE", str(make_certificate(tmp_path_factory.mktemp("authority"))))
-            gc.set_threshold(50_000)
-        yield
-
-
-@pytest.fixture(autouse=True)
-def _forked_workers(request, monkeypatch):
-    """Workers are forked, as in a run on local files, although other tests have loaded network clients."""
-    uses_clients = "s3_server" in request.fixturenames or request.path.parent.name in ("engines", "storage")
-    if not ALL_CASES and not uses_clients:
-        monkeypatch.setattr("shardtool.engines.worker._CLIENT_LIBRARIES", ())
+def _one_certificate_authority(tmp_path_factory):
+    """Each S3 client would otherwise load all the world's authorities, even for plain HTTP."""
+    os.environ["AWS_CA_BUNDLE"] = str(make_certificate(tmp_path_factory.mktemp("authority")))
 
 
 @pytest.fixture(scope="session")

@@ -36,19 +36,17 @@ def test_the_sanity_check_and_each_validation_see_all_their_batches(job, reports
 
 
 @pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 9}], ids=str)
-@pytest.mark.parametrize(
+@sampled(
     ("hook", "validate_every"),
-    sampled(
-        [
-            ("on_train_batch_end", None),
-            ("on_train_batch_end", 3),
-            ("on_validation_end", 1),
-            ("on_train_epoch_start", 3),
-            ("on_train_epoch_end", None),
-            ("on_train_epoch_end", 3),
-        ],
-        one_in=2,
-    ),
+    [
+        ("on_train_batch_end", None),
+        ("on_train_batch_end", 3),
+        ("on_validation_end", 1),
+        ("on_train_epoch_start", 3),
+        ("on_train_epoch_end", None),
+        ("on_train_epoch_end", 3),
+    ],
+    one_in=2,
 )
 def test_a_run_may_be_resumed_again_and_again(solo, tmp_path, limit, hook, validate_every):
     batches, numbers = solo.expected(epochs=3), [(epoch, step) for epoch in range(3) for step in range(3)]

@@ -34,19 +34,17 @@ def unbroken(solo):
     return run(shardtool.Loader(solo.reader(transform=augment)))
 
 
-@pytest.mark.parametrize(
+@sampled(
     "options",
-    sampled(
-        [
-            {},
-            {"num_workers": 4, "prefetch_factor": 3},
-            {"num_workers": 2, "persistent_workers": True},
-            {"num_workers": 1},
-            {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"},
-            {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "forkserver"},
-        ],
-        one_in=2,
-    ),
+    [
+        {},
+        {"num_workers": 4, "prefetch_factor": 3},
+        {"num_workers": 2, "persistent_workers": True},
+        {"num_workers": 1},
+        {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"},
+        {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "forkserver"},
+    ],
+    one_in=2,
     ids=str,
 )
 def test_batches_augmentations_and_states_repeat_from_every_step(solo, unbroken, options):

@@ -186,11 +186,10 @@ def test_a_stateful_dataloader_resumes_exactly_or_names_the_shuffle(job, join, b
 
 
 @pytest.mark.parametrize("kind", ["dataset", "concatenation", "pipeline"])
-@pytest.mark.parametrize(
+@sampled(
     ("options", "sets_epoch"),
-    sampled(
-        [(WORKERS[0], False), (WORKERS[0], True), (WORKERS[1], True), (WORKERS[2], False), (WORKERS[2], True)], one_in=3
-    ),
+    [(WORKERS[0], False), (WORKERS[0], True), (WORKERS[1], True), (WORKERS[2], False), (WORKERS[2], True)],
+    one_in=3,
     ids=str,
 )
 def test_a_stateful_dataloader_resumes_in_its_second_pass(job, kind, options, sets_epoch):

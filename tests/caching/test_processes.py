@@ -74,9 +74,7 @@ def test_a_reader_that_is_killed_in_mid_fetch_leaves_nothing_to_clean_up(tmp_pat
     assert not [path for path in tmp_path.glob("local/cache/*/*") if "partial" in path.name or "room" in path.name]
 
 
-@pytest.mark.parametrize(
-    "fault", sampled([SLOW_DOWN, INTERNAL_ERROR, Reset(after=3000), ShortBody(after=3000)], one_in=2), ids=repr
-)
+@sampled("fault", [SLOW_DOWN, INTERNAL_ERROR, Reset(after=3000), ShortBody(after=3000)], one_in=2, ids=repr)
 def test_passing_faults_of_the_store_do_not_reach_the_training_loop(tmp_path, s3, proxy, fault):
     plan = remote(tmp_path, s3, 8, share=0.7)
     seen = Counter()

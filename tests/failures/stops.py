@@ -12,7 +12,6 @@ from pathlib import Path
 
 import shardtool
 from shardtool.engines import worker
-from tests.support.cases import by_depth
 
 CHANGES = ("pwrite", "fsync", "replace", "unlink", "mkdir", "rmdir", "symlink")
 NEED_SPACE = ("pwrite", "fsync", "mkdir", "symlink")
@@ -111,9 +110,9 @@ def run_stopped(command, way, step):
     return Forked(stopped).outcome(), bool(reached.value)
 
 
-def at_every_step(command, way, prepare, stride=1):
+def at_every_step(command, way, prepare, thorough, stride=1):
     """Yields after each stopped run, until the command no longer reaches the step."""
-    for step in itertools.count(0, by_depth(quick=7 * stride, full=stride)):
+    for step in itertools.count(0, stride if thorough else 7 * stride):
         prepare()
         outcome, reached = run_stopped(command, way, step)
         if not reached:

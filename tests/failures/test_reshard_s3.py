@@ -10,7 +10,7 @@ import pytest
 
 import shardtool
 from tests.failures.stops import KILL, Forked
-from tests.support.cases import by_depth, sampled
+from tests.support.cases import sampled
 from tests.support.data import make_source, write_tar
 from tests.support.proxy import ACCESS_DENIED, INTERNAL_ERROR, SLOW_DOWN, LostResponse, Reset, S3Error, ShortBody
 from tests.support.waiting import wait_until
@@ -31,13 +31,13 @@ def shards_sent(requests):
     return {each.path.rpartition("/")[2] for each in requests if each.method == "PUT" and "/shards/" in each.path}
 
 
-def test_cut_off_at_every_write_and_removal(flaky, s3, bucket):
+def test_cut_off_at_every_write_and_removal(flaky, s3, bucket, thorough):
     """From some request on all are refused, cleaning up included. To the bucket that is the same as a kill."""
     reshard(bucket, "whole")
     whole = s3.contents(f"{bucket}/whole")
     steps = sum(request.method in ("PUT", "POST", "DELETE") for request in flaky.requests)
     assert steps > 10
-    for step in sampled(range(steps), one_in=4):
+    for step in range(0, steps, 1 if thorough else 4):
         writes = []
 
         def cut_off(request, writes=writes, step=step):
@@ -112,9 +112,8 @@ def test_the_whole_job_survives_one_fault_in_five(flaky, s3, bucket, tmp_path):
     assert sum(request.fault is not None for request in flaky.requests) > 5
 
 
-@pytest.mark.parametrize(
-    ("held", "seed"),
-    sampled([(".run", 1), ("/shards/", 0), ("/shards/", 1), ("/index.json", 1), (".tar.done", 1)], one_in=3),
+@sampled(
+    ("held", "seed"), [(".run", 1), ("/shards/", 0), ("/shards/", 1), ("/index.json", 1), (".tar.done", 1)], one_in=3
 )
 def test_a_write_that_lands_after_another_run_took_over_does_no_harm(flaky, s3, bucket, held, seed):
     """The first run is held inside one PUT, past its check of the claim, until the second has finished."""
@@ -162,11 +161,11 @@ def test_overlap_a_foreign_object_and_a_missing_bucket_are_refused(s3, bucket, t
     assert s3.contents(bucket) == before
 
 
-@pytest.mark.parametrize("can_copy", sampled([True, False], one_in=2))
-def test_an_overwrite_that_is_cut_off_leaves_the_old_dataset_or_all_of_the_new(flaky, s3, bucket, can_copy):
+@sampled("can_copy", [True, False], one_in=2)
+def test_an_overwrite_that_is_cut_off_leaves_the_old_dataset_or_all_of_the_new(flaky, s3, bucket, can_copy, thorough):
     reshard(bucket, "new", seed=1)
     new = s3.contents(f"{bucket}/new")
-    for step in itertools.count(0, by_depth(quick=9, full=2)):
+    for step in itertools.count(0, 2 if thorough else 9):
         flaky.fault, writes = None, []
         reshard(bucket, step)
         old = s3.contents(f"{bucket}/{step}")

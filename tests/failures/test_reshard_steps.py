@@ -22,7 +22,7 @@ def assert_whole_or_plainly_unfinished(folder, *datasets):
 
 
 @pytest.mark.parametrize(("way", "format"), [(KILL, "tar"), (CTRL_C, "arrow"), (FULL_DISK, "parquet")])
-def test_a_rerun_gives_the_bytes_of_an_unbroken_run_and_keeps_finished_shards(tmp_path, way, format):
+def test_a_rerun_gives_the_bytes_of_an_unbroken_run_and_keeps_finished_shards(tmp_path, way, format, thorough):
     source, out = make_source(tmp_path / "raw", (20, 9), format), tmp_path / "out"
     before = tree(source)
 
@@ -30,7 +30,7 @@ def test_a_rerun_gives_the_bytes_of_an_unbroken_run_and_keeps_finished_shards(tm
         return shardtool.reshard(source, to, world_size=2, jobs=1, **options)
 
     reshard(tmp_path / "whole")
-    for step in at_every_step(reshard, way, lambda: shutil.rmtree(out, ignore_errors=True)):
+    for step in at_every_step(reshard, way, lambda: shutil.rmtree(out, ignore_errors=True), thorough):
         assert_whole_or_plainly_unfinished(out, contents(tmp_path / "whole"))
         finished = stamps(out / "shards")
         result = reshard(memory=["1GB", "200kB"][step % 2])
@@ -40,7 +40,7 @@ def test_a_rerun_gives_the_bytes_of_an_unbroken_run_and_keeps_finished_shards(tm
     assert tree(source) == before
 
 
-def test_groups_and_a_spill_elsewhere_survive_a_kill_too(tmp_path):
+def test_groups_and_a_spill_elsewhere_survive_a_kill_too(tmp_path, thorough):
     source = write_table(tmp_path / "raw" / "a.parquet", {"id": range(40), "user": [n // 5 for n in range(40)]})
     out, spill = tmp_path / "out", tmp_path / "scratch"
     spill.mkdir()
@@ -50,13 +50,13 @@ def test_groups_and_a_spill_elsewhere_survive_a_kill_too(tmp_path):
         return shardtool.reshard(source, to, world_size=2, jobs=1, group_by="user", spill=spill)
 
     reshard(tmp_path / "whole")
-    for step in at_every_step(reshard, KILL, lambda: shutil.rmtree(out, ignore_errors=True)):
+    for step in at_every_step(reshard, KILL, lambda: shutil.rmtree(out, ignore_errors=True), thorough):
         reshard()
         assert tree(out) == tree(tmp_path / "whole"), step
         assert list(tree(spill)) == ["mine.run"], step
 
 
-def test_a_killed_overwrite_never_mixes_two_datasets(tmp_path):
+def test_a_killed_overwrite_never_mixes_two_datasets(tmp_path, thorough):
     source, out = make_source(tmp_path / "raw", (24,), "tar"), tmp_path / "out"  # all shards have one size
 
     def reshard(to=out, seed=1):
@@ -68,14 +68,14 @@ def test_a_killed_overwrite_never_mixes_two_datasets(tmp_path):
 
     reshard(tmp_path / "old", seed=0)
     reshard(tmp_path / "new")
-    for step in at_every_step(reshard, KILL, restore):
+    for step in at_every_step(reshard, KILL, restore, thorough):
         assert_whole_or_plainly_unfinished(out, contents(tmp_path / "old"), contents(tmp_path / "new"))
         name, seed = [("new", 1), ("old", 0)][step % 2]  # the user may also go back
         reshard(seed=seed)
         assert tree(out) == tree(tmp_path / name), step
 
 
-def test_a_killed_overwrite_of_the_same_job_still_replaces_a_damaged_shard(tmp_path):
+def test_a_killed_overwrite_of_the_same_job_still_replaces_a_damaged_shard(tmp_path, thorough):
     source, out = make_source(tmp_path / "raw", (24,), "tar"), tmp_path / "out"
     shard = out / "shards" / "shard-00001.tar"
 
@@ -84,13 +84,13 @@ def test_a_killed_overwrite_of_the_same_job_still_replaces_a_damaged_shard(tmp_p
 
     reshard()
     whole = tree(out)
-    for step in at_every_step(reshard, KILL, lambda: shard.write_bytes(bytes(shard.stat().st_size))):
+    for step in at_every_step(reshard, KILL, lambda: shard.write_bytes(bytes(shard.stat().st_size)), thorough):
         reshard()
         assert tree(out) == whole, step
 
 
-@pytest.mark.parametrize("way", sampled([KILL, CTRL_C, FULL_DISK], one_in=3))
-def test_a_stopped_overwrite_leaves_the_old_dataset_or_every_shard_of_the_new(tmp_path, way):
+@sampled("way", [KILL, CTRL_C, FULL_DISK], one_in=3)
+def test_a_stopped_overwrite_leaves_the_old_dataset_or_every_shard_of_the_new(tmp_path, way, thorough):
     source = write_table(tmp_path / "raw" / "a.parquet", {"id": range(40), "user": [n // 5 for n in range(40)]})
     out = tmp_path / "out"
 
@@ -103,14 +103,14 @@ def test_a_stopped_overwrite_leaves_the_old_dataset_or_every_shard_of_the_new(tm
 
     reshard(tmp_path / "old", seed=0)
     reshard(tmp_path / "new")
-    for step in at_every_step(reshard, way, restore):
+    for step in at_every_step(reshard, way, restore, thorough):
         is_whole = any(contents(tmp_path / name).items() <= contents(out).items() for name in ("old", "new"))
         reused = reshard().reused_shards
         assert is_whole or reused == 2, step
         assert tree(out) == tree(tmp_path / "new"), step
 
 
-def test_a_killed_repair_harms_nothing_that_was_there(tmp_path):
+def test_a_killed_repair_harms_nothing_that_was_there(tmp_path, thorough):
     source, out = make_source(tmp_path / "raw", (24,), "tar"), tmp_path / "out"
     lost = out / "shards" / "shard-00001.tar"
 
@@ -120,7 +120,7 @@ def test_a_killed_repair_harms_nothing_that_was_there(tmp_path):
     reshard()
     whole = tree(out)
     others = {name: stamp for name, stamp in stamps(out, "**/*.*").items() if name != lost.name}
-    for step in at_every_step(reshard, KILL, lost.unlink):
+    for step in at_every_step(reshard, KILL, lost.unlink, thorough):
         assert others.items() <= stamps(out, "**/*.*").items(), step
         reshard()
         assert tree(out) == whole, step

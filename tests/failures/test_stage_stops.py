@@ -56,14 +56,14 @@ def assert_whole_or_refused(manifest, folder):
         (FULL_DISK, "parquet", False),
     ],
 )
-def test_a_rerun_fetches_only_what_is_unfinished(tmp_path, way, format, link):
+def test_a_rerun_fetches_only_what_is_unfinished(tmp_path, way, format, link, thorough):
     manifest, local = dataset(tmp_path, format), tmp_path / "local"
 
     def stage(to=local):
         return shardtool.stage(manifest, to=to, jobs=1, link=link)
 
     stage(tmp_path / "whole")
-    for step in at_every_step(stage, way, lambda: shutil.rmtree(local, ignore_errors=True)):
+    for step in at_every_step(stage, way, lambda: shutil.rmtree(local, ignore_errors=True), thorough):
         assert_whole_or_refused(manifest, local)
         assert way != FULL_DISK or not list(local.rglob("*.partial"))
         finished = stamps(local / "shards", "*.idx")
@@ -73,14 +73,14 @@ def test_a_rerun_fetches_only_what_is_unfinished(tmp_path, way, format, link):
         assert tree(local) == tree(tmp_path / "whole"), step
 
 
-def test_a_killed_prune_never_leaves_a_node_marked_without_its_shards(tmp_path):
+def test_a_killed_prune_never_leaves_a_node_marked_without_its_shards(tmp_path, thorough):
     old, new, local = dataset(tmp_path, "tar", name="old"), dataset(tmp_path, "tar", seed=1), tmp_path / "local"
     shardtool.stage(new, to=tmp_path / "whole")
 
     def prune():
         return shardtool.stage(new, to=local, prune=True, jobs=1)
 
-    for _ in at_every_step(prune, KILL, lambda: shardtool.stage(old, new, to=local)):
+    for _ in at_every_step(prune, KILL, lambda: shardtool.stage(old, new, to=local), thorough):
         assert_whole_or_refused(old, local)
         prune()
         assert tree(local) == tree(tmp_path / "whole")
@@ -105,7 +105,7 @@ def test_a_process_that_waits_for_a_shard_takes_over_when_its_holder_is_killed(t
     assert read(manifest, local) == list(range(29)) and not list(local.rglob("*.partial"))
 
 
-@pytest.mark.parametrize("options", sampled([{}, {"prune": True}, {"verify": True}], one_in=3), ids=str)
+@sampled("options", [{}, {"prune": True}, {"verify": True}], one_in=3, ids=str)
 def test_eight_processes_fetch_each_shard_once_between_them(tmp_path, options):
     manifest, local = dataset(tmp_path, "parquet", shards=20), tmp_path / "local"
     running = [Forked(lambda: shardtool.stage(manifest, to=local, **options)) for _ in range(8)]

@@ -16,7 +16,6 @@ from shardtool.core import limits
 from shardtool.formats.csv import records as csv_records
 from shardtool.formats.csv import text as csv_text
 from shardtool.formats.csv import types as csv_types
-from tests.support.cases import sampled
 from tests.support.journeys import problems_of
 
 PIECES = [*'ab é,,\t§""\'\\\n\r\0\x1f\ufeff\xa0\u3000', "\r\n", "  ", "a b", "a long run of plain text, to fill a word"]
@@ -42,11 +41,11 @@ def random_file(chance, dialect):
 
 
 @pytest.mark.parametrize(("piece_bytes", "files"), [(3, 150), (40, 250), (2**18, 600)])
-def test_rows_lines_and_refusals_are_those_of_pythons_csv(monkeypatch, piece_bytes, files):
+def test_rows_lines_and_refusals_are_those_of_pythons_csv(monkeypatch, piece_bytes, files, thorough):
     monkeypatch.setattr(csv_text, "_PIECE_BYTES", piece_bytes)
     monkeypatch.setattr(csv_records, "BATCH_BYTES", piece_bytes)
     chance = random.Random(piece_bytes)
-    for _ in sampled(range(files), one_in=4):
+    for _ in range(0, files, 1 if thorough else 4):
         number = chance.randrange(len(target.DIALECTS))
         target.check(number.to_bytes(2, "little") + random_file(chance, target.DIALECTS[number]))
 

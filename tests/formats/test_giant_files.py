@@ -16,7 +16,7 @@ from shardtool.formats.base import DataFile, Findings, ReadSettings
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.parsing import arrow_giants, parquet_batches, parquet_giants, parquet_pages
 from shardtool.storage import Storage
-from tests.support.cases import by_depth, sampled
+from tests.support.cases import sampled
 from tests.support.schemas import random_source
 
 RESHARD = """
@@ -76,7 +76,7 @@ def test_one_row_group_with_over_two_gigabytes_in_a_column_fits_in_the_memory(tm
 
 
 @on_linux
-@pytest.mark.parametrize(("name", "distinct", "options"), sampled(LOPSIDED_FILES, one_in=5))
+@sampled(("name", "distinct", "options"), LOPSIDED_FILES, one_in=5)
 def test_many_tiny_rows_and_then_large_ones_fit_in_the_memory(tmp_path, name, distinct, options):
     large = [b"%8d" % (number * distinct) * 125_000 for number in range(320)]
     table = pa.table({"id": range(100_320), "data": [b"x"] * 100_000 + large})
@@ -86,7 +86,7 @@ def test_many_tiny_rows_and_then_large_ones_fit_in_the_memory(tmp_path, name, di
 
 
 @on_linux
-@pytest.mark.parametrize("name", sampled(["x.arrow", "x.parquet"], one_in=2))
+@sampled("name", ["x.arrow", "x.parquet"], one_in=2)
 def test_a_sample_larger_than_the_memory_costs_at_most_three_times_its_size(tmp_path, name):
     size = 200_000_000
     values = [b"x"] * 50 + [np.random.default_rng(0).bytes(size)] + [b"y"] * 50
@@ -136,7 +136,7 @@ def nested_table():
     )
 
 
-@pytest.mark.parametrize("compression", sampled(["none", "gzip", "brotli", "snappy", "zstd", "lz4"], one_in=3))
+@sampled("compression", ["none", "gzip", "brotli", "snappy", "zstd", "lz4"], one_in=3)
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 @pytest.mark.parametrize("dictionary", [True, False])
 def test_giant_pages_of_every_kind_give_the_same_rows(tmp_path, all_giant, compression, version, dictionary):
@@ -173,10 +173,12 @@ def test_a_giant_page_with_a_wrong_checksum_is_refused(tmp_path, all_giant):
 
 
 @pytest.mark.parametrize(("name", "compression"), [("x.parquet", "none"), ("x.parquet", "snappy"), ("x.arrow", "zstd")])
-def test_damage_among_giant_pages_is_a_refusal_or_keeps_the_count_of_rows(tmp_path, all_giant, name, compression):
+def test_damage_among_giant_pages_is_a_refusal_or_keeps_the_count_of_rows(
+    tmp_path, all_giant, name, compression, thorough
+):
     path = write(nested_table()[:20], tmp_path / name, compression=compression)
     whole, chance, refusals = path.read_bytes(), random.Random(0), 0
-    for _ in range(by_depth(quick=40, full=150)):
+    for _ in range(150 if thorough else 40):
         damaged = bytearray(whole)
         damaged[chance.randrange(len(whole))] = chance.randrange(256)
         path.write_bytes(damaged)

@@ -29,7 +29,7 @@ def through_parquet(path):
     return read.schema if in_order(read.to_pylist()) == in_order(table.to_pylist()) else None
 
 
-@pytest.mark.parametrize("seed", [*sampled(range(24), one_in=7), 130])
+@sampled("seed", [*range(24), 130], one_in=7, always=[130])
 @pytest.mark.parametrize("format", ["arrow", "parquet"])
 def test_any_schema_survives_and_memory_changes_no_byte(tmp_path, go, seed, format):
     schema, rows = random_source(seed, tmp_path)

@@ -139,7 +139,7 @@ def test_the_templates_are_found():
     assert len(SOURCES) - len(TWINS) > 90 and len(TWINS) > 70
 
 
-@pytest.mark.parametrize("name", sampled(SOURCES, one_in=5))
+@sampled("name", SOURCES, one_in=5)
 def test_a_chat_is_trained_on_its_answers_and_their_stop_tokens_or_the_template_cannot_hold_it(tokenizer, name):
     for kind, chat in CHATS.items():
         try:
@@ -163,7 +163,7 @@ def test_a_chat_is_trained_on_its_answers_and_their_stop_tokens_or_the_template_
             assert not re.search(r"(?<!to=)user(?!\|>$)|system|^\W*(assistant|Assistant)", turn), kind
 
 
-@pytest.mark.parametrize("name", sampled(TWINS, one_in=5))
+@sampled("name", TWINS, one_in=5)
 def test_the_turns_are_those_that_a_training_twin_marks(tokenizer, name):
     def essence(stretches):
         """Twins differ among themselves on whitespace, on the tags around reasoning, and on an EOS after a stop."""
@@ -194,7 +194,7 @@ def test_the_turns_are_those_that_a_training_twin_marks(tokenizer, name):
     assert compared
 
 
-@pytest.mark.parametrize("name", sorted({*sampled(SOURCES, one_in=5), "gemma4", "deepseekv4_1_flash"}))
+@sampled("name", SOURCES, one_in=5, always=["gemma4", "deepseekv4_1_flash"])
 def test_arguments_give_the_same_tokens_as_an_object_and_as_json_text(tokenizer):
     def outcome(arguments):
         try:

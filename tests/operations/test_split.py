@@ -306,7 +306,7 @@ class TestSplitsAreReplacedAsOne:
         assert "train/a.jsonl" in go.refusal(tmp_path / "raw")
 
     @pytest.mark.parametrize("split", ["train=0.5,val=0.5", None])
-    def test_killed_at_any_step_no_new_split_opens_beside_an_old_one(self, tmp_path, split):
+    def test_killed_at_any_step_no_new_split_opens_beside_an_old_one(self, tmp_path, split, thorough):
         old, out = tmp_path / "old", tmp_path / "out"
         split_ids(make_source(tmp_path / "earlier", [30], "jsonl"), old, "train=0.4,val=0.3,test=0.3")
         for name, first in ("a" if split else "train", 100), ("b" if split else "val", 110):
@@ -320,14 +320,14 @@ class TestSplitsAreReplacedAsOne:
             shutil.copytree(old, out)
 
         reshard(tmp_path / "whole")
-        for step in at_every_step(reshard, KILL, restore):
+        for step in at_every_step(reshard, KILL, restore, thorough):
             opening = {path.parent for name in ("index", "manifest") for path in out.glob(f"*/{name}.json")}
             assert len({id_of(sample) < 100 for each in opening for sample in flat(read_shards(each))}) <= 1, step
             reshard()
             assert tree(out) == tree(tmp_path / "whole"), step
 
 
-def test_killed_at_any_step_a_rerun_gives_the_bytes_of_an_unbroken_run(tmp_path):
+def test_killed_at_any_step_a_rerun_gives_the_bytes_of_an_unbroken_run(tmp_path, thorough):
     source, out = (
         write_table(tmp_path / "a.jsonl", {"input_ids": [[n] * (1 + n % 5) for n in range(20)]}),
         tmp_path / "out",
@@ -337,6 +337,6 @@ def test_killed_at_any_step_a_rerun_gives_the_bytes_of_an_unbroken_run(tmp_path)
         return shardtool.reshard(source, to, world_size=1, jobs=1, split="a=0.5,b=0.5", pack=8)
 
     reshard(tmp_path / "whole")
-    for step in at_every_step(reshard, KILL, lambda: shutil.rmtree(out, ignore_errors=True), stride=7):
+    for step in at_every_step(reshard, KILL, lambda: shutil.rmtree(out, ignore_errors=True), thorough, stride=7):
         reshard()
         assert tree(out) == tree(tmp_path / "whole"), step

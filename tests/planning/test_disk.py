@@ -46,14 +46,12 @@ def check_estimate(dataset, folder, tolerance, nodes=2, **options):
     return cluster.readers(1)[0].batch(0, 0)
 
 
-@pytest.mark.parametrize(
+@sampled(
     ("format", "resharded_as"),
-    sampled(
-        [(format, None) for format in (*FORMATS, "csv", "jsonl.gz")]
-        + [(format, format) for format in FORMATS]
-        + [("parquet", "tar"), ("parquet", "jsonl"), ("tar", "parquet")],
-        one_in=3,
-    ),
+    [(format, None) for format in (*FORMATS, "csv", "jsonl.gz")]
+    + [(format, format) for format in FORMATS]
+    + [("parquet", "tar"), ("parquet", "jsonl"), ("tar", "parquet")],
+    one_in=3,
 )
 def test_only_the_chosen_columns_are_staged_and_their_size_is_foretold(tmp_path, format, resharded_as):
     dataset = write_articles(tmp_path / "raw", format)

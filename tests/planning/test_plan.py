@@ -8,7 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import shardtool
-from tests.support.cases import by_depth
+from tests.support.cases import sampled
 from tests.support.cluster import Cluster, read_back
 from tests.support.command_line import run
 from tests.support.data import UNEVEN, contents, id_of, ids_of, make_source
@@ -60,14 +60,15 @@ def test_planning_leaves_the_source_alone(raw, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 2}])
-def test_the_manifest_grows_with_shards_and_not_with_samples_or_groups(tmp_path, options):
+@sampled("many", [1000, 20_000], one_in=2)
+def test_the_manifest_grows_with_shards_and_not_with_samples_or_groups(tmp_path, options, many):
     def size(samples, shards):
         rows = [{"user": n // 2} for n in range(samples)]
         made = shardtool.reshard(rows, tmp_path / f"{samples}-{shards}", world_size=2, shards=shards, group_by="user")
         shardtool.plan(made.dataset, output=f"{made.dataset}/plan.json", nodes=2, **options)
         return len(contents(made.dataset)["plan.json"])
 
-    assert size(by_depth(quick=1000, full=20_000), 4) < size(200, 4) + 60 < size(200, 8)
+    assert size(many, 4) < size(200, 4) + 60 < size(200, 8)
 
 
 @pytest.mark.parametrize("place", ["raw/plan.json", "plan.json", "plans/new/plan.json"])

@@ -47,7 +47,7 @@ def with_flat_tensors(schema):
     return lambda batch: batch | {name: flattened(batch[name]) for name in names}
 
 
-@pytest.mark.parametrize("seed", sampled(range(40), one_in=14))
+@sampled("seed", range(40), one_in=14)
 def test_columns_equal_samples_for_random_schemas_in_both_layouts(tmp_path, seed):
     (tmp_path / "raw").mkdir()
     schema, rows = random_source(seed, tmp_path / "raw")
@@ -211,7 +211,7 @@ def test_a_batch_too_large_for_one_arrow_array_is_the_same(tmp_path, monkeypatch
     assert (plain(halved), forms(halved)) == (plain(whole), forms(whole))
 
 
-@pytest.mark.parametrize("only_numbers", sampled([False, True], one_in=2))
+@sampled("only_numbers", [False, True], one_in=2)
 def test_a_wide_table_is_the_same_when_a_helper_thread_collects_its_numbers(tmp_path, monkeypatch, only_numbers):
     rows, chance = 30_000, np.random.default_rng(0)
     table = pa.table({f"c{n}": chance.integers(100, size=rows).astype(["f4", "i8", "?"][n % 3]) for n in range(100)})

@@ -74,7 +74,7 @@ def overwrite(path, at, data):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-@pytest.mark.parametrize("value", sampled([-1, -(2**63), 2**63 - 1, 2**40, 0], one_in=3))
+@sampled("value", [-1, -(2**63), 2**63 - 1, 2**40, 0], one_in=3)
 @pytest.mark.parametrize("batch_size", [8, 1000])
 def test_a_damaged_offset_blames_the_offset_index(cluster, value, batch_size):
     shard = first_shard(cluster)
@@ -90,7 +90,7 @@ def test_a_damaged_offset_blames_the_offset_index(cluster, value, batch_size):
 
 @pytest.mark.parametrize("made", ["tar"], indirect=True)
 @pytest.mark.parametrize("column", range(3))
-@pytest.mark.parametrize("value", sampled([-1, 2**63 - 1, 2**40], one_in=3))
+@sampled("value", [-1, 2**63 - 1, 2**40], one_in=3)
 def test_a_damaged_member_blames_the_offset_index(cluster, column, value):
     shard = first_shard(cluster)
     overwrite(
@@ -108,7 +108,7 @@ def test_damaged_data_blames_the_data_file(cluster):
 
 
 @pytest.mark.parametrize("batch_size", [4, 500])
-@pytest.mark.parametrize("share", sampled([0.999, 0, 0.5], one_in=3))
+@sampled("share", [0.999, 0, 0.5], one_in=3)
 def test_a_file_that_is_cut_in_mid_epoch_gives_no_wrong_sample(cluster, batch_size, share):
     expected, data = flat(cluster.readers(batch_size)[0]), first_shard(cluster).data
 
@@ -187,7 +187,7 @@ def test_an_offset_index_from_a_newer_release_says_so(cluster):
         len(cluster.readers(8)[0])
 
 
-@pytest.mark.parametrize("seed", sampled(range(12), one_in=4))
+@sampled("seed", range(12), one_in=4)
 def test_random_damage_to_records_is_an_error_or_another_value_but_no_crash(tmp_path, seed):
     (tmp_path / "raw").mkdir()
     random_source(seed, tmp_path / "raw")

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import shardtool
-from tests.support.cases import by_depth
+from tests.support.cases import sampled
 from tests.support.cluster import Cluster, read_back, real
 from tests.support.data import FORMATS, flat, id_of, ids_of, make_source, text_of, write_table
 
@@ -121,9 +121,9 @@ def test_jsonl_gives_arrays_only_where_no_value_changes(tmp_path):
     assert (sample["c"], sample["d"]) == ([True], [9007199254740993, 0.5])
 
 
-def test_many_shards_need_few_files_maps_and_little_memory(tmp_path):
+@sampled("shards", [500, 10_000], one_in=2)
+def test_many_shards_need_few_files_maps_and_little_memory(tmp_path, shards):
     (tmp_path / "raw").mkdir()
-    shards = by_depth(quick=500, full=10_000)
     for shard in range(shards):
         (tmp_path / f"raw/{shard}.jsonl").write_text(f'{{"id": {2 * shard}}}\n{{"id": {2 * shard + 1}}}\n')
     program = f"""

@@ -16,7 +16,7 @@ import shardtool
 from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest
 from shardtool.reader import files
-from tests.support.cases import by_depth
+from tests.support.cases import sampled
 from tests.support.cluster import Cluster
 from tests.support.data import FORMATS, flat, ids_of, make_source, text_of, write_table
 
@@ -141,8 +141,8 @@ def test_a_sandbox_that_forbids_copying_from_maps_gets_the_same_batches(cluster,
     assert (list(reader), held(cluster)[0]) == (expected, 0)
 
 
-def test_many_datasets_of_many_shards_finish_an_epoch(tmp_path, monkeypatch):
-    datasets, shards = by_depth(quick=(55, 200), full=(18, 2000))
+@sampled(("datasets", "shards"), [(55, 200), (18, 2000)], one_in=2)
+def test_many_datasets_of_many_shards_finish_an_epoch(tmp_path, monkeypatch, datasets, shards):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     source = make_source(tmp_path / "raw", [2] * shards, "jsonl")
     shardtool.plan(source, output=tmp_path / "one.json", nodes=1)

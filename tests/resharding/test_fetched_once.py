@@ -47,10 +47,10 @@ def times_fetched(proxy, size):
     return round(fetched / size, 1)
 
 
-@pytest.mark.parametrize(
-    ("format", "remote", "jobs"),
-    [(format, False, 1) for format in SURVEYED] + [(format, True, 2) for format in sampled(SURVEYED, one_in=3)],
-)
+LOCAL = [(format, False, 1) for format in SURVEYED]
+
+
+@sampled(("format", "remote", "jobs"), [(format, True, 2) for format in SURVEYED] + LOCAL, one_in=3, always=LOCAL)
 def test_reshard_and_verify_each_fetch_it_once(s3, proxy, tmp_path, temporary, format, remote, jobs):
     source, size = upload(s3, tmp_path, format)
     output = f"{s3.new_bucket()}/even" if remote else tmp_path / "even"

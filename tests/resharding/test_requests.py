@@ -4,7 +4,7 @@ import pytest
 
 import shardtool
 from benchmarks.programs.cost_model import observed, predict, write_sources
-from tests.support.cases import by_depth
+from tests.support.cases import sampled
 
 
 def reshard_within(s3, folder, files, samples, memory):
@@ -15,8 +15,8 @@ def reshard_within(s3, folder, files, samples, memory):
     return made, predict(size, files, files, memory, jobs=1)
 
 
-def test_many_sources_and_as_many_outputs(s3, proxy, tmp_path):
-    files = by_depth(quick=80, full=1000)
+@sampled("files", [80, 1000], one_in=2)
+def test_many_sources_and_as_many_outputs(s3, proxy, tmp_path, files):
     made, model = reshard_within(s3, tmp_path, files, 3, 10**9)
     assert made.rounds == 1
     assert len(proxy.requests) <= 2 * files + 3 * files + 60

@@ -80,7 +80,7 @@ def test_progress_runs_to_the_total_of_each_phase(tmp_path):
     assert any(0 < report.done < report.total for report in reports if report.phase == "Writing")
 
 
-@pytest.mark.parametrize("format", sampled(["tar", "parquet"], one_in=2))
+@sampled("format", ["tar", "parquet"], one_in=2)
 def test_from_s3_to_s3_each_source_is_read_once_in_few_requests(tmp_path, s3, proxy, format):
     source = tmp_path / "raw"
     incompressible(source, [1200, 200, 600], format)

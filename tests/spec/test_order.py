@@ -72,14 +72,14 @@ WITH_CACHE = {
 
 
 @pytest.mark.parametrize("name", PLANS | WITH_CACHE)
-def test_both_readers_agree(tmp_path, name):
+def test_both_readers_agree(tmp_path, name, thorough):
     datasets, options = (PLANS | WITH_CACHE)[name](tmp_path)
     planned = shardtool.plan(datasets, output=tmp_path / "plan.json", **TOPOLOGY, **options)
     manifest = planned.manifest
     assert name not in WITH_CACHE or min(planned.block_shards) > 1
     cluster = Cluster(manifest, tmp_path)
     ways = [("mask", 4), ("drop", 4), ("keep", 4), *[("mask", 6)] * (name != "pins")]
-    for remainder, ranks in sampled(ways, one_in=4):
+    for remainder, ranks in ways[1:] if thorough else ways[:1]:
         reader = cluster.readers(5, [ranks // 2, ranks], remainder=remainder)[ranks // 2 + 2]
         expected = by_the_docs(manifest, 2, 1, 2, ranks, 5, remainder)
         assert expected
@@ -105,7 +105,7 @@ def test_both_readers_finish_a_carried_over_epoch_alike(tmp_path, cache):
 
 
 @pytest.mark.parametrize("weights", [None, [3, 2]], ids=["plain", "weighted"])
-@pytest.mark.parametrize("cache", sampled(["150kB", None], one_in=2))
+@sampled("cache", ["150kB", None], one_in=2)
 def test_both_readers_agree_through_changes_of_every_kind(tmp_path, weights, cache):
     datasets = [caches.resharded(tmp_path, shards, 5, width=0, first=1000 * n) for n, shards in enumerate([30, 7, 11])]
     manifest, state = (

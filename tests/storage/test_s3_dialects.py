@@ -153,21 +153,19 @@ def test_requests_are_signed_for_aws_region_unless_an_option_names_another(proxy
 
 
 @moto_only
-@pytest.mark.parametrize(
+@sampled(
     ("folder", "source"),
-    sampled(
-        [
-            ("data/a//b/", "data"),
-            ("data//", "data"),
-            ("data//b/", "data"),
-            ("data//b/", "data//b"),
-            ("data//", "data//*.parquet"),
-            ("data//b/", "data/**/*.parquet"),
-            ("data//", "data//part-{0,1}.parquet"),
-            ("/", "/*.parquet"),
-        ],
-        one_in=4,
-    ),
+    [
+        ("data/a//b/", "data"),
+        ("data//", "data"),
+        ("data//b/", "data"),
+        ("data//b/", "data//b"),
+        ("data//", "data//*.parquet"),
+        ("data//b/", "data/**/*.parquet"),
+        ("data//", "data//part-{0,1}.parquet"),
+        ("/", "/*.parquet"),
+    ],
+    one_in=4,
 )
 def test_a_key_with_two_slashes_in_a_row_is_planned_and_staged(s3, tmp_path, go, folder, source):
     bucket = s3.new_bucket()

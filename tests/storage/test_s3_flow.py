@@ -1,13 +1,11 @@
 """The whole job with nothing on local disk but the staged folder."""
 
-import pytest
-
 import shardtool
 from tests.support.cases import sampled
 from tests.support.data import FORMATS, contents, flat, ids_of, make_source
 
 
-@pytest.mark.parametrize("format", sampled(FORMATS, one_in=3))
+@sampled("format", FORMATS, one_in=3)
 def test_s3_to_s3_gives_the_bytes_of_a_local_run_and_every_sample(tmp_path, s3, format):
     source, bucket = make_source(tmp_path / "raw", format=format), s3.new_bucket()
     s3.upload(source, f"{bucket}/raw")

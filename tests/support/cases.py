@@ -1,21 +1,24 @@
-"""How many cases a test tries. `make test` runs each test on a fixed sample of them, and `make test-all` on all."""
+"""Costly tests try a sample of their cases in `make test`. The others are marked `thorough`, for `make test-rest`."""
 
-import os
-
+import pytest
 from hypothesis import settings
 
-ALL_CASES = os.environ.get("SHARDTOOL_TEST_CASES") == "all"
-USUAL_EXAMPLES = 25  # of a property test, with all cases
+USUAL_EXAMPLES = 25  # of a property test, in `make test-rest`
 
 
-def by_depth(*, quick, full):
-    return full if ALL_CASES else quick
-
-
-def sampled(cases, *, one_in):
-    return list(cases)[:: by_depth(quick=one_in, full=1)]
+def sampled(names, cases, *, one_in, always=(), **options):
+    """Like `pytest.mark.parametrize`, but only one case in `one_in`, and those in `always`, are in `make test`."""
+    has_one_name = isinstance(names, str) and "," not in names
+    marked = [
+        pytest.param(
+            *([case] if has_one_name else case),
+            marks=pytest.mark.thorough if number % one_in and case not in always else (),
+        )
+        for number, case in enumerate(cases)
+    ]
+    return pytest.mark.parametrize(names, marked, **options)
 
 
 def examples(count):
-    """Settings for a property test that has `count` examples with all cases, and in proportion otherwise."""
+    """Settings for a property test that has `count` examples in `make test-rest`, and in proportion otherwise."""
     return settings(max_examples=count * settings().max_examples // USUAL_EXAMPLES)
