@@ -15,9 +15,10 @@ from shardtool.documents.history import Carryover, PassProgress, Queue, Shuffle,
 from shardtool.documents.index import Index
 from shardtool.documents.manifest import Manifest, Node, NodeShards, Window
 from shardtool.documents.staged import StagedFolder
-from shardtool.documents.state import State, parse_state
+from shardtool.documents.state import State
 from shardtool.partitioning.overview import changes_of
-from shardtool.reader.orders import order_of, rest_of_epoch
+from shardtool.schedule.orders import order_of, rest_of_epoch
+from shardtool.schedule.states import parse_state
 
 FOLDER = StagedFolder("/staged")  # only its names are worked out
 NOT_A_DOCUMENT = msgspec.DecodeError, ValueError, RecursionError

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from shardtool.documents.caches import LOCKS_NAME, Lock, request_lock
+from shardtool.cache.files import LOCKS_NAME, Lock, request_lock
 
 SAMPLE_SECONDS = 0.05
 

@@ -8,9 +8,9 @@ import tracemalloc
 
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.manifest import Manifest, Node
-from shardtool.reader.orders import order_of
-from shardtool.reader.places import Place
-from shardtool.reader.steps import Schedule
+from shardtool.schedule.orders import order_of
+from shardtool.schedule.places import Place
+from shardtool.schedule.steps import Schedule
 
 BATCH_SIZE = 32
 STEPS_AHEAD = 256

@@ -15,8 +15,8 @@ from shardtool.adapters.frameworks import framework
 from shardtool.adapters.samples import Samples
 from shardtool.core.errors import Error
 from shardtool.reader.cursor import Cursor
-from shardtool.reader.launchers import dataloader_worker
 from shardtool.reader.reader import Reader, expect_reader
+from shardtool.schedule.launchers import dataloader_worker
 
 datasets = framework(
     "datasets",

@@ -14,9 +14,8 @@ from shardtool.adapters.torch import Collate, Loader
 from shardtool.core.errors import require
 from shardtool.core.samples import PADDING
 from shardtool.reader.batching import Transform
-from shardtool.reader.columns import samples_of
+from shardtool.reader.columns import Batch, samples_of
 from shardtool.reader.reader import Reader
-from shardtool.reader.store import Batch
 
 if TYPE_CHECKING:
     import torch

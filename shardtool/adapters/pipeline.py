@@ -12,6 +12,7 @@ from shardtool.adapters.images import ImageHandler
 from shardtool.adapters.samples import Samples
 from shardtool.core.errors import Error
 from shardtool.reader.reader import Reader
+from shardtool.schedule.states import parse_state
 
 
 def _is_random(stage: Any) -> bool:
@@ -45,7 +46,8 @@ class Pipeline(webdataset.FluidWrapper):  # type: ignore[misc]
             )
         self._samples.catch_up()
         self._reader.load_state_dict(state["reader"])
-        self._loaded = dict(state)
+        # It is compared with the reader's own state later, so one from an earlier release is brought up to date.
+        self._loaded = {**state, "reader": parse_state(state["reader"]).to_dict()}
 
     def __iter__(self) -> Iterator[Any]:
         self._refuse_splitting()

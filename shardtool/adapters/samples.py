@@ -9,9 +9,9 @@ from shardtool.adapters.worker_epochs import WorkerEpochs
 from shardtool.core.errors import Error
 from shardtool.reader.columns import samples_of
 from shardtool.reader.cursor import Step
-from shardtool.reader.launchers import dataloader_worker, process_group
 from shardtool.reader.reader import Reader
 from shardtool.reader.statistics import Delivery
+from shardtool.schedule.launchers import dataloader_worker, process_group
 
 
 class Samples:

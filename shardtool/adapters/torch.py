@@ -11,9 +11,9 @@ from shardtool.adapters.frameworks import framework
 from shardtool.core.errors import Error, UsageError
 from shardtool.core.permutation import derive_key
 from shardtool.reader.cursor import Step
-from shardtool.reader.launchers import dataloader_worker
 from shardtool.reader.reader import Reader, expect_reader
 from shardtool.reader.statistics import Delivery
+from shardtool.schedule.launchers import dataloader_worker
 
 if TYPE_CHECKING:
     import torch

@@ -26,8 +26,7 @@ from shardtool.core.samples import (
     PADDING,
     SEQ_LENGTHS,
 )
-from shardtool.reader.columns import samples_of
-from shardtool.reader.store import Batch
+from shardtool.reader.columns import Batch, samples_of
 
 torch = framework("torch")
 transformers = framework("transformers")

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtool.reader.cursor import Cursor
-from shardtool.reader.launchers import dataloader_worker
+from shardtool.schedule.launchers import dataloader_worker
 
 _MOST_WORKERS = 1024
 

@@ -16,9 +16,9 @@ from shardtool.core import urls
 from shardtool.core.checksums import checksum, file_checksum
 from shardtool.documents.codec import Count, Record, fingerprint
 from shardtool.documents.dataset import Dataset, Shard
-from shardtool.documents.manifest import Manifest
+from shardtool.documents.manifest import Manifest, NodeShards
 
-VERSION = 2  # of the offset index. Version 2 adds the layout "rows", and the others are still written as version 1.
+VERSION = 2  # of a shard's offsets
 _MAGIC = b"SHRDIDX"
 _START_BYTES = 16  # the magic, the version as one digit, and the head's length
 _HASH_BYTES = 32
@@ -64,8 +64,7 @@ def encode_offsets(receipt: StagedReceipt, arrays: Arrays) -> Iterator[bytes]:
     receipt = msgspec.structs.replace(receipt, schema_hash=schema_hash, arrays=places, arrays_hash=checksum(body))
     head = msgspec.json.encode(receipt)
     head = head.ljust(_padded(len(head)))
-    version = b"2" if receipt.layout == "rows" else b"1"
-    yield _MAGIC + version + len(head).to_bytes(8, "little") + head + checksum(head).encode()
+    yield _MAGIC + str(VERSION).encode() + len(head).to_bytes(8, "little") + head + checksum(head).encode()
     yield body
 
 
@@ -256,3 +255,22 @@ class StagedFolder:
 
     def copy_path(self, manifest_url: str) -> str:
         return f"{self.manifests}/{checksum(os.fsencode(str(manifest_url)))}-staged.json"
+
+
+class LocalShare:
+    """One node's share of a manifest, in a local folder."""
+
+    def __init__(self, manifest: Manifest, url: str, name: str, folder: StagedFolder, node: int) -> None:
+        self.manifest = manifest
+        self.url = url
+        self.name = name  # of the manifest, for messages
+        self.folder = folder.holding(manifest)
+        self.node = node
+
+    def shards(self) -> list[tuple[int, int]]:
+        """Each as its dataset, and its number there."""
+        return NodeShards(self.manifest).of_node(self.node)
+
+    def files(self, dataset: int, shard: int) -> StagedShard:
+        own = self.manifest.datasets[dataset]
+        return self.folder.shard(own, own.shards[shard])

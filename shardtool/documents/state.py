@@ -1,15 +1,13 @@
 """A reader's position, as saved in a checkpoint."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from shardtool.core.errors import BadInput
-from shardtool.documents.codec import Count, fingerprint, too_new
+from shardtool.documents.codec import Count, fingerprint
 
-VERSION = 2  # Version 2 writes `pace` as text. A state without one is still written as version 1.
+VERSION = 2
 STATE_FILE = "shardtool_state.json"  # in a checkpoint of Trainer
 _PACE = re.compile(r"(\d{1,18})/(\d{1,18})/(\w+)", re.ASCII)
 
@@ -25,9 +23,17 @@ class BatchGeometry(msgspec.Struct):
     global_batch_size: Count
     layout: str  # a hash of which partitions share a node
 
+    def to_text(self) -> str:
+        return f"{self.batch_size}/{self.global_batch_size}/{self.layout}"
+
+    @classmethod
+    def from_text(cls, text: object) -> "BatchGeometry":
+        if not isinstance(text, str) or not (parts := _PACE.fullmatch(text)):
+            raise ValueError(f"its pace is {text!r:.60}")
+        return cls(int(parts[1]), int(parts[2]), parts[3])
+
 
 class State(msgspec.Struct, kw_only=True):
-    version: int = 1  # This stays 1 whatever version was written, because manifests record a hash of the state.
     data: str
     plan: str
     shuffle: bool
@@ -38,10 +44,7 @@ class State(msgspec.Struct, kw_only=True):
 
     def to_dict(self) -> dict[str, Any]:
         """Always the same keys, with flat values, since torch.distributed.checkpoint loads into a fresh state's."""
-        fields: dict[str, Any] = msgspec.to_builtins(self)
-        if self.pace:
-            fields.update(version=2, pace="/".join(map(str, msgspec.structs.astuple(self.pace))))
-        return fields
+        return {"version": VERSION, **msgspec.structs.asdict(self), "pace": self.pace and self.pace.to_text()}
 
     def binding_pace(self, partitions: int) -> BatchGeometry | None:
         """The pace that the position depends on. There is none while all partitions have given equally much."""
@@ -49,19 +52,5 @@ class State(msgspec.Struct, kw_only=True):
 
     @property
     def identity(self) -> str:
-        return fingerprint(self)
-
-
-def parse_state(fields: Any, name: str = "The state") -> State:
-    version = fields.get("version") if isinstance(fields, Mapping) else None
-    if isinstance(version, int) and version > (VERSION if fields.get("pace") else 1):
-        raise too_new(name, f"format version {version}")
-    try:
-        if version not in (1, 2):
-            raise ValueError("it has no format version")
-        pace = fields.get("pace")
-        if isinstance(pace, str) and (parts := _PACE.fullmatch(pace)):
-            pace = {"batch_size": int(parts[1]), "global_batch_size": int(parts[2]), "layout": parts[3]}
-        return msgspec.convert({**fields, "version": 1, "pace": pace}, State)
-    except (msgspec.ValidationError, ValueError) as error:
-        raise BadInput(f"{name} is damaged or is not a reader's ({error}). Pass what state_dict() returned.") from None
+        """Manifests record this hash, so it must stay the same whichever version the state is written in."""
+        return fingerprint({"version": 1, **msgspec.to_builtins(self)})

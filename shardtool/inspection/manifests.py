@@ -12,11 +12,11 @@ from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.manifest import Manifest, dataset_starts
 from shardtool.inspection.results import Inspection, Spread, Steps, StepSample
 from shardtool.inspection.sampling import Sampler, portions
+from shardtool.order.numbering import RowFinder
 from shardtool.partitioning import overview
-from shardtool.reader.numbering import RowFinder
-from shardtool.reader.orders import order_of
-from shardtool.reader.places import Place
-from shardtool.reader.steps import Schedule
+from shardtool.schedule.orders import order_of
+from shardtool.schedule.places import Place
+from shardtool.schedule.steps import Schedule
 from shardtool.storage import Storage
 
 

@@ -11,11 +11,10 @@ from shardtool.core.errors import Error
 from shardtool.core.samples import Sample
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.formats.base import DataFile, Problem, ReadSettings
-from shardtool.formats.tar.headers import BLOCK
+from shardtool.formats.tar.headers import BLOCK, packing_of
 from shardtool.inspection import media
 from shardtool.inspection.results import ShownSample, StepSample
 from shardtool.inspection.shortening import blobs_in, shortened_fields
-from shardtool.sources.sniffing import packing_of
 from shardtool.sources.source import Source
 from shardtool.sources.survey import Survey
 from shardtool.storage import Storage

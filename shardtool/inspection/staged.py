@@ -5,12 +5,13 @@ import shlex
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from shardtool.cache import files as caches
 from shardtool.core import urls
-from shardtool.documents import caches, inventory
 from shardtool.documents.index import INDEX_NAME
 from shardtool.documents.manifest import Manifest
 from shardtool.documents.staged import StagedFolder, StagedShard
-from shardtool.documents.users import holding_off_readers
+from shardtool.folder import inventory
+from shardtool.folder.inventory import holding_off_readers
 from shardtool.formats.base import Problem
 from shardtool.inspection.results import Inspection, Spread, StagedCache, StagedManifest, Staging
 from shardtool.partitioning.overview import dataset_names

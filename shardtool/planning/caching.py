@@ -11,7 +11,7 @@ from shardtool.core.errors import BadInput, UsageError
 from shardtool.documents.manifest import Cache, Manifest
 from shardtool.partitioning.residency import Residencies, passing_bytes, resting_bytes
 from shardtool.planning.datasets import LocatedDataset
-from shardtool.reader.blockwise import first_shards
+from shardtool.schedule.orders import first_shards
 
 _BLOCKS_IN_A_CACHE = 10
 _LARGEST_BLOCK_BYTES = 2**30

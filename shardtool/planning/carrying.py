@@ -14,11 +14,11 @@ from shardtool.documents.history import PassProgress, Queue, Shuffle, Strand
 from shardtool.documents.manifest import Manifest
 from shardtool.engines import in_threads
 from shardtool.engines.machine import cores
+from shardtool.order.passes import PassFactory
+from shardtool.order.strands import StrandRun
 from shardtool.partitioning.cuts import even_shares
 from shardtool.planning.standing import BegunPass, Standing, WaitingPass
-from shardtool.reader.orders.carried import Unread
-from shardtool.reader.orders.passes import PassFactory
-from shardtool.reader.orders.strands import StrandRun
+from shardtool.schedule.orders import unread_filter
 
 
 @dataclass
@@ -76,7 +76,7 @@ class _Divider:
     def __init__(self, passes: PassFactory, standing: Standing) -> None:
         self._passes = passes
         self._standing = standing
-        self._unread = Unread(passes.manifest, standing.carryover) if standing.carryover else None
+        self._unread = unread_filter(passes.manifest, standing.carryover)
         self._edges: dict[int, list[int]] = defaultdict(lambda: [0])
         self._owners: dict[int, list[int]] = defaultdict(list)
         ranges = ((*each, p) for p, partition in enumerate(passes.manifest.partitions) for each in partition)
@@ -104,9 +104,7 @@ class _Divider:
             parts += [(partition, each) for each in (pieces if len(pieces) > most else [spans])]
         lefts = [begun.left]
         if len(parts) > 1:
-            run = StrandRun(
-                self._passes, shuffle, begun.spans, begun.left, self._unread if shuffle.is_carried else None
-            )
+            run = StrandRun(self._passes, shuffle, begun.spans, begun.left, self._unread)
             lefts = run.left_in([spans for _, spans in parts])
         result = [
             (partition, BegunPass(shuffle, spans, left)) for (partition, spans), left in zip(parts, lefts, strict=True)
@@ -141,8 +139,9 @@ class _QueueBuilder:
     def queue(self, partition: int, dataset: int, share: _Share) -> Queue:
         """Queue a partition's unfinished passes over one dataset, the oldest pass first.
 
-        Those that then lag behind the latest pass join it, after the samples that were in it already. They make up
-        for one pass and no more, or a rank with a tiny dataset could read the same few samples many times in a row.
+        Samples that finish an older pass are then behind the others, so they are queued once more, at the end of the
+        latest pass. They catch up by one pass only, or a rank with a tiny dataset could read the same few samples many
+        times in a row.
         """
         manifest, standing = self._passes.manifest, self._standing
         latest = max([*share.begun, *(number - 1 for number in share.waiting)]) if manifest.weights else standing.epoch

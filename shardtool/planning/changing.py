@@ -15,9 +15,10 @@ from shardtool.documents import codec
 from shardtool.documents.history import EarlierPlan
 from shardtool.documents.loading import find_manifest
 from shardtool.documents.manifest import Manifest
-from shardtool.documents.state import STATE_FILE, State, parse_state
+from shardtool.documents.state import STATE_FILE, State
 from shardtool.planning.carrying import progress_of
 from shardtool.planning.standing import Standing, checked_state, misfit, standing_of
+from shardtool.schedule.states import parse_state
 from shardtool.storage import Storage
 
 _LARGEST_STATE = 2**20

@@ -3,22 +3,17 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from shardtool.core.errors import BadInput
-from shardtool.core.runs import find_runs
 from shardtool.core.spans import Span, size_of, without
 from shardtool.documents.history import Carryover, PassProgress, Queue, Shuffle
 from shardtool.documents.manifest import Manifest, length
 from shardtool.documents.state import State
-from shardtool.reader.cursor import carried_into, layout_of
-from shardtool.reader.orders.carried import CarriedOrder
-from shardtool.reader.orders.continued import first_moment, turns_after
-from shardtool.reader.orders.passes import PassFactory
-from shardtool.reader.orders.timeline import DatasetTurns
-
-_SCANNED_AT_ONCE = 65_536
+from shardtool.order.continued import first_moment, turns_after
+from shardtool.order.passes import PassFactory
+from shardtool.order.timeline import DatasetTurns
+from shardtool.schedule.states import carried_into, layout_of
 
 
 class BegunPass(NamedTuple):
@@ -81,16 +76,18 @@ def checked_state(state: State, name: str, old: Manifest, old_name: str) -> Stat
 
 
 def standing_of(manifest: Manifest, state: State) -> Standing:
-    """Work out how far a state has read. This needs only counts, unless the manifest has a `carryover`."""
+    """Work out how far a state has read. This needs only counts."""
     passes, progress = PassFactory(manifest), _progress_behind(manifest, state)
     interrupted = manifest.interrupted if state.carryover else None
     lengths = interrupted.remaining if interrupted else list(map(length, manifest.partitions))
     consumed = _consumed_by_partition(state, manifest, lengths)
-    read = list(progress.read) if progress else _read_before_ordinary_epochs(manifest, state, passes)
-    standing = Standing(state.epoch, state.shuffle, read, sum(lengths) - sum(consumed))
+    left_in_epoch = sum(lengths) - sum(consumed)
     if isinstance(interrupted, Carryover):
-        _add_carried(standing, passes, interrupted, consumed)
-        return standing
+        from shardtool.legacy.carryover import as_progress
+
+        progress, consumed = as_progress(manifest, consumed), [0] * len(consumed)
+    read = list(progress.read) if progress else _read_before_ordinary_epochs(manifest, state, passes)
+    standing = Standing(state.epoch, state.shuffle, read, left_in_epoch)
     standing.carryover = progress.carryover if progress else None
     for partition, held in enumerate(passes.held):
         if progress:
@@ -166,23 +163,3 @@ def _add_stream(
         elif spans := without(each.spans, seen):
             standing.waiting.append(WaitingPass(dataset, each.shuffle.number, spans))
         seen += each.spans
-
-
-def _add_carried(standing: Standing, passes: PassFactory, carryover: Carryover, consumed: list[int]) -> None:
-    order = CarriedOrder(passes.manifest, carryover)
-    standing.carryover = carryover
-    for partition, held in enumerate(passes.held):
-        left = np.zeros(len(standing.read), np.int64)
-        for first in range(consumed[partition], carryover.remaining[partition], _SCANNED_AT_ONCE):
-            positions = np.arange(first, min(first + _SCANNED_AT_ONCE, carryover.remaining[partition]))
-            datasets = find_runs(passes.first_ids, order.ids(partition, standing.epoch, positions))[0]
-            left += np.bincount(datasets, minlength=len(left))
-        for dataset, spans in held.items():
-            standing.read[dataset] += (standing.epoch + 1) * size_of(spans) - int(left[dataset])
-            shuffle = passes.ordinary(partition, dataset, standing.epoch, standing.shuffle)
-            if left[dataset]:
-                standing.begun.append(
-                    BegunPass(msgspec.structs.replace(shuffle, is_carried=True), spans, int(left[dataset]))
-                )
-            else:
-                standing.waiting.append(WaitingPass(dataset, standing.epoch + 1, spans))

@@ -11,12 +11,12 @@ import numpy as np
 from shardtool.core.errors import Error
 from shardtool.core.permutation import derive_key
 from shardtool.core.samples import PADDING, Sample
-from shardtool.reader.columns import Columns
+from shardtool.order import PlannedOrder
+from shardtool.reader.assembly import Assembler
+from shardtool.reader.columns import Batch, Columns
 from shardtool.reader.cursor import Step
-from shardtool.reader.orders import PlannedOrder
 from shardtool.reader.statistics import Delivery
-from shardtool.reader.steps import DrawnSamples, Schedule
-from shardtool.reader.store import Batch, Store
+from shardtool.schedule.steps import DrawnSamples, Schedule
 
 Transform = Callable[[Any], Any]
 
@@ -31,7 +31,7 @@ _SPARES_PER_GAP = 8  # tried before a batch repeats its own samples
 
 @dataclass(frozen=True)
 class Batcher:
-    store: Store
+    assembler: Assembler
     schedule: Schedule
     order: PlannedOrder  # where spares come from
     transform: Transform | None
@@ -41,7 +41,7 @@ class Batcher:
 
     def batches(self, first: Step, count: int, stride: int) -> Iterator[Delivery]:
         """Of `count` steps that lie `stride` apart."""
-        rows = self.schedule.batch_size * self.store.rows_per_sample
+        rows = self.schedule.batch_size * self.assembler.rows_per_sample
         ahead, share = (_LARGE_ROWS_AHEAD, 1) if rows >= _LARGE_BATCH_ROWS else (_ROWS_AHEAD, _AHEAD_SHARE)
         done, distance = 0, stride * self.schedule.global_batch_size
         while done < count:
@@ -50,7 +50,7 @@ class Batcher:
             draws = self.schedule.draws(first.epoch, consumed, steps, stride)
             wanted = ~draws.padding if self.remainder == "keep" else np.ones_like(draws.padding)
             counts = zip(wanted.sum(axis=1).tolist(), (wanted & draws.padding).sum(axis=1).tolist(), strict=True)
-            batches = self.store.read_steps(draws, wanted, self.schedule.order, first.epoch)
+            batches = self.assembler.read_steps(draws, wanted, self.schedule.order, first.epoch)
             for number, (size, padding) in enumerate(counts):
                 batch, skipped = next(batches) if size else None, 0
                 if batch is not None and (self.transform is not None or self.remainder == "mask"):
@@ -58,7 +58,7 @@ class Batcher:
                     batch, skipped = self._finished(batch, own, Step(first.epoch, consumed + number * distance))
                     # A skipped sample leaves a gap with "keep", and is otherwise replaced by padding.
                     size, padding = (size - skipped, 0) if self.remainder == "keep" else (size, padding + skipped)
-                yield Delivery(batch, size, padding, skipped, self.store.newly_fetched())
+                yield Delivery(batch, size, padding, skipped, self.assembler.newly_fetched())
             done += steps
 
     def _finished(self, batch: Batch, draws: DrawnSamples, step: Step) -> tuple[Batch | None, int]:
@@ -80,7 +80,7 @@ class Batcher:
         return list(map(_marked, batch, padding)) if self.remainder == "mask" else batch, skipped
 
     def _unaligned(self, sample_id: int) -> Error:
-        shard, row = self.store.origin(sample_id)
+        shard, row = self.assembler.origin(sample_id)
         return Error(
             f"The transform skipped row {row} of {shard}, which is aligned, so this batch would not match the other "
             "parties'. Return a stand-in that the loss ignores, or leave its key out with --only-keys. If no other "
@@ -92,7 +92,7 @@ class Batcher:
         try:
             return self.transform(sample)
         except Exception as error:
-            shard, row = self.store.origin(sample_id)
+            shard, row = self.assembler.origin(sample_id)
             _annotate(error, f"in transform, on row {row} of {shard}, rank {self.rank}")
             raise
 
@@ -137,7 +137,7 @@ class Batcher:
         for partition in dict.fromkeys(draws.partitions.tolist()):
             own = draws.ids[draws.partitions == partition]
             for ids in self.order.spares(partition, step.epoch, key, own, _SPARES_AT_ONCE):
-                samples: Any = itertools.chain.from_iterable(self.store.read(ids, np.ones_like(ids)))
+                samples: Any = itertools.chain.from_iterable(self.assembler.read(ids, np.ones_like(ids)))
                 yield from map(self._transformed, samples, ids.tolist())
 
 

@@ -1,25 +1,25 @@
-"""Reading from a cache, whose shards come and go. A shard is touched only while the source holds it in place."""
+"""Reading from a cache, whose shards come and go. A shard is touched only while the cache holds it in place."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol, cast
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardtool.cache.node import NodeCache
 from shardtool.core.runs import Indices, distinct, find_runs, running_totals
-from shardtool.documents.manifest import Manifest, Numbering
+from shardtool.documents.manifest import Numbering
+from shardtool.documents.staged import LocalShare
+from shardtool.order import Order
+from shardtool.order.blocks import BlockOrder
+from shardtool.order.timeline import ShardOutlook
+from shardtool.reader.assembly import Assembler, Chunk, chunk_cuts
+from shardtool.reader.columns import Batch
 from shardtool.reader.layouts.base import DecodedRows, Form
-from shardtool.reader.orders import Order, order_of, rest_of_epoch
-from shardtool.reader.orders.timeline import ShardOutlook
-from shardtool.reader.shelf import FAILURES
-from shardtool.reader.source import CachingSource
-from shardtool.reader.steps import DrawnSamples
-from shardtool.reader.store import Batch, Chunk, Store, chunk_cuts
-
-
-class Foreseeable(Protocol):
-    def outlook(self, partition: int, epoch: int, position: int) -> ShardOutlook: ...
+from shardtool.reader.shelf import FAILURES, Shelf
+from shardtool.schedule.steps import DrawnSamples
+from shardtool.storage import Storage
 
 
 class _KnownOutlook(NamedTuple):
@@ -29,25 +29,11 @@ class _KnownOutlook(NamedTuple):
     outlook: ShardOutlook
 
 
-def first_shards(manifest: Manifest) -> Callable[[int], list[int]]:
-    """What a node needs for its first step, which is in epoch 0 or at the place of the latest change."""
-    progress = manifest.progress
-    if progress and any(progress.remaining):
-        order, epoch = rest_of_epoch(manifest), progress.epoch
-    else:
-        order, epoch = order_of(manifest, progress.shuffle if progress else True), progress.epoch + 1 if progress else 0
-
-    def of_node(node: int) -> list[int]:
-        outlooks = (cast(Foreseeable, order).outlook(each, epoch, 0) for each in manifest.nodes[node].partitions)
-        return list(dict.fromkeys(shard for outlook in outlooks for shard in outlook.now))
-
-    return of_node
-
-
-class BlockStore(Store):
-    def __init__(self, manifest: Manifest, source: CachingSource, form: Form, with_index: bool) -> None:
-        super().__init__(manifest, source, form, with_index)
-        self._source = source
+class BlockAssembler(Assembler):
+    def __init__(self, share: LocalShare, options: Mapping[str, Any] | None, form: Form, with_index: bool) -> None:
+        super().__init__(Shelf(share), form, with_index)
+        self._cache, manifest = NodeCache(share, Storage(options)), share.manifest
+        self._cache.enter()
         samples = np.concatenate(
             [np.diff(Numbering(each, manifest.window).segment_sample_starts) for each in manifest.datasets]
         )
@@ -59,10 +45,10 @@ class BlockStore(Store):
         self._outlooks: dict[int, _KnownOutlook] = {}  # by partition
 
     def newly_fetched(self) -> int:
-        return self._source.newly_fetched()
+        return self._cache.newly_fetched()
 
     def read_steps(self, draws: DrawnSamples, wanted: NDArray[np.bool_], order: Order, epoch: int) -> Iterator[Batch]:
-        """Steps are read no further ahead than to the end of a block, and the source hears of each new block."""
+        """Steps are read no further ahead than to the end of a block, and the cache hears of each new block."""
         step, counts = 0, wanted.sum(axis=1)
         while step < len(counts):
             partitions, positions = draws.partitions[step:], draws.positions[step:]
@@ -92,7 +78,7 @@ class BlockStore(Store):
             or (known.order, known.epoch) != (order, epoch)
             or not known.since <= position < known.outlook.until
         ):
-            outlook = cast(Foreseeable, order).outlook(partition, epoch, position)
+            outlook = cast(BlockOrder, order).outlook(partition, epoch, position)
             known = self._outlooks[partition] = _KnownOutlook(order, epoch, position, outlook)
         return known.outlook
 
@@ -102,11 +88,11 @@ class BlockStore(Store):
             *(shard for each in outlooks for shard in each.next),
         ]
         self._expected = set(shards)
-        with self._source.holding([]):
+        with self._cache.holding([]):
             for shard in self._versions.keys() - self._expected:
                 self._shelf.close(shard)
                 del self._versions[shard]
-            self._source.expect(shards)
+            self._cache.expect(shards)
 
     def _chunks(self, ids: Indices, batch_bounds: Indices) -> Iterator[tuple[Indices, Chunk]]:
         shards = find_runs(self._first_ids, ids)[0]
@@ -116,14 +102,14 @@ class BlockStore(Store):
             samples = slice(batch_bounds[first], batch_bounds[last])
             parts = []
             # A large batch may lie in more shards than the cache holds at once.
-            for portion in self._source.portions(list(dict.fromkeys(shards[samples].tolist()))):
+            for portion in self._cache.portions(list(dict.fromkeys(shards[samples].tolist()))):
                 places = np.flatnonzero(np.isin(shards[samples], portion))
                 rows = (places[:, None] * self.rows_per_sample + np.arange(self.rows_per_sample)).ravel()
                 parts += [(rows[some], part) for some, part in self._read_held(ids[samples][places], portion)]
             yield batch_bounds[first : last + 1], Chunk(parts, (samples.stop - samples.start) * self.rows_per_sample)
 
     def _read_held(self, ids: Indices, portion: list[int]) -> list[tuple[Indices, DecodedRows]]:
-        with self._source.holding(portion) as versions:
+        with self._cache.holding(portion) as versions:
             for shard, version in zip(portion, versions, strict=True):
                 if self._versions.get(shard) != version:  # It was evicted and fetched again, so its maps are void.
                     self._shelf.close(shard)

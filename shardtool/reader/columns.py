@@ -14,6 +14,7 @@ from shardtool.core.samples import Sample
 
 Column = Any
 Columns = dict[str, Column]
+Batch = list[Any] | Columns
 
 _LARGEST_EXACT_FLOAT = 2**53
 

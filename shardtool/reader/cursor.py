@@ -7,10 +7,10 @@ import msgspec
 
 from shardtool.core.arguments import whole_number
 from shardtool.core.errors import Error
-from shardtool.documents.codec import fingerprint
 from shardtool.documents.history import outdated
 from shardtool.documents.manifest import Manifest
-from shardtool.documents.state import BatchGeometry, State, parse_state
+from shardtool.documents.state import BatchGeometry, State
+from shardtool.schedule.states import carried_into, parse_state
 
 
 class Step(NamedTuple):
@@ -19,20 +19,6 @@ class Step(NamedTuple):
     epoch: int
     consumed: int  # before this step, by all ranks together
     carried: bool = False  # in an epoch that was begun under another manifest
-
-
-def layout_of(manifest: Manifest) -> str:
-    """Which partitions share a node, however the nodes are numbered."""
-    return fingerprint(sorted(node.partitions for node in manifest.nodes))[:16]
-
-
-def carried_into(manifest: Manifest, state: State) -> State:
-    """The state that the manifest was planned with stands for the start of the rest of its epoch."""
-    interrupted = manifest.interrupted
-    if not interrupted or state.identity != interrupted.state:
-        return state
-    identities = {"data": manifest.data_identity(), "plan": manifest.plan_identity(), "carryover": interrupted.name}
-    return msgspec.structs.replace(state, consumed=0, pace=None, **identities)
 
 
 class Cursor:

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import importlib
 import inspect
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,18 +14,20 @@ from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.documents.codec import fingerprint
 from shardtool.documents.loading import load_manifest
 from shardtool.documents.manifest import length
-from shardtool.documents.staged import StagedFolder
+from shardtool.documents.staged import LocalShare, StagedFolder
 from shardtool.documents.state import BatchGeometry
+from shardtool.order import PlannedOrder
+from shardtool.reader.assembly import Assembler
 from shardtool.reader.batching import Batcher, Transform, all_skipped
-from shardtool.reader.cursor import Cursor, Step, layout_of
-from shardtool.reader.launchers import Launch, dataloader_worker, process_group
+from shardtool.reader.cursor import Cursor, Step
 from shardtool.reader.layouts.base import Form
-from shardtool.reader.orders import PlannedOrder, order_of, rest_of_epoch
-from shardtool.reader.places import Place, Placer, RankArguments
-from shardtool.reader.source import StagedSource
+from shardtool.reader.shelf import Shelf
 from shardtool.reader.statistics import Delivery, Statistics
-from shardtool.reader.steps import Schedule, check_fit
-from shardtool.reader.store import Store
+from shardtool.schedule.launchers import Launch, dataloader_worker, process_group
+from shardtool.schedule.orders import order_of, rest_of_epoch
+from shardtool.schedule.places import Place, Placer, RankArguments
+from shardtool.schedule.states import layout_of
+from shardtool.schedule.steps import Schedule, check_fit
 
 
 class ReadOnly(UsageError, AttributeError):
@@ -84,7 +85,7 @@ class Reader:
         self._storage_options = storage_options if self.manifest.cache else None
         self.cursor = Cursor(self.manifest, self._name, self.shuffle)
         self.statistics = Statistics()
-        self._store: Store | None = None
+        self._assembler: Assembler | None = None
         self._place: Place | None = None
         self._group: Launch | None = None  # the process group at the time when the place was found
         self._schedules: dict[bool, Schedule] = {}
@@ -130,7 +131,7 @@ class Reader:
 
     def stats(self) -> dict[str, Any]:
         """What all iterations so far have delivered and fetched, and how much of their time the loop has waited."""
-        self.statistics.fetched_bytes += self._store.newly_fetched() if self._store else 0
+        self.statistics.fetched_bytes += self._assembler.newly_fetched() if self._assembler else 0
         return self.statistics.to_dict()
 
     def __len__(self) -> int:
@@ -165,7 +166,7 @@ class Reader:
             place = self._find_place()
             if place != self._place:
                 self._refuse_split_parties(place)
-                self._store, self._schedules = self._new_store(place.node), {}  # which checks the node's files
+                self._assembler, self._schedules = self._new_assembler(place.node), {}  # which checks the node's files
             self._place, self._group = place, group
         return self._place
 
@@ -194,7 +195,11 @@ class Reader:
         """A reader of the same samples, with a position of its own."""
         other = copy.copy(self)
         vars(other).update(batch_size=batch_size, remainder=remainder, transform=transform, worker_epochs=None)
-        other.cursor, other._store, other._schedules = Cursor(self.manifest, self._name, self.shuffle), self._store, {}
+        other.cursor, other._assembler, other._schedules = (
+            Cursor(self.manifest, self._name, self.shuffle),
+            self._assembler,
+            {},
+        )
         other.statistics = Statistics()
         if self._place:
             check_fit(self.manifest, self._name, self._place, batch_size, remainder)
@@ -202,9 +207,9 @@ class Reader:
 
     def at(self, cursor: Cursor) -> "Reader":
         """This reader at another position. The two share their open files."""
-        store = self._opened_store()
+        assembler = self._opened_assembler()
         other = copy.copy(self)
-        other.cursor, other._store = cursor, store
+        other.cursor, other._assembler = cursor, assembler
         return other
 
     def steps_done(self) -> int:
@@ -239,33 +244,31 @@ class Reader:
 
     def read(self, first: Step, count: int, stride: int = 1) -> Iterator[Delivery]:
         """The batches of `count` steps that lie `stride` apart."""
-        store, schedule = self._opened_store(), self._schedule_of(first)
+        assembler, schedule = self._opened_assembler(), self._schedule_of(first)
         batcher = Batcher(
-            store, schedule, self._order, self.transform, self.remainder, self.place.rank, self._must_align
+            assembler, schedule, self._order, self.transform, self.remainder, self.place.rank, self._must_align
         )
         return batcher.batches(first, count, stride)
 
     def __getstate__(self) -> dict[str, Any]:
         """Open files cannot be pickled, and a worker opens its own."""
-        return {**self.__dict__, "_store": None}
+        return {**self.__dict__, "_assembler": None}
 
-    def _opened_store(self) -> Store:
+    def _opened_assembler(self) -> Assembler:
         node = self.place.node
-        self._store = self._store or self._new_store(node)
-        return self._store
+        self._assembler = self._assembler or self._new_assembler(node)
+        return self._assembler
 
-    def _new_store(self, node: int) -> Store:
+    def _new_assembler(self, node: int) -> Assembler:
         form = Form.NUMPY if self.batch_format == "numpy" else Form.LISTS if self._lists == "numpy" else Form.PYTHON
-        where = self.manifest, self._name, self._folder, node
-        if not self.manifest.cache:
-            return Store(self.manifest, StagedSource(*where), form, self._with_index)
-        from shardtool.reader.blockwise import BlockStore
+        share = LocalShare(self.manifest, self._url, self._name, self._folder, node)
+        if self.manifest.cache:
+            from shardtool.reader.blockwise import BlockAssembler  # It loads the parsers and the stores.
 
-        # Fetching needs parsers and stores, which lie above the reader. So it is found by name, and known by protocol.
-        source = importlib.import_module("shardtool.staging.cache").CachedSource(
-            *where, self._url, self._storage_options
-        )
-        return BlockStore(self.manifest, source, form, self._with_index)
+            return BlockAssembler(share, self._storage_options, form, self._with_index)
+        shelf = Shelf(share)
+        shelf.open_all()
+        return Assembler(shelf, form, self._with_index)
 
     def _steps_from(self, step: Step) -> int:
         return self._schedule_of(step).steps(step.consumed)

@@ -1,23 +1,33 @@
 """The shards that a reader has opened, with all that it needs to know of them in a few arrays."""
 
+import contextlib
+import errno
+import fcntl
+import os
+import shlex
+import weakref
 from collections.abc import Hashable
-from typing import TypeVar
 
 import numpy as np
 
 from shardtool.core.errors import Error
 from shardtool.core.runs import Indices, by_value, distinct
 from shardtool.documents.dataset import Dataset
-from shardtool.documents.manifest import Manifest
-from shardtool.documents.staged import Damage, StagedReceipt
+from shardtool.documents.staged import Damage, LocalShare, StagedReceipt
+from shardtool.order.numbering import RowFinder
 from shardtool.reader.files import Files, Ranges
 from shardtool.reader.layouts.base import NOTES, Form, Layout, LocatedRows, Rows, Unrepresentable
 from shardtool.reader.layouts.dicts import LineLayout, TarLayout
-from shardtool.reader.numbering import RowFinder
-from shardtool.reader.source import ShardSource
 
-T = TypeVar("T")
 FAILURES = Damage, Unrepresentable, OSError, ValueError, LookupError, RecursionError
+# Failures that say nothing against the file.
+_ADVICE = {
+    errno.EMFILE: "This process has too many files open. Close some, or raise `ulimit -n`.",
+    errno.ENFILE: "This machine has too many files open. Close some, or raise fs.file-max.",
+    errno.ENOMEM: "This process is out of memory or of memory maps. Free some, or raise vm.max_map_count.",
+    errno.EACCES: "Check its permissions.",
+    errno.EPERM: "Check its permissions.",
+}
 
 
 def _new_layout(name: str) -> Layout:
@@ -43,11 +53,11 @@ def _decoding(receipt: StagedReceipt, dataset: Dataset) -> Hashable:
 class Shelf:
     """The open shards of one reader. Shards are numbered through all datasets."""
 
-    def __init__(self, manifest: Manifest, finder: RowFinder, source: ShardSource) -> None:
-        count = int(finder.first_shards[-1])
-        self._manifest = manifest
-        self._finder = finder
-        self._source = source
+    def __init__(self, share: LocalShare) -> None:
+        self.manifest = share.manifest
+        self.finder = RowFinder(share.manifest)
+        self._share = share
+        count = int(self.finder.first_shards[-1])
         self._files = Files(2 * count)
         self.disk = self._files.disk
         self._layouts: list[Layout] = []
@@ -56,12 +66,38 @@ class Shelf:
         self._notes = np.zeros((count, NOTES), np.int64)
         self._groups: dict[int, tuple[int, int]] = {}  # where a shard's index lists the lengths of its groups
 
-    def open(self, dataset: int, shard: int) -> None:
-        number = int(self._finder.first_shards[dataset]) + shard
+    def open_all(self) -> None:
+        """Open the share that `stage` has put here, so that a fault shows before training."""
+        share, folder = self._share, self._share.folder
+        identity = folder.identity(self.manifest)
+        if not self._lock(folder.marker_path(identity, share.node)):
+            cause = f"Node {share.node} of {share.name} is not staged in {folder.path}."
+            if len(others := folder.staged_nodes(identity)) == 1:
+                raise Error(
+                    f"{cause} Node {others[0]} is. If the launcher numbers the machines anew, as torchrun's c10d "
+                    f'rendezvous does, pass node="staged" to the Reader. Otherwise run: {_stage_command(share)}'
+                )
+            raise Error(f"{cause} Run: {_stage_command(share)}")
+        for dataset, shard in share.shards():
+            self._open(dataset, shard)
+
+    def _lock(self, marker: str) -> bool:
+        """Tells `stage` that the node's files are in use, for as long as this object lives. False without a marker."""
         try:
-            opened = self._source.open(dataset, shard)
+            descriptor = os.open(marker, os.O_RDONLY)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        with contextlib.suppress(OSError):  # Some cluster file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        return os.path.exists(marker)  # It may have been pruned during the wait.
+
+    def _open(self, dataset: int, shard: int) -> None:
+        number = int(self.finder.first_shards[dataset]) + shard
+        try:
+            opened = self._share.files(dataset, shard).open()
             receipt = opened.receipt
-            key = _decoding(receipt, self._manifest.datasets[dataset])
+            key = _decoding(receipt, self.manifest.datasets[dataset])
             if key not in self._layout_numbers:
                 self._layout_numbers[key] = len(self._layouts)
                 self._layouts.append(_new_layout(receipt.layout))
@@ -83,7 +119,7 @@ class Shelf:
     def _layouts_of(self, shards: Indices) -> Indices:
         if (unopened := self._layout_of[shards] < 0).any():
             for shard in distinct(shards[unopened]).tolist():
-                self.open(*self._finder.in_dataset(shard))
+                self._open(*self.finder.in_dataset(shard))
         return self._layout_of[shards]
 
     def group_lengths(self, shard: int) -> Indices:
@@ -92,7 +128,7 @@ class Shelf:
             lengths = np.frombuffer(
                 self._files.fetch(Ranges(*np.array([[2 * shard + 1, *self._groups[shard]]]).T)), "<i8"
             )
-            if lengths.min() < 1 or lengths.sum() != np.diff(self._finder.first_rows[shard : shard + 2])[0]:
+            if lengths.min() < 1 or lengths.sum() != np.diff(self.finder.first_rows[shard : shard + 2])[0]:
                 raise ValueError("its groups do not add up to its rows")
         except FAILURES as failure:
             raise self._explained(shard, failure) from None
@@ -120,8 +156,29 @@ class Shelf:
         return Error(f"Reading the staged shards failed ({failure}), but worked when tried again. Check the disk.")
 
     def path_of(self, shard: int) -> str:
-        dataset, number = self._finder.in_dataset(shard)
-        return self._manifest.datasets[dataset].shards[number].path
+        dataset, number = self.finder.in_dataset(shard)
+        return self.manifest.datasets[dataset].shards[number].path
 
     def _explained(self, shard: int, failure: Exception) -> Error:
-        return self._source.explain(*self._finder.in_dataset(shard), failure)
+        """Why opening or reading the shard failed, and the way out."""
+        files, original = self._share.files(*self.finder.in_dataset(shard)), self.path_of(shard)
+        command = _stage_command(self._share)
+        try:
+            if fault := files.fault():
+                return Error(f"{fault}. It holds {original}. Run: {command}")
+            fault = files.fault(thorough=True)  # only the hashes can tell a damaged offset from damaged data
+            path = files.open().data.path
+        except OSError as error:
+            failure, fault, path = error, None, error.filename or files.offsets
+        if isinstance(failure, Unrepresentable) and not fault:
+            return Error(f"{original}: {failure}. Leave it out with `plan --columns`.")
+        cause = failure.strerror if isinstance(failure, OSError) and failure.strerror else failure
+        advice = _ADVICE.get(getattr(failure, "errno", 0), f"Run: {command} --verify")
+        return Error(f"{fault or f'{path} cannot be read ({cause})'}. It holds {original}. {advice}")
+
+
+def _stage_command(share: LocalShare) -> str:
+    """It keeps --link, since a plain `stage` would replace every link by a copy."""
+    paths = (path for each in share.shards() for path in share.files(*each).data_paths)
+    link = " --link" if any(map(os.path.islink, paths)) else ""
+    return f"shardtool stage {share.name} --to {shlex.quote(share.folder.path)} --node {share.node}{link}"

@@ -8,8 +8,8 @@ from xxhash import xxh3_64_intdigest
 
 from shardtool.core import urls
 from shardtool.formats import FORMATS
-from shardtool.formats.compression import PACKED_HEAD_BYTES, compression_of, unpacked_head
-from shardtool.formats.tar.headers import BLOCK, is_header
+from shardtool.formats.compression import PACKED_HEAD_BYTES, unpacked_head
+from shardtool.formats.tar.headers import BLOCK, is_header, packing_of
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Missing
 
@@ -45,11 +45,6 @@ def extension(url: str) -> str:
 
 def format_by_name(url: str) -> str | None:
     return FORMATS_BY_EXTENSION.get(extension(url))
-
-
-def packing_of(head: bytes) -> str:
-    """The file's compression, or "". A tar is ruled out first, since its first name could look like any magic."""
-    return "" if is_header(head) else compression_of(head)
 
 
 def head_of(entry: Entry, storage: Storage, size: int) -> bytes:

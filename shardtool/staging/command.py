@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from shardtool.cache.node import NodeCache
 from shardtool.core import urls
 from shardtool.core.arguments import Location, Locations, counted, format_size, location_list, whole_number
 from shardtool.core.doubts import Accepted, accepted_codes
@@ -16,18 +17,15 @@ from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.index import INDEX_NAME, JOB_NAME
-from shardtool.documents.inventory import unneeded
 from shardtool.documents.loading import load_manifest
-from shardtool.documents.manifest import Manifest, NodeShards
-from shardtool.documents.staged import StagedFolder
-from shardtool.documents.users import Users, holding_off_readers
+from shardtool.documents.staged import LocalShare, StagedFolder
 from shardtool.engines import in_threads
 from shardtool.engines.machine import cores
-from shardtool.reader.places import Placer, RankArguments
+from shardtool.folder.fetching import NeededShard, Tally, fetch_all
+from shardtool.folder.inventory import Users, holding_off_readers, unneeded
+from shardtool.schedule.orders import first_shards
+from shardtool.schedule.places import Placer, RankArguments
 from shardtool.staging import pruning
-from shardtool.staging.cache.filling import CacheFill
-from shardtool.staging.cache.source import CachedSource
-from shardtool.staging.fetching import NeededShard, Tally, fetch_all
 from shardtool.staging.space import shards_at_once
 from shardtool.storage import Storage
 from shardtool.storage.local import LocalUpload, opened_folder, partial_path, wait_for_lock
@@ -54,14 +52,6 @@ class Staged:
     in_use_files: int = 0  # that would have been pruned or replaced, if no job were reading them
 
 
-@dataclass(frozen=True)
-class _Named:
-    name: str  # for messages
-    url: str
-    manifest: Manifest
-    node: int
-
-
 @explaining_os_errors()
 def stage(
     *manifests: Locations,
@@ -86,8 +76,8 @@ def stage(
         raise UsageError("--drop-other-nodes widens what --prune removes. Give both.")
     connections = _CONNECTIONS if jobs is None else whole_number("--jobs", jobs, most=1024)
     given, accepted = RankArguments(node, rank=rank, world_size=world_size), accepted_codes(accept)
-    named = [_load(each, folder, given, storage_options, accepted) for each in location_list("MANIFEST", manifests)]
-    work = _Staging(folder, storage, named, link, verify, dry_run, progress)
+    shares = [_load(each, folder, given, storage_options, accepted) for each in location_list("MANIFEST", manifests)]
+    work = _Staging(folder, storage, shares, link, verify, dry_run, progress)
     with contextlib.ExitStack() as held:
         if not dry_run:
             os.makedirs(folder.path, exist_ok=True)
@@ -99,11 +89,11 @@ def stage(
         if not dry_run:
             wait_for_lock(lock, lambda: None, shared=True)
         work.fetch_shares(connections)
-        for one in named:
-            if one.manifest.cache:
-                work.fill_cache(one, connections, storage_options)
+        for share in shares:
+            if share.manifest.cache:
+                work.fill_cache(share, connections)
             if not dry_run:
-                _mark(folder, one, storage)
+                _mark(share, storage)
     return work.result()
 
 
@@ -114,17 +104,17 @@ class _Staging:
         self,
         folder: StagedFolder,
         storage: Storage,
-        named: list[_Named],
+        shares: list[LocalShare],
         link: bool,
         verify: bool,
         dry_run: bool,
         progress: ProgressCallback | None,
     ) -> None:
-        self._folder, self._storage, self._named = folder, storage, named
+        self._folder, self._storage, self._shares = folder, storage, shares
         self._link, self._verify, self._dry_run = link, verify, dry_run
         self._progress = progress
         self._warnings: list[str] = []
-        whole = (each for one in named if not one.manifest.cache for each in _wanted(one, folder, link))
+        whole = (each for share in shares if not share.manifest.cache for each in _needed(share, link))
         self._wanted = list({each.files.stem: each for each in whole}.values())
         unstaged = (each for each in self._wanted if not os.path.exists(each.files.offsets))
         self._resumable = {partial_path(each.raw_path) for each in unstaged}
@@ -135,7 +125,7 @@ class _Staging:
         self._tally = Tally()
 
     def prune(self, other_nodes: bool) -> None:
-        pairs = [(one.manifest, one.node) for one in self._named]
+        pairs = [(share.manifest, share.node) for share in self._shares]
         with holding_off_readers(self._folder) as users:
             spare = unneeded(self._folder, pairs, self._resumable, other_nodes)
             unused = {path: size for path, size in spare.items() if not users.use(path)}
@@ -168,24 +158,34 @@ class _Staging:
                 pruning.remove_abandoned(self._folder, keep=downloads & self._resumable)
             at_once = self._check_space(self._missing)
             if self._missing and not self._dry_run:
-                meter = Meter(self._progress, "Fetching", sum(each.shard.bytes for each in self._missing))
+                meter = self._meter(self._missing)
                 self._tally = fetch_all(self._missing, self._storage, connections, at_once, meter, self._verify)
         if self._link and self._tally.fetched_shards:
             is_remote = not all(each.is_read_in_place for each in self._missing)
             cause = "they are not on this machine" if is_remote else "they have to be unpacked or rewritten to be read"
             self._warnings.append(f"--link had to copy {counted(self._tally.fetched_shards, 'shard')}, since {cause}.")
 
-    def fill_cache(self, one: _Named, connections: int, storage_options: Mapping[str, Any] | None) -> None:
-        source = CachedSource(one.manifest, one.name, self._folder, one.node, one.url, storage_options)
-        filling = CacheFill.survey(source, one.manifest, one.node, self._verify)
-        self._wanted += filling.shards.values()
-        self._missing += filling.missing
-        self._damaged += filling.damaged.values()
-        self._check_space(filling.growth)
+    def fill_cache(self, share: LocalShare, connections: int) -> None:
+        """Fetch the shards that the node keeps, and then those of its first steps."""
+        cache = NodeCache(share, self._storage)
+        wanted = list(map(cache.needed, dict.fromkeys([*cache.kept, *first_shards(share.manifest)(share.node)])))
+        present = [each for each in _needed(share) if os.path.exists(each.files.offsets)]
+        faults = zip(present, in_threads(lambda each: each.fault(self._verify), present, cores()), strict=True)
+        # A reader may have evicted a shard while it was being examined.
+        damaged = {each.name: fault for each, fault in faults if fault and os.path.exists(each.files.offsets)}
+        missing = [each for each in wanted if each.name in damaged or not each.files.is_whole()]
+        self._wanted += wanted
+        self._missing += missing
+        self._damaged += damaged.values()
+        # Each cached shard that is not wanted can make way for a missing one.
+        self._check_space(missing[len(cache.names() - {each.name for each in wanted}) :])
         if not self._dry_run:
-            self._tally += filling.fetch(connections, self._progress)
+            self._tally += cache.fill(wanted, list(damaged), self._meter(missing), connections)
         if self._link:
-            self._warnings.append(f"--link had to copy the shards of {one.name}, since a cache holds only copies.")
+            self._warnings.append(f"--link had to copy the shards of {share.name}, since a cache holds only copies.")
+
+    def _meter(self, missing: list[NeededShard]) -> Meter:
+        return Meter(self._progress, "Fetching", sum(each.shard.bytes for each in missing))
 
     def _check_space(self, missing: list[NeededShard]) -> int:
         return shards_at_once(self._folder, missing, freed=sum(self._pruned.values()) if self._dry_run else 0)
@@ -193,8 +193,8 @@ class _Staging:
     def result(self) -> Staged:
         return Staged(
             folder=self._folder.path,
-            manifests=[str(one.url) for one in self._named],
-            node=self._named[0].node,
+            manifests=[str(share.url) for share in self._shares],
+            node=self._shares[0].node,
             shards=len(self._wanted),
             needed_bytes=sum(each.shard.bytes for each in self._missing),
             fetched_bytes=self._tally.fetched_bytes,
@@ -222,22 +222,16 @@ def _check_folder(folder: StagedFolder) -> None:
 
 def _load(
     location: str, folder: StagedFolder, given: RankArguments, options: Mapping[str, Any] | None, accept: Accepted
-) -> _Named:
+) -> LocalShare:
     manifest, url = load_manifest(urls.normalize(location), folder, options, accept)
     name = shlex.quote(str(location))
     placer = Placer(manifest.topology, name, lambda: folder.staged_nodes(folder.identity(manifest)))
-    return _Named(name, url, manifest, placer.node(given))
+    return LocalShare(manifest, url, name, folder, placer.node(given))
 
 
-def _wanted(named: _Named, folder: StagedFolder, link: bool) -> list[NeededShard]:
-    """The shards of one manifest's node. Their datasets are not located yet, so this needs no network."""
-    pairs = (
-        (named.manifest.datasets[dataset], shard) for dataset, shard in NodeShards(named.manifest).of_node(named.node)
-    )
-    return [
-        NeededShard(dataset, dataset.shards[n], named.url, folder.shard(dataset, dataset.shards[n]), link)
-        for dataset, n in pairs
-    ]
+def _needed(share: LocalShare, link: bool = False) -> list[NeededShard]:
+    """Their datasets are not located yet, so this needs no network."""
+    return [NeededShard.of(share, dataset, shard, link) for dataset, shard in share.shards()]
 
 
 def _survey(
@@ -260,22 +254,23 @@ def _survey(
     return located, [fault for _, fault in found if fault]
 
 
-def _mark(folder: StagedFolder, named: _Named, storage: Storage) -> None:
+def _mark(share: LocalShare, storage: Storage) -> None:
     """Save a copy of the manifest, and then the node's marker.
 
     The marker tells readers that the node is complete, and tells other stagers which shards its readers use.
     """
-    copy, text = folder.copy_path(named.url), codec.encode(named.manifest)
+    folder = share.folder
+    copy, text = folder.copy_path(share.url), codec.encode(share.manifest)
     entry = storage.stat(copy)
     if entry is None or storage.read(entry._replace(version="")) != text:
-        storage.granting([named.url], folder.path).write(copy, text)
-    marker = folder.marker_path(folder.identity(named.manifest), named.node)
+        storage.granting([share.url], folder.path).write(copy, text)
+    marker = folder.marker_path(folder.identity(share.manifest), share.node)
     if not os.path.exists(marker):  # A new file would not have the locks that readers hold on the old one.
-        stems = [] if named.manifest.cache else [each.files.stem for each in _wanted(named, folder, link=False)]
+        listed = [] if share.manifest.cache else _needed(share)
         upload = LocalUpload(marker)  # This waits for any other stager that is writing it.
         try:
             if not os.path.exists(marker):
-                upload.write("".join(f"{os.path.basename(stem)}\n" for stem in stems).encode())
+                upload.write("".join(f"{each.name}\n" for each in listed).encode())
                 upload.commit()
         finally:
             upload.abort()

@@ -4,11 +4,10 @@ import contextlib
 import os
 from collections.abc import Collection, Sequence
 
-from shardtool.documents.caches import Lock, cached_files, caches_in
-from shardtool.documents.inventory import own_files, sizes_of
+from shardtool.cache.files import Lock, Locks, cached_files, caches_in
 from shardtool.documents.manifest import Manifest
 from shardtool.documents.staged import StagedFolder
-from shardtool.staging.cache.locks import Locks
+from shardtool.folder.inventory import own_files, sizes_of
 from shardtool.storage.local import PARTIAL_SUFFIX, try_lock
 
 

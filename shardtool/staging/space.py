@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from shardtool.core.arguments import format_size
 from shardtool.core.errors import Error
 from shardtool.documents.staged import StagedFolder
+from shardtool.folder.fetching import SHARDS_AT_ONCE, NeededShard
 from shardtool.partitioning.residency import is_rewritten, passing_bytes
-from shardtool.staging.fetching import SHARDS_AT_ONCE, NeededShard
 from shardtool.storage.local import PARTIAL_SUFFIX
 
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 import shardtool
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.manifest import Cache, Manifest, Node
+from shardtool.order.blocks import BlockOrder
+from shardtool.order.passes import PassFactory
 from shardtool.partitioning.dealing import deal
-from shardtool.reader.orders.blocks import BlockOrder
-from shardtool.reader.orders.passes import PassFactory
 from tests.support import caches
 from tests.support.cases import examples
 from tests.support.cluster import Cluster, epoch_of, real

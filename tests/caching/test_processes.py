@@ -105,7 +105,7 @@ def test_a_store_that_stays_down_is_an_error_that_names_the_shard(tmp_path, s3, 
 ONE_BATCH = """
 import gc, sys, weakref
 import shardtool
-from shardtool.staging.cache import prefetch
+from shardtool.cache import prefetch
 
 prefetch._SECONDS_TO_FINISH = 3600
 batches = iter(shardtool.Reader(sys.argv[1], local=sys.argv[2], batch_size=1, shuffle=False))

@@ -10,10 +10,11 @@ from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import Index
 from shardtool.documents.manifest import Manifest, dataset_starts
 from shardtool.documents.state import BatchGeometry
-from shardtool.reader.cursor import Cursor, Step, layout_of
-from shardtool.reader.orders import order_of, rest_of_epoch
-from shardtool.reader.places import Place
-from shardtool.reader.steps import Schedule
+from shardtool.reader.cursor import Cursor, Step
+from shardtool.schedule.orders import order_of, rest_of_epoch
+from shardtool.schedule.places import Place
+from shardtool.schedule.states import layout_of
+from shardtool.schedule.steps import Schedule
 
 SHARD_BYTES = 100_000
 

@@ -12,7 +12,7 @@ import pytest
 import shardtool
 from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest
-from shardtool.reader.orders import rest_of_epoch
+from shardtool.schedule.orders import rest_of_epoch
 from tests.history.simulation import Simulation, write_index
 from tests.spec.freeze import readers as frozen_readers
 from tests.support import caches, command_line

@@ -17,8 +17,8 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from shardtool.reader.orders import strands
-from shardtool.reader.orders.timeline import NEVER
+from shardtool.order import strands
+from shardtool.order.timeline import NEVER
 from tests.history.simulation import SHARD_BYTES, Simulation, write_index
 from tests.support.cases import examples
 

@@ -5,7 +5,7 @@ import pytest
 
 import shardtool
 from shardtool.core.arguments import Topology
-from shardtool.reader.places import Placer, RankArguments
+from shardtool.schedule.places import Placer, RankArguments
 from tests.adapters.job import Job
 from tests.support.cluster import Cluster, real
 from tests.support.command_line import run

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import shardtool
-from shardtool.staging import fetching
+from shardtool.folder import fetching
 from tests.support.data import FORMATS, contents, flat, ids_of, make_source
 
 ALL = list(range(60))

@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 
 import shardtool
+from shardtool.cache.files import Lock, Locks
 from shardtool.core.arguments import parse_size
-from shardtool.staging.cache.locks import Lock, Locks
-from shardtool.staging.fetching import Fetcher
+from shardtool.folder.fetching import Fetcher
 from tests.support.data import make_source
 
 

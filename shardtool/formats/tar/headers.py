@@ -10,6 +10,7 @@ import numpy as np
 
 from shardtool.core import limits
 from shardtool.core.runs import Indices
+from shardtool.formats.compression import compression_of
 
 BLOCK = 512
 END_OF_ARCHIVE = bytes(2 * BLOCK)
@@ -235,3 +236,8 @@ def _extension(kind: bytes, body: bytes, offset: int) -> dict[bytes, bytes]:
 
 def show(name: bytes) -> str:
     return name[:200].decode("utf-8", "backslashreplace")
+
+
+def packing_of(head: bytes) -> str:
+    """The file's compression, or "". A tar is ruled out first, since its first name could look like any magic."""
+    return "" if is_header(head) else compression_of(head)

@@ -13,12 +13,12 @@ from shardtool.core.mapping import Mapped
 from shardtool.core.runs import Indices, by_value, running_totals, spans
 from shardtool.documents.records import is_opaque
 from shardtool.documents.staged import OpenShard, StagedFile
+from shardtool.order.numbering import LazyRuns
 from shardtool.reader.columns import Columns
 from shardtool.reader.files import Files, Ranges
 from shardtool.reader.layouts.base import Form, Rows
 from shardtool.reader.layouts.building import Flags, Items, read_column
 from shardtool.reader.layouts.tables import LocatedTable
-from shardtool.reader.numbering import LazyRuns
 
 
 def _open(file: StagedFile) -> tuple[int, list[pa.RecordBatch]]:

@@ -1,4 +1,4 @@
-"""What the store asks of a layout. Every method takes the rows of any number of shards at once."""
+"""What the reader asks of a layout. Every method takes the rows of any number of shards at once."""
 
 import enum
 from typing import NamedTuple, Protocol

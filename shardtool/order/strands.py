@@ -15,7 +15,7 @@ from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices, by_value, find_runs, map_by_value, running_totals
 from shardtool.core.spans import Span, size_of, without
 from shardtool.documents.history import Shuffle
-from shardtool.reader.orders.passes import EXAMINED_TAIL, PassFactory, Pieces, Places
+from shardtool.order.passes import EXAMINED_TAIL, PassFactory, Pieces, SampleSpans
 
 Filter = Callable[[Indices], NDArray[np.bool_]]
 
@@ -28,19 +28,19 @@ def _windows(numbers: range) -> Iterator[Indices]:
 
 
 class StrandRun:
-    """The last `left` samples of `spans` in the order of `shuffle`. If given, `is_member` picks among the spans."""
+    """The last `left` samples of `spans` in the order of `shuffle`. A carried shuffle has only the `unread` ones."""
 
     def __init__(
-        self, passes: PassFactory, shuffle: Shuffle, spans: list[Span], left: int, is_member: Filter | None
+        self, passes: PassFactory, shuffle: Shuffle, spans: list[Span], left: int, unread: Filter | None
     ) -> None:
         self._passes = passes
         self._shuffle = shuffle
         self._spans = spans
         self._left = left
-        self._is_member = is_member
+        self._is_member = unread if shuffle.is_carried else None
         self._pass = passes.of(shuffle)
         self._own = passes.places(shuffle.dataset, spans)
-        self._is_whole = self._own.samples == self._pass.samples and not is_member
+        self._is_whole = self._own.samples == self._pass.samples and not self._is_member
         self._is_sparse = self._own.samples <= self._pass.samples // 2
         self._latest: tuple[int, Indices] | None = None  # The latest window is kept, because it serves many batches.
 
@@ -88,7 +88,7 @@ class StrandRun:
         windows, within = find_runs(self._totals, turns + self._totals[-1] - self._left)
         return map_by_value(windows, lambda window, some: self._turns_in_window(window)[within[some]])
 
-    def _turns_of(self, places: Places) -> Iterator[Indices]:
+    def _turns_of(self, places: SampleSpans) -> Iterator[Indices]:
         for ids in map(places.ids, _windows(range(places.samples))):
             yield self._pass.turns(ids[self._is_member(ids)] if self._is_member else ids)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from shardtool.core.arguments import Topology, counted, whole_number
 from shardtool.core.errors import Error, UsageError
-from shardtool.reader.launchers import Launch, batch_script_node, discover
+from shardtool.schedule.launchers import Launch, batch_script_node, discover
 
 _NAME_THE_RANK = "pass rank= and world_size= to the Reader"
 

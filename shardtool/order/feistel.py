@@ -9,7 +9,7 @@ import numpy as np
 from shardtool.core.permutation import Permutations, derive_key
 from shardtool.core.runs import Indices, find_runs, running_totals
 from shardtool.documents.manifest import Manifest, Partition, dataset_starts, length
-from shardtool.reader.orders.mixing import Interleaving, Mixer
+from shardtool.order.mixing import Interleaving, Mixer
 
 
 def _by_dataset(ranges: Partition) -> Partition:
@@ -31,7 +31,7 @@ def _interleaving_of(ranges: Partition, shuffle: bool, *key_parts: int | str) ->
     return Interleaving(list(sizes.values()), keys if shuffle else None)
 
 
-class _Places(NamedTuple):
+class _PartitionRanges(NamedTuple):
     """What a partition's places stand for."""
 
     range_starts: Indices  # in places
@@ -46,7 +46,7 @@ class FeistelOrder:
         self._shuffle = shuffle
         self._dataset_starts = dataset_starts(manifest)
         self._mixer = Mixer(manifest.weights) if manifest.weights else None
-        self._places: dict[int, _Places] = {}
+        self._places: dict[int, _PartitionRanges] = {}
         self._interleavings: dict[int, tuple[int, Interleaving]] = {}  # each partition's latest epoch
 
     def ids(self, partition: int, epoch: int, positions: Indices) -> Indices:
@@ -99,11 +99,11 @@ class FeistelOrder:
         places: Indices = starts[datasets] + within
         return places
 
-    def _places_of(self, partition: int) -> _Places:
+    def _places_of(self, partition: int) -> _PartitionRanges:
         if partition not in self._places:
             ranges = self._manifest.partitions[partition]
             datasets, starts, stops = np.array(_by_dataset(ranges)).T
-            self._places[partition] = _Places(
+            self._places[partition] = _PartitionRanges(
                 running_totals(stops - starts),
                 self._dataset_starts[datasets] + starts,
                 running_totals(list(_sizes_by_dataset(ranges).values())),

@@ -8,8 +8,8 @@ from shardtool.core.permutation import Permutation, derive_key
 from shardtool.core.runs import Indices
 from shardtool.core.spans import size_of
 from shardtool.documents.manifest import Manifest, length
-from shardtool.reader.orders.passes import PassFactory, Pieces
-from shardtool.reader.orders.timeline import DatasetStream, DatasetTurns, LeadingRuns, ShardOutlook, Timeline
+from shardtool.order.passes import PassFactory, Pieces
+from shardtool.order.timeline import DatasetStream, DatasetTurns, LeadingRuns, ShardOutlook, Timeline
 
 
 class BlockOrder:

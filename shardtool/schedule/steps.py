@@ -9,8 +9,8 @@ from shardtool.core.arguments import Topology
 from shardtool.core.errors import Error, UsageError
 from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
 from shardtool.documents.manifest import Manifest, length
-from shardtool.reader.orders import Order
-from shardtool.reader.places import Place
+from shardtool.order import Order
+from shardtool.schedule.places import Place
 
 
 class DrawnSamples(NamedTuple):

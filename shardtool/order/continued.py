@@ -9,13 +9,12 @@ import numpy as np
 from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
 from shardtool.documents.history import PassProgress, Strand
 from shardtool.documents.manifest import Manifest
-from shardtool.reader.orders import ordinary_order
-from shardtool.reader.orders.blocks import BlockOrder
-from shardtool.reader.orders.carried import Unread
-from shardtool.reader.orders.mixing import Interleaving
-from shardtool.reader.orders.passes import PassFactory, Run
-from shardtool.reader.orders.strands import StrandRun
-from shardtool.reader.orders.timeline import DatasetStream, DatasetTurns, LeadingRuns, ShardOutlook, Timeline
+from shardtool.order import PlannedOrder
+from shardtool.order.blocks import BlockOrder
+from shardtool.order.mixing import Interleaving
+from shardtool.order.passes import PassFactory, Run
+from shardtool.order.strands import Filter, StrandRun
+from shardtool.order.timeline import DatasetStream, DatasetTurns, LeadingRuns, ShardOutlook, Timeline
 
 
 class _Stage:
@@ -47,14 +46,22 @@ def first_moment(progress: PassProgress, partition: int, epoch: int, epoch_lengt
 class ContinuedOrder:
     """The rest of the interrupted epoch if `is_rest`, and otherwise whole epochs of a manifest with weights."""
 
-    def __init__(self, manifest: Manifest, progress: PassProgress, *, is_rest: bool) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        progress: PassProgress,
+        ordinary: PlannedOrder,
+        unread: Filter | None,
+        *,
+        is_rest: bool,
+    ) -> None:
         self._manifest = manifest
         self._progress = progress
         self._is_rest = is_rest
-        self._ordinary = ordinary_order(manifest, progress.shuffle)
+        self._ordinary = ordinary
         self.lengths = np.array(progress.remaining) if is_rest else self._ordinary.lengths
         self._passes = PassFactory(manifest)
-        self._unread = Unread(manifest, progress.carryover) if progress.carryover else None
+        self._unread = unread
         self._timelines: dict[int, Timeline] = {}
 
     def _is_ordinary(self, partition: int, epoch: int) -> bool:
@@ -101,9 +108,8 @@ class ContinuedOrder:
         return LeadingRuns(sizes, [functools.partial(self._stage, stage) for stage in queue.stages], queue.next_pass)
 
     def _stage(self, strands: list[Strand]) -> Run:
-        runs = []
-        for strand in strands:
-            shuffle = self._progress.shuffles[strand.shuffle]
-            is_member = self._unread if shuffle.is_carried else None
-            runs.append(StrandRun(self._passes, shuffle, strand.spans, strand.left, is_member))
+        shuffles = self._progress.shuffles
+        runs = [
+            StrandRun(self._passes, shuffles[each.shuffle], each.spans, each.left, self._unread) for each in strands
+        ]
         return runs[0] if len(runs) == 1 else _Stage(runs, [strand.left for strand in strands])

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any
 
+from shardtool.cache.files import Lock, Locks
+from shardtool.cache.pool import Pool, Urgency
 from shardtool.core.arguments import format_size
 from shardtool.core.errors import Error, explaining_os_errors
 from shardtool.core.progress import Meter
+from shardtool.folder.fetching import Fetcher, NeededShard, Tally
 from shardtool.partitioning.residency import FILES_AT_REST, FILES_IN_PASSING, passing_bytes, resting_bytes
-from shardtool.staging.cache.locks import Lock, Locks
-from shardtool.staging.cache.pool import Pool, Urgency
-from shardtool.staging.fetching import Fetcher, NeededShard, Tally
 from shardtool.storage import Storage
 
 _POLL_SECONDS = 0.02  # Other processes cannot wake this one, so whatever waits for them polls.
@@ -49,10 +49,6 @@ class _Outgrown(Exception):
     """A shard is larger than its manifest says, and there is no more room for it just now."""
 
 
-def name_of(shard: NeededShard) -> str:
-    return os.path.basename(shard.files.stem)
-
-
 class Prefetcher:
     def __init__(self, folder: str, pool: Pool, storage: Storage, meter: Meter, connections: int) -> None:
         self.tally = Tally()
@@ -78,7 +74,7 @@ class Prefetcher:
     def expect(self, shards: Sequence[NeededShard]) -> None:
         """These are fetched in this order, and are spared from eviction as long as anything else can go."""
         with self._changed:
-            before, self._expected = self._expected, {name_of(each): each for each in shards}
+            before, self._expected = self._expected, {each.name: each for each in shards}
             for name in before.keys() - self._expected.keys():
                 self._locks.release(Lock.WANTED, name)
                 self._pending.pop(name, None)
@@ -94,7 +90,7 @@ class Prefetcher:
 
         To avoid deadlock it locks none of them while it waits, unless it holds the TURN lock.
         """
-        named = {name_of(each): each for each in shards}
+        named = {each.name: each for each in shards}
         try:
             while missing := self._hold(named):
                 self._await(named, missing)

@@ -7,8 +7,7 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 
-from shardtool.documents.caches import files_by_shard
-from shardtool.staging.cache.locks import Lock, Locks
+from shardtool.cache.files import Lock, Locks, files_by_shard
 
 
 class Urgency(enum.IntEnum):

@@ -18,14 +18,13 @@ from shardtool.core.errors import BadInput, Error
 from shardtool.core.progress import Meter
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.groups import read_group_lengths
-from shardtool.documents.staged import StagedReceipt, StagedShard, encode_offsets
+from shardtool.documents.staged import LocalShare, StagedReceipt, StagedShard, encode_offsets
 from shardtool.engines.machine import cores
 from shardtool.formats import stageable_format_named
 from shardtool.formats.base import DataFile, ReadSettings, Seekable
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.tar.headers import BLOCK
+from shardtool.formats.tar.headers import BLOCK, packing_of
 from shardtool.partitioning.residency import may_serve_unchanged
-from shardtool.sources.sniffing import packing_of
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Bytes, GaveUp
 from shardtool.storage.local import LocalUpload, mode_within, sync_folder
@@ -47,6 +46,15 @@ class NeededShard:
     files: StagedShard
     link: bool  # use the source in place if it is seekable as it is
     root: str = ""  # of the dataset. Locating it may take a request, so it is set only before a fetch.
+
+    @classmethod
+    def of(cls, share: LocalShare, dataset: int, shard: int, link: bool = False) -> "NeededShard":
+        own = share.manifest.datasets[dataset]
+        return cls(own, own.shards[shard], share.url, share.files(dataset, shard), link)
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.files.stem)
 
     @property
     def url(self) -> str:

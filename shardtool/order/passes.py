@@ -14,7 +14,7 @@ from shardtool.documents.history import Shuffle
 from shardtool.documents.manifest import Manifest, NodeShards, spans_by_dataset
 
 
-class Places:
+class SampleSpans:
     """Spans of ids that lie end to end. A place is a sample's number in that arrangement."""
 
     def __init__(self, spans: Sequence[Span], first_id: int) -> None:
@@ -48,8 +48,8 @@ class Places:
         return held
 
 
-class Pieces(Places):
-    """Places that are grouped by shard. A piece is one shard's part, and shards are numbered through all datasets."""
+class Pieces(SampleSpans):
+    """Spans that are grouped by shard. A piece is one shard's part, and shards are numbered through all datasets."""
 
     def __init__(self, pieces: dict[int, list[Span]], first_id: int, first_shard: int) -> None:
         super().__init__([span for spans in pieces.values() for span in spans], first_id)
@@ -89,7 +89,7 @@ EXAMINED_TAIL = 4096
 class FullPass:
     """A pass that shuffles all its samples together."""
 
-    def __init__(self, places: Places, key: str) -> None:
+    def __init__(self, places: SampleSpans, key: str) -> None:
         self.samples = places.samples
         self._places = places
         self._shuffle = Permutation(places.samples, derive_key(key)) if key else None
@@ -162,8 +162,8 @@ class PassFactory:
         """Each partition's spans, by dataset."""
         return list(map(spans_by_dataset, self.manifest.partitions))
 
-    def places(self, dataset: int, spans: list[Span]) -> Places:
-        return Places(spans, self.first_ids[dataset])
+    def places(self, dataset: int, spans: list[Span]) -> SampleSpans:
+        return SampleSpans(spans, self.first_ids[dataset])
 
     def pieces(self, dataset: int, spans: list[Span]) -> Pieces:
         return Pieces(self.shares.pieces(dataset, spans), self.first_ids[dataset], self._first_shards[dataset])

@@ -6,9 +6,11 @@ from numpy.typing import NDArray
 
 from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
-from shardtool.documents.history import Carryover
+from shardtool.core.spans import size_of
+from shardtool.documents.history import Carryover, PassProgress, Queue, Strand
 from shardtool.documents.manifest import Manifest, dataset_starts
-from shardtool.reader.orders.feistel import FeistelOrder
+from shardtool.order.feistel import FeistelOrder
+from shardtool.order.passes import PassFactory
 
 _SPAN = 65_536  # positions that are scanned at once
 
@@ -34,7 +36,9 @@ class Unread:
 class CarriedOrder:
     """The ordinary order, without the samples that were read under an earlier manifest."""
 
-    def __init__(self, manifest: Manifest, carryover: Carryover) -> None:
+    def __init__(self, manifest: Manifest) -> None:
+        carryover = manifest.carryover
+        assert carryover
         self.lengths = np.array(carryover.remaining)
         self._ordinary = FeistelOrder(manifest, carryover.shuffle)
         self._are_unread = Unread(manifest, carryover)
@@ -72,3 +76,38 @@ class CarriedOrder:
             ids = self._ordinary.ids(partition, self._carryover.epoch, positions)
             self._latest[partition] = span, positions[self._are_unread(ids)]
         return self._latest[partition][1]
+
+
+def as_progress(manifest: Manifest, consumed: list[int]) -> PassProgress:
+    """Where each dataset stands once each partition has `consumed` so much of the rest of the epoch.
+
+    It serves only to plan the next change. The samples are the right ones, but its datasets take other turns.
+    """
+    carryover, order, passes = manifest.carryover, CarriedOrder(manifest), PassFactory(manifest)
+    assert carryover
+    epoch, datasets = carryover.epoch, range(len(manifest.datasets))
+    progress = PassProgress(
+        name=carryover.name,
+        state=carryover.state,
+        epoch=epoch,
+        shuffle=carryover.shuffle,
+        remaining=[size - count for size, count in zip(carryover.remaining, consumed, strict=True)],
+        read=[0 for _ in datasets],
+        shuffles=[],
+        queues=[[Queue(next_pass=epoch + 1) for _ in datasets] for _ in consumed],
+        carryover=carryover,
+    )
+    for partition, held in enumerate(passes.held):
+        left = np.zeros(len(datasets), np.int64)
+        for first in range(consumed[partition], carryover.remaining[partition], _SPAN):
+            positions = np.arange(first, min(first + _SPAN, carryover.remaining[partition]))
+            ids = order.ids(partition, epoch, positions)
+            left += np.bincount(find_runs(passes.first_ids, ids)[0], minlength=len(left))
+        for dataset, spans in held.items():
+            progress.read[dataset] += (epoch + 1) * size_of(spans) - int(left[dataset])
+            if left[dataset]:
+                strand = Strand(shuffle=len(progress.shuffles), spans=spans, left=int(left[dataset]))
+                progress.queues[partition][dataset].stages = [[strand]]
+                shuffle = passes.ordinary(partition, dataset, epoch, carryover.shuffle)
+                progress.shuffles.append(msgspec.structs.replace(shuffle, is_carried=True))
+    return progress

@@ -1,14 +1,16 @@
-"""Which files of a staged folder are shardtool's own, and which of them a manifest needs."""
+"""Which files of a staged folder are shardtool's own, which of them a manifest needs, and which are being read."""
 
 import contextlib
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from shardtool.core.errors import Error
 from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest, NodeShards
 from shardtool.documents.staged import StagedFolder, StagedShard
 from shardtool.storage import Storage
+from shardtool.storage.local import try_lock
 
 
 def own_files(folder: StagedFolder) -> Iterator[str]:
@@ -63,3 +65,43 @@ def unneeded(
     spare = [path for path in own_files(folder) if path not in needed and not is_needed_copy(path)]
     spare.sort(key=lambda path: (".node-" not in os.path.basename(path), not path.endswith(".idx")))
     return sizes_of(spare)
+
+
+@dataclass
+class Users:
+    """The running jobs. Each reader holds a shared lock on its node's marker, which lists the node's shards."""
+
+    markers: set[str] = field(default_factory=set)
+    stems: set[str] = field(default_factory=set)
+
+    def use(self, path: str) -> bool:
+        """Whether a job may be reading that marker, or that file of a shard."""
+        name = os.path.basename(path)
+        if ".node-" in name:
+            return path in self.markers
+        if name.endswith(".json"):  # A job that restarts may need the copy of its manifest.
+            return bool(self.markers)
+        return name.lstrip(".").partition(".")[0] in self.stems
+
+
+@contextlib.contextmanager
+def holding_off_readers(folder: StagedFolder) -> Iterator[Users]:
+    """Tells who is reading. Other readers wait to start until the block ends, so that the answer stays true."""
+    users = Users()
+    names = os.listdir(folder.manifests) if os.path.isdir(folder.manifests) else []
+    with contextlib.ExitStack() as held:
+        for name in names:
+            if ".node-" in name and folder.OWN_NAME.fullmatch(name) and not name.startswith("."):
+                with contextlib.suppress(FileNotFoundError):
+                    path = os.path.join(folder.manifests, name)
+                    # NFS grants an exclusive lock only on a file that is open for writing.
+                    file = held.enter_context(open(path, "r+" if os.access(path, os.W_OK) else "r"))
+                    # If even a shared lock fails, the holder is another `stage`.
+                    if not try_lock(file.fileno()) and try_lock(file.fileno(), shared=True):
+                        users.markers.add(path)
+                        if not (stems := file.read().split()):
+                            from shardtool.legacy.markers import shards_in_use
+
+                            stems = shards_in_use(folder)
+                        users.stems.update(stems)
+        yield users

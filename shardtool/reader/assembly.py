@@ -9,17 +9,12 @@ from numpy.typing import NDArray
 
 from shardtool.core.runs import Indices, find_runs, running_totals
 from shardtool.core.samples import DATASET, INDEX, Sample
-from shardtool.documents.manifest import Manifest
-from shardtool.reader.columns import Columns, merged, windows_of
+from shardtool.order import Order
+from shardtool.reader.columns import Batch, Columns, merged, windows_of
 from shardtool.reader.layouts.base import DecodedRows, Form, LocatedRows
 from shardtool.reader.memory import keep_freed_memory
-from shardtool.reader.numbering import RowFinder
-from shardtool.reader.orders import Order
 from shardtool.reader.shelf import FAILURES, Shelf
-from shardtool.reader.source import ShardSource
-from shardtool.reader.steps import DrawnSamples
-
-Batch = list[Any] | Columns
+from shardtool.schedule.steps import DrawnSamples
 
 # What is decoded at once, unless one batch is larger. Each chunk has a fixed cost, and a large one outgrows the CPU's
 # cache. Columns are worked on as whole arrays, and samples one by one.
@@ -58,16 +53,16 @@ def _overlaps(parts: list[tuple[Indices, Any]], start: int, stop: int) -> Iterat
             yield places, part, first, last
 
 
-class Store:
-    def __init__(self, manifest: Manifest, source: ShardSource, form: Form, with_index: bool) -> None:
-        self._finder = RowFinder(manifest)
+class Assembler:
+    """Makes batches from the shards on a shelf."""
+
+    def __init__(self, shelf: Shelf, form: Form, with_index: bool) -> None:
+        self._shelf = shelf
+        self._finder = shelf.finder
         self.rows_per_sample = self._finder.window.length
-        self._shelf = Shelf(manifest, self._finder, source)
-        self._has_windows = manifest.window is not None
+        self._has_windows = shelf.manifest.window is not None
         self._form = form
-        self._added = [name for name, on in ((DATASET, len(manifest.datasets) > 1), (INDEX, with_index)) if on]
-        for dataset, shard in source.present():
-            self._shelf.open(dataset, shard)
+        self._added = [name for name, on in ((DATASET, len(shelf.manifest.datasets) > 1), (INDEX, with_index)) if on]
 
     def newly_fetched(self) -> int:
         """The bytes that have come into a cache since this was last asked."""

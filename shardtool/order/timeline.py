@@ -12,8 +12,8 @@ import numpy as np
 
 from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
 from shardtool.core.spans import size_of
-from shardtool.reader.orders.mixing import Interleaving, Mixer
-from shardtool.reader.orders.passes import BlockedRun, PassFactory, Run
+from shardtool.order.mixing import Interleaving, Mixer
+from shardtool.order.passes import BlockedRun, PassFactory, Run
 
 NEVER = 2**62
 _RUNS_KEPT = 4

@@ -1,0 +1,125 @@
+"""A node's cache, as its readers and `stage` use it."""
+
+import atexit
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+
+from shardtool.cache.files import Lock, Locks, files_by_shard
+from shardtool.cache.pool import Pool
+from shardtool.cache.prefetch import Prefetcher
+from shardtool.core.errors import Error, explaining_os_errors
+from shardtool.core.progress import Meter
+from shardtool.documents.staged import LocalShare
+from shardtool.folder.fetching import NeededShard, Tally
+from shardtool.partitioning.residency import FILES_AT_REST, Residencies, resting_bytes
+from shardtool.storage import Storage
+
+_CONNECTIONS = 8
+_FILLED_AT_ONCE = 256
+
+
+class NodeCache:
+    """Shards are numbered through all of the manifest's datasets. Nothing is fetched before the first read."""
+
+    def __init__(self, share: LocalShare, storage: Storage) -> None:
+        self._share = share
+        self._storage = storage
+        datasets = share.manifest.datasets
+        self._keys = [(d, s) for d, dataset in enumerate(datasets) for s in range(len(dataset.shards))]
+        numbers = {key: number for number, key in enumerate(self._keys)}
+        self._residency = Residencies(share.manifest).of_node(share.node)
+        self._needed: dict[int, NeededShard] = {}
+        self.kept = {numbers[key]: self.needed(numbers[key]) for key in self._residency.kept}
+        self._process = 0
+
+    def enter(self) -> None:
+        """Once in each process, since a fork has neither its parent's locks nor its threads."""
+        if self._process != os.getpid():
+            with explaining_os_errors(self._share.folder.path):
+                self._in_use = Locks(self._share.folder.shards)
+                self._in_use.share(Lock.IN_USE)
+            self._mutex = threading.Lock()
+            self._prefetcher: Prefetcher | None = None
+            self._reported_bytes = 0
+            self._process = os.getpid()
+
+    def _started(self, meter: Meter | None = None, connections: int = _CONNECTIONS) -> Prefetcher:
+        if self._prefetcher is None:
+            folder, kept = self._share.folder.shards, [each.name for each in self.kept.values()]
+            self._pool = Pool(folder, self._residency.room, self._residency.file_margin, kept)
+            self._pool.trim()
+            self._prefetcher = Prefetcher(folder, self._pool, self._storage, meter or Meter(None, "", 0), connections)
+            weakref.finalize(self, _abandon, self._prefetcher, os.getpid()).atexit = False
+            # s3fs closes its connections in a weakref finalizer, which leaves open requests hanging. Exit handlers
+            # run in reverse, so this one, being registered after the line above, stops the fetches before that.
+            atexit.register(self._prefetcher.at_exit)
+        return self._prefetcher
+
+    def needed(self, number: int) -> NeededShard:
+        if number not in self._needed:
+            self._needed[number] = NeededShard.of(self._share, *self._keys[number])
+        return self._needed[number]
+
+    def names(self) -> set[str]:
+        """The shards that have any file in the cache."""
+        folder = self._share.folder.shards
+        return set(files_by_shard(folder)) if os.path.isdir(folder) else set()
+
+    def expect(self, shards: Sequence[int]) -> None:
+        """These will be read next, in about this order. Call it while `holding`."""
+        self._started().expect(list(map(self.needed, shards)))
+
+    def newly_fetched(self) -> int:
+        """The bytes that this process has fetched since it last asked."""
+        self.enter()
+        before = self._reported_bytes
+        self._reported_bytes = self._prefetcher.tally.fetched_bytes if self._prefetcher else 0
+        return self._reported_bytes - before
+
+    def portions(self, shards: list[int]) -> list[list[int]]:
+        """The shards in groups, each of which can be held at once."""
+        portions: list[list[int]] = [[]]
+        size, margins = 0, FILES_AT_REST * self._residency.file_margin
+        for shard in shards:
+            needed = self.needed(shard)
+            own = 0 if shard in self.kept else resting_bytes(needed.dataset, needed.shard) + margins
+            if own and size and size + own > self._residency.working // 2:
+                portions.append([])
+                size = 0
+            portions[-1].append(shard)
+            size += own
+        return portions
+
+    @contextlib.contextmanager
+    def holding(self, shards: Sequence[int]) -> Iterator[list[object]]:
+        """Waits for the shards, and keeps them in place. It gives values that change when a shard's files do."""
+        needed, share = list(map(self.needed, shards)), self._share
+        self.enter()
+        with self._mutex, contextlib.ExitStack() as held:
+            with explaining_os_errors(share.folder.path):
+                try:
+                    held.enter_context(self._started().holding(needed))
+                except Error as error:
+                    message = f"A shard of {share.name} cannot be fetched into {share.folder.path}. {error}"
+                    raise Error(message) from error
+            yield [each.files.version() for each in needed]
+
+    def fill(self, shards: list[NeededShard], damaged: Sequence[str], meter: Meter, connections: int) -> Tally:
+        """Discard the shards with the `damaged` names, and fetch those of `shards` that are not there."""
+        self.enter()
+        with contextlib.closing(self._started(meter, connections)) as prefetcher:
+            for name in damaged:
+                self._pool.discard(name)
+            for first in range(0, len(shards), _FILLED_AT_ONCE):
+                with prefetcher.holding(shards[first : first + _FILLED_AT_ONCE]):
+                    pass
+        return prefetcher.tally
+
+
+def _abandon(prefetcher: Prefetcher, process: int) -> None:
+    if process == os.getpid():
+        with contextlib.suppress(RuntimeError):  # No thread starts once Python is shutting down.
+            prefetcher.abandon()
