@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,6 @@ from shardtool.core.runs import Indices, running_totals
 from shardtool.formats.base import BATCH_BYTES, Description, Findings, Seekable, ShardSchema, Write
 from shardtool.formats.media import noticing_paths
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing import arrow_giants
 from shardtool.formats.tables import reading
 from shardtool.formats.tables.casting import Categories
 from shardtool.formats.tables.index_column import IndexColumn
@@ -27,41 +25,10 @@ _SEAM = b"ARROW1ARROW1\0\0"
 def _open(source: OpenFile) -> tuple[Mapped, pa.Schema, Iterator[pa.RecordBatch]]:
     mapped = Mapped(source.seekable().fileno())
     reader = mapped.open_ipc()
-    stored = _stored(source, mapped, reader)
-    is_file = isinstance(reader, pa.ipc.RecordBatchFileReader)
-    return mapped, reader.schema, (_listed_in_footer if is_file else _to_the_end)(source, mapped, stored)
-
-
-def _stored(source: OpenFile, mapped: Mapped, reader: Any) -> Iterator[pa.RecordBatch]:
-    # pyarrow keeps a reader's dictionaries to itself, so batches that use them cannot be read in any other way.
-    if "dictionary<" not in str(reader.schema.types) and _has_giant_batch(mapped):
-        for message in arrow_giants.messages(mapped):
-            yield from _batches_of(source, mapped, message, reader.schema)
-    elif isinstance(reader, pa.ipc.RecordBatchFileReader):
-        yield from map(reader.get_batch, range(reader.num_record_batches))
-    else:
-        yield from reader
-
-
-def _has_giant_batch(mapped: Mapped) -> bool:
-    try:
-        for message in arrow_giants.messages(mapped):
-            if arrow_giants.is_giant(message):
-                return True
-            mapped.release()
-    except (pa.ArrowException, OSError, EOFError, IndexError):
-        pass  # the reader will say what is damaged
-    return False
-
-
-def _batches_of(source: OpenFile, mapped: Mapped, message: pa.Message, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    if not arrow_giants.is_giant(message):
-        yield pa.ipc.read_record_batch(message, schema)
-        return
-    with source.temporary() as file:
-        arrow_giants.write_decompressed(source, mapped, message, file)
-        copy = Mapped(file.fileno())
-    yield from _checked_parts(pa.ipc.read_record_batch(pa.py_buffer(copy.bytes), schema), copy)
+    if isinstance(reader, pa.ipc.RecordBatchFileReader):
+        stored = map(reader.get_batch, range(reader.num_record_batches))
+        return mapped, reader.schema, _listed_in_footer(source, mapped, stored)
+    return mapped, reader.schema, _to_the_end(source, mapped, reader)
 
 
 def _places(mapped: Mapped, batch: pa.RecordBatch) -> list[int] | None:

@@ -188,6 +188,7 @@ class Description:
     staged_bytes: int
     schema: pa.Schema | None = None
     row_groups: list[tuple[int, int]] = field(default_factory=list)  # rows and bytes of parts that can be read alone
+    held_bytes: int = 0  # about what reading it holds in memory besides a batch
     hash: str = ""
     labels: bytes | None = None  # a sample of them, if the reading is thorough
     key_sketch: list[int] = field(default_factory=list)  # a few hashes that equal keys in two files would share

@@ -4,11 +4,13 @@ import contextlib
 import functools
 import io
 import os
+import re
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
+from shardtool.core import limits
 from shardtool.core.checksums import file_checksum
 from shardtool.core.errors import BadInput, Unreadable, explaining_os_errors
 from shardtool.engines import Report
@@ -48,7 +50,7 @@ class OpenFile:
                 check_unchanged(self.file.entry, self._watched)
         if error is None:
             self.reached(1)
-        elif _is_damage(error):
+        elif _is_damage(error, self.file.entry.size):
             raise Unreadable(self.file.name, str(error).strip().rstrip(".")[:300].replace("\n", " ")) from error
 
     @property
@@ -144,11 +146,13 @@ class OpenFile:
         return copy
 
 
-def _is_damage(error: BaseException) -> bool:
-    """Whether a decoder raised the error. An OSError with an errno comes from the system, and is not damage."""
+def _is_damage(error: BaseException, size: int) -> bool:
+    """Whether a decoder raised it, for a file of `size` bytes. An OSError with an errno comes from the system."""
     if isinstance(error, OSError):
         return error.errno is None
     arrow = sys.modules.get("pyarrow")
     if arrow and isinstance(error, arrow.ArrowException):
-        return not isinstance(error, MemoryError)
+        # Arrow allocates whatever a compressed buffer claims to unpack to, and tells that size only in its message.
+        claimed = re.search(r"of size (\d+)", str(error))
+        return not isinstance(error, MemoryError) or bool(claimed and int(claimed[1]) > limits.unpacked_bytes(size))
     return isinstance(error, (*DECODING_ERRORS, UnicodeDecodeError))

@@ -1,9 +1,10 @@
 """Parquet."""
 
 import functools
+import itertools
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +13,9 @@ import pyarrow.parquet as pq
 from shardtool.core import arrays, limits
 from shardtool.core.errors import BadInput, Unreadable
 from shardtool.core.runs import Indices
-from shardtool.formats.base import Description, Findings, Seekable, ShardSchema, Write
+from shardtool.formats.base import BATCH_BYTES, Description, Findings, Seekable, ShardSchema, Write
 from shardtool.formats.media import holds_bytes, notice_paths
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing.parquet_batches import Batches
 from shardtool.formats.tables import reading
 from shardtool.formats.tables.casting import Categories
 from shardtool.formats.tables.index_column import IndexColumn
@@ -27,6 +27,12 @@ _TRAILER_BYTES = 8
 _LONG_VALUE_BYTES = 128
 # pyarrow needs about 18 bytes for each list item of a row group, however narrow the items are.
 _MOST_ITEMS = 2**22
+_MOST_ROWS = 65_536
+_MOST_BYTES = 4 * BATCH_BYTES  # in a batch, going by the footer
+_LARGE_GROUP_BYTES = 8 * BATCH_BYTES
+_CAUTIOUS_BYTES, _CAUTIOUS_BYTES_PER_COLUMN = 2**17, 2**14
+_PAGE_VALUES = 1024  # pyarrow's writer looks at the size of a page only after this many values.
+_PAGE_COPIES = 2  # as stored and as decompressed, or as decompressed and as a dictionary
 
 
 def _footer(source: OpenFile) -> pq.ParquetFile:
@@ -97,14 +103,62 @@ def describe(source: OpenFile, findings: Findings) -> Description:
         notice_paths(source, _least_texts(footer), findings)
     if source.reading.thorough:
         return reading.measure(source.file, schema, batches(source, findings), findings)
-    return Description(total, page_bytes, schema, sizes)
+    return Description(total, page_bytes, schema, sizes, held_bytes=_PAGE_COPIES * _largest_page(footer, sizes))
+
+
+def _largest_page(footer: pq.ParquetFile, sizes: list[tuple[int, int]]) -> int:
+    """An estimate, from the rows and bytes of each group. Only text and bytes can make a page large."""
+    leaves = map(footer.schema.column, range(footer.metadata.num_columns))
+    if not any(leaf.physical_type == "BYTE_ARRAY" for leaf in leaves):
+        return 0
+    return max((min(size, size * _PAGE_VALUES // rows) for rows, size in sizes if rows), default=0)
+
+
+def _most_rows(group: pq.RowGroupMetaData, can_be_joined: bool) -> int:
+    """How many rows of a group are safe to read at once.
+
+    A footer gives only their mean size, which hides a run of much larger ones. So a large group is read in the
+    smallest portions that do not slow pyarrow down, if those can be joined again.
+    """
+    portion = _MOST_BYTES
+    if can_be_joined and group.total_byte_size > _LARGE_GROUP_BYTES:
+        portion = min(portion, _CAUTIOUS_BYTES + _CAUTIOUS_BYTES_PER_COLUMN * group.num_columns)
+    fitting: int = portion * group.num_rows // max(1, group.total_byte_size)
+    return max(1, min(_MOST_ROWS, fitting)) if group.num_rows else _MOST_ROWS
+
+
+def _decoded(file: pq.ParquetFile, groups: Sequence[int], wanted: list[str] | None) -> Iterator[pa.RecordBatch]:
+    """A footer does not tell what rows take once they are decoded, so batches start small and grow."""
+    schema = file.schema_arrow
+    # pyarrow reads a dotted name as a path, and a file with none of the columns still has rows.
+    is_dotted = any("." in name for name in schema.names)
+    columns = None if wanted is None or is_dotted else [name for name in schema.names if name in wanted] or None
+    # Arrow cannot read nested dictionaries across row groups.
+    has_nested_dictionary = any(field.type.num_fields and "dictionary<" in str(field.type) for field in schema)
+    can_be_joined = reading.can_be_joined(schema)
+
+    def run_of(number: int) -> int:
+        """Small neighbours are read together, which is much faster if they are tiny."""
+        is_large = file.metadata.row_group(number).total_byte_size > _LARGE_GROUP_BYTES
+        return number if is_large or has_nested_dictionary else -1
+
+    for together in (list(run) for _, run in itertools.groupby(groups, run_of)):
+        most_rows = min(_most_rows(file.metadata.row_group(number), can_be_joined) for number in together)
+        batch_rows = min(8, most_rows)
+        for batch in file.iter_batches(batch_rows, together, columns, use_threads=False):
+            row_bytes = max(1, batch.get_total_buffer_size() // max(1, len(batch)))
+            batch_rows = max(1, min(4 * batch_rows, BATCH_BYTES // row_bytes, most_rows))
+            file.reader.set_batch_size(batch_rows)
+            yield batch
 
 
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
-    reader = Batches(source)
-    groups = range(reader.file.num_row_groups) if source.file.row_groups is None else source.file.row_groups
-    rows, expected = 0, sum(reader.file.metadata.row_group(number).num_rows for number in groups)
-    for batch in index_column(source, reader.file).added_to(reading.with_small_ones_joined(reader.read(groups))):
+    # With a buffer and no read-ahead, pages stream through, so a giant row group needs no more memory.
+    file = pq.ParquetFile(source.seekable(), buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+    groups = range(file.num_row_groups) if source.file.row_groups is None else source.file.row_groups
+    rows, expected = 0, sum(file.metadata.row_group(number).num_rows for number in groups)
+    decoded = reading.with_small_ones_joined(_decoded(file, groups, source.reading.columns))
+    for batch in index_column(source, file).added_to(decoded):
         rows += len(batch)
         source.reached(rows / max(1, expected))
         yield reading.with_constants(source.file, batch)

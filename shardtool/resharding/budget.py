@@ -27,8 +27,9 @@ def memory_per_job(remote_spill: bool = False) -> int:
     return _PROCESS_BYTES + _COPIES * (_USEFUL_REMOTE_RUN if remote_spill else _USEFUL_LOCAL_RUN)
 
 
-def jobs_that_fit(memory: int, wanted: int, remote_spill: bool = False) -> int:
-    return max(1, min(wanted, (memory + _FREE_BYTES) // memory_per_job(remote_spill)))
+def jobs_that_fit(memory: int, wanted: int, remote_spill: bool = False, held_bytes: int = 0) -> int:
+    """`held_bytes` is what each job needs beyond the usual."""
+    return max(1, min(wanted, (memory + _FREE_BYTES) // (memory_per_job(remote_spill) + held_bytes)))
 
 
 @dataclass(frozen=True)

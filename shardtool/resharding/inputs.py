@@ -14,7 +14,7 @@ from shardtool.documents.codec import fingerprint
 from shardtool.documents.index import Index
 from shardtool.formats import FORMATS, KINDS, Kind
 from shardtool.formats.base import Findings, ReadSettings
-from shardtool.resharding.budget import Budget
+from shardtool.resharding.budget import Budget, jobs_that_fit
 from shardtool.resharding.portions import ParkedPortion, Portion, file_portions, with_large_ones_divided
 from shardtool.resharding.spill import Spill
 from shardtool.resharding.work import Work
@@ -24,6 +24,7 @@ from shardtool.sources.survey import Survey, field_problems, in_batches
 from shardtool.storage import Entry
 
 _TYPICAL_COMPRESSION = 4
+_GIANT_HELD_BYTES = 64 * 2**20  # Less fits into what every job is given anyway.
 _REFERENCE_SHARE = 12  # a reference takes about 80 bytes, and a tar sample at least 1,024
 
 Task = list[Portion]
@@ -108,7 +109,8 @@ class FileInput:
                 portions, found = with_large_ones_divided(files, 2 * most, stream, spill, work.engine, work.progress)
                 parked.extend(each.piece.file for each in portions if isinstance(each, ParkedPortion))
                 opened.findings.add(found)
-            yield in_batches(portions, [each.size for each in portions], most)
+            tasks = in_batches(portions, [each.size for each in portions], most)
+            yield from _in_turns(tasks, surveyed, work)
 
         with open_stream(source, reading, target, options.skip_bad, work.engine, work.progress) as (stream, surveyed):
             opened = OpenInput(waves, stream, self._spill_estimate(reading, surveyed))
@@ -134,3 +136,12 @@ class FileInput:
         problems = dict.fromkeys([*findings.problems, *field_problems(self._source, findings)])
         findings.problems = settled(problems, self._source.accept)
         refuse_fatal([each for each in findings.problems if each.acceptable])
+
+
+def _in_turns(tasks: list[Task], surveyed: Survey | None, work: Work) -> list[list[Task]]:
+    """One wave, unless reading takes so much memory, as giant Parquet pages do, that fewer jobs must do it."""
+    held = max((each.held_bytes for each in surveyed.descriptions if each), default=0) if surveyed else 0
+    jobs = jobs_that_fit(work.memory, work.engine.jobs, held_bytes=held)
+    if held < _GIANT_HELD_BYTES or jobs == work.engine.jobs or not work.memory_is_shared:
+        return [tasks]
+    return [tasks[first : first + jobs] for first in range(0, len(tasks), jobs)]

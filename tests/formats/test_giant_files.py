@@ -4,6 +4,7 @@ import contextlib
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +12,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardtool
-from shardtool.formats import format_named
+from shardtool.formats import format_named, parquet
 from shardtool.formats.base import DataFile, Findings, ReadSettings
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.parsing import arrow_giants, parquet_batches, parquet_giants, parquet_pages
+from shardtool.resharding import inputs
+from shardtool.sources.survey import Survey
 from shardtool.storage import Storage
 from tests.support.cases import sampled
 from tests.support.schemas import random_source
@@ -25,12 +27,13 @@ shardtool.reshard(*sys.argv[1:], world_size=2, memory="64MB", jobs=1)
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 ALLOWED = 64e6 + 300e6
+# pyarrow decodes a Parquet page or a compressed Arrow batch whole, and the manual allows three times its size for that.
 LOPSIDED_FILES = [
-    ("one-giant-page.parquet", True, {}),
-    ("small-pages.parquet", True, {"write_batch_size": 4}),
-    ("one-dictionary-entry.parquet", False, {}),
-    ("plain.arrow", True, {}),
-    ("compressed.arrow", True, {"compression": "lz4"}),
+    ("small-pages.parquet", True, {"write_batch_size": 4}, ALLOWED),
+    ("plain.arrow", True, {}, ALLOWED),
+    ("one-giant-page.parquet", True, {}, ALLOWED + 3 * 320e6),
+    ("one-dictionary-entry.parquet", False, {}, ALLOWED + 3 * 320e6),
+    ("compressed.arrow", True, {"compression": "lz4"}, ALLOWED + 320e6),
 ]
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -76,45 +79,45 @@ def test_one_row_group_with_over_two_gigabytes_in_a_column_fits_in_the_memory(tm
 
 
 @on_linux
-@sampled(("name", "distinct", "options"), LOPSIDED_FILES, one_in=5)
-def test_many_tiny_rows_and_then_large_ones_fit_in_the_memory(tmp_path, name, distinct, options):
+@sampled(("name", "distinct", "options", "allowed"), LOPSIDED_FILES, one_in=5)
+def test_many_tiny_rows_and_then_large_ones_fit_in_the_memory(tmp_path, name, distinct, options, allowed):
     large = [b"%8d" % (number * distinct) * 125_000 for number in range(320)]
     table = pa.table({"id": range(100_320), "data": [b"x"] * 100_000 + large})
 
-    assert peak_of_reshard(write(table, tmp_path / name, **options)) < ALLOWED
+    assert peak_of_reshard(write(table, tmp_path / name, **options)) < allowed
     assert_resharded(table, tmp_path)
 
 
 @on_linux
-@sampled("name", ["x.arrow", "x.parquet"], one_in=2)
-def test_a_sample_larger_than_the_memory_costs_at_most_three_times_its_size(tmp_path, name):
+@sampled(("name", "copies"), [("x.arrow", 3), ("x.parquet", 4)], one_in=2)
+def test_a_sample_larger_than_the_memory_costs_a_few_times_its_size(tmp_path, name, copies):
     size = 200_000_000
     values = [b"x"] * 50 + [np.random.default_rng(0).bytes(size)] + [b"y"] * 50
     table = pa.table({"id": range(101), "media": pa.StructArray.from_arrays([values], ["bytes"])})
 
-    # The interpreter and its libraries take about 100 MB, so a fourth copy would not fit.
-    assert peak_of_reshard(write(table, tmp_path / name)) < 3 * size + 180e6
+    # The interpreter and its libraries take about 100 MB, so one more copy would not fit.
+    assert peak_of_reshard(write(table, tmp_path / name)) < copies * size + 180e6
     assert_resharded(table, tmp_path)
 
 
-@pytest.fixture
-def all_giant(monkeypatch):
-    """Sends every page and batch the way of the giant ones. Gives a list that grows whenever that way succeeds."""
-    monkeypatch.setattr(parquet_pages, "GIANT_PAGE_BYTES", 0)
-    monkeypatch.setattr(parquet_batches, "_WORTH_REPLACING", 0)
-    monkeypatch.setattr(parquet_giants, "BATCH_BYTES", 300)
-    monkeypatch.setattr(arrow_giants, "GIANT_BATCH_BYTES", 0)
-    detours = []
-    for owner, name in [(parquet_giants.SlimCopy, "write"), (arrow_giants, "write_decompressed")]:
-        real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *arguments, real=real: detours.append(real(*arguments)))
-    return detours
+@pytest.mark.parametrize(("value_bytes", "memory", "at_once"), [(40_000, 500e6, 2), (40_000, 9e9, 6), (400, 500e6, 6)])
+def test_fewer_jobs_read_at_once_where_a_footer_shows_giant_pages(tmp_path, value_bytes, memory, at_once):
+    path = write(pa.table({"data": [b"%08d" % n * (value_bytes // 8) for n in range(1000)]}), tmp_path / "x.parquet")
+    with opened(path) as source:
+        surveyed = Survey([format_named("parquet").describe(source, Findings())], Findings(), None)
+    work = SimpleNamespace(memory=int(memory), memory_is_shared=True, engine=SimpleNamespace(jobs=3))
+    waves = inputs._in_turns(list(range(6)), surveyed, work)
+    assert waves == [list(range(first, first + at_once)) for first in range(0, 6, at_once)]
+
+
+def opened(path, columns=None):
+    storage = Storage(None)
+    return OpenFile(DataFile(storage.entry(str(path)), path.suffix[1:]), ReadSettings(storage, columns=columns))
 
 
 def rows_of(path, columns=None):
-    storage, format = Storage(None), path.suffix[1:]
-    with OpenFile(DataFile(storage.entry(str(path)), format), ReadSettings(storage, columns=columns)) as source:
-        batches = list(format_named(format).batches(source, Findings()))
+    with opened(path, columns) as source:
+        batches = list(format_named(source.file.format).batches(source, Findings()))
     for batch in batches:
         batch.validate(full=True)
     return [repr(row) for batch in batches for row in batch.to_pylist()]
@@ -136,20 +139,17 @@ def nested_table():
     )
 
 
-@sampled("compression", ["none", "gzip", "brotli", "snappy", "zstd", "lz4"], one_in=3)
-@pytest.mark.parametrize("version", ["1.0", "2.0"])
-@pytest.mark.parametrize("dictionary", [True, False])
-def test_giant_pages_of_every_kind_give_the_same_rows(tmp_path, all_giant, compression, version, dictionary):
+@pytest.mark.parametrize("large_group_bytes", [0, 2**30])
+def test_row_groups_give_the_same_rows_in_small_portions_as_together(tmp_path, monkeypatch, large_group_bytes):
+    monkeypatch.setattr(parquet, "_LARGE_GROUP_BYTES", large_group_bytes)
+    monkeypatch.setattr(parquet, "_MOST_BYTES", 1000)
     table, options = nested_table(), {"row_group_size": 200, "data_page_size": 500, "write_batch_size": 30}
-    options |= {"compression": compression, "data_page_version": version, "use_dictionary": dictionary}
     path = write(table, tmp_path / "x.parquet", write_page_checksum=True, dictionary_pagesize_limit=600, **options)
     assert rows_of(path) == list(map(repr, table.to_pylist()))
     assert rows_of(path, ["id", "media"]) == list(map(repr, table.select(["id", "media"]).to_pylist()))
-    assert len(all_giant) == 4
 
 
-def test_giant_pages_and_batches_of_any_schema_give_the_same_rows(tmp_path, all_giant):
-    detours = {".parquet": 0, ".arrow": 0}
+def test_files_of_any_schema_give_the_rows_that_pyarrow_gives(tmp_path):
     for seed in range(60):
         random_source(seed, tmp_path)
         table = pa.ipc.open_stream(tmp_path / "0.arrow").read_all()
@@ -158,13 +158,10 @@ def test_giant_pages_and_batches_of_any_schema_give_the_same_rows(tmp_path, all_
         with contextlib.suppress(pa.ArrowException, OSError):  # pyarrow cannot take every type through Parquet
             expected[tmp_path / "x.parquet"] = pq.ParquetFile(write(table, tmp_path / "x.parquet")).read()
         for path, rows in expected.items():
-            all_giant.clear()
             assert rows_of(path) == list(map(repr, rows.to_pylist())), (seed, path.name)
-            detours[path.suffix] += bool(all_giant)
-    assert min(detours.values()) >= 10, detours
 
 
-def test_a_giant_page_with_a_wrong_checksum_is_refused(tmp_path, all_giant):
+def test_a_page_with_a_wrong_checksum_is_refused(tmp_path):
     table = pa.table({"text": ["some text"] * 5 + ["needle"]})
     path = write(table, tmp_path / "x.parquet", compression="none", write_page_checksum=True, write_statistics=False)
     path.write_bytes(path.read_bytes().replace(b"needle", b"noodle"))
@@ -173,19 +170,16 @@ def test_a_giant_page_with_a_wrong_checksum_is_refused(tmp_path, all_giant):
 
 
 @pytest.mark.parametrize(("name", "compression"), [("x.parquet", "none"), ("x.parquet", "snappy"), ("x.arrow", "zstd")])
-def test_damage_among_giant_pages_is_a_refusal_or_keeps_the_count_of_rows(
-    tmp_path, all_giant, name, compression, thorough
-):
+def test_damage_among_pages_is_a_refusal_or_keeps_the_count_of_rows(tmp_path, name, compression, thorough):
     path = write(nested_table()[:20], tmp_path / name, compression=compression)
     whole, chance, refusals = path.read_bytes(), random.Random(0), 0
     for _ in range(150 if thorough else 40):
         damaged = bytearray(whole)
         damaged[chance.randrange(len(whole))] = chance.randrange(256)
         path.write_bytes(damaged)
-        storage = Storage(None)
         try:
-            with OpenFile(DataFile(storage.entry(str(path)), path.suffix[1:]), ReadSettings(storage)) as source:
+            with opened(path) as source:
                 assert sum(map(len, format_named(path.suffix[1:]).batches(source, Findings()))) == 20
         except shardtool.Error:
             refusals += 1
-    assert refusals and all_giant
+    assert refusals

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
-import cramjam
 import numpy as np
 import pyarrow as pa
 import xxhash
@@ -59,12 +58,12 @@ class _Bytes:
             cause = f"it is over the limit of {limits.MDS_SNAPPY_BYTES:,} bytes for Snappy (decompress it yourself)"
             raise Unreadable(file.name, cause)
         packed = self._source.packed().read()
-        try:
-            if size <= _SNAPPY_MOST_GROWTH * len(packed) and cramjam.snappy.decompress_raw_len(packed) == size:
-                return io.BufferedReader(pa.BufferReader(pa.decompress(packed, size, "snappy")))
-        except cramjam.DecompressionError:
-            pass
-        raise self._wrong_size()
+        # The data begins with its unpacked size, in groups of seven bits. Not every pyarrow checks that.
+        groups = next((count for count, byte in enumerate(packed[:5], 1) if byte < 128), 0)
+        claimed = sum((byte & 127) << 7 * place for place, byte in enumerate(packed[:groups]))
+        if claimed != size or size > _SNAPPY_MOST_GROWTH * len(packed):
+            raise self._wrong_size()
+        return io.BufferedReader(pa.BufferReader(pa.decompress(packed, size, "snappy")))
 
     def _wrong_size(self) -> Unreadable:
         cause = f"it does not unpack to the {self._shard.raw_data.bytes:,} bytes that its index says"

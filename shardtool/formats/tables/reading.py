@@ -37,13 +37,17 @@ def with_constants(file: DataFile, batch: pa.RecordBatch) -> pa.RecordBatch:
     return batch
 
 
+def can_be_joined(schema: pa.Schema) -> bool:
+    """Joining batches with dictionaries could change the order of their values."""
+    return "dictionary<" not in str(schema.types)
+
+
 def with_small_ones_joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """A batch of a few short rows costs every later step as much as a full one."""
     held: list[pa.RecordBatch] = []
     size = 0
     for batch in batches:
-        # Joining dictionaries could change the order of their values.
-        is_small = batch.get_total_buffer_size() < BATCH_BYTES // 8 and "dictionary<" not in str(batch.schema.types)
+        is_small = batch.get_total_buffer_size() < BATCH_BYTES // 8 and can_be_joined(batch.schema)
         if held and (not is_small or size >= BATCH_BYTES // 2 or len(held) == _MOST_JOINED):
             yield pa.concat_batches(held)
             held, size = [], 0

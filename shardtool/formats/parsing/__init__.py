@@ -1,1 +1,0 @@
-"""Byte-level syntax of the formats that no library reads fast or strictly enough."""
