@@ -1,102 +1,83 @@
 """One way to read and write files anywhere: retried, checked for change, and published whole or not at all."""
 
-import contextlib
+import dataclasses
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 from shardtool.core import urls
 from shardtool.core.urls import Entry, exact
-from shardtool.storage.backend import (
-    Backend,
-    Backoff,
-    Bytes,
-    ExclusiveUpload,
-    LoopReceiver,
-    Mover,
-    Multipart,
-    Sink,
-    Transient,
-    Upload,
-    missing,
-    retrying,
-)
+from shardtool.storage import local
+from shardtool.storage.backend import Backend, Backoff, Bytes, Fence, Sink, T, Transient, Write, missing, retrying
 from shardtool.storage.globbing import glob
-from shardtool.storage.local import USUAL_MODE, LocalBackend, mode_within
+
+if TYPE_CHECKING:
+    from shardtool.storage.generic import GenericBackend
 
 __all__ = ["Entry", "Storage"]
 
-_LOCAL = LocalBackend()
+_LOCAL = local.LocalBackend()
+_CLIENT_VARIABLES = ("AWS_", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_")  # read when a client is made
 # A client inherited over fork is useless, so each process has its own. Keeping the
 # parent's here stops their finalisers from closing its connections in a child.
-_backends: dict[tuple[object, ...], Backend] = {}
-_backend_locks: dict[int, threading.Lock] = {}
+_stores: dict[tuple[object, ...], "GenericBackend"] = {}
+_store_locks: dict[int, threading.Lock] = {}
 
 
+@dataclasses.dataclass(eq=False, repr=False)  # The options hold secrets.
 class Storage:
-    """Holds only options, so it can be handed to other processes."""
+    """Holds no connection, so it can be handed to other processes."""
 
-    def __init__(
-        self,
-        options: Mapping[str, Any] | None = None,
-        *,
-        attempts: int | None = None,
-        cancelled: threading.Event | None = None,
-    ) -> None:
-        self._options = dict(options or {})
-        self._attempts = attempts
-        self._cancelled = cancelled
-        self._mode = USUAL_MODE  # of the local files that it creates
-        self._schemes: set[str] = set()  # those that it has been asked for
+    options: Mapping[str, Any] | None = None
+    attempts: int | None = None
+    cancelled: threading.Event | None = None
+    mode: int = local.USUAL_MODE  # of the local files that it creates
+    schemes: set[str] = dataclasses.field(default_factory=set)  # those that it has been asked for
 
-    def __getstate__(self) -> tuple[dict[str, Any], bytes]:
-        if not self._schemes:
-            return vars(self), b""
-        from shardtool.storage.drivers import packed_setup
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self.schemes:
+            return Storage, (), vars(self)
+        from shardtool.storage import drivers
 
-        return vars(self), packed_setup(self._schemes)
-
-    def __setstate__(self, state: tuple[dict[str, Any], bytes]) -> None:
-        attributes, setup = state
-        vars(self).update(attributes)
-        if setup:
-            from shardtool.storage.drivers import apply_setup
-
-            apply_setup(setup)
+        return drivers.new_storage, (drivers.packed_setup(self.schemes),), vars(self)
 
     def impatient(self) -> "Storage":
         """A copy that gives up quickly, so that cleaning up after a failure does not wait out the same fault again."""
-        return Storage(self._options, attempts=2)
+        return dataclasses.replace(self, attempts=2)
 
     def granting(self, models: Iterable[str], folder: str) -> "Storage":
         """A copy whose local files, in or below `folder`, let in nobody whom one of `models` keeps out."""
-        other = Storage(self._options, attempts=self._attempts)
-        other._schemes = self._schemes
-        other._mode = self._mode & mode_within(models, folder if urls.is_local(folder) else ".")
-        return other
+        mode = local.mode_within(models, folder if urls.is_local(folder) else ".")
+        return dataclasses.replace(self, mode=self.mode & mode)
 
     def until(self, cancelled: threading.Event) -> "Storage":
-        """A copy whose reads stop retrying once the event is set. It cannot be sent to another process."""
-        return Storage(self._options, attempts=self._attempts, cancelled=cancelled)
+        """A copy that stops retrying once the event is set. It cannot be sent to another process."""
+        return dataclasses.replace(self, cancelled=cancelled)
 
     def _backend(self, url: str) -> Backend:
-        scheme = urls.scheme(url)
-        if not scheme:
-            return _LOCAL
-        self._schemes.add(scheme)
-        environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
-        store = scheme if scheme in ("s3", "s3a") else url.split("/", 3)[2] + scheme
-        key = os.getpid(), store, repr((self._options, environment)), _registered_driver(scheme)
-        with _backend_locks.setdefault(os.getpid(), threading.Lock()):
-            if key not in _backends:
-                _backends[key] = _connect(exact(url), self._options)
-            return _backends[key]
+        return _LOCAL if urls.is_local(url) else self._store(url)
+
+    def _store(self, url: str) -> "GenericBackend":
+        """A process has one client for all of S3, and one for each other host, while the settings stay the same."""
+        scheme, options = urls.scheme(url), dict(self.options or {})
+        self.schemes.add(scheme)
+        environment = sorted(item for item in os.environ.items() if item[0].startswith(_CLIENT_VARIABLES))
+        host = "" if scheme in ("s3", "s3a") else url.split("/", 3)[2]
+        key = os.getpid(), scheme, host, repr((options, environment)), _registered_driver(scheme)
+        with _store_locks.setdefault(os.getpid(), threading.Lock()):
+            if key not in _stores:
+                _stores[key] = _backend_class(scheme)(exact(url), options)
+            return _stores[key]
+
+    def _retrying(self, attempt: Callable[[], T]) -> T:
+        return retrying(attempt, self.attempts, self.cancelled)
 
     def stat(self, url: str) -> Entry | None:
         """The file at `url`, or None if there is a folder or nothing."""
-        entry = retrying(lambda: self._backend(url).stat(exact(url)), self._attempts, self._cancelled)
+        entry = self._retrying(lambda: self._backend(url).stat(exact(url)))
         return entry and _from_backend(entry)
 
     def entry(self, url: str) -> Entry:
@@ -106,16 +87,16 @@ class Storage:
 
     def walk(self, folder: str) -> list[Entry]:
         """Every file below a folder, in no particular order."""
-        entries = retrying(lambda: self._backend(folder).walk(exact(folder)), self._attempts)
+        entries = self._retrying(lambda: self._backend(folder).walk(exact(folder)))
         return entries if urls.is_local(folder) else list(map(_from_backend, entries))
 
     def folders(self, folder: str) -> list[str]:
         """The folders that lie directly in a folder, even empty ones."""
-        found = retrying(lambda: self._backend(folder).children(exact(folder), bool), self._attempts)
+        found = self._retrying(lambda: self._backend(folder).children(exact(folder), bool))
         return [urls.location(each) for each in found if isinstance(each, str)]
 
     def glob(self, pattern: str) -> list[Entry | str]:
-        matches = retrying(lambda: glob(self._backend(pattern), exact(pattern)), self._attempts)
+        matches = self._retrying(lambda: glob(self._backend(pattern), exact(pattern)))
         return [urls.location(each) if isinstance(each, str) else _from_backend(each) for each in matches]
 
     def receive(self, entry: Entry, start: int, stop: int, sink: Sink, *, any_thread: bool = False) -> None:
@@ -128,9 +109,7 @@ class Storage:
 
             zips.receive(self.read, entry, start, stop, sink)
             return
-        backend = self._backend(entry.url)
-        attempt = backend.receive_on_loop if any_thread and isinstance(backend, LoopReceiver) else backend.receive
-        backoff = Backoff(self._attempts, self._cancelled)
+        backend, backoff = self._backend(entry.url), Backoff(self.attempts, self.cancelled)
 
         def counting_sink(piece: Bytes) -> None:
             nonlocal start
@@ -140,7 +119,7 @@ class Storage:
 
         while start < stop:
             try:
-                attempt(_for_backend(entry), start, stop, counting_sink)
+                backend.receive(_for_backend(entry), start, stop, counting_sink, any_thread)
                 if start < stop:
                     raise Transient(f"{entry.url}: the response ended early.")
             except Transient as fault:
@@ -150,68 +129,47 @@ class Storage:
         pieces: list[Bytes] = []
         stop = entry.size if stop is None else min(stop, entry.size)
         if entry.is_on_disk:  # in one piece, which joining does not copy
-            _LOCAL.receive(entry, start, stop, pieces.append, stop - start)
+            _LOCAL.receive(entry, start, stop, pieces.append, piece_bytes=stop - start)
         else:
             self.receive(entry, start, stop, pieces.append)
         return b"".join(pieces)
 
-    @contextlib.contextmanager
     def create(
-        self, url: str, *, scratch: str | None = None, durable: bool = True, fence: Callable[[], None] | None = None
-    ) -> Iterator[Callable[[Bytes], None]]:
+        self, url: str, *, scratch: str | None = None, durable: bool = True, fence: Fence | None = None
+    ) -> AbstractContextManager[Write]:
         """Yields a write function. The file appears when the block ends without an exception.
 
-        A local file is built in `scratch`, or else beside its final name. `fence` raises if the right to
-        publish has been lost.
+        A local file is built in `scratch`, or else beside its final name.
         """
-        upload: Upload = (
-            _LOCAL.upload(url, scratch, durable, self._mode)
-            if urls.is_local(url)
-            else self._backend(url).upload(exact(url), scratch, durable)
-        )
-        try:
-            yield upload.write
-            if fence:
-                fence()
-                # A request can land long after the fence was passed. It must not replace a successor's file then.
-                if isinstance(upload, ExclusiveUpload):
-                    if upload.commit_if_absent():
-                        return
-                    fence()
-            upload.commit()
-        except BaseException:
-            upload.abort()
-            raise
+        if urls.is_local(url):
+            return local.create(url, fence, scratch, durable, self.mode)
+        return self._store(url).create(exact(url), fence)
 
     def write(self, url: str, data: Bytes, *, scratch: str | None = None, durable: bool = True) -> None:
         with self.create(url, scratch=scratch, durable=durable) as write:
             write(data)
 
-    def move(self, entry: Entry, url: str, fence: Callable[[], None]) -> None:
-        """Move a file within one store. It appears whole, and replaces any file that has its new name."""
-        backend = self._backend(url)
+    def move(self, entry: Entry, url: str, fence: Fence) -> None:
+        """Move a file within one disk or store. It appears whole, and replaces any file that has its new name."""
         fence()
-        if not (
-            isinstance(backend, Mover)
-            and retrying(lambda: backend.move(_for_backend(entry), exact(url)), self._attempts)
-        ):
+        if not self._retrying(lambda: self._backend(url).move(_for_backend(entry), exact(url))):
             with self.create(url, fence=fence) as write:
                 self.receive(entry, 0, entry.size, write)
             self.remove([entry.url])
 
     def remove(self, files: Sequence[str]) -> None:
-        """Delete files of one store, ignoring those already gone."""
+        """Delete files of one disk or store, ignoring those already gone."""
         if files:
-            retrying(lambda: self._backend(files[0]).remove(list(map(exact, files))), self._attempts)
+            self._retrying(lambda: self._backend(files[0]).remove(list(map(exact, files))))
 
     def tidy(self, folder: str) -> None:
-        """Remove empty folders."""
-        self._backend(folder).tidy(exact(folder))
+        """Remove empty folders. Object stores have none."""
+        if urls.is_local(folder):
+            local.remove_empty_folders(folder)
 
     def abort_uploads(self, folder: str, is_own: Callable[[str], object]) -> None:
         """Abort the unfinished uploads below `folder` whose relative path `is_own` accepts."""
-        if isinstance(backend := self._backend(folder), Multipart):
-            backend.abort_uploads(exact(folder), is_own)
+        self._backend(folder).abort_uploads(exact(folder), is_own)
 
 
 def _for_backend(entry: Entry) -> Entry:
@@ -224,32 +182,30 @@ def _from_backend(entry: Entry) -> Entry:
 
 
 def _registered_driver(scheme: str) -> type | None:
-    """The user's own driver for a scheme that has one of fsspec's too."""
+    """The user's own driver for a scheme that has a backend of its own here."""
     registry = sys.modules.get("fsspec.registry")
     driver = registry.registry.get(scheme) if registry and scheme in ("s3", "s3a", "http", "https", "hf") else None
     usual = "s3fs.", "fsspec.implementations.http", "huggingface_hub."
     return driver if driver and not driver.__module__.startswith(usual) else None
 
 
-def _connect(url: str, options: Mapping[str, Any]) -> Backend:
+def _backend_class(scheme: str) -> type["GenericBackend"]:
+    """A driver of another kind that the user has registered is used like any other of fsspec's."""
     # Imported late: a local job should not wait for fsspec and s3fs to load.
-    if urls.scheme(url) in ("s3", "s3a"):
-        import fsspec
+    import fsspec
+
+    from shardtool.storage import generic, hub
+
+    driver = _registered_driver(scheme)
+    if scheme in ("s3", "s3a"):
         import s3fs
 
-        # A driver of another kind that the user has registered is used like any other of fsspec's.
-        if issubclass(driver := fsspec.get_filesystem_class(urls.scheme(url)), s3fs.S3FileSystem):
-            from shardtool.storage.s3 import S3Backend
+        from shardtool.storage.s3 import S3Backend
 
-            return S3Backend(url, options, driver)
-    if urls.is_web(url) and not _registered_driver(urls.scheme(url)):
+        if issubclass(fsspec.get_filesystem_class(scheme), s3fs.S3FileSystem):
+            return S3Backend
+    if scheme in ("http", "https") and not driver:
         from shardtool.storage.web import WebBackend
 
-        return WebBackend(url, options)
-    if urls.scheme(url) == "hf" and not _registered_driver("hf"):
-        from shardtool.storage.hub import HubBackend
-
-        return HubBackend(url, options)
-    from shardtool.storage.generic import GenericBackend
-
-    return GenericBackend(url, options)
+        return WebBackend
+    return hub.HubBackend if scheme == "hf" and not driver else generic.GenericBackend

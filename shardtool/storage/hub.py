@@ -36,13 +36,13 @@ class HubBackend(GenericBackend):
         """The same place in the latest commit that is known."""
         from huggingface_hub import HfApi
 
-        with self._asking, self.explaining(url):
-            place = self.filesystem.resolve_path(url)
+        with self._asking, self._explaining(url):
+            place = self._filesystem.resolve_path(url)
             if not hasattr(place, "revision") or _COMMIT.fullmatch(place.revision):  # a bucket has no commits
                 return url
             branch = place.repo_type, place.repo_id, place.revision
             if branch not in self._tips or time.monotonic() - self._tips[branch].seen_at >= trusted_seconds:
-                hub: Any = HfApi(endpoint=self.filesystem.endpoint, token=self.filesystem.token)
+                hub: Any = HfApi(endpoint=self._filesystem.endpoint, token=self._filesystem.token)
                 info = hub.repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision, expand=["sha"])
                 self._tips[branch] = _Tip(str(info.sha), time.monotonic())
             kind = "" if place.repo_type == "model" else f"{place.repo_type}s/"
@@ -74,7 +74,7 @@ class HubBackend(GenericBackend):
             return []
         return [_moved(entry, pinned, folder) for entry in super().walk(pinned)]
 
-    def receive(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
+    def receive(self, entry: Entry, start: int, stop: int, sink: Sink, any_thread: bool = False) -> None:
         # Another process may have listed the file, at another commit. Any commit that has the same content will do.
         for trusted_seconds in float("inf"), 0:
             pinned = self._pinned_entry(entry.url, trusted_seconds)
@@ -82,8 +82,8 @@ class HubBackend(GenericBackend):
                 return super().receive(entry._replace(url=pinned.url), start, stop, sink)
         raise changed(entry.url) if pinned else missing(entry.url)
 
-    def put(self, path: str, url: str) -> None:
-        super().put(path, url)
+    def _put(self, path: str, url: str) -> None:
+        super()._put(path, url)
         with self._asking:
             self._tips.clear()
 

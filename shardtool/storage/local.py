@@ -11,7 +11,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from shardtool.core.errors import Error, explaining_os_errors
 from shardtool.core.urls import Entry, is_local
-from shardtool.storage.backend import PIECE_BYTES, Bytes, NameFilter, Sink, changed, link_loop, missing
+from shardtool.storage.backend import (
+    PIECE_BYTES,
+    Backend,
+    Bytes,
+    Fence,
+    NameFilter,
+    Sink,
+    Write,
+    changed,
+    link_loop,
+    missing,
+)
 
 PARTIAL_SUFFIX = ".partial"
 USUAL_MODE = 0o666  # less the umask
@@ -221,14 +232,31 @@ class _UncachedUpload(LocalUpload):
                 os.posix_fadvise(self.descriptor, 0, stop, os.POSIX_FADV_DONTNEED)
 
 
-class LocalBackend:
+@contextlib.contextmanager
+def create(path: str, fence: Fence | None, scratch: str | None, durable: bool, mode: int) -> Iterator[Write]:
+    upload = (_UncachedUpload if durable else LocalUpload)(path, scratch, durable, mode=mode)
+    try:
+        yield upload.write
+        if fence:
+            fence()
+        upload.commit()
+    except BaseException:
+        upload.abort()
+        raise
+
+
+def remove_empty_folders(folder: str) -> None:
+    for path, _, _ in os.walk(folder, topdown=False):
+        with contextlib.suppress(OSError):
+            os.rmdir(path)
+
+
+class LocalBackend(Backend):
     def stat(self, url: str) -> Entry | None:
         try:
             status = os.stat(url)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
         except OSError as error:
-            if error.errno == errno.ENAMETOOLONG:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
                 return None
             raise
         return entry_of(url, status) if stat.S_ISREG(status.st_mode) else None
@@ -240,17 +268,11 @@ class LocalBackend:
         real = os.path.realpath(folder)
         if real in above:
             raise link_loop(folder)
-        with os.scandir(folder) as listing:
-            children = list(listing)
-        for child in children:
-            with contextlib.suppress(FileNotFoundError):
-                if child.is_dir():
-                    yield from self._walk(child.path, (*above, real))
-                elif child.is_file():
-                    yield entry_of(child.path, child.stat())
-                elif child.is_symlink():
-                    # Listed, so that reading it fails by name and its samples are not lost in silence.
-                    yield entry_of(child.path, child.stat(follow_symlinks=False))
+        for child in self.children(folder, bool):
+            if isinstance(child, str):
+                yield from self._walk(child, (*above, real))
+            elif child.size or os.path.isfile(child.url) or os.path.islink(child.url):  # not a pipe or a socket
+                yield child
 
     def children(self, folder: str, wanted: NameFilter, name_start: str = "") -> list[Entry | str]:
         try:
@@ -261,13 +283,15 @@ class LocalBackend:
         found: list[Entry | str] = []
         for child in chosen:
             with contextlib.suppress(FileNotFoundError):
-                # A broken link is listed as itself, so that reading it fails by name.
+                # A broken link is listed as itself, so that reading it fails by name and no sample is lost in silence.
                 found.append(
                     child.path if child.is_dir() else entry_of(child.path, child.stat(follow_symlinks=child.is_file()))
                 )
         return found
 
-    def receive(self, entry: Entry, start: int, stop: int, sink: Sink, piece_bytes: int = PIECE_BYTES) -> None:
+    def receive(
+        self, entry: Entry, start: int, stop: int, sink: Sink, any_thread: bool = False, piece_bytes: int = PIECE_BYTES
+    ) -> None:
         try:
             descriptor = os.open(entry.url, os.O_RDONLY)
         except FileNotFoundError:
@@ -283,9 +307,6 @@ class LocalBackend:
         finally:
             os.close(descriptor)
 
-    def upload(self, url: str, scratch: str | None, durable: bool, mode: int = USUAL_MODE) -> LocalUpload:
-        return (_UncachedUpload if durable else LocalUpload)(url, scratch, durable, mode=mode)
-
     def move(self, entry: Entry, url: str) -> bool:
         os.makedirs(os.path.dirname(url), exist_ok=True)
         _rename(entry.url, url)
@@ -296,8 +317,3 @@ class LocalBackend:
         for url in urls:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(url)
-
-    def tidy(self, folder: str) -> None:
-        for path, _, _ in os.walk(folder, topdown=False):
-            with contextlib.suppress(OSError):
-                os.rmdir(path)

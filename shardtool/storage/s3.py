@@ -1,97 +1,131 @@
 """S3 and compatible stores.
 
-s3fs is used a request at a time. Its files buffer 50 MiB for each read, and publish a truncated object when a write is
-interrupted.
+s3fs supplies the options, the credentials and the client, which is used a request at a time. Its own files publish a
+truncated object when a write is interrupted, and its listings start again from the first page after a fault.
 """
 
 import asyncio
 import contextlib
+import io
+import math
+import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from urllib.parse import urlsplit
 
-import aiohttp
+import fsspec
 from botocore import exceptions as boto
+from botocore.parsers import ResponseParserError
+from fsspec.asyn import sync
 
 from shardtool.core.errors import Error, without_login
 from shardtool.core.urls import Entry
 from shardtool.storage.backend import (
-    PIECE_BYTES,
-    Bytes,
     Denied,
+    Fence,
     GaveUp,
     Missing,
     NameFilter,
-    Sink,
     Transient,
+    Write,
     changed,
     missing,
     retrying,
 )
-from shardtool.storage.generic import GenericBackend
-from shardtool.storage.s3_client import S3Client, UploadStalled
 from shardtool.storage.s3_upload import S3Upload
+from shardtool.storage.streaming import StreamingBackend, may_pass
 
-_PASSING_CODES = {
-    "XAmzContentSHA256Mismatch",
-    "SlowDown",
-    "RequestTimeout",
-    "InternalError",
-    "IncompleteBody",
-    "BadDigest",
-    "OperationAborted",
+_CONFIG = {
+    "retries": {"total_max_attempts": 1},  # `Storage` retries, so botocore must not.
+    "max_pool_connections": 256,
+    "connect_timeout": 10,  # also how long a server may stop reading an upload
+    "read_timeout": 15,
 }
-_BROKEN_CONNECTION = (
-    aiohttp.ClientError,
-    asyncio.TimeoutError,
-    boto.HTTPClientError,
-    boto.IncompleteReadError,
-    boto.ConnectionError,
-    ConnectionError,
-    TimeoutError,
+_AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
+_CHECKSUMS = "request_checksum_calculation"
+_PASSING_CODES = re.compile(
+    "SlowDown|RequestTimeout|InternalError|IncompleteBody|BadDigest|OperationAborted|XAmzContentSHA256Mismatch"
 )
 _DELETIONS_AT_ONCE = 16
 _LARGEST_COPY_BYTES = 5 * 10**9
 
 
+def _bucket(url: str) -> str:
+    return without_login(url).split("/", 3)[2].rpartition("@")[2]
+
+
+def _key(url: str) -> str:
+    return without_login(url).partition("://")[2].partition("/")[2]
+
+
 def _is_express(url: str) -> bool:
     """Whether it is an S3 Express bucket, which lists only prefixes that end in a slash."""
-    return _bucket_and_key(url)[0].endswith("--x-s3")
+    return _bucket(url).endswith("--x-s3")
 
 
-def _bucket_and_key(url: str) -> tuple[str, str]:
-    bucket, _, key = without_login(url).partition("://")[2].partition("/")
-    return bucket.rpartition("@")[2], key
+class _WatchedBody(io.BytesIO):
+    """aiohttp has no timeout for a server that stops taking an upload."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self._size, self._read_at, self._is_under_way = len(data), time.monotonic(), False
+
+    def read(self, size: int | None = -1) -> bytes:
+        piece = super().read(size)
+        self._read_at, self._is_under_way = time.monotonic(), self.tell() < self._size
+        return piece
+
+    async def watch(self, request: Awaitable[Any], config: Any) -> Any:
+        sending = asyncio.ensure_future(request)
+        stalling, answering = config.connect_timeout or math.inf, config.read_timeout or math.inf
+        while not (await asyncio.wait([sending], timeout=0.25))[0]:
+            if time.monotonic() - self._read_at > (stalling if self._is_under_way else stalling + answering):
+                sending.cancel()
+                raise ConnectionError("the upload stalled")
+        return sending.result()
 
 
-def _check_range(url: str, response: Mapping[str, Any], start: int, stop: int) -> None:
-    """Refuse a response that is not the requested range. A short one is fine, since the caller asks for the rest."""
-    stated = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.get("ContentRange", ""))
-    if stated and int(stated[2]) < stop:
-        raise changed(url)
-    if (int(stated[1]) if stated else 0) != start or response.get("ContentLength", 0) > stop - start:
-        raise Error(f"The server of {url} ignores byte ranges. Check the endpoint, or copy the file first.")
+class S3Backend(StreamingBackend):
+    _authority_variable = "AWS_CA_BUNDLE"
+    _broken_connection = (
+        *StreamingBackend._broken_connection,
+        *(boto.HTTPClientError, boto.IncompleteReadError, boto.ConnectionError, ResponseParserError),
+    )
+    _no_connection = (boto.EndpointConnectionError, boto.ConnectTimeoutError)
+    _deletes_singly = False
 
+    def _connect(self, url: str, options: Mapping[str, Any]) -> Any:
+        filesystem = fsspec.filesystem(self._scheme, **{**options, "asynchronous": False, "skip_instance_cache": True})
+        for name in filesystem.kwargs.keys() - {"profile"}:  # These go to botocore's session.
+            raise ValueError(f"{name} is not one of the options key, secret, endpoint_url and the others of s3fs")
+        filesystem.config_kwargs = config = {**_CONFIG, **filesystem.config_kwargs}
+        filesystem.client_kwargs = client_options = dict(filesystem.client_kwargs)
+        if filesystem.endpoint_url:
+            client_options.pop("endpoint_url", None)
+        if os.environ.get("AWS_REGION") and "region_name" not in config:  # botocore knows only the older name
+            client_options.setdefault("region_name", os.environ["AWS_REGION"])
 
-class S3Backend(GenericBackend):
-    def __init__(self, url: str, options: Mapping[str, Any], driver: Any) -> None:
-        self._driver = driver
-        self._deletes_singly = False
-        super().__init__(url, options)
+        # Over https botocore appends a checksum to each upload, which many other stores reject.
+        client = filesystem.connect().meta
+        is_aws = (urlsplit(client.endpoint_url).hostname or "").endswith(_AWS_DOMAINS)
+        is_chosen = _CHECKSUMS in config or f"AWS_{_CHECKSUMS.upper()}" in os.environ
+        if hasattr(client.config, _CHECKSUMS) and not (is_aws or is_chosen):
+            setattr(client.config, _CHECKSUMS, "when_required")
+            config[_CHECKSUMS] = "when_required"  # for any client that s3fs makes later
+        return filesystem
 
-    def _connect(self, url: str, options: Mapping[str, Any]) -> S3Client:
-        return S3Client(self._driver, options)
-
-    def _explain(self, url: str, error: Exception) -> Exception:
+    def _explain(self, url: str, error: Exception) -> Error:
         what = f"{url}: {self._describe(error)}."
-        denied = isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError)
+        is_denied = isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError)
         if isinstance(error, boto.ClientError):
-            code = error.response.get("Error", {}).get("Code", "")
+            code = error.response.get("Error", {}).get("Code") or ""
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             if status == 507 or "StorageFull" in code or "Quota" in code:
                 return Error(f"The store is full. {what} Make room and run the command again.")
-            if status in (408, 429) or (status >= 500 and status != 501) or code in _PASSING_CODES:
+            if may_pass(status) or _PASSING_CODES.fullmatch(code):
                 return Transient(what)
             if status in (412, 416):
                 return changed(url)
@@ -99,79 +133,77 @@ class S3Backend(GenericBackend):
                 return Missing(f"The bucket of {url} does not exist. Check its name and the endpoint.")
             if status == 404:
                 return missing(url)
-            denied = status in (401, 403) or "Token" in code
-        if denied:
+            is_denied = status in (401, 403) or "Token" in code
+        if is_denied:
             return Denied(
                 f"Access was denied to {what} Check the credentials (AWS_ACCESS_KEY_ID, AWS_PROFILE), "
                 "or pass `--storage-option anon=true` for a public bucket. Without s3:ListBucket, a name that does "
                 "not exist is denied too."
             )
-        if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            return Error(f"Cannot trust {what} Check the endpoint, or name its authority in AWS_CA_BUNDLE.")
-        if isinstance(error, boto.EndpointConnectionError | boto.ConnectTimeoutError):
-            return self._unreachable(what)
-        if isinstance(error, UploadStalled):
-            return Transient(f"{url}: the upload stalled.")
-        if isinstance(error, _BROKEN_CONNECTION) or type(error).__name__ == "ResponseParserError":
-            return Transient(what)
         return super()._explain(url, error)
 
-    def call(self, method: str, url: str, **arguments: Any) -> Any:
-        """One request about the bucket of `url`."""
-        with self.explaining(url):
-            response = self.filesystem.request(method, Bucket=_bucket_and_key(url)[0], **arguments)
+    async def _request(self, method: str, url: str, arguments: Mapping[str, Any]) -> Any:
+        await self._filesystem.set_session()
+        client = await self._filesystem.get_s3(_bucket(url))
+        # `requester_pays` and `s3_additional_kwargs` apply to each kind of request that can take them.
+        accepted = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method]).input_shape
+        options = {**self._filesystem.s3_additional_kwargs, **self._filesystem.req_kw}
+        request = {name: value for name, value in options.items() if name in accepted.members}
+        request.update(arguments, Bucket=_bucket(url))
+        if "Body" in request:
+            request["Body"] = body = _WatchedBody(request["Body"])
+            response = await body.watch(getattr(client, method)(**request), client.meta.config)
+        else:
+            response = await getattr(client, method)(**request)
         self._has_answered = True
         return response
 
-    def persist(self, method: str, url: str, **arguments: Any) -> Any:
-        return retrying(lambda: self.call(method, url, **arguments))
+    def _call(self, method: str, url: str, **arguments: Any) -> Any:
+        """One attempt at a request about the bucket of `url`."""
+        with self._explaining(url):
+            return sync(self._filesystem.loop, self._request, method, url, arguments)
 
-    def stat(self, url: str) -> Entry | None:
-        try:
-            return self._head(url)
-        except Denied:
-            if self._is_no_file(url):
-                return None
-            raise
+    def _persist(self, method: str, url: str, **arguments: Any) -> Any:
+        return retrying(lambda: self._call(method, url, **arguments))
 
-    def _head(self, url: str) -> Entry | None:
-        if key := _bucket_and_key(url)[1]:
+    def _pages(self, method: str, url: str, markers: Sequence[str], **arguments: str) -> Iterator[Any]:
+        """Each page is retried by itself."""
+        while True:
+            yield (page := self._persist(method, url, **arguments))
+            if not page.get("IsTruncated"):
+                return
+            arguments |= {name: page[f"Next{name}"] for name in markers}
+
+    def _look_up(self, url: str) -> Entry | None:
+        if _key(url):
             with contextlib.suppress(Missing):
-                head = self.call("head_object", url, Key=key)
+                head = self._call("head_object", url, Key=_key(url))
                 return Entry(url, head["ContentLength"], head.get("ETag", ""))
         return None
 
     def _is_no_file(self, url: str) -> bool:
-        """Whether a name that was denied is known not to be a file.
-
-        S3 denies the name `raw` to a role that is limited to `raw/*`, and denies every missing name to a role that may
-        not list.
-        """
-        key = _bucket_and_key(url)[1]
+        """S3 denies the name `raw` to a role that is limited to `raw/*`, which may still list the folder."""
+        key = _key(url)
         for prefix in [f"{key}/"] if _is_express(url) else [key, f"{key}/"]:
             with contextlib.suppress(Denied):
-                listed = self.call("list_objects_v2", url, Prefix=prefix, MaxKeys=1).get("Contents", ())
+                listed = self._call("list_objects_v2", url, Prefix=prefix, MaxKeys=1).get("Contents", ())
                 return all(item["Key"] != key for item in listed)
-        with contextlib.suppress(Denied):
-            return self._head(f"{url}/index.json") is not None
-        return False
+        return super()._is_no_file(url)
 
-    def _list(self, folder: str, name_start: str = "", **request: str) -> Iterator[Entry | str]:
-        """Files as entries and, given a Delimiter, folders as URLs. Each page is retried by itself."""
-        prefix = _bucket_and_key(f"{folder}/")[1]
+    def _list(self, folder: str, name_start: str = "", **arguments: str) -> Iterator[Entry | str]:
+        """Files as entries and, given a Delimiter, folders as URLs."""
+        prefix = _key(f"{folder}/")
         # MinIO refuses a prefix whose last part is `.` or `..`.
         if _is_express(folder) or not name_start.strip(". "):
             name_start = ""
-        while True:
-            page = self.persist("list_objects_v2", folder, Prefix=prefix + name_start, **request)
+        for page in self._pages(
+            "list_objects_v2", folder, ["ContinuationToken"], Prefix=prefix + name_start, **arguments
+        ):
             for item in page.get("Contents", ()):
                 if not item["Key"].endswith("/"):
                     yield Entry(f"{folder}/{item['Key'][len(prefix) :]}", item["Size"], item.get("ETag", ""))
             for item in page.get("CommonPrefixes", ()):
                 yield f"{folder}/{item['Prefix'][len(prefix) : -1]}"
-            if not page.get("IsTruncated"):
-                return
-            request["ContinuationToken"] = page["NextContinuationToken"]
 
     def walk(self, folder: str) -> list[Entry]:
         return [entry for entry in self._list(folder) if isinstance(entry, Entry)]
@@ -180,46 +212,36 @@ class S3Backend(GenericBackend):
         listed = self._list(folder, name_start, Delimiter="/")
         return [each for each in listed if wanted((each if isinstance(each, str) else each.url)[len(folder) + 1 :])]
 
+    @contextlib.asynccontextmanager
+    async def _open(self, entry: Entry, start: int, stop: int) -> AsyncIterator[tuple[int, Any]]:
+        pin = {"IfMatch": entry.version} if entry.version else {}
+        arguments = {"Key": _key(entry.url), "Range": f"bytes={start}-{stop - 1}", **pin}
+        response = await self._request("get_object", entry.url, arguments)
+        with contextlib.closing(response["Body"]) as body:
+            stated = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.get("ContentRange", ""))
+            if stated and int(stated[2]) < stop:
+                raise changed(entry.url)
+            # A short response is fine, since the caller asks for the rest.
+            if (int(stated[1]) if stated else 0) != start or response.get("ContentLength", 0) > stop - start:
+                raise Error(f"The server of {entry.url} ignores byte ranges. Check the endpoint, or copy the file.")
+            yield start, body
+
     @contextlib.contextmanager
-    def _body(self, entry: Entry, start: int, stop: int) -> Iterator[Any]:
-        request = {"Key": _bucket_and_key(entry.url)[1], "Range": f"bytes={start}-{stop - 1}"}
-        if entry.version:
-            request["IfMatch"] = entry.version
-        response = self.call("get_object", entry.url, **request)
+    def create(self, url: str, fence: Fence | None) -> Iterator[Write]:
+        upload = S3Upload(lambda method, **arguments: self._call(method, url, Key=_key(url), **arguments))
         try:
-            _check_range(entry.url, response, start, stop)
-            yield response["Body"]
-        finally:
-            self.filesystem.close(response["Body"])
-
-    def receive(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
-        with self._body(entry, start, stop) as body:
-            while True:
-                pieces: list[Bytes] = []
-                fault = self.filesystem.feed(body, pieces.append, PIECE_BYTES)
-                for piece in pieces:
-                    sink(piece)
-                if fault:
-                    raise self._explain(entry.url, fault)
-                if not pieces:
-                    return
-
-    def receive_on_loop(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
-        with self._body(entry, start, stop) as body:
-            # Asking for one byte more reads to the response's end, which frees its connection for the next request.
-            if fault := self.filesystem.feed(body, sink, stop - start + 1):
-                raise self._explain(entry.url, fault)
-
-    def upload(self, url: str, scratch: str | None, durable: bool) -> S3Upload:
-        key = _bucket_and_key(url)[1]
-        return S3Upload(lambda method, **arguments: self.call(method, url, Key=key, **arguments))
+            yield upload.write
+            upload.commit(fence)
+        except BaseException:
+            upload.abort()
+            raise
 
     def move(self, entry: Entry, url: str) -> bool:
         if entry.size > _LARGEST_COPY_BYTES:
             return False
-        bucket, key = _bucket_and_key(entry.url)
         try:
-            self.call("copy_object", url, Key=_bucket_and_key(url)[1], CopySource={"Bucket": bucket, "Key": key})
+            source = {"Bucket": _bucket(entry.url), "Key": _key(entry.url)}
+            self._call("copy_object", url, Key=_key(url), CopySource=source)
         except Transient:
             raise
         except Error:
@@ -238,15 +260,15 @@ class S3Backend(GenericBackend):
 
     def _remove_together(self, urls: Sequence[str]) -> bool:
         """False if the store refuses the request. GCS lacks it, and others want a checksum that botocore dropped."""
-        objects = [{"Key": _bucket_and_key(url)[1]} for url in urls]
+        objects = [{"Key": _key(url)} for url in urls]
         try:
-            response = self.persist("delete_objects", urls[0], Delete={"Objects": objects, "Quiet": True})
+            response = self._persist("delete_objects", urls[0], Delete={"Objects": objects, "Quiet": True})
         except (GaveUp, Denied):
             raise
         except Error:
             return False
         for failure in response.get("Errors", ()):
-            if failure.get("Code") in _PASSING_CODES:
+            if _PASSING_CODES.fullmatch(failure.get("Code", "")):
                 raise Transient(f"Cannot delete {failure.get('Key')}: {failure.get('Code')}.")
             if failure.get("Code") != "NoSuchKey":
                 raise Error(f"Cannot delete {failure.get('Key')}: {failure.get('Message')}. Allow s3:DeleteObject.")
@@ -254,27 +276,21 @@ class S3Backend(GenericBackend):
 
     def _remove_one(self, url: str) -> None:
         with contextlib.suppress(Missing):
-            self.persist("delete_object", url, Key=_bucket_and_key(url)[1])
+            self._persist("delete_object", url, Key=_key(url))
 
-    def abort_uploads(self, folder: str, is_own: Callable[[str], object]) -> None:
-        key = _bucket_and_key(folder)[1]
-        prefix = f"{key}/" if key else ""
+    def abort_uploads(self, folder: str, is_own: NameFilter) -> None:
+        def open_uploads(**arguments: str) -> list[dict[str, str]]:
+            pages = self._pages("list_multipart_uploads", folder, ["KeyMarker", "UploadIdMarker"], **arguments)
+            return [upload for page in pages for upload in page.get("Uploads", ())]
+
+        prefix = _key(f"{folder}/")
         try:
             # MinIO lists uploads only by exact key or for the whole bucket.
-            for upload in self._open_uploads(folder, Prefix=prefix) or self._open_uploads(folder):
+            for upload in open_uploads(Prefix=prefix) or open_uploads():
                 if upload["Key"].startswith(prefix) and is_own(upload["Key"][len(prefix) :]):
                     with contextlib.suppress(Missing):
-                        self.persist("abort_multipart_upload", folder, Key=upload["Key"], UploadId=upload["UploadId"])
+                        self._persist("abort_multipart_upload", folder, Key=upload["Key"], UploadId=upload["UploadId"])
         except GaveUp:
             raise
         except Error:
-            pass  # a role that may write objects is often not allowed to list or abort uploads
-
-    def _open_uploads(self, url: str, **request: str) -> list[dict[str, str]]:
-        uploads: list[dict[str, str]] = []
-        while True:
-            page = self.persist("list_multipart_uploads", url, **request)
-            uploads += page.get("Uploads", ())
-            if not page.get("IsTruncated"):
-                return uploads
-            request |= {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
+            pass  # A role that may write objects is often not allowed to list or abort uploads.

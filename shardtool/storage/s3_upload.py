@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from shardtool.core.errors import Error
-from shardtool.storage.backend import Bytes, GaveUp, Missing, retrying
+from shardtool.storage.backend import Bytes, Fence, GaveUp, Missing, retrying
 
 PART_BYTES = 8 * 2**20
 _PARTS_IN_FLIGHT = 2
@@ -57,15 +57,25 @@ class S3Upload:
             self._senders.submit(lambda: part.update(ETag=self._persist("upload_part", Body=body, **part)["ETag"]))
         )
 
-    def _send_the_rest(self) -> None:
+    def commit(self, fence: Fence | None = None) -> None:
         if self._parts and self._buffer:
             self._send_part()
         for sending in self._in_flight:
             sending.result()
         self._senders.shutdown()
+        if fence:
+            fence()
+            try:
+                # A request can land long after the fence was passed. It must not replace a successor's file then.
+                self._complete(IfNoneMatch="*")
+                return
+            except GaveUp:
+                raise
+            except Error:  # The object exists, or the store has no conditional writes. Any other fault will show again.
+                fence()
+        self._complete()
 
-    def commit(self, **condition: str) -> None:
-        self._send_the_rest()
+    def _complete(self, **condition: str) -> None:
         if not self._parts:
             self._persist("put_object", Body=bytes(self._buffer), **condition)
             return
@@ -75,16 +85,6 @@ class S3Upload:
             # The first attempt may have succeeded and only its answer been lost.
             if retrying(lambda: self._request("head_object"))["ContentLength"] != self._size:
                 raise
-
-    def commit_if_absent(self) -> bool:
-        self._send_the_rest()
-        try:
-            self.commit(IfNoneMatch="*")
-        except GaveUp:
-            raise
-        except Error:
-            return False  # it exists, or the store has no conditional writes; any other fault will show again
-        return True
 
     def abort(self) -> None:
         self._senders.shutdown(wait=False, cancel_futures=True)

@@ -1,54 +1,52 @@
-"""Files on a web server, with or without support for ranges.
+"""Files on a web server, with or without support for ranges."""
 
-Not through fsspec's driver, whose reads return the whole file when a server ignores Range.
-"""
-
+import base64
 import contextlib
+import functools
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import ssl
+import time
+import urllib.request
+from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from email.message import Message
+from email.utils import mktime_tz, parsedate_tz
 from html.parser import HTMLParser
-from typing import Any
-from urllib.parse import unquote, urljoin, urlsplit
+from typing import Any, NoReturn
+from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
-from urllib3 import exceptions as failures
+import aiohttp
+from fsspec.asyn import sync
+from fsspec.implementations.http import HTTPFileSystem
 
 from shardtool.core import urls
-from shardtool.core.errors import Error, UsageError
+from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.core.urls import Entry
-from shardtool.storage.backend import (
-    PIECE_BYTES,
-    Missing,
-    NameFilter,
-    Sink,
-    Transient,
-    Upload,
-    changed,
-    missing,
-    retrying,
-)
-from shardtool.storage.generic import GenericBackend
-from shardtool.storage.web_client import Answer, Refusal, WebClient
+from shardtool.storage.backend import Denied, Fence, Missing, NameFilter, Transient, changed, missing, retrying
+from shardtool.storage.streaming import StreamingBackend, may_pass
 
-_READ_BYTES = 2**18  # what a broken connection can lose
+_SESSION = {
+    "timeout": aiohttp.ClientTimeout(sock_connect=15, sock_read=15),
+    "headers": {"User-Agent": "shardtool", "Accept-Encoding": "identity"},  # Some CDNs block Python's own agents.
+    "auto_decompress": False,
+    "max_field_size": 2**16,  # of a header
+}
+_MOST_REDIRECTS = 10
 _LOOKUPS_AT_ONCE = 8
 
 
 class _Links(HTMLParser):
-    """The names that a folder's index page lists. Those of folders end in a slash."""
+    """The names that a folder's index page lists. Those of folders end in a slash.
 
-    def __init__(self) -> None:
+    fsspec's `ls` is not used, since it listed only one of `a.jsonl` and `http-logs.jsonl`, and put a signed query
+    into the middle of each URL.
+    """
+
+    def __init__(self, folder: str, page: str) -> None:
         super().__init__()
         self.names: list[str] = []
-        self._folder = ""
-
-    def read(self, page: Answer) -> None:
-        self._folder = page.url.partition("?")[0]
-        kind = Message()
-        kind["Content-Type"] = page.headers.get("Content-Type", "")
-        if kind.get_content_type() == "text/html":
-            self.feed(page.body.read().decode(kind.get_content_charset("utf-8"), "replace"))
+        self._folder = folder.partition("?")[0]
+        self.feed(page)
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         link = unquote(urljoin(self._folder, re.split("[?#]", dict(attrs).get("href") or "")[0]))
@@ -57,113 +55,144 @@ class _Links(HTMLParser):
             self.names.append(name)
 
 
-class WebBackend(GenericBackend):
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        super().__init__(url, {"headers": options.get("headers", {})})
+class WebBackend(StreamingBackend):
+    """It serves one site, with one login."""
 
-    def _connect(self, url: str, options: Mapping[str, Any]) -> WebClient:
-        return WebClient(options["headers"])
+    _authority_variable = "REQUESTS_CA_BUNDLE"
 
-    def _explain(self, url: str, error: Exception) -> Exception:
-        what = f"{url}: {self._describe(error)}."
-        if isinstance(error, Refusal):
-            if error.status in (404, 410):
-                return missing(url)
-            if error.status in (408, 429) or error.status >= 500:
-                fault = Transient(what)
-                fault.retry_after = error.retry_after
-                return fault
-        elif "CERTIFICATE_VERIFY_FAILED" in str(error):
-            return Error(f"Cannot trust {what} Check the address, or name its authority in REQUESTS_CA_BUNDLE.")
-        elif isinstance(error, failures.ConnectTimeoutError | failures.ProxyError):
-            return self._unreachable(what)
-        elif isinstance(error, failures.ProtocolError | failures.TimeoutError | failures.SSLError):
-            return Transient(what)
-        return super()._explain(url, error)
+    def _connect(self, url: str, options: Mapping[str, Any]) -> Any:
+        self._site = site = urlsplit(url)
+        self._login = {name.lower(): str(value) for name, value in options.get("headers", {}).items()}
+        if site.username:
+            login = unquote(f"{site.username}:{site.password or ''}")
+            self._login["authorization"] = "Basic " + base64.b64encode(login.encode()).decode()
+        return HTTPFileSystem(encoded=True, client_kwargs=_SESSION, skip_instance_cache=True)
 
-    @contextlib.contextmanager
-    def _get(self, url: str, start: int = 0, stop: int | None = None) -> Iterator[Answer]:
-        with self.filesystem.get(url, start, stop) as answer:
-            self._has_answered = True
-            yield answer
+    @functools.cached_property
+    def _tls(self) -> ssl.SSLContext:
+        bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+        with explaining_os_errors(bundle or ""):
+            if bundle and os.path.isdir(bundle):
+                return ssl.create_default_context(capath=bundle)
+            return ssl.create_default_context(cafile=bundle)
 
-    def stat(self, url: str) -> Entry | None:
-        # This uses GET and not HEAD, because a signed URL is valid for one method only.
-        with contextlib.suppress(Missing), self.explaining(url):
-            try:
-                with self._get(url, 0, 1) as answer:
-                    if urlsplit(answer.url).path.endswith("/") or not urlsplit(url).path:
-                        return None
-                    return Entry(url, _size(answer), _version(answer))
-            except Refusal as error:
-                if error.status == 416:
-                    return Entry(url, 0)
-                if error.status != 403 or not self._is_dataset(url):
-                    raise
+    @contextlib.asynccontextmanager
+    async def _get(self, url: str, start: int = 0, stop: int = 0) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Redirects are followed here, because aiohttp would send the user's own headers on to another site."""
+        session, target = await self._filesystem.set_session(), urlsplit(url)
+        for redirects_left in reversed(range(_MOST_REDIRECTS)):
+            headers = {"range": f"bytes={start}-{stop - 1}"} if stop else {}
+            headers |= self._login if _is_same_site(self._site, target) else {}
+            address = self._filesystem.encode_url(_encoded(target))
+            route = {"proxy": _proxy(target), "ssl": self._tls if target.scheme == "https" else True}
+            async with session.get(address, headers=headers, allow_redirects=False, **route) as response:
+                self._has_answered = True
+                if 300 < response.status < 400 and "Location" in response.headers and redirects_left:
+                    target = urlsplit(urljoin(str(address), response.headers["Location"]))
+                elif response.status < 300 or response.status == 416:
+                    yield response
+                    return
+                else:
+                    raise _refusal(url.rstrip("/"), response)
+
+    def _look_up(self, url: str) -> Entry | None:
+        async def look_up() -> Entry | None:
+            # This uses GET and not HEAD, because a signed URL is valid for one method only.
+            async with self._get(url, 0, 1) as response:
+                if response.url.path.endswith("/"):
+                    return None
+                return (
+                    Entry(url, 0) if response.status == 416 else Entry(url, await _size(response), _version(response))
+                )
+
+        with contextlib.suppress(Missing), self._explaining(url):
+            entry: Entry | None = sync(self._filesystem.loop, look_up)
+            return entry if urlsplit(url).path else None
         return None
 
-    def _is_dataset(self, url: str) -> bool:
-        """Whether the URL is a dataset's folder. A bucket that may not be listed answers 403 for a folder's name."""
-        with contextlib.suppress(Refusal), self._get(urls.join(url, "index.json"), 0, 1):
-            return True
-        return False
-
     def children(self, folder: str, wanted: NameFilter, name_start: str = "") -> list[Entry | str]:
-        address, mark, query = folder.partition("?")
-        links = _Links()
-        with contextlib.suppress(Missing), self.explaining(folder), self._get(f"{address}/{mark}{query}") as page:
-            links.read(page)
-        names = [name for name in links.names if wanted(name.rstrip("/"))]
-        chosen = {urls.exact(urls.join(folder, name)): name.endswith("/") for name in names}
+        async def read_page() -> list[str]:
+            address, mark, query = folder.partition("?")
+            async with self._get(f"{address}/{mark}{query}") as page:
+                text = await page.text(errors="replace") if page.content_type == "text/html" else ""
+                return _Links(str(page.url), text).names
 
-        def look_up(url: str) -> Entry | str:
-            return url if chosen[url] else retrying(lambda: self.stat(url)) or url
+        names = []
+        with contextlib.suppress(Missing), self._explaining(folder):
+            names = [name for name in sync(self._filesystem.loop, read_page) if wanted(name.rstrip("/"))]
+        is_folder = {urls.exact(urls.join(folder, name)): name.endswith("/") for name in names}
+
+        def child(url: str) -> Entry | str:
+            return url if is_folder[url] else retrying(lambda: self.stat(url)) or url
 
         with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
-            return list(pool.map(look_up, chosen))
+            return list(pool.map(child, is_folder))
 
-    def receive(self, entry: Entry, start: int, stop: int, sink: Sink) -> None:
-        with contextlib.ExitStack() as cleanup:
-            with self.explaining(entry.url):
-                response = cleanup.enter_context(self._get(entry.url, start, stop))
-            if entry.version and _version(response) != entry.version:
+    @contextlib.asynccontextmanager
+    async def _open(self, entry: Entry, start: int, stop: int) -> AsyncIterator[tuple[int, Any]]:
+        async with self._get(entry.url, start, stop) as response:
+            if response.status == 416 or entry.version not in ("", _version(response)):
                 raise changed(entry.url)
-            position = _first_byte(response)
-            if position > start:
+            stated = re.search(r"(\d+)-", response.headers.get("Content-Range", ""))
+            first = int(stated[1]) if stated and response.status == 206 else 0
+            if first > start:
                 raise Error(f"The server of {entry.url} sent other bytes than were asked for. Download it first.")
-            while position < stop:
-                with self.explaining(entry.url):
-                    piece = response.body.read(min(_READ_BYTES, stop - position))
-                if not piece:
-                    return
-                if position + len(piece) > start:
-                    sink(piece[max(0, start - position) :])
-                position += len(piece)
+            yield first, response.content
+
+    def create(self, url: str, fence: Fence | None) -> NoReturn:
+        raise _read_only(url)
 
     def remove(self, urls: Sequence[str]) -> None:
         raise _read_only(urls[0])
-
-    def upload(self, url: str, scratch: str | None, durable: bool) -> Upload:
-        raise _read_only(url)
 
 
 def _read_only(url: str) -> UsageError:
     return UsageError(f"Cannot write to {url}: HTTP is read-only. Choose a folder or an object store.")
 
 
-def _first_byte(response: Answer) -> int:
-    stated = re.search(r"(\d+)-", response.headers.get("Content-Range", ""))
-    return int(stated[1]) if stated and response.status == 206 else 0
+def _is_same_site(first: SplitResult, then: SplitResult) -> bool:
+    """Whether a login for the first may be sent to the second."""
+    is_upgrade = (first.scheme, first.port, then.scheme, then.port) == ("http", None, "https", None)
+    return first.hostname == then.hostname and (is_upgrade or (first.scheme, first.port) == (then.scheme, then.port))
 
 
-def _size(response: Answer) -> int:
+def _encoded(url: SplitResult) -> str:
+    """Without its login. Escapes stay as they are, since aiohttp's rewriting of them would break a signature."""
+    host = url.netloc.rpartition("@")[2].encode("idna").decode()
+    path, query = quote(url.path, safe="/%=:@+,;~"), quote(url.query, safe="/%=:@+,;~?&!$'()*")
+    return re.sub("%(?![0-9a-fA-F]{2})", "%25", SplitResult(url.scheme, host, path, query, "").geturl())
+
+
+def _proxy(url: SplitResult) -> str | None:
+    is_direct = urllib.request.proxy_bypass(url.netloc.rpartition("@")[2])
+    proxy = None if is_direct else urllib.request.getproxies().get(url.scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+
+def _refusal(url: str, response: aiohttp.ClientResponse) -> Error:
+    what = f"{url}: HTTP Error {response.status}: {response.reason}."
+    if response.status in (404, 410):
+        return missing(url)
+    if not may_pass(response.status):
+        kind = Denied if response.status == 403 else Error
+        return kind(f"Cannot use {what} Check the credentials and each --storage-option.")
+    fault, asked = Transient(what), response.headers.get("Retry-After", "")
+    if date := parsedate_tz(asked):
+        fault.retry_after = mktime_tz(date) - time.time()
+    elif asked.isdecimal():
+        fault.retry_after = int(asked)
+    return fault
+
+
+async def _size(response: aiohttp.ClientResponse) -> int:
     stated = response.headers.get("Content-Range" if response.status == 206 else "Content-Length", "")
     if (total := stated.rpartition("/")[2]).isdecimal():
+        await response.content.read(1)  # which frees the connection for the next request
         return int(total)
     if response.status == 206:
         raise Error(f"The server does not tell the size of {response.url}. Download the file first.")
-    return sum(len(piece) for piece in iter(lambda: response.body.read(PIECE_BYTES), b""))
+    return sum([len(piece) async for piece in response.content.iter_any()])
 
 
-def _version(response: Answer) -> str:
+def _version(response: aiohttp.ClientResponse) -> str:
     return response.headers.get("ETag") or response.headers.get("Last-Modified") or ""

@@ -9,6 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import shardtool
+from shardtool.core import urls
 from shardtool.storage import Storage
 from tests.support.data import FORMATS, id_of, make_source, write_table
 from tests.support.journeys import journeys  # noqa: F401
@@ -33,6 +34,8 @@ class Handler(SimpleHTTPRequestHandler):
             return self.send_error(500)
         if "flaky" in habits and len(self.server.requests) % 3 == 0:
             return self.send_error(503)
+        if "cuts pages" in habits and os.path.isdir(path):
+            return io.BytesIO(super().send_head().read().partition(b"part-1")[0])
         if not os.path.isfile(path) or not habits & {"ranges", "sizeless"}:
             return super().send_head()
         with open(path, "rb") as file:
@@ -94,6 +97,20 @@ def test_a_folder_is_listed_through_its_index_pages(tmp_path, serve, go, pattern
         write_table(tmp_path / f"my data/p={number}/é 1.parquet", {"id": [number]})
     write_table(tmp_path / "other.parquet", {"id": [0]})
     assert go.both(f"{serve()}/{pattern}") == [{"id": 2, "p": 2}, {"id": 10, "p": 10}]
+
+
+def test_no_name_in_an_index_page_is_left_out(tmp_path, serve):
+    names = ["a.jsonl", "http-logs.jsonl", "it's 100%.jsonl"]
+    for name in names:
+        (tmp_path / name).write_text("{}")
+    assert sorted(urls.name(entry.url) for entry in Storage().walk(serve())) == names
+
+
+def test_an_index_page_that_is_cut_short_is_not_taken_for_all_of_it(tmp_path, serve, monkeypatch):
+    monkeypatch.setenv("SHARDTOOL_ATTEMPTS", "1")
+    make_source(tmp_path, [1, 1])
+    with pytest.raises(shardtool.Error, match="Gave up"):
+        Storage().walk(serve("cuts pages"))
 
 
 @pytest.mark.parametrize(("habit", "query"), [("ranges", ""), ("bucket", ""), ("signed", "?sig=hush")])

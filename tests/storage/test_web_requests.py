@@ -2,6 +2,8 @@
 
 import base64
 import functools
+import gzip
+import io
 import threading
 from contextlib import ExitStack, contextmanager
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -19,7 +21,7 @@ LOGIN = "Basic " + base64.b64encode(b"me:hush").decode()
 
 
 class Handler(SimpleHTTPRequestHandler):
-    """Sends files, unless `server.rule(request)` gives a status and headers to answer with."""
+    """Sends files, unless `server.rule(request)` gives a status, headers and perhaps a body to answer with."""
 
     def log_message(self, *arguments):
         pass
@@ -31,10 +33,12 @@ class Handler(SimpleHTTPRequestHandler):
         self.server.seen.append(self.headers)
         if not (answer := self.server.rule(self)):
             return super().send_head()
-        self.send_response(answer[0])
-        for name, value in {"Content-Length": "0", **answer[1]}.items():
+        status, headers, body = (*answer, b"")[:3]
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, value)
-        return self.end_headers()
+        self.end_headers()
+        return io.BytesIO(body)
 
 
 @contextmanager
@@ -85,6 +89,19 @@ def test_a_login_does_not_follow_a_redirect_to_another_site(serve, go):
     assert len(go.resharded(url, storage_options={"headers": {"X-Token": "secret"}})) == 3
     assert {(each["Authorization"], each["X-Token"]) for each in origin.seen} == {(LOGIN, "secret")}
     assert {(each["Authorization"], each["X-Token"]) for each in cdn.seen} == {(None, None)}
+
+
+def test_a_signed_redirect_keeps_its_escapes(serve):
+    paths = []
+    cdn = serve(lambda request: paths.append(request.path))
+    origin = serve(lambda request: (302, {"Location": f"{cdn.url}/part-0.parquet?name=a b&sig=%2F%3A%7E+="}))
+    assert Storage().stat(origin.url + "/latest")
+    assert paths == ["/part-0.parquet?name=a%20b&sig=%2F%3A%7E+="]
+
+
+def test_a_file_that_is_sent_as_compressed_keeps_its_bytes(serve):
+    server = serve(lambda request: (200, {"Content-Encoding": "gzip"}, gzip.compress(b"data")))
+    assert gzip.decompress(Storage().read(Storage().entry(server.url + "/a.gz"))) == b"data"
 
 
 def test_endless_redirects_are_refused(serve, go):
