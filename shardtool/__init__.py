@@ -1,16 +1,14 @@
 """Even, shuffled shards pinned to nodes, for multi-node training."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 from shardtool.core.errors import Error
 
 if TYPE_CHECKING:
-    from shardtool.adapters.packed import collate_packed
-    from shardtool.adapters.probe import packed_collator
     from shardtool.adapters.torch import Loader
-    from shardtool.adapters.webdataset import decode
+    from shardtool.adapters.torch.packs import collate_packed, packed_collator
+    from shardtool.adapters.webdataset.decoding import decode
     from shardtool.inspection import inspect
     from shardtool.planning import plan
     from shardtool.reader.reader import Reader
@@ -37,11 +35,10 @@ __all__ = [
 _HOMES = {
     "Loader": "shardtool.adapters.torch",
     "Reader": "shardtool.reader.reader",
-    "adapters": "shardtool.adapters",
-    "collate_packed": "shardtool.adapters.packed",
-    "decode": "shardtool.adapters.webdataset",
+    "collate_packed": "shardtool.adapters.torch.packs",
+    "decode": "shardtool.adapters.webdataset.decoding",
     "inspect": "shardtool.inspection",
-    "packed_collator": "shardtool.adapters.probe",
+    "packed_collator": "shardtool.adapters.torch.packs",
     "plan": "shardtool.planning",
     "reshard": "shardtool.resharding",
     "stage": "shardtool.staging",
@@ -52,13 +49,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'shardtool' has no attribute {name!r}")
-    module = importlib.import_module(_HOMES[name])
-    return module if name == "adapters" else getattr(module, name)
+    return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
-
-
-if "lightning.pytorch" in sys.modules or "pytorch_lightning" in sys.modules:
-    importlib.import_module("shardtool.adapters.lightning_resume").join_earlier_trainers()

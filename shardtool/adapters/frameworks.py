@@ -2,7 +2,9 @@
 
 import functools
 import re
+import sys
 from types import ModuleType
+from typing import Any
 
 from shardtool.core.errors import Error, require
 
@@ -45,3 +47,11 @@ def framework(name: str, *hooks: str) -> ModuleType:
                 f"Upgrade shardtool, or install a release of {package} that has it, such as {floor}."
             ) from None
     return module
+
+
+def parallelism_config() -> Any:
+    """accelerate's, or None if the program has not set one up."""
+    state = sys.modules.get("accelerate.state")
+    if not (state and state.is_initialized()):
+        return None
+    return getattr(state.AcceleratorState(), "parallelism_config", None)

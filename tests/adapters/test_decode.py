@@ -159,7 +159,7 @@ def test_handlers_serve_tar_fields_and_embedded_files_alike():
     wav = b"RIFF\0\0\0\0WAVE"
     sample = {"wav": wav, "a": file_of(wav, "A.WAV"), "b": file_of(wav, None), "c.wav": file_of(b"?", None)}
     length = webdataset.handle_extension("wav", len)
-    assert shardtool.decode(length)(sample) == {"wav": 12, "a": 12, "b": 12, "c.wav": 1}
+    assert shardtool.decode(None, length)(sample) == {"wav": 12, "a": 12, "b": 12, "c.wav": 1}
     sample = {"image": file_of(), "note": file_of(gzip.compress(b"hi"), "a.TXT.gz"), "wav": wav}
     decoded = shardtool.decode("pil", length)(sample)
     assert is_the_image(decoded.pop("image")) and decoded == {"note": "hi", "wav": 12}

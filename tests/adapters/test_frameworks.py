@@ -27,7 +27,6 @@ def import_again(adapter):
         ("transformers", "accelerate", "0.34.2"),
         ("trl", "trl", "0.29.1"),
         ("datasets", "datasets", "4.4.2"),
-        ("lightning", "lightning", "2.1.4"),
     ],
 )
 def test_an_old_release_is_refused_with_the_version_needed(monkeypatch, adapter, name, old):
@@ -52,8 +51,8 @@ def test_trainer_is_refused_without_any_one_of_the_methods_that_it_overrides(mon
 
 @pytest.mark.frameworks
 def test_datasets_is_refused_without_the_method_that_starts_a_pass(monkeypatch):
-    monkeypatch.delattr("datasets.IterableDataset._prepare_ex_iterable_for_iteration")
-    with pytest.raises(shardtool.Error, match=r"has no IterableDataset\._prepare"):
+    monkeypatch.delattr("datasets.iterable_dataset._BaseExamplesIterable._init_state_dict")
+    with pytest.raises(shardtool.Error, match=r"has no iterable_dataset\._BaseExamplesIterable\._init_state_dict"):
         import_again("datasets")
 
 

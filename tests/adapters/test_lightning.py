@@ -139,20 +139,43 @@ def test_both_packages_get_a_callback_that_survives_spawning(package):
 
 
 LATE_IMPORT = """
-import sys, lightning
-def names(trainer):
-    return [type(callback).__name__ for callback in trainer.callbacks]
-early = lightning.Trainer(logger=False)
-assert "ExactResume" not in names(early) and "shardtool" not in sys.modules
-print("importing", flush=True)
+import pathlib, sys, lightning, torch
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+    def training_step(self, batch):
+        self.seen.append(batch["id"].tolist())
+        return self.weight.sum()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+options = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+other, first, second = (lightning.Trainer(max_steps=steps, **options) for steps in (1, 2, 6))
+other.fit(Model(), torch.utils.data.DataLoader([{"id": 0}]))
+assert "shardtool.reader" not in sys.modules
+
 import shardtool
-assert names(early).count("ExactResume") == names(lightning.Trainer(logger=False)).count("ExactResume") == 1
+model, folder = Model(), pathlib.Path(sys.argv[1])
+for trainer, checkpoint in (first, None), (second, "last.ckpt"):
+    reader = shardtool.Reader(folder / "even/manifest.json", local=folder / "local", batch_size=4)
+    trainer.fit(model, shardtool.Loader(reader), ckpt_path=checkpoint)
+    trainer.save_checkpoint("last.ckpt")
+print(model.seen)
 """
 
 
-def test_a_program_gets_the_callback_only_once_it_imports_shardtool():
-    before, _ = run_all([([sys.executable, "-c", LATE_IMPORT], None)]).split("importing")
-    assert "GPU available" in before and "shardtool" not in before
+def test_a_trainer_made_before_the_import_resumes_exactly_and_others_load_no_reader(solo, tmp_path):
+    output = run_all([([sys.executable, "-c", LATE_IMPORT, solo.folder], None)], tmp_path)
+    assert str(solo.expected()) in output.splitlines()
+
+
+def test_an_old_release_is_refused_only_where_it_would_train_on_a_reader(solo, monkeypatch):
+    monkeypatch.setattr(lightning, "__version__", "2.1.4")
+    make_trainer(max_steps=1).fit(Model(), torch.utils.data.DataLoader([{"id": 0}]))
+    with pytest.raises(shardtool.Error, match=r"needs lightning 2\.4 or later, but 2\.1\.4 is"):
+        make_trainer(max_steps=1).fit(Model(), shardtool.Loader(solo.reader()))
 
 
 def test_a_loader_from_a_hook_trains_and_predicts(solo):

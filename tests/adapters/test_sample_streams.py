@@ -15,11 +15,13 @@ torch = pytest.importorskip("torch")
 datasets = pytest.importorskip("datasets")
 pytestmark = pytest.mark.frameworks
 
+from shardtool.adapters.datasets import as_iterable_dataset  # noqa: E402
+from shardtool.adapters.webdataset import as_pipeline  # noqa: E402
 
-@pytest.fixture(params=["datasets", "webdataset"])
+
+@pytest.fixture(params=[as_iterable_dataset, as_pipeline])
 def adapt(request):
-    adapter = getattr(shardtool.adapters, request.param)
-    return adapter.as_iterable_dataset if request.param == "datasets" else adapter.as_pipeline
+    return request.param
 
 
 def ids(samples):
@@ -61,7 +63,7 @@ def test_new_workers_carry_on_with_the_next_epoch_without_set_epoch(job, adapt, 
 
 def test_a_spawned_worker_reads_and_decodes(tmp_path):
     tars = Job.create(tmp_path, world_size=1, format="tar")
-    pipeline = shardtool.adapters.webdataset.as_pipeline(tars.reader(transform=shardtool.decode("rgb8")))
+    pipeline = as_pipeline(tars.reader(transform=shardtool.decode("rgb8")))
     loader = torch.utils.data.DataLoader(pipeline, BATCH_SIZE, num_workers=1, multiprocessing_context="spawn")
     assert [batch["id"].tolist() for _ in range(2) for batch in loader] == tars.expected(epochs=2)
 
@@ -77,7 +79,7 @@ def test_a_pipeline_runs_no_pickle_unless_a_handler_does(tmp_path, capsys, field
     members = [(f"a.{field}", gzip.compress(data) if field.endswith("gz") else data), ("a.cls", b"3")]
     made = shardtool.reshard(write_tar(tmp_path / "a.tar", members), tmp_path / "even", world_size=1)
     (reader,) = Cluster(made.manifest, tmp_path).readers(1)
-    pipeline = shardtool.adapters.webdataset.as_pipeline(reader).map(dict)
+    pipeline = as_pipeline(reader).map(dict)
     assert list(pipeline.decode("pil").to_tuple(field, "cls")) == [(data, 3)] and not capsys.readouterr().out
     list(pipeline.decode(lambda name, data: pickle.loads(data) if data[:1] == b"\x80" else None))
     assert "the pickle has run" in capsys.readouterr().out
@@ -94,14 +96,14 @@ def test_only_a_reader_is_taken(adapt):
 
 def test_a_pipeline_takes_webdatasets_stages(tmp_path):
     tars = Job.create(tmp_path, format="tar")
-    pipeline = shardtool.adapters.webdataset.as_pipeline(tars.reader(local_rank=0))
+    pipeline = as_pipeline(tars.reader(local_rank=0))
     batches = pipeline.decode().to_tuple("id", "txt").batched(BATCH_SIZE)
     assert [numbers.tolist() for numbers, _ in batches] == tars.expected(epochs=1)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 2, "persistent_workers": True}], ids=str)
 def test_set_epoch_on_a_derived_dataset_reaches_the_reader(job, options):
-    dataset = shardtool.adapters.datasets.as_iterable_dataset(job.reader(local_rank=0))
+    dataset = as_iterable_dataset(job.reader(local_rank=0))
     dataset = dataset.map(lambda sample: {"id": -sample["id"]}).with_format("torch")
     loader = loaded(dataset, **options)
     for epoch in 0, 3, 1:
@@ -110,12 +112,12 @@ def test_set_epoch_on_a_derived_dataset_reaches_the_reader(job, options):
 
 
 def test_a_shuffled_dataset_holds_the_same_samples(job):
-    dataset = shardtool.adapters.datasets.as_iterable_dataset(job.reader(local_rank=0))
+    dataset = as_iterable_dataset(job.reader(local_rank=0))
     assert sorted(ids(dataset.shuffle(seed=7, buffer_size=5))) == sorted(flat(job.expected(epochs=1)))
 
 
 def test_a_dataset_resumes_from_its_own_state(job):
-    first, second = (shardtool.adapters.datasets.as_iterable_dataset(job.reader(local_rank=0)) for _ in range(2))
+    first, second = (as_iterable_dataset(job.reader(local_rank=0)) for _ in range(2))
     before = ids(itertools.islice(first, 6))
     second.load_state_dict(first.state_dict())
     assert before + ids(second) == flat(job.expected(epochs=1))
@@ -123,16 +125,16 @@ def test_a_dataset_resumes_from_its_own_state(job):
 
 def test_features_are_applied(job):
     features = datasets.Features({"id": datasets.Value("string"), "txt": datasets.Value("string")})
-    dataset = shardtool.adapters.datasets.as_iterable_dataset(job.reader(local_rank=0), features)
+    dataset = as_iterable_dataset(job.reader(local_rank=0)).cast(features)
     assert next(iter(dataset))["id"] == str(job.expected()[0][0])
 
 
 def test_splitting_a_dataset_again_is_refused(job):
     from datasets.distributed import split_dataset_by_node
 
-    dataset = shardtool.adapters.datasets.as_iterable_dataset(job.reader(local_rank=0))
+    dataset = as_iterable_dataset(job.reader(local_rank=0))
     with pytest.raises(shardtool.Error, match="already split by rank"):
         dataset.shard(2, 0)
     with pytest.raises(shardtool.Error, match="already split by rank"):
         list(split_dataset_by_node(dataset.map(dict), rank=0, world_size=2))
-    assert ids(split_dataset_by_node(dataset, rank=0, world_size=1)) == flat(job.expected(epochs=1))
+    assert ids(dataset) == flat(job.expected(epochs=1))

@@ -4,6 +4,7 @@ import itertools
 import pickle
 from collections import Counter
 from functools import partial
+from operator import methodcaller
 
 import pytest
 from hypothesis import given
@@ -25,11 +26,7 @@ from shardtool.adapters.datasets import as_iterable_dataset  # noqa: E402
 from shardtool.adapters.webdataset import as_pipeline  # noqa: E402
 
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
-JOINS = {
-    "alone": lambda parts: parts[0],
-    "concatenate": datasets.concatenate_datasets,
-    "interleave": partial(datasets.interleave_datasets, stopping_strategy="all_exhausted_without_replacement"),
-}
+JOINS = [datasets.concatenate_datasets, datasets.interleave_datasets, partial(datasets.concatenate_datasets, axis=1)]
 STAGES = {
     "map": lambda dataset: dataset.map(dict),
     "batched map": lambda dataset: dataset.map(dict, batched=True, batch_size=5),
@@ -37,26 +34,18 @@ STAGES = {
     "format": lambda dataset: dataset.with_format("numpy"),
     "shuffle": lambda dataset: dataset.shuffle(seed=1, buffer_size=4),
 }
-joins, stages = st.sampled_from(list(JOINS)), st.lists(st.sampled_from(list(STAGES)), max_size=2)
+stages = st.lists(st.sampled_from(list(STAGES)), max_size=4)
 
 
 def ids(samples):
     return [int(id_of(sample)) for sample in samples]
 
 
-def build(readers, join, before=(), after=()):
-    parts = list(map(as_iterable_dataset, readers))
-    for stage in before:
-        parts = list(map(STAGES[stage], parts))
-    dataset = JOINS[join](parts)
-    for stage in after:
-        dataset = STAGES[stage](dataset)
+def build(reader, names=()):
+    dataset = as_iterable_dataset(reader)
+    for name in names:
+        dataset = STAGES[name](dataset)
     return dataset
-
-
-def readers_for(job, join):
-    """The two ranks' readers stand for two datasets."""
-    return [job.reader(local_rank=rank) for rank in range(1 if join == "alone" else 2)]
 
 
 def epoch_ids(job, rank, epoch, first_step=0):
@@ -67,18 +56,43 @@ def loaded(stream, **options):
     return StatefulDataLoader(stream, batch_size=BATCH_SIZE - 1, collate_fn=ids, **options)
 
 
-@given(joins, stages, stages, stages, st.sampled_from(["auto", "examples", "shard"]), st.integers(0, 1))
-def test_a_second_split_is_refused_wherever_it_stands(job, join, before, after, last, way, rank):
+@given(stages, st.sampled_from(["auto", "examples", "shard"]), st.integers(0, 1))
+def test_a_second_split_is_refused_wherever_it_stands(job, names, way, rank):
+    dataset = build(job.reader(local_rank=0), names)
+    options = {"strategy": way} if way != "auto" and datasets.__version__ >= "5.2" else {}
     with pytest.raises(shardtool.Error, match="already split by rank"):
-        dataset = build(readers_for(job, join), join, before, after)
-        if way == "shard":
-            dataset = dataset.shard(2, rank)
-        else:
-            options = {"strategy": way} if way != "auto" and datasets.__version__ >= "5.2" else {}
-            dataset = split_dataset_by_node(dataset, rank, 2, **options)
-        for stage in last:
-            dataset = STAGES[stage](dataset)
-        list(dataset)
+        dataset.shard(2, rank) if way == "shard" else split_dataset_by_node(dataset, rank, 2, **options)
+
+
+@given(stages, st.sampled_from(JOINS), st.booleans())
+def test_joining_is_refused_with_the_way_out(job, names, join, is_first):
+    dataset = build(job.reader(local_rank=0), names)
+    other = datasets.Dataset.from_dict({"other": [1]}).to_iterable_dataset()
+    with pytest.raises(shardtool.Error, match="mix them with `shardtool plan A B`"):
+        join([dataset, other] if is_first else [other, dataset])
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        methodcaller("add_column", "zero", [0] * STEPS * BATCH_SIZE),
+        methodcaller("batch", 5),
+        methodcaller("cast_column", "id", datasets.Value("string")),
+        methodcaller("decode", False),
+        methodcaller("remove_columns", "txt"),
+        methodcaller("rename_column", "txt", "text"),
+        methodcaller("rename_columns", {"txt": "text"}),
+        methodcaller("repeat", 1),
+        methodcaller("reshard"),
+        methodcaller("select_columns", "id"),
+        methodcaller("skip", 5),
+        methodcaller("take", 5),
+    ],
+    ids=lambda derive: repr(derive).split("'")[1],
+)
+def test_a_method_does_what_it_does_to_any_dataset(job, derive):
+    plain = datasets.Dataset.from_list(flat(job.reader(local_rank=0))).to_iterable_dataset()
+    assert list(derive(build(job.reader(local_rank=0)).cast(plain.features))) == list(derive(plain))
 
 
 def test_other_datasets_are_left_alone():
@@ -87,27 +101,23 @@ def test_other_datasets_are_left_alone():
     assert ids(split_dataset_by_node(plain, 1, 2)) == [1, 3]
 
 
-@given(joins, stages, stages, st.integers(1, STEPS - 1))
-def test_a_position_that_the_readers_have_loaded_survives_the_peek_at_the_features(job, join, before, after, done):
-    readers = readers_for(job, join)
-    for reader in readers:
-        reader.set_epoch(1)
-        list(itertools.islice(reader, done))
-        reader.load_state_dict(reader.state_dict())
-    expected = [epoch_ids(job, rank, 1, done) for rank in range(len(readers))]
-    found = ids(build(readers, join, before, after))
-    assert Counter(found) == Counter(flat(expected))
-    if "shuffle" not in before + after:
-        assert found == flat(zip(*expected, strict=True) if join == "interleave" else expected)
+@given(stages, st.integers(1, STEPS - 1))
+def test_a_position_that_the_reader_has_loaded_is_kept(job, names, done):
+    reader = job.reader(local_rank=0)
+    reader.set_epoch(1)
+    list(itertools.islice(reader, done))
+    reader.load_state_dict(reader.state_dict())
+    found, expected = ids(build(reader, names)), epoch_ids(job, 0, 1, done)
+    assert Counter(found) == Counter(expected)
+    assert found == expected or "shuffle" in names
 
 
-@given(joins, stages, stages, st.lists(st.integers(0, 2), min_size=2, max_size=3))
-def test_set_epoch_is_followed_in_any_order(job, join, before, after, epochs):
-    readers = readers_for(job, join)
-    dataset = build(readers, join, before, after)
+@given(stages, st.lists(st.integers(0, 2), min_size=2, max_size=3))
+def test_set_epoch_is_followed_in_any_order(job, names, epochs):
+    dataset = build(job.reader(local_rank=0), names)
     for epoch in epochs:
         dataset.set_epoch(epoch)
-        assert Counter(ids(dataset)) == Counter(flat(epoch_ids(job, rank, epoch) for rank in range(len(readers))))
+        assert Counter(ids(dataset)) == Counter(epoch_ids(job, 0, epoch))
 
 
 @pytest.mark.parametrize("options", WORKERS, ids=str)
@@ -120,18 +130,22 @@ def test_epoch_0_may_follow_others(job, options):
         assert flat(loader) == epoch_ids(job, 0, epoch)
 
 
-def test_a_concatenation_follows_its_readers_and_moves_them(job):
-    readers = readers_for(job, "concatenate")
-    dataset = build(readers, "concatenate")
-    for reader in readers:
-        reader.set_epoch(2)
-    assert ids(dataset) == epoch_ids(job, 0, 2) + epoch_ids(job, 1, 2)
-    assert [reader.state_dict()["consumed"] for reader in readers] == [2 * STEPS * BATCH_SIZE] * 2
+def test_a_derived_dataset_follows_its_reader_and_moves_it(job):
+    reader = job.reader(local_rank=0)
+    dataset = build(reader, ["map"])
+    reader.set_epoch(2)
+    assert ids(dataset) == epoch_ids(job, 0, 2)
+    assert reader.state_dict()["consumed"] == 2 * STEPS * BATCH_SIZE
 
 
-def test_parts_of_one_dataset_are_of_the_same_epoch(job):
-    dataset, expected = as_iterable_dataset(job.reader(local_rank=0)), epoch_ids(job, 0, 0)
-    assert ids(datasets.concatenate_datasets([dataset.skip(5), dataset.take(5)])) == expected[5:] + expected[:5]
+def test_a_peek_within_a_pass_changes_neither_the_pass_nor_its_state(job):
+    dataset, resumed = build(job.reader(local_rank=0)), build(job.reader(local_rank=0))
+    samples = iter(dataset)
+    before = ids(itertools.islice(samples, 10))
+    assert ids(dataset.take(2)) == before[:2]
+    before += ids(itertools.islice(samples, 3))
+    resumed.load_state_dict(dataset.state_dict())
+    assert before + ids(resumed) == before + ids(samples) == epoch_ids(job, 0, 0)
 
 
 def test_a_state_of_release_1_still_counts_samples_from_the_readers_position(job):
@@ -157,9 +171,9 @@ def run(make, options, sets_epoch, resume=None):
     return batches, checkpoints
 
 
-def dataset_maker(job, join, before=(), after=()):
+def dataset_maker(job, names=()):
     def make():
-        dataset = build(readers_for(job, join), join, before, after)
+        dataset = build(job.reader(local_rank=0), names)
         return dataset, dataset.set_epoch
 
     return make
@@ -174,18 +188,18 @@ def pipeline_maker(job, stage=lambda pipeline: pipeline.map(dict)):
 
 
 @examples(60)
-@given(joins, stages, stages, st.booleans(), st.data())
-def test_a_stateful_dataloader_resumes_exactly_or_names_the_shuffle(job, join, before, after, sets_epoch, data):
-    make = dataset_maker(job, join, before, after)
+@given(stages, st.booleans(), st.data())
+def test_a_stateful_dataloader_resumes_exactly_or_names_the_shuffle(job, names, sets_epoch, data):
+    make = dataset_maker(job, names)
     batches, checkpoints = run(make, {}, sets_epoch)
     checkpoint = data.draw(st.sampled_from(checkpoints))
     try:
         assert run(make, {}, sets_epoch, checkpoint)[0] == batches[checkpoint[0] :]
     except shardtool.Error as error:
-        assert "shuffle" in before + after and "Leave out `shuffle`" in str(error)
+        assert "shuffle" in names and "Leave out `shuffle`" in str(error)
 
 
-@pytest.mark.parametrize("kind", ["dataset", "concatenation", "pipeline"])
+@pytest.mark.parametrize("kind", ["dataset", "pipeline"])
 @sampled(
     ("options", "sets_epoch"),
     [(WORKERS[0], False), (WORKERS[0], True), (WORKERS[1], True), (WORKERS[2], False), (WORKERS[2], True)],
@@ -193,11 +207,9 @@ def test_a_stateful_dataloader_resumes_exactly_or_names_the_shuffle(job, join, b
     ids=str,
 )
 def test_a_stateful_dataloader_resumes_in_its_second_pass(job, kind, options, sets_epoch):
-    join = "concatenate" if kind == "concatenation" else "alone"
-    make = pipeline_maker(job) if kind == "pipeline" else dataset_maker(job, join)
+    make = pipeline_maker(job) if kind == "pipeline" else dataset_maker(job)
     batches, checkpoints = run(make, options, sets_epoch)
-    ranks = range(len(readers_for(job, join)))
-    assert Counter(flat(batches)) == Counter(flat(flat(job.expected(rank, 3)) for rank in ranks))
+    assert Counter(flat(batches)) == Counter(flat(job.expected(epochs=3)))
     second = [each for each in checkpoints if each[1] == 1]
     for checkpoint in second[0], second[3], second[-1]:  # before it, within it, and after its last batch
         assert run(make, options, sets_epoch, checkpoint)[0] == batches[checkpoint[0] :]
@@ -207,7 +219,7 @@ def test_a_stateful_dataloader_resumes_in_its_second_pass(job, kind, options, se
 @pytest.mark.parametrize("kind", ["dataset", "pipeline"])
 def test_a_shuffled_stream_resumes_only_between_epochs(job, kind, sets_epoch):
     shuffled = pipeline_maker(job, lambda pipeline: pipeline.shuffle(4))
-    make = shuffled if kind == "pipeline" else dataset_maker(job, "alone", ["shuffle"])
+    make = shuffled if kind == "pipeline" else dataset_maker(job, ["shuffle"])
     _, checkpoints = run(make, {}, sets_epoch)
     between, within = [each for each in checkpoints if each[1] == 2][:2]
     assert sorted(flat(run(make, {}, sets_epoch, between)[0])) == sorted(epoch_ids(job, 0, 2))

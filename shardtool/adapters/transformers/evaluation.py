@@ -7,21 +7,16 @@ before collation, and the ranks gather batches of unequal sizes.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from shardtool.adapters.frameworks import framework
-from shardtool.adapters.torch import Collate, Loader
-from shardtool.core.errors import require
+import torch
+from accelerate.utils import operations  # type: ignore[import-untyped]
+
+from shardtool.adapters.torch.loader import Collate, Loader
 from shardtool.core.samples import PADDING
 from shardtool.reader.batching import Transform
 from shardtool.reader.columns import Batch, samples_of
 from shardtool.reader.reader import Reader
-
-if TYPE_CHECKING:
-    import torch
-else:
-    torch = framework("torch")
-operations = require("accelerate.utils", "accelerate")
 
 
 def evaluation_loader(reader: Reader, batch_size: int, collate_fn: Collate, **options: Any) -> Loader:

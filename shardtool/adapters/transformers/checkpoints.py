@@ -4,13 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from shardtool.adapters.frameworks import framework
-from shardtool.adapters.torch import Loader
-from shardtool.core.errors import Error, explaining_os_errors, require
-from shardtool.documents.state import STATE_FILE
+import torch
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
-torch = framework("torch")
-_StockJit: Any = require("transformers.trainer_jit_checkpoint", "transformers").JITCheckpointCallback
+from shardtool.adapters.torch import Loader
+from shardtool.core.errors import Error, explaining_os_errors
+from shardtool.documents.state import STATE_FILE
 
 
 def save_state(checkpoint: Path, state: dict[str, Any]) -> None:
@@ -38,12 +37,15 @@ def _saved_state(checkpoint: str) -> Any:
         raise Error(f"{path} is damaged ({error}). {way_out}") from None
 
 
-class _JitBetweenSteps(_StockJit):  # type: ignore[misc]
+class _JitBetweenSteps(JITCheckpointCallback):
     """Saves only between steps, and on all ranks at the same one.
 
     The stock callback also saves in mid-step, with random states that a resume cannot match. And each rank goes by its
     own timer, so one may stop while the others wait for it in the next step.
     """
+
+    trainer: Any
+    jit_manager: Any
 
     def __init__(self, stock: Any) -> None:
         self.trainer, self.jit_manager = stock.trainer, stock.jit_manager
@@ -68,4 +70,4 @@ class _JitBetweenSteps(_StockJit):  # type: ignore[misc]
 
 
 def save_between_steps(callbacks: list[Any]) -> None:
-    callbacks[:] = [_JitBetweenSteps(each) if type(each) is _StockJit else each for each in callbacks]
+    callbacks[:] = [_JitBetweenSteps(each) if type(each) is JITCheckpointCallback else each for each in callbacks]

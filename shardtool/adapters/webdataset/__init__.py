@@ -1,4 +1,4 @@
-"""A webdataset pipeline that starts at a Reader, refuses a second split, and can be resumed."""
+"""A rank's samples as a webdataset pipeline, which refuses a second split and can be resumed."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -7,12 +7,16 @@ from typing import Any
 import webdataset
 from webdataset import filters
 
-from shardtool.adapters.decoding import decode_plain
-from shardtool.adapters.images import ImageHandler
-from shardtool.adapters.samples import Samples
+from shardtool.adapters.streams import Samples
+from shardtool.adapters.webdataset.decoding import ImageHandler, decode_plain
 from shardtool.core.errors import Error
-from shardtool.reader.reader import Reader
+from shardtool.reader.reader import Reader, expect_reader
 from shardtool.schedule.states import parse_state
+
+
+def as_pipeline(reader: Reader) -> Any:
+    """Each iteration is one of the reader's. DataLoader workers take its steps in turn."""
+    return _Pipeline(expect_reader(reader, "as_pipeline"))
 
 
 def _is_random(stage: Any) -> bool:
@@ -20,7 +24,7 @@ def _is_random(stage: Any) -> bool:
     return isinstance(stage, filters.detshuffle) or getattr(stage, "f", None) in functions
 
 
-class Pipeline(webdataset.FluidWrapper):  # type: ignore[misc]
+class _Pipeline(webdataset.FluidWrapper):  # type: ignore[misc]
     """Its stages have no state. So it resumes by reading the pass again and leaving out what it had delivered."""
 
     def __init__(self, reader: Reader) -> None:
@@ -61,8 +65,7 @@ class Pipeline(webdataset.FluidWrapper):  # type: ignore[misc]
         self._pass = None
 
     def _next_pass(self) -> dict[str, Any]:
-        self._samples.catch_up()
-        return {"reader": self._reader.cursor.next_state(), "delivered": 0}
+        return {"reader": self._samples.next_state(), "delivered": 0}
 
     def _refuse_splitting(self) -> None:
         _, ranks, _, workers = webdataset.utils.pytorch_worker_info()

@@ -1,4 +1,4 @@
-"""A Hugging Face Trainer that takes Readers as datasets and does not split them again."""
+"""The Trainer itself: which of the stock one's methods must differ when a Reader supplies the batches."""
 
 import contextlib
 import inspect
@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardtool.adapters.frameworks import framework
-from shardtool.adapters.packed import collate_packed
-from shardtool.adapters.torch import Loader
-from shardtool.adapters.vocabulary import check_tokenizer, embedded_ids
+from shardtool.adapters.torch.loader import Loader
+from shardtool.adapters.torch.packs import collate_packed
+from shardtool.adapters.transformers.batches import Collation, Separation
+from shardtool.adapters.transformers.checkpoints import resume, save_between_steps, save_state
+from shardtool.adapters.transformers.evaluation import Evaluation, evaluation_loader, gather_uneven
+from shardtool.adapters.transformers.vocabulary import check_tokenizer, embedded_ids
 from shardtool.core.arguments import counted
 from shardtool.core.errors import UsageError
 from shardtool.core.samples import IGNORED, LABELS, LOSS_MASKS, SEQ_LENGTHS
@@ -18,34 +21,9 @@ from shardtool.reader.reader import Reader
 from shardtool.reader.statistics import WAITING_METRIC
 
 if TYPE_CHECKING:
-    from shardtool.adapters.trl_rows import Preparations
+    from shardtool.adapters.transformers.trl_rows import Preparations
 
-_OVERRIDDEN = (
-    "_get_num_items_in_batch",
-    "_init_training_state",
-    "_inner_training_loop",
-    "_save_checkpoint",
-    "evaluate",
-    "evaluation_loop",
-    "get_batch_samples",
-    "get_eval_dataloader",
-    "get_resumed_dataloader",
-    "get_test_dataloader",
-    "get_train_dataloader",
-    "log",
-    "num_examples",
-    "set_initial_training_values",
-    "training_step",
-)
-_CALLED = "_get_output_dir", "_set_signature_columns_if_needed", "get_cp_size", "get_sp_size", "get_tp_size"
-
-framework("accelerate", "state.GradientState._add_dataloader", "state.GradientState._remove_dataloader")
-transformers = framework("transformers", *(f"Trainer.{name}" for name in _OVERRIDDEN + _CALLED))
-
-# These import the two frameworks, whose absence or age is explained above.
-from shardtool.adapters.evaluation import Evaluation, evaluation_loader, gather_uneven  # noqa: E402
-from shardtool.adapters.trainer_batches import Collation, Separation  # noqa: E402
-from shardtool.adapters.trainer_checkpoints import resume, save_between_steps, save_state  # noqa: E402
+transformers = framework("transformers")
 
 _WORKER_OPTIONS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
 
@@ -74,7 +52,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
 
     def _init_trl(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         """TRL's trainers take only datasets, and prepare them as they start."""
-        from shardtool.adapters.trl_rows import Preparations  # It imports TRL, which is optional.
+        from shardtool.adapters.transformers.trl_rows import Preparations  # It imports TRL, which is optional.
 
         self._trl = trl = Preparations()
         given = *arguments, *options.values()
@@ -197,6 +175,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         return Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """`train` would not do, since a class between ours and the stock one may still choose the checkpoint."""
         self._checkpoint = kwargs.get("resume_from_checkpoint")
         return super()._inner_training_loop(*args, **kwargs)
 
@@ -296,7 +275,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         is_stock = is_default and (
             collator is transformers.default_data_collator or isinstance(collator, transformers.DataCollatorWithPadding)
         )
-        is_from_sft = is_default and self._trl is not None and self._trl.is_sft_collator(collator)
+        is_from_sft = is_default and self._trl is not None and type(collator) is self._trl.sft_collator
         is_causal = None
         if isinstance(model, transformers.PreTrainedModel):
             is_causal = model.can_generate() and not model.config.is_encoder_decoder

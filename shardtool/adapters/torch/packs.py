@@ -1,23 +1,33 @@
-"""Finding out, by running it, how a model must be given packs so that no document sees another."""
+"""Turning packs into the keyword arguments of a causal language model, so that no document sees another.
+
+Models differ in which arguments do that. The probe finds out by running the model on a few short packs.
+"""
 
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
-from shardtool.adapters.frameworks import framework
-from shardtool.adapters.packed import UNPACKED, PackedBatch, Packs, model_arguments, refuse_split_sequences
+from shardtool.adapters.frameworks import is_older, parallelism_config
+from shardtool.adapters.torch.loader import random_states_kept
+from shardtool.adapters.torch.masks import labels_of, padded
 from shardtool.core.errors import Error
-from shardtool.core.samples import INPUT_IDS, SEQ_LENGTHS
+from shardtool.core.runs import running_totals
+from shardtool.core.samples import IGNORED, INPUT_IDS, SEQ_LENGTHS
+from shardtool.reader.columns import samples_of
 
-torch = framework("torch")
-
-Layout = Callable[[PackedBatch], PackedBatch]
+Packs = Sequence[Mapping[str, Any]] | Mapping[str, Any]  # a list of samples, or a dict of columns
+Layout = Callable[["PackedBatch"], "PackedBatch"]
 Document = list[int]
 Join = Callable[[list[list[Document]]], Mapping[str, Any]]  # from rows of documents to a model's arguments
+
+UNPACKED = "run `reshard` without --pack"
+_KEEPS_APART = "5.27"  # Before it, even plain attention ignores the bounds in some models, such as OPT.
 
 _LENGTHS = 5, 11  # odd, so that a bound falls within any block of tokens that a model treats as one
 _ROUNDING = 1e-6  # as a share of the logits' size
@@ -25,13 +35,97 @@ _ROUNDING = 1e-6  # as a share of the logits' size
 _MISREAD_16_BITS, _MISREAD_32_BITS = 0.1, 0.005
 
 
-def packed_collator(model: Any, device: Any = None) -> Callable[[Packs], PackedBatch]:
+class PackedBatch(dict[str, Any]):
+    """Some of its values are no tensors, so it can move those that are."""
+
+    def to(self, *arguments: Any, **options: Any) -> "PackedBatch":
+        moved = {name: value.to(*arguments, **options) for name, value in self.items() if torch.is_tensor(value)}
+        return type(self)({**self, **moved})
+
+
+class _Unprobed(PackedBatch):
+    """Checks what can be known without the model. It does so again on arrival from a worker, which knows less."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        refuse_split_sequences()
+        if "transformers.modeling_utils" in sys.modules and is_older(sys.modules["transformers"], _KEEPS_APART):
+            raise Error(
+                f"Under transformers {sys.modules['transformers'].__version__}, some models let packed documents see "
+                "each other. Use shardtool.packed_collator(model) in place of collate_packed, or run: "
+                f'pip install --upgrade "transformers>={_KEEPS_APART}"'
+            )
+        super().__init__(arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
+
+def collate_packed(batch: Packs) -> PackedBatch:
+    """For `model(**batch)`, where the model is known to keep documents apart. `packed_collator` makes sure of that."""
+    return _Unprobed(model_arguments(batch))
+
+
+def model_arguments(batch: Packs) -> PackedBatch:
+    """A row for each pack, with the bounds of the documents in each form that transformers knows.
+
+    Attention goes by `position_ids`, but only with no `attention_mask` and no cache. FlashAttention and linear
+    attention go by the `cu_seq_lens` and `max_length` arguments, and convolutions and state spaces by `seq_idx`.
+    """
+    packs = samples_of(batch) if isinstance(batch, Mapping) else batch
+    if any(pack.get(name) is None for pack in packs for name in (INPUT_IDS, SEQ_LENGTHS)):
+        raise Error(
+            f"collate_packed needs {INPUT_IDS!r} and {SEQ_LENGTHS!r}, which `reshard --pack` writes. Keep both in any "
+            "transform, and with the stock Trainer pass remove_unused_columns=False."
+        )
+    input_ids = padded([pack[INPUT_IDS] for pack in packs], 0)
+    shape, sizes = input_ids.shape, np.concatenate([_sizes(pack, input_ids.shape[1]) for pack in packs])
+    starts = running_totals(sizes)
+    documents = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+    positions = (np.arange(starts[-1]) - starts[documents]).reshape(shape)
+    labels = np.where(positions > 0, padded(list(map(labels_of, packs)), IGNORED), IGNORED)
+    bounds = torch.from_numpy(starts.astype(np.int32))
+    return PackedBatch(
+        input_ids=torch.from_numpy(input_ids),
+        position_ids=torch.from_numpy(positions),
+        labels=torch.from_numpy(labels),
+        seq_idx=torch.from_numpy(documents.reshape(shape)),
+        cu_seq_lens_q=bounds,
+        cu_seq_lens_k=bounds,
+        max_length_q=int(sizes.max()),
+        max_length_k=int(sizes.max()),
+        use_cache=False,
+    )
+
+
+def _sizes(pack: Mapping[str, Any], width: int) -> Any:
+    """A row's padding is one more document."""
+    lengths = np.asarray(pack[SEQ_LENGTHS], np.int64)
+    if lengths.sum() > len(pack[INPUT_IDS]):
+        raise Error(
+            f"A pack has {len(pack[INPUT_IDS]):,} {INPUT_IDS}, but its {SEQ_LENGTHS} add up to {lengths.sum():,}. "
+            "Do not cut packs in a transform. For shorter ones, run `reshard` with a smaller --pack."
+        )
+    sizes = np.append(lengths, width - lengths.sum())
+    return sizes[sizes > 0]
+
+
+def refuse_split_sequences(parts: int = 1) -> None:
+    """`parts` is the number of ranks that share a sequence, as far as the caller knows. accelerate may know more."""
+    config = parallelism_config()
+    if parts > 1 or (config and config.cp_size * config.sp_size > 1):
+        raise Error(
+            "Context and sequence parallelism drop the bounds between packed documents, which would then see each "
+            f"other. Turn them off, or {UNPACKED}."
+        )
+
+
+def packed_collator(model: Any) -> Callable[[Packs], PackedBatch]:
     """A `collate_fn` under which `model(**batch)` reads each packed document as if it were alone, or else an error.
 
     It runs the model on a few short packs, so call it once the model is on its device, and on every rank. Weights,
-    gradients, modes and random states stay as they are. `device` is needed only if the weights are offloaded.
+    gradients, modes and random states stay as they are.
     """
-    return functools.partial(_collate, layout_for(model, torch.device(device or _first_weight(model).device)))
+    return functools.partial(_collate, layout_for(model, _first_weight(model).device))
 
 
 def _collate(layout: Layout, batch: Packs) -> PackedBatch:
@@ -123,13 +217,8 @@ def _documents(model: Any) -> list[Document]:
 
 def _logits(model: Any, device: Any, batch: Mapping[str, Any], documents: list[Document]) -> Any:
     """A row for each token of `documents`, wherever in the batch they lie."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            output = model(**PackedBatch(batch).to(device))
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with random_states_kept(), torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        output = model(**PackedBatch(batch).to(device))
     values = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
     logits = next((each for each in values if getattr(each, "ndim", 0) == 3), None)
     if logits is None:

@@ -14,9 +14,8 @@ import cloudpickle
 import numpy as np
 
 from shardtool.adapters.frameworks import framework
-from shardtool.adapters.masks import attention_of, is_tokenized, labels_of
-from shardtool.adapters.trl_chats import refuse_weights, with_usual_roles, without_foreign_fields
-from shardtool.core.errors import Error, UsageError, require
+from shardtool.adapters.torch.masks import attention_of, is_tokenized, labels_of
+from shardtool.core.errors import Error, UsageError
 from shardtool.core.samples import (
     COMPLETION_MASK,
     DATASET,
@@ -27,25 +26,30 @@ from shardtool.core.samples import (
     MASKS,
     PADDING,
     SEQ_LENGTHS,
+    Sample,
 )
 from shardtool.formats.tables.json_values import holds_json, restore
 from shardtool.formats.tables.schemas import decode_schema
 from shardtool.reader.columns import samples_of
 from shardtool.reader.reader import Reader
 
-trl = framework("trl")
+trl = framework("trl", "SFTTrainer")
 datasets = framework("datasets")
-SftCollator = require("trl.trainer.sft_trainer", "trl").DataCollatorForLanguageModeling
 
-Row = dict[str, Any]
-Step = Callable[[Row], Row | None]
+
+Edit = Callable[[Sample], Sample | None]  # one thing that is done to a row, or None to drop it
 
 _FORMS = "text", "messages", "conversations", "prompt", "completion", "chosen", "image", "images"
 _OPTIONAL = *_FORMS, *MASKS, LABELS, INPUT_IDS, SEQ_LENGTHS, "chat_template_kwargs"
+_CHAT_COLUMNS = "messages", "conversations", "prompt", "completion", "chosen", "rejected"
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = "system", "user", "assistant", "tool"
 
 
 class Preparations:
     """What one trainer does to the rows of each of its Readers."""
+
+    sft_collator = trl.trainer.sft_trainer.DataCollatorForLanguageModeling
 
     def __init__(self) -> None:
         self._stand_ins: dict[Reader, _StandIn] = {}
@@ -69,14 +73,10 @@ class Preparations:
         """One that TRL has not seen, as with `predict`, is prepared like another whose rows have its form."""
         if (stand_in := self._stand_ins.get(reader)) is None:
             stand_in = _stand_in(reader, args, is_training)
-            alike = (each.steps for each in self._stand_ins.values() if each.form == stand_in.form)
-            stand_in.steps = next(alike, stand_in.steps)
+            alike = (each.edits for each in self._stand_ins.values() if each.form == stand_in.form)
+            stand_in.edits = next(alike, stand_in.edits)
         repeats = is_training and (reader.remainder in ("pad", "drop") or args.dataloader_drop_last)
         return stand_in.prepared(repeats)
-
-    @staticmethod
-    def is_sft_collator(collator: Any) -> bool:
-        return type(collator) is SftCollator
 
 
 def _stand_in(reader: Reader, args: Any, is_training: bool) -> "_StandIn":
@@ -90,12 +90,12 @@ def _stand_in(reader: Reader, args: Any, is_training: bool) -> "_StandIn":
     stand_in = _StandIn(reader, first)
     if (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset"):
         return stand_in
-    stand_in = stand_in.then(with_usual_roles)
+    stand_in = stand_in.then(_with_usual_roles)
     if not isinstance(args, trl.SFTConfig):
         return stand_in
     if args.assistant_only_loss and "conversations" in first:  # TRL refuses the option before it converts them.
         stand_in = stand_in.then(trl.maybe_convert_to_chatml)
-    return stand_in.then(functools.partial(refuse_weights, args.completion_only_loss is False))
+    return stand_in.then(functools.partial(_refuse_weights, args.completion_only_loss is False))
 
 
 class _AsWritten:
@@ -114,13 +114,13 @@ class _AsWritten:
 
 
 class _StandIn(datasets.IterableDataset):  # type: ignore[name-defined, misc]
-    def __init__(self, reader: Reader, first: Row) -> None:
+    def __init__(self, reader: Reader, first: Sample) -> None:
         self.reader = reader
-        self._first = first  # after the steps so far
+        self._first = first  # after the edits so far
         self.form = _form_of(first)
-        self.steps: tuple[Step, ...] = ()
+        self.edits: tuple[Edit, ...] = ()
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[Sample]:
         yield copy.deepcopy(self._first)
 
     def __len__(self) -> int:
@@ -130,24 +130,26 @@ class _StandIn(datasets.IterableDataset):  # type: ignore[name-defined, misc]
     def column_names(self) -> list[str]:
         return list(self._first)
 
-    def map(self, function: Any, *, fn_kwargs: Any = None, remove_columns: Any = None, **options: Any) -> "_StandIn":
-        if any(options.get(name) for name in ("batched", "with_indices", "input_columns")):
-            self._refuse()
+    def map(self, function: Any, *, remove_columns: Any = None, **options: Any) -> "_StandIn":
         removed = [remove_columns] if isinstance(remove_columns, str) else remove_columns or []
-        return self.then(functools.partial(_mapped, functools.partial(function, **fn_kwargs or {}), removed))
+        return self.then(functools.partial(_mapped, self._of_one_row(function, **options), removed))
 
-    def filter(self, function: Any, *, fn_kwargs: Any = None, **options: Any) -> "_StandIn":
-        if any(options.get(name) for name in ("batched", "with_indices", "input_columns")):
-            self._refuse()
-        return self.then(lambda row: row if function(row, **fn_kwargs or {}) else None)
+    def filter(self, function: Any, **options: Any) -> "_StandIn":
+        is_kept = self._of_one_row(function, **options)
+        return self.then(lambda row: row if is_kept(row) else None)
 
     def shuffle(self, **_: Any) -> "_StandIn":
         return self  # The Reader shuffles.
 
-    def then(self, step: Step) -> "_StandIn":
-        other = _StandIn(self.reader, step(next(iter(self))) or self._first)
-        other.form, other.steps = self.form, (*self.steps, step)
+    def then(self, edit: Edit) -> "_StandIn":
+        other = _StandIn(self.reader, edit(next(iter(self))) or self._first)
+        other.form, other.edits = self.form, (*self.edits, edit)
         return other
+
+    def _of_one_row(self, function: Any, fn_kwargs: Any = None, **options: Any) -> Any:
+        if any(options.get(name) for name in ("batched", "with_indices", "input_columns")):
+            self._refuse()
+        return functools.partial(function, **fn_kwargs or {})
 
     def _refuse(self) -> NoReturn:
         raise UsageError(
@@ -163,7 +165,7 @@ class _StandIn(datasets.IterableDataset):  # type: ignore[name-defined, misc]
         If it `repeats` a sample in the place of a skipped one, a dropped row becomes padding, which is not trained on.
         """
         reader = self.reader
-        transform = _Preparation(_AsWritten(reader), self.form, self.steps)
+        transform = _Preparation(_AsWritten(reader), self.form, self.edits)
         rows = reader.variant(batch_size=reader.batch_size, remainder="pad", transform=lambda row: transform(row) or {})
         if not (kept := next(filter(None, itertools.chain.from_iterable(rows)), None)):
             raise Error(
@@ -191,11 +193,11 @@ class _Packs(_StandIn):
 
 
 class _Preparation:
-    def __init__(self, transform: _AsWritten, form: str, steps: tuple[Step, ...]) -> None:
-        self._transform, self._form, self._steps = transform, form, steps
-        self.dropped: Row | None = None  # what a row that TRL drops becomes
+    def __init__(self, transform: _AsWritten, form: str, edits: tuple[Edit, ...]) -> None:
+        self._transform, self._form, self._edits = transform, form, edits
+        self.dropped: Sample | None = None  # what a row that TRL drops becomes
 
-    def __call__(self, sample: Any) -> Row | None:
+    def __call__(self, sample: Any) -> Sample | None:
         if (sample := self._transform(sample)) is None:
             return None
         row = _plain(sample)
@@ -204,10 +206,10 @@ class _Preparation:
                 f"TRL prepares all rows as it does the first, which has {self._form}, but this one has {form}. "
                 "Give them one form in the Reader's transform."
             )
-        for step in self._steps:
-            if (stepped := step(row)) is None:
+        for edit in self._edits:
+            if (edited := edit(row)) is None:
                 return self.dropped
-            row = stepped
+            row = edited
         # Labels hold every mask that TRL's options have chosen.
         return {name: value for name, value in row.items() if name not in LOSS_MASKS or LABELS not in row}
 
@@ -219,31 +221,31 @@ class _Preparation:
         self.__dict__ = cloudpickle.loads(state)
 
 
-def _plain(sample: Mapping[str, Any]) -> Row:
+def _plain(sample: Mapping[str, Any]) -> Sample:
     """As TRL expects a row: with lists, and without the columns that only other rows have."""
     row = {
         name: value.tolist() if isinstance(value, np.ndarray) and value.ndim == 1 else value
         for name, value in sample.items()
         if value is not None or name not in _OPTIONAL
     }
-    return without_foreign_fields(row)
+    return _without_foreign_fields(row)
 
 
-def _form_of(row: Row) -> str:
+def _form_of(row: Sample) -> str:
     if INPUT_IDS in row:
         return f"{INPUT_IDS} and {SEQ_LENGTHS}" if SEQ_LENGTHS in row else INPUT_IDS
     names = [f"{name} (a {type(row[name]).__name__})" for name in _FORMS if name in row]
     return " and ".join(names) or "none of TRL's usual columns"
 
 
-def _mapped(function: Callable[[Row], Row | None], removed: list[str], row: Row) -> Row:
+def _mapped(function: Callable[[Sample], Sample | None], removed: list[str], row: Sample) -> Sample:
     added = function(row)
     for name in removed:
         row.pop(name, None)
     return {**row, **(added or {})}
 
 
-def _labelled(completion_only: bool | None, row: Row) -> Row:
+def _labelled(completion_only: bool | None, row: Sample) -> Sample:
     """TRL knows no `loss_mask`, overlooks the other masks of some rows, and takes padding for text."""
     if completion_only is False:
         row.pop(COMPLETION_MASK, None)
@@ -252,7 +254,7 @@ def _labelled(completion_only: bool | None, row: Row) -> Row:
     return {name: value for name, value in row.items() if name not in MASKS} | tokens
 
 
-def _check_options(reader: Reader, first: Row, args: Any, is_training: bool) -> None:
+def _check_options(reader: Reader, first: Sample, args: Any, is_training: bool) -> None:
     def option(name: str) -> Any:
         return getattr(args, name, None)
 
@@ -307,3 +309,52 @@ def _check_pack_options(width: int, args: Any) -> None:
         )
     if args.packing_strategy == "wrapped":
         raise UsageError("The rows were packed by best fit. Leave packing_strategy out.")
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in value)
+
+
+def _without_foreign_fields(row: Sample) -> Sample:
+    """A table gives each message the fields of all others as nulls, which a template would take for present."""
+    return row | {name: list(map(_message, row[name])) for name in _CHAT_COLUMNS if _is_chat(row.get(name))}
+
+
+def _message(given: Sample) -> Sample:
+    message = _without_nulls(given)
+    content = message.get("content")
+    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+        message["content"] = list(map(_without_nulls, content))
+    return message
+
+
+def _without_nulls(fields: Sample) -> Sample:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _with_usual_roles(row: Sample) -> Sample:
+    """TRL keeps ShareGPT's names for the speakers, and most templates then leave out their messages."""
+    for name in _CHAT_COLUMNS:
+        for message in row[name] if _is_chat(row.get(name)) else ():
+            key = "role" if "role" in message else "from"
+            message[key] = _SHAREGPT_ROLES.get(message[key], message[key])
+            if key == "from" and message[key] not in _ROLES:
+                raise Error(
+                    f"A message is from {message[key]!r}, which a chat template may leave out. In the Reader's "
+                    f"transform, make 'messages' that each have a 'content' and a 'role': {', '.join(_ROLES)}."
+                )
+    return row
+
+
+def _refuse_weights(is_prompt_trained: bool, row: Sample) -> Sample:
+    for name in "messages", "conversations", "completion", *["prompt"] * is_prompt_trained:
+        for message in row[name] if _is_chat(row.get(name)) else ():
+            if message.get("role", message.get("from")) == "assistant" and message.get("weight", 1) != 1:
+                columns = "prompt,completion" if "completion" in row else "messages"
+                first = " Its --map must make 'messages' with a 'role' and a 'content'." if "from" in message else ""
+                raise Error(
+                    f"An answer has the weight {message['weight']!r}, but TRL would train on it in full. Give the "
+                    f"Reader the output of `reshard --tokenizer NAME --text-column {columns}`, which masks those of "
+                    f"weight 0.{first}"
+                )
+    return row

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+import transformers
 
-from shardtool.adapters import masks, probe
-from shardtool.adapters.frameworks import framework
-from shardtool.adapters.masks import Tokenized, is_pack, padded
-from shardtool.adapters.packed import UNPACKED, PackedBatch, model_arguments, refuse_split_sequences
+from shardtool.adapters.torch import masks, packs
+from shardtool.adapters.torch.masks import Tokenized, is_pack, padded
+from shardtool.adapters.torch.packs import UNPACKED, PackedBatch, model_arguments, refuse_split_sequences
 from shardtool.core.errors import UsageError
 from shardtool.core.samples import (
     ATTENTION_MASK,
@@ -27,9 +28,6 @@ from shardtool.core.samples import (
     SEQ_LENGTHS,
 )
 from shardtool.reader.columns import Batch, samples_of
-
-torch = framework("torch")
-transformers = framework("transformers")
 
 _BOOKKEEPING = (KEY, PADDING, DATASET, INDEX)
 
@@ -181,7 +179,7 @@ class Separation:
     def __init__(self, trainer: Any, collation: Collation) -> None:
         self._trainer = weakref.proxy(trainer)  # A cycle would keep the model and the workers alive after their use.
         self._collation = collation
-        self._layout: probe.Layout | None = None
+        self._layout: packs.Layout | None = None
         self._is_collator_sound = False
 
     def __call__(self, batch: Any) -> Any:
@@ -190,7 +188,7 @@ class Separation:
         trainer = self._trainer
         refuse_split_sequences(trainer.get_cp_size() * trainer.get_sp_size())
         if batch.is_own_layout:
-            self._layout = self._layout or probe.layout_for(trainer.model, trainer.args.device)
+            self._layout = self._layout or packs.layout_for(trainer.model, trainer.args.device)
             arranged = Marked(self._layout(batch))
             arranged.is_padding = batch.is_padding
             return arranged
@@ -201,7 +199,7 @@ class Separation:
 
     def _check_collator(self, sample: Any) -> None:
         model = self._trainer.model
-        if cause := probe.flaw(model, self._trainer.args.device, functools.partial(self._joined, sample)):
+        if cause := packs.flaw(model, self._trainer.args.device, functools.partial(self._joined, sample)):
             way_out = (
                 f"Leave data_collator out, or {UNPACKED}. To let documents see each other, drop {SEQ_LENGTHS!r} in the "
                 "Reader's transform."
@@ -213,14 +211,14 @@ class Separation:
                 f"apart: {cause}. {way_out}"
             )
 
-    def _joined(self, sample: Tokenized, rows: list[list[probe.Document]]) -> Any:
+    def _joined(self, sample: Tokenized, rows: list[list[packs.Document]]) -> Any:
         """Collates the probe's documents as samples like this one."""
         rows = rows if is_pack(sample) else [[document] for row in rows for document in row]
         return self._collation.collator([self._collation.inputs(_refilled(sample, row)) for row in rows])
 
 
-def _refilled(sample: Tokenized, documents: list[probe.Document]) -> dict[str, Any]:
-    pack, refilled = probe.pack_of(documents), dict(sample)
+def _refilled(sample: Tokenized, documents: list[packs.Document]) -> dict[str, Any]:
+    pack, refilled = packs.pack_of(documents), dict(sample)
     ids = pack[INPUT_IDS]
     for name, value in {**pack, LABELS: ids, **{name: [True] * len(ids) for name in MASKS}}.items():
         if sample.get(name) is not None:

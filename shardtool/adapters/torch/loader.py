@@ -2,12 +2,16 @@
 
 import contextlib
 import random
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
+import torch
+from torch.utils.data import Dataset, DistributedSampler
 
-from shardtool.adapters.frameworks import framework
+from shardtool.adapters.torch.collation import ForParent, collate_samples, to_tensors, without_masks
+from shardtool.adapters.torch.rank_check import check_ranks, refuse_unnamed_peers
 from shardtool.core.errors import Error, UsageError
 from shardtool.core.permutation import derive_key
 from shardtool.reader.cursor import Step
@@ -15,19 +19,9 @@ from shardtool.reader.reader import Reader, expect_reader
 from shardtool.reader.statistics import Delivery
 from shardtool.schedule.launchers import dataloader_worker
 
-if TYPE_CHECKING:
-    import torch
-else:
-    torch = framework("torch")
-
-# These import torch, whose absence is explained above.
-from shardtool.adapters import samplers
-from shardtool.adapters.collation import collate_samples
-from shardtool.adapters.rank_check import check_ranks, refuse_unnamed_peers
-from shardtool.adapters.tensors import ForParent, to_tensors, without_masks
-
 Collate = Callable[[Any], Any]
 _READERS_OWN = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "dataset", "in_order")
+_FABRIC_MODULES = "lightning.fabric", "lightning_fabric"
 
 
 class Loader(torch.utils.data.DataLoader[Any]):
@@ -38,7 +32,7 @@ class Loader(torch.utils.data.DataLoader[Any]):
     """
 
     _is_accelerate_prepared = True  # accelerate hands such a DataLoader back unchanged
-    sampler: samplers.EpochSampler
+    sampler: "_EpochSampler"
 
     def __init__(
         self,
@@ -50,7 +44,9 @@ class Loader(torch.utils.data.DataLoader[Any]):
         **dataloader_options: Any,
     ) -> None:
         refused = [name for name in _READERS_OWN if name in dataloader_options]
-        if refused and not samplers.is_rebuilt(dataloader_options.get("batch_sampler")):
+        batch_sampler = dataloader_options.get("batch_sampler")
+        is_lightnings_copy = isinstance(getattr(batch_sampler, "_batch_sampler", batch_sampler), _BatchSampler)
+        if refused and not is_lightnings_copy:
             raise UsageError(
                 f"Loader takes no {refused[0]}: the Reader decides that, by batch_size, shuffle and remainder."
             )
@@ -70,9 +66,9 @@ class Loader(torch.utils.data.DataLoader[Any]):
 
     def _look_like_a_dataloader(self, collate_fn: Collate | None, options: dict[str, Any]) -> None:
         reader = self.reader
-        sampler, drop_last = samplers.EpochSampler(reader), reader.remainder == "drop"
-        batch_sampler = samplers.BatchSampler(sampler, reader.batch_size, drop_last)
-        super().__init__(samplers.AllSamples(reader), batch_sampler=batch_sampler, **options)
+        sampler, drop_last = _EpochSampler(reader), reader.remainder == "drop"
+        batch_sampler = _BatchSampler(sampler, reader.batch_size, drop_last)
+        super().__init__(_AllSamples(reader), batch_sampler=batch_sampler, **options)
         # A DataLoader forbids setting these in the usual way.
         vars(self).update(sampler=sampler, batch_size=reader.batch_size, drop_last=drop_last, collate_fn=collate_fn)
         # Fabric's wrapper copies a loader's attributes, but not the methods of its class.
@@ -143,6 +139,7 @@ class _Batches:
     def __init__(self, reader: Reader, collate: Collate | None) -> None:
         self._reader = reader
         self._collate = collate
+        self._may_draw = reader.transform is not None or collate not in (None, list, torch.utils.data.default_collate)
         self._ahead: tuple[Step, Iterator[Any]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -152,7 +149,10 @@ class _Batches:
         """Its batch is in a list, since a collator may return anything, even None."""
         worker = dataloader_worker()
         try:
-            with self._seeding(index[0], in_worker=worker is not None):
+            # In the training process, the model's random streams must stay as they were.
+            with random_states_kept() if self._may_draw and not worker else contextlib.nullcontext():
+                if self._may_draw:
+                    self._seed(index[0])
                 batch, *counts = self._read(*index, worker.num_workers if worker else 1)
                 collated = None if batch is None else [self._collated(batch, in_worker=worker is not None)]
                 return Delivery(collated, *counts)
@@ -181,12 +181,12 @@ class _Batches:
         except StopIteration as error:  # torch would take it for the end of the epoch
             raise RuntimeError("StopIteration (in collate_fn)") from error
 
-    def _seeding(self, step: Step, in_worker: bool) -> contextlib.AbstractContextManager[None]:
-        reader = self._reader
-        if reader.transform is None and self._collate in (None, list, torch.utils.data.default_collate):
-            return contextlib.nullcontext()  # nothing could draw a random number
-        seed = derive_key(reader.manifest.seed, "augment", step.epoch, step.consumed, reader.place.rank)
-        return _seeded(seed, restore=not in_worker)
+    def _seed(self, step: Step) -> None:
+        """Makes augmentation a function of the step alone."""
+        seed = derive_key(self._reader.manifest.seed, "augment", step.epoch, step.consumed, self._reader.place.rank)
+        random.seed(seed)
+        np.random.seed([seed >> 32, seed & 0xFFFFFFFF, 1])  # the extra word keeps it apart from Python's stream
+        torch.default_generator.manual_seed(seed)
 
 
 def _unchanged(batch: Any) -> Any:
@@ -194,16 +194,62 @@ def _unchanged(batch: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _seeded(seed: int, restore: bool) -> Iterator[None]:
-    """Make augmentation a function of the step alone. With `restore`, leave the model's random streams as they were."""
-    states = (random.getstate(), np.random.get_state(), torch.default_generator.get_state()) if restore else None
-    random.seed(seed)
-    np.random.seed([seed >> 32, seed & 0xFFFFFFFF, 1])  # the extra word keeps it apart from Python's stream
-    torch.default_generator.manual_seed(seed)
+def random_states_kept() -> Iterator[None]:
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
     try:
         yield
     finally:
-        if states:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-            torch.default_generator.set_state(states[2])
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.default_generator.set_state(cpu)
+
+
+# What follows is what frameworks look for on a DataLoader. It tells them that a Loader is distributed and batched.
+
+
+def _refuse_rebuilding() -> NoReturn:
+    raise Error(
+        "A Loader is already split by rank and batched, so no other DataLoader can be built from its parts. Iterate "
+        "over the Loader itself. To skip batches, use its load_state_dict."
+    )
+
+
+class _AllSamples(Dataset[object]):
+    """Has the length of the whole dataset, and nothing else."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    def __len__(self) -> int:
+        return self._reader.total_samples
+
+    def __getitem__(self, index: object) -> NoReturn:
+        _refuse_rebuilding()
+
+
+class _EpochSampler(DistributedSampler[int]):
+    """Frameworks add no DistributedSampler where they find one, and they tell it the epoch."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self.may_serve_fabric = True
+        self._last_number = -1
+
+    def __len__(self) -> int:
+        return len(self.reader) * self.reader.batch_size
+
+    def __iter__(self) -> Iterator[int]:
+        _refuse_rebuilding()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Fabric numbers the passes of every run from 0, which must not undo a resume or the user's own epoch."""
+        counts_passes = epoch in (0, self._last_number + 1)
+        self._last_number = epoch
+        if not (counts_passes and self.may_serve_fabric and any(name in sys.modules for name in _FABRIC_MODULES)):
+            self.reader.set_epoch(epoch)
+        elif not self.reader.cursor.was_positioned:
+            self.reader.set_epoch(self.reader.epoch + 1 if epoch else 0)
+
+
+class _BatchSampler(torch.utils.data.BatchSampler):
+    """DeepSpeed takes the batch size from it. Lightning passes a copy of it to a new Loader in order to predict."""

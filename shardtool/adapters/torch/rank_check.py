@@ -5,7 +5,6 @@ never joins would be matched with that rank's next gradient exchange.
 """
 
 import os
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from typing import Any
 import msgspec
 import torch.distributed as dist
 
+from shardtool.adapters.frameworks import parallelism_config
 from shardtool.core.arguments import whole_number
 from shardtool.core.errors import Error
 from shardtool.documents.codec import fingerprint
@@ -176,8 +176,7 @@ def _polling(seconds: float) -> Iterator[float]:
 
 def refuse_unnamed_peers(reader: Reader) -> None:
     """accelerate hands a Loader back unchanged, and so never tells it which processes share a model's work."""
-    state = sys.modules.get("accelerate.state")
-    config = state and state.is_initialized() and getattr(state.AcceleratorState(), "parallelism_config", None)
+    config = parallelism_config()
     peers = config.tp_size * config.cp_size if config else 1
     if peers > 1 and not reader.given.counts_ranks and reader.place.world_size > 1:
         raise Error(
