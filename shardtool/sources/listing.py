@@ -1,11 +1,12 @@
 """Expanding what the user named (files, folders, globs, brace patterns, indexes) into files."""
 
 import glob
+import itertools
 import math
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,7 +39,7 @@ class ListedFile:
     unpacked: str = ""  # where it would lie, if it is in an archive
     split_height: int = 0  # how many names of its path follow the folder that names its split
     is_wanted: bool = False  # An underscore does not hide it, though it was not named.
-    # These are asked for many times, of what may be millions of files.
+    # These are computed once, since there may be millions of files.
     name_path: str = field(init=False)  # its location without a signed query: for matching names, not for requests
     extension: str = field(init=False)
     format_by_name: str | None = field(init=False)
@@ -57,6 +58,10 @@ class ListedFile:
         return self.name_path.rpartition("/")[2]
 
     @property
+    def folder(self) -> str:
+        return self.name_path.rpartition("/")[0]
+
+    @property
     def stem(self) -> str:
         return self.name_path.rpartition(".")[0]
 
@@ -70,7 +75,7 @@ class ListedFile:
         return urls.relative(self.location, folder) or urls.name(self.location)
 
     def path_in_split(self, folder: str) -> str:
-        """Without the folder that names its split."""
+        """Its path from `folder`, without the folder that names its split."""
         if not self.split_height:
             return self.path_from(folder)
         names = self.path_from(folder).split("/")
@@ -96,6 +101,16 @@ def natural_key(text: str) -> list[Any]:
     return parts
 
 
+def shared_depth(folders: Iterable[str]) -> int:
+    """How many names all of these relative paths begin with."""
+    levels = zip(*(folder.split("/") if folder else [] for folder in folders), strict=False)
+    return len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+
+
+def pattern_of(folder: str, paths: Sequence[str]) -> str:
+    return f"{folder}/{paths[0]}" if len(paths) == 1 else f"{folder}/{{{','.join(paths)}}}"
+
+
 def look_up(storage: Storage, files: Sequence[str]) -> list[Entry | None]:
     if not files or urls.is_local(files[0]):
         return list(map(storage.stat, files))
@@ -106,7 +121,7 @@ def look_up(storage: Storage, files: Sequence[str]) -> list[Entry | None]:
                 present = {entry.url: entry for entry in storage.walk(*folders)}
                 return [present.get(url) for url in files]
             except Error:
-                pass  # a role may be allowed to read but not to list
+                pass  # A role may be allowed to read but not to list.
     return in_threads(storage.stat, files)
 
 
@@ -157,7 +172,7 @@ def _add_literal(listing: Listing, url: str, storage: Storage) -> bool:
             listing.files.append(ListedFile(entry, urls.parent(url), named=True))
         return True
     entry = storage.stat(urls.join(url, INDEX_NAME))
-    # A damaged index no longer says what it is, but the shards beside it do.
+    # A damaged index no longer says what it is, but a manifest beside it does.
     if entry and (codec.kind_of(storage, entry) == "index" or storage.stat(urls.join(url, MANIFEST_NAME))):
         listing.folders.append(url)
         _add_index(listing, entry, storage)

@@ -11,12 +11,12 @@ from shardtool.formats import FORMATS
 from shardtool.formats.compression import PACKED_HEAD_BYTES, unpacked_head
 from shardtool.formats.tar.headers import BLOCK, is_header, packing_of
 from shardtool.storage import Entry, Storage
-from shardtool.storage.backend import Missing
 
 DOCUMENT = "document"  # a manifest or index of our own
 
 FORMATS_BY_EXTENSION = {extension: each.name for each in FORMATS.values() for extension in each.extensions}
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2|lz4)$")
+_CUT_HEAD = 128  # A head of this many characters may have been cut within a line.
 _MARKUP = re.compile(r"\s*<(!doctype|html|\?xml)", re.IGNORECASE)
 
 
@@ -27,10 +27,6 @@ class Sniffed(NamedTuple):
     fault: str = ""
     head: bytes = b""  # only of a file that its content does not explain
     head_hash: int = 0
-
-    @property
-    def text(self) -> str:
-        return self.head.decode(json.detect_encoding(self.head), "replace")
 
 
 def without_compression(name: str) -> str:
@@ -47,12 +43,8 @@ def format_by_name(url: str) -> str | None:
     return FORMATS_BY_EXTENSION.get(extension(url))
 
 
-def head_of(entry: Entry, storage: Storage, size: int) -> bytes:
-    """Empty if the file cannot be read. If it is data, that is reported when its samples are read."""
-    try:
-        return storage.read(entry, 0, size)
-    except (Missing, PermissionError):
-        return b""
+def as_text(head: bytes) -> str:
+    return head.decode(json.detect_encoding(head), "replace")
 
 
 def sniff(storage: Storage, entry: Entry) -> Sniffed:
@@ -61,7 +53,7 @@ def sniff(storage: Storage, entry: Entry) -> Sniffed:
         packed, most = head, min(entry.size, PACKED_HEAD_BYTES)
         while len(head := unpacked_head(packed, compression, BLOCK) or b"") < BLOCK and len(packed) < most:
             packed += storage.read(entry, len(packed), 16 * len(packed))
-    text = head.decode(json.detect_encoding(head), "replace")
+    text = as_text(head)
     is_text = not re.search(r"[\0-\x08\x0e-\x1a]", text)
     named = format_by_name(entry.url)
     if found := _format_by_content(head, text if is_text else None, named):
@@ -91,12 +83,25 @@ def _format_by_content(head: bytes, text: str | None, named: str | None) -> str 
         return DOCUMENT
     if re.match(r'\s*(\[\s*)?\{\s*("|\})', text):
         return "jsonl"
-    return "csv" if named not in (None, "csv") and looks_like_table(text) else None
+    return "csv" if named not in (None, "csv") and _looks_like_table(text) else None
 
 
-def looks_like_table(text: str) -> bool:
+def _looks_like_table(text: str) -> bool:
     lines = text.splitlines()[:-1][:3]
     counts = ({line.count(delimiter) for line in lines} for delimiter in ",\t;|")
     return (
         len(lines) > 1 and text.lstrip()[:1] not in "<[{" and any(len(each) == 1 and 0 not in each for each in counts)
     )
+
+
+def is_prose(head: str) -> bool:
+    """Whether text whose first line has a delimiter is sentences, and not the rows of a table."""
+    whole = head.rpartition("\n")[0] if len(head) >= _CUT_HEAD else head
+    lines = [line for line in (whole.strip() or head).splitlines() if line.strip()]
+    delimiter = max("\t|;,", key=lambda each: min((line.count(each) for line in lines), default=0))
+    if '"' not in head and not any(len({line.count(each) for line in lines}) == 1 for each in "\t|;," if each in head):
+        return True
+    cells = [cell for line in lines for cell in line.split(delimiter)]
+    is_punctuation = delimiter in ",;" and head.count(delimiter + " ") >= head.count(delimiter) - 1
+    has_numbers = any(re.fullmatch(r"\s*-?[\d.]+\s*", cell) for cell in cells)
+    return is_punctuation and not has_numbers and any(" " in cell.strip() for cell in lines[0].split(delimiter))

@@ -13,8 +13,9 @@ from shardtool.formats import FORMATS
 from shardtool.formats.base import DataFile, Findings, Problem
 from shardtool.sources.listing import Listing
 
+LOOSE = "files"  # the format of loose files
 PAIRS = "pairs"
-_FORMATS_BY_CHOICE = {each.read_as: each.name for each in FORMATS.values() if each.read_as} | {PAIRS: "files"}
+_FORMATS_BY_CHOICE = {each.read_as: each.name for each in FORMATS.values() if each.read_as} | {PAIRS: LOOSE}
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class SourceChoices:
             if not (isinstance(column, str) and column):
                 raise UsageError(f"--embed takes the name of a column, not {column!r}.")
         choices = cls(read_as, tuple(sorted(set(columns))), csv_options=csv_options, accept=accepted_codes(accept))
-        if columns and choices.format == "files":
+        if columns and choices.format == LOOSE:
             raise UsageError(f"--embed needs a table, and --read-as {read_as} reads loose files. Give one.")
         return choices
 
@@ -69,9 +70,9 @@ class Source:
     table_format: str = ""  # of the tables whose media are embedded
     splits: dict[str, "Source"] = field(default_factory=dict)  # If there are any, only they may be read.
     pattern: str = ""  # the location that picks this split alone
-    grouping: str = ""  # a hash of the keys, fields and labels of loose files, unless their paths give them plainly
+    grouping: str = ""  # a hash of the keys, fields and labels of loose files, unless their paths alone decide those
     indexes: list[Index] = field(default_factory=list)  # of the datasets that its files are the shards of
-    accept: Accepted = frozenset()  # by the user, now or when the dataset that this is was made
+    accept: Accepted = frozenset()  # in this command, or when the dataset was made
 
     @property
     def bytes(self) -> int:

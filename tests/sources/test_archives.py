@@ -22,6 +22,7 @@ METHODS = [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.
     [
         ["cat/0.jpg", "cat/1.jpg", "dog/2.jpg"],
         ["0.jpg", "0.txt", "größe.jpg", "größe.txt"],
+        ["all/0.jpg", "all/0.json", "all/1.json"],
         ["pets/", "pets/ant/0.jpg", "pets/bee/", "pets/cow/1.jpg", "__MACOSX/pets/._0.jpg", "README.md"],
     ],
 )

@@ -2,38 +2,28 @@
 
 import dataclasses
 from collections import Counter
-from dataclasses import dataclass
 
 from shardtool.core import urls
 from shardtool.core.errors import Unreadable
 from shardtool.engines import in_threads
 from shardtool.formats.base import Problem
-from shardtool.sources.finding import layout
+from shardtool.sources.finding.skipping import is_clutter, is_clutter_path, is_note
 from shardtool.sources.listing import ListedFile, Listing, natural_key
 from shardtool.sources.split_names import split_word
-from shardtool.storage import Entry, Storage, zips
+from shardtool.storage import Storage, zips
 
 _ENDING = ".zip"
 
 
-@dataclass
 class _Archive:
-    file: ListedFile
-    members: dict[str, Entry]
-    folders: list[str]
-    fault: Unreadable | None = None
-
-    @property
-    def beside(self) -> str:
-        return urls.parent(self.file.entry.url)
-
-    @property
-    def stem(self) -> str:
-        return urls.name(self.file.entry.url)[: -len(_ENDING)]
-
-    @property
-    def data(self) -> list[str]:
-        return [path for path in self.members if not layout.is_clutter_path(path)]
+    def __init__(self, file: ListedFile, storage: Storage) -> None:
+        self.file, self.fault = file, ""
+        self.beside, self.stem = urls.parent(file.entry.url), file.name[: -len(_ENDING)]
+        try:
+            self.members, self.folders = zips.contents(storage.read, file.entry)
+        except Unreadable as error:
+            self.members, self.folders, self.fault = {}, [], error.fault
+        self.data = [path for path in self.members if not is_clutter_path(path)]
 
 
 def unpacked(listing: Listing, storage: Storage) -> Listing:
@@ -43,10 +33,10 @@ def unpacked(listing: Listing, storage: Storage) -> Listing:
         return listing
     archived = {file.entry.url for file in files}
     others = [file for file in listing.files if file.entry.url not in archived]
-    # Like any file that shares its stem with a loose one, such an archive is a field of that sample.
-    stems = {file.stem for file in others if not file.format_by_name and not layout.is_note(file)}
-    wanted = dict.fromkeys(file for file in files if file.stem not in stems and not layout.is_clutter(file))
-    archives = {each.file: each for each in in_threads(lambda file: _opened(file, storage), wanted)}
+    # An archive that shares its stem with a loose file is a field of that sample, and stays packed.
+    stems = {file.stem for file in others if not file.format_by_name and not is_note(file)}
+    wanted = dict.fromkeys(file for file in files if file.stem not in stems and not is_clutter(file))
+    archives = {each.file: each for each in in_threads(lambda file: _Archive(file, storage), wanted)}
     result = dataclasses.replace(listing, files=[], problems=list(listing.problems), archived_folders=[])
     places = _places(list(archives.values()))
     present = {file.entry.url for file in others}
@@ -58,31 +48,26 @@ def unpacked(listing: Listing, storage: Storage) -> Listing:
     return result
 
 
-def _opened(file: ListedFile, storage: Storage) -> _Archive:
-    try:
-        return _Archive(file, *zips.contents(storage.read, file.entry))
-    except Unreadable as error:
-        return _Archive(file, {}, [], error)
-
-
 def _places(archives: list[_Archive]) -> dict[ListedFile, str]:
-    """The folder that each archive counts as unpacked in: its own, or a subfolder if its name tells it from others."""
+    """The folder that each archive counts as unpacked in.
+
+    Of several archives in one folder, each gets a subfolder of its name if that name is a split's, or if its files
+    would otherwise be mixed up with the others'.
+    """
     neighbours = Counter(each.beside for each in archives)
-    paths = Counter((folder, path) for each in archives for folder in [each.beside] for path in each.data)
+    paths = Counter((each.beside, path) for each in archives for path in each.data)
     places = {}
     for each in archives:
-        folder = each.beside
-        is_telling = neighbours[folder] > 1 and (
-            split_word(each.stem) or any("/" not in path or paths[folder, path] > 1 for path in each.data)
-        )
-        places[each.file] = urls.join(folder, each.stem) if is_telling else folder
+        would_mix = any("/" not in path or paths[each.beside, path] > 1 for path in each.data)
+        stays_apart = neighbours[each.beside] > 1 and (split_word(each.stem) or would_mix)
+        places[each.file] = urls.join(each.beside, each.stem) if stays_apart else each.beside
     return places
 
 
 def _add(listing: Listing, archive: _Archive, place: str, present: set[str]) -> None:
     name = archive.file.entry.url
     if archive.fault:
-        listing.problems.append(Problem(name, f"{archive.fault.fault} Replace the file, or move it away."))
+        listing.problems.append(Problem(name, f"{archive.fault} Replace the file, or move it away."))
     folders = (archive.beside, urls.join(archive.beside, archive.stem)) if present else ()
     copies = (urls.join(folder, path) for folder in folders for path in archive.data)
     if copy := next(filter(present.__contains__, copies), None):

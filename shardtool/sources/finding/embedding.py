@@ -16,14 +16,15 @@ from shardtool.formats.base import BATCH_BYTES, LEAST_BUNDLED_BYTES, DataFile, F
 from shardtool.formats.embedded import Bundle, Column, embedded_type, paths_in, public
 from shardtool.formats.media import media_kind
 from shardtool.formats.tables.casting import Categories, conform
+from shardtool.sources.finding.search import Search
 from shardtool.sources.listing import ListedFile
 from shardtool.sources.samples import Samples
-from shardtool.sources.source import Source, SourceChoices
+from shardtool.sources.source import Source
 from shardtool.sources.stream import open_stream
-from shardtool.storage import Entry, Storage
+from shardtool.storage import Entry
 
 _FILE_NAME = re.compile(r"(?:(.+)_)?file_name(s?)")  # the columns that `datasets` takes for paths
-# Other drivers may run programs, so a table may name them only if it lies there itself.
+# Other drivers may run programs, so a table may name files in such a store only if it lies there itself.
 _PLAIN_STORES = ("", "s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf", "http", "https")
 
 
@@ -34,31 +35,25 @@ class _Table:
     findings: Findings
 
 
-def with_media(
-    tables: Source, media: Sequence[ListedFile], listed: Sequence[ListedFile], choices: SourceChoices, storage: Storage
-) -> Source | None:
-    """The tables joined to their media, or None if they name no files.
-
-    `listed` is every file of the source. There is a doubt if some of `media` are named by no row.
-    """
-    read = list(_read(tables, ReadSettings(storage, {**tables.csv_options, **choices.csv_options})))
+def with_media(search: Search, tables: Source, media: Sequence[ListedFile]) -> Source | None:
+    """The tables joined to their media, or None if they name no files. Each of `media` should be named by a row."""
+    read = list(_read(tables, ReadSettings(search.storage, {**tables.csv_options, **search.choices.csv_options})))
     batches = [batch for table in read for batch in table.batches]
-    columns = _columns(batches, choices.embed, tables.files[0].name) if batches else {}
+    columns = _columns(batches, search.choices.embed, tables.files[0].name) if batches else {}
     if not columns:
         return None
-    finder = _Finder(listed, choices.embed, storage)
+    finder = _Finder(search)
     files = [bundle for table in read for bundle in _bundles(table, columns, finder, batches[0].slice(0, 0))]
     if len(files) > limits.BUNDLES:
         raise BadInput(f"{files[0].name} names more media than one reshard can take. Reshard it in parts.")
-    findings = tables.findings
     for table in read:
-        findings.add(Findings(ignored=table.findings.ignored))
+        search.findings.add(Findings(ignored=table.findings.ignored))
     named = {entry.url for file in files for entry in file.companions}
     if unnamed := [file.entry.url for file in media if file.entry.url not in named]:
-        findings.ignore("files that no row names", len(unnamed))
+        search.findings.ignore("files that no row names", len(unnamed))
     if unnamed := list(filter(media_kind, unnamed)):
         message = f"No row of {urls.name(files[0].name)} names it ({len(unnamed):,} in all). Add the rows."
-        findings.problems.append(Problem.doubt(unnamed[0], message, "leave such files out", "left-out"))
+        search.doubt(unnamed[0], message, "leave such files out", "left-out")
     sources = [name if name == column.name else f"{name} as {column.name}" for name, column in columns.items()]
     summary = f"{tables.summary}, with the files of {' and '.join(sources)}"
     return dataclasses.replace(tables, format="embedded", files=files, summary=summary, table_format=tables.format)
@@ -117,11 +112,10 @@ def _columns(batches: list[pa.RecordBatch], chosen: Sequence[str], name: str) ->
 class _Finder:
     """Looks files up in the listing where it can, since that costs no request."""
 
-    def __init__(self, listed: Sequence[ListedFile], trusted: Sequence[str], storage: Storage) -> None:
-        self._entries = {file.location: file.entry for file in listed}
-        self._tables = {file.entry.url: file for file in listed if not media_kind(file.entry.url)}
-        self._trusted = trusted
-        self._storage = storage
+    def __init__(self, search: Search) -> None:
+        self._entries = {file.location: file.entry for file in search.listing.files}
+        self._tables = {file.entry.url: file for file in search.listing.files if not media_kind(file.entry.url)}
+        self._trusted, self._storage = search.choices.embed, search.storage
 
     def find(self, file: DataFile, batch: pa.RecordBatch, columns: Mapping[str, Column]) -> dict[str, Entry]:
         table = self._tables[file.entry.url]

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import xxhash
 
@@ -12,11 +12,11 @@ from shardtool.core import urls
 from shardtool.core.errors import BadInput, Error
 from shardtool.engines import in_threads
 from shardtool.formats import format_named
-from shardtool.formats.base import DataFile, Findings, Problem, ReadSettings
+from shardtool.formats.base import DataFile, Findings
 from shardtool.formats.opening import OpenFile
+from shardtool.sources.finding.search import Search
 from shardtool.sources.listing import ListedFile, look_up
 from shardtool.sources.sniffing import without_compression
-from shardtool.storage import Storage
 from shardtool.storage.backend import PIECE_BYTES
 
 _NUMBER_OF_TOTAL = re.compile(r"(.*?)(\d+)-of-(\d{1,7})(?!\d)(.*)")
@@ -27,26 +27,35 @@ _GAPS_LOOKED_UP = 32
 _PROBE_BYTES = 2**16
 
 
-def gap_problems(files: Sequence[ListedFile], storage: Storage) -> Iterator[Problem]:
-    """Gaps in the numbers of files. One that exists was left out on purpose, as is all but one that is named alone."""
+def check_names(search: Search, files: Sequence[ListedFile], format: str) -> None:
+    """The checks that need only the shards' names and sizes."""
+    _check_twins(search, files)
+    if format in ("jsonl", "csv", "lines"):  # In any other format, a file of no bytes is simply damaged.
+        _check_empty_files(search, files)
+    if len(files) > 1 or not files[0].named:
+        _check_numbering(search, files)
+
+
+def _check_numbering(search: Search, files: Sequence[ListedFile]) -> None:
+    """Doubt a gap in the numbers, unless its file exists and so was left out on purpose."""
     series: dict[tuple[str, str, str, str], dict[int, tuple[ListedFile, re.Match[str]]]] = defaultdict(dict)
-    for file in files if len(files) > 1 or not files[0].named else ():
+    for file in files:
         match = None if file.shard else _NUMBER_OF_TOTAL.fullmatch(file.name) or _LAST_NUMBER.fullmatch(file.name)
-        # Days may pass without data, and a Hive folder has only the parts that hold rows of its own.
+        # Gaps are usual between dates, and in a Hive folder, which has only the parts that hold its own rows.
         if match and (match[3] or not (_DATE.search(match[1] + match[2]) or "=" in file.path)):
             label = "" if match[3] else match[4].partition(".")[0]
-            numbers = series[file.name_path.rpartition("/")[0], match[1], label, match[3]]
+            numbers = series[file.folder, match[1], label, match[3]]
             earlier, _ = numbers.setdefault(int(match[2]), (file, match))
             if earlier is not file and (_UPLOAD_HASH.search(earlier.name) or _UPLOAD_HASH.search(file.name)):
                 message = f"It has the same number as {earlier.name}, so they seem to be two versions. Remove one."
-                yield Problem.doubt(file.entry.url, message, "read both", "repeated")
+                search.doubt(file.entry.url, message, "read both", "repeated")
     totals: dict[tuple[str, str], ListedFile] = {}
     for (folder, before, _, total), numbers in series.items():
         first, last = min(numbers), max(numbers)
         file, match = numbers[first]
         if total and (other := totals.setdefault((folder, before), file)) is not file:
             message = f"It and {other.name} count different totals, so they seem to be two versions of the same data."
-            yield Problem.doubt(file.entry.url, f"{message} Remove the older files.", "read both", "repeated")
+            search.doubt(file.entry.url, f"{message} Remove the older files.", "read both", "repeated")
         if total and len(numbers) < int(total):
             first, last = min(first, 1), max(last, int(total) - 1 + min(first, 1))
         absent = last - first + 1 - len(numbers)
@@ -56,19 +65,19 @@ def gap_problems(files: Sequence[ListedFile], storage: Storage) -> Iterator[Prob
         names = (f"{before}{gap:0{len(match[2])}d}{file.name[match.end(2) :]}" for gap in gaps)
         wanted = [urls.join(urls.parent(file.entry.url), name) for name in names]
         with contextlib.suppress(Error):  # A role that may not list is refused any name that does not exist.
-            wanted = [url for url, entry in zip(wanted, look_up(storage, wanted), strict=True) if not entry]
+            wanted = [url for url, entry in zip(wanted, look_up(search.storage, wanted), strict=True) if not entry]
         if wanted:
             message = f"This file seems to be missing: the numbering has a gap ({absent:,} absent in all). Restore it."
-            yield Problem.doubt(wanted[0], message, "use the files that are there", "missing")
+            search.doubt(wanted[0], message, "use the files that are there", "missing")
 
 
-def empty_file_problems(files: Sequence[ListedFile], storage: Storage) -> Iterator[Problem]:
-    """A failed download leaves a file of no bytes. So does Spark for an empty part, but it marks a finished job."""
+def _check_empty_files(search: Search, files: Sequence[ListedFile]) -> None:
+    """A failed download leaves a file of no bytes. So does Spark for an empty part, but it then writes _SUCCESS."""
     empty = [file for file in files if not file.entry.size]
     folders = {folder for file in empty for folder in (file.root, urls.parent(file.entry.url))}
     finished = set()
     with contextlib.suppress(Error):
-        finished = {folder for folder in folders if storage.stat(urls.join(folder, "_SUCCESS"))}
+        finished = {folder for folder in folders if search.storage.stat(urls.join(folder, "_SUCCESS"))}
     lost = [
         file
         for file in empty
@@ -76,13 +85,13 @@ def empty_file_problems(files: Sequence[ListedFile], storage: Storage) -> Iterat
     ]
     if lost and len(empty) < len(files):
         message = f"It has 0 bytes, as after a failed download ({len(lost):,} in all). Fetch it again."
-        yield Problem.doubt(lost[0].entry.url, message, "go on without it", "missing")
+        search.doubt(lost[0].entry.url, message, "go on without it", "missing")
 
 
-def twin_problems(files: Sequence[ListedFile]) -> Iterator[Problem]:
-    """A shard beside its compressed form."""
+def _check_twins(search: Search, files: Sequence[ListedFile]) -> None:
+    """Doubt a shard that lies beside its compressed form."""
     forms: dict[str, list[ListedFile]] = defaultdict(list)
-    for file in files:
+    for file in dict.fromkeys(files):  # One index stands in for each of its shards that is missing.
         if not file.shard:
             forms[re.sub(r"\.t(gz|zst|xz|bz2)$", ".tar", without_compression(file.name_path))].append(file)
     if twins := next((sorted(each, key=lambda file: len(file.name)) for each in forms.values() if len(each) > 1), None):
@@ -93,12 +102,12 @@ def twin_problems(files: Sequence[ListedFile]) -> Iterator[Problem]:
         )
         pattern = f", or name '{twins[1].root}/**/*.{ending}'" if picks_all and not twins[1].named else ""
         message = f"It seems to be a copy of {twins[0].entry.url}, which would repeat its samples. Remove one{pattern}."
-        yield Problem.doubt(twins[1].entry.url, message, "read both", "repeated")
+        search.doubt(twins[1].entry.url, message, "read both", "repeated")
 
 
-def copy_problems(files: Sequence[DataFile], reading: ReadSettings) -> Iterator[Problem]:
-    """Files with the same bytes. Each test reads more than the one before, but only of files that passed that one."""
-    storage = reading.storage
+def check_copies(search: Search, files: Sequence[DataFile]) -> None:
+    """Doubt shards with the same bytes. Files are compared by their heads, then their middles, and only then whole."""
+    storage = search.storage
 
     def middle(file: DataFile) -> Hashable:
         start = max(0, file.entry.size - _PROBE_BYTES) // 2
@@ -115,11 +124,11 @@ def copy_problems(files: Sequence[DataFile], reading: ReadSettings) -> Iterator[
     for candidates in _equals(sound, marks):
         for likely in _equals(candidates, _tested(middle, candidates)):
             for first, *others in _equals(likely, _tested(whole, likely)):
-                # The shards of one dataset are equal only if its samples were.
+                # Equal shards within one indexed dataset only mean that it has equal samples.
                 copies = [file for file in others if not file.hash or urls.parent(file.name) != urls.parent(first.name)]
-                if copies and _is_shard(first, reading):
+                if copies and _is_worth_doubting(search, first):
                     message = f"It is a copy of {first.name}, which would repeat its samples. Remove one."
-                    yield Problem.doubt(copies[0].name, message, "read both", "repeated")
+                    search.doubt(copies[0].name, message, "read both", "repeated")
                     return
 
 
@@ -134,13 +143,13 @@ def _equals(files: Sequence[DataFile], marks: Sequence[Hashable]) -> list[list[D
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _is_shard(file: DataFile, reading: ReadSettings) -> bool:
+def _is_worth_doubting(search: Search, file: DataFile) -> bool:
     """Empty parts are all alike, and files of one record each may be so by chance."""
     if file.entry.size > _PROBE_BYTES:
         return True
     try:
-        with OpenFile(file, reading) as source:
+        with OpenFile(file, search.reading) as source:
             rows = format_named(file.format).describe(source, Findings(tolerant=True)).rows
     except BadInput:  # It is reported when it is read.
         return False
-    return rows > urls.name(file.name).endswith(".json")
+    return rows > (1 if file.name.endswith(".json") else 0)
