@@ -140,7 +140,7 @@ class Assembler:
         for places, part, first, last in _overlaps(located, start, stop):
             parts.append((places[first:last] - start, part.read(slice(first, last), self._form)))
             size += int(part.sizes[first:last].sum())
-        self._shelf.disk.note_read(stop - start, size)
+        self._shelf.files.note_chunk(stop - start)
         if size > _COLUMN_CHUNK_BYTES // 2:
             keep_freed_memory()
         return Chunk(parts, stop - start)

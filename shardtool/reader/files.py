@@ -1,8 +1,13 @@
-"""Reading many byte ranges of many files in one call, with a bounded number of maps and descriptors."""
+"""Reading many byte ranges of many files in one call, with a bounded number of maps and descriptors.
+
+Ranges are taken straight from the files' maps. `pread` is 4 to 9 times slower, so it serves only the files that have
+no map, and those whose map cannot be read, for which it reports the cause.
+"""
 
 import functools
 import mmap
 import os
+import resource
 import time
 import weakref
 from collections.abc import Iterator
@@ -13,12 +18,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardtool.core.mapping import libc, map_file
-from shardtool.core.runs import Indices, distinct, running_totals
+from shardtool.core.runs import Indices, distinct, running_totals, spans
 from shardtool.documents.staged import StagedFile, open_at_random
-from shardtool.reader.disk_watch import DiskWatch
-from shardtool.reader.memory import View, address_of, are_readable, can_copy_out, copy_out
+from shardtool.reader.memory import View, address_of, are_readable, can_probe
 
-_MANY_RANGES, _MANY_BYTES = 256, 2**18
+_COLD_SHARE = 0.01  # Asking ahead for a page costs about a hundredth of waiting for it.
+_COLD_CHUNKS = 3  # A chunk that was prefetched causes no disk reads of its own, so one is not enough to judge by.
 _LONG_RANGE_BYTES = 2**14  # a system call for each such range costs less than a second copy
 _FILES_ALWAYS_CHECKED = 16
 _LEAST_CHECK_SECONDS, _CHECK_SECONDS_PER_FILE = 0.1, 2.5e-4
@@ -35,7 +40,7 @@ class Allowance:
     maps: int = 10_000  # of the 65,530 that Linux gives a process
     mapped_bytes: int = 2**36  # their page tables take up to 128 MiB
     descriptors: int = 32
-    copied_bytes: int = 2**25  # of small offset indexes, which are kept in memory
+    copied_bytes: int = 2**25  # of small offsets files, which are kept in memory
 
 
 allowance = Allowance()
@@ -64,6 +69,11 @@ class Ranges(NamedTuple):
 def _helper(process: int) -> ThreadPoolExecutor:
     """The helper thread of a process. A forked child needs its own, because it inherits no threads."""
     return ThreadPoolExecutor(1, "shardtool")
+
+
+def _pages_from_disk() -> int:
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_inblock * 512 // mmap.PAGESIZE + usage.ru_majflt
 
 
 @dataclass
@@ -97,31 +107,39 @@ class Files:
         self._sizes = np.zeros(count, np.int64)
         self._addresses = np.zeros(count, np.int64)  # 0 for a file that is not in memory
         self._to_map = np.zeros(count, np.bool_)  # at its first read, if the allowance lasts
-        self._last_bytes = np.zeros((count, 2), np.int64)  # the address of each file's last byte, and 1
-        self._is_touchable = np.zeros(count, np.bool_)  # in memory, and not a link
         self._checked_at = np.zeros(count)
         self._held = _Held()
-        self.disk = DiskWatch()
+        self._disk_pages, self._cold_chunks = _pages_from_disk(), 0
         weakref.finalize(self, self._held.release_all).atexit = False
 
     def add(self, number: int, file: StagedFile, copy: bytes | None = None) -> None:
         """`copy` is the whole file, if the caller has it at hand."""
         self._files[number], self._sizes[number], self._checked_at[number] = file, file.size, time.monotonic()
-        if copy and len(copy) <= allowance.copied_bytes and can_copy_out():
+        if copy and len(copy) <= allowance.copied_bytes and can_probe():
             allowance.copied_bytes -= len(copy)
             self._held.copies[number] = copy
-            self._note_address(number, address_of(copy))
+            self._addresses[number] = address_of(copy)
         else:
-            self._to_map[number] = file.size > 0 and can_copy_out()
+            self._to_map[number] = file.size > 0 and can_probe()
 
     def remove(self, number: int) -> None:
         self._files.pop(number, None)
-        self._sizes[number] = self._addresses[number] = self._to_map[number] = self._is_touchable[number] = 0
+        self._sizes[number] = self._addresses[number] = self._to_map[number] = 0
         self._held.release(number)
+
+    def note_chunk(self, rows: int) -> None:
+        """Prefetching goes on for a few chunks after any that needed the disk.
+
+        For cached pages it costs more than reading them. Testing a sample of each chunk's pages instead made warm
+        reads up to 13% slower, and cold ones up to 20%.
+        """
+        before, self._disk_pages = self._disk_pages, _pages_from_disk()
+        is_cold = abs(self._disk_pages - before) > _COLD_SHARE * rows  # A fork counts from 0 again.
+        self._cold_chunks = _COLD_CHUNKS if is_cold else max(0, self._cold_chunks - 1)
 
     def prefetch(self, ranges: Ranges) -> None:
         """If reads have been reaching the disk, have it start on all these at once. Does not wait."""
-        if not len(ranges.files) or not self.disk.is_busy:
+        if not self._cold_chunks:
             return
         self._prepare(ranges)
         ranges = ranges.merged(gap=mmap.PAGESIZE)
@@ -144,15 +162,13 @@ class Files:
 
     def read(self, ranges: Ranges) -> Any:
         """The ranges' bytes end to end, as a buffer."""
-        view = self.view(ranges)
-        return view.joined(view.starts, ranges.sizes)
+        return self.view(ranges).joined(ranges.sizes)
 
     def read_each(self, ranges: Ranges) -> list[bytes]:
         files = self._prepare(ranges)
-        if self._may_touch(ranges.sizes, files):
-            pieces = self._in_place(ranges).pieces(ranges.sizes)
-        elif self._addresses[files].any() and ranges.sizes.sum() < _LONG_RANGE_BYTES * len(ranges.sizes):
-            pieces = self._copy(ranges).pieces(ranges.sizes)
+        is_mapped = self._addresses[files] > 0
+        if is_mapped.all() or (is_mapped.any() and ranges.sizes.sum() < _LONG_RANGE_BYTES * len(ranges.sizes)):
+            pieces = self._view(ranges, files).pieces(ranges.sizes)
         else:
             pieces = self._read_singly(ranges)
         self._check(files)
@@ -161,53 +177,51 @@ class Files:
     def view(self, ranges: Ranges) -> View:
         """The ranges in memory. Take what is needed from the view at once."""
         files = self._prepare(ranges)
-        view = self._in_place(ranges) if self._may_touch(ranges.sizes, files) else self._copy(ranges)
+        view = self._view(ranges, files)
         self._check(files)
         return view
 
     def in_background(self, ranges: Ranges) -> "Future[Any] | None":
         """Have a helper thread `read` ranges of one size. None unless they are all at hand in memory.
 
-        The thread makes a single NumPy call, because between two it would have to wait for Python's lock.
+        The thread makes a single long NumPy call, because between two it would have to wait for Python's lock.
         """
         files = self._prepare(ranges)
-        if not self._may_touch(ranges.sizes, files):
+        if self._cold_chunks or not self._addresses[files].all() or not self._may_touch(ranges, files):
             return None
         self._check(files)
+        view = View(self._addresses[ranges.files] + ranges.starts)
         try:
-            return _helper(os.getpid()).submit(self._collect, self._in_place(ranges), int(ranges.sizes[0]))
+            return _helper(os.getpid()).submit(self._collect, view, int(ranges.sizes[0]))
         except RuntimeError:  # no thread can be started, as when Python is shutting down
             return None
 
     def _collect(self, view: View, size: int) -> Any:
         """This is a method so that the queued task holds `self`, which keeps the files mapped until it has run."""
-        return view.items(view.starts, size)
+        return view.items(size)
 
-    def _in_place(self, ranges: Ranges) -> View:
-        return View.in_place(self._addresses[ranges.files] + ranges.starts)
+    def _view(self, ranges: Ranges, files: Indices) -> View:
+        bases = self._addresses[ranges.files] if self._may_touch(ranges, files) else np.zeros_like(ranges.files)
+        addresses, copied = bases + ranges.starts, b""
+        if not bases.all():
+            others = np.flatnonzero(bases == 0)
+            copied = b"".join(self._read_singly(ranges.part(others).merged()))
+            addresses[others] = address_of(copied) + running_totals(ranges.sizes[others])[:-1]
+        return View(addresses, copied)
 
-    def _copy(self, ranges: Ranges) -> View:
-        bases, data = self._addresses[ranges.files], None
-        if bases.any():
-            addresses, others = bases + ranges.starts, np.flatnonzero(bases == 0)
-            theirs = b"".join(self._read_singly(ranges.part(others).merged()))
-            addresses[others] = address_of(theirs) + running_totals(ranges.sizes[others])[:-1]
-            data = copy_out(addresses, ranges.sizes)
-        if data is None:  # A failed copy ends up here too, because only a plain read reports the cause.
-            data = b"".join(self._read_singly(ranges.merged()))
-        return View(data, running_totals(ranges.sizes)[:-1])
+    def _may_touch(self, ranges: Ranges, files: Indices) -> bool:
+        """Touching a page that the disk cannot read, or that is past the end of a cut file, would kill the process.
 
-    def _may_touch(self, sizes: Indices, files: Indices) -> bool:
-        """Whether to read the maps directly, which is three times as fast as having the kernel copy from them.
-
-        Touching a page that the disk cannot read, or that is past the end of a cut file, would kill the process. So
-        this is only for large reads, while no read has been reaching the disk, from files that are this folder's own
-        and whose last byte is still there.
+        So the kernel first tries every page of the ranges while reads reach the disk. Otherwise that would cost as much
+        as reading them, and it tries only the last byte of each file.
         """
-        is_large = len(sizes) >= _MANY_RANGES or sizes.sum() >= _MANY_BYTES
-        if not is_large or not self.disk.is_idle:
-            return False
-        return bool(self._is_touchable[files].all()) and are_readable(self._last_bytes.take(files, axis=0))
+        if not self._cold_chunks:
+            bases = self._addresses[files]
+            return are_readable((bases + self._sizes[files] - 1)[bases > 0])
+        bases = self._addresses[ranges.files]
+        firsts = (bases + ranges.starts) // mmap.PAGESIZE
+        counts = (bases + ranges.starts + ranges.sizes - 1) // mmap.PAGESIZE + 1 - firsts
+        return are_readable(spans(firsts, counts * (bases > 0)) * mmap.PAGESIZE)
 
     def _prepare(self, ranges: Ranges) -> Indices:
         """Checks the ranges and maps their files. Returns those files, each once."""
@@ -236,11 +250,7 @@ class Files:
         allowance.maps -= 1
         allowance.mapped_bytes -= size
         self._held.maps[number] = address, size
-        self._note_address(number, address)
-
-    def _note_address(self, number: int, address: int) -> None:
-        self._addresses[number], self._last_bytes[number] = address, (address + self._sizes[number] - 1, 1)
-        self._is_touchable[number] = not self._files[number].linked_version
+        self._addresses[number] = address
 
     def _opened(self, ranges: Ranges) -> Iterator[tuple[int, int, int, int]]:
         """The place, descriptor, start and size of each range, file by file."""

@@ -1,4 +1,4 @@
-"""Copying many byte ranges out of this process's memory at once, whichever maps they lie in."""
+"""Taking many byte ranges out of this process's memory at once, whichever maps they lie in."""
 
 import ctypes
 import functools
@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardtool.core.mapping import libc
-from shardtool.core.runs import Indices, running_totals, spans
+from shardtool.core.runs import Indices, spans
 
 _RANGES_PER_CALL = 1024  # the kernel's limit
 _LONGEST_ITEM = 2**14  # NumPy cannot describe all of memory in longer items
 _SHORT_BYTES = 32
 # All of memory as one buffer, so that one NumPy call serves any number of maps. It starts at 1, since 0 means null.
-_MEMORY = (ctypes.c_char * 2**48).from_address(1)
+_MEMORY: Any = (ctypes.c_char * 2**48).from_address(1)
 _SINK = ctypes.create_string_buffer(_RANGES_PER_CALL)
 _INTO_SINK = (ctypes.c_size_t * 2)(ctypes.addressof(_SINK), len(_SINK))
 
@@ -23,24 +23,11 @@ def address_of(data: bytes) -> int:
     return np.frombuffer(data, np.uint8).ctypes.data
 
 
-def copy_out(addresses: Indices, sizes: Indices) -> bytes | None:
-    """Have the kernel copy these ranges end to end. An unreadable one gives None, where touching it would crash."""
-    totals = running_totals(sizes)
-    data = bytes(int(totals[-1]))  # new, so nothing else can see it being filled
-    ranges = np.stack([addresses, sizes], axis=1)
-    source, target = ranges.ctypes.data, address_of(data)
-    for first in range(0, len(sizes), _RANGES_PER_CALL):
-        count = min(_RANGES_PER_CALL, len(sizes) - first)
-        start, size = int(totals[first]), int(totals[first + count] - totals[first])
-        into = (ctypes.c_size_t * 2)(target + start, size)
-        if size and libc.process_vm_writev(os.getpid(), source + 16 * first, count, into, 1, 0) != size:
-            return None
-    return data
-
-
-def are_readable(single_bytes: Indices) -> bool:
-    """Whether the kernel can read some bytes, each given as its address and a 1."""
-    for first in range(0, len(single_bytes), _RANGES_PER_CALL):
+def are_readable(addresses: Indices) -> bool:
+    """Have the kernel read the byte at each address. It reports a failure where touching the byte would crash."""
+    single_bytes = np.ones((len(addresses), 2), np.int64)
+    single_bytes[:, 0] = addresses
+    for first in range(0, len(addresses), _RANGES_PER_CALL):
         some = single_bytes[first : first + _RANGES_PER_CALL]
         if libc.process_vm_writev(os.getpid(), some.tobytes(), len(some), _INTO_SINK, 1, 0) != len(some):
             return False
@@ -48,14 +35,13 @@ def are_readable(single_bytes: Indices) -> bool:
 
 
 @functools.cache
-def can_copy_out() -> bool:
-    """Whether `copy_out` works. Some sandboxes forbid its system call, and then no file may be mapped."""
+def can_probe() -> bool:
+    """Whether `are_readable` works. Some sandboxes forbid its system call, and then no file may be mapped."""
     if not hasattr(libc, "process_vm_writev"):
         return False
     libc.process_vm_writev.restype = ctypes.c_ssize_t
     libc.process_vm_writev.argtypes = (ctypes.c_int, *(ctypes.c_void_p, ctypes.c_ulong) * 2, ctypes.c_ulong)
-    probe = b"probe"
-    return copy_out(np.array([address_of(probe)]), np.array([len(probe)])) == probe
+    return are_readable(np.array([ctypes.addressof(_SINK)]))
 
 
 @functools.cache
@@ -68,35 +54,30 @@ def keep_freed_memory() -> None:
 
 
 class View(NamedTuple):
-    """A buffer, and where some ranges start in it. Only bytes within those ranges may be asked for."""
+    """The addresses at which some ranges start. Only bytes within those ranges may be asked for."""
 
-    data: Any
     starts: Indices
-
-    @classmethod
-    def in_place(cls, addresses: Indices) -> "View":
-        return cls(_MEMORY, addresses - 1)
+    copied: bytes = b""  # It keeps the ranges that lie in no map from being freed.
 
     def pieces(self, sizes: Indices) -> list[bytes]:
-        data, stops = self.data, self.starts + sizes
-        if data is _MEMORY:
-            # Touch both ends of all the ranges in one go, so that the CPU waits for its cache misses together.
-            self.items(np.append(self.starts[sizes > 0], stops[sizes > 0] - 1), 1)
-        return [data[start:stop] for start, stop in zip(self.starts.tolist(), stops.tolist(), strict=True)]
+        # Touch both ends of all the ranges in one go, so that the CPU waits for its cache misses together.
+        stops = self.starts + sizes
+        View(np.append(self.starts[sizes > 0], stops[sizes > 0] - 1)).items(1)
+        bounds = zip((self.starts - 1).tolist(), (stops - 1).tolist(), strict=True)
+        return [_MEMORY[start:stop] for start, stop in bounds]
 
-    def items(self, starts: Indices, size: int) -> Any:
+    def items(self, size: int) -> Any:
         """Ranges of one size, end to end."""
         if size > _LONGEST_ITEM:
-            return self.joined(starts, np.full_like(starts, size))
-        return np.ndarray((len(self.data) - size + 1,), f"V{size}", self.data, strides=(1,))[starts].view(np.uint8)
+            return self.joined(np.full_like(self.starts, size))
+        return np.ndarray((len(_MEMORY) - size + 1,), f"V{size}", _MEMORY, strides=(1,))[self.starts - 1].view(np.uint8)
 
-    def joined(self, starts: Indices, sizes: Indices) -> Any:
+    def joined(self, sizes: Indices) -> Any:
         """Ranges of any sizes, end to end."""
-        total = int(sizes.sum())
-        if total in (0, len(self.data)):
-            return self.data if total else b""
+        if not (total := int(sizes.sum())):
+            return b""
         if sizes[0] <= _LONGEST_ITEM and (sizes == sizes[0]).all():
-            return self.items(starts, int(sizes[0]))
+            return self.items(int(sizes[0]))
         if total <= _SHORT_BYTES * len(sizes):
-            return np.frombuffer(self.data, np.uint8)[spans(starts, sizes)]
-        return b"".join(View(self.data, starts).pieces(sizes))
+            return np.frombuffer(_MEMORY, np.uint8)[spans(self.starts - 1, sizes)]
+        return b"".join(self.pieces(sizes))

@@ -58,8 +58,7 @@ class Shelf:
         self.finder = RowFinder(share.manifest)
         self._share = share
         count = int(self.finder.first_shards[-1])
-        self._files = Files(2 * count)
-        self.disk = self._files.disk
+        self.files = Files(2 * count)
         self._layouts: list[Layout] = []
         self._layout_numbers: dict[Hashable, int] = {}
         self._layout_of = np.full(count, -1)  # -1 until the shard is opened
@@ -80,6 +79,7 @@ class Shelf:
             raise Error(f"{cause} Run: {_stage_command(share)}")
         for dataset, shard in share.shards():
             self._open(dataset, shard)
+        self.files.note_chunk(0)  # If their heads came from the disk, so will the first samples.
 
     def _lock(self, marker: str) -> bool:
         """Tells `stage` that the node's files are in use, for as long as this object lives. False without a marker."""
@@ -104,16 +104,16 @@ class Shelf:
             notes = self._layouts[self._layout_numbers[key]].note(number, opened)
         except FAILURES as failure:
             raise self._explained(number, failure) from None
-        self._files.add(2 * number, opened.data)
-        self._files.add(2 * number + 1, opened.offsets, opened.small_index)
+        self.files.add(2 * number, opened.data)
+        self.files.add(2 * number + 1, opened.offsets, opened.small_index)
         if "groups" in receipt.arrays:
             self._groups[number] = opened.array("groups")
         self._notes[number, : len(notes)] = notes
         self._layout_of[number] = self._layout_numbers[key]
 
     def close(self, shard: int) -> None:
-        self._files.remove(2 * shard)
-        self._files.remove(2 * shard + 1)
+        self.files.remove(2 * shard)
+        self.files.remove(2 * shard + 1)
         self._layout_of[shard] = -1
 
     def _layouts_of(self, shards: Indices) -> Indices:
@@ -126,7 +126,7 @@ class Shelf:
         self._layouts_of(np.array([shard]))
         try:
             lengths = np.frombuffer(
-                self._files.fetch(Ranges(*np.array([[2 * shard + 1, *self._groups[shard]]]).T)), "<i8"
+                self.files.fetch(Ranges(*np.array([[2 * shard + 1, *self._groups[shard]]]).T)), "<i8"
             )
             if lengths.min() < 1 or lengths.sum() != np.diff(self.finder.first_rows[shard : shard + 2])[0]:
                 raise ValueError("its groups do not add up to its rows")
@@ -142,7 +142,7 @@ class Shelf:
         return [(places, self._locate(layout, shards[places], rows[places])) for layout, places in by_value(layouts)]
 
     def _locate(self, layout: int, shards: Indices, rows: Indices) -> LocatedRows:
-        return self._layouts[layout].locate(self._files, Rows(shards, rows, self._notes.take(shards, axis=0)))
+        return self._layouts[layout].locate(self.files, Rows(shards, rows, self._notes.take(shards, axis=0)))
 
     def blame(self, shards: Indices, rows: Indices, form: Form, failure: Exception) -> Error:
         """Rows of many shards are read together, so the one at fault is found by reading each shard's alone."""

@@ -12,7 +12,6 @@ import pytest
 import shardtool
 from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import conform
-from shardtool.reader.disk_watch import DiskWatch
 from shardtool.reader.files import Files
 from shardtool.reader.layouts import tables
 from tests.support.cases import sampled
@@ -218,7 +217,7 @@ def test_a_wide_table_is_the_same_when_a_helper_thread_collects_its_numbers(tmp_
     if not only_numbers:
         table = table.append_column("holed", pa.array(np.arange(rows), mask=np.arange(rows) % 7 == 0))
         table = table.append_column("text", pa.array(["x" * (n % 5) for n in range(rows)]))
-    monkeypatch.setattr(DiskWatch, "_pages_from_disk", staticmethod(lambda: 0))
+    monkeypatch.setattr("shardtool.reader.files._pages_from_disk", lambda: 0)
     helped, collect = [], Files._collect
     monkeypatch.setattr(Files, "_collect", lambda *given: helped.append(threading.current_thread()) or collect(*given))
     cluster = planned(tmp_path, write_table(tmp_path / "raw.arrow", table))

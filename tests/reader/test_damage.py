@@ -146,8 +146,7 @@ def test_a_disk_that_fails_is_named(cluster, monkeypatch):
         return pread(descriptor, size, start)
 
     monkeypatch.setattr(os, "pread", failing)
-    monkeypatch.setattr(files, "are_readable", lambda single_bytes: False)
-    monkeypatch.setattr(files, "copy_out", lambda addresses, sizes: None)  # as the kernel answers for such a page
+    monkeypatch.setattr(files, "are_readable", lambda addresses: False)  # as the kernel answers for such a page
     assert outcome(lambda: list(cluster.readers(8)[0])).startswith(f"{victim} cannot be read (Input/output error)")
 
 

@@ -133,10 +133,10 @@ def test_all_readers_together_stay_within_the_allowance_and_give_it_back(cluster
     assert (held(cluster, ""), files.allowance) == ([0, 0], files.Allowance(descriptors=3, **amounts))
 
 
-def test_a_sandbox_that_forbids_copying_from_maps_gets_the_same_batches(cluster, monkeypatch):
+def test_a_sandbox_that_forbids_probing_maps_gets_the_same_batches(cluster, monkeypatch):
     expected = list(cluster.readers(300)[0])
     gc.collect()
-    monkeypatch.setattr(files, "can_copy_out", lambda: False)
+    monkeypatch.setattr(files, "can_probe", lambda: False)
     (reader,) = cluster.readers(300)
     assert (list(reader), held(cluster)[0]) == (expected, 0)
 

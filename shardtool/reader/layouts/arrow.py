@@ -1,4 +1,4 @@
-"""Tables that are read in Arrow's own layout: files used in place by `--link`, and folders staged by release 1.
+"""Tables that are read in Arrow's own layout: files used in place by `--link`, and those that release 0.1.0 staged.
 
 A row lies in as many places as the table has buffers.
 """
@@ -145,5 +145,5 @@ class _Buffers:
             return stops - starts, starts
         counts = items.counts + (items.counts > 0)  # with the end of the last item
         offsets = np.frombuffer(self.values(items._replace(counts=counts), dtype.itemsize), dtype)
-        offsets, firsts = np.append(offsets, 0).astype(np.int64), running_totals(counts)[:-1]
+        offsets, firsts = np.append(offsets.astype(np.int64), 0), running_totals(counts)[:-1]
         return np.diff(offsets)[spans(firsts, items.counts)], offsets[firsts] * (counts > 0)

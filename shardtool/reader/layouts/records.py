@@ -74,14 +74,14 @@ class _Records(LocatedTable):
         layout, count = self._layout, part.stop - part.start
         ahead = self._ahead.pop((os.getpid(), part.start, part.stop), None)
         is_all_read = ahead and not layout.others and not self._flagged[part].any()
-        view = View(b"", np.zeros(count, np.int64)) if is_all_read else self._files.view(self._records.part(part))
+        view = View(np.zeros(count, np.int64)) if is_all_read else self._files.view(self._records.part(part))
         cursor = _Cursor(view, self.sizes[part])
         cursor.take_flags(self._flagged[part], layout.flag_bytes)
         top = Items(np.zeros(count, np.int64), np.ones(count, np.int64), nested=False)
         columns: Columns = dict.fromkeys(layout.names)
         numbers = cursor.skip(layout.number_bytes)
         if layout.number_bytes:
-            data = ahead.result() if ahead else numbers.items(numbers.starts, layout.number_bytes)
+            data = ahead.result() if ahead else numbers.items(layout.number_bytes)
             columns.update(zip(layout.number_names, _number_columns(layout, data, count), strict=True))
         for place, nulls in cursor.nulls_of_columns(len(layout.number_names)).items():
             name = layout.number_names[place]
@@ -134,21 +134,18 @@ class _Cursor:
         self._flags: Flags | None = None
         self._node = 0
 
-    def _advance(self, sizes: "Indices | int") -> Indices:
-        starts, self._at = self._at, self._at + sizes
-        if (self._at > self._ends).any():
-            raise ValueError("a record is shorter than its values")
-        return starts
-
     def _take(self, sizes: Indices) -> Any:
-        return self._view.joined(self._advance(sizes), sizes)
+        return self.skip(sizes).joined(sizes)
 
     def pieces(self, items: Items) -> list[bytes]:
         return self.skip(items.counts).pieces(items.counts)
 
     def skip(self, sizes: "Indices | int") -> View:
         """Returns a view of what was skipped."""
-        return self._view._replace(starts=self._advance(sizes))
+        starts, self._at = self._at, self._at + sizes
+        if (self._at > self._ends).any():
+            raise ValueError("a record is shorter than its values")
+        return View(starts, self._view.copied)
 
     def take_flags(self, flagged: Flags, size: int) -> None:
         if flagged.any():
