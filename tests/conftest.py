@@ -85,13 +85,21 @@ def s3(s3_server, monkeypatch):
     return s3_server
 
 
-@pytest.fixture
-def proxy(s3, monkeypatch):
-    """Sees, and can break, every request that shardtool makes. The helpers of `s3` go around it."""
-    with Proxy(s3.endpoint) as running:
-        for name, value in S3Server(running.endpoint).environment.items():
-            monkeypatch.setenv(name, value)
+@pytest.fixture(scope="session")
+def _running_proxy(s3_server):
+    """One address serves all the tests, since shardtool takes 0.15 s to make a client for a new one."""
+    with Proxy(s3_server.endpoint) as running:
         yield running
+
+
+@pytest.fixture
+def proxy(s3, _running_proxy, monkeypatch):
+    """Sees, and can break, every request that shardtool makes. The helpers of `s3` go around it."""
+    for name, value in S3Server(_running_proxy.endpoint).environment.items():
+        monkeypatch.setenv(name, value)
+    _running_proxy.requests, _running_proxy.fault = [], None
+    yield _running_proxy
+    _running_proxy.hang_up()
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,8 @@
 """S3 and compatible stores.
 
-s3fs supplies the options, the credentials and the client, which is used a request at a time. Its own files publish a
-truncated object when a write is interrupted, and its listings start again from the first page after a fault.
+s3fs supplies the options, the credentials and the client, which is used a request at a time. Its file methods do not
+serve: in 2026.9, `rm` deleted `a1.tar` for `a[1].tar` and passed over a denied deletion, `ls` took `a//` for `a/`, and
+`info` made two requests for a missing name. Its files publish a truncated object when a write is interrupted.
 """
 
 import asyncio
@@ -95,9 +96,9 @@ class S3Backend(StreamingBackend):
         *(boto.HTTPClientError, boto.IncompleteReadError, boto.ConnectionError, ResponseParserError),
     )
     _no_connection = (boto.EndpointConnectionError, boto.ConnectTimeoutError)
-    _deletes_singly = False
 
     def _connect(self, url: str, options: Mapping[str, Any]) -> Any:
+        self._deleting_singly: set[str] = set()  # the buckets that have refused to delete many objects at once
         filesystem = fsspec.filesystem(self._scheme, **{**options, "asynchronous": False, "skip_instance_cache": True})
         for name in filesystem.kwargs.keys() - {"profile"}:  # These go to botocore's session.
             raise ValueError(f"{name} is not one of the options key, secret, endpoint_url and the others of s3fs")
@@ -253,8 +254,8 @@ class S3Backend(StreamingBackend):
     def remove(self, urls: Sequence[str]) -> None:
         for start in range(0, len(urls), 1000):
             some = urls[start : start + 1000]
-            if self._deletes_singly or not self._remove_together(some):
-                self._deletes_singly = True
+            if _bucket(some[0]) in self._deleting_singly or not self._remove_together(some):
+                self._deleting_singly.add(_bucket(some[0]))
                 with ThreadPoolExecutor(_DELETIONS_AT_ONCE) as pool:
                     list(pool.map(self._remove_one, some))
 

@@ -14,6 +14,7 @@ from tests.support.proxy import (
     ACCESS_DENIED,
     INTERNAL_ERROR,
     SLOW_DOWN,
+    Document,
     LostResponse,
     Reset,
     S3Error,
@@ -156,16 +157,39 @@ def test_refused_credentials_and_a_full_store_fail_at_once(flaky, url, fault, me
         assert len(flaky.requests) == 1
 
 
-def test_a_listing_goes_past_1000_keys_and_a_broken_page(flaky, s3):
+def test_a_listing_goes_past_its_first_page_and_a_broken_one(flaky, s3):
     bucket = s3.new_bucket()
-    names = [f"{bucket}/d/{number:04d}" for number in range(1003)]
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda name: put(s3, name, b""), names))
+    names = [f"{bucket}/d/{number}" for number in range(5)]
+    for name in names:
+        put(s3, name, b"")
     flaky.fault = first(2, ShortBody(after=100), lambda request: "continuation-token" in request.query)
-    assert [entry.url for entry in Storage().walk(f"{bucket}/d")] == names
+    short_pages = Storage({"s3_additional_kwargs": {"MaxKeys": 3}})
+    assert [entry.url for entry in short_pages.walk(f"{bucket}/d")] == names
     assert len(flaky.requests) == 4
+
+
+def test_more_than_1000_objects_are_deleted_in_two_requests(flaky, s3):
+    bucket = s3.new_bucket()
+    names = [f"{bucket}/{number}" for number in range(1003)]
+    for number in 0, 999, 1000, 1002:
+        put(s3, names[number], b"")
     Storage().remove(names)
-    assert s3.contents(bucket) == {}
+    assert s3.contents(bucket) == {} and len(flaky.requests) == 2
+
+
+def test_an_object_that_may_not_be_deleted_is_named(flaky, url):
+    failure = "<Error><Key>data/a</Key><Code>AccessDenied</Code><Message>Denied</Message></Error>"
+    flaky.fault = lambda request: Document(f"<DeleteResult>{failure}</DeleteResult>")
+    with pytest.raises(shardtool.Error, match=r"Cannot delete data/a: Denied. Allow s3:DeleteObject"):
+        Storage().remove([url])
+
+
+def test_a_server_that_ignores_ranges_is_refused(flaky, url):
+    entry = Storage().entry(url)
+    flaky.fault = lambda request: Document("<All>of the object</All>")
+    for start in 0, 5:
+        with pytest.raises(shardtool.Error, match="ignores byte ranges"):
+            Storage().read(entry, start, start + 10)
 
 
 def test_a_glob_loses_no_folder_whose_listing_fails(flaky, s3):

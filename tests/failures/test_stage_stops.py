@@ -116,11 +116,11 @@ def test_eight_processes_fetch_each_shard_once_between_them(tmp_path, options):
     assert tree(local) == tree(tmp_path / "whole")
 
 
-@pytest.fixture
-def remote(tmp_path, s3):
-    dataset(tmp_path, "tar", shards=4)
-    bucket = s3.new_bucket()
-    s3.upload(tmp_path / "even", bucket)
+@pytest.fixture(scope="module")
+def remote(tmp_path_factory, s3_server):
+    folder, bucket = tmp_path_factory.mktemp("remote"), s3_server.new_bucket()
+    dataset(folder, "tar", shards=4)
+    s3_server.upload(folder / "even", bucket)
     return f"{bucket}/manifest.json"
 
 
@@ -188,11 +188,24 @@ def test_a_busy_server_is_outwaited_and_the_copy_of_a_manifest_serves_only_if_ac
 class TestAHalfFetchedShard:
     SIZE = 24 * 2**20
 
+    @pytest.fixture(scope="class")
+    def even(self, tmp_path_factory):
+        """A dataset of one shard, with its staged copy `whole` beside it."""
+        folder = tmp_path_factory.mktemp("large")
+        source = write_tar(folder / "a.tar", [(f"{n}.bin", os.urandom(2**20 - 512)) for n in range(24)])
+        shardtool.stage(shardtool.reshard(source, folder / "even", world_size=1).manifest, to=folder / "whole")
+        return folder / "even"
+
+    @pytest.fixture(scope="class")
+    def bucket(self, even, s3_server):
+        url = s3_server.new_bucket()
+        s3_server.upload(even, url)
+        return url
+
     @pytest.fixture
-    def manifest(self, tmp_path, monkeypatch):
+    def manifest(self, even, monkeypatch):
         monkeypatch.setattr(transfer, "_RANGE_BYTES", self.SIZE // 4)
-        source = write_tar(tmp_path / "a.tar", [(f"{n}.bin", os.urandom(2**20 - 512)) for n in range(24)])
-        return shardtool.reshard(source, tmp_path / "even", world_size=1).manifest
+        return even / "manifest.json"
 
     def stop_half_way(self, manifest, local, number):
         write_at, megabytes = LocalUpload.write_at, itertools.count(1)
@@ -213,16 +226,14 @@ class TestAHalfFetchedShard:
 
     @pytest.mark.parametrize("prune", [False, True])
     @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
-    def test_is_mostly_kept(self, manifest, tmp_path, number, prune):
+    def test_is_mostly_kept(self, even, manifest, tmp_path, number, prune):
         self.stop_half_way(manifest, tmp_path / "local", number)
         assert 0 < shardtool.stage(manifest, to=tmp_path / "local", prune=prune).fetched_bytes < 0.55 * self.SIZE
-        shardtool.stage(manifest, to=tmp_path / "whole")
-        assert tree(tmp_path / "local") == tree(tmp_path / "whole")
+        assert tree(tmp_path / "local") == tree(even.with_name("whole"))
 
     @pytest.mark.parametrize("prune", [False, True])
-    def test_is_kept_by_link_if_only_the_manifest_is_local(self, manifest, tmp_path, s3, prune):
-        bucket, local = s3.new_bucket(), tmp_path / "local"
-        s3.upload(tmp_path / "even", bucket)
+    def test_is_kept_by_link_if_only_the_manifest_is_local(self, manifest, tmp_path, s3, bucket, prune):
+        local = tmp_path / "local"
         shardtool.plan(bucket, output=tmp_path / "plan.json", world_size=1)
         self.stop_half_way(manifest, local, signal.SIGKILL)
         staged = shardtool.stage(tmp_path / "plan.json", to=local, link=True, prune=prune)

@@ -112,6 +112,9 @@ class Proxy:
     def __exit__(self, *exception: object) -> None:
         self._server.shutdown()
         self._server.server_close()
+        self.hang_up()
+
+    def hang_up(self) -> None:
         for connection in self._server.clients.copy():
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
