@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from shardtool.adapters.torch import Loader
     from shardtool.adapters.torch.packs import collate_packed, packed_collator
     from shardtool.adapters.webdataset.decoding import decode
-    from shardtool.inspection import inspect
+    from shardtool.inspection.command import inspect
     from shardtool.planning import plan
     from shardtool.reader.reader import Reader
     from shardtool.resharding import reshard
@@ -37,7 +37,7 @@ _HOMES = {
     "Reader": "shardtool.reader.reader",
     "collate_packed": "shardtool.adapters.torch.packs",
     "decode": "shardtool.adapters.webdataset.decoding",
-    "inspect": "shardtool.inspection",
+    "inspect": "shardtool.inspection.command",
     "packed_collator": "shardtool.adapters.torch.packs",
     "plan": "shardtool.planning",
     "reshard": "shardtool.resharding",

@@ -1,4 +1,4 @@
-"""Flags that several commands share."""
+"""The flags that several commands share, and how flags become the library's arguments."""
 
 import contextlib
 import json
@@ -21,11 +21,7 @@ StorageOption = Annotated[
     list[str] | None, typer.Option(metavar="KEY=VALUE", help="An fsspec option, such as anon=true. Repeatable.")
 ]
 CsvOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="KEY=VALUE",
-        help="One of delimiter, encoding, skip_rows, header, decimal, quote, escape or blank_lines. Repeatable.",
-    ),
+    list[str] | None, typer.Option(metavar="KEY=VALUE", help="Settle how CSV is read, as in delimiter=tab. Repeatable.")
 ]
 ReadAs = Annotated[
     str | None, typer.Option(metavar="KIND", help="Settle how files are read: lines, csv, rows, files or pairs.")
@@ -43,16 +39,28 @@ Classes = Annotated[
 _ALWAYS_TEXT = ("key", "secret", "password", "username", "account_key", "account_name", "sas_token")
 
 
-def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
-    if any("=" not in each[1:] for each in given or ()):
-        raise UsageError(f"{flag} takes KEY=VALUE.")  # the value is not shown, since it may be a secret
-    return dict(each.split("=", 1) for each in given or ())
+def arguments_of(context: typer.Context) -> tuple[list[str], dict[str, Any]]:
+    """What the library's function takes: the locations, and a keyword for each flag that has a value."""
+    given = {name: value for name, value in context.params.items() if value not in (None, ()) and name != "json"}
+    keywords = {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}
+    if "storage_option" in keywords:
+        keywords["storage_options"] = storage_options(keywords.pop("storage_option"))
+    if "csv_option" in keywords:
+        keywords["csv_options"] = _pairs("--csv-option", keywords.pop("csv_option"))
+    locations = keywords.pop("locations", [])
+    return [locations] if isinstance(locations, str) else locations, keywords
 
 
-def storage_options(given: list[str] | None) -> dict[str, Any]:
+def _pairs(flag: str, given: list[str]) -> dict[str, str]:
+    if any("=" not in each[1:] for each in given):
+        raise UsageError(f"{flag} takes KEY=VALUE.")  # The value is not shown, since it may be a secret.
+    return dict(each.split("=", 1) for each in given)
+
+
+def storage_options(given: list[str]) -> dict[str, Any]:
     """Values are read as JSON where they can be, and `a.b=c` nests."""
     options: dict[str, Any] = {}
-    for key, text in pairs("--storage-option", given).items():
+    for key, text in _pairs("--storage-option", given).items():
         *parents, name = key.split(".")
         value: Any = text
         if name not in _ALWAYS_TEXT and "headers" not in parents:

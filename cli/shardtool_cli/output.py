@@ -1,23 +1,28 @@
-"""Printing text that may hold a stranger's file names."""
+"""Printing results. They may hold a stranger's file names, so control characters are escaped."""
 
 import json
 import re
 import shlex
-from collections.abc import Sequence
-from typing import Any, TextIO
-
-import msgspec
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TextIO
 
 from shardtool.core import urls
+from shardtool.core.arguments import counted
+from shardtool.inspection import wording
+
+if TYPE_CHECKING:
+    from shardtool.documents.index import OperationRecord
+    from shardtool.partitioning.overview import Change, DatasetShare
 
 Span = str | tuple[str, str]  # text, or text and a rich style
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COMMAND = re.compile(r": shardtool[ .]")
-_SHOWN = 5
+_DATASETS_SHOWN = 20
+_CHANGES_SHOWN = 10
 
 
-def printable(text: str) -> str:
+def _printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -27,6 +32,8 @@ def quoted(location: str, *tail: str) -> str:
 
 
 def print_json(result: Any) -> None:
+    import msgspec
+
     print(json.dumps(msgspec.to_builtins(result)))
 
 
@@ -46,7 +53,7 @@ class Screen:
         encoding = self._stream.encoding or "utf-8"
         pairs = [(span, "") if isinstance(span, str) else span for span in spans]
         pairs = [
-            (printable(text).encode(encoding, "backslashreplace").decode(encoding), style) for text, style in pairs
+            (_printable(text).encode(encoding, "backslashreplace").decode(encoding), style) for text, style in pairs
         ]
         if self._console:
             from rich.text import Text
@@ -56,19 +63,38 @@ class Screen:
         else:
             print("".join(text for text, _ in pairs).rstrip(), file=self._stream)
 
+    def rest(self, count: int, shown: int, noun: str = "") -> None:
+        if count > shown:
+            self.line((wording.rest(count - shown, noun), "dim"))
+
+    def some(self, label: Span, messages: Sequence[str], most: int = 5) -> None:
+        for message in messages[:most]:
+            self.line(label, message)
+        self.rest(len(messages), most)
+
     def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
         for row in (header, *rows):
             self.line(("  ".join(map(str.rjust, row, widths)), "bold" if row is header else ""))
 
-    def some(self, label: Span, messages: Sequence[str], most: int = _SHOWN) -> None:
-        for message in messages[:most]:
-            self.line(label, message)
-        if len(messages) > most:
-            self.line((f"... and {len(messages) - most:,} more, which --json lists.", "dim"))
+    def splits(self, splits: Mapping[str, Any]) -> None:
+        for name, each in splits.items():
+            self.line((f"  {name}: ", "bold"), f"{counted(each.samples, 'sample')} in {counted(each.shards, 'shard')}")
 
-    def warnings(self, messages: Sequence[str]) -> None:
-        self.some(("Warning: ", "yellow"), messages)
+    def operations(self, records: "Sequence[OperationRecord]") -> None:
+        for name, outcome in wording.operations(records).rows:
+            self.line((f"{name}: ", "dim"), outcome)
+
+    def mix(self, datasets: "Sequence[DatasetShare]", history: "Sequence[Change]") -> None:
+        """A manifest's datasets and its latest changes. One dataset that has no past needs no table."""
+        if len(datasets) > 1 or any(each.read is not None for each in datasets):
+            _, header, rows = wording.datasets(datasets)
+            self.table(header, rows[:_DATASETS_SHOWN])
+            self.rest(len(rows), _DATASETS_SHOWN, "datasets")
+        if len(history) > _CHANGES_SHOWN:
+            self.line((f"{counted(len(history) - _CHANGES_SHOWN, 'earlier change')}, which --json lists.", "dim"))
+        for number, when, what in wording.history(history).rows[-_CHANGES_SHOWN:]:
+            self.line((f"Change {number}", "bold"), f", {when}: {what}.")
 
     def next_command(self, command: str, label: str = "Next") -> None:
         self.line((f"{label}: ", "bold"), (command, "cyan"))

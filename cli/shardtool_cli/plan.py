@@ -4,20 +4,21 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-import shardtool
+from shardtool.core.arguments import counted, format_size
 from shardtool_cli import options
+from shardtool_cli.output import Screen, quoted
 from shardtool_cli.running import run
 
 if TYPE_CHECKING:
     from shardtool.planning import Planned
-    from shardtool_cli.output import Screen
 
 _NODES_SHOWN = 12
 
 
 def plan(
+    context: typer.Context,
     output: Annotated[str, typer.Option("-o", "--output", metavar="FILE", help="The manifest to write.")],
-    datasets: Annotated[list[str] | None, typer.Argument(metavar="DATASET...", hidden=True)] = None,
+    locations: Annotated[list[str] | None, typer.Argument(metavar="DATASET...", hidden=True)] = None,
     nodes: options.Nodes = None,
     ranks_per_node: options.RanksPerNode = None,
     world_size: options.WorldSize = None,
@@ -72,41 +73,10 @@ def plan(
       shardtool plan --from mix.json -o anneal.json --resume state.json \\
           --add s3://b/math --weights 0.5,0.2,0.3
     """
-    run(
-        lambda progress: shardtool.plan(
-            *(datasets or []),
-            output=output,
-            nodes=nodes,
-            ranks_per_node=ranks_per_node,
-            world_size=world_size,
-            seed=seed,
-            disk=disk,
-            cache=cache,
-            columns=columns,
-            weights=weights,
-            pin=pin,
-            window=window,
-            stride=stride,
-            previous=previous,
-            add=add,
-            lost=lost,
-            resume=resume,
-            accept=accept,
-            overwrite=overwrite,
-            storage_options=options.storage_options(storage_option),
-            csv_options=options.pairs("--csv-option", csv_option),
-            progress=progress,
-        ),
-        lambda screen, result: _render(screen, result, output),
-        json,
-    )
+    run(context, lambda screen, result: _render(screen, result, output))
 
 
-def _render(screen: "Screen", result: "Planned", output: str) -> None:
-    from shardtool.core.arguments import counted, format_size
-    from shardtool_cli import mix_view
-    from shardtool_cli.output import quoted
-
+def _render(screen: Screen, result: "Planned", output: str) -> None:
     ranks = f"{counted(result.world_size, 'rank')} on {counted(len(result.nodes), 'node')}"
     screen.line(
         ("Planned ", "green"), f"{counted(result.samples, 'sample')} in {counted(result.shards, 'shard')} for {ranks}."
@@ -131,7 +101,7 @@ def _render(screen: "Screen", result: "Planned", output: str) -> None:
         fullest = format_size(min(max(node.disk_bytes for node in result.nodes), result.cache_bytes or 2**62))
         more = len(result.nodes) - _NODES_SHOWN
         screen.line((f"... and {more:,} more, which --json lists. The fullest holds {fullest}.", "dim"))
-    mix_view.render(screen, result.datasets, result.history)
+    screen.mix(result.datasets, result.history)
     if result.cache_bytes:
         blocks = " and ".join(f"{count:,}" for count in result.block_shards or ())
         screen.line(f"A node holds at most {format_size(result.cache_bytes)}. Shards in a block: {blocks}.")

@@ -4,16 +4,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-import shardtool
+from shardtool.core.arguments import counted, format_size
 from shardtool_cli import options
+from shardtool_cli.output import Screen, quoted
 from shardtool_cli.running import run
 
 if TYPE_CHECKING:
     from shardtool.resharding import Resharded
-    from shardtool_cli.output import Screen
 
 
 def reshard(
+    context: typer.Context,
     locations: Annotated[list[str], typer.Argument(metavar="SRC... DST", hidden=True)],
     nodes: options.Nodes = None,
     ranks_per_node: options.RanksPerNode = None,
@@ -90,53 +91,11 @@ def reshard(
       shardtool reshard raw ready --world-size 8 --map clean:keep_english \\
           --split train=0.99,val=0.01 --tokenizer gpt2 --pack 2048
     """
-    run(
-        lambda progress: shardtool.reshard(
-            *locations,
-            nodes=nodes,
-            ranks_per_node=ranks_per_node,
-            world_size=world_size,
-            shards=shards,
-            shard_size=shard_size,
-            seed=seed,
-            shuffle=not no_shuffle,
-            format=format,
-            align_by=align_by,
-            only_keys=only_keys,
-            group_by=group_by,
-            order_by=order_by,
-            read_as=read_as,
-            embed=embed,
-            classes=classes,
-            split=split,
-            split_by=split_by,
-            map=map,
-            tokenizer=tokenizer,
-            text_column=text_column,
-            pack=pack,
-            rank_by=rank_by,
-            dirichlet=dirichlet,
-            skip_bad=skip_bad,
-            jobs=jobs,
-            memory=memory,
-            spill=spill,
-            engine=engine,
-            overwrite=overwrite,
-            accept=accept,
-            storage_options=options.storage_options(storage_option),
-            csv_options=options.pairs("--csv-option", csv_option),
-            progress=progress,
-        ),
-        lambda screen, result: _render(screen, result, locations[-1]),
-        json,
-    )
+    context.params["shuffle"] = not context.params.pop("no_shuffle")
+    run(context, lambda screen, result: _render(screen, result, locations[-1]))
 
 
-def _render(screen: "Screen", result: "Resharded", destination: str) -> None:
-    from shardtool.core.arguments import counted, format_size
-    from shardtool_cli import steps_view
-    from shardtool_cli.output import quoted
-
+def _render(screen: Screen, result: "Resharded", destination: str) -> None:
     what = (
         f"{counted(result.samples, 'sample')} in {counted(result.shards, f'{result.format} shard')} "
         f"({format_size(result.bytes)})"
@@ -144,9 +103,8 @@ def _render(screen: "Screen", result: "Resharded", destination: str) -> None:
     screen.line(
         ("Wrote " if result.rounds else "Already done: ", "green"), f"{what}, for {counted(result.world_size, 'rank')}."
     )
-    for name, split in result.splits.items():
-        screen.line((f"  {name}: ", "bold"), f"{counted(split.samples, 'sample')} in {counted(split.shards, 'shard')}")
-    steps_view.render(screen, result.steps)
+    screen.splits(result.splits)
+    screen.operations(result.steps)
     if result.rounds and result.reused_shards:
         screen.line(f"Kept {counted(result.reused_shards, 'shard')} from an earlier run.")
     if any(each.padding >= each.world_size for each in result.splits.values() or [result]):

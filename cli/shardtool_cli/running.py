@@ -5,38 +5,35 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import typer
 
+import shardtool
 from shardtool.core.errors import Error, UsageError
+from shardtool_cli import options
+from shardtool_cli.output import Screen, print_json
+from shardtool_cli.progress import showing_progress
 
-if TYPE_CHECKING:
-    from shardtool.core.progress import ProgressCallback
-    from shardtool_cli.output import Screen
-
-Result = TypeVar("Result")
 FAULT, WRONG_USAGE, INTERRUPTED = 1, 2, 130
 
 
-def run(
-    call: "Callable[[ProgressCallback], Result]", render: "Callable[[Screen, Result], None]", as_json: bool
-) -> Result:
-    from shardtool_cli.output import Screen, print_json
-    from shardtool_cli.progress import showing_progress
-
+def run(context: typer.Context, render: Callable[[Screen, Any], None], **overrides: Any) -> Any:
+    """Call the library's function of the command's name. Each flag that was given becomes the keyword of its name."""
     try:
         with _terminating_like_ctrl_c(), showing_progress() as progress:
-            result = call(progress)
+            function = getattr(shardtool, str(context.command.name))
+            locations, keywords = options.arguments_of(context)
+            result = function(*locations, **keywords | overrides, progress=progress)
     except Error as error:
         fail(str(error), WRONG_USAGE if isinstance(error, UsageError) else FAULT)
     except MemoryError:
         fail("Memory ran out. Lower --memory or --jobs, and run the command again.", FAULT)
     except KeyboardInterrupt:
         print("Interrupted. Run the same command again to carry on.", file=sys.stderr, flush=True)
-        os._exit(INTERRUPTED)  # a normal exit would wait for threads that are stuck on the network
-    Screen(sys.stderr).warnings(getattr(result, "warnings", []))
-    if as_json:
+        os._exit(INTERRUPTED)  # A normal exit would wait for threads that are stuck on the network.
+    Screen(sys.stderr).some(("Warning: ", "yellow"), getattr(result, "warnings", []))
+    if context.params["json"]:
         print_json(result)
     else:
         render(Screen(sys.stdout), result)
@@ -44,8 +41,6 @@ def run(
 
 
 def fail(message: str, exit_code: int = FAULT) -> NoReturn:
-    from shardtool_cli.output import Screen
-
     Screen(sys.stderr).line(("Error: ", "red"), message)
     raise typer.Exit(exit_code)
 

@@ -4,17 +4,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-import shardtool
+from shardtool.core.arguments import counted, format_size
 from shardtool_cli import options
+from shardtool_cli.output import Screen
 from shardtool_cli.running import run
 
 if TYPE_CHECKING:
     from shardtool.staging import Staged
-    from shardtool_cli.output import Screen
 
 
 def stage(
-    manifests: Annotated[list[str], typer.Argument(metavar="MANIFEST...", hidden=True)],
+    context: typer.Context,
+    locations: Annotated[list[str], typer.Argument(metavar="MANIFEST...", hidden=True)],
     to: Annotated[str, typer.Option(metavar="DIR", help="A folder on this machine's own disk.")],
     node: options.Node = None,
     rank: Annotated[int | None, typer.Option(metavar="R", help="Stage the node of this data rank.")] = None,
@@ -43,31 +44,10 @@ def stage(
     Example:
       shardtool stage s3://b/even/manifest.json --to /nvme/data
     """
-    run(
-        lambda progress: shardtool.stage(
-            *manifests,
-            to=to,
-            node=node,
-            rank=rank,
-            world_size=world_size,
-            jobs=jobs,
-            link=link,
-            verify=verify,
-            prune=prune,
-            drop_other_nodes=drop_other_nodes,
-            dry_run=dry_run,
-            accept=accept,
-            storage_options=options.storage_options(storage_option),
-            progress=progress,
-        ),
-        lambda screen, result: _render(screen, result, manifests[0], to),
-        json,
-    )
+    run(context, lambda screen, result: _render(screen, result, locations[0], to))
 
 
-def _render(screen: "Screen", result: "Staged", manifest: str, folder: str) -> None:
-    from shardtool.core.arguments import counted, format_size
-
+def _render(screen: Screen, result: "Staged", manifest: str, folder: str) -> None:
     share = f"node {result.node}: {counted(result.shards, 'shard')}, {format_size(result.disk_bytes)} on disk"
     screen.some(("Damaged: ", "yellow"), result.damaged)
     if result.pruned_files:

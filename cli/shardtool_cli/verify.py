@@ -4,17 +4,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-import shardtool
+from shardtool.core.arguments import counted
 from shardtool_cli import options
+from shardtool_cli.output import Screen, quoted
 from shardtool_cli.running import fail, run
 
 if TYPE_CHECKING:
     from shardtool.verification import Verified
-    from shardtool_cli.output import Screen
 
 
 def verify(
-    target: Annotated[str, typer.Argument(metavar="DATASET|MANIFEST", hidden=True)],
+    context: typer.Context,
+    locations: Annotated[str, typer.Argument(metavar="DATASET|MANIFEST", hidden=True)],
     against: Annotated[
         list[str] | None, typer.Option(metavar="SRC", help="Prove that it has each of these samples once. Repeatable.")
     ] = None,
@@ -35,36 +36,18 @@ def verify(
       shardtool verify s3://b/even --against s3://b/raw
       shardtool verify s3://b/even/manifest.json --local /nvme/data
     """
-    result = run(
-        lambda progress: shardtool.verify(
-            target,
-            against=against,
-            local=local,
-            node=node,
-            jobs=jobs,
-            accept=accept,
-            storage_options=options.storage_options(storage_option),
-            csv_options=options.pairs("--csv-option", csv_option),
-            progress=progress,
-        ),
-        lambda screen, result: _render(screen, result, target, local),
-        json,
-    )
+    result = run(context, lambda screen, result: _render(screen, result, locations, local))
     if result.problems:
         more = f" There are {len(result.problems):,} problems in all." if len(result.problems) > 1 else ""
         fail(result.problems[0].message + more)
 
 
-def _render(screen: "Screen", result: "Verified", target: str, local: str | None) -> None:
-    from shardtool.core.arguments import counted
-    from shardtool_cli.output import quoted
-
+def _render(screen: Screen, result: "Verified", target: str, local: str | None) -> None:
     if result.problems:
         screen.some(("Problem: ", "red"), [problem.message for problem in result.problems], most=100)
         return
     screen.line(("Verified ", "green"), f"{counted(result.samples, 'sample')} in {counted(result.shards, 'shard')}.")
-    for name, split in result.splits.items():
-        screen.line((f"  {name}: ", "bold"), f"{counted(split.samples, 'sample')} in {counted(split.shards, 'shard')}")
+    screen.splits(result.splits)
     if result.digest:
         skipped = (
             f", but for the {result.skipped:,} bad samples or files that the index lists" if result.skipped else ""

@@ -1,8 +1,8 @@
 """Charts as SVG. They hold only numbers, and their size does not depend on the number of shards or ranks."""
 
-from collections.abc import Callable
-
+from shardtool.core.arguments import format_size
 from shardtool.inspection.results import Spread, Steps
+from shardtool.inspection.wording import span
 
 _WIDTH, _HEIGHT = 520, 190
 _TOP, _BASE = 22, 164
@@ -32,18 +32,16 @@ def _label(x: float, y: float, text: str, anchor: str = "middle") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text}</text>'
 
 
-def histogram(spread: Spread, spell: Callable[[int], str], title: str) -> str:
-    bins = [(each.least, each.most, each.shards) for each in spread.histogram]
-    if spread.most <= 1.1 * spread.least:  # Bins this narrow would only show noise.
-        bins = [(spread.least, spread.most, sum(count for _, _, count in bins))]
-    most, shapes = max((count for _, _, count in bins), default=0), []
-    for place, (least, largest, count) in enumerate(bins):
-        span = " to ".join(dict.fromkeys((spell(least), spell(largest))))
-        middle, top = (place + 0.5) * _WIDTH / len(bins), _level(count, most)
+def histogram(sizes: Spread, title: str) -> str:
+    bins, shapes = sizes.drawn, []
+    most = max(each.shards for each in bins)
+    for place, each in enumerate(bins):
+        limits = span(format_size(each.least), format_size(each.most))
+        middle, top = (place + 0.5) * _WIDTH / len(bins), _level(each.shards, most)
         shapes += [
-            _column(place, len(bins), top, _BASE, "size", f"{span}: {count:,}"),
-            _label(middle, top - 6, f"{count:,}"),
-            _label(middle, _BASE + 18, span if len(bins) == 1 else f"&#8804; {spell(largest)}"),
+            _column(place, len(bins), top, _BASE, "size", f"{limits}: {each.shards:,}"),
+            _label(middle, top - 6, f"{each.shards:,}"),
+            _label(middle, _BASE + 18, limits if len(bins) == 1 else f"&#8804; {format_size(each.most)}"),
         ]
     return _chart(title, shapes)
 
@@ -57,7 +55,7 @@ def steps_chart(steps: Steps) -> str:
     count, stop, shapes = len(groups), _level(fewest, most), []
     for place, group in enumerate(groups):
         ranks = f"rank {place}" if run == 1 else f"ranks {place * run:,} to {place * run + len(group) - 1:,}"
-        hint = f"{ranks}: {' to '.join(dict.fromkeys((f'{min(group):,}', f'{max(group):,}')))}"
+        hint = f"{ranks}: {span(f'{min(group):,}', f'{max(group):,}')}"
         low, high = _level(min(group), most), _level(max(group), most)
         layers = (high, low, "some"), (low, stop, "stuck"), (stop, _BASE, "taken")
         shapes += [_column(place, count, top, bottom, style, hint) for top, bottom, style in layers if top < bottom]

@@ -16,7 +16,7 @@ from shardtool.inspection import page
 from shardtool.inspection.manifests import inspect_manifest, sample_datasets, sample_step
 from shardtool.inspection.results import Inspection
 from shardtool.inspection.sampling import Sampler
-from shardtool.inspection.sources import FileInspector, inspect_index, save
+from shardtool.inspection.sources import Inspector, save
 from shardtool.inspection.staged import inspect_staged, staged_folder_at
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.finding.classes import given_classes
@@ -73,7 +73,7 @@ def inspect(
     if page_url:
         page.check_target(page_url, storage)
     count = show if show is not None else _DRAWN_BY_DEFAULT if page_url else 0
-    sampler, caption = Sampler(count, storage, with_thumbnails=bool(page_url)), ""
+    sampler = Sampler(count, storage, with_thumbnails=bool(page_url))
     is_read_as_found = not (choices.read_as or choices.embed or classes)
 
     if manifest := len(locations) == 1 and manifest_at(storage, url):
@@ -87,10 +87,10 @@ def inspect(
         result = inspect_manifest(manifest, locations[0], url, storage, batch, epoch, step)
         if count and (show or step is not None):
             sample_step(manifest, url, storage, result, batch_size, sampler)
-            caption = f"From step {step or 0:,} of epoch {epoch or 0:,}."
+            sampler.caption = f"From step {step or 0:,} of epoch {epoch or 0:,}."
         elif count:
             sample_datasets(manifest, url, storage, sampler)
-            caption = "The first of each dataset. To see those of a step, pass --step and --batch-size."
+            sampler.caption = "The first of each dataset. To see those of a step, pass --step and --batch-size."
     elif (epoch, step) != (None, None):
         raise UsageError(f"--epoch and --step need a manifest, which {url} is not. Name its manifest.json.")
     elif folder := len(locations) == 1 and is_read_as_found and staged_folder_at(url):
@@ -104,41 +104,33 @@ def inspect(
         listing = list_files(locations, storage)
         if page_url:
             page.check_apart(page_url, listing)
+        inspector = Inspector(locations, topology, batch_size or 1, storage, sampler, engine, jobs, progress)
         if is_read_as_found and (indexed := sole_index(listing, locations)):
             index, root = indexed
-            result = inspect_index(index, root, listing.problems, locations[0], topology, batch_size or 1, storage)
+            result = inspector.of_index(index, root, listing.problems, locations[0])
             sampler.of_dataset(index.dataset, root, count, index.classes)
             if save_to:
                 save(index, root, save_to, storage)
                 result = dataclasses.replace(result, saved_index=str(save_to))
         else:
-            source = find(
-                locations, storage, listing, dataclasses.replace(choices, classes=given_classes(classes, storage))
-            )
+            choices = dataclasses.replace(choices, classes=given_classes(classes, storage))
+            source = find(locations, storage, listing, choices)
             reading = ReadSettings(storage, {**source.csv_options, **choices.csv_options}, thorough=save_to is not None)
             flags = dataclasses.replace(choices, csv_options=reading.csv_options).words
             if isinstance(classes, str | os.PathLike):
                 flags += ["--classes", str(urls.location(classes))]
-            result = FileInspector(
-                locations, flags, reading, topology, batch_size or 1, engine, jobs, progress, sampler
-            ).inspect(source, save_to)
+            result = inspector.of_source(source, reading, flags, save_to)
 
-    result = _with_samples(result, sampler)
+    known = {problem.file for problem in result.problems if problem.fatal}
+    if damage := [each for each in sampler.problems if each.file not in known]:  # Counting the samples did not find it.
+        result = dataclasses.replace(result, problems=damage + result.problems, next_command=None)
+    if show is not None:
+        result = dataclasses.replace(result, shown=[sample for sample, _ in sampler.found])
     if page_url:
-        text = page.page_of(result, " ".join(map(str, locations)), caption, sampler.thumbnails)
+        text = page.page_of(result, " ".join(map(str, locations)), sampler)
         shown_from = (entry.holder for file in sampler.files for entry in file.entries)
         storage.granting(shown_from, urls.parent(page_url)).write(page_url, text)
-    result = dataclasses.replace(
-        result, shown=None if show is None else result.shown, html=str(page_url) if page_url else None
-    )
+        result = dataclasses.replace(result, html=str(page_url))
     if strict and (objection := result.objection):
         raise BadInput(objection)
     return result
-
-
-def _with_samples(result: Inspection, sampler: Sampler) -> Inspection:
-    """Reading samples can find damage that counting them did not."""
-    known = {problem.file for problem in result.problems if problem.fatal}
-    new = [problem for problem in sampler.problems if problem.file not in known]
-    command = None if new else result.next_command
-    return dataclasses.replace(result, shown=sampler.shown, problems=new + result.problems, next_command=command)

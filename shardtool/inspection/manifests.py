@@ -10,7 +10,7 @@ from shardtool.core.errors import UsageError
 from shardtool.core.runs import Indices
 from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.manifest import Manifest, dataset_starts
-from shardtool.inspection.results import Inspection, Spread, Steps, StepSample
+from shardtool.inspection.results import Inspection, Steps, StepSample
 from shardtool.inspection.sampling import Sampler, portions
 from shardtool.order.numbering import RowFinder
 from shardtool.partitioning import overview
@@ -31,7 +31,7 @@ def _schedules(manifest: Manifest, batch_size: int) -> Iterator[Schedule]:
 def _step_samples(
     manifest: Manifest, url: str, storage: Storage, batch_size: int, epoch: int, step: int, ranks: int | None = None
 ) -> list[StepSample]:
-    """Of the first `ranks` ranks, or of all."""
+    """The samples that the first `ranks` ranks read in a step, or all the ranks."""
     schedules = itertools.islice(_schedules(manifest, batch_size), ranks)
     draws = [each.draws(epoch, step * each.global_batch_size, 1) for each in schedules]
     finder = RowFinder(manifest)
@@ -53,7 +53,7 @@ def _step_samples(
 def sample_step(
     manifest: Manifest, url: str, storage: Storage, result: Inspection, batch_size: int | None, sampler: Sampler
 ) -> None:
-    """The listed step, or else the first. Without a batch size, the least is taken that gives enough samples."""
+    """Sample the listed step, or else the first. Without a batch size, take the least that gives enough samples."""
     batch_size = batch_size or -(-min(sampler.count, result.samples) // manifest.topology.world_size)
     listed = result.step_samples or _step_samples(
         manifest, url, storage, batch_size, 0, 0, ranks=-(-sampler.count // batch_size)
@@ -62,7 +62,7 @@ def sample_step(
 
 
 def sample_datasets(manifest: Manifest, url: str, storage: Storage, sampler: Sampler) -> None:
-    """The start of each dataset, which costs far less to read than a step's samples from all over it."""
+    """Sample the start of each dataset, which costs far less to read than a step's samples from all over it."""
     counts = portions(sampler.count, [dataset.rows for dataset in manifest.datasets])
     for number, (dataset, count) in enumerate(zip(manifest.datasets, counts, strict=True)):
         if count:
@@ -78,14 +78,11 @@ def inspect_manifest(
     epoch: int | None,
     step: int | None,
 ) -> Inspection:
-    shards = [shard for dataset in manifest.datasets for shard in dataset.shards]
     samples, world = int(dataset_starts(manifest)[-1]), manifest.topology.world_size
     steps = listed = None
     if batch_size is not None:
         count = next(_schedules(manifest, batch_size)).steps()
-        steps = Steps(
-            batch_size, [count] * world, hangs=False, planned=True, padding=count * world * batch_size - samples
-        )
+        steps = Steps.padded(count, world, batch_size, samples)
         if step is not None:
             if step >= count:
                 raise UsageError(f"There is no step {step}: an epoch has {count:,} steps, counted from 0.")
@@ -94,15 +91,12 @@ def inspect_manifest(
     command = f"shardtool stage {shlex.quote(str(location))} --to DIR"
     if manifest.cache:  # The reader fetches its own shards.
         command = f"shardtool.Reader({str(location)!r}, local='DIR', batch_size={batch_size or 32})"
-    return Inspection(
+    return Inspection.of(
+        [(shard.rows, shard.bytes) for dataset in manifest.datasets for shard in dataset.shards],
         kind="manifest",
         format="+".join(dict.fromkeys(dataset.format for dataset in manifest.datasets)),
         arrangement="+".join(dict.fromkeys(dataset.arrangement for dataset in manifest.datasets)),
-        shards=len(shards),
         samples=samples,
-        bytes=sum(shard.bytes for shard in shards),
-        shard_samples=Spread.of([shard.rows for shard in shards]),
-        shard_bytes=Spread.of([shard.bytes for shard in shards]),
         problems=[],
         next_command=command,
         key_digest=manifest.key_digest(),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -36,14 +37,25 @@ class Spread:
         bins = [Bin(least + n * width, min(most, least + (n + 1) * width - 1), count) for n, count in enumerate(counts)]
         return cls(least, int(ordered[len(ordered) // 2]), most, bins)
 
+    @property
+    def drawn(self) -> list[Bin]:
+        """The bins to draw. Values within a tenth of each other get one, since more would only show noise."""
+        if self.most > 1.1 * self.least:
+            return self.histogram
+        return [Bin(self.least, self.most, sum(each.shards for each in self.histogram))]
+
 
 @dataclass(frozen=True)
 class Steps:
     batch_size: int
     per_rank: list[int]
-    hangs: bool  # ranks differ, so DDP waits for ever after the fewest
+    hangs: bool  # The ranks differ, so DDP waits for ever once the first has run out.
     planned: bool = False  # read through a manifest, and not as whole files dealt in turn
     padding: int = 0  # samples that a manifest repeats in each epoch
+
+    @classmethod
+    def padded(cls, steps: int, ranks: int, batch_size: int, samples: int) -> "Steps":
+        return cls(batch_size, [steps] * ranks, hangs=False, planned=True, padding=steps * ranks * batch_size - samples)
 
 
 @dataclass(frozen=True)
@@ -126,7 +138,7 @@ class Inspection:
     read_as: str = ""  # how files are read, in one line
     # If the source has splits, the counts above are their totals, and the steps are the first one's.
     splits: dict[str, "Inspection"] = field(default_factory=dict)
-    made_by: list[OperationRecord] = field(default_factory=list)  # the steps of `reshard`
+    made_by: list[OperationRecord] = field(default_factory=list)  # by `reshard`
     datasets: list[DatasetShare] = field(default_factory=list)  # These two are of a manifest.
     history: list[Change] = field(default_factory=list)
     cache_bytes: int | None = None  # of a manifest. Its `next_command` is then Python, since nothing has to be staged.
@@ -134,14 +146,19 @@ class Inspection:
     html: str | None = None  # the page that was written
     staging: Staging | None = None
 
+    @classmethod
+    def of(cls, shards: Sequence[tuple[int, int]], **facts: Any) -> "Inspection":
+        """`shards` has the samples and bytes of each. The totals follow from them, unless `facts` has others."""
+        counts, sizes = [count for count, _ in shards], [size for _, size in shards]
+        facts = {"shards": len(shards), "samples": sum(counts), "bytes": sum(sizes), **facts}
+        return cls(shard_samples=Spread.of(counts), shard_bytes=Spread.of(sizes), **facts)
+
     @property
     def objection(self) -> str | None:
         """Why a strict inspection fails."""
         if self.problems:
             return f"{self.problems[0].message} ({counted(len(self.problems), 'problem')} in all.)"
         if self.steps and self.steps.hangs:
-            return (
-                f"Ranks would take {min(self.steps.per_rank):,} to {max(self.steps.per_rank):,} steps, so DDP would "
-                "hang."
-            )
+            counts = self.steps.per_rank
+            return f"Ranks would take {min(counts):,} to {max(counts):,} steps, so DDP would hang."
         return next((each.objection for each in self.splits.values() if each.objection), None)

@@ -1,7 +1,6 @@
 """Choosing the samples that `--show` prints and that `--html` draws."""
 
 import dataclasses
-import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +23,7 @@ _MOST_FAILURES = 3
 
 
 def portions(count: int, sizes: Sequence[int]) -> list[int]:
-    """`count` shared as evenly as parts of these sizes allow."""
+    """Share `count` among parts of these sizes, as evenly as the sizes allow."""
     shares = [0] * len(sizes)
     for done, part in enumerate(sorted(range(len(sizes)), key=lambda part: (sizes[part], -part))):
         shares[part] = min(sizes[part], count // (len(sizes) - done))
@@ -37,8 +36,8 @@ class Sampler:
 
     def __init__(self, count: int, storage: Storage, with_thumbnails: bool) -> None:
         self.count = count
-        self.shown: list[ShownSample] = []
-        self.thumbnails: list[media.Thumbnail | None] = []  # one for each of `shown`
+        self.found: list[tuple[ShownSample, media.Thumbnail | None]] = []
+        self.caption = ""  # says which samples these are
         self.problems: list[Problem] = []
         self.files: list[DataFile] = []  # those that the samples are from
         self._storage = storage
@@ -80,28 +79,25 @@ class Sampler:
             count -= len(found)
 
     def of_step(self, datasets: Sequence[Dataset], url: str, samples: Sequence[StepSample]) -> None:
-        """Each shard is opened once."""
+        """The samples are read shard by shard, and then put back in the order of the step."""
         places: dict[tuple[int, str], list[int]] = defaultdict(list)
         for place, each in enumerate(samples):
             places[each.dataset, each.shard].append(place)
         found = {}
-        for number, own in itertools.groupby(sorted(places), lambda key: key[0]):
+        for number in sorted({each.dataset for each in samples}):
             dataset = datasets[number]
-            root, shards = dataset.locate(self._storage, url), {shard.path: shard for shard in dataset.shards}
-            for key in own:
-                read = self._read_shard(dataset, root, shards[key[1]], [samples[place].row for place in places[key]])
-                for place in (place for place in places[key] if samples[place].row in read):
-                    each = samples[place]
-                    origin = {"rank": each.rank, "dataset": number, "padding": each.padding}
-                    found[place] = self._shortened(read[each.row], (), place, file=each.shard, row=each.row, **origin)
-        for place in sorted(found):
-            self.shown.append(found[place][0])
-            self.thumbnails.append(found[place][1])
+            root = dataset.locate(self._storage, url)
+            for shard in dataset.shards:
+                own = {place: samples[place] for place in places.get((number, shard.path), ())}
+                read = self._read_shard(dataset, root, shard, [each.row for each in own.values()])
+                for place, each in own.items():
+                    if each.row in read:
+                        origin = {"file": each.shard, "row": each.row, "rank": each.rank, "padding": each.padding}
+                        found[place] = self._shortened(read[each.row], (), place, dataset=number, **origin)
+        self.found += [found[place] for place in sorted(found)]
 
     def _add(self, sample: Sample, classes: Sequence[str], **origin: Any) -> None:
-        shown, thumbnail = self._shortened(sample, classes, len(self.shown), **origin)
-        self.shown.append(shown)
-        self.thumbnails.append(thumbnail)
+        self.found.append(self._shortened(sample, classes, len(self.found), **origin))
 
     def _shortened(
         self, sample: Sample, classes: Sequence[str], place: int, **origin: Any
@@ -113,7 +109,7 @@ class Sampler:
     def _read_shard(self, dataset: Dataset, root: str, shard: Shard, rows: Sequence[int]) -> dict[int, Sample]:
         from shardtool.formats.tables.schemas import decode_schema
 
-        if len(self.problems) >= _MOST_FAILURES:
+        if not rows or len(self.problems) >= _MOST_FAILURES:
             return {}
         url = urls.join(root, shard.path)
         entry = self._storage.stat(url)

@@ -10,6 +10,7 @@ from shardtool.core.arguments import format_size
 from shardtool.core.samples import Sample
 from shardtool.formats.files import LABEL
 from shardtool.inspection import media
+from shardtool.inspection.wording import cut
 
 _LONGEST = 200  # characters of one value
 _LONGEST_NAME = 60
@@ -30,10 +31,6 @@ def shortened_fields(sample: Sample, classes: Sequence[str]) -> dict[str, str]:
     if len(sample) > _MOST_FIELDS:
         fields["..."] = f"{len(sample) - _MOST_FIELDS:,} more fields"
     return fields
-
-
-def cut(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[: length - 3]}..."
 
 
 def blobs_in(value: Any, depth: int = 0) -> Iterator[bytes]:

@@ -13,7 +13,7 @@ from shardtool.documents.staged import StagedFolder, StagedShard
 from shardtool.folder import inventory
 from shardtool.folder.inventory import holding_off_readers
 from shardtool.formats.base import Problem
-from shardtool.inspection.results import Inspection, Spread, StagedCache, StagedManifest, Staging
+from shardtool.inspection.results import Inspection, StagedCache, StagedManifest, Staging
 from shardtool.partitioning.overview import dataset_names
 from shardtool.storage.local import partial_path
 
@@ -36,7 +36,7 @@ class _Plan:
 
 
 def _stem(path: str) -> str:
-    """What all the files of one shard share."""
+    """The part of a path that all the files of one shard share."""
     folder, name = os.path.split(path)
     return os.path.join(folder, name.lstrip(".").partition(".")[0])
 
@@ -94,17 +94,17 @@ class _Contents:
         whole = sum(f"{stem}.idx" in self.sizes and len(self.files[stem]) > 1 for stem in stems)
         cache = self.caches.get(self._folder.holding(manifest).shards) if manifest else None
         has_cache = bool(manifest and manifest.cache)
+        roots = [_known_root(each.root, each.absolute_root) for each in manifest.datasets] if manifest else []
         command = freed = None
         if manifest and nodes:
-            is_whole = whole == len(stems) and not has_cache
-            # The folder does not record where a manifest came from. Its copy serves unless that has to be known.
-            can_use_copy = is_whole or all(_known_root(each.root, each.absolute_root) for each in manifest.datasets)
+            # The folder does not record where a manifest came from, so the command names the staged copy. That
+            # works if nothing has to be fetched, or if the copy can find its datasets.
+            can_use_copy = (whole == len(stems) and not has_cache) or all(roots)
             copy = os.path.join(location, os.path.relpath(plan.copies[0], self._folder.path))
             words = [copy if can_use_copy else "MANIFEST", "--to", location, "--node", str(nodes[0])]
             words += ["--link"] * any(map(os.path.islink, files))  # Without it, links would become copies.
             command = f"shardtool stage {shlex.join(words)} --prune"
             freed = self._freed_by_keeping(plan, shards, cache)
-        roots = [_known_root(each.root, each.absolute_root) for each in manifest.datasets] if manifest else []
         return StagedManifest(
             name=identity[:8],
             copy=plan.copies[0] if plan.copies else None,
@@ -131,7 +131,7 @@ class _Contents:
 
 
 def _known_root(root: str, absolute_root: str) -> str:
-    """Empty if the manifest knows its dataset only by a path from its own first place."""
+    """Empty if the manifest has only a relative path to its dataset, which does not hold for a staged copy."""
     return absolute_root or (root if urls.scheme(root) or os.path.isabs(root) else "")
 
 
@@ -153,14 +153,11 @@ def inspect_staged(folder: StagedFolder, location: str) -> Inspection:
         if each.missing_shards
     ]
     stems = [_stem(path) for path in contents.sizes if path.endswith(".idx")]
-    return Inspection(
+    return Inspection.of(
+        [(0, sum(contents.sizes[path] for path in contents.files[stem])) for stem in stems],
         kind="staging",
         format="+".join(dict.fromkeys(each.format for each in manifests if each.format)),
-        shards=len(stems),
-        samples=0,
         bytes=sum(contents.sizes.values()),
-        shard_samples=Spread.of([]),
-        shard_bytes=Spread.of([sum(contents.sizes[path] for path in contents.files[stem]) for stem in stems]),
         problems=problems,
         next_command=command if freeable or problems else None,
         staging=Staging(

@@ -1,4 +1,5 @@
 import contextlib
+import inspect
 import json
 import os
 import re
@@ -6,6 +7,7 @@ import shlex
 import subprocess
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
 import shardtool
@@ -104,6 +106,16 @@ def test_help_has_an_example_and_fits_80_columns(cli, command):
     text = cli(f"{command} --help").stdout
     assert re.search(rf"Examples?:\n +shardtool {command}", text)
     assert max(map(len, text.splitlines())) <= 80
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_flag_is_a_keyword_of_the_function_with_the_same_default(command):
+    flags = {each.name: each.default for each in typer.main.get_command(app).commands[command].params}
+    keywords = inspect.signature(getattr(shardtool, command)).parameters
+    renamed = {"locations", "json", "no_shuffle", "storage_option", "csv_option"}
+    assert flags.keys() - renamed <= keywords.keys()
+    for name, default in flags.items():
+        assert name in renamed or default is None or keywords[name].default in (default, inspect.Parameter.empty)
 
 
 def test_help_loads_no_data_library():

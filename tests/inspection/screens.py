@@ -1,6 +1,6 @@
 import io
 
-from shardtool_cli.inspection_view import render
+from shardtool_cli.inspect import render
 from shardtool_cli.output import Screen
 
 
