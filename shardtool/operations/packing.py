@@ -24,7 +24,7 @@ from shardtool.core.samples import (
     Sample,
 )
 from shardtool.formats.base import BATCH_BYTES
-from shardtool.operations.base import Log, Row
+from shardtool.operations.log import BadSample, Log, Row
 from shardtool.sources.samples import Samples
 
 _POSITIONS = "position_ids"
@@ -32,17 +32,13 @@ TOKEN_COLUMNS = (INPUT_IDS, LABELS, _POSITIONS, *MASKS)  # They have a value for
 _KNOWN_MASKS = (*MASKS, "special_tokens_mask")
 
 
-class _BadDocument(Exception):
-    """The message is the reason why the sample is bad."""
-
-
 @dataclass(frozen=True)
 class Pack:
-    """As an operation, it only cuts. The pieces are shuffled, and then `packs` joins those that have come together."""
+    """`apply` only cuts. The pieces are shuffled, and then `packs` joins those that have come together."""
 
     length: int
     padding_id: int
-    rank_column: str | None  # It has to outlive this operation.
+    rank_column: str | None  # The pieces keep it, since their ranks are chosen afterwards.
     name = "pack"
 
     @property
@@ -58,11 +54,11 @@ class Pack:
             number, sample = row
             try:
                 columns = self._tokens(sample)
-            except _BadDocument as fault:
+            except BadSample as fault:
                 log.bad_sample(row, str(fault))
                 continue
-            log.counts["documents"] += len(columns[INPUT_IDS]) > 0
-            log.counts["tokens"] += len(columns[INPUT_IDS])
+            log.counts["pack documents"] += len(columns[INPUT_IDS]) > 0
+            log.counts["pack tokens"] += len(columns[INPUT_IDS])
             kept = {self.rank_column: sample.get(self.rank_column)} if self.rank_column else {}
             for first in range(0, len(columns[INPUT_IDS]), self.length):
                 yield number, kept | {name: each[first : first + self.length] for name, each in columns.items()}
@@ -70,25 +66,25 @@ class Pack:
     def _tokens(self, sample: Sample) -> dict[str, NDArray[Any]]:
         """Its ids without padding, and one mask that says all that its columns did."""
         if INPUT_IDS not in sample:
-            raise _BadDocument(f"it has no {INPUT_IDS!r} among {list(sample)!r:.200}, so it needs --tokenizer")
+            raise BadSample(f"it has no {INPUT_IDS!r} among {list(sample)!r:.200}, so it needs --tokenizer")
         if (ids := _whole_numbers(sample[INPUT_IDS], 0, 2**31)) is None:
-            raise _BadDocument(f"its {INPUT_IDS!r} is not a list of token ids")
+            raise BadSample(f"its {INPUT_IDS!r} is not a list of token ids")
         attended = _mask(sample, ATTENTION_MASK, ids)
         real = slice(None) if attended is None else attended
         positions = _whole_numbers(sample.get(_POSITIONS), 0, 2**31)
         restarts = positions is not None and len(positions) == len(ids) and (np.diff(positions[real]) < 0).any()
         if SEQ_LENGTHS in sample or restarts:
-            raise _BadDocument("it is packed already, and its documents and padding would be taken for one document")
+            raise BadSample("it is packed already, and its documents and padding would be taken for one document")
         for name in (name for name in sample if name.endswith(("mask", "masks")) and name not in _KNOWN_MASKS):
             if (other := _whole_numbers(sample[name], 0, 2)) is not None and len(other) == len(ids) and not other.all():
-                raise _BadDocument(f"a pack would lose its {name!r}, so --map must drop it or name it {LOSS_MASK!r}")
+                raise BadSample(f"a pack would lose its {name!r}, so --map must drop it or name it {LOSS_MASK!r}")
         masks = [_trained_labels(sample, ids), *(_mask(sample, name, ids) for name in LOSS_MASKS)]
         masks = [each[real] for each in masks if each is not None]
         ids = ids[real].astype(np.int32, copy=False)
         if sample.get(LOSS_MASK) is None and all(each.all() for each in masks):
             return {INPUT_IDS: ids}
         if len(ids) > self.length:
-            raise _BadDocument(
+            raise BadSample(
                 f"it is a chat of {len(ids):,} tokens, longer than --pack {self.length}, and a chat is never cut"
             )
         return {INPUT_IDS: ids, LOSS_MASK: np.logical_and.reduce(masks)}
@@ -149,7 +145,7 @@ def _mask(sample: Sample, name: str, ids: NDArray[Any]) -> Any:
         return None
     mask = _whole_numbers(sample[name], 0, 2)
     if mask is None or len(mask) != len(ids):
-        raise _BadDocument(f"its {name!r} does not have a 0 or a 1 for each token")
+        raise BadSample(f"its {name!r} does not have a 0 or a 1 for each token")
     return mask.astype(np.bool_, copy=False)
 
 
@@ -158,7 +154,7 @@ def _trained_labels(sample: Sample, ids: NDArray[Any]) -> Any:
         return None
     labels = _whole_numbers(sample[LABELS], IGNORED, 2**31)
     if labels is None or len(labels) != len(ids) or ((labels != ids) & (labels != IGNORED)).any():
-        raise _BadDocument(
+        raise BadSample(
             f"its {LABELS!r} are not its own ids or {IGNORED}, and a pack has no other targets, so --map must "
             f"drop them or make a {LOSS_MASK!r} of them"
         )

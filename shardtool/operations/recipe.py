@@ -4,9 +4,10 @@ import contextlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -15,10 +16,9 @@ from shardtool.core.arguments import whole_number
 from shardtool.core.errors import UsageError
 from shardtool.core.samples import INPUT_IDS, Sample
 from shardtool.documents.index import Index, OperationRecord
-from shardtool.formats.base import Findings, batched
+from shardtool.formats.base import batched
 from shardtool.formats.records import rough_size
-from shardtool.operations.base import Log, Operation, Row
-from shardtool.operations.functions import UserFunction
+from shardtool.operations.log import Log, Row
 from shardtool.operations.mapping import Map
 from shardtool.operations.packing import TOKEN_COLUMNS, Pack
 from shardtool.operations.ranking import Ranker
@@ -28,116 +28,75 @@ from shardtool.operations.tokenizing import Tokenize
 from shardtool.sources.meaning import recorded_key, split_depth
 from shardtool.sources.samples import Samples
 
-Counts = dict[str, dict[str, int]]  # for each operation: "in", "out" and perhaps "documents" and "tokens"
+Operation = Map | Tokenize | Pack  # those that rewrite samples. Each result depends on its own sample alone.
 _Result = tuple[int, int, Sample]  # a row of the source, the number of a sample that came from it, and that sample
-
-
-class Tally(NamedTuple):
-    """Where operations report."""
-
-    counts: Counts
-    findings: Findings
 
 
 @dataclass(frozen=True)
 class Recipe:
-    splitter: Splitter | None = None
-    operations: tuple[Operation, ...] = ()  # those that rewrite samples
-    ranker: Ranker | None = None
+    """The operations, in the order in which they run. A map comes first since it may make samples equal, or the key."""
 
-    @classmethod
-    def checked(
-        cls,
-        given: Mapping[str, Any],
-        world_size: int,
-        seed: int,
-        key_column: str | None,
-        shuffle: bool,
-        sources: Sequence[Index],
-    ) -> "Recipe":
-        """`given` has the arguments of `reshard` that concern operations. The slow ones are loaded last."""
-        _refuse_senseless(given, key_column, shuffle)
-        fractions = None if given["split"] is None else whole_fractions(given["split"])
-        length = None if given["pack"] is None else whole_number("--pack", given["pack"], most=limits.PACK_TOKENS)
-        rank_by = given["rank_by"]
-        ranker = Ranker(rank_by, _parse_alpha(given["dirichlet"]), world_size, seed) if rank_by else None
-        operations: list[Operation] = [] if given["map"] is None else [Map(UserFunction(given["map"]))]
-        tokenizer = None if given["tokenizer"] is None else Tokenizer.load(given["tokenizer"])
-        if tokenizer:
-            operations.append(tokenize := Tokenize(tokenizer, given["text_column"]))
-        if length:
-            operations.append(Pack(length, tokenizer.padding_id if tokenizer else 0, rank_by))
-        if fractions is None:
-            return cls(None, tuple(operations), ranker)
-        text_columns = tokenize.columns if tokenizer else (INPUT_IDS,) if length else ()
-        column = given["split_by"] or key_column or recorded_key(sources)
-        splitter = Splitter(fractions, seed, column, text_columns, split_depth(sources))
-        return cls(splitter, tuple(operations), ranker)
+    map: Map | None
+    splitter: Splitter | None
+    tokenize: Tokenize | None
+    pack: Pack | None
+    ranker: Ranker | None
 
     @property
-    def _before_split(self) -> tuple[Operation, ...]:
-        """A map may make samples equal, or make the key."""
-        return tuple(operation for operation in self.operations if isinstance(operation, Map) and self.splitter)
+    def operations(self) -> list[Operation]:
+        return [each for each in (self.map, self.tokenize, self.pack) if each]
 
-    @property
-    def pack(self) -> Pack | None:
-        return next((operation for operation in self.operations if isinstance(operation, Pack)), None)
-
-    @property
-    def makes_tokens(self) -> bool:
-        return any(isinstance(operation, Tokenize | Pack) for operation in self.operations)
+    def share(self, split: str) -> Fraction:
+        return self.splitter.fractions[split] if self.splitter else Fraction(1)
 
     def running(self) -> contextlib.AbstractContextManager[None]:
-        maps = (operation.function.importable() for operation in self.operations if isinstance(operation, Map))
-        return next(maps, contextlib.nullcontext())
+        return self.map.importable() if self.map else contextlib.nullcontext()
 
-    def identity(self, split: str) -> tuple[Any, ...]:
-        """Empty if there is nothing to do, so that a plain job keeps its hash."""
-        parts: list[Any] = [(operation.name, operation.identity) for operation in self.operations]
+    def identity(self, split: str) -> list[object]:
+        """It differs whenever the results might. It is empty if there is nothing to do."""
+        parts: list[object] = [(each.name, each.identity) for each in self.operations]
         if self.splitter:
             fractions = sorted(self.splitter.text.split(","))  # The order in which they were given changes nothing.
             parts.append(("split", split, fractions, self.splitter.settings | {"fractions": ""}))
         if self.ranker:
             parts.append(("rank", self.ranker.column, self.ranker.alpha))
-        return tuple(parts)
+        return parts
 
-    def apply(self, samples: Samples, shared: Tally, own: Mapping[str, Tally]) -> Iterator[tuple[str, Samples]]:
+    def apply(self, samples: Samples, shared: Log, own: Mapping[str, Log]) -> Iterator[tuple[str, Samples]]:
         """The results for each split in `own`, in batches of bounded size however many one sample gives."""
-        operations = self.operations[len(self._before_split) :]
+        rest = self.operations[1:] if self.map and self.splitter else self.operations
         for split, part in self._divided(samples, shared):
             if split not in own:
                 continue
-            add_counts(own[split].counts, {"split": {"out": len(part)}})
+            own[split].counts["split out"] += len(part)
             if not self.operations:
                 yield split, part
                 continue
-            records = part.records(TOKEN_COLUMNS if isinstance(self.operations[0], Pack) else ())
-            for group in batched(_through(operations, part, records, own[split]), _size):
+            records = part.records(() if self.map or self.tokenize else TOKEN_COLUMNS)
+            for group in batched(_through(rest, part, records, own[split]), _size):
                 yield split, _rewritten(samples, group)
 
-    def _divided(self, samples: Samples, shared: Tally) -> Iterator[tuple[str, Samples]]:
+    def _divided(self, samples: Samples, shared: Log) -> Iterator[tuple[str, Samples]]:
         splitter = self.splitter
-        if not (splitter and self._before_split):
-            add_counts(shared.counts, {"split": {"in": len(samples)}})
+        if not (splitter and self.map):
+            shared.counts["split in"] += len(samples)
             yield from splitter.divide(samples) if splitter else [("", samples)]
             return
-        records = samples.records()
+        records, column = samples.records(), splitter.key_column or ""
         # The keys are taken first, since the function may change the dict that it is given.
-        source_keys = {
-            row: each.get(splitter.key_column or "") for row, each in zip(samples.rows.tolist(), records, strict=True)
-        }
-        mapped = _through(self._before_split, samples, records, shared)
+        source_keys = {row: each.get(column) for row, each in zip(samples.rows.tolist(), records, strict=True)}
+        mapped = _through([self.map], samples, records, shared)
         by_row = (list(own) for _, own in itertools.groupby(mapped, lambda each: each[0]))
         for group in batched(by_row, lambda own: sum(map(_size, own))):
             results = _rewritten(samples, itertools.chain.from_iterable(group))
-            add_counts(shared.counts, {"split": {"in": len(results)}})
+            shared.counts["split in"] += len(results)
             yield from splitter.divide(results, splitter.hashes_of_results(results, source_keys))
 
-    def records(self, counts: Counts, split: str, samples: int) -> list[OperationRecord]:
-        """For a dataset that has come to that many samples."""
-        records = [_record(operation.name, operation.settings, counts) for operation in self.operations]
+    def records(self, counts: Counter[str], split: str, samples: int) -> list[OperationRecord]:
+        """What the index says of the operations, for a dataset that has come to that many samples."""
+        records = [_record(each.name, each.settings, counts) for each in self.operations]
         if self.splitter:
-            records.insert(len(self._before_split), _record("split", {"name": split} | self.splitter.settings, counts))
+            records.insert(1 if self.map else 0, _record("split", {"name": split} | self.splitter.settings, counts))
         if self.pack:
             records[-1].samples_out = samples
         if ranker := self.ranker:
@@ -146,28 +105,31 @@ class Recipe:
         return records
 
 
-def add_counts(total: Counts, more: Mapping[str, Mapping[str, int]]) -> None:
-    for operation, counts in more.items():
-        own = total.setdefault(operation, {})
-        own.update({name: own.get(name, 0) + count for name, count in counts.items()})
+def _record(name: str, settings: dict[str, str], counts: Counter[str]) -> OperationRecord:
+    taken, given, documents, tokens = (counts[f"{name} {what}"] for what in ("in", "out", "documents", "tokens"))
+    return OperationRecord(
+        name=name, settings=settings, samples_in=taken, samples_out=given, documents=documents, tokens=tokens
+    )
 
 
-def _record(name: str, settings: dict[str, str], counts: Counts) -> OperationRecord:
-    own = Counter(counts.get(name, {}))
-    tokens = {"documents": own["documents"], "tokens": own["tokens"]}
-    return OperationRecord(name=name, settings=settings, samples_in=own["in"], samples_out=own["out"], **tokens)
-
-
-def _through(
-    operations: Sequence[Operation], samples: Samples, records: list[Sample], tally: Tally
-) -> Iterator[_Result]:
+def _through(operations: Sequence[Operation], samples: Samples, records: list[Sample], log: Log) -> Iterator[_Result]:
+    """Take the records through the operations, and number the results that come from one row of the source."""
     rows: Iterator[Row] = zip(samples.rows.tolist(), records, strict=True)
-    logs = {operation.name: Log(samples.file, Counter(), tally.findings) for operation in operations}
-    for operation in operations:
-        log = logs[operation.name]
-        rows = _counted(operation.apply(_counted(rows, log, "in"), log), log, "out")
-    yield from _with_parts(rows)
-    add_counts(tally.counts, {name: log.counts for name, log in logs.items()})
+    log = replace(log, file=samples.file)
+    for each in operations:
+        rows = _counted(each.apply(_counted(rows, log, f"{each.name} in"), log), log, f"{each.name} out")
+    previous, part = -1, 0
+    for number, sample in rows:
+        previous, part = number, part + 1 if number == previous else 0
+        yield number, part, sample
+
+
+def _counted(rows: Iterator[Row], log: Log, name: str) -> Iterator[Row]:
+    count = 0
+    for row in rows:
+        count += 1
+        yield row
+    log.counts[name] += count
 
 
 def _size(result: _Result) -> int:
@@ -179,20 +141,44 @@ def _rewritten(samples: Samples, results: Iterable[_Result]) -> Samples:
     return samples.rewritten(np.array(rows), np.array(parts), list(records))
 
 
-def _counted(rows: Iterator[Row], log: Log, name: str) -> Iterator[Row]:
-    count = 0
-    for row in rows:
-        count += 1
-        yield row
-    log.counts[name] += count
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `reshard` that concern operations, as the user gave them."""
 
+    map: str | Callable[..., Any] | None
+    split: str | Mapping[str, float] | None
+    split_by: str | None
+    tokenizer: Any
+    text_column: str | Sequence[str]
+    pack: int | None
+    rank_by: str | None
+    dirichlet: float | None
 
-def _with_parts(rows: Iterator[Row]) -> Iterator[_Result]:
-    """Numbers the samples that came from one row of the source."""
-    previous, part = -1, 0
-    for number, sample in rows:
-        previous, part = number, part + 1 if number == previous else 0
-        yield number, part, sample
+    def __post_init__(self) -> None:
+        for flag, column in ("--split-by", self.split_by), ("--rank-by", self.rank_by):
+            if column is not None and not (isinstance(column, str) and column):
+                raise UsageError(f"{flag} takes the name of one column, not {column!r}.")
+        if self.text_column != "text" and self.tokenizer is None:
+            raise UsageError("--text-column needs --tokenizer.")
+        if self.split_by and self.split is None:
+            raise UsageError("--split-by needs --split, to give the fractions.")
+        if self.dirichlet is not None and not self.rank_by:
+            raise UsageError("--dirichlet needs --rank-by, to name the labels.")
+
+    def recipe(self, world_size: int, seed: int, key_column: str | None, sources: Sequence[Index]) -> Recipe:
+        """The function and the tokenizer may be slow to load, so the other arguments are checked first."""
+        fractions = None if self.split is None else whole_fractions(self.split)
+        length = None if self.pack is None else whole_number("--pack", self.pack, most=limits.PACK_TOKENS)
+        ranker = Ranker(self.rank_by, _parse_alpha(self.dirichlet), world_size, seed) if self.rank_by else None
+        mapper = None if self.map is None else Map(self.map)
+        tokenize = None if self.tokenizer is None else Tokenize(Tokenizer.load(self.tokenizer), self.text_column)
+        pack = Pack(length, tokenize.tokenizer.padding_id if tokenize else 0, self.rank_by) if length else None
+        splitter = None
+        if fractions:
+            text_columns = tokenize.columns if tokenize else (INPUT_IDS,) if pack else ()
+            column = self.split_by or key_column or recorded_key(sources)
+            splitter = Splitter(fractions, seed, column, text_columns, split_depth(sources))
+        return Recipe(mapper, splitter, tokenize, pack, ranker)
 
 
 def _parse_alpha(given: Any) -> float | None:
@@ -202,29 +188,3 @@ def _parse_alpha(given: Any) -> float | None:
         if 0 < float(given) < math.inf and not isinstance(given, bool):
             return float(given)
     raise UsageError(f"--dirichlet takes a number above 0, such as 0.5, not {given!r}.")
-
-
-def _refuse_senseless(given: Mapping[str, Any], key_column: str | None, shuffle: bool) -> None:
-    for flag, column in ("--split-by", given["split_by"]), ("--rank-by", given["rank_by"]):
-        if not (isinstance(column, str) and column) and column is not None:
-            raise UsageError(f"{flag} takes the name of one column, not {column!r}.")
-    for is_senseless, reason in (
-        (given["text_column"] != "text" and given["tokenizer"] is None, "--text-column needs --tokenizer."),
-        (given["split_by"] and given["split"] is None, "--split-by needs --split, to give the fractions."),
-        (
-            given["split_by"] not in (None, key_column) and given["only_keys"],
-            "With --only-keys, the keys decide the splits. Leave --split-by out.",
-        ),
-        (given["dirichlet"] is not None and not given["rank_by"], "--dirichlet needs --rank-by, to name the labels."),
-        (
-            given["rank_by"] and (key_column or not shuffle),
-            "--rank-by places the samples itself. Leave out --align-by, --group-by and --no-shuffle.",
-        ),
-        (
-            given["pack"] is not None and key_column,
-            "--pack joins documents of any keys in one row, which --align-by and --group-by cannot place. To keep a "
-            "key's documents in one split, pass --split-by in their place.",
-        ),
-    ):
-        if is_senseless:
-            raise UsageError(reason)

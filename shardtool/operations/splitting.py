@@ -1,6 +1,5 @@
 """`--split`: dividing samples among splits by a seeded hash of their keys or contents."""
 
-import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -87,14 +86,13 @@ class Splitter:
         """
         return {"train": 2, "": 1}.get(split_word(name), 0), self.fractions[name], name
 
-    def _ranges(self) -> dict[str, tuple[int, int]]:
-        names = sorted(self.fractions, key=self._order)
-        totals = list(itertools.accumulate((self.fractions[name] for name in names), initial=Fraction(0)))
-        edges = [2**63 if total >= 1 - _ROUNDING else math.floor(total * 2**63) for total in totals]
-        return dict(zip(names, itertools.pairwise(edges), strict=True))
-
-    def _holds(self, name: str, hashes: Words) -> NDArray[np.bool_]:
-        start, stop = map(np.uint64, self._ranges()[name])
+    def holds(self, name: str, hashes: Words) -> NDArray[np.bool_]:
+        """Whether the split gets the samples with these hashes."""
+        before = sum(share for other, share in self.fractions.items() if self._order(other) < self._order(name))
+        start, stop = (
+            np.uint64(2**63 if total >= 1 - _ROUNDING else math.floor(total * 2**63))
+            for total in (before, before + self.fractions[name])
+        )
         places = hashes >> np.uint64(1)
         return (places >= start) & (places < stop)
 
@@ -103,20 +101,16 @@ class Splitter:
         """The samples of a split all have hashes in one range, so splitting them again takes another hash."""
         return np.uint64(derive_key(self.seed, "split", *([self.depth] if self.depth else [])))
 
-    def _hash_keys(self, key_hashes: keys.KeyHashes) -> Words:
+    def hashes_of_keys(self, key_hashes: keys.KeyHashes) -> Words:
         return mix(mix(key_hashes[:, 0] ^ self._salt) ^ key_hashes[:, 1])
-
-    def holds(self, name: str, key_hashes: keys.KeyHashes) -> NDArray[np.bool_]:
-        """Whether the split gets the samples with these keys."""
-        return self._holds(name, self._hash_keys(key_hashes))
 
     def hashes(self, samples: Samples) -> Words:
         if column := self.key_column:
-            return self._hash_keys(keys.hash_keys(keys.as_text(samples.column(column), column, samples.file)))
+            return self.hashes_of_keys(keys.hash_keys(keys.as_text(samples.column(column), column, samples.file)))
         return mix(content_hashes(samples, self.text_columns) ^ self._salt)
 
     def hashes_of_results(self, results: Samples, source_keys: Mapping[int, Any]) -> Words:
-        """For all that --map has made of some rows. Without a key they follow the first of their row."""
+        """For all that --map has made of some rows. Without a key, each goes with the first result of its row."""
         if column := self.key_column:
             pairs = zip(results.rows.tolist(), results.records(), strict=True)
             keyed = [{column: each.get(column, source_keys[row])} for row, each in pairs]
@@ -128,7 +122,7 @@ class Splitter:
     def divide(self, samples: Samples, hashes: Words | None = None) -> Iterator[tuple[str, Samples]]:
         hashes = self.hashes(samples) if hashes is None else hashes
         for name in self.names:
-            if len(rows := np.flatnonzero(self._holds(name, hashes))):
+            if len(rows := np.flatnonzero(self.holds(name, hashes))):
                 yield name, samples.take(rows)
 
     def advice(self, short: list[str], needed: int, whole: float) -> str | None:

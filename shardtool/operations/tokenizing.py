@@ -1,6 +1,5 @@
 """`--tokenizer`: turning a column of text or of chats into `input_ids`."""
 
-import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -12,16 +11,16 @@ import numpy as np
 from shardtool.core.arguments import comma_list
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.core.samples import IGNORED, INPUT_IDS, LABELS, LOSS_MASK, MASKS, SEQ_LENGTHS, Sample
-from shardtool.operations.base import Log, Row
-from shardtool.operations.chats import encode_chat
-from shardtool.operations.messages import OPTIONS, TOOLS, BadChat, Chat, messages_in
+from shardtool.formats.base import batched
+from shardtool.operations.chats.messages import OPTIONS, TOOLS, BadChat, Chat, messages_in
+from shardtool.operations.chats.turns import encode_chat
+from shardtool.operations.log import BadSample, Log, Row
 from shardtool.operations.tokenizer import Tokenizer, shared_length
 
 Values = list[Any]  # a text or a list of messages for each column
 
 _RULES = 3  # It must rise whenever a sample would get other tokens, so that no rerun keeps the old ones.
-_CHARACTERS_AT_ONCE = 2**17  # While a text is tokenized, it takes about fifty times its size.
-_TEXTS_AT_ONCE = 1024
+_TEXT_BYTES, _CHARACTER_BYTES = 2048, 32  # about what a text takes in memory while it is tokenized
 # A column with such a name holds documents, even if one of them is the JSON of a chat.
 _DOCUMENTS = re.compile(r"(.*[_.])?(text|txt|content|code|body|document)", re.IGNORECASE)
 _LIST = re.compile(r"""\s*\[\s*["{]""")
@@ -65,7 +64,7 @@ class Tokenize:
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
         columns = self.columns
         pairs = ((row, values) for row in rows if (values := _values(row, columns, log)))
-        for group in _in_groups(pairs):
+        for group in batched(pairs, lambda pair: _TEXT_BYTES + _CHARACTER_BYTES * sum(map(len, pair[1]))):
             texts = self._texts([values for _, values in group if _are_texts(values)])
             for (number, sample), values in group:
                 if _are_texts(values):
@@ -73,8 +72,8 @@ class Tokenize:
                 else:
                     tokens, used = self._chat((number, sample), values, log), (*columns, TOOLS, OPTIONS)
                 if tokens:
-                    log.counts["documents"] += 1
-                    log.counts["tokens"] += len(tokens[INPUT_IDS])
+                    log.counts["tokenize documents"] += 1
+                    log.counts["tokenize tokens"] += len(tokens[INPUT_IDS])
                     gone = {*used, *_stale_columns(sample)}
                     yield number, {name: each for name, each in sample.items() if name not in gone} | tokens
 
@@ -107,32 +106,29 @@ class Tokenize:
 
 def _values(row: Row, columns: Sequence[str], log: Log) -> Values:
     """Empty for a bad sample that is left out."""
-    sample = row[1]
-    values: Values = []
-    for column in columns:
-        value = sample.get(column)
-        try:
-            if isinstance(value, bytes):
-                value = value.decode()
-            elif isinstance(value, str) and not value.isascii():
-                value.encode()
-        except UnicodeError:
-            log.bad_sample(row, f"its {column!r} is not valid Unicode")
-            return []
-        if column not in sample:
-            log.bad_sample(row, f"it has no {column!r}, and --text-column can name one of {list(sample)!r:.200}")
-            return []
-        if not isinstance(value, str | list):
-            log.bad_sample(row, f"its {column!r} is {value!r:.40}, which is neither text nor a list of messages")
-            return []
-        if isinstance(value, str) and _LIST.match(value) and (len(columns) == 2 or not _DOCUMENTS.fullmatch(column)):
-            try:
-                value = messages_in(value, is_completion=bool(values)) or value
-            except BadChat as fault:
-                log.bad_sample(row, f"its {column!r} {fault}")
-                return []
-        values.append(value)
-    return values
+    try:
+        return [_value(row[1], column, columns) for column in columns]
+    except BadSample as fault:
+        log.bad_sample(row, str(fault))
+        return []
+
+
+def _value(sample: Sample, column: str, columns: Sequence[str]) -> str | list[Any]:
+    if column not in sample:
+        raise BadSample(f"it has no {column!r}, and --text-column can name one of {list(sample)!r:.200}")
+    value = sample[column]
+    try:
+        if isinstance(value, bytes):
+            value = value.decode()
+        elif isinstance(value, str) and not value.isascii():
+            value.encode()
+    except UnicodeError:
+        raise BadSample(f"its {column!r} is not valid Unicode") from None
+    if not isinstance(value, str | list):
+        raise BadSample(f"its {column!r} is {value!r:.40}, which is neither text nor a list of messages")
+    if isinstance(value, str) and _LIST.match(value) and (len(columns) == 2 or not _DOCUMENTS.fullmatch(column)):
+        return messages_in(value, column, is_completion=column != columns[0]) or value
+    return value
 
 
 def _are_texts(values: Values) -> bool:
@@ -152,15 +148,3 @@ def _stale_columns(sample: Sample) -> list[str]:
         if len(labels) in lengths or IGNORED in labels:
             stale.append(LABELS)
     return stale
-
-
-def _in_groups(pairs: Iterator[tuple[Row, Values]]) -> Iterator[list[tuple[Row, Values]]]:
-    while True:
-        group, size = [], 0
-        for pair in itertools.islice(pairs, _TEXTS_AT_ONCE):
-            group.append(pair)
-            if (size := size + sum(map(len, pair[1]))) >= _CHARACTERS_AT_ONCE:
-                break
-        if not group:
-            return
-        yield group

@@ -1,9 +1,9 @@
-"""`reshard`: an external sort by hash, cut into even shards.
+"""`reshard`: an external sort by hash, cut into even shards. It has these phases, which `building.py` strings together.
 
 scatter  read each source once, take its samples through any operations, and spill them in pieces by range of hash
+respill  spill again any range that is still too large for memory
 pack     with --pack, join the shuffled documents into rows, and spill those
-split    spill again any range that is still too large for memory
-census   find group boundaries and repeated keys, where the options need that
+census   find the ends of groups and repeated keys, where the options need that
 gather   sort each range in memory, and write the shards
 """
 

@@ -1,5 +1,8 @@
 """Making every range of hashes small enough to sort in memory, and reading it back in order."""
 
+import bisect
+import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from shardtool.core import arrays
-from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents.codec import fingerprint
-from shardtool.engines import Engine, Report
+from shardtool.engines import Report
 from shardtool.resharding import ordering
 from shardtool.resharding.budget import Budget
 from shardtool.resharding.spill import Bucket, Piece, Spill, by_hash, into_buckets, rows_of, size_of
+from shardtool.resharding.work import Work
 from shardtool.sources.survey import in_batches
 
 _SLICE_BYTES = 4 * 2**20  # small enough to be hashed and written while still in the CPU's cache
@@ -75,48 +78,55 @@ class Sorter:
 
 
 @dataclass(frozen=True)
-class _Split:
+class _Respill:
     pieces: Bucket
     parts: int
     least_hash: int
     most_hash: int
 
 
-def _split(context: tuple[Sorter, frozenset[str]], task: _Split, report: Report) -> list[Piece]:
-    sorter, finished = context
-    name = fingerprint(task)
-
-    def work() -> list[Piece]:
-        batch = sorter.read(task.pieces)
-        return sorter.spill.write(name, batch, by_hash(batch, task.parts, task.least_hash, task.most_hash))
-
-    pieces = sorter.spill.once(name, name in finished, list[Piece], work)
+def _respill(sorter: Sorter, name: str, task: _Respill, report: Report) -> list[Piece]:
+    batch = sorter.read(task.pieces)
+    pieces = sorter.spill.write(name, batch, by_hash(batch, task.parts, task.least_hash, task.most_hash))
     report(size_of(task.pieces))
     return pieces
 
 
-def _splits(sorter: Sorter, bucket: Bucket) -> list[_Split]:
+def _respills(sorter: Sorter, bucket: Bucket) -> list[_Respill]:
     least, most = min(piece.least_hash for piece in bucket), max(piece.most_hash for piece in bucket)
     if sorter.fits(bucket) or least == most:
         return []
-    return [_Split(run, max(2, sorter.budget.fan_out(size_of(bucket))), least, most) for run in sorter.runs(bucket)]
+    return [_Respill(run, max(2, sorter.budget.fan_out(size_of(bucket))), least, most) for run in sorter.runs(bucket)]
 
 
-def split_until_small(
-    sorter: Sorter, buckets: list[Bucket], engine: Engine, progress: ProgressCallback | None
-) -> tuple[list[Bucket], int]:
+def respill_until_small(sorter: Sorter, buckets: list[Bucket], work: Work) -> tuple[list[Bucket], int]:
     """Also returns how many rounds of spilling there were, the first included."""
-    rounds = 1
-    while any(plans := [_splits(sorter, bucket) for bucket in buckets]):
+    rounds, respill = 1, functools.partial(_respill, sorter)
+    while any(plans := [_respills(sorter, bucket) for bucket in buckets]):
         rounds += 1
-        tasks = [task for plan in plans for task in plan]
-        meter = Meter(progress, f"Splitting, round {rounds}", sum(size_of(task.pieces) for task in tasks))
-        results = iter(engine.map(_split, (sorter, sorter.spill.finished()), tasks, meter.advance))
-        before = {piece.file for bucket in buckets for piece in bucket}
+        tasks = {fingerprint(task): task for plan in plans for task in plan}
+        size = sum(size_of(task.pieces) for task in tasks.values())
+        results = iter(work.map_once(f"Spilling, round {rounds}", size, respill, tasks, sorter.spill, list[Piece]))
+        before = files_of(buckets)
         buckets = [
             smaller
             for bucket, plan in zip(buckets, plans, strict=True)
             for smaller in (into_buckets([piece for _ in plan for piece in next(results)]) if plan else [bucket])
         ]
-        sorter.spill.remove(before - {piece.file for bucket in buckets for piece in bucket})
+        sorter.spill.remove(before - files_of(buckets))
     return buckets, rounds
+
+
+def files_of(buckets: list[Bucket]) -> set[str]:
+    return {piece.file for bucket in buckets for piece in bucket}
+
+
+def starts_of(buckets: list[Bucket]) -> list[int]:
+    """The position of each bucket's first sample, and then the number of all samples."""
+    return [0, *itertools.accumulate(map(rows_of, buckets))]
+
+
+def overlapping(buckets: list[Bucket], starts: list[int], start: int, stop: int) -> tuple[list[Bucket], int]:
+    """The buckets that hold the positions from `start` up to `stop`, and the position at which they begin."""
+    first = bisect.bisect_right(starts, start) - 1
+    return buckets[first : bisect.bisect_left(starts, stop)], starts[first]

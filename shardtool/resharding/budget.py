@@ -54,11 +54,13 @@ class Budget:
         return self.jobs if self.remote_spill else 4 * self.jobs
 
     def fan_out(self, data_bytes: int | None) -> int:
-        """Capping it costs further rounds, but keeps requests from growing as sources times outputs."""
+        """Into how many ranges to spill. A cap costs rounds, but keeps requests below sources times outputs."""
         pieces = self.run_bytes // (_REMOTE_PIECE if self.remote_spill else _LOCAL_PIECE)
         most = max(_LEAST_FAN_OUT, min(_MOST_FAN_OUT, pieces))
         if data_bytes is None:
             return most
         runs = data_bytes / self.run_bytes
         rounds = max(1, math.ceil(math.log(max(1, runs), most / _LEAST_HEADROOM)))
-        return min(most, max(math.ceil((_HEADROOM * runs) ** (1 / rounds)), 1 if self.remote_spill else 4 * self.tasks))
+        # A few ranges for each task of `gather` spare it from reading what the others write, if they are worth a read.
+        least = 1 if self.remote_spill else min(4 * self.tasks, data_bytes // _LOCAL_PIECE + 1)
+        return min(most, max(math.ceil((_HEADROOM * runs) ** (1 / rounds)), least))

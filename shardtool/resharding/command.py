@@ -1,33 +1,26 @@
 """The `reshard` function: its arguments, and the datasets that it has to write."""
 
-import contextlib
 import dataclasses
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardtool.core import arguments, urls
 from shardtool.core.arguments import Location, RanksPerNode, parse_size, whole_number
 from shardtool.core.errors import UsageError, explaining_os_errors
 from shardtool.core.progress import ProgressCallback
 from shardtool.engines import check_engine, machine, open_engine
-from shardtool.formats.base import Findings
 from shardtool.formats.csv_options import check_options
-from shardtool.operations.recipe import Recipe
+from shardtool.operations.recipe import Recipe, Request
 from shardtool.resharding.budget import LEAST_DEFAULT_MEMORY, default_memory, jobs_that_fit, memory_per_job
-from shardtool.resharding.destination import Destination, replaceable_files
+from shardtool.resharding.building import Output
+from shardtool.resharding.destination import Destination, refuse_overlap, replaceable_files
 from shardtool.resharding.inputs import FileInput, Input
 from shardtool.resharding.key_file import KeyFile
 from shardtool.resharding.options import DEFAULT_SHARD_SIZE, Options
-from shardtool.resharding.overlap import refuse_overlap
-from shardtool.resharding.passes import Outcome
 from shardtool.resharding.results import Resharded, joined, result_of
-from shardtool.resharding.running import Reading, Run
-from shardtool.resharding.spill import Spill
-from shardtool.resharding.work import Output, Work
+from shardtool.resharding.running import Run
+from shardtool.resharding.work import Work
 from shardtool.sources.finding import find
 from shardtool.sources.finding.classes import given_classes
 from shardtool.sources.source import Source, SourceChoices, refuse_fatal, split_patterns
@@ -40,7 +33,6 @@ _COST_OF_OPERATIONS = 32  # They make a byte about so many times as slow, and so
 @explaining_os_errors()
 def reshard(
     *locations: Any,
-    dst: Location | None = None,
     nodes: int | None = None,
     ranks_per_node: RanksPerNode | None = None,
     world_size: int | None = None,
@@ -80,30 +72,32 @@ def reshard(
     A source is a path, URL or pattern, a list of those, or one iterable of dicts. A source with splits becomes one
     dataset for each, `DST/NAME`, as do the fractions of `split`. docs/operations.md describes the rest.
     """
-    sources = list(locations if dst is not None else locations[:-1])
-    if not sources:
+    if len(locations) < 2:
         raise UsageError("reshard needs a source and then a destination: reshard SRC... DST.")
-    (given_root,) = arguments.location_list("DST", [locations[-1] if dst is None else dst])
+    sources = list(locations[:-1])
+    (given_root,) = arguments.location_list("DST", locations[-1:])
     root = urls.normalize(given_root)
     choices = SourceChoices.checked(read_as, embed, check_options(csv_options), accept)
+    if shards is None and shard_size is None:
+        shard_size = DEFAULT_SHARD_SIZE
     options = Options(
-        arguments.topology(nodes, ranks_per_node, world_size),
-        None if shards is None else whole_number("--shards", shards),
-        None
-        if shards is not None and shard_size is None
-        else parse_size("--shard-size", DEFAULT_SHARD_SIZE if shard_size is None else shard_size),
-        whole_number("--seed", seed, least=-(2**63)),
-        bool(shuffle),
-        format,
-        align_by,
-        None if only_keys is None else arguments.location_list("--only-keys", [only_keys])[0],
-        group_by,
-        order_by,
-        bool(skip_bad),
-        dict(choices.csv_options),
-        choices.read_as,
-        choices.embed,
+        topology=arguments.topology(nodes, ranks_per_node, world_size),
+        shards=None if shards is None else whole_number("--shards", shards),
+        shard_size=None if shard_size is None else parse_size("--shard-size", shard_size),
+        seed=whole_number("--seed", seed, least=-(2**63)),
+        shuffle=bool(shuffle),
+        format=format,
+        align_by=align_by,
+        only_keys=None,
+        group_by=group_by,
+        order_by=order_by,
+        skip_bad=bool(skip_bad),
+        csv_options=dict(choices.csv_options),
+        read_as=choices.read_as,
+        embed=choices.embed,
     )
+    if only_keys is not None and not align_by:
+        raise UsageError("--only-keys needs --align-by, to name the column of keys.")
     check_engine(engine)
     memory = None if memory is None else parse_size("--memory", memory)
     jobs = None if jobs is None else whole_number("--jobs", jobs)
@@ -115,21 +109,33 @@ def reshard(
     if isinstance(found, Source) and found.splits and split is not None:
         patterns = split_patterns(found.splits)
         raise UsageError(f"{found.root} has splits of its own. Leave --split out, or name one of them: {patterns}.")
-    operations = {"split": split, "map": map, "tokenizer": tokenizer, "text_column": text_column, "pack": pack}
-    operations |= {"split_by": split_by, "rank_by": rank_by, "dirichlet": dirichlet, "only_keys": only_keys}
     inputs = _inputs_of(found, sources)
-    ranks = options.topology.world_size
-    recipe = Recipe.checked(operations, ranks, options.seed, options.key_column, options.shuffle, inputs[0].indexes)
-    key_file = KeyFile(storage, options.only_keys) if options.only_keys else None
+    if key_file := None if only_keys is None else KeyFile(storage, only_keys):
+        options = dataclasses.replace(options, only_keys=key_file.keys.identity)
+    request = Request(map, split, split_by, tokenizer, text_column, pack, rank_by, dirichlet)
+    _refuse_clashes(request, options)
+    recipe = request.recipe(options.topology.world_size, options.seed, options.key_column, inputs[0].indexes)
     read = (entry.holder for file in found.files for entry in file.entries) if isinstance(found, Source) else ()
     storage = storage.granting([*read, *replaceable_files(storage, root)], root)
-    trusts_work = map is None or "same-map" in choices.accept
-    command = _Command(options, recipe, key_file, storage, spill_root, engine, jobs, memory, progress)
-    with recipe.running():
-        results = command.write(inputs, Destination(storage, root, spill_root, overwrite, trusts_work))
+    destination = Destination(storage, root, spill_root, overwrite, map is None or "same-map" in choices.accept)
+    # The memory is for each of Ray's workers, whose machines are unknown.
+    resources = _Resources(jobs, memory or LEAST_DEFAULT_MEMORY, [])
+    if engine == "local":
+        resources = _local_resources(jobs, memory, inputs[-1], recipe, destination)
+
+    names = recipe.splitter.names if recipe.splitter else [each.split for each in inputs]
+    with recipe.running(), destination.held(names) as (places, leftovers):
+        outputs = [output for each in inputs for output in _outputs_of(each, options, recipe, places)]
+        results = {each.name: result for each in outputs if (result := _finished_earlier(each))}
+        if pending := [each for each in outputs if each.name not in results]:
+            with open_engine(engine, resources.jobs) as workers:
+                work = Work(
+                    recipe, key_file, workers, resources.memory, engine == "local", progress, resources.warnings
+                )
+                results |= Run(pending, leftovers, work).results()
     if isinstance(found, Source) and found.splits:
         return joined({name: results[name] for name in found.splits}, root, found.findings)
-    return joined(results, root, None) if recipe.splitter else results[""]
+    return joined({name: results[name] for name in names}, root, None) if recipe.splitter else results[""]
 
 
 def _inputs_of(found: Source | Input, sources: list[Any]) -> list[Input]:
@@ -141,83 +147,57 @@ def _inputs_of(found: Source | Input, sources: list[Any]) -> list[Input]:
     return [FileInput(source, locations, split) for split, source in splits or [("", found)]]
 
 
-@dataclass(frozen=True)
-class _Command:
-    """What is the same for every dataset that one command writes."""
-
-    options: Options
-    recipe: Recipe
-    key_file: KeyFile | None
-    storage: Storage
-    spill: str | None
-    engine: str
-    jobs: int | None
-    memory: int | None
-    progress: ProgressCallback | None
-
-    def write(self, sources: list[Input], destination: Destination) -> dict[str, Resharded]:
-        """One dataset for each of the source's own splits, or for each of --split, or else one without a name."""
-        splitter = self.recipe.splitter
-        names = splitter.names if splitter else [source.split for source in sources]
-        jobs, memory, warnings = self._resources(sources, destination.root)
-        outcomes: dict[str, Outcome] = {}
-        with contextlib.ExitStack() as held:
-            held.enter_context(destination.locked())
-            places, leftovers = destination.for_splits(names) if any(names) else ({"": destination}, [])
-            for place in [*places.values(), *leftovers] if any(names) else ():
-                held.enter_context(place.locked())
-            pending: dict[Input, list[Output]] = defaultdict(list)
-            for source in sources:
-                for output in self._outputs_of(source, places):
-                    if index := output.destination.examine(output.job if source.identity else None, output.job):
-                        outcomes[output.name] = Outcome(index, Findings(), reused_shards=len(index.dataset.shards))
-                        output.destination.clean_up(output.job)
-                    else:
-                        pending[source].append(output)
-            if pending:
-                engine, is_local = held.enter_context(open_engine(self.engine, jobs)), self.engine == "local"
-                work = Work(self.options, self.recipe, self.key_file, engine, memory, is_local, self.progress)
-                readings = [
-                    Reading(source, dataclasses.replace(work, options=self._options_for(source)), outputs)
-                    for source, outputs in pending.items()
-                ]
-                outcomes |= Run(readings, leftovers).outcomes()
-            if any(names):
-                destination.remove_empty_folders()
-        return {name: result_of(outcomes[name], self.options, places[name].root, warnings) for name in names}
-
-    def _outputs_of(self, source: Input, places: Mapping[str, Destination]) -> Iterator[Output]:
-        splitter, options = self.recipe.splitter, self._options_for(source)
-        for split in splitter.names if splitter else [""]:
-            name, fraction = split or source.split, splitter.fractions[split] if splitter else Fraction(1)
-            job = dataclasses.replace(options, steps=self.recipe.identity(split)).job(source.identity)
-            yield Output(name, split, fraction, places[name], job, Spill(self.storage, places[name].spill_folder(job)))
-
-    def _options_for(self, source: Input) -> Options:
-        """With operations and no --format, the samples decide the format."""
-        return dataclasses.replace(
-            self.options,
-            format=self.options.format or (None if self.recipe.operations else source.usual_format),
-            only_keys=self.key_file.keys.identity if self.key_file else None,
-            csv_options={**source.csv_options, **self.options.csv_options},
-            classes=tuple(source.classes) if source.classes_given else None,
+def _refuse_clashes(request: Request, options: Options) -> None:
+    """Some operations cannot go with some ways of placing the samples."""
+    if options.only_keys and request.split_by not in (None, options.key_column):
+        raise UsageError("With --only-keys, the keys decide the splits. Leave --split-by out.")
+    if request.rank_by and (options.key_column or not options.shuffle):
+        raise UsageError("--rank-by places the samples itself. Leave out --align-by, --group-by and --no-shuffle.")
+    if request.pack is not None and options.key_column:
+        raise UsageError(
+            "--pack joins documents of any keys in one row, which --align-by and --group-by cannot place. To keep a "
+            "key's documents in one split, pass --split-by in their place."
         )
 
-    def _resources(self, sources: list[Input], root: str) -> tuple[int | None, int, list[str]]:
-        """The jobs, the memory, and any warning about them."""
-        if self.engine != "local":
-            # The memory is for each of Ray's workers, whose machines are unknown.
-            return self.jobs, self.memory or LEAST_DEFAULT_MEMORY, []
-        source = sources[-1]  # the largest
-        places = [root, self.spill or root, *(entry.url for entry in source.entries[:1])]
-        size = source.bytes * (_COST_OF_OPERATIONS if self.recipe.operations else 1) if source.identity else 2**62
-        wanted = default_jobs(self.jobs, size, places) or machine.cores()
-        memory = self.memory or default_memory(wanted, machine.memory())
-        remote_spill = not urls.is_local(places[1])
-        jobs = jobs_that_fit(memory, wanted, remote_spill)
-        each = arguments.format_size(memory_per_job(remote_spill))
-        warning = f"--memory allowed {jobs} of {wanted} jobs. Give each about {each} to use them all."
-        return jobs, memory, [warning] if jobs < wanted else []
+
+def _outputs_of(source: Input, given: Options, recipe: Recipe, places: Mapping[str, Destination]) -> Iterator[Output]:
+    options = dataclasses.replace(
+        given,
+        format=given.format or (None if recipe.operations else source.usual_format),  # or else the results decide
+        csv_options={**source.csv_options, **given.csv_options},
+        classes=tuple(source.classes) if source.classes_given else None,
+    )
+    for split in recipe.splitter.names if recipe.splitter else [""]:
+        job = options.job(source.identity, recipe.identity(split))
+        yield Output(source, options, split, places[split or source.split], job)
+
+
+def _finished_earlier(output: Output) -> Resharded | None:
+    index = output.destination.examine(output.job if output.source.identity else None, output.job)
+    if index is None:
+        return None
+    output.destination.clean_up(output.job)
+    return result_of(index, output.options, output.destination.root, ignored={})
+
+
+class _Resources(NamedTuple):
+    jobs: int | None
+    memory: int
+    warnings: list[str]
+
+
+def _local_resources(
+    jobs: int | None, memory: int | None, largest: Input, recipe: Recipe, destination: Destination
+) -> _Resources:
+    spill = destination.spill or destination.root
+    places = [destination.root, spill, *(entry.url for entry in largest.entries[:1])]
+    size = largest.bytes * (_COST_OF_OPERATIONS if recipe.operations else 1) if largest.identity else 2**62
+    wanted = default_jobs(jobs, size, places) or machine.cores()
+    memory = memory or default_memory(wanted, machine.memory())
+    jobs = jobs_that_fit(memory, wanted, not urls.is_local(spill))
+    each = arguments.format_size(memory_per_job(not urls.is_local(spill)))
+    warning = f"--memory allowed {jobs} of {wanted} jobs. Give each about {each} to use them all."
+    return _Resources(jobs, memory, [warning] if jobs < wanted else [])
 
 
 def _find(sources: list[Any], choices: SourceChoices, storage: Storage, root: str, spill: str | None) -> Source | Input:

@@ -1,9 +1,10 @@
-"""The last pass: write each shard from the sorted ranges that it overlaps."""
+"""The last phase: write each shard from the sorted ranges that it overlaps."""
 
-import bisect
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -14,22 +15,24 @@ import xxhash
 from shardtool.core import arrays
 from shardtool.core.checksums import checksum
 from shardtool.core.permutation import Words
-from shardtool.core.progress import Meter
 from shardtool.core.runs import Indices, running_totals
 from shardtool.documents.dataset import Shard
 from shardtool.documents.groups import encode_group_lengths
-from shardtool.engines import Engine, Report
+from shardtool.engines import Report
 from shardtool.formats import shard_format_named
 from shardtool.formats.base import Findings, ShardSchema
+from shardtool.formats.tar import INLINE
 from shardtool.resharding import ordering
-from shardtool.resharding.buckets import Sorter
-from shardtool.resharding.claim import Claim, WrittenShard
-from shardtool.resharding.references import Sources
-from shardtool.resharding.spill import Bucket, rows_of
+from shardtool.resharding.buckets import Sorter, overlapping, starts_of
+from shardtool.resharding.publication import Claim, WrittenShard
+from shardtool.resharding.spill import Bucket
+from shardtool.resharding.work import Work
 from shardtool.storage import Entry
-from shardtool.storage.backend import Bytes
+from shardtool.storage.backend import Bytes, changed
+from shardtool.storage.local import check_unchanged
 
 _BUCKETS_PER_TASK = 8  # a bucket that two tasks share is read twice
+_OPEN_FILES = 128
 
 
 @dataclass(frozen=True)
@@ -49,31 +52,24 @@ class _Task:
     start: int  # within the first bucket
 
 
-def shard_paths(count: int, format_name: str) -> list[str]:
-    digits = max(5, len(str(count - 1)))
-    return [f"shards/shard-{number:0{digits}d}.{format_name}" for number in range(count)]
-
-
 def gather(
-    job: GatherJob, buckets: list[Bucket], cuts: list[int], todo: list[int], engine: Engine, meter: Meter
+    job: GatherJob, buckets: list[Bucket], shards: list[tuple[str, int]], done: Container[str], size: int, work: Work
 ) -> list[WrittenShard]:
-    """Write the shards numbered `todo`."""
-    paths = shard_paths(len(cuts) - 1, job.format)
-    starts = running_totals(list(map(rows_of, buckets))).tolist()
-    per_task = -(-len(paths) // max(job.sorter.budget.tasks, len(buckets) // _BUCKETS_PER_TASK))
+    """Write the `shards`, which are paths with their numbers of samples, except for those that are `done`."""
+    cuts, starts = [0, *itertools.accumulate(rows for _, rows in shards)], starts_of(buckets)
+    todo = [number for number, (path, _) in enumerate(shards) if path not in done]
+    per_task = -(-len(shards) // max(job.sorter.budget.tasks, len(buckets) // _BUCKETS_PER_TASK))
     tasks = []
     for _, neighbours in itertools.groupby(enumerate(todo), lambda pair: (pair[1] - pair[0], pair[1] // per_task)):
         numbers = [number for _, number in neighbours]
-        first, last = (
-            bisect.bisect_right(starts, cuts[numbers[0]]) - 1,
-            bisect.bisect_left(starts, cuts[numbers[-1] + 1]),
-        )
-        shards = [(paths[number], cuts[number + 1] - cuts[number]) for number in numbers]
-        tasks.append(_Task(shards, buckets[first:last], cuts[numbers[0]] - starts[first]))
-    return [written for result in engine.map(_run, job, tasks, meter.advance) for written in result]
+        first, beyond = numbers[0], numbers[-1] + 1
+        own, position = overlapping(buckets, starts, cuts[first], cuts[beyond])
+        tasks.append(_Task(shards[first:beyond], own, cuts[first] - position))
+    reused = size * (len(shards) - len(todo)) // len(shards)
+    return list(itertools.chain(*work.map("Writing", size, functools.partial(_gather, job), tasks, reused)))
 
 
-def _run(job: GatherJob, task: _Task, report: Report) -> list[WrittenShard]:
+def _gather(job: GatherJob, task: _Task, report: Report) -> list[WrittenShard]:
     # A worker that died on this task may have finished some of its shards.
     written = list(filter(None, itertools.takewhile(bool, (job.claim.finished(path) for path, _ in task.shards))))
     start = task.start + sum(each.shard.rows for each in written)
@@ -129,7 +125,7 @@ def _write_shard(
             write(data)
 
         writer = shard_format_named(job.format).writer(hashing_write, job.shard, findings)
-        with contextlib.closing(Sources(job.sources)) as sources:
+        with contextlib.closing(_Sources(job.sources)) as sources:
             for batch in batches:
                 writer.write((sources.resolved(batch) if job.format == "tar" else batch).select(columns))
                 if job.grouped:
@@ -149,3 +145,50 @@ def _write_shard(
         written = WrittenShard(shard, findings.fields, findings.renamed_keys)
         job.claim.record(written)
     return written
+
+
+class _Sources(dict[int, int]):
+    """The descriptors of local tars by their numbers, opened on demand. Only their samples' offsets were spilled."""
+
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._entries = entries
+
+    def __missing__(self, source: int) -> int:
+        if len(self) == _OPEN_FILES:
+            self._close(next(iter(self)))
+        self[source] = os.open(self._entries[source].url, os.O_RDONLY)
+        return self[source]
+
+    def _close(self, source: int) -> None:
+        descriptor = self.pop(source)
+        try:
+            check_unchanged(self._entries[source], descriptor)
+        finally:
+            os.close(descriptor)
+
+    def close(self) -> None:
+        """Raises if a source has changed since it was scanned."""
+        try:
+            for source in list(self):
+                self._close(source)
+        finally:
+            while self:
+                os.close(self.popitem()[1])
+
+    def resolved(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        offsets = arrays.to_numpy(batch["offset"])
+        if (offsets == INLINE).all():
+            return batch
+        bounds = running_totals(arrays.to_numpy(batch["length"]))
+        data = memoryview(pa.allocate_buffer(bounds[-1])).cast("B")
+        sources = ordering.source_of(arrays.to_numpy(batch[ordering.ORIGIN]))
+        rows = np.flatnonzero(offsets != INLINE)
+        # One system call for each sample is all the work, so the loop is left to `map`.
+        descriptors = map(self.__getitem__, sources[rows].tolist())
+        targets = map(data.__getitem__, map(slice, bounds[rows].tolist(), bounds[rows + 1].tolist()))
+        counts = np.fromiter(map(os.preadv, descriptors, zip(targets), offsets[rows].tolist()), np.int64, len(rows))
+        for row in rows[counts != np.diff(bounds)[rows]]:
+            raise changed(self._entries[sources[row]].url)
+        for row in np.flatnonzero(offsets == INLINE).tolist():
+            data[bounds[row] : bounds[row + 1]] = batch["data"][row].as_py()
+        return batch.set_column(batch.schema.get_field_index("data"), "data", arrays.binary(bounds, data))

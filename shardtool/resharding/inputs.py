@@ -1,23 +1,30 @@
-"""What `reshard` needs of an input, and the input that is files."""
+"""What `reshard` needs of an input, and how files are cut into portions that workers read by themselves."""
 
+import abc
 import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+import msgspec
 import pyarrow as pa
 
-from shardtool.core import urls
+from shardtool.core import arrays, urls
 from shardtool.documents.codec import fingerprint
 from shardtool.documents.index import Index
+from shardtool.engines import Report
 from shardtool.formats import FORMATS, KINDS, Kind
-from shardtool.formats.base import Findings, ReadSettings
+from shardtool.formats.base import BATCH_BYTES, DataFile, Findings, ReadSettings
+from shardtool.formats.tables.casting import Categories
+from shardtool.resharding import ordering
 from shardtool.resharding.budget import Budget, jobs_that_fit
-from shardtool.resharding.portions import ParkedPortion, Portion, file_portions, with_large_ones_divided
-from shardtool.resharding.spill import Spill
+from shardtool.resharding.options import Options
+from shardtool.resharding.spill import Piece, Spill, joined
 from shardtool.resharding.work import Work
+from shardtool.sources.samples import Samples
 from shardtool.sources.source import Source, refuse_fatal, settled
 from shardtool.sources.stream import Stream, open_stream
 from shardtool.sources.survey import Survey, field_problems, in_batches
@@ -25,102 +32,120 @@ from shardtool.storage import Entry
 
 _TYPICAL_COMPRESSION = 4
 _GIANT_HELD_BYTES = 64 * 2**20  # Less fits into what every job is given anyway.
-_REFERENCE_SHARE = 12  # a reference takes about 80 bytes, and a tar sample at least 1,024
+_REFERENCE_SHARE = 12  # A reference takes about 80 bytes, and a tar sample at least 1,024.
 
-Task = list[Portion]
+
+class Reading(NamedTuple):
+    """What one task reads its portions with, and where it notes what turns up."""
+
+    stream: Stream | None  # It is no part of a portion, so that it is sent to each worker only once.
+    findings: Findings
+    categories: Categories
+    report: Report
+
+
+class Portion(Protocol):
+    @property
+    def size(self) -> int:
+        """Its share of the input's bytes."""
+
+    @property
+    def key(self) -> object:
+        """What a rerun knows it by."""
+
+    def samples(self, reading: Reading) -> Iterator[Samples]: ...
+
+
+Wave = list[list[Portion]]  # the portions of each of several tasks
 
 
 @dataclass
 class OpenInput:
-    """Its fields are final only once all its tasks have run."""
+    """The last three fields are final only once all its tasks have run."""
 
-    # The tasks come in waves, each of which is finished before the next is asked for.
-    waves: Callable[[Budget], Iterator[list[Task]]]
+    budget: Budget
+    spill_bytes: int | None  # an estimate
+    waves: Iterable[Wave] = ()  # Each is finished before the next is asked for.
     stream: Stream | None = None
-    spill_bytes: int | None = None  # an estimate
-    is_bound_to_driver: bool = False  # Its tasks cannot be sent to a worker.
+    stays_in_driver: bool = False  # Its tasks can neither be sent to a worker nor be recognised by a rerun.
     schema: pa.Schema | None = None  # as declared, with dictionaries and metadata
     findings: Findings = field(default_factory=Findings)
-    content: str = ""  # a hash of samples that no listing identifies
+    content: str = ""  # a hash of the samples, if the input has no identity
 
 
-class Input(Protocol):
+class Input(abc.ABC):
+    """The defaults are those of an input that has no files."""
+
     name: str
     source_format: str
     usual_format: str  # of the output
-    split: str  # its name, if it is one of a source's own splits
-    identity: str | None  # None if only its samples can tell
-    bytes: int
-    names: Sequence[str]  # of its files, as are the entries
-    entries: Sequence[Entry]
-    classes: list[str]
-    classes_given: bool
-    csv_options: dict[str, str]
-    locations: Sequence[str]  # as the user named them
-    indexes: Sequence[Index]  # of the datasets that it is made of
+    names: Sequence[str]  # of its files
+    entries: Sequence[Entry] = ()
+    locations: Sequence[str] = ()  # as the user named them
+    indexes: Sequence[Index] = ()  # of the datasets that it is made of
+    split = ""  # its name, if it is one of a source's own splits
+    identity: str | None = None  # a hash of its files' names and versions
+    bytes = 0
+    classes: Sequence[str] = ()
+    classes_given = False
+    csv_options: Mapping[str, str] = {}
 
-    def opened(self, work: Work, target: Kind, spill: Spill) -> contextlib.AbstractContextManager[OpenInput]:
+    @abc.abstractmethod
+    def opened(
+        self, work: Work, options: Options, target: Kind, spill: Spill
+    ) -> contextlib.AbstractContextManager[OpenInput]:
         """Without operations, its samples will be stored as `target`. It may use `spill` for as long as it is open."""
 
+    @abc.abstractmethod
     def review(self, findings: Findings) -> None:
-        """Refuses, by what reading all of it has shown."""
+        """Refuse the input if reading all of it has raised a doubt."""
 
 
-class FileInput:
+class FileInput(Input):
     def __init__(self, source: Source, locations: Sequence[str], split: str = "") -> None:
         self._source = source
         self.name = f"The split {split} of {locations[0]}" if split else str(locations[0])
-        self.locations: Sequence[str] = list(map(urls.normalize, locations))
+        self.source_format, self.usual_format = source.format, FORMATS[source.format].output
+        self.names = [file.name for file in source.files]
+        self.entries = [file.entry for file in source.files]
+        self.locations = list(map(urls.normalize, locations))
+        self.indexes = source.indexes
         self.split = split
-        self.source_format = source.format
-        self.usual_format = FORMATS[source.format].output
-        self.names: Sequence[str] = [file.name for file in source.files]
-        self.entries: Sequence[Entry] = [file.entry for file in source.files]
-        self.classes, self.classes_given = source.classes, source.classes_given
-        self.csv_options = source.csv_options
-        self.indexes: Sequence[Index] = source.indexes
-        self.bytes = source.bytes
         listed = (entry for file in source.files for entry in file.entries)
         files = fingerprint([(os.fsencode(str(entry.url)), entry.size, entry.version) for entry in listed])
-        self.identity: str | None = fingerprint([files, source.grouping]) if source.grouping else files
+        self.identity = fingerprint([files, source.grouping]) if source.grouping else files
+        self.bytes = source.bytes
+        self.classes, self.classes_given = source.classes, source.classes_given
+        self.csv_options = source.csv_options
 
     @contextlib.contextmanager
-    def opened(self, work: Work, target: Kind, spill: Spill) -> Iterator[OpenInput]:
-        source, options, operations = self._source, work.options, work.recipe.operations
-        if operations:  # The user's function may well read the files that a column names.
+    def opened(self, work: Work, options: Options, target: Kind, spill: Spill) -> Iterator[OpenInput]:
+        source, recipe, rewrites = self._source, work.recipe, bool(work.recipe.operations)
+        if rewrites:  # The user's function may well read the files that a column names.
             source = dataclasses.replace(source, accept=source.accept | {"paths"})
         by_values = options.order_by or options.key_column not in (None, "__key__")
-        reads_values = operations or work.recipe.splitter or work.recipe.ranker or by_values
+        reads_values = rewrites or recipe.splitter or recipe.ranker or by_values
         reading = ReadSettings(
             spill.storage,
             options.csv_options,
             scratch=spill.folder if not spill.is_remote and os.path.isdir(spill.folder) else None,
             references=source.format == target == "tar" and not reads_values,
         )
-        target = KINDS[source.format] if operations else target
-        parked: list[str] = []
-
-        def waves(budget: Budget) -> Iterator[list[Task]]:
-            # Finished tasks survive a kill, so they are kept short, and more so where operations make them slow.
-            most = max(1, min(source.bytes // budget.tasks + 1, (1 if operations else 8) * budget.run_bytes))
-            files = list(file_portions(source.files, None if options.skip_bad else surveyed, most))
-            portions: Sequence[Portion] = files
-            if operations:
-                portions, found = with_large_ones_divided(files, 2 * most, stream, spill, work.engine, work.progress)
-                parked.extend(each.piece.file for each in portions if isinstance(each, ParkedPortion))
-                opened.findings.add(found)
-            tasks = in_batches(portions, [each.size for each in portions], most)
-            yield from _in_turns(tasks, surveyed, work)
-
+        target = KINDS[source.format] if rewrites else target
         with open_stream(source, reading, target, options.skip_bad, work.engine, work.progress) as (stream, surveyed):
-            opened = OpenInput(waves, stream, self._spill_estimate(reading, surveyed))
-            opened.schema = surveyed.schema if surveyed and target == "table" else None
-            problems = [
-                each for each in (surveyed or source).findings.problems if each.code != "paths" or not operations
-            ]
-            opened.findings.add(Findings(problems=problems, ignored=source.findings.ignored))
-            yield opened
-        spill.remove(parked)
+            size = self._spill_estimate(reading, surveyed)
+            budget = work.budget(spill, size)
+            problems = [each for each in (surveyed or source).findings.problems if each.code != "paths" or not rewrites]
+            findings = Findings()
+            findings.add(Findings(problems=problems, ignored=source.findings.ignored))
+            # Finished tasks survive a kill, so they are kept short, and more so where operations make them slow.
+            most = max(1, min(source.bytes // budget.tasks + 1, (1 if rewrites else 8) * budget.run_bytes))
+            files = list(file_portions(source.files, None if options.skip_bad else surveyed, most))
+            portions = _with_large_ones_parked(files, 2 * most, stream, spill, work, findings) if rewrites else files
+            tasks: Wave = in_batches(portions, [each.size for each in portions], most)
+            schema = surveyed.schema if surveyed and target == "table" else None
+            yield OpenInput(budget, size, _in_turns(tasks, surveyed, work), stream, schema=schema, findings=findings)
+        spill.remove(each.piece.file for each in portions if isinstance(each, _ParkedPortion))
 
     def _spill_estimate(self, reading: ReadSettings, surveyed: Survey | None) -> int:
         if surveyed:
@@ -138,10 +163,114 @@ class FileInput:
         refuse_fatal([each for each in findings.problems if each.acceptable])
 
 
-def _in_turns(tasks: list[Task], surveyed: Survey | None, work: Work) -> list[list[Task]]:
+def _in_turns(tasks: Wave, surveyed: Survey | None, work: Work) -> list[Wave]:
     """One wave, unless reading takes so much memory, as giant Parquet pages do, that fewer jobs must do it."""
     held = max((each.held_bytes for each in surveyed.descriptions if each), default=0) if surveyed else 0
     jobs = jobs_that_fit(work.memory, work.engine.jobs, held_bytes=held)
     if held < _GIANT_HELD_BYTES or jobs == work.engine.jobs or not work.memory_is_shared:
         return [tasks]
     return [tasks[first : first + jobs] for first in range(0, len(tasks), jobs)]
+
+
+@dataclass(frozen=True)
+class FilePortion:
+    number: int
+    file: DataFile
+    size: int
+
+    @property
+    def key(self) -> object:
+        return self.number, self.file.first_row, str(self.file.row_groups)
+
+    def samples(self, reading: Reading) -> Iterator[Samples]:
+        assert reading.stream
+        yield from reading.stream.samples(self.file, self.number, reading.findings, reading.categories, reading.report)
+        reading.report(0 if self.file.row_groups is None else self.size)
+
+
+def file_portions(files: Sequence[DataFile], surveyed: Survey | None, target: int) -> Iterator[FilePortion]:
+    """Several workers can share a large file that has parts, such as Parquet's row groups."""
+    for number, file in enumerate(files):
+        description = surveyed.descriptions[number] if surveyed else None
+        is_seekable = not file.is_packed and (urls.is_local(file.entry.url) or FORMATS[file.format].is_ranged)
+        whole = not is_seekable or file.hash or file.entry.size <= target
+        if whole or not description or not description.row_groups or not description.rows:
+            yield FilePortion(number, file, file.entry.size)
+            continue
+        shares = [rows * file.entry.size // description.rows for rows, _ in description.row_groups]
+        first_row = 0
+        for groups in in_batches(range(len(shares)), shares, target):
+            part = dataclasses.replace(file, row_groups=range(groups[0], groups[-1] + 1), first_row=first_row)
+            yield FilePortion(number, part, sum(shares[group] for group in groups))
+            first_row += sum(description.row_groups[group][0] for group in groups)
+
+
+@dataclass(frozen=True)
+class _ParkedPortion:
+    """Samples of a large file that wait in the spill as they were read. Their origins stand in for hashes."""
+
+    spill: Spill
+    piece: Piece
+    name: str
+    size: int
+
+    @property
+    def key(self) -> object:
+        return self.piece.file
+
+    def samples(self, reading: Reading) -> Iterator[Samples]:
+        assert reading.stream
+        batch = self.spill.read_piece(self.piece).drop_columns([ordering.HASH])
+        source, row = ordering.source_of(self.piece.least_hash), ordering.row_of(self.piece.least_hash)
+        for part in arrays.slices_by_size(arrays.row_sizes(batch), BATCH_BYTES):
+            yield Samples.at(self.name, source, row + part.start, batch[part], reading.stream.kind)
+            reading.report(self.size * (part.stop - part.start) // len(batch))
+
+
+class _Parked(msgspec.Struct):
+    pieces: list[Piece]
+    findings: Findings
+
+
+def _with_large_ones_parked(
+    portions: list[FilePortion], most: int, stream: Stream, spill: Spill, work: Work, findings: Findings
+) -> Sequence[Portion]:
+    """Only one worker can read a file, but operations are much slower than reading. So its samples are dealt out.
+
+    That also lets a killed run carry on within the file.
+    """
+    large = {fingerprint(["park", most, each.key]): each for each in portions if each.size > most}
+    if not large:
+        return portions
+    park, size = functools.partial(_park, stream, spill, max(1, most // 2)), sum(each.size for each in large.values())
+    results = work.map_once("Dividing large files", size, park, large, spill, _Parked)
+    parts: dict[object, list[Portion]] = {}
+    for portion, parked in zip(large.values(), results, strict=True):
+        findings.add(parked.findings)
+        rows = sum(piece.rows for piece in parked.pieces)
+        parts[portion.key] = [
+            _ParkedPortion(spill, piece, portion.file.name, portion.size * piece.rows // rows)
+            for piece in parked.pieces
+        ]
+    return [part for portion in portions for part in parts.get(portion.key, [portion])]
+
+
+def _park(stream: Stream, spill: Spill, piece_bytes: int, name: str, portion: FilePortion, report: Report) -> _Parked:
+    parked, held, held_bytes = _Parked([], Findings()), list[pa.RecordBatch](), 0
+
+    def flush() -> None:
+        if held:
+            parked.pieces += spill.write(f"{name}-{len(parked.pieces)}", joined(held, held[0].schema))
+
+    for samples in portion.samples(Reading(stream, parked.findings, Categories(), report)):
+        assert isinstance(samples.data, pa.RecordBatch)
+        tagged = samples.data.append_column(ordering.HASH, arrays.from_numpy(samples.origins))
+        sizes = arrays.row_sizes(tagged)
+        for part in arrays.slices_by_size(sizes, piece_bytes):
+            held.append(tagged[part])
+            held_bytes += int(sizes[part].sum())
+            if held_bytes >= piece_bytes:
+                flush()
+                held_bytes = 0
+    flush()
+    return parked

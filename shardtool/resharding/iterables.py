@@ -5,7 +5,7 @@ import io
 import itertools
 import pickle
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,6 @@ import xxhash
 
 from shardtool.core import arrays
 from shardtool.core.errors import BadInput
-from shardtool.documents.index import Index
-from shardtool.engines import Report
 from shardtool.formats import Kind
 from shardtool.formats.base import BATCH_BYTES, Findings, batched
 from shardtool.formats.conversion import to_lines, to_tar
@@ -24,76 +22,40 @@ from shardtool.formats.records import copied, without_arrays
 from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import Categories, conform
 from shardtool.formats.tables.shapes import Shape, to_batch
-from shardtool.resharding.budget import Budget
-from shardtool.resharding.inputs import OpenInput, Task
-from shardtool.resharding.spill import Spill
+from shardtool.resharding.inputs import Input, OpenInput, Portion, Reading, Wave
+from shardtool.resharding.options import Options
+from shardtool.resharding.spill import Spill, merged
 from shardtool.resharding.work import Work
 from shardtool.sources.samples import Samples, spare_keys
-from shardtool.sources.stream import Stream
-from shardtool.storage import Entry
 
 NAME = "The Python source"
 _ROWS_IN_A_TASK = 2048  # at most, where operations make them slow
 
 
-class IterableInput:
+class IterableInput(Input):
     name = NAME
     source_format = "python"
     usual_format = "parquet"
-    split = ""
-    identity: str | None = None
-    bytes = 0
-    names: Sequence[str] = ("the Python source",)
-    entries: Sequence[Entry] = ()
-    classes_given = False
-    locations: Sequence[str] = ()
-    indexes: Sequence[Index] = ()
+    names = ("the Python source",)
 
     def __init__(self, samples: Iterable[Any]) -> None:
         self._samples = samples
-        self.classes: list[str] = []
-        self.csv_options: dict[str, str] = {}
 
     @contextlib.contextmanager
-    def opened(self, work: Work, target: Kind, spill: Spill) -> Iterator[OpenInput]:
+    def opened(self, work: Work, options: Options, target: Kind, spill: Spill) -> Iterator[OpenInput]:
         """The driver draws the samples. Any operations are left to the workers, a few batches at a time."""
-
-        def waves(budget: Budget) -> Iterator[list[Task]]:
-            if not work.recipe.operations:
-                yield [[whole]]
-                return
-            drawn = whole.samples(None, Findings(), Categories(), lambda _: None)
-            parts = (each.take(rows) for each in drawn for rows in _cut(len(each)))
-            tasks: Iterator[Task] = ([_DrawnBatch(each, opened.content)] for each in parts)
-            while wave := list(itertools.islice(tasks, budget.tasks)):
-                yield wave
-
-        opened = OpenInput(waves, is_bound_to_driver=not work.recipe.operations)
-        whole = _WholeIterable(self._samples, None if work.recipe.operations else target, opened)
+        budget = work.budget(spill, None)
+        if work.recipe.operations:
+            # These tasks are too small to fill many ranges. If the samples outgrow a few, `respill` makes more.
+            opened = OpenInput(budget, spill_bytes=budget.run_bytes)
+            opened.waves = _waves(_WholeIterable(self._samples, None, opened))
+        else:
+            opened = OpenInput(budget, spill_bytes=None, stays_in_driver=True)
+            opened.waves = [[[_WholeIterable(self._samples, target, opened)]]]
         yield opened
 
     def review(self, findings: Findings) -> None:
         """There are no files to doubt."""
-
-
-def _cut(count: int) -> list[Any]:
-    return np.split(np.arange(count), range(_ROWS_IN_A_TASK, count, _ROWS_IN_A_TASK))
-
-
-@dataclass(frozen=True)
-class _DrawnBatch:
-    drawn: Samples
-    content: str  # a hash of all samples up to the end of their batch
-    size = 0
-
-    @property
-    def key(self) -> object:
-        return self.content, int(self.drawn.rows[0])
-
-    def samples(
-        self, stream: Stream | None, found: Findings, categories: Categories, report: Report
-    ) -> Iterator[Samples]:
-        yield self.drawn
 
 
 @dataclass(frozen=True)
@@ -104,34 +66,43 @@ class _WholeIterable:
     size = 0
     key = None
 
-    def samples(
-        self, stream: Stream | None, found: Findings, categories: Categories, report: Report
-    ) -> Iterator[Samples]:
-        digest, row, is_dataset = xxhash.xxh3_128(), 0, _is_dataset(self.source)
-        self.opened.content = digest.hexdigest()
+    def samples(self, reading: Reading) -> Iterator[Samples]:
+        opened, digest, row, is_dataset = self.opened, xxhash.xxh3_128(), 0, _is_dataset(self.source)
+        opened.content = digest.hexdigest()
         for data, kind in _arrow_batches(self.source) if is_dataset else _record_batches(self.source, self.target):
+            if is_dataset:
+                opened.schema = merged(opened.schema, data.schema, NAME)
+                data = conform(data, schemas.plain(opened.schema), NAME, reading.categories)
             if isinstance(data, list):
                 digest.update(_as_bytes(data))
             else:
-                data = (
-                    conform(data, schemas.plain(self._declare(data.schema)), NAME, categories) if is_dataset else data
-                )
                 digest.update(data.schema.serialize())
                 digest.update(data.take(arrays.from_numpy(np.arange(len(data)))).serialize())
-                report(data.nbytes)
-            self.opened.content = digest.hexdigest()
+                reading.report(data.nbytes)
+            opened.content = digest.hexdigest()
             yield Samples.at(NAME, 0, row, data, kind)
             row += len(data)
 
-    def _declare(self, schema: pa.Schema) -> pa.Schema:
-        declared = self.opened.schema
-        try:
-            self.opened.schema = schema if declared is None else schemas.merge(declared, schema)
-        except schemas.Conflict as error:
-            raise BadInput(
-                f"{NAME}: {error.column!r} has {error.first} and then {error.second}. Give it one type."
-            ) from None
-        return self.opened.schema
+
+@dataclass(frozen=True)
+class _DrawnPortion:
+    drawn: Samples
+    key: object
+    size = 0
+
+    def samples(self, reading: Reading) -> Iterator[Samples]:
+        yield self.drawn
+
+
+def _waves(whole: _WholeIterable) -> Iterator[Wave]:
+    """A rerun knows a task by the hash of all samples up to the end of its batch."""
+    tasks: Iterator[list[Portion]] = (
+        [_DrawnPortion(batch.take(rows), (whole.opened.content, int(batch.rows[rows[0]])))]
+        for batch in whole.samples(Reading(None, Findings(), Categories(), lambda _: None))
+        for rows in np.split(np.arange(len(batch)), range(_ROWS_IN_A_TASK, len(batch), _ROWS_IN_A_TASK))
+    )
+    while wave := list(itertools.islice(tasks, whole.opened.budget.tasks)):
+        yield wave
 
 
 def _as_bytes(records: list[Any]) -> bytes:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardtool.core import urls
+from shardtool.core.arguments import Location, location_list
 from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices
 from shardtool.formats.base import DataFile, ReadSettings, batched
@@ -17,8 +18,8 @@ from shardtool.storage import Storage
 
 
 class KeyFile:
-    def __init__(self, storage: Storage, location: str) -> None:
-        entry = storage.entry(urls.normalize(location))
+    def __init__(self, storage: Storage, location: Location) -> None:
+        entry = storage.entry(urls.normalize(location_list("--only-keys", [location])[0]))
         self._file = DataFile(entry, "", sniff(storage, entry).compression)
         self._reading = ReadSettings(storage)
         hashes = list(map(keys.hash_keys, self._batches()))

@@ -1,6 +1,7 @@
 """The options that decide what `reshard` writes."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardtool.core import limits
@@ -28,7 +29,7 @@ class Options:
     shuffle: bool
     format: str | None
     align_by: str | None
-    only_keys: str | None  # the file of keys, which a hash of the keys replaces once it has been read
+    only_keys: str | None  # a hash of the keys
     group_by: str | None
     order_by: str | None
     skip_bad: bool
@@ -36,7 +37,6 @@ class Options:
     read_as: str | None = None
     embed: tuple[str, ...] = ()
     classes: tuple[str, ...] | None = None  # unless the source's own folders give them
-    steps: tuple[object, ...] = ()  # what identifies them
 
     def __post_init__(self) -> None:
         world = self.topology.world_size
@@ -56,21 +56,20 @@ class Options:
                 self.align_by and self.group_by,
                 "--align-by places single samples and --group-by whole groups. Give one.",
             ),
-            (self.only_keys and not self.align_by, "--only-keys needs --align-by, to name the column of keys."),
             (self.order_by and not self.group_by, "--order-by orders the rows of a group, so it needs --group-by."),
             (self.key_column and not self.shuffle, "--align-by and --group-by always shuffle. Leave out --no-shuffle."),
         ):
             if senseless:
                 raise UsageError(reason)
 
-    def job(self, inputs: str | None) -> str:
-        """A hash of the inputs and options, by which a rerun knows its own dataset.
+    def job(self, inputs: str | None, operations: Sequence[object] = ()) -> str:
+        """A hash of the inputs, options and operations, by which a rerun knows its own dataset.
 
         A field at its default is left out, so that adding one does not change the hash of any earlier job.
         """
         fields = dataclasses.fields(self)
         chosen = {each.name: value for each in fields if (value := getattr(self, each.name)) != _default(each)}
-        return fingerprint([chosen, inputs])
+        return fingerprint([chosen | {"steps": operations} if operations else chosen, inputs])
 
     @property
     def key_column(self) -> str | None:

@@ -1,6 +1,6 @@
-"""The pass that --pack adds: join neighbours among the shuffled documents into rows, and spill those anew."""
+"""The phase that --pack adds: join neighbours among the shuffled documents into rows, and spill those anew."""
 
-import bisect
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,16 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from shardtool.core import arrays
-from shardtool.core.progress import Meter
-from shardtool.core.runs import running_totals
 from shardtool.core.samples import INPUT_IDS
-from shardtool.documents.codec import fingerprint
 from shardtool.engines import Report
 from shardtool.operations.packing import Pack
 from shardtool.resharding import ordering
-from shardtool.resharding.buckets import Sorter
-from shardtool.resharding.scatterer import Scatterer, ScatterJob, ScatterResult
-from shardtool.resharding.spill import Bucket, joined, rows_of, size_of
+from shardtool.resharding.buckets import Sorter, files_of, overlapping, starts_of
+from shardtool.resharding.scatter import Scatterer, ScatterJob, ScatterResult
+from shardtool.resharding.spill import Bucket, joined, size_of
 from shardtool.resharding.work import Work
 from shardtool.sources.samples import Samples
 
@@ -48,38 +45,31 @@ def pack_documents(
     for count in filter(None, sections):
         windows = -(-count // per_window)
         edges += [edges[-1] + count * number // windows for number in range(1, windows + 1)]
-    starts = running_totals(list(map(rows_of, buckets))).tolist()
+    starts = starts_of(buckets)
     # A task reads whole buckets, so it takes enough windows to be worth the two that it shares with its neighbours.
     per_task = max(1, min(4 * len(edges) // len(buckets), len(edges) // sorter.budget.tasks))
-    tasks = []
+    tasks = {}
     for number in range(0, len(edges) - 1, per_task):
         own = edges[number : number + per_task + 1]
-        first, last = bisect.bisect_right(starts, own[0]) - 1, bisect.bisect_left(starts, own[-1])
-        tasks.append(_Task(buckets[first:last], starts[first], own))
-    meter = Meter(work.progress, "Packing", sum(map(size_of, buckets)))
-    results = work.engine.map(_run, (sorter, job, pack, sorter.spill.finished()), tasks, meter.advance)
-    meter.finish()
-    sorter.spill.remove({piece.file for bucket in buckets for piece in bucket})
+        task = _Task(*overlapping(buckets, starts, own[0], own[-1]), own)
+        tasks[job.name_of(["pack", task])] = task
+    run, size = functools.partial(_pack, sorter, job, pack), sum(map(size_of, buckets))
+    results = work.map_once("Packing", size, run, tasks, job.spill, ScatterResult)
+    job.spill.remove(files_of(buckets))
     return results
 
 
-def _run(context: tuple[Sorter, ScatterJob, Pack, frozenset[str]], task: _Task, report: Report) -> ScatterResult:
-    sorter, job, pack, finished = context
-    name = fingerprint(["pack", job.run_bytes, job.fan_out, task])
-
-    def work() -> ScatterResult:
-        scatterer = Scatterer(job, name)
-        for position, documents in _windows(sorter, task, 2 * _window_tokens(pack)):
-            rank = documents[ordering.RANK][0].as_py() if ordering.RANK in documents.schema.names else None
-            # A pack is numbered like a document of its window. There are never more packs than documents.
-            for batch in pack.packs(documents):
-                packs = Samples.at("The packs", 0, position, batch, "table")
-                scatterer.add(packs, None if rank is None else np.full(len(batch), rank))
-                position += len(batch)
-            report(documents.nbytes)
-        return scatterer.finish()
-
-    return job.spill.once(name, name in finished, ScatterResult, work)
+def _pack(sorter: Sorter, job: ScatterJob, pack: Pack, name: str, task: _Task, report: Report) -> ScatterResult:
+    scatterer = Scatterer(job, name)
+    for position, documents in _windows(sorter, task, 2 * _window_tokens(pack)):
+        rank = documents[ordering.RANK][0].as_py() if ordering.RANK in documents.schema.names else None
+        # A pack is numbered like a document of its window. There are never more packs than documents.
+        for batch in pack.packs(documents):
+            packs = Samples.at("The packs", 0, position, batch, "table")
+            scatterer.add(packs, None if rank is None else np.full(len(batch), rank))
+            position += len(batch)
+        report(documents.nbytes)
+    return scatterer.finish()
 
 
 def _windows(sorter: Sorter, task: _Task, most_tokens: int) -> Iterator[tuple[int, pa.RecordBatch]]:

@@ -1,8 +1,10 @@
 """Bringing a job's shards into DST without costing the dataset that is there. CONTRIBUTING.md has the order."""
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
 
 import msgspec
 
@@ -10,11 +12,11 @@ from shardtool.core import urls
 from shardtool.core.errors import BadInput, Error
 from shardtool.documents import codec
 from shardtool.documents.dataset import Shard
-from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, WORK_FOLDER, Index
+from shardtool.documents.index import INDEX_NAME, JOB_NAME, MANIFEST_NAME, WORK_FOLDER, Field, Index
 from shardtool.documents.manifest import Manifest
 from shardtool.engines import in_threads
-from shardtool.resharding.claim import Claim, WrittenShard
 from shardtool.storage import Entry, Storage
+from shardtool.storage.backend import Bytes, Missing
 
 OUTPUT = re.compile(rf"shards/shard-\d+\.(tar|parquet|arrow|jsonl)|groups/shard-\d+\.json|{MANIFEST_NAME}|{INDEX_NAME}")
 RECEIPT = re.compile(rf"{WORK_FOLDER}/[0-9a-f]{{32}}\.shard-.*\.done")
@@ -45,6 +47,73 @@ def remove_output(storage: Storage, files: Files, keep: Container[str] = ()) -> 
     for name in (INDEX_NAME, MANIFEST_NAME):
         storage.remove([doomed.pop(name)] if name in doomed else [])
     storage.remove(list(doomed.values()))
+
+
+class WrittenShard(msgspec.Struct):
+    """A shard's receipt."""
+
+    shard: Shard
+    fields: dict[str, Field]
+    renamed_keys: int
+
+
+class Superseded(Error):
+    """Another run has taken the claim."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The right to write into DST. A later run can take it away, since object stores have no locks."""
+
+    storage: Storage
+    root: str
+    job: str
+    record_text: bytes
+    aside: bool = False  # its files wait in the work folder, because DST still holds a dataset
+
+    def check(self) -> None:
+        try:
+            current = self.storage.read(Entry(urls.join(self.root, JOB_NAME), len(self.record_text)))
+        except (Missing, BadInput):
+            current = b""
+        if current != self.record_text:
+            unseen = not current and urls.is_local(self.root)
+            hint = " With Ray, DST must be a folder or store that every worker sees." if unseen else ""
+            raise Superseded(
+                f"Another reshard has taken over {self.root}, so this one stops. Let that one finish.{hint}"
+            )
+
+    def place_of(self, path: str) -> str:
+        return f"{WORK_FOLDER}/{self.job}.aside.{urls.name('/' + path)}.new" if self.aside else path
+
+    def create(self, path: str) -> contextlib.AbstractContextManager[Callable[[Bytes], None]]:
+        scratch = urls.join(self.root, WORK_FOLDER)
+        return self.storage.create(urls.join(self.root, self.place_of(path)), scratch=scratch, fence=self.check)
+
+    def write(self, path: str, data: Bytes) -> None:
+        with self.create(path) as write:
+            write(data)
+
+    def receipt_path(self, path: str) -> str:
+        owner = f"{self.job}.aside" if self.aside else self.job
+        return f"{WORK_FOLDER}/{owner}.{urls.name('/' + path)}.done"
+
+    def record(self, written: WrittenShard) -> None:
+        """Called before the shard is published, so that no visible shard is ever written again."""
+        self.storage.write(urls.join(self.root, self.receipt_path(written.shard.path)), msgspec.json.encode(written))
+
+    def finished(self, path: str) -> WrittenShard | None:
+        """The receipt of a shard that has been published, perhaps by a worker that died afterwards."""
+        shard = self.storage.stat(urls.join(self.root, self.place_of(path)))
+        receipt = shard and self.storage.stat(urls.join(self.root, self.receipt_path(path)))
+        return self.read_receipt(shard, receipt)
+
+    def read_receipt(self, shard: Entry | None, receipt: Entry | None) -> WrittenShard | None:
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, BadInput, Missing):
+            if shard and receipt:
+                written = msgspec.json.decode(self.storage.read(receipt), type=WrittenShard)
+                return written if written.shard.bytes == shard.size else None
+        return None
 
 
 class Publication:
@@ -80,15 +149,14 @@ class Publication:
         stale = (path for path in files if (RECEIPT.fullmatch(path) or ASIDE.fullmatch(path)) and path not in kept)
         self._storage.remove([files[path].url for path in stale])
 
-    def completed(self, index: Index) -> Index:
-        """A repair has not measured the shards that it kept, so all else in its index stays as it was."""
-        return msgspec.structs.replace(self._repaired, dataset=index.dataset) if self._repaired else index
-
-    def complete(self, written: Sequence[WrittenShard], index: Index, manifest: Manifest) -> None:
-        """Check that every shard is written. Nothing is published yet."""
-        self._written, self._index, self._manifest, self._listed = written, index, manifest, self._files()
+    def complete(self, written: Sequence[WrittenShard], index: Index) -> Index:
+        """Check that every shard is written, and return the index that is to be published."""
+        if self._repaired:  # A repair has not measured the shards that it kept, so the rest of its index stays.
+            index = msgspec.structs.replace(self._repaired, dataset=index.dataset)
+        self._written, self._index, self._listed = written, index, self._files()
         self._claim.check()
         self._check(index, self._listed)
+        return index
 
     def withdraw_earlier(self) -> None:
         """From here on, the dataset that was there no longer opens."""
@@ -97,8 +165,8 @@ class Publication:
             if entry := self._listed.pop(name, None):
                 self._storage.remove([entry.url])
 
-    def publish(self) -> None:
-        written, index, manifest, files = self._written, self._index, self._manifest, self._listed
+    def publish(self, manifest: Manifest) -> None:
+        written, index, files = self._written, self._index, self._listed
         if self.writing.aside:
             self._move_in([each for each in written if each.shard.path not in self._placed], files)
         else:

@@ -1,18 +1,19 @@
-"""What `reshard` returns."""
+"""What `reshard` returns, and the manifest that it describes."""
 
 import dataclasses
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from shardtool.core import urls
-from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, OperationRecord, Skipped
-from shardtool.documents.manifest import length
+from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, Index, OperationRecord, Skipped
+from shardtool.documents.manifest import Manifest, length
 from shardtool.formats.base import Findings
+from shardtool.partitioning.dealing import deal, planned_nodes
 from shardtool.resharding.options import Options
-from shardtool.resharding.passes import Outcome, manifest_of
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,17 @@ class Resharded:
     fill: float | None = None  # the part of the packs that is not padding
 
 
-def result_of(outcome: Outcome, options: Options, root: str, warnings: list[str]) -> Resharded:
-    index, made = outcome.index, outcome.index.resharding
+def manifest_of(index: Index, options: Options) -> Manifest:
+    partitions = deal([index.dataset], options.topology.world_size, options.seed)
+    nodes = planned_nodes(options.topology)
+    return Manifest(
+        order="feistel-1", seed=options.seed, nodes=nodes, partitions=partitions, datasets=[index.described()]
+    )
+
+
+def result_of(index: Index, options: Options, root: str, ignored: Mapping[str, int]) -> Resharded:
+    """The result for a dataset that was finished already."""
+    made = index.resharding
     assert made
     manifest = manifest_of(index, options)
     lengths = list(map(length, manifest.partitions))
@@ -61,21 +71,23 @@ def result_of(outcome: Outcome, options: Options, root: str, warnings: list[str]
         key_digest=manifest.key_digest(),
         renamed_keys=made.renamed_keys,
         skipped=made.skipped,
-        ignored=dict(outcome.findings.ignored),
-        reused_shards=outcome.reused_shards,
-        rounds=outcome.rounds,
-        warnings=warnings if outcome.rounds else [],
+        ignored=dict(ignored),
+        reused_shards=len(index.dataset.shards),
+        rounds=0,
+        warnings=[],
         **_of_operations(made.steps),
     )
 
 
 def _of_operations(operations: list[OperationRecord]) -> dict[str, Any]:
-    by_name = {operation.name: operation for operation in operations}
-    if pack := by_name.get("pack"):
-        fill = pack.tokens / (pack.samples_out * int(pack.settings["length"]))
-        return {"steps": operations, "documents": pack.documents, "tokens": pack.tokens, "fill": fill}
-    tokenize = by_name.get("tokenize")
-    return {"steps": operations} | ({"documents": tokenize.documents, "tokens": tokenize.tokens} if tokenize else {})
+    """The fields of a result that come from the records of its operations."""
+    fields: dict[str, Any] = {"steps": operations}
+    for each in operations:
+        if each.name in ("tokenize", "pack"):
+            fields |= {"documents": each.documents, "tokens": each.tokens}
+        if each.name == "pack":
+            fields["fill"] = each.tokens / (each.samples_out * int(each.settings["length"]))
+    return fields
 
 
 def joined(splits: dict[str, Resharded], root: str, shared: Findings | None) -> Resharded:
@@ -83,7 +95,6 @@ def joined(splits: dict[str, Resharded], root: str, shared: Findings | None) -> 
     results = list(splits.values())
     counts = ("samples", "shards", "bytes", "padding", "renamed_keys", "reused_shards")
     totals: dict[str, Any] = {name: sum(getattr(each, name) for each in results) for name in counts}
-    rounds = max(each.rounds for each in results)
     skipped = {msgspec.structs.astuple(one): one for each in results for one in each.skipped}
     ignored = [Counter(each.ignored) for each in results]
     all_ignored = sum(ignored, Counter(shared.ignored)) if shared else max(ignored, key=Counter.total)
@@ -93,7 +104,7 @@ def joined(splits: dict[str, Resharded], root: str, shared: Findings | None) -> 
         key_digest=None,
         skipped=list(skipped.values()),
         ignored=dict(all_ignored),
-        rounds=rounds,
+        rounds=max(each.rounds for each in results),
         warnings=list(dict.fromkeys(warning for each in results for warning in each.warnings)),
         splits=splits,
         **totals,

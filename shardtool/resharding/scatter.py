@@ -1,141 +1,274 @@
-"""The first pass: read the input once, take its samples through the operations, and spill them for each output."""
+"""The first phase: read the input once, take its samples through the operations, and spill them for each output."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
 
+import msgspec
+import numpy as np
 import pyarrow as pa
 
+from shardtool.core import arrays
+from shardtool.core.errors import BadInput
 from shardtool.core.progress import Meter
+from shardtool.core.runs import Indices
 from shardtool.documents.codec import fingerprint
-from shardtool.engines import Report
-from shardtool.formats import KINDS
+from shardtool.engines import Engine, Report
+from shardtool.formats import KINDS, Kind
 from shardtool.formats.base import Findings
-from shardtool.formats.records import check_reads_back
+from shardtool.formats.records import check_reads_back, rough_size
+from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import Categories
-from shardtool.operations.recipe import Recipe, Tally, add_counts
+from shardtool.formats.tables.writing import ROW_GROUP_BYTES
+from shardtool.operations.log import Log
+from shardtool.operations.recipe import Recipe
+from shardtool.resharding import ordering
 from shardtool.resharding.budget import Budget
-from shardtool.resharding.inputs import Input, OpenInput, Task
-from shardtool.resharding.scatterer import Scatterer, ScatterJob, ScatterResult
-from shardtool.resharding.work import Output, Work
+from shardtool.resharding.inputs import Input, OpenInput, Portion, Reading
+from shardtool.resharding.options import Options
+from shardtool.resharding.spill import Piece, Spill, by_hash, joined, merged
+from shardtool.resharding.work import Work
+from shardtool.sources import keys
 from shardtool.sources.samples import Samples
 from shardtool.sources.stream import Stream
 
 
-@dataclass
-class SpilledInput:
-    """An input, once all of it has been read."""
+class ScatterResult(msgspec.Struct):
+    """What one task has spilled for one output. It holds no samples, since it returns to the driver."""
 
-    format: str  # of the shards
-    parts: dict[str, list[ScatterResult]]  # for each output, by its split
+    pieces: list[Piece] = []
+    schema: str = ""  # of the spill
+    rows: dict[int, int] = {}  # by source
+    rows_read: int = 0  # for all splits
+    size: int = 0
+    key_sums: list[tuple[int, int]] = []
+    categories: dict[str, bytes | None] = {}  # as Arrow streams
+    giant_columns: set[str] = set()
+    findings: Findings = msgspec.field(default_factory=Findings)
+    counts: dict[str, int] = {}  # of the operations
+    rank_rows: dict[int, int] = {}  # with --rank-by
+
+
+@dataclass(frozen=True)
+class ScatterJob:
+    """How the samples of one output are spilled."""
+
+    options: Options
+    spill: Spill
+    target: Kind
     budget: Budget
-    schema: pa.Schema | None  # as the input declares it
-    findings: Findings
-    content: str  # a hash of samples that no listing identifies
+    input_bytes: int | None  # It may be unknown only if a single task spills all of the input.
+    share: Fraction = Fraction(1)  # of the input, and so of the memory
+    wanted_keys: keys.KeySet | None = None
+
+    @property
+    def run_bytes(self) -> int:
+        return max(1, int(self.budget.run_bytes * self.share))
+
+    def fan_out(self, spilled_bytes: int | None = None) -> int:
+        """All runs of an output need the same ranges. `spilled_bytes` is the size of a run that has no others."""
+        size = spilled_bytes if self.input_bytes is None else int(self.input_bytes * self.share)
+        return self.budget.fan_out(size) if self.options.shuffle else 1
+
+    def name_of(self, task: object) -> str:
+        """A rerun with other --jobs or --memory must not mix its pieces with those of other ranges."""
+        return fingerprint([task, self.target, self.run_bytes, self.fan_out()])
+
+
+class Scatterer:
+    """Tags samples with their place in the order, and spills them a run at a time."""
+
+    def __init__(self, job: ScatterJob, name: str) -> None:
+        self._result = ScatterResult()
+        self._job = job
+        self._name = name
+        self._schema: pa.Schema | None = None
+        self._run: list[pa.RecordBatch] = []
+        self._run_bytes = 0
+
+    def add(self, samples: Samples, ranks: Indices | None = None) -> None:
+        options, batch = self._job.options, samples.stored(self._job.target)
+        tags = {ordering.ORIGIN: samples.origins, ordering.SIZE: _sizes(samples, batch, self._job.target)}
+        if isinstance(samples.data, list):
+            tags[ordering.PART] = samples.parts
+        columns = {name: arrays.from_numpy(values) for name, values in tags.items()}
+        wanted = None
+        if column := options.key_column:
+            texts = keys.as_text(samples.column(column), column, samples.file)
+            hashes = keys.hash_keys(texts)
+            wanted = self._job.wanted_keys.contains(hashes) if self._job.wanted_keys else None
+            self._result.key_sums.append(keys.sum_of(hashes if wanted is None else hashes[wanted]))
+            columns[ordering.HASH] = arrays.from_numpy(ordering.keyed_hash(options.seed, hashes))
+            columns[ordering.SECOND_HASH] = arrays.from_numpy(hashes[:, 1])
+            if options.align_by:
+                columns[ordering.KEY] = arrays.from_bytes(texts)
+            if order := options.order_by:
+                columns[ordering.ORDER] = keys.as_sortable(samples.column(order), order, samples.file)
+        elif not options.shuffle:
+            columns[ordering.HASH] = arrays.from_numpy(samples.origins.astype(np.uint64))
+        else:
+            places = ordering.shuffling_hash(options.seed, samples.origins, samples.parts)
+            if ranks is not None:
+                places = ordering.within_ranks(places, ranks, options.topology.world_size)
+                columns[ordering.RANK] = arrays.from_numpy(ranks)
+                for rank, count in zip(*(each.tolist() for each in np.unique(ranks, return_counts=True)), strict=True):
+                    self._result.rank_rows[rank] = self._result.rank_rows.get(rank, 0) + count
+            columns[ordering.HASH] = arrays.from_numpy(places)
+        for name, values in columns.items():
+            if name in batch.schema.names:
+                raise BadInput(
+                    f"{samples.file} has a column named {name}, which shardtool needs for itself. Rename it."
+                )
+            batch = batch.append_column(name, values)
+        self._hold(batch if wanted is None else batch.filter(arrays.from_numpy(wanted)), samples.source, samples.file)
+
+    def _hold(self, batch: pa.RecordBatch, source: int, file: str) -> None:
+        if not len(batch):
+            return
+        self._schema = merged(self._schema, batch.schema, file)
+        self._result.rows[source] = self._result.rows.get(source, 0) + len(batch)
+        sizes = arrays.to_numpy(batch[ordering.SIZE])
+        self._result.size += int(sizes.sum())
+        if sizes.max() >= ROW_GROUP_BYTES:
+            self._result.giant_columns |= {
+                name for name in batch.schema.names if arrays.value_sizes(batch[name]).max() >= ROW_GROUP_BYTES
+            }
+        most = self._job.run_bytes
+        rows = max(1, len(batch) * most // (4 * max(1, batch.nbytes)))  # in a quarter of a run
+        for start in range(0, len(batch), rows):
+            part = batch.slice(start, rows)
+            if self._run_bytes + part.nbytes > most:
+                self._flush(self._job.fan_out())
+            self._run.append(part)
+            self._run_bytes += part.nbytes
+
+    def _flush(self, fan_out: int) -> None:
+        if self._run:
+            run, self._run_bytes = joined(self._run, self._schema), 0
+            name = f"{self._name}-{len(self._result.pieces)}"
+            self._result.pieces += self._job.spill.write(name, run, by_hash(run, fan_out))
+
+    def finish(self) -> ScatterResult:
+        self._flush(self._job.fan_out(None if self._result.pieces else self._run_bytes))
+        self._result.schema = "" if self._schema is None else schemas.encode_schema(self._schema)
+        return self._result
+
+
+def _sizes(samples: Samples, stored: pa.RecordBatch, target: Kind) -> Indices:
+    """What each sample will take in a shard, before compression. It may not depend on the sample's batch."""
+    if target == "lines":
+        return np.diff(arrays.value_offsets(stored["line"])) + 1
+    if target == "tar":
+        return arrays.to_numpy(stored["length"])
+    if isinstance(samples.data, list):
+        return np.fromiter(map(rough_size, samples.data), np.int64, len(samples))
+    # As a table, a tar gains null columns that depend on the batch.
+    return arrays.to_numpy(samples.data["length"]) if samples.kind == "tar" else arrays.row_sizes(stored)
+
+
+def _as_bytes(values: pa.Array | None) -> bytes | None:
+    if values is None:
+        return None
+    sink, batch = pa.BufferOutputStream(), arrays.record_batch({"": values})
+    with pa.ipc.new_stream(sink, batch.schema) as stream:
+        stream.write_batch(batch)
+    packed: bytes = sink.getvalue().to_pybytes()
+    return packed
+
+
+def categories_of(results: Iterable[ScatterResult]) -> Categories:
+    categories = Categories()
+    for result in results:
+        for path, data in result.categories.items():
+            categories.note(path, None if data is None else pa.ipc.open_stream(data).read_next_batch().column(0))
+    return categories
 
 
 @dataclass(frozen=True)
 class _Context:
     stream: Stream | None
     recipe: Recipe
-    outputs: dict[str, ScatterJob]
+    jobs: dict[str, ScatterJob]  # for each output, by its split
+    skips_bad: bool
     must_read_back: bool  # The samples go into tars only if `decode` would give them back as they are.
 
 
-@dataclass(frozen=True)
-class _ScatterTask:
-    name: str
+class _Task(NamedTuple):
+    portions: list[Portion]
+    names: dict[str, str]  # of its files and its receipt in each output's spill
     is_finished: bool
-    portions: Task
 
     @property
     def size(self) -> int:
         return sum(each.size for each in self.portions)
 
 
-def scatter(source: Input, format_name: str, work: Work, outputs: Sequence[Output]) -> SpilledInput:
-    recipe, options = work.recipe, work.options
+def scatter(
+    source: Input, options: Options, format_name: str, spills: Mapping[str, Spill], work: Work
+) -> tuple[OpenInput, dict[str, list[ScatterResult]]]:
+    """Read the input into the spill of each split. The results of the tasks come in the order of the input."""
+    recipe, wanted = work.recipe, work.key_file.keys if work.key_file else None
     target = "table" if recipe.pack else KINDS[format_name]
     # The last output is finished last, so its spill outlives every task.
-    with source.opened(work, target, outputs[-1].spill) as opened:
+    with source.opened(work, options, target, list(spills.values())[-1]) as opened:
         if not recipe.operations and target == "table":
             check_writable(format_name, opened.schema)
-        size = opened.spill_bytes
-        budget = work.budget(outputs[0].spill, size)
         jobs = {
-            each.split: ScatterJob(
-                options,
-                work.key_file.keys if work.key_file else None,
-                each.spill,
-                target,
-                max(1, int(budget.run_bytes * each.fraction)),
-                budget.fan_out(size and int(size * each.fraction)) if options.shuffle else 1,
-            )
-            for each in outputs
+            split: ScatterJob(options, spill, target, opened.budget, opened.spill_bytes, recipe.share(split), wanted)
+            for split, spill in spills.items()
         }
-        context = _Context(opened.stream, recipe, jobs, target == "tar" and options.format is None)
-        naming = [
-            budget.run_bytes,
-            budget.fan_out(size) if options.shuffle else 1,
-            *([target] if recipe.operations else []),
-        ]
-        results = _run_all(context, opened, naming, budget, work, source.bytes or None)
-    parts = {split: [result[split] for result in results] for split in jobs}
-    return SpilledInput(format_name, parts, budget, opened.schema, opened.findings, opened.content)
-
-
-def _run_all(
-    context: _Context, opened: OpenInput, naming: Sequence[object], budget: Budget, work: Work, total: int | None
-) -> list[dict[str, ScatterResult]]:
-    """In the order of the input."""
-    finished = frozenset.intersection(*(job.spill.finished() for job in context.outputs.values()))
-    results, meter = [], None
-    for wave in opened.waves(budget):
-        meter = meter or Meter(work.progress, "Reading", total)
-        names = [fingerprint([*naming, [each.key for each in portions]]) for portions in wave]
-        if opened.is_bound_to_driver:
-            results += [
-                _run(context, _ScatterTask(name, False, each), meter.advance)
-                for name, each in zip(names, wave, strict=True)
-            ]
-            continue
-        tasks = [_ScatterTask(name, name in finished, portions) for name, portions in zip(names, wave, strict=True)]
-        largest_first = sorted(tasks, key=lambda task: -task.size)
-        done = work.engine.map(_run, context, largest_first, meter.advance)
-        by_name = {task.name: result for task, result in zip(largest_first, done, strict=True)}
-        results += map(by_name.__getitem__, names)
-    if meter:
+        context = _Context(opened.stream, recipe, jobs, options.skip_bad, target == "tar" and options.format is None)
+        meter = Meter(work.progress, "Reading", source.bytes or None)
+        results = list(_scatter_waves(context, opened, work.engine, meter.advance))
         meter.finish()
-    return results
+    return opened, {split: [result[split] for result in results] for split in jobs}
 
 
-def _run(context: _Context, task: _ScatterTask, report: Report) -> dict[str, ScatterResult]:
-    jobs = context.outputs
+def _scatter_waves(
+    context: _Context, opened: OpenInput, engine: Engine, report: Report
+) -> Iterator[dict[str, ScatterResult]]:
+    finished = {split: job.spill.finished() for split, job in context.jobs.items()}
+
+    def task_of(portions: list[Portion]) -> _Task:
+        names = {split: job.name_of([each.key for each in portions]) for split, job in context.jobs.items()}
+        is_finished = all(name in finished[split] for split, name in names.items())
+        return _Task(portions, names, is_finished and not opened.stays_in_driver)
+
+    for wave in opened.waves:
+        tasks = list(map(task_of, wave))
+        if opened.stays_in_driver:
+            yield from (_scatter(context, task, report) for task in tasks)
+        else:
+            largest_first = sorted(range(len(tasks)), key=lambda number: -tasks[number].size)
+            results = engine.map(_scatter, context, [tasks[number] for number in largest_first], report)
+            yield from (results[place] for place in np.argsort(largest_first))
+
+
+def _scatter(context: _Context, task: _Task, report: Report) -> dict[str, ScatterResult]:
+    jobs, names = context.jobs, task.names
     if task.is_finished:
-        recalled = {
-            split: result for split, job in jobs.items() if (result := job.spill.recall(task.name, ScatterResult))
-        }
+        recalled = {split: each for split in jobs if (each := jobs[split].spill.recall(names[split], ScatterResult))}
         if len(recalled) == len(jobs):
             report(task.size)
             return recalled
-    scatterers = {split: Scatterer(job, task.name) for split, job in jobs.items()}
-    skips_bad = next(iter(jobs.values())).options.skip_bad
-    shared, categories, rows = Tally({}, Findings(tolerant=skips_bad)), Categories(), 0
-    for scatterer in scatterers.values():
-        scatterer.categories = categories
-        scatterer.result.findings.tolerant = skips_bad
-    tallies = {split: Tally(each.result.step_counts, each.result.findings) for split, each in scatterers.items()}
+    scatterers = {split: Scatterer(job, names[split]) for split, job in jobs.items()}
+    shared, rows = Log(Findings(tolerant=context.skips_bad)), 0
+    logs = {split: Log(Findings(tolerant=context.skips_bad)) for split in jobs}
+    reading = Reading(context.stream, shared.findings, Categories(), report)
     for portion in task.portions:
-        for samples in portion.samples(context.stream, shared.findings, categories, report):
+        for samples in portion.samples(reading):
             rows += len(samples)
-            for split, results in context.recipe.apply(samples, shared, tallies):
-                _add(context, results, scatterers[split])
-    finished = {split: scatterer.finish() for split, scatterer in scatterers.items()}
-    for split, result in finished.items():
+            for split, made in context.recipe.apply(samples, shared, logs):
+                _add(context, made, scatterers[split])
+    results = {split: scatterer.finish() for split, scatterer in scatterers.items()}
+    for split, result in results.items():
         result.rows_read = rows
+        result.categories = {path: _as_bytes(values) for path, values in reading.categories.values.items()}
+        result.counts, result.findings = dict(logs[split].counts + shared.counts), logs[split].findings
         result.findings.add(shared.findings)
-        add_counts(result.step_counts, shared.counts)
-        jobs[split].spill.record(task.name, result)
-    return finished
+        jobs[split].spill.record(names[split], result)
+    return results
 
 
 def _add(context: _Context, samples: Samples, scatterer: Scatterer) -> None:

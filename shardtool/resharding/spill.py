@@ -1,9 +1,9 @@
-"""Samples parked between passes: files of pieces, each piece an Arrow stream of one range of hashes."""
+"""Samples that wait between phases: files of pieces, each piece an Arrow stream of one range of hashes."""
 
 import itertools
 import mmap
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -17,6 +17,8 @@ from shardtool.core.errors import BadInput, Error
 from shardtool.core.giants import GIANT_BYTES, released_map
 from shardtool.core.runs import Indices
 from shardtool.engines import in_threads
+from shardtool.formats.tables import schemas
+from shardtool.formats.tables.casting import conform
 from shardtool.resharding.ordering import HASH
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Missing
@@ -55,21 +57,28 @@ def rows_of(pieces: Iterable[Piece]) -> int:
 def joined(batches: list[pa.RecordBatch], schema: pa.Schema) -> pa.RecordBatch:
     """Empties `batches`, so that only one copy stays in memory."""
     if any(not batch.schema.equals(schema) for batch in batches):
-        from shardtool.formats.tables.casting import conform
-
         batches[:] = [conform(batch, schema, "The source") for batch in batches]
     result = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
     batches.clear()
     return result
 
 
+def merged(first: pa.Schema | None, second: pa.Schema, name: str) -> pa.Schema:
+    """A schema that holds the samples of both. `name` says where they came from."""
+    try:
+        return second if first is None else schemas.merge(first, second)
+    except schemas.Conflict as error:
+        raise BadInput(
+            f"{name}: {error.column!r} has {error.first} and then {error.second}. Give it one type."
+        ) from None
+
+
 def by_hash(batch: pa.RecordBatch, parts: int, least: int = 0, most: int = 2**64 - 1) -> list[Indices]:
     """The rows in each of `parts` equal ranges of hashes."""
     if parts == 1:
         return [np.arange(len(batch))]
-    numbers = ((arrays.to_numpy(batch[HASH]) - np.uint64(least)) // np.uint64((most - least) // parts + 1)).astype(
-        np.uint16
-    )
+    width = np.uint64((most - least) // parts + 1)
+    numbers = ((arrays.to_numpy(batch[HASH]) - np.uint64(least)) // width).astype(np.uint16)
     return np.split(np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers, minlength=parts))[:-1])
 
 
@@ -87,10 +96,11 @@ class Spill:
     def is_remote(self) -> bool:
         return not urls.is_local(self.folder)
 
-    def write(self, name: str, batch: pa.RecordBatch, parts: Sequence[Indices]) -> list[Piece]:
+    def write(self, name: str, batch: pa.RecordBatch, parts: Sequence[Indices] = ()) -> list[Piece]:
+        """Write one file, with a piece for the rows of each of `parts`, or else with one piece."""
         file, offset, pieces = f"{name}.run", 0, []
         with self.storage.create(urls.join(self.folder, file), durable=False) as write:
-            for number, rows in enumerate(parts):
+            for number, rows in enumerate(parts or [np.arange(len(batch))]):
                 if len(rows):
                     part = batch if len(rows) == len(batch) else batch.take(arrays.from_numpy(rows))
                     data, hashes = _serialized(part), arrays.to_numpy(part[HASH])
@@ -101,10 +111,9 @@ class Spill:
         return pieces
 
     def read(self, pieces: Sequence[Piece], schema: pa.Schema) -> pa.RecordBatch:
-        parallel = len(pieces) > 1 and self.is_remote
-        return joined(
-            in_threads(self.read_piece, pieces, 8) if parallel else list(map(self.read_piece, pieces)), schema
-        )
+        is_parallel = len(pieces) > 1 and self.is_remote
+        batches = in_threads(self.read_piece, pieces, 8) if is_parallel else list(map(self.read_piece, pieces))
+        return joined(batches, schema)
 
     def read_piece(self, piece: Piece) -> pa.RecordBatch:
         url = urls.join(self.folder, urls.name("/" + piece.file))
@@ -144,13 +153,6 @@ class Spill:
 
     def record(self, name: str, result: object) -> None:
         self.storage.write(urls.join(self.folder, f"{name}.done"), msgspec.msgpack.encode(result), durable=False)
-
-    def once(self, name: str, is_finished: bool, kind: type[T], work: Callable[[], T]) -> T:
-        """The result of `work`, which is not done again after a restart."""
-        result = self.recall(name, kind) if is_finished else None
-        if result is None:
-            self.record(name, result := work())
-        return result
 
 
 def _serialized(batch: pa.RecordBatch) -> memoryview:

@@ -1,40 +1,57 @@
-"""What one `reshard` command works with, and the datasets that it writes."""
+"""What one `reshard` command works with, and how it hands the tasks of a phase to its workers."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
-from shardtool.core.progress import ProgressCallback
-from shardtool.engines import Engine
+from shardtool.core.progress import Meter, ProgressCallback
+from shardtool.engines import Engine, Report, Result, Task
 from shardtool.operations.recipe import Recipe
 from shardtool.resharding.budget import Budget
-from shardtool.resharding.destination import Destination
 from shardtool.resharding.key_file import KeyFile
-from shardtool.resharding.options import Options
 from shardtool.resharding.spill import Spill
 
 
 @dataclass(frozen=True)
 class Work:
-    options: Options
     recipe: Recipe
     key_file: KeyFile | None
     engine: Engine
     memory: int
     memory_is_shared: bool  # by all workers together
     progress: ProgressCallback | None
+    warnings: list[str]
 
     def budget(self, spill: Spill, data_bytes: int | None) -> Budget:
         jobs = self.engine.jobs
         return Budget.of(self.memory, jobs if self.memory_is_shared else 1, jobs, spill.is_remote, data_bytes)
 
+    def map(
+        self, phase: str, size: int, function: Callable[[Task, Report], Result], tasks: Sequence[Task], done: int = 0
+    ) -> list[Result]:
+        """Run the tasks of a phase. It covers `size` bytes, of which an earlier run has `done` some."""
+        meter = Meter(self.progress, phase, size)
+        meter.advance(done)
+        results = self.engine.map(lambda call, task, report: call(task, report), function, tasks, meter.advance)
+        meter.finish()
+        return results
 
-@dataclass(frozen=True)
-class Output:
-    """One dataset. With --split, one reading of the source feeds several."""
+    def map_once(
+        self,
+        phase: str,
+        size: int,
+        function: Callable[[str, Task, Report], Result],
+        tasks: Mapping[str, Task],
+        spill: Spill,
+        kind: type[Result],
+    ) -> list[Result]:
+        """As `map`, but each task leaves its result in a receipt under its name, so that a rerun does not repeat it."""
+        finished = spill.finished()
 
-    name: str  # of its folder within DST, if there are splits of either kind
-    split: str  # empty without --split
-    fraction: Fraction
-    destination: Destination
-    job: str
-    spill: Spill
+        def once(named: tuple[str, Task], report: Report) -> Result:
+            name, task = named
+            result = spill.recall(name, kind) if name in finished else None
+            if result is None:
+                spill.record(name, result := function(name, task, report))
+            return result
+
+        return self.map(phase, size, once, list(tasks.items()))

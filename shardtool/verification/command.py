@@ -31,13 +31,9 @@ from shardtool.sources.split_names import training_first
 from shardtool.sources.survey import default_jobs
 from shardtool.storage import Storage
 from shardtool.verification.datasets import DatasetCheck
-from shardtool.verification.operations import (
-    ONLY_A_PART,
-    part_left_out,
-    rewriting_operations,
-    splitter_of,
-    unchecked_parts,
-)
+from shardtool.verification.operations import ONLY_A_PART, rewriting_operations, split_fractions, unchecked_parts
+
+_NOT_RESHARDED = Resharding(job="", seed=0, source_format="")
 
 
 @dataclass(frozen=True)
@@ -167,15 +163,16 @@ class _Verifier:
         results = list(splits.values())
         problems = [problem for each in results for problem in each.problems]
         wanted = {name for source in self.found.values() for name in source.splits}
-        wanted |= {name for made in self.made if (splitter := splitter_of(made)[0]) for name in splitter.names}
+        wanted |= {name for made in self.made for name in split_fractions(made)}
         problems += [
             Problem(url, f"{url} lacks the split {name}. Run `shardtool reshard` again.", code="missing")
             for name in sorted(wanted - set(names))
         ]
         is_compared = self.sources and not problems and all(each.digest for each in results)
         unchecked = [note for each in results for note in each.unchecked if not note.startswith(ONLY_A_PART)]
-        if self.sources and (left_out := part_left_out(self.made, names)):
-            unchecked.append(left_out)
+        fractions = split_fractions(self.made[0]) if self.sources and self.made else {}
+        if fractions and (rest := 1 - sum(fractions.get(name, 0) for name in names)) > 1e-9:
+            unchecked.append(f"The {float(rest):.1%} of the source that --split left out.")
         return Verified(
             str(url),
             sum(each.samples for each in results),
@@ -194,45 +191,43 @@ class _Verifier:
 
     def _source_of(self, url: str, index: Index) -> Source:
         """The source, read with the options that `reshard` was given. If it has splits, only this dataset's."""
-        made = index.resharding
-        csv_options = {**(made.csv_options if made else {}), **self.csv_options}
-        choices = SourceChoices(made.read_as or None, tuple(made.embed), (), csv_options) if made else SourceChoices()
+        made = index.resharding or _NOT_RESHARDED
+        classes = tuple(index.classes) if made.source_format == "files" else ()
         # Doubts were settled when the dataset was made, or predate it. A wrong reading fails the comparison.
-        choices = dataclasses.replace(choices, accept=ACCEPTABLE)
-        if made and made.source_format == "files" and index.classes:
-            choices = dataclasses.replace(choices, classes=tuple(index.classes))
+        csv_options = made.csv_options | self.csv_options
+        choices = SourceChoices(made.read_as or None, tuple(made.embed), classes, csv_options, ACCEPTABLE)
         if repr(choices) not in self.found:
             self.found[repr(choices)] = find(self.sources, self.storage, choices=choices)
         source = self.found[repr(choices)]
         if source.splits:
             refuse_fatal(source.findings.problems)
-            name = (made and made.split) or urls.name(url)
+            name = made.split or urls.name(url)
             if name not in source.splits:
                 patterns = split_patterns(source.splits)
                 raise BadInput(
                     f"{self.sources[0]} has no split {name}. Compare {url} with one of its splits: {patterns}."
                 )
             source = source.splits[name]
-        is_unlabelled = made and made.classes_given and not index.classes and source.format == "files"
+        is_unlabelled = made.classes_given and not index.classes and source.format == "files"
         return relabelled(source, []) if is_unlabelled else source
 
     def _datasets(self, url: str, datasets: list[tuple[Dataset, str]], index: Index | None) -> Verified:
-        made = index.resharding if index else None
-        self.made += [made] if made else []
+        made = (index and index.resharding) or _NOT_RESHARDED
+        self.made += [made] if made.job else []
         source = self._source_of(url, index) if self.sources and index else None
         total = sum(shard.bytes for dataset, _ in datasets for shard in dataset.shards)
         problems: list[Problem] = []
         digest = None
         with open_engine("local", default_jobs(self.jobs, total, [url, *self.sources])) as engine:
             for dataset, root in datasets:
-                check = DatasetCheck(dataset, root, self.storage, engine, self.progress)
-                own = check.shards(made, source)
-                problems += own.findings.problems
-                if source and not own.findings.problems:
-                    problems += check.against(source, made, own, self.csv_options)
-                    digest = None if problems or rewriting_operations(made) else f"{own.digest.total:016x}"
+                check = DatasetCheck(dataset, root, made, source, self.storage, engine, self.progress)
+                own = check.of_shards()
+                problems += own.faults
+                if source and not own.faults:
+                    problems += check.against(source, own, self.csv_options)
+                    digest = None if problems or rewriting_operations(made) else f"{own.total:016x}"
         samples, shards = sum(each.rows for each, _ in datasets), sum(len(each.shards) for each, _ in datasets)
-        skipped, unchecked = len(made.skipped) if made else 0, unchecked_parts(made) if source else []
+        skipped, unchecked = len(made.skipped), unchecked_parts(made) if source else []
         return Verified(str(url), samples, shards, problems, digest=digest, skipped=skipped, unchecked=unchecked)
 
 

@@ -10,7 +10,7 @@ import shardtool
 from shardtool.documents import codec
 from shardtool.formats.tables import writing
 from shardtool.resharding import destination
-from shardtool.resharding.claim import Job
+from shardtool.resharding.destination import Job
 from tests.failures.stops import KILL, Forked, signal_before_publishing, stamps, tree
 from tests.support.data import make_source, write_table
 

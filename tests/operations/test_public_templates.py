@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from shardtool.operations.chats import encode_chat
-from shardtool.operations.messages import BadChat, Chat
+from shardtool.operations.chats.messages import BadChat, Chat
+from shardtool.operations.chats.turns import encode_chat
 from tests.support import tokenizers
 from tests.support.cases import sampled
 from tests.support.chats import assistant, call, parts, response, system, tool, user

@@ -1,82 +1,81 @@
-"""From one output's scattered samples to its published dataset."""
+"""From one output's scattered samples to its shards and its index."""
 
 import itertools
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
 from shardtool.core.errors import BadInput
-from shardtool.core.progress import Meter
 from shardtool.core.samples import printable
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.index import Index, Resharding, Skipped
-from shardtool.documents.manifest import Manifest
 from shardtool.formats import KINDS
 from shardtool.formats.base import Findings, ShardSchema
 from shardtool.formats.tables import schemas
-from shardtool.formats.tables.casting import Categories
 from shardtool.operations.mapping import RELABELLED
-from shardtool.operations.recipe import Counts, add_counts
 from shardtool.partitioning.cuts import even_cuts
-from shardtool.partitioning.dealing import deal, planned_nodes
 from shardtool.resharding import census, cutting, ordering
-from shardtool.resharding.buckets import Sorter, split_until_small
-from shardtool.resharding.claim import Claim, WrittenShard
-from shardtool.resharding.gather import GatherJob, gather, shard_paths
-from shardtool.resharding.inputs import Input
+from shardtool.resharding.buckets import Sorter, respill_until_small
+from shardtool.resharding.destination import Destination
+from shardtool.resharding.gather import GatherJob, gather
+from shardtool.resharding.inputs import Input, OpenInput
 from shardtool.resharding.options import Options, TooFew
 from shardtool.resharding.packs import pack_documents
-from shardtool.resharding.publication import Publication
-from shardtool.resharding.scatter import SpilledInput, check_writable
-from shardtool.resharding.scatterer import ScatterJob, ScatterResult, unpack_array
-from shardtool.resharding.spill import into_buckets
-from shardtool.resharding.work import Output, Work
+from shardtool.resharding.publication import Claim, Publication, WrittenShard
+from shardtool.resharding.results import Resharded, manifest_of, result_of
+from shardtool.resharding.scatter import ScatterJob, ScatterResult, categories_of, check_writable
+from shardtool.resharding.spill import Spill, into_buckets, merged
+from shardtool.resharding.work import Work
 from shardtool.sources.indexing import fields_of, schema_text
 from shardtool.sources.keys import key_digest
 from shardtool.sources.meaning import inherited_from
 from shardtool.sources.source import accepted_among
 
 
-@dataclass
-class Outcome:
-    index: Index
-    findings: Findings
-    rounds: int = 0
-    reused_shards: int = 0
+@dataclass(frozen=True)
+class Output:
+    """One dataset. With --split, one reading of the source feeds several."""
 
+    source: Input
+    options: Options
+    split: str  # empty without --split
+    destination: Destination
+    job: str
 
-def manifest_of(index: Index, options: Options) -> Manifest:
-    partitions = deal([index.dataset], options.topology.world_size, options.seed)
-    nodes = planned_nodes(options.topology)
-    return Manifest(
-        order="feistel-1", seed=options.seed, nodes=nodes, partitions=partitions, datasets=[index.described()]
-    )
+    @property
+    def name(self) -> str:
+        """The name of its folder within DST, if there are splits of either kind."""
+        return self.split or self.source.split
+
+    @property
+    def spill(self) -> Spill:
+        return Spill(self.destination.storage, self.destination.spill_folder(self.job))
 
 
 class DatasetBuilder:
-    """`prepare` makes every refusal that the samples can cause. Only `write` touches the destination."""
+    """`prepare` makes every refusal that the samples can cause. Only then do `write` and `publish` touch DST."""
 
-    def __init__(self, source: Input, spilled: SpilledInput, work: Work, output: Output) -> None:
-        self._source = source
-        self._spilled = spilled
+    def __init__(
+        self, output: Output, claim: Claim, format_name: str, opened: OpenInput, parts: list[ScatterResult], work: Work
+    ) -> None:
+        self.output, self._source, self._options = output, output.source, output.options
+        self._claim = claim
+        self._format = format_name
+        self._opened = opened
+        self._parts = parts
         self._work = work
-        self._output = output
-        self._options = work.options
-        self._name = f"The split {output.split} of {source.name}" if output.split else source.name
-        self._parts = spilled.parts[output.split]
-        self.rows_read = sum(part.rows_read for part in self._parts)
+        self._name = f"The split {output.split} of {output.source.name}" if output.split else output.source.name
+        self.rows_read = sum(part.rows_read for part in parts)
+        self._categories = categories_of(parts)
         self._findings = Findings()
-        self._findings.add(spilled.findings)
-        self._categories = Categories()
-        self._step_counts: Counts = {}
-        for part in self._parts:
+        self._findings.add(opened.findings)
+        self._counts = Counter[str]()
+        for part in parts:
             self._findings.add(part.findings)
-            add_counts(self._step_counts, part.step_counts)
-            for path, packed in part.categories.items():
-                self._categories.note(path, unpack_array(packed))
+            self._counts.update(part.counts)
         self._rounds = 0
         self._rank_shards: list[int] = []
         self.units = 0  # the samples, or the groups, that `prepare` has found
@@ -105,64 +104,56 @@ class DatasetBuilder:
         self._schema = self._shard_schema()
 
     def _sort_into_buckets(self) -> None:
-        self._sorter = Sorter(self._output.spill, self._spill_schema(), self._spilled.budget)
+        self._sorter = Sorter(self.output.spill, self._spill_schema(), self._opened.budget)
         pieces = [piece for part in self._parts for piece in part.pieces]
         buckets = into_buckets(pieces) if self._options.shuffle else [[piece] for piece in pieces]
-        self._buckets, rounds = split_until_small(self._sorter, buckets, self._work.engine, self._work.progress)
+        self._buckets, rounds = respill_until_small(self._sorter, buckets, self._work)
         self._rounds += rounds
 
     def _packs(self) -> list[ScatterResult]:
-        budget, target = self._spilled.budget, KINDS[self._spilled.format]
-        fan_out = budget.fan_out(self._bytes) if self._options.shuffle else 1
-        job = ScatterJob(self._options, None, self._output.spill, target, budget.run_bytes, fan_out)
+        job = ScatterJob(self._options, self.output.spill, KINDS[self._format], self._opened.budget, self._bytes)
         sections = self._rank_rows() if self._work.recipe.ranker else [self._rows]
-        tokens = self._step_counts["pack"]["tokens"]
-        return pack_documents(self._sorter, self._buckets, sections, tokens, job, self._work)
+        return pack_documents(self._sorter, self._buckets, sections, self._counts["pack tokens"], job, self._work)
 
-    def write(self, claim: Claim) -> tuple[Publication, Outcome]:
+    def write(self) -> Publication:
         """Write the shards. They are still to be published."""
-        work, format_name, cuts = self._work, self._spilled.format, self._cuts
-        paths = shard_paths(len(cuts) - 1, format_name)
-        shards = list(zip(paths, np.diff(cuts).tolist(), strict=True))
-        publication = Publication(claim, shards, self._output.destination.repairable(claim.job))
-        done = dict(publication.finished)
-        todo = [number for number, path in enumerate(paths) if path not in done]
-        reused = len(done)
+        counts = np.diff(self._cuts).tolist()
+        digits = max(5, len(str(len(counts) - 1)))
+        shards = [(f"shards/shard-{number:0{digits}d}.{self._format}", rows) for number, rows in enumerate(counts)]
+        publication = Publication(self._claim, shards, self.output.destination.repairable(self._claim.job))
         categories = {path: values for path, values in self._categories.values.items() if values is not None}
         giant_columns = frozenset(name for part in self._parts for name in part.giant_columns)
-        shard = ShardSchema(self._schema, categories, giant_columns)
+        schema = ShardSchema(self._schema, categories, giant_columns)
         is_grouped = bool(self._options.group_by)
-        gathering = GatherJob(self._sorter, publication.writing, format_name, shard, is_grouped, self._source.entries)
-        meter = Meter(work.progress, "Writing", self._bytes)
-        meter.advance(self._bytes * reused // len(paths))
-        done |= {each.shard.path: each for each in gather(gathering, self._buckets, cuts, todo, work.engine, meter)}
-        meter.finish()
+        job = GatherJob(self._sorter, publication.writing, self._format, schema, is_grouped, self._source.entries)
+        new = gather(job, self._buckets, shards, publication.finished, self._bytes, self._work)
+        by_path = publication.finished | {each.shard.path: each for each in new}
+        written = [by_path[path] for path, _ in shards]
+        self._completed = publication.complete(written, self._index(written))
+        return publication
 
-        written = [done[path] for path in paths]
-        index = publication.completed(self._index(written, claim.job))
-        publication.complete(written, index, manifest_of(index, self._options))
-        return publication, Outcome(index, self._findings, self._rounds, reused)
+    def publish(self, publication: Publication) -> Resharded:
+        publication.publish(manifest_of(self._completed, self._options))
+        result = result_of(self._completed, self._options, self.output.destination.root, self._findings.ignored)
+        return replace(
+            result, reused_shards=len(publication.finished), rounds=self._rounds, warnings=self._work.warnings
+        )
 
     def _spill_schema(self) -> pa.Schema:
-        found = [schemas.decode_schema(text) for text in dict.fromkeys(part.schema for part in self._parts) if text]
-        if not found:
+        schema, recipe = None, self._work.recipe
+        for text in dict.fromkeys(part.schema for part in self._parts if part.schema):
+            schema = merged(schema, schemas.decode_schema(text), self._name)
+        if schema is None:
             raise self._no_samples()
-        try:
-            while len(found) > 1:
-                found[:2] = [schemas.merge(*found[:2])]
-        except schemas.Conflict as error:
-            raise BadInput(
-                f"{self._name}: {error.column!r} has {error.first} and then {error.second}. Give it one type."
-            ) from None
-        if not self._work.recipe.operations or KINDS[self._spilled.format] != "table" or self._work.recipe.pack:
-            return found[0]
-        return schemas.with_known_types(found[0], self._spilled.schema)
+        if recipe.operations and not recipe.pack and KINDS[self._format] == "table":
+            return schemas.with_known_types(schema, self._opened.schema)
+        return schema
 
     def _no_samples(self) -> BadInput:
         if self.rows_read and (missing := self._missing_keys()):
             return missing
-        skipped, taken = self._findings.skipped, self._step_counts.get("split", {}).get("out", 0)
-        if self._output.split and self.rows_read and not skipped:
+        skipped, taken = self._findings.skipped, self._counts["split out"]
+        if self.output.split and self.rows_read and not skipped:
             return TooFew(f"{self._name} has no samples.", "Give it a larger fraction.")
         reason = f" once the bad ones are left out ({skipped[0].file}: {skipped[0].reason})" if skipped else ""
         if taken and self._work.recipe.operations and not skipped:
@@ -175,37 +166,36 @@ class DatasetBuilder:
         key_file, splitter = self._work.key_file, self._work.recipe.splitter
         if key_file is None:
             return None
-        everywhere = np.ones(len(key_file.keys), np.bool_)
-        expected = splitter.holds(self._output.split, key_file.keys.hashes) if splitter else everywhere
+        expected = np.ones(len(key_file.keys), np.bool_)
+        if splitter:
+            expected = splitter.holds(self.output.split, splitter.hashes_of_keys(key_file.keys.hashes))
         if self._rows >= expected.sum():
             return None
-        found = np.flatnonzero(~expected)
-        if self._rows:
-            found = np.append(found, census.found_keys(self._sorter, self._buckets, key_file.keys, self._work.engine))
-        return key_file.missing(found, self._options.align_by or "")
+        found = census.found_keys(self._sorter, self._buckets, key_file.keys, self._work) if self._rows else []
+        return key_file.missing(np.concatenate([np.flatnonzero(~expected), *found]), self._options.align_by or "")
 
     def _shard_schema(self) -> pa.Schema | None:
-        if KINDS[self._spilled.format] != "table":
+        if KINDS[self._format] != "table":
             return None
-        declared, spilled = self._spilled.schema, self._sorter.schema
+        declared, spilled = self._opened.schema, self._sorter.schema
         schema = pa.schema(map(spilled.field, ordering.payload(spilled)))
         if declared is not None:
             schema = schemas.with_known_metadata(schema, declared) if self._work.recipe.operations else declared
         schema = self._categories.fitted(schema)
-        check_writable(self._spilled.format, schema)
+        check_writable(self._format, schema)
         return schema
 
     def _find_cuts(self) -> list[int]:
         options, work, source, size = self._options, self._work, self._source, self._bytes
         self.units = rows = self._rows
-        if source.source_format == self._spilled.format == "parquet" and not work.recipe.operations:
+        if source.source_format == self._format == "parquet" and not work.recipe.operations:
             size = source.bytes * rows // self.rows_read  # It will compress about as well as it did.
         if options.align_by:
-            census.refuse_repeated_keys(self._sorter, self._buckets, source.names, work.engine, work.progress)
+            census.refuse_repeated_keys(self._sorter, self._buckets, source.names, work)
             if missing := self._missing_keys():
                 raise missing
         if options.group_by:
-            boundaries = census.group_boundaries(self._sorter, self._buckets, work.engine, work.progress)
+            boundaries = census.group_boundaries(self._sorter, self._buckets, work)
             self.units = len(boundaries) - 1
             shards = options.shard_count(size, self.units, self._name)
             return cutting.cuts_between_groups(boundaries, shards, options.topology.world_size)
@@ -216,8 +206,8 @@ class DatasetBuilder:
         self._rank_shards = cutting.shards_by_rank(rank_rows, shards)
         return cutting.cuts_within_ranks(rank_rows, self._rank_shards)
 
-    def _index(self, written: list[WrittenShard], job: str) -> Index:
-        options, source, recipe, format_name = self._options, self._source, self._work.recipe, self._spilled.format
+    def _index(self, written: list[WrittenShard]) -> Index:
+        options, source, recipe, format_name = self._options, self._source, self._work.recipe, self._format
         measured = Findings()
         for each in written:
             measured.add(Findings(fields=each.fields))
@@ -235,7 +225,7 @@ class DatasetBuilder:
             shards=[each.shard for each in written],
         )
         resharding = Resharding(
-            job=job,
+            job=self._claim.job,
             seed=options.seed,
             source_format=source.source_format,
             csv_options=options.csv_options if source.source_format in ("csv", "lines", "embedded") else {},
@@ -249,12 +239,12 @@ class DatasetBuilder:
             embed=list(options.embed),
             split=source.split,
             classes_given=options.classes is not None,
-            steps=recipe.records(self._step_counts, self._output.split, self._rows),
+            steps=recipe.records(self._counts, self.output.split, self._rows),
         )
         return Index(
             samples=self._rows,
             fields=fields_of(measured, self._schema, self._rows),
-            classes=[] if self._step_counts.get("map", {}).get(RELABELLED) else source.classes,
+            classes=[] if self._counts[RELABELLED] else list(source.classes),
             accepted=accepted_among(self._findings.problems),
             inherited=inherited_from(source.indexes, source.locations),
             resharding=resharding,
@@ -262,9 +252,8 @@ class DatasetBuilder:
         )
 
     def _skipped(self) -> list[Skipped]:
-        """With operations, the order in which they are found depends on the tasks."""
         skipped = self._findings.skipped
-        if self._work.recipe.operations:
+        if self._work.recipe.operations:  # The order in which they were found then depends on the tasks.
             skipped = sorted(skipped, key=lambda each: (each.file, len(each.place.partition(" (")[0]), each.place))
         return [msgspec.structs.replace(each, file=printable(each.file)) for each in skipped]
 

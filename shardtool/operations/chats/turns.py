@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtool.operations.messages import BadChat, Chat, Message, forms, is_media, last_turn, parts_of
-from shardtool.operations.templates import Template
+from shardtool.operations.chats.messages import BadChat, Chat, Message, forms, is_media, last_turn, parts_of
+from shardtool.operations.chats.templates import Template
+from shardtool.operations.chats.tracing import Place, Trace
 from shardtool.operations.tokenizer import Tokens, shared_length
-from shardtool.operations.tracing import Place, Trace
 
 Span = tuple[int, int]
 
@@ -39,8 +39,8 @@ def encode_chat(tokenizer: Any, chat: Chat) -> tuple[Tokens, NDArray[np.bool_]]:
 
 def _rendered(usual: Template, chat: Chat) -> tuple[Template, list[Message], str, list[Span], str]:
     """The first way and form that keep the chat whole, its text, its turns, and any stop token to add."""
-    faults, has_steps = [], last_turn(chat.messages) < chat.trained[-1]
-    ways = [usual, replace(usual, is_stepwise=True)] if has_steps else [usual]
+    faults, has_several_answers = [], last_turn(chat.messages) < chat.trained[-1]
+    ways = [usual, replace(usual, is_in_pieces=True)] if has_several_answers else [usual]
     for messages, template in ((form, way) for form in forms(chat.messages) for way in ways):
         try:
             trace = template.trace(messages, chat.as_json)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardtool.core.errors import BadInput
-from shardtool.operations.messages import REASONING_FIELDS, BadChat, Chat, Message, forms, is_answer, last_turn
+from shardtool.operations.chats.messages import REASONING_FIELDS, BadChat, Chat, Message, forms, is_answer, last_turn
+from shardtool.operations.chats.tracing import Trace
 from shardtool.operations.tokenizer import shared_length
-from shardtool.operations.tracing import Trace
 
 _TAG = r"<[^<>\s'\"]+>|\[/?[A-Z_]+\]"
 _SANITIZE = "sanitize_control_tokens"
@@ -45,8 +45,9 @@ class Template:
     has_tools: bool
     # The text is read back from the ids, because encoding it would not give the ids that the tokenizer means.
     is_decoded: bool
-    # The last message follows the prompt for it. Some templates drop the reasoning for calls once an answer has come.
-    is_stepwise: bool = False
+    # Some templates drop the reasoning for tool calls once an answer follows. The chat is then written in two pieces:
+    # the prompt for the last message, and that message.
+    is_in_pieces: bool = False
 
     @classmethod
     def of(cls, tokenizer: Any, chat: Chat) -> "Template":
@@ -80,14 +81,14 @@ class Template:
 
     @property
     def habits(self) -> Habits:
-        return _habits(replace(self, is_stepwise=False) if self.is_stepwise else self)
+        return _habits(replace(self, is_in_pieces=False) if self.is_in_pieces else self)
 
     def _written(self, messages: list[Message], tools: Any, prompts: bool, tokenize: bool) -> Any:
         apply = functools.partial(self._applied, tools=tools, tokenize=tokenize)
-        if prompts or not self.is_stepwise:
+        if prompts or not self.is_in_pieces:
             return apply(messages, prompts=prompts)
-        *steps, last = messages[(start := last_turn(messages)) :]
-        bare = messages[:start] + [_without_words(each) if is_answer(each) else each for each in steps]
+        *earlier, last = messages[(start := last_turn(messages)) :]
+        bare = messages[:start] + [_without_words(each) if is_answer(each) else each for each in earlier]
         prompt, whole = apply(bare, prompts=True), apply([*bare, last], prompts=False)
         if whole[: len(prompt)] != prompt:
             raise BadChat("the chat template does not write its last answer after the prompt for that")

@@ -9,7 +9,7 @@ import re
 from collections.abc import Container
 from typing import Any, Literal, NamedTuple
 
-from shardtool.operations.messages import REASONING_FIELDS, BadChat, Message, is_answer, parts_of, with_functions
+from shardtool.operations.chats.messages import REASONING_FIELDS, BadChat, Message, is_answer, parts_of, with_functions
 
 Kind = Literal["text", "reasoning", "tool call", "arguments", "tool's response"]
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from shardtool.operations.log import BadSample
+
 Message = dict[str, Any]
 
 TOOLS, OPTIONS = "tools", "chat_template_kwargs"
@@ -18,9 +20,7 @@ _ANSWERING_ROLES = ("assistant", "gpt")
 _FIRST_MESSAGE = re.compile(r"""\[\s*\{\s*(["']content["'].*?)?["']role["']:\s*["'](system|user|assistant)\b""")
 
 
-class BadChat(Exception):
-    """The message is the reason why the sample is bad."""
-
+class BadChat(BadSample):
     def __init__(self, reason: str, progress: int = 0) -> None:
         super().__init__(reason)
         self.progress = progress  # how many stretches of words the template kept
@@ -80,13 +80,14 @@ class Chat:
                     yield tool
 
 
-def messages_in(text: str, is_completion: bool) -> list[Any] | None:
+def messages_in(text: str, column: str, is_completion: bool) -> list[Any] | None:
     """None unless the text is the JSON of a chat. A prompt may quote a chat, and an answer may be the JSON of one."""
     try:
         messages, end = json.JSONDecoder().raw_decode(text := text.strip())
     except (ValueError, RecursionError):
         if _FIRST_MESSAGE.match(text):
-            raise BadChat("has messages but is not JSON. If Python printed it, use ast.literal_eval in --map") from None
+            advice = "If Python printed it, use ast.literal_eval in --map"
+            raise BadChat(f"its {column!r} has messages but is not JSON. {advice}") from None
         return None
     first = _parsed(messages[0])
     if end < len(text) or not isinstance(first, dict) or first.keys().isdisjoint((*_SAYING_FIELDS, "value")):
