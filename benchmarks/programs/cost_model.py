@@ -51,7 +51,7 @@ def predict(size: int, sources: int, shards: int, memory: int, jobs: int) -> Cos
         pieces.append(runs * fan_out)
         requests += runs * _uploads(size / runs) + tasks + pieces[-1]  # a receipt for each task, a read for each piece
         buckets *= fan_out
-    # Neighbouring tasks of the last pass both read the bucket that they share.
+    # Neighbouring tasks of the last phase both read the bucket that they share.
     shared = (min(shards, max(jobs, buckets // 8)) - 1) / buckets
     requests += round(shared * pieces[-1]) + shards * (_uploads(size / shards) + 2)  # a receipt and an ownership check
     held = max(pieces[0] + sum(pieces[max(1, last - 1) : last + 1]) for last in range(len(pieces)))
