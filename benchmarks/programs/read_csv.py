@@ -26,7 +26,8 @@ def with_shardtool(files: list[Path], converts: bool) -> tuple[int, float]:
             description = csv_format.describe(source, Findings())
         if converts:
             (schema,) = csv_format.settle([description.schema])
-            with OpenFile(file, ReadSettings(storage, schema=schema)) as source:
+            reading = ReadSettings(storage, schema=schema, dialects={file.name: description.dialect})
+            with OpenFile(file, reading) as source:
                 rows += sum(map(len, csv_format.batches(source, Findings())))
         else:
             rows += description.rows

@@ -2,7 +2,7 @@
 
 import builtins
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -18,6 +18,27 @@ _HASH = re.compile(r"[0-9a-f]{32}")
 _ACTIVE_DRIVER = re.compile(r".*::.*|.*cached?|dask|git|reference|generic|asyncwrapper|jupyter|jlab")
 
 
+class CsvDialect(Record, kw_only=True):
+    """How one CSV file is laid out."""
+
+    encoding: str
+    delimiter: Annotated[str, msgspec.Meta(pattern=r'^[^"\r\n]\Z')]
+    quote: Annotated[str, msgspec.Meta(pattern=r"""^["']?\Z""")] = ""
+    backslashes: bool = False  # before a quotation mark within a cell, as Spark writes
+    spaced: bool = False  # Spaces after a delimiter belong to no cell.
+    skip_lines: Count = 0
+    header: bool = False
+    width: Annotated[int, msgspec.Meta(ge=0, le=2**27)] = 0
+    blank_rows: bool = False  # In a file of one column, a blank line is a null.
+    totals: bool = False  # The last row is no sample.
+
+    def check(self) -> None:
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise ValueError(f"the encoding {self.encoding!r} is unknown") from None
+
+
 class Shard(Record, kw_only=True):
     path: str
     bytes: Count
@@ -25,6 +46,7 @@ class Shard(Record, kw_only=True):
     hash: str
     staged_bytes: Count
     constants: dict[str, int | str | None] | None = None  # columns that Hive-style folder names hold
+    dialect: CsvDialect | None = None  # of a CSV file. Releases before version 3 stored none.
     groups_hash: str = ""  # of the file that lists the lengths of its groups
     windows: Count = 0  # only in a manifest, and only if grouped
     labels: builtins.bytes | None = None  # if unshuffled, a sample of its labels. It is empty if there are none.
@@ -69,6 +91,8 @@ class Dataset(Record, kw_only=True):
                 raise ValueError(f"the shard path {path!r} leads outside the dataset")
             if not _HASH.fullmatch(shard.hash) or shard.windows > shard.rows:
                 raise ValueError(f"the entry of {path!r} is malformed")
+            if shard.dialect:
+                shard.dialect.check()
 
     def seen_from(self, root: str, document_url: str) -> "Dataset":
         """This dataset, lying at `root`, as the document at `document_url` should refer to it."""

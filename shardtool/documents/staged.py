@@ -235,7 +235,8 @@ class StagedFolder:
 
     def shard(self, dataset: Dataset, shard: Shard) -> StagedShard:
         reading = [dataset.format, dataset.schema, dataset.csv_options, dataset.columns]
-        recipe = [shard.hash, shard.rows, shard.constants, shard.groups_hash, *reading]
+        dialect = [shard.dialect] if shard.dialect else []  # A shard without one keeps the name that it always had.
+        recipe = [shard.hash, shard.rows, shard.constants, shard.groups_hash, *reading, *dialect]
         layouts = (dataset.format,) if dataset.format in ("tar", "jsonl") else ("rows", "arrow")
         return StagedShard(f"{self.shards}/{fingerprint(recipe)}-staged", layouts, shard.rows)
 

@@ -273,7 +273,7 @@ class Fetcher:
 
             schema = decode_schema(dataset.schema)
         compression = packing_of(os.pread(packed.fileno(), BLOCK, 0))
-        file = DataFile(entry, dataset.format, compression, wanted.shard.constants or {}, rows=wanted.shard.rows)
+        file = DataFile(entry, dataset.format, compression, wanted.shard.constants or {}, shard=wanted.shard)
         reading = ReadSettings(
             self._storage,
             dataset.csv_options,

@@ -10,6 +10,7 @@ from shardtool.core import limits
 from shardtool.core.doubts import Code
 from shardtool.core.errors import BadInput, Unreadable
 from shardtool.core.samples import printable
+from shardtool.documents.dataset import CsvDialect, Shard
 from shardtool.documents.index import Field, Skipped
 from shardtool.documents.staged import Arrays
 from shardtool.storage import Entry, Storage
@@ -46,7 +47,7 @@ class DataFile:
     compression: str = ""
     constants: Mapping[str, int | str | None] = field(default_factory=dict)
     hash: str = ""  # checked, where an index gave one
-    rows: int | None = None  # as an index or a manifest counted them
+    shard: Shard | None = None  # its entry in an index or a manifest
     fault: str = ""  # why it cannot be read, where its first bytes already told
     row_groups: range | None = None  # read only these parts, as its description numbered them
     first_row: int = 0
@@ -80,6 +81,7 @@ class ReadSettings:
     columns: list[str] | None = None
     scratch: str | None = None  # for copies of remote and compressed files
     copies: Copies | None = None  # where remote files stay between two readings
+    dialects: Mapping[str, CsvDialect] = field(default_factory=dict)  # of surveyed CSV files, by their names
     thorough: bool = False  # decode everything, even where a footer tells the count
     references: bool = False  # samples may be left where they are, in a local file that allows it
 
@@ -189,6 +191,7 @@ class Description:
     schema: pa.Schema | None = None
     row_groups: list[tuple[int, int]] = field(default_factory=list)  # rows and bytes of parts that can be read alone
     held_bytes: int = 0  # about what reading it holds in memory besides a batch
+    dialect: CsvDialect | None = None
     hash: str = ""
     labels: bytes | None = None  # a sample of them, if the reading is thorough
     key_sketch: list[int] = field(default_factory=list)  # a few hashes that equal keys in two files would share

@@ -81,7 +81,7 @@ class OpenFile:
         self._packed.seek(0)
         return self._packed
 
-    def stream(self) -> IO[bytes]:
+    def stream(self) -> io.BufferedReader:
         """The decompressed bytes, from the start."""
         stream = self.packed()
         if self.file.compression:

@@ -67,7 +67,7 @@ class _Glimpse(OpenFile):
     def ranges(self) -> Any:
         return _Ranges(self.file, self.reading)
 
-    def stream(self) -> IO[bytes]:
+    def stream(self) -> io.BufferedReader:
         stream = self.ranges()
         if self.file.compression:
             stream = decompressing(stream, self.file.compression)

@@ -45,7 +45,7 @@ class Sampler:
 
     def of_files(self, source: Source, surveyed: Survey, reading: ReadSettings, count: int, split: str = "") -> None:
         """The first samples. Loose files are taken from all over, since the first would all be of one class."""
-        reading = dataclasses.replace(reading, schema=surveyed.schema, thorough=False)
+        reading = dataclasses.replace(reading, schema=surveyed.schema, dialects=surveyed.dialects, thorough=False)
         odd = {problem.file for problem in surveyed.findings.problems}
         spread = source.format == "files"
         total = sum(len(file.loose) for file in source.files) if spread else surveyed.rows
@@ -118,7 +118,7 @@ class Sampler:
             self.problems.append(Problem(url, f"{url} {fault}.", "Its samples are not shown.", code="missing"))
             return {}
         packing = packing_of(self._storage.read(entry, 0, BLOCK))
-        file = DataFile(entry, dataset.format, packing, shard.constants or {}, rows=shard.rows)
+        file = DataFile(entry, dataset.format, packing, shard.constants or {}, shard=shard)
         schema = decode_schema(dataset.schema) if dataset.schema else None
         # Only the tars that `reshard` wrote are known to be regular.
         found = self._read(

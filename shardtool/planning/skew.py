@@ -59,9 +59,7 @@ def add_labels(located: LocatedDataset, progress: ProgressCallback | None) -> No
 
     def read(shard: Shard) -> bytes:
         entry = storage.entry(urls.join(located.root, shard.path))
-        file = DataFile(
-            entry, dataset.format, sniff(storage, entry).compression, shard.constants or {}, rows=shard.rows
-        )
+        file = DataFile(entry, dataset.format, sniff(storage, entry).compression, shard.constants or {}, shard=shard)
         with OpenFile(file, ReadSettings(storage, dataset.csv_options), meter.advance) as source:
             return label_samples.sample_labels(source, schema, shard.rows, spacing)
 

@@ -73,6 +73,7 @@ def index_of(source: Source, surveyed: Survey, csv_options: dict[str, str]) -> I
                     staged_bytes=description.staged_bytes,
                     labels=description.labels,
                     constants=dict(file.constants) or None,
+                    dialect=description.dialect,
                 )
             )
     dataset = Dataset(

@@ -46,6 +46,8 @@ def with_labels(
     schema = description.schema
     if schema is not None and isinstance(parser, Settling):
         (schema,) = parser.settle([schema])
+    if description.dialect:
+        source.reading = dataclasses.replace(source.reading, dialects={source.file.name: description.dialect})
     description.labels = sample_labels(source, schema, description.rows, spacing) if description.rows else b""
     return description
 

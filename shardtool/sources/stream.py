@@ -83,7 +83,7 @@ def open_stream(
         surveyed = survey(source, dataclasses.replace(reading, copies=copies), engine, progress, describe)
         _refuse_problems(source, surveyed, target, skip_bad)
         last_use = copies and dataclasses.replace(copies, keeping=False)
-        reading = dataclasses.replace(reading, schema=surveyed.schema, copies=last_use)
+        reading = dataclasses.replace(reading, schema=surveyed.schema, dialects=surveyed.dialects, copies=last_use)
         yield Stream(reading, kind, target, skip_bad), surveyed
 
 

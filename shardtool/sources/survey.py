@@ -14,6 +14,7 @@ from shardtool.core import urls
 from shardtool.core.checksums import file_checksum
 from shardtool.core.errors import BadInput, Unreadable
 from shardtool.core.progress import Meter, ProgressCallback
+from shardtool.documents.dataset import CsvDialect
 from shardtool.engines import Engine, Report, in_threads
 from shardtool.formats import FORMATS, KINDS, format_named
 from shardtool.formats.base import SKIP_ADVICE, DataFile, Description, Findings, Problem, ReadSettings, RecordKind
@@ -40,6 +41,7 @@ class Survey:
     descriptions: list[Description | None]  # None for a file that cannot be read
     findings: Findings
     schema: pa.Schema | None
+    dialects: dict[str, CsvDialect] = dataclasses.field(default_factory=dict)  # by the names of the files
 
     @property
     def rows(self) -> int:
@@ -98,7 +100,7 @@ def survey(
         findings.problems += _lossy_widenings(described, schema, reading, findings)
     findings.problems += _dataset_problems(source, described, findings)
     findings.problems = settled(findings.problems, source.accept)
-    return Survey(descriptions, findings, schema)
+    return Survey(descriptions, findings, schema, {file.name: each.dialect for file, each in described if each.dialect})
 
 
 def _describe_files(

@@ -54,7 +54,7 @@ class DatasetCheck:
         is_raw, kind, files = dataset.arrangement == "source", KINDS[dataset.format], []
         for shard, entry in present:
             compression = sniff(self.storage, entry).compression if is_raw else ""
-            files.append(DataFile(entry, dataset.format, compression, shard.constants or {}, shard.hash, shard.rows))
+            files.append(DataFile(entry, dataset.format, compression, shard.constants or {}, shard.hash, shard))
         pack = operation_named(self.made, "pack")
         digester = self._digester(
             Stream(ReadSettings(self.storage, dataset.csv_options, self._schema), kind, kind, skip_bad=False),

@@ -179,7 +179,7 @@ def test_a_manifest_keeps_the_types_and_rows_that_it_was_planned_with(tmp_path, 
     source, path = saved(tmp_path, "name,code,count\na,1.1,1\xa0200\nTotal,1.10,35\n"), go.fresh() / "manifest.json"
     shardtool.plan(source, output=path, world_size=1, csv_options={"totals": "keep", "decimal": "."})
     manifest = codec.decode(path.read_bytes(), Manifest, str(path))
-    manifest.datasets[0].csv_options = {}
+    manifest.datasets[0].csv_options, manifest.datasets[0].shards[0].dialect = {}, None
     manifest.datasets[0].schema = encode_schema(pa.schema({"name": "string", "code": "float64", "count": "string"}))
     path.write_bytes(codec.encode(manifest))
     rows = [tuple(row.values()) for row in read_back(path, go.fresh())]

@@ -14,7 +14,6 @@ import pytest
 from fuzz import csv_cells as target
 from shardtool.core import limits
 from shardtool.formats.csv import records as csv_records
-from shardtool.formats.csv import text as csv_text
 from shardtool.formats.csv import types as csv_types
 from tests.support.journeys import problems_of
 
@@ -23,7 +22,7 @@ PIECES = [*'ab é,,\t§""\'\\\n\r\0\x1f\ufeff\xa0\u3000', "\r\n", "  ", "a b", "
 
 def random_file(chance, dialect):
     """Mostly sound rows, so that a file is not always refused on its first line."""
-    delimiter, quote = dialect.syntax.delimiter, dialect.syntax.quote.replace("none", '"')
+    delimiter, quote = dialect.delimiter, dialect.quote or '"'
 
     def cell():
         text = "".join(chance.choices(PIECES, k=chance.choice([0, 1, 1, 2, 5])))
@@ -33,8 +32,8 @@ def random_file(chance, dialect):
 
     def row():
         if chance.random() < 0.05:
-            return chance.choice(["", "\ufeff"]) + delimiter.join(dialect.names)
-        return delimiter.join(cell() for _ in range(len(dialect.names) + chance.choice([0] * 9 + [-1, 1])))
+            return chance.choice(["", "\ufeff"]) + delimiter.join(target.NAMES[: dialect.width])
+        return delimiter.join(cell() for _ in range(dialect.width + chance.choice([0] * 9 + [-1, 1])))
 
     text = "".join(row() + chance.choice(["\n", "\n", "\r\n", "\r", "\n\n"]) for _ in range(chance.randrange(12)))
     return text[: chance.choice([None, -1])].encode()
@@ -42,7 +41,6 @@ def random_file(chance, dialect):
 
 @pytest.mark.parametrize(("piece_bytes", "files"), [(3, 150), (40, 250), (2**18, 600)])
 def test_rows_lines_and_refusals_are_those_of_pythons_csv(monkeypatch, piece_bytes, files, thorough):
-    monkeypatch.setattr(csv_text, "_PIECE_BYTES", piece_bytes)
     monkeypatch.setattr(csv_records, "BATCH_BYTES", piece_bytes)
     chance = random.Random(piece_bytes)
     for _ in range(0, files, 1 if thorough else 4):
@@ -59,7 +57,7 @@ def test_each_fuzzing_seed_passes_whole_and_cut():
 def test_zero_bytes_hide_no_quotation_mark_in_a_long_file():
     rows = [("long enough for the parser's fast path " * 2, f'{"x" * (n % 9)}\0"\0,\n') for n in range(5000)]
     text = "".join(f'{first},"{second.replace(chr(34), 2 * chr(34))}"\n' for first, second in rows)
-    assert target.parsed(f"a,b\n{text}".encode(), target.DIALECTS[0]) == (rows, [], 0, 0, None)
+    assert target.parsed(f"a,b\n{text}".encode(), target.DIALECTS[0]) == (rows, [], 0, 0)
 
 
 def test_a_row_of_any_white_space_is_empty():
@@ -67,7 +65,7 @@ def test_a_row_of_any_white_space_is_empty():
     others = ["\u200b", "\u180e", "\ufeff", "\x1b"]
     text = io.StringIO()
     csv.writer(text, quoting=csv.QUOTE_ALL).writerows([("a", "b"), *((each, each) for each in spaces + others)])
-    rows, _, empty, _, _ = target.parsed(text.getvalue().encode(), target.DIALECTS[0])
+    rows, _, empty, _ = target.parsed(text.getvalue().encode(), target.DIALECTS[0])
     assert (rows, empty) == ([(each, each) for each in others], len(spaces))
 
 
@@ -128,7 +126,6 @@ def test_a_type_survives_exactly_where_each_cell_does():
 def test_a_record_is_limited_by_its_characters(tmp_path, monkeypatch, row, cause):
     (tmp_path / "x.csv").write_text(f"id,text\n1,a\n{row}\n3,b\n", encoding="utf-8")
     monkeypatch.setattr(limits, "TEXT_RECORD_BYTES", 1000)
-    monkeypatch.setattr(csv_text, "_PIECE_BYTES", 500)
     monkeypatch.setattr(csv_records, "BATCH_BYTES", 500)
     problems = problems_of(tmp_path)
     assert cause in problems if cause else not problems

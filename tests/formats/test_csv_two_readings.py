@@ -13,7 +13,6 @@ import shardtool
 from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest
 from shardtool.formats.csv import records as csv_records
-from shardtool.formats.csv import text as csv_text
 from tests.support.cluster import read_back
 from tests.support.journeys import accept_flags, problems_of
 from tests.support.trees import doubted
@@ -41,7 +40,6 @@ def settled(go, source, message, option):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(csv_text, "_PIECE_BYTES", 4)
     monkeypatch.setattr(csv_records, "BATCH_BYTES", 4)
 
 
@@ -266,7 +264,7 @@ def test_a_manifest_that_counted_no_blank_lines_keeps_its_samples(tmp_path, go):
     source, path = saved(tmp_path, "v\n1\n\n2\n3\n"), go.fresh() / "manifest.json"
     shardtool.plan(source, output=path, world_size=1, csv_options={"blank_lines": "skip"})
     manifest = codec.decode(path.read_bytes(), Manifest, str(path))
-    manifest.datasets[0].csv_options = {}
+    manifest.datasets[0].csv_options, manifest.datasets[0].shards[0].dialect = {}, None
     path.write_bytes(codec.encode(manifest))
     assert read_back(path, go.fresh()) == [{"v": 1}, {"v": 2}, {"v": 3}]
     assert not shardtool.verify(path).problems

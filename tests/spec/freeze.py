@@ -67,6 +67,11 @@ def _write_manifests(raw):
         (raw / f"csv/year={year}").mkdir(parents=True)
         (raw / f"csv/year={year}/a.csv").write_text("id;name\n" + "".join(f"{n};é{n}\n" for n in range(year % 10)))
     fsspec.filesystem("memory").put(f"{raw}/csv", f"{ORIGIN}/csv", recursive=True)
+    dialects = {
+        "blank-rows.csv": "id\n1\n\n2\n".encode("utf-16"),
+        "spaced.csv": b'sep=;\n\nid; name\n3; "a; \\"b\\""\n4; c\nTotal; 7\n',
+    }
+    fsspec.filesystem("memory").pipe({f"{ORIGIN}/dialects/{name}": content for name, content in dialects.items()})
 
     def reshard(name, source, **options):
         source = source if "://" in source else raw / source
@@ -93,6 +98,7 @@ def _write_manifests(raw):
         plan("labels", "labelled", accept=["missing"]),
         plan("blocks", "small-shards", cache="130kB"),
         plan("pins", "csv-index.json", pin={"year=2024/*": 1}),
+        plan("dialects", "dialects", csv_options={"escape": "backslash", "totals": "skip"}),
         plan("columns", "tar", columns="txt", nodes=3),
         plan("mix", "parquet", "jsonl"),
         plan("weights", "parquet", "jsonl", weights=[0.7, 0.3]),

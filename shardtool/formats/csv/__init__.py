@@ -1,4 +1,4 @@
-"""CSV and TSV. Types are settled in a first pass over every cell, and applied in a second."""
+"""CSV and TSV. A first reading of every cell settles the dialect and the types, and later ones apply them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,10 +7,11 @@ import pyarrow as pa
 
 from shardtool.core import arrays
 from shardtool.core.errors import BadInput
+from shardtool.documents.dataset import CsvDialect
 from shardtool.formats.base import Description, Findings, Problem, Seekable, Write
-from shardtool.formats.csv import types as csv_types
-from shardtool.formats.csv.dialect import Dialect
-from shardtool.formats.csv.file import CsvFile
+from shardtool.formats.csv import types
+from shardtool.formats.csv.cells import CsvFile
+from shardtool.formats.csv.guessing import FirstReading
 from shardtool.formats.media import notice_paths
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables import reading
@@ -21,9 +22,19 @@ _SPELLINGS = b"spellings"  # likewise
 _SPELLINGS_COMPARED = 64  # of each file with the others
 
 
-def _name(dialect: Dialect, number: int) -> str:
-    name = dialect.names[number] or f"column_{number}"
-    while not dialect.names[number] and name in dialect.names:
+def _known_dialect(source: OpenFile) -> CsvDialect | None:
+    """The one that an index or a manifest holds, or that this command's survey decided."""
+    file = source.file
+    if file.shard and not file.shard.dialect:
+        from shardtool.legacy.csv_dialects import guessed
+
+        return guessed(source.stream, file.name, source.reading.csv_options, file.shard.rows)
+    return file.shard.dialect if file.shard else source.reading.dialects.get(file.name)
+
+
+def _column_name(names: list[str], number: int) -> str:
+    name = names[number] or f"column_{number}"
+    while not names[number] and name in names:
         name += "_"
     return name
 
@@ -33,17 +44,17 @@ class _Column:
 
     def __init__(self, options: Mapping[str, str]) -> None:
         self._options = options
-        self.surviving = csv_types.ALL
+        self.surviving = types.ALL
         self.could_be_thousands = True
         self.values = self.nulls = self.text_bytes = 0
-        self.near_miss = csv_types.NearMiss()
-        self.spellings = csv_types.Spellings()
+        self.near_miss = types.NearMiss()
+        self.spellings = types.Spellings()
 
     def add(self, cells: pa.Array) -> None:
-        values = csv_types.values(csv_types.respelled(cells, self._options) if self.surviving else cells)
-        self.surviving = csv_types.surviving(values, self.surviving)
+        values = types.values(types.respelled(cells, self._options) if self.surviving else cells)
+        self.surviving = types.surviving(values, self.surviving)
         if self.could_be_thousands and "int" not in self.surviving:
-            self.could_be_thousands = bool(self.surviving) and csv_types.could_be_thousands(values)
+            self.could_be_thousands = bool(self.surviving) and types.could_be_thousands(values)
         self.near_miss.add(values, are_typed=bool(self.surviving))
         if "float" in self.surviving and "int" not in self.surviving and "decimal" not in self._options:
             self.spellings.add(values)
@@ -53,14 +64,14 @@ class _Column:
 
     @property
     def needs_comma(self) -> bool:
-        return csv_types.COMMA in self.surviving and "float" not in self.surviving
+        return types.COMMA in self.surviving and "float" not in self.surviving
 
     @property
     def needs_point(self) -> bool:
-        return "float" in self.surviving and csv_types.COMMA not in self.surviving
+        return "float" in self.surviving and types.COMMA not in self.surviving
 
 
-def _decimal_mark(source: OpenFile, dialect: Dialect, columns: dict[str, _Column], findings: Findings) -> str:
+def _decimal_mark(source: OpenFile, delimiter: str, columns: dict[str, _Column], findings: Findings) -> str:
     if given := source.reading.csv_options.get("decimal"):
         return given
     if mark := {",": ".", ".": ","}.get(source.reading.csv_options.get("thousands", "")):
@@ -68,7 +79,7 @@ def _decimal_mark(source: OpenFile, dialect: Dialect, columns: dict[str, _Column
     commas = [name for name, column in columns.items() if column.needs_comma]
     points = [name for name, column in columns.items() if column.needs_point]
     if not commas:
-        if dialect.syntax.delimiter == ";" and points and all(columns[name].could_be_thousands for name in points):
+        if delimiter == ";" and points and all(columns[name].could_be_thousands for name in points):
             raise BadInput(
                 f"{source.file.name}: the points in the column {points[0]!r} could separate thousands. Pass "
                 "--csv-option decimal=. if they are decimal points, thousands=. if they are not, or decimal=, to keep "
@@ -80,41 +91,38 @@ def _decimal_mark(source: OpenFile, dialect: Dialect, columns: dict[str, _Column
         "commas, thousands=, if they separate thousands, or decimal=. to keep them as text."
     )
     unsure = all(columns[name].could_be_thousands for name in commas)
-    if dialect.syntax.delimiter == ";" and not points and not unsure:
+    if delimiter == ";" and not points and not unsure:
         return ","
-    if dialect.syntax.delimiter == "," and (points or unsure):
+    if delimiter == "," and (points or unsure):
         findings.doubt(source.file, advice, "keep them as text too")
         return "."
     raise BadInput(f"{source.file.name}: {advice}")
 
 
 def describe(source: OpenFile, findings: Findings) -> Description:
-    file = CsvFile(source, findings)
-    dialect, options = file.dialect, source.reading.csv_options
-    columns = {_name(dialect, number): _Column(options) for number in range(len(dialect.names))}
+    dialect, options = _known_dialect(source), source.reading.csv_options
+    file = CsvFile(source, dialect, findings) if dialect else FirstReading(source, findings)
+    columns = {_column_name(file.names, number): _Column(options) for number in range(len(file.names))}
     rows = 0
-    for batch in file.text_batches():
+    for batch in file.batches():
         if not rows:
             notice_paths(source, {name: cells[0].as_py() for name, cells in zip(columns, batch, strict=True)}, findings)
         for column, cells in zip(columns.values(), batch, strict=True):
             column.add(cells)
         rows += len(batch[0])
-    file.report_doubts()
-    as_float = "float" if _decimal_mark(source, dialect, columns, findings) == "." else csv_types.COMMA
+    as_float = "float" if _decimal_mark(source, file.dialect.delimiter, columns, findings) == "." else types.COMMA
     fields, total, is_indexed = [], 0, False
-    for given, (name, column) in zip(dialect.names, columns.items(), strict=True):
+    for given, (name, column) in zip(file.names, columns.items(), strict=True):
         if not given and not column.text_bytes:
             continue  # a spreadsheet's unused column
-        surviving = (column.surviving - {"float", csv_types.COMMA}) | (
-            {"float"} if as_float in column.surviving else set()
-        )
+        surviving = (column.surviving - {"float", types.COMMA}) | ({"float"} if as_float in column.surviving else set())
         if cell := column.near_miss.example:
             message = f"The column {name!r} is mostly numbers, but a cell such as {cell!r:.40} is not a plain one."
             if advice := column.near_miss.other_reading(options):
                 findings.doubt(source.file, f"{message} {advice}", "keep the column as text", "oddity")
             else:
                 findings.note(source.file, message, "reshard keeps every cell as it is written.")
-        spellings = csv_types.equal_as_floats(column.spellings.seen) or sorted(column.spellings.seen)
+        spellings = types.equal_as_floats(column.spellings.seen) or sorted(column.spellings.seen)
         metadata = {_SURVIVING: ",".join(sorted(surviving)), _SPELLINGS: " ".join(spellings[:_SPELLINGS_COMPARED])}
         fields.append(pa.field(name, pa.string(), metadata=metadata))
         size = 8 * rows if surviving and column.values else column.text_bytes + 4 * rows
@@ -122,7 +130,8 @@ def describe(source: OpenFile, findings: Findings) -> Description:
         total += size
         is_indexed |= not surviving or column.values < rows  # text or nulls make records differ in size
     schema = reading.schema_with_constants(source.file, pa.schema(fields))
-    return Description(rows, total + staged_overhead(schema) + (START_BYTES * rows if is_indexed else 0), schema)
+    total += staged_overhead(schema) + (START_BYTES * rows if is_indexed else 0)
+    return Description(rows, total, schema, dialect=file.dialect)
 
 
 def settle(schemas: Iterable[pa.Schema]) -> list[pa.Schema]:
@@ -133,9 +142,9 @@ def settle(schemas: Iterable[pa.Schema]) -> list[pa.Schema]:
     def typed(field: pa.Field) -> pa.Field:
         if not field.metadata:
             return field
-        kinds = [kind for name, kind in csv_types.TYPES.items() if name in surviving[field.name]]
+        kinds = [kind for name, kind in types.TYPES.items() if name in surviving[field.name]]
         # Only a column without values survives every type.
-        return pa.field(field.name, kinds[0] if 0 < len(kinds) < len(csv_types.TYPES) else pa.string())
+        return pa.field(field.name, kinds[0] if 0 < len(kinds) < len(types.TYPES) else pa.string())
 
     return [pa.schema(map(typed, schema)) for schema in schemas]
 
@@ -161,7 +170,7 @@ def _surviving(schemas: Iterable[pa.Schema]) -> tuple[dict[str, set[str]], dict[
             spellings[field.name] |= dict.fromkeys(field.metadata[_SPELLINGS].decode().split(), place)
     codes = {}
     for name, places in spellings.items():
-        if "float" in surviving[name] and (cells := csv_types.equal_as_floats(set(places))):
+        if "float" in surviving[name] and (cells := types.equal_as_floats(set(places))):
             surviving[name], codes[name] = set(), (places[cells[1]], cells)
     return surviving, codes
 
@@ -169,11 +178,13 @@ def _surviving(schemas: Iterable[pa.Schema]) -> tuple[dict[str, set[str]], dict[
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
     assert source.reading.schema is not None
     kinds = {field.name: field.type for field in source.reading.schema}
-    file, options = CsvFile(source, findings), source.reading.csv_options
-    names = [_name(file.dialect, number) for number in range(len(file.dialect.names))]
-    for batch in file.text_batches():
+    dialect = _known_dialect(source) or describe(source, Findings(tolerant=True)).dialect
+    assert dialect
+    file, options = CsvFile(source, dialect, findings), source.reading.csv_options
+    names = [_column_name(file.names, number) for number in range(len(file.names))]
+    for batch in file.batches():
         named = zip(names, batch, strict=True)
-        columns = {name: csv_types.convert(cells, kinds[name], options) for name, cells in named if name in kinds}
+        columns = {name: types.convert(cells, kinds[name], options) for name, cells in named if name in kinds}
         yield reading.with_constants(source.file, arrays.record_batch(columns))
 
 

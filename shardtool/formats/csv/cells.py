@@ -1,8 +1,9 @@
-"""Parsing CSV records into columns of text with pyarrow, and setting aside the rows that are not samples."""
+"""Reading a CSV file of a known dialect as columns of text, without the rows that are not samples."""
 
-import dataclasses
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import codecs
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -11,135 +12,114 @@ import pyarrow.csv
 
 from shardtool.core import arrays
 from shardtool.core.runs import Indices
-from shardtool.formats.csv import records as csv_records
-from shardtool.formats.csv.dialect import Dialect
+from shardtool.documents.dataset import CsvDialect
+from shardtool.formats.base import Findings
 from shardtool.formats.csv.header import repeats_header
-from shardtool.formats.csv.records import Flags, Records
-from shardtool.formats.csv.text import BrokenCsv
+from shardtool.formats.csv.records import ZERO, Block, Records, is_plain, python_reader
+from shardtool.formats.csv.types import with_nulls
+from shardtool.formats.opening import OpenFile
 
+Columns = list[pa.Array]
+
+BATCH_ROWS = 16_384
 # Only what `str.strip` removes. In UTF-8, each of these begins with a byte up to 0x20, 0xC2, or 0xE1 to 0xE3.
 _BLANK = r"^[\t-\r\x1c-\x20\x85\p{Z}]*$"
 _MAY_BEGIN_BLANK = np.isin(np.arange(256), [*range(0x21), 0xC2, 0xE1, 0xE2, 0xE3])
 
-# pyarrow takes only an ASCII delimiter, and can miss a quotation mark that follows a zero byte. Both are replaced for
-# the parse. The bytes 0xFE and 0xFF never occur in UTF-8, so nothing else is changed on the way back.
-_STAND_IN_DELIMITER = b"\x1f"
-_STAND_IN_ZERO = b"\xfe"
-_DISPLACED = b"\xff"
+
+class CsvFile:
+    """One reading of a file."""
+
+    def __init__(self, source: OpenFile, dialect: CsvDialect, findings: Findings) -> None:
+        self._source, self._findings, self.dialect = source, findings, dialect
+        self.records = Records(source, dialect)
+        # A name is empty where the header has none.
+        self.names: list[str] = next(python_reader([self.records.header], dialect)) or [""] * dialect.width
+        self.ragged_rows = 0
+
+    def batches(self, watch: Callable[[Block], None] = lambda _: None) -> Iterator[Columns]:
+        """No batch is empty. `watch` is shown each block."""
+        for columns, is_last in marking_last(self._batches(watch)):
+            if is_last and self.dialect.totals:
+                self._findings.ignore("rows of totals")
+                columns = [cells[:-1] for cells in columns]
+            if len(columns[0]):
+                yield columns
+
+    def _batches(self, watch: Callable[[Block], None]) -> Iterator[Columns]:
+        for block in self.records:
+            self._source.streamed()
+            watch(block)
+            columns = self._parsed_by_pyarrow(block) or self._parsed_by_python(block)
+            if self.dialect.width > 1:
+                columns = self._without(columns, _empty_rows(columns), "empty rows")
+                columns = self._without(columns, _repeated_headers(columns, self.names), "repeated header rows")
+            elif columns and not self.dialect.blank_rows and columns[0].null_count:
+                columns = self._without(columns, np.flatnonzero(arrays.to_numpy(columns[0].is_null())), "empty rows")
+            for first in range(0, len(columns[0]) if columns else 0, BATCH_ROWS):
+                yield [cells.slice(first, BATCH_ROWS) for cells in columns]
+
+    def _parsed_by_pyarrow(self, block: Block) -> Columns | None:
+        """None if a row is ragged, or if pyarrow cannot be trusted. A blank line is a row of empty cells, or a null."""
+        dialect, names = self.dialect, [str(number) for number in range(self.dialect.width)]
+        # It can miss a quotation mark that follows a zero byte, and drops a byte order mark that begins a cell.
+        is_risky = b"\0" in block.data or block.data.startswith(codecs.BOM_UTF8)
+        if is_risky or not names or not is_plain(block.data, dialect):
+            return None
+        # It may free its input on another thread. If Python owned that, it could abort a process that is exiting.
+        buffer = pa.allocate_buffer(len(block.data))
+        memoryview(buffer).cast("B")[:] = block.data
+        parsing = pyarrow.csv.ParseOptions(
+            delimiter=dialect.delimiter,
+            quote_char=dialect.quote or False,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+        )
+        converting = pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()),
+            check_utf8=False,
+            null_values=[""],
+            strings_can_be_null=len(names) == 1,
+            quoted_strings_can_be_null=False,
+        )
+        reading = pyarrow.csv.ReadOptions(use_threads=False, block_size=buffer.size + 1, column_names=names)
+        with contextlib.suppress(pa.ArrowInvalid):
+            table = pyarrow.csv.read_csv(pa.BufferReader(buffer), reading, parsing, converting)
+            if len(table) == len(block):
+                columns = [column.chunk(0) for column in table.combine_chunks().columns]
+                return [pc.ascii_ltrim(cells, " ") for cells in columns] if dialect.spaced else columns
+        return None
+
+    def _parsed_by_python(self, block: Block) -> Columns:
+        width, rows = self.dialect.width, []
+        for line, row in zip(block.lines, python_reader(block.data.splitlines(keepends=True), self.dialect)):  # noqa: B905
+            if width == max(1, len(row)):
+                rows.append(row)
+            elif not row or (width > 1 and not "".join(row).strip()):
+                self._findings.ignore("empty rows")
+            else:
+                self.ragged_rows += 1
+                reason = f"it has {len(row)} cells, not {width}, with --csv-option delimiter={self.dialect.delimiter!r}"
+                self._findings.bad_sample(self._source.file, f"line {line}", reason)
+        texts = ([row[n].replace(ZERO, "\0").encode() if row else b"" for row in rows] for n in range(width))
+        columns = [arrays.from_bytes(cells).cast(pa.string()) for cells in texts]
+        return [with_nulls(columns[0], np.array(list(map(bool, rows)), np.bool_))] if width == 1 else columns
+
+    def _without(self, columns: Columns, unwanted: Indices, kind: str) -> Columns:
+        if not len(unwanted):
+            return columns
+        self._findings.ignore(kind, len(unwanted))
+        wanted = np.ones(len(columns[0]), np.bool_)
+        wanted[unwanted] = False
+        mask = arrays.from_numpy(wanted)
+        return [cells.filter(mask) for cells in columns]
 
 
-@dataclass
-class Rows:
-    """What a chunk of records holds."""
-
-    records: Records
-    columns: list[pa.Array]
-    are_blank: Flags  # for the blank lines and the parsed rows, in order
-    ragged: list[tuple[int, int]]  # the line of each, and its number of cells
-    empty: int  # rows of blank cells, apart from blank lines
-    repeated_headers: int = 0
+def marking_last(batches: Iterator[Columns]) -> Iterator[tuple[Columns, bool]]:
+    return ((columns, not following) for columns, following in itertools.pairwise(itertools.chain(batches, [[]])))
 
 
-def split(blocks: Iterable[bytes], dialect: Dialect) -> Iterator[Records]:
-    """The records from the header on, in the form that pyarrow parses."""
-    syntax = dialect.syntax
-    if syntax.backslashes:
-        blocks = map(syntax.without_backslashes, blocks)
-    if not syntax.delimiter.isascii():
-        wide = syntax.delimiter.encode()
-        blocks = (block.replace(_STAND_IN_DELIMITER, _DISPLACED).replace(wide, _STAND_IN_DELIMITER) for block in blocks)
-        syntax = dataclasses.replace(syntax, delimiter=_STAND_IN_DELIMITER.decode())
-    blocks = (block.replace(b"\0", _STAND_IN_ZERO) if b"\0" in block else block for block in blocks)
-    syntax = dataclasses.replace(syntax, backslashes=False)
-    return csv_records.split(blocks, syntax, dialect.skip_lines, len(dialect.names))
-
-
-def read(blocks: Iterable[bytes], dialect: Dialect) -> Iterator[Rows]:
-    for number, records in enumerate(split(blocks, dialect)):
-        rows = _parse(records.without_first() if number == 0 and dialect.has_header else records, dialect)
-        if len(dialect.names) > 1:
-            rows.empty += _drop(rows, _empty_rows(rows.columns))
-            rows.repeated_headers = _drop(rows, _repeated_headers(rows.columns, dialect))
-        yield rows
-
-
-def _parse(records: Records, dialect: Dialect) -> Rows:
-    width, are_blank = len(dialect.names), records.are_blank()
-    are_ragged = np.zeros(len(records), np.bool_)
-    try:
-        return Rows(records, _columns(records, dialect, are_blank, are_ragged), are_blank, [], 0)
-    except pa.ArrowInvalid:
-        counts = records.count_cells()  # Counting takes time, so it waits until pyarrow has met a ragged row.
-    are_ragged = (counts != width) & ~are_blank
-    ragged = [
-        (int(records.lines[number]), int(counts[number]))
-        for number in np.flatnonzero(are_ragged).tolist()
-        if width < 2 or not _is_empty(records[number], records, dialect)
-    ]
-    columns = _columns(records, dialect, are_blank, are_ragged)
-    return Rows(records, columns, are_blank[~are_ragged], ragged, int(are_ragged.sum()) - len(ragged))
-
-
-def _is_empty(record: bytes, records: Records, dialect: Dialect) -> bool:
-    for stand_in, original in _stand_ins(records, dialect):
-        record = record.replace(stand_in, original)
-    syntax = dataclasses.replace(dialect.syntax, backslashes=False)
-    # A zero byte is no blank, and Python 3.10 would refuse to parse it.
-    return b"\0" not in record and not "".join(next(syntax.reader([record.decode()]))).strip()
-
-
-def _stand_ins(records: Records, dialect: Dialect) -> list[tuple[bytes, bytes]]:
-    pairs = [(_STAND_IN_ZERO, b"\0")] if _STAND_IN_ZERO in records.data else []
-    if not dialect.syntax.delimiter.isascii():
-        pairs += [(_STAND_IN_DELIMITER, dialect.syntax.delimiter.encode()), (_DISPLACED, _STAND_IN_DELIMITER)]
-    return pairs
-
-
-def _columns(records: Records, dialect: Dialect, are_blank: Flags, are_ragged: Flags) -> list[pa.Array]:
-    names = [str(number) for number in range(len(dialect.names))]
-    count = int(np.count_nonzero(~are_blank & ~are_ragged))
-    if not count:
-        return [pa.nulls(0, pa.string())] * len(names)
-    if not names:
-        raise pa.ArrowInvalid("a table without columns has no rows")
-    text, syntax = _text_to_parse(records, are_ragged), records.syntax
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader(text),
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=text.size + 1, column_names=names),
-        pyarrow.csv.ParseOptions(
-            delimiter=syntax.delimiter, quote_char=syntax.quote != "none" and syntax.quote, newlines_in_values=True
-        ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
-    )
-    if len(table) != count:
-        raise BrokenCsv(f"pyarrow finds {len(table):,} rows in the {count:,} records from line {records.lines[0]} on")
-    columns = [column.chunk(0) for column in table.combine_chunks().columns]
-    for stand_in, original in _stand_ins(records, dialect):
-        columns = [pc.replace_substring(cells, stand_in, original) for cells in columns]
-    return columns
-
-
-def _text_to_parse(records: Records, are_ragged: Flags) -> pa.Buffer:
-    # The line break before the first record stays, or else pyarrow would drop a byte order mark that begins a cell.
-    span = slice(records.starts[0] - 1, records.starts[-1])
-    text = records.text[span]
-    if are_ragged.any() or records.syntax.spaced:
-        wanted = _outside(records.starts[:-1][are_ragged], records.starts[1:][are_ragged], len(records.data))
-        if records.syntax.spaced:
-            wanted &= _outside(*records.padding(), len(records.data))
-        text = text[wanted[span]]
-    # pyarrow may free its input on another thread. If Python owned it, that could abort a process that is exiting.
-    buffer = pa.allocate_buffer(len(text))
-    np.frombuffer(buffer, np.uint8)[:] = text
-    return buffer
-
-
-def _outside(starts: Indices, stops: Indices, size: int) -> Flags:
-    lengths = np.diff(np.column_stack([starts, stops]).ravel(), prepend=0, append=size)
-    return np.repeat((np.arange(len(lengths)) & 1) == 0, lengths)
-
-
-def _empty_rows(columns: list[pa.Array]) -> Indices:
+def _empty_rows(columns: Columns) -> Indices:
     offsets = arrays.value_offsets(columns[0])
     may_be_blank = np.diff(offsets) == 0
     if len(text := np.frombuffer(arrays.value_bytes(columns[0]), np.uint8)):
@@ -151,22 +131,12 @@ def _empty_rows(columns: list[pa.Array]) -> Indices:
     return found
 
 
-def _repeated_headers(columns: list[pa.Array], dialect: Dialect) -> Indices:
-    if not dialect.has_header or not any(dialect.names[1:]):
+def _repeated_headers(columns: Columns, names: list[str]) -> Indices:
+    if not (named := next((number for number, name in enumerate(names) if number and name), 0)):
         return np.empty(0, np.int64)
-    named = next(number for number, name in enumerate(dialect.names) if number and name)
-    name = arrays.from_bytes([dialect.names[named].encode()]).cast(pa.string())[0]
+    name = arrays.from_bytes([names[named].encode()]).cast(pa.string())[0]
     found = np.flatnonzero(arrays.to_numpy(pc.equal(columns[named], name)))
     if not len(found):
         return found
     rows = zip(*(cells.take(arrays.from_numpy(found)).to_pylist() for cells in columns), strict=True)
-    return np.compress([repeats_header(row, dialect.names) for row in rows], found)
-
-
-def _drop(rows: Rows, unwanted: Indices) -> int:
-    if len(unwanted):
-        wanted = np.ones(len(rows.columns[0]), np.bool_)
-        wanted[unwanted] = False
-        mask = arrays.from_numpy(wanted)
-        rows.columns = [cells.filter(mask) for cells in rows.columns]
-    return len(unwanted)
+    return np.compress([repeats_header(row, names) for row in rows], found)

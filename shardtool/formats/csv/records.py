@@ -1,190 +1,202 @@
-"""Finding where CSV records begin and end, and checking their quoting, without looking at each cell.
+"""Cutting a CSV file into blocks of whole records, and checking their quoting.
 
-pyarrow accepts broken quoting and knows no line numbers, so both are worked out here, with NumPy. The rules are those
-of Python's `csv` module in its strict mode.
+pyarrow cannot do that: it knows no line numbers, and makes one row of three after an unclosed quotation mark. The rules
+are those of Python's `csv` module in its strict mode, which has the last word.
 """
 
-import dataclasses
+import codecs
+import csv
+import io
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardtool.core import limits
+from shardtool.core import arrays, limits
+from shardtool.core.errors import BadInput, Unreadable
 from shardtool.core.runs import Indices
+from shardtool.documents.dataset import CsvDialect
 from shardtool.formats.base import BATCH_BYTES
-from shardtool.formats.csv.dialect import Syntax
-from shardtool.formats.csv.text import BrokenCsv, count_characters, long_line
+from shardtool.formats.opening import OpenFile
 
-Text = NDArray[np.uint8]
-Flags = NDArray[np.bool_]
+ZERO = "\ud800"  # Python 3.10's `csv` refuses a zero byte, so it is given this, which no valid text holds.
+_LF, _CR = b"\n\r"
+# Narrow tables get smaller blocks, to bound the memory for short rows. Wide ones pay for each column of each block.
+_BLOCK_BYTES_PER_COLUMN = 2**17
 
-_LF, _CR, _SPACE = b"\n\r "
-_NOWHERE: Indices = np.empty(0, np.int64)
-# Narrow tables get smaller chunks, to bound the memory for short rows. Wide ones pay for each column of each chunk.
-_CHUNK_BYTES_PER_COLUMN = 2**17
+
+def python_reader(lines: Iterable[bytes], dialect: CsvDialect, *, strict: bool = True) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.TEXT_RECORD_BYTES))
+    quoting: dict[str, Any] = {"quotechar": dialect.quote} if dialect.quote else {"quoting": csv.QUOTE_NONE}
+    text = (line.decode().replace("\0", ZERO) for line in lines)
+    return csv.reader(text, delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, strict=strict, **quoting)
+
+
+def is_plain(data: bytes, dialect: CsvDialect) -> bool:
+    """Whether one byte separates the cells and each quoted one begins right after it, as pyarrow demands."""
+    return dialect.delimiter.isascii() and not (dialect.spaced and dialect.quote.encode() in data)
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        arrays.from_bytes([data]).cast(pa.large_string())
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+class Text:
+    """A file's lines as UTF-8, in which quotation marks are escaped only by doubling them."""
+
+    def __init__(self, source: OpenFile, dialect: CsvDialect) -> None:
+        self._name, self._dialect = source.file.name, dialect
+        stream = source.stream()
+        if dialect.encoding != "utf-8" and stream.peek(3).startswith(codecs.BOM_UTF8):
+            stream.read(3)  # The mark is false, and the user has named the real encoding.
+        # UTF-8 passes through as Latin-1, byte for byte. Decoding and encoding it made reading a fifth slower.
+        self._is_verbatim = dialect.encoding == "utf-8"
+        self._text = io.TextIOWrapper(stream, "latin-1" if self._is_verbatim else dialect.encoding, newline="")
+        self._mark = codecs.BOM_UTF8
+
+    def read(self, size: int = 0) -> bytes:
+        """About `size` bytes and the rest of the line, with its line break. Empty at the end."""
+        limit = limits.TEXT_RECORD_BYTES
+        try:
+            text = self._text.read(size) + self._text.readline(4 * limit if self._is_verbatim else limit)
+            lines, self._mark = text.encode("latin-1" if self._is_verbatim else "utf-8").removeprefix(self._mark), b""
+            if len(lines) >= limit and len(lines.splitlines(keepends=True)[-1].decode(errors="ignore")) >= limit:
+                raise Unreadable(self._name, f"a line is over the limit of {limit:,} characters")
+            if not size or not _is_utf8(lines):
+                lines.decode()  # Python checks more slowly, but its error shows the bytes at fault.
+        except UnicodeError as error:
+            raise self._undecodable(error) from None
+        if lines and lines[-1] not in (_LF, _CR):
+            lines += b"\n"
+        return self._without_backslashes(lines) if self._dialect.backslashes and b"\\" in lines else lines
+
+    def _without_backslashes(self, lines: bytes) -> bytes:
+        """A parser's own escaping would also eat the backslashes of C:\\data."""
+        lines = lines.replace(b"\\\\", b"\xff")  # This byte never occurs in UTF-8.
+        for mark in (b'"', b"'"):
+            lines = lines.replace(b"\\" + mark, mark + mark if mark == self._dialect.quote.encode() else mark)
+        return lines.replace(b"\xff", b"\\")
+
+    def _undecodable(self, error: UnicodeError) -> BadInput:
+        near = error.object[max(0, error.start - 15) : error.end + 10] if isinstance(error, UnicodeDecodeError) else b""
+        return BadInput(
+            f"{self._name} is not valid {self._dialect.encoding}, near {near!r}. Name its encoding: for a file from "
+            "Excel on Windows, that is usually --csv-option encoding=cp1252."
+        )
 
 
 @dataclass(frozen=True)
-class Records:
-    """A chunk of whole records."""
+class Block:
+    """Whole records whose quoting is sound."""
 
-    data: bytes  # A line break comes before the first record.
-    syntax: Syntax
-    starts: Indices  # of each record in `data`, and of what follows the last one
-    lines: Indices  # the line number at each of `starts`
-    quote_edges: Indices  # Quoted text begins and ends at these places in turn.
+    data: bytes
+    lines: Indices  # the number of each record's first line, and of the line after the last record
 
     def __len__(self) -> int:
-        return len(self.starts) - 1
-
-    def __getitem__(self, number: int) -> bytes:
-        return self.data[self.starts[number] : self.starts[number + 1]]
-
-    @property
-    def text(self) -> Text:
-        return np.frombuffer(self.data, np.uint8)
-
-    def without_first(self) -> "Records":
-        return dataclasses.replace(self, starts=self.starts[1:], lines=self.lines[1:])
-
-    def are_blank(self) -> Flags:
-        return _are_line_breaks(self.text[self.starts[:-1]])
-
-    def count_cells(self) -> Indices:
-        delimiters = np.flatnonzero(self.text == ord(self.syntax.delimiter))
-        return np.diff(np.searchsorted(delimiters[_are_unquoted(delimiters, self.quote_edges)], self.starts)) + 1
-
-    def padding(self) -> tuple[Indices, Indices]:
-        """Where each run of spaces before a cell starts and stops. A line of spaces alone is not padding."""
-        starts, stops = _leading_spaces(self.text, self.syntax)
-        fill_a_line = _are_line_breaks(self.text[starts - 1]) & _are_line_breaks(self.text[stops])
-        wanted = _are_unquoted(starts, self.quote_edges) & ~fill_a_line
-        return starts[wanted], stops[wanted]
+        return len(self.lines) - 1
 
 
-def split(blocks: Iterable[bytes], syntax: Syntax, skip_lines: int, width: int) -> Iterator[Records]:
-    """`blocks` hold whole lines, and the delimiter is one byte. Raises BrokenCsv after the last sound record."""
-    chunk_bytes = min(BATCH_BYTES, _CHUNK_BYTES_PER_COLUMN * max(1, width))
-    blocks = _after_lines(blocks, skip_lines)
-    unfinished, line = b"", skip_lines + 1
-    # Doubling what is held keeps a long record from being scanned over and over.
-    while more := _take(blocks, max(chunk_bytes, min(len(unfinished), limits.TEXT_RECORD_BYTES // 4))):
-        records, is_broken = _scan(b"".join([b"\n", unfinished, *more]), syntax, line)
-        for number in np.flatnonzero(np.diff(records.starts) >= limits.TEXT_RECORD_BYTES).tolist():
-            _check_length(records[number], *records.lines[number : number + 2])
-        if len(records):
-            yield records
-        unfinished, line = records.data[records.starts[-1] :], int(records.lines[-1])
-        if is_broken:
-            raise _broken_quoting(line, "a cell goes on after its closing quotation mark")
-        _check_length(unfinished, line, None)
-    if unfinished:
-        raise _broken_quoting(line, "a quotation mark is never closed")
+class Records:
+    """Gives the header, and then the other records in blocks."""
+
+    def __init__(self, source: OpenFile, dialect: CsvDialect) -> None:
+        self._name, self._dialect, self._text = source.file.name, dialect, Text(source, dialect)
+        self._line = 1 + sum(1 for _ in itertools.islice(iter(self._text.read, b""), dialect.skip_lines))
+        self.header = self._block(self._text.read()).data if dialect.header else b""
+
+    def __iter__(self) -> Iterator[Block]:
+        while data := self._text.read(min(BATCH_BYTES, _BLOCK_BYTES_PER_COLUMN * max(1, self._dialect.width))):
+            yield self._block(data)
+
+    def _block(self, data: bytes) -> Block:
+        """Whatever a quick look cannot vouch for goes through `csv`, which also reads the last record to its end."""
+        ends, size = _sound_records(data, self._dialect)
+        lines = self._line + np.append(0, ends)
+        if size < len(data):
+            more, starts = self._checked(data[size:].splitlines(keepends=True), int(lines[-1]))
+            data, lines = data + more, np.append(lines[:-1], starts)
+        self._line = int(lines[-1])
+        return Block(data, lines)
+
+    def _checked(self, lines: list[bytes], first: int) -> tuple[bytearray, list[int]]:
+        """What had to be read beyond `lines`, and the lines of their records as a block has them."""
+        more, starts = bytearray(), [first]
+
+        def further_lines() -> Iterator[bytes]:
+            characters = sum(len(line.decode()) for line in lines[starts[-1] - first :])
+            for line in iter(self._text.read, b""):
+                if (characters := characters + len(line.decode())) >= limits.TEXT_RECORD_BYTES:
+                    cause = f"its record goes on past the limit of {limits.TEXT_RECORD_BYTES:,} characters"
+                    raise self._broken(starts[-1], cause)
+                more.extend(line)
+                yield line
+            raise self._broken(starts[-1], "a quotation mark is never closed")
+
+        reader = python_reader(itertools.chain(lines, further_lines()), self._dialect)
+        try:
+            while reader.line_num < len(lines):
+                next(reader)
+                starts.append(first + reader.line_num)
+        except csv.Error:
+            raise self._broken(starts[-1], "a cell goes on after its closing quotation mark") from None
+        return more, starts
+
+    def _broken(self, line: int, cause: str) -> Unreadable:
+        return Unreadable(
+            self._name,
+            f"the quoting of line {line} is broken ({cause}); pass --csv-option quote=none if its quotation marks are "
+            "only text, or --csv-option escape=backslash if Spark wrote it",
+        )
 
 
-def _take(blocks: Iterator[bytes], size: int) -> list[bytes]:
-    taken = []
-    while size > 0 and (block := next(blocks, None)) is not None:
-        taken.append(block)
-        size -= len(block)
-    return taken
+def _sound_records(data: bytes, dialect: CsvDialect) -> tuple[Indices, int]:
+    """The first records that are surely whole and sound: how many lines have passed after each, and their bytes.
 
-
-def _after_lines(blocks: Iterable[bytes], count: int) -> Iterator[bytes]:
-    for block in blocks:
-        if count:
-            ends = _line_ends(block)[:count]
-            block, count = block[ends[-1] + 1 :], count - len(ends)
-        if block:
-            yield block
-
-
-def _check_length(record: bytes, line: int, next_line: int | None) -> None:
-    limit = limits.TEXT_RECORD_BYTES
-    if len(record) >= limit and count_characters(record) >= limit:
-        if next_line == line + 1:
-            raise long_line()
-        raise _broken_quoting(line, f"its record goes on past the limit of {limit:,} characters")
-
-
-def _broken_quoting(line: int, cause: str) -> BrokenCsv:
-    return BrokenCsv(
-        f"the quoting of line {line} is broken ({cause}); pass --csv-option quote=none if its quotation marks are "
-        "only text, or --csv-option escape=backslash if Spark wrote it"
-    )
-
-
-def _scan(data: bytes, syntax: Syntax, first_line: int) -> tuple[Records, bool]:
-    """The whole records before any broken quoting, and whether there is some."""
-    line_ends = _line_ends(data)
-    edges, broken = _NOWHERE, _NOWHERE
-    if syntax.quote != "none" and syntax.quote.encode() in data:
-        edges, broken = _quote_edges(np.frombuffer(data, np.uint8), syntax)
-    if len(broken):
-        line_ends = line_ends[line_ends < broken[0]]
-    numbers = np.flatnonzero(_are_unquoted(line_ends, edges))
-    return Records(data, syntax, line_ends[numbers] + 1, numbers + first_line, edges), bool(len(broken))
-
-
-def _line_ends(data: bytes) -> Indices:
-    """The last byte of each LF, CRLF or CR."""
+    This is only a short cut. With every record going through `csv`, checking and typing took twice as long.
+    """
     text = np.frombuffer(data, np.uint8)
-    are_ends = text == _LF
+    are_line_ends = text == _LF
     if b"\r" in data:
         returns = np.flatnonzero(text == _CR)
-        are_ends[returns[text.take(returns + 1, mode="clip") != _LF]] = True
-    return np.flatnonzero(are_ends)
+        are_line_ends[returns[text.take(returns + 1, mode="clip") != _LF]] = True
+    line_ends = np.flatnonzero(are_line_ends)
+    are_record_ends = np.ones(len(line_ends), np.bool_)
+    if dialect.quote and dialect.quote.encode() in data:
+        edges, doubtful = _quote_edges(text, dialect) if is_plain(data, dialect) else (line_ends, 0)
+        are_record_ends = (line_ends < doubtful) & (np.searchsorted(edges, line_ends) % 2 == 0)
+    ends = np.flatnonzero(are_record_ends)
+    return ends + 1, int(line_ends[ends[-1]]) + 1 if len(ends) else 0
 
 
-def _quote_edges(text: Text, syntax: Syntax) -> tuple[Indices, Indices]:
-    """Where quoted text begins and ends in turn, and the closing marks that do not end their cell."""
-    marks = np.flatnonzero(text == ord(syntax.quote))
+def _quote_edges(text: NDArray[np.uint8], dialect: CsvDialect) -> tuple[Indices, int]:
+    """Where quoted text begins and ends in turn, and the first closing mark that does not end its cell, or the end.
+
+    The text ends in a line break, which therefore also stands before its first byte.
+    """
+    is_separator = np.zeros(256, np.bool_)
+    is_separator[[_LF, _CR, ord(dialect.delimiter)]] = True
+    marks = np.flatnonzero(text == ord(dialect.quote))
     # In what a CSV writer wrote, the marks simply open and close in turn. A doubled one closes and opens again.
     neighbours = np.concatenate([text[marks[0::2] - 1], text[marks[1::2] + 1]])
-    if (_are_separators(neighbours, syntax) | (neighbours == ord(syntax.quote))).all():
-        return marks, _NOWHERE
+    if (is_separator[neighbours] | (neighbours == ord(dialect.quote))).all():
+        return marks, len(text)
 
     # Otherwise each run of marks is judged. One of even length changes nothing. One of odd length closes quoted text
     # if there is any. If there is none, it opens some at the start of a cell, and is only text anywhere else.
     gaps = np.flatnonzero(np.diff(marks) > 1)
     firsts, lasts = marks[np.append(0, gaps + 1)], marks[np.append(gaps, -1)]
-    are_odd = ((lasts - firsts) & 1) == 0
-    start_a_cell = _are_separators(text[firsts - 1], syntax)
-    if syntax.spaced:
-        follows_padding = np.zeros(len(text), np.bool_)
-        follows_padding[_leading_spaces(text, syntax)[1]] = True
-        start_a_cell |= follows_padding[firsts]
+    are_odd, start_a_cell = (lasts - firsts) % 2 == 0, is_separator[text[firsts - 1]]
     switches = np.cumsum(are_odd & start_a_cell)
     switches_when_last_closed = np.maximum.accumulate(np.where(are_odd & ~start_a_cell, switches, 0))
-    quoted_after = ((switches - switches_when_last_closed) & 1) == 1
+    quoted_after = (switches - switches_when_last_closed) % 2 == 1
     quoted_before = np.append(False, quoted_after[:-1])
     closing = lasts[~quoted_after & (quoted_before | start_a_cell)]
-    return firsts[quoted_after != quoted_before], closing[~_are_separators(text[closing + 1], syntax)]
-
-
-def _leading_spaces(text: Text, syntax: Syntax) -> tuple[Indices, Indices]:
-    """Where each run of spaces after a delimiter or a line break starts and stops."""
-    are_spaces = text == _SPACE
-    starts = np.flatnonzero(_are_separators(text[:-1], syntax) & are_spaces[1:]) + 1
-    stops = starts + 1
-    if (are_longer := are_spaces[stops]).any():
-        long_stops = np.flatnonzero(are_spaces[:-2] & are_spaces[1:-1] & ~are_spaces[2:]) + 2
-        stops[are_longer] = long_stops[np.searchsorted(long_stops, starts[are_longer])]
-    return starts, stops
-
-
-def _are_unquoted(places: Indices, quote_edges: Indices) -> Flags:
-    flags: Flags = (np.searchsorted(quote_edges, places) & 1) == 0
-    return flags
-
-
-def _are_line_breaks(text: Text) -> Flags:
-    flags: Flags = (text == _LF) | (text == _CR)
-    return flags
-
-
-def _are_separators(text: Text, syntax: Syntax) -> Flags:
-    flags: Flags = _are_line_breaks(text) | (text == ord(syntax.delimiter))
-    return flags
+    return firsts[quoted_after != quoted_before], int(closing[~is_separator[text[closing + 1]]].min(initial=len(text)))

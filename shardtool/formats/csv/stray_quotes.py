@@ -1,14 +1,17 @@
 """Noticing quotation marks that are only text, but that pair up and join several rows into one."""
 
+import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
 from enum import Enum, auto
 
 import numpy as np
+from msgspec.structs import replace
 
-from shardtool.formats.base import DataFile, Findings
-from shardtool.formats.csv.records import Records
+from shardtool.formats.base import Findings
+from shardtool.formats.csv.cells import CsvFile
+from shardtool.formats.csv.records import Block, Records
+from shardtool.formats.opening import OpenFile
 
 _NUMBER = re.compile(rb"\s*[-+]?\d*[.,]?\d+([eE][-+]?\d+)?\s*")
 _ENOUGH_RECORDS = 200  # of those that span lines, wherever in the file they lie
@@ -26,23 +29,22 @@ class _Lines(Enum):
 class StrayQuotes:
     """Watches the records that span lines, for those whose lines would each be a row without quoting."""
 
-    def __init__(self, width: int) -> None:
-        self._width = width
+    def __init__(self, source: OpenFile, file: CsvFile) -> None:
+        self._source, self._file = source, file
+        self._width, self._delimiter = file.dialect.width, file.dialect.delimiter.encode()
         self._counts: Counter[_Lines] = Counter()
         self._first_lines: dict[_Lines, tuple[int, int]] = {}
-        self._ragged = 0
-        self._has_quoted_header: bool | None = None
 
-    def add(self, records: Records, ragged: int) -> None:
-        self._ragged += ragged
-        if self._has_quoted_header is None:  # The first chunk's data still holds the header, before its records.
-            self._has_quoted_header = records.starts[0] > 1 and records.data.startswith(b'\n"')
-        for number in np.flatnonzero(np.diff(records.lines) > 1)[: _ENOUGH_RECORDS - self._counts.total()]:
-            kind = self._judge(records[number], records.syntax.delimiter.encode())
+    def watch(self, block: Block) -> None:
+        spanning = np.flatnonzero(np.diff(block.lines) > 1)[: _ENOUGH_RECORDS - self._counts.total()]
+        lines = block.data.splitlines(keepends=True) if len(spanning) else []
+        for first, stop in zip(block.lines[spanning], block.lines[spanning + 1], strict=True):
+            kind = self._judge(b"".join(lines[first - block.lines[0] : stop - block.lines[0]]))
             self._counts[kind] += 1
-            self._first_lines.setdefault(kind, (records.lines[number], records.lines[number + 1] - 1))
+            self._first_lines.setdefault(kind, (first, stop - 1))
 
-    def _judge(self, record: bytes, delimiter: bytes) -> _Lines:
+    def _judge(self, record: bytes) -> _Lines:
+        delimiter = self._delimiter
         lines = [line for line in record[:_BYTES_EXAMINED].splitlines() if line]
         if len(record) > _BYTES_EXAMINED:
             lines.pop()
@@ -52,7 +54,7 @@ class StrayQuotes:
         columns = [[cell for cell in column if cell not in (b"", b"NA")] for column in zip(*rows, strict=True)]
         if any(len(column) > 1 and all(map(_NUMBER.fullmatch, column)) for column in columns):
             return _Lines.ROWS
-        if self._has_quoted_header:
+        if self._file.records.header.startswith(b'"'):
             return _Lines.PART_OF_A_CELL
         # Tabs are rare within cells. Commas are not, so an address or a sentence may have as many as a row by chance.
         may_be_chance = delimiter != b"\t" or self._width == 1
@@ -62,7 +64,7 @@ class StrayQuotes:
             return _Lines.PART_OF_A_CELL
         return _Lines.AS_WIDE_AS_ROWS
 
-    def report(self, file: DataFile, findings: Findings, split_unquoted: Callable[[], Iterable[Records]]) -> None:
+    def report(self, findings: Findings) -> None:
         kind = _Lines.ROWS if self._counts[_Lines.ROWS] else _Lines.AS_WIDE_AS_ROWS
         ordinary = self._counts[_Lines.PART_OF_A_CELL]
         if self._counts.total() - ordinary < max(1, ordinary):
@@ -70,18 +72,17 @@ class StrayQuotes:
         first, last = self._first_lines[kind]
         cause = f"Quotation marks join lines {first} to {last} into one row, but each line looks like a row by itself."
         advice = "Pass --csv-option quote=none if the marks are only text, or --csv-option 'quote=\"' if they quote."
-        if not self._fits_without_quoting(split_unquoted()):
+        if not self._fits_without_quoting():
             if kind is not _Lines.ROWS:
                 return
             advice += " Other lines have too many or too few cells with quote=none."
-        findings.doubt(file, f"{cause} {advice}", "read the lines as one row")
+        findings.doubt(self._source.file, f"{cause} {advice}", "read the lines as one row")
 
-    def _fits_without_quoting(self, chunks: Iterable[Records]) -> bool:
+    def _fits_without_quoting(self) -> bool:
         """Whether no more rows are ragged without quoting than with it."""
-        allowed = self._ragged
-        for records in chunks:
-            for number in np.flatnonzero((records.count_cells() != self._width) & ~records.are_blank()).tolist():
-                allowed -= bool(records[number].replace(records.syntax.delimiter.encode(), b"").strip())
-                if allowed < 0:
-                    return False
-        return True
+        blocks = Records(self._source, replace(self._file.dialect, quote=""))
+        lines, delimiter = (line for block in blocks for line in block.data.splitlines()), self._delimiter
+        ragged = (
+            line for line in lines if line.count(delimiter) + 1 != self._width and line.replace(delimiter, b"").strip()
+        )
+        return not any(itertools.islice(ragged, self._file.ragged_rows, None))

@@ -47,7 +47,7 @@ def with_small_ones_joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Rec
     held: list[pa.RecordBatch] = []
     size = 0
     for batch in batches:
-        is_small = batch.get_total_buffer_size() < BATCH_BYTES // 8 and can_be_joined(batch.schema)
+        is_small = batch.get_total_buffer_size() < BATCH_BYTES // 2 and can_be_joined(batch.schema)
         if held and (not is_small or size >= BATCH_BYTES // 2 or len(held) == _MOST_JOINED):
             yield pa.concat_batches(held)
             held, size = [], 0

@@ -105,12 +105,17 @@ def _grouped(search: Search, files: list[ListedFile]) -> dict[str, Group]:
 
     is_remote = any(not urls.is_local(file.entry.url) for file in files[:1] + files[-1:])
     identified = in_threads(identify, files) if is_remote and unopened is None else map(identify, files)
+    # Options that an index was not made with overrule the dialects that it stores.
+    given = search.choices.csv_options.items()
+    has_new_options = any(given - index.dataset.csv_options.items() for index, _ in search.listing.indexes)
     for file, found in zip(files, identified, strict=True):
         if found.format is None:
             groups[LOOSE].files.append(file)
         elif found.format != DOCUMENT:
             shard = DataFile(file.entry, found.format, found.compression, fault=found.fault, head_hash=found.head_hash)
-            groups[found.format].add(file, dataclasses.replace(shard, hash=file.shard.hash) if file.shard else shard)
+            if file.shard:
+                shard = dataclasses.replace(shard, hash=file.shard.hash, shard=None if has_new_options else file.shard)
+            groups[found.format].add(file, shard)
     if records := groups.get(_TFRECORD):
         other_tools.refuse_tfrecord(search, records.files[0].entry.url, records.shards[0].compression)
         return {LOOSE: Group(LOOSE, records.files)}
