@@ -108,7 +108,7 @@ def _render(screen: Screen, result: "Resharded", destination: str) -> None:
     if result.rounds and result.reused_shards:
         screen.line(f"Kept {counted(result.reused_shards, 'shard')} from an earlier run.")
     if any(each.padding >= each.world_size for each in result.splits.values() or [result]):
-        cause = "--rank-by leaves" if any(step.name == "rank" for step in result.steps) else "Whole groups leave"
+        cause = "--rank-by leaves" if any(each.name == "rank" for each in result.steps) else "Whole groups leave"
         screen.line(f"{cause} the ranks uneven, which costs {counted(result.padding, 'sample')} of padding an epoch.")
     for name, each in (result.splits or {"": result}).items():
         if each.key_digest:

@@ -62,7 +62,7 @@ class _Ranges(io.RawIOBase):
 
 
 class _Glimpse(OpenFile):
-    """Its stream fetches only as far as it is read, where an `OpenFile` would fetch the whole file first."""
+    """A file whose stream fetches only as far as it is read. An `OpenFile` would fetch all of it first."""
 
     def ranges(self) -> Any:
         return _Ranges(self.file, self.reading)
@@ -75,7 +75,7 @@ class _Glimpse(OpenFile):
 
 
 def read_rows(file: DataFile, reading: ReadSettings, rows: Sequence[int], is_regular: bool) -> dict[int, Sample]:
-    """Rows past the end are left out. A tar `is_regular` if each run of members with one key is a sound sample."""
+    """The wanted rows that the file has. `is_regular` says that a tar's samples are sound and lie in one piece each."""
     wanted = sorted(set(rows))
     if file.loose:
         found = {row: _one_loose(file, reading, row) for row in wanted if row < len(file.loose)}

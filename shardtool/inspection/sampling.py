@@ -14,7 +14,7 @@ from shardtool.formats.tar.headers import BLOCK, packing_of
 from shardtool.inspection import media
 from shardtool.inspection.results import ShownSample, StepSample
 from shardtool.inspection.shortening import blobs_in, shortened_fields
-from shardtool.sources.source import Source
+from shardtool.sources.source import LOOSE, Source
 from shardtool.sources.survey import Survey
 from shardtool.storage import Storage
 
@@ -47,7 +47,7 @@ class Sampler:
         """The first samples. Loose files are taken from all over, since the first would all be of one class."""
         reading = dataclasses.replace(reading, schema=surveyed.schema, dialects=surveyed.dialects, thorough=False)
         odd = {problem.file for problem in surveyed.findings.problems}
-        spread = source.format == "files"
+        spread = source.format == LOOSE
         total = sum(len(file.loose) for file in source.files) if spread else surveyed.rows
         count = min(count, total)
         wanted = [n * total // count if spread else n for n in range(count)]

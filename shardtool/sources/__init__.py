@@ -1,1 +1,7 @@
-"""Finding files, telling their formats, counting their samples and reporting their problems."""
+"""From the locations that a user names to samples, in four jobs:
+
+listing    expands each location to files
+finding    makes a `Source` of them: its splits, its format, its classes and its doubts
+survey     counts its samples and finds what is wrong with them, which `indexing` turns into an index
+stream     reads them as batches of `samples`, whose `keys` and `content` can be hashed
+"""

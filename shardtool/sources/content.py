@@ -113,5 +113,5 @@ def _sums(items: Words, offsets: Indices) -> Words:
 
 
 def _finished(hashes: Words) -> Words:
-    """It is never 0, which stands for null."""
+    """The result is never 0, which stands for null."""
     return mix(hashes + np.uint64(1)) | np.uint64(1)

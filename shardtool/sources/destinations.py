@@ -13,7 +13,7 @@ _READ_ONLY = ("http", "https", "hf")
 
 
 def folder_beside(locations: Sequence[str], name: str = "even") -> str:
-    """Relative if the locations are."""
+    """A folder for the result, which is relative if the locations are."""
     location = locations[0]
     if urls.scheme(location) in _READ_ONLY:
         return name
@@ -30,14 +30,14 @@ def folder_beside(locations: Sequence[str], name: str = "even") -> str:
     takes_folders = not re.fullmatch(r"[^/]+\.\w+", rest) or "**" in rest
     if not folder.strip("./"):  # It is the working folder, or one above it.
         return posixpath.normpath(posixpath.join(folder, ".." if takes_folders else "", name))
-    # Few may create a bucket, or a folder at the top of a disk.
+    # Few users may create a bucket or a folder at the top of a disk, so the result goes inside.
     if _is_top(folder) and not takes_folders:
         return f"{folder}/{name}"
     return "DST" if re.fullmatch(r"\w+://[^/]*", folder) else f"{folder}-{name}{splits}"
 
 
 def _above_split(folder: str) -> tuple[str, str]:
-    """`data` and `/train` for `data/train`. Higher up, a name such as `dev` or `test` is seldom that of a split."""
+    """Cut `data/train` into `data` and `/train`. Only the last two names count, since `dev` is also a usual folder."""
     parts = folder.split("/")
     for place in range(max(1, len(parts) - 2), len(parts)):
         parent, name = "/".join(parts[:place]), parts[place]

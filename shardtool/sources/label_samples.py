@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 LABEL_HASH = np.dtype("<u2")
 _LABEL_NAME = re.compile(r"(\w+_)?(labels?|cls|class|category|target)(_(id|idx|index|name))?|y", re.IGNORECASE)
-_IN_A_DATASET, _IN_A_SHARD = 2048, 32  # the labels to take, at least and on average
+_IN_A_DATASET, _IN_A_SHARD = 2048, 32  # the least labels to take from a dataset, and from an average shard
 
 
 def bytes_for_each_label(shards: int, total_bytes: int) -> float:
@@ -31,7 +31,7 @@ def bytes_for_each_label(shards: int, total_bytes: int) -> float:
 
 
 def sampled_rows(rows: int, count: int) -> Indices:
-    """One from each of `count` equal stretches. Even steps could keep hitting one of the labels that take turns."""
+    """A random row from each of `count` equal stretches. A fixed stride could fall in line with alternating labels."""
     edges = np.arange(count + 1) * rows // count
     draws = (hash_numbers(rows, np.arange(count)) >> np.uint64(1)).astype(np.int64)
     places: Indices = edges[:-1] + draws % np.diff(edges)
@@ -67,7 +67,7 @@ def sample_labels(source: OpenFile, schema: "pa.Schema | None", rows: int, spaci
 
 
 def _label_among(names: Collection[str]) -> str | None:
-    """The plainest name wins, as `label` does over `target_id`. Beside token ids, `labels` are tokens too."""
+    """Prefers a short name such as `label` to `target_id`, and any to `y`. Beside token ids, `labels` holds tokens."""
     fitting = (name for name in names if _LABEL_NAME.fullmatch(name) and not (name == LABELS and INPUT_IDS in names))
     return min(fitting, key=lambda name: (len(name) == 1, len(name)), default=None)
 

@@ -29,7 +29,7 @@ class Part(NamedTuple):
 
     @classmethod
     def of(cls, root: str, index: Index | None, location: str) -> "Part":
-        """Where nothing was recorded, the name of its `location` may tell its split."""
+        """If the index records no split, the name of `location` may tell it."""
         meaning = meaning_of(index) if index else Meaning()
         meaning.split = meaning.split or split_named_by(location)
         return cls(root, meaning, {"cls": index.classes} if index else {})
@@ -41,42 +41,42 @@ def index_in(folder: str, storage: Storage) -> Index | None:
 
 
 def index_above(folder: str, storage: Storage) -> Index | None:
-    """The dataset's index, if these plain files are really the shards that `reshard` wrote."""
+    """The dataset's index, if `folder` is the folder of shards that `reshard` wrote."""
     with contextlib.suppress(Denied):  # A role may be allowed to read the shards alone.
         return index_in(urls.parent(folder), storage) if urls.name(folder) == "shards" else None
     return None
 
 
 def indexes_of(listing: Listing, storage: Storage) -> list[tuple[Index, str]]:
-    """Each with its dataset's root, whether the dataset was named or only its shards."""
+    """The index and root of each dataset that was named, or whose shards were."""
     folders = dict.fromkeys(file.root for file in listing.files if not file.shard)
     return listing.indexes + [(index, urls.parent(each)) for each in folders if (index := index_above(each, storage))]
 
 
 def shared_classes(indexes: Sequence[Index]) -> list[str]:
-    """The longest list, if all the others are its beginning."""
+    """The longest list of classes if it begins with each of the others, and otherwise none."""
     longest = max((index.classes for index in indexes), key=len, default=[])
     return longest if all(index.classes == longest[: len(index.classes)] for index in indexes) else []
 
 
 def meaning_of(index: Index) -> Meaning:
-    """What its own steps say, or else what its sources did."""
+    """What the dataset inherited from its sources, updated by the operations that made it."""
     meaning, made = msgspec.structs.replace(index.inherited or Meaning()), index.resharding
     if made:
         meaning.split, meaning.key_column = made.split or meaning.split, made.key_column or meaning.key_column
-    for step in made.steps if made else ():
-        settings = step.settings
-        if step.name == "tokenize":
+    for operation in made.steps if made else ():
+        settings = operation.settings
+        if operation.name == "tokenize":
             meaning.tokenizer, meaning.tokenizer_hash = settings["tokenizer"], settings["hash"]
             meaning.vocabulary = settings.get("vocabulary", "")
-        elif step.name == "pack":
+        elif operation.name == "pack":
             meaning.pack = int(settings["length"])
-        elif step.name == "split":
+        elif operation.name == "split":
             meaning.split, meaning.key_column = settings["name"], settings.get("column", meaning.key_column)
             meaning.split_depth += 1
 
     def lacks(column: str) -> bool:
-        """A map or a pack may have removed it. The index of JSONL may list no fields at all."""
+        """Whether a map or a pack has removed the column. An index that lists no fields does not tell."""
         return bool(index.fields) and column not in index.fields and (column, index.dataset.format) != (KEY, "tar")
 
     if lacks(INPUT_IDS):
@@ -89,7 +89,7 @@ def meaning_of(index: Index) -> Meaning:
 
 
 def inherited_from(indexes: Sequence[Index], locations: Sequence[str]) -> Meaning | None:
-    """What those of the datasets that say anything agree on. Plain files can say only which split they are."""
+    """Each value on which all the datasets that have one agree. Of plain files, only the split can be known."""
     meanings = list(map(meaning_of, indexes)) or [Meaning(split=split_named_by(each)) for each in locations]
     meaning = Meaning()
     for name in Meaning.__struct_fields__:
@@ -112,7 +112,7 @@ def recorded_key(indexes: Sequence[Index]) -> str | None:
 
 
 def meaning_problems(parts: Sequence[Part], settled: int = 0) -> list[Problem]:
-    """The first `settled` parts are together already."""
+    """The doubts about putting the parts together. The first `settled` are not compared with each other."""
     pairs = ((earlier, part) for number, part in enumerate(parts) if number >= settled for earlier in parts[:number])
     return first_of_each_code(problem for pair in pairs for problem in _differences(*pair))
 
@@ -150,7 +150,7 @@ def _packing(meaning: Meaning) -> str:
 
 
 def _other_classes(other: Part, part: Part, column: str) -> Iterator[Problem]:
-    """A list that merely goes on further gives no number a second meaning."""
+    """Doubt each number that has two names. A list that only adds classes at its end causes none."""
     ours, theirs = part.classes[column], other.classes[column]
     for number, (name, rival) in enumerate(zip(ours, theirs, strict=False)):
         if name != rival:

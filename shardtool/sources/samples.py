@@ -25,7 +25,7 @@ class Samples:
     file: str
     source: int  # that file's number
     rows: Indices
-    parts: Indices  # A step may make several samples of one row, and these number them.
+    parts: Indices  # An operation may make several samples of one row, and these number them.
     data: pa.RecordBatch | list[Sample]
     kind: Kind  # how the source holds its samples
     schema: pa.Schema | None = None  # of the source's table, or of the table that its JSON becomes
@@ -57,7 +57,7 @@ class Samples:
         return dataclasses.replace(self, rows=rows, parts=parts, data=records, schema=schema)
 
     def records(self, as_arrays: Collection[str] = ()) -> list[Sample]:
-        """For the steps. The numeric lists of a table's `as_arrays` come as arrays, which is faster."""
+        """The samples as dicts. Lists of numbers in the columns `as_arrays` come as arrays, which is faster."""
         from shardtool.formats.conversion import to_records
 
         data = self.data
@@ -79,7 +79,7 @@ class Samples:
         return records
 
     def column(self, name: str) -> "pa.Array | list[Any]":
-        """Refuses a sample that has no value there."""
+        """The values of one field. A sample that has none is refused."""
         data = self.data
         if isinstance(data, list) or self.kind != "table":
             if not isinstance(data, list) and (self.kind, name) == ("tar", KEY):
@@ -105,7 +105,7 @@ class Samples:
         return column
 
     def stored(self, target: Kind) -> pa.RecordBatch:
-        """As the target's kind holds them."""
+        """The samples as a batch of the kind `target`."""
         if not isinstance(self.data, list) and self.kind == target:
             return self.data
         from shardtool.formats import conversion, records
@@ -118,7 +118,7 @@ class Samples:
 
 
 def spare_keys(source: int, rows: Iterable[int], parts: Iterable[int] = ()) -> list[str]:
-    """For samples that go into a tar and have no key of their own."""
+    """Keys for samples that go into a tar and have none of their own."""
     places = itertools.zip_longest(rows, parts)
     return [f"{source:05d}-{row:09d}" + (f"-{part}" if part else "") for row, part in places]
 

@@ -64,7 +64,7 @@ def sniff(storage: Storage, entry: Entry) -> Sniffed:
 
 
 def _impostor(head: bytes, text: str, named: str) -> str:
-    """What a file is instead of what its name says. Failed downloads leave such files."""
+    """Why a file is not of the format that its name says, as after a failed download. Empty if it may be."""
     if text.startswith("version https://git-lfs"):
         return "it is a git-lfs pointer, not the data (run `git lfs pull`)"
     if head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):

@@ -18,7 +18,7 @@ _WORD = re.compile(
 _QUALIFIERS = re.compile(r"(?:[-_]?(?!(?i:part|shard|chunk)(?![a-z]))[A-Za-z]+(?=[-_.]|$))*")
 _HIVE_KEY = re.compile(r"^(?i:split|set|subset|partition)=")
 _HUB_NAME = re.compile(r"([\w.]+)-\d{5}-of-\d{5}")
-_NUMBERED = re.compile(r"(.*?)[-_ ]?(?!(?:19|20)\d\d$)(?<!\d)\d+")  # by anything but a year
+_NUMBERED = re.compile(r"(.*?)[-_ ]?(?!(?:19|20)\d\d$)(?<!\d)\d+")  # A year does not count as a number.
 
 
 def split_word(name: str) -> str:
@@ -28,7 +28,7 @@ def split_word(name: str) -> str:
 
 
 def is_plain_split(name: str) -> bool:
-    """Whether a folder's name can mean nothing else, as `val2017` cannot and `test_tube` can."""
+    """Whether a folder's name can only mean a split. That holds for `val2017`, but not for `test_tube`."""
     return bool(_WORD.fullmatch(of_folder(name).rstrip("0123456789").rstrip("-_ .")))
 
 
@@ -58,7 +58,7 @@ def without_number(name: str) -> str:
 
 
 def dataset_names(spelled: set[str]) -> dict[str, str]:
-    """`train_0` and `train_1` are pieces of one split. `train2014` and `train2017` are not."""
+    """The split of each spelling. `train_0` and `train_1` are both `train`, but `train2014` keeps its name."""
     pieces = {name: match[1] for name in spelled if (match := _NUMBERED.fullmatch(name)) and is_plain_split(name)}
     counts = Counter(pieces.values())
     return {name: pieces[name] if counts[pieces.get(name, "")] > 1 else name for name in spelled}

@@ -32,14 +32,15 @@ class Stream:
     def batches(
         self, file: DataFile, findings: Findings, categories: Categories, report: Report
     ) -> Iterator[pa.RecordBatch]:
-        """Still of the source's kind. Tables have the common schema, in plain types."""
+        """The file's batches, still of the source's kind. Tables get the common schema, in plain types."""
         read = format_named(file.format).batches
         schema = plain(self.reading.schema) if self.kind == "table" and self.reading.schema is not None else None
         found = Findings(tolerant=self.skip_bad)
         rows = 0
         try:
             with OpenFile(file, self.reading, report) as source:
-                # A file is left out whole or not at all. A tar is checked before its first sample anyway.
+                # --skip-bad leaves a damaged file out whole, so it is read once in advance. A tar's parser does that
+                # itself.
                 for _ in read(source, Findings(tolerant=True)) if self.skip_bad and self.kind != "tar" else ():
                     pass
                 for batch in filter(len, read(source, found)):
@@ -49,14 +50,14 @@ class Stream:
             if rows or not self.skip_bad:
                 raise
             found = Findings(skipped=[Skipped(file=file.name, place="", reason=error.cause)])
-        if self.kind != "table":  # Tables have been surveyed.
+        if self.kind != "table":  # The survey has already compared the columns of tables.
             found.add_kind(file, rows, {name: each.samples for name, each in found.fields.items()})
         findings.add(found)
 
     def samples(
         self, file: DataFile, number: int, findings: Findings, categories: Categories, report: Report
     ) -> Iterator[Samples]:
-        """`number` is the file's among all sources."""
+        """The batches with their origins. `number` tells this file from all the others of the job."""
         row = file.first_row
         for batch in self.batches(file, findings, categories, report):
             yield Samples.at(file.name, number, row, batch, self.kind, self.reading.schema)

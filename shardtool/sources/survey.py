@@ -22,7 +22,7 @@ from shardtool.formats.media import MEDIA
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.protocols import Settling
 from shardtool.sources.label_samples import bytes_for_each_label, with_labels
-from shardtool.sources.source import Source, settled
+from shardtool.sources.source import LOOSE, Source, settled
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -83,7 +83,7 @@ def survey(
     context = reading, describe
     is_packed = any(file.is_packed for file in source.files)
     if FORMATS[source.format].is_self_counting and not reading.thorough and not is_packed:
-        threads = 1 if urls.is_local(source.files[0].entry.url) else 16  # only headers or footers are read
+        threads = 1 if urls.is_local(source.files[0].entry.url) else 16  # Only headers or footers are read.
         outcomes = in_threads(lambda file: _describe_files(context, [file], meter.advance), source.files, threads)
     else:
         tasks = in_batches(source.files, [file.entry.size for file in source.files], source.bytes // (8 * engine.jobs))
@@ -212,7 +212,7 @@ def _dataset_problems(
     if not rows and not any(problem.fatal and not problem.acceptable for problem in findings.problems):
         others = " or the other files" if len(source.files) > 1 else ""
         yield Problem(first, f"There are no samples in {first}{others}. Check the path.")
-    if rows and source.format not in ("files", "embedded"):
+    if rows and source.format not in (LOOSE, "embedded"):
         faulty = {problem.file for problem in findings.problems if problem.fatal}
         empty = (file for file, each in described if not each.rows and file.entry.size and file.name not in faulty)
         for file in itertools.islice(empty, _LISTED_PER_FILE):
@@ -228,8 +228,9 @@ def _dataset_problems(
 
 
 def field_problems(source: Source, findings: Findings) -> Iterator[Problem]:
+    """The problems that show only once the fields of all files are known."""
     yield from sorted(findings.path_columns.values(), key=lambda problem: not problem.fatal)[:_COLUMNS_LISTED]
-    if source.format != "files":
+    if source.format != LOOSE:
         yield from itertools.islice(_kind_problems(source, findings.kinds), 1)
     if source.format == "tar" and not source.files[0].hash:
         yield from _dotted_name_problems(source, findings)
@@ -259,7 +260,7 @@ def _kind_problems(source: Source, kinds: list[RecordKind]) -> Iterator[Problem]
 def _dotted_name_problems(source: Source, findings: Findings) -> Iterator[Problem]:
     counts = {name: field.samples for name, field in findings.fields.items()}
     dotted = [name for name in counts if "." in name]
-    # Fields that are really parts of keys are more than the samples that have any one of them.
+    # If the fields are really the ends of keys, as in cat.1.jpg, there are many of them and each is rare.
     unique = [name for name in dotted if counts[name] == 1 or (name[0].isdigit() and len(dotted) > counts[name])]
     if len(unique) > 2 and len(unique) > 0.8 * len(counts):
         message = (

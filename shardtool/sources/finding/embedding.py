@@ -60,14 +60,14 @@ def with_media(search: Search, tables: Source, media: Sequence[ListedFile]) -> S
 
 
 def _read(tables: Source, reading: ReadSettings) -> Iterator[_Table]:
-    """Read the tables into memory. Bad rows and doubts are only noted here, since the caller may allow them."""
+    """Read the tables into memory. Bad rows and doubts do not stop this, since the caller may accept them."""
     size, lenient = 0, dataclasses.replace(tables, accept=ACCEPTABLE)
     with (
         open_engine("local", 1) as engine,
         open_stream(lenient, reading, "table", True, engine, None) as (stream, survey),
     ):
         assert survey
-        tables.findings.problems = [
+        tables.findings.problems = [  # The doubts that were accepted just to get this far count again.
             dataclasses.replace(each, fatal=True, remedy=Problem.remedy) if each.acceptable else each
             for each in survey.findings.problems
             if each.code not in ("paths", "damaged")
