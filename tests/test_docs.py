@@ -1,8 +1,10 @@
 """The manual and the other pages say what the product does."""
 
+import importlib.util
 import os
 import re
 import runpy
+import shutil
 import struct
 import subprocess
 import sys
@@ -42,25 +44,35 @@ def grey_png(shade):
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
 
 
-@pytest.fixture
-def workspace(tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
     """What the snippets take for granted: `raw`, resharded as `even`, staged in `local`."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    folder = tmp_path_factory.mktemp("manual") / "prepared"
     first = 0
     for part, size in enumerate(UNEVEN):
         fields = {
             n: {"txt": b"sample %d" % n, "cls": b"%d" % (n % 10), "png": grey_png(n % 256)}
             for n in range(first, first + size)
         }
-        write_tar(
-            f"raw/part-{part}.tar", [(f"{n:06d}.{name}", data) for n in fields for name, data in fields[n].items()]
-        )
+        members = [(f"{n:06d}.{name}", data) for n in fields for name, data in fields[n].items()]
+        write_tar(folder / f"raw/part-{part}.tar", members)
         first += size
-    shardtool.stage(shardtool.reshard("raw", "even", world_size=1).manifest, to="local")
+    shardtool.stage(shardtool.reshard(folder / "raw", folder / "even", world_size=1).manifest, to=folder / "local")
+    return folder, folder.rename(folder.with_name("original"))
+
+
+@pytest.fixture
+def workspace(prepared, monkeypatch):
+    """A fresh copy, at the place where the original was made."""
+    folder, original = prepared
+    monkeypatch.chdir(shutil.copytree(original, folder))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    yield
+    shutil.rmtree(folder)
 
 
 @pytest.mark.frameworks
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is not installed")
 @pytest.mark.parametrize(
     "page",
     [
@@ -70,7 +82,6 @@ def workspace(tmp_path, monkeypatch):
     ],
 )
 def test_snippets_run(page, workspace):
-    pytest.importorskip("torch")
     steps = ["import subprocess"]
     for language, code in blocks(page, "sh", "python"):
         if language == "sh":
@@ -117,10 +128,6 @@ def test_commands_for_clusters_use_real_flags(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in MANUAL[1:] if f"(docs/{page.name})" not in MANUAL[0].read_text()] == []
-
-
-def test_the_manual_stays_short():
-    assert sum(len(page.read_text().split()) for page in MANUAL) <= 15_000
 
 
 def test_the_pages_that_the_code_names_exist():

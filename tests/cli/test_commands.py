@@ -8,36 +8,42 @@ import subprocess
 
 import pytest
 import typer
-from typer.testing import CliRunner
 
 import shardtool
 from shardtool_cli import options
 from shardtool_cli.main import app
-from tests.support.command_line import SHARDTOOL, run
+from tests.support.command_line import SHARDTOOL, invoke, run
 from tests.support.data import contents, make_source, write_table
 
 COMMANDS = ["inspect", "reshard", "plan", "stage", "verify"]
 
 
+def cli(arguments, expect=0):
+    return invoke(*shlex.split(arguments), expect=expect)
+
+
 @pytest.fixture
-def cli(tmp_path, monkeypatch):
-    """In this process, which is quicker, from a folder that has `raw`."""
+def beside_raw(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     make_source("raw", format="tar")
 
-    def invoke(arguments, expect=0):
-        result = CliRunner().invoke(app, shlex.split(arguments), catch_exceptions=False)
-        assert result.exit_code == expect, result.output
-        return result
 
-    return invoke
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory):
+    """A folder of sound and faulty sources, which no test may change."""
+    folder = tmp_path_factory.mktemp("faulty")
+    make_source(folder / "raw", format="tar")
+    make_source(folder / "empty", [0, 0], "jsonl")
+    os.truncate(make_source(folder / "cut", [20, 20], "tar") / "part-1.tar", 5000)
+    write_table(make_source(folder / "mixed", [20], "tar") / "more.parquet", {"id": [1]})
+    return folder
 
 
 def suggestion(result):
     return result.stdout.splitlines()[-1].partition(": shardtool ")[2]
 
 
-def test_each_command_suggests_the_next(cli):
+def test_each_command_suggests_the_next(beside_raw):
     reshard = suggestion(cli("inspect raw --world-size 4 --batch-size 8"))
     assert reshard == "reshard raw raw-even --nodes 1 --ranks-per-node 4"
     stage = suggestion(cli(reshard))
@@ -49,7 +55,7 @@ def test_each_command_suggests_the_next(cli):
     assert "Already done" in cli(reshard).stdout
 
 
-def test_json_is_one_object_with_the_promised_fields(cli):
+def test_json_is_one_object_with_the_promised_fields(beside_raw):
     def result(arguments):
         return json.loads(cli(f"{arguments} --json").stdout)
 
@@ -90,19 +96,17 @@ def test_json_is_one_object_with_the_promised_fields(cli):
         ("verify raw", 1, "no index"),
     ],
 )
-def test_a_mistake_gets_a_sentence_and_changes_nothing(cli, tmp_path, arguments, exit_code, message):
-    make_source("empty", [0, 0], "jsonl")
-    os.truncate(make_source("cut", [20, 20], "tar") / "part-1.tar", 5000)
-    write_table(make_source("mixed", [20], "tar") / "more.parquet", {"id": [1]})
-    before = contents(tmp_path), sorted(os.listdir(tmp_path))
+def test_a_mistake_gets_a_sentence_and_changes_nothing(faulty, monkeypatch, arguments, exit_code, message):
+    monkeypatch.chdir(faulty)
+    before = contents(faulty), sorted(os.listdir(faulty))
     result = cli(arguments, expect=exit_code)
     assert re.search(message, result.stderr, re.MULTILINE), result.stderr
     assert not result.stdout
-    assert (contents(tmp_path), sorted(os.listdir(tmp_path))) == before
+    assert (contents(faulty), sorted(os.listdir(faulty))) == before
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])
-def test_help_has_an_example_and_fits_80_columns(cli, command):
+def test_help_has_an_example_and_fits_80_columns(command):
     text = cli(f"{command} --help").stdout
     assert re.search(rf"Examples?:\n +shardtool {command}", text)
     assert max(map(len, text.splitlines())) <= 80
@@ -124,7 +128,7 @@ def test_help_loads_no_data_library():
     assert not re.search(r"\| +(numpy|pyarrow|fsspec|torch|webdataset)$", imported, re.MULTILINE)
 
 
-def test_version(cli):
+def test_version():
     assert cli("--version").stdout == f"shardtool {shardtool.__version__}\n"
 
 

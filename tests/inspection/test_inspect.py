@@ -14,7 +14,7 @@ from shardtool.sources.destinations import folder_beside
 from tests.inspection.screens import screen_of
 from tests.support import caches
 from tests.support.cluster import Cluster
-from tests.support.command_line import run
+from tests.support.command_line import invoke
 from tests.support.data import FORMATS, UNEVEN, id_of, make_source, read_shard
 
 
@@ -48,10 +48,12 @@ def test_a_dataset_is_judged_by_its_manifest_when_one_sample_would_tip_whole_fil
 
 def test_strict_fails_on_unequal_steps_and_on_any_problem(tmp_path):
     source = make_source(tmp_path / "raw", [16, 16, 8], "tar")
-    run("inspect", source, "--strict", "--world-size", 1)
-    assert "2 to 3 steps" in run("inspect", source, "--strict", "--world-size", 2, "--batch-size", 8, expect=1).stderr
+    invoke("inspect", source, "--strict", "--world-size", 1)
+    assert (
+        "2 to 3 steps" in invoke("inspect", source, "--strict", "--world-size", 2, "--batch-size", 8, expect=1).stderr
+    )
     os.truncate(source / "part-1.tar", 2048)
-    assert "part-1.tar cannot be read" in run("inspect", source, "--strict", expect=1).stdout
+    assert "part-1.tar cannot be read" in invoke("inspect", source, "--strict", expect=1).stdout
     assert shardtool.inspect(source).next_command.endswith("--skip-bad")
     with pytest.raises(shardtool.Error, match=r"part-1\.tar"):
         shardtool.inspect(source, strict=True)
@@ -69,7 +71,7 @@ def test_a_dataset_that_lost_a_shard_has_a_problem(tmp_path):
 )
 def test_the_suggested_command_works(tmp_path, monkeypatch, pattern):
     monkeypatch.chdir(tmp_path)
-    make_source("raw", format="tar")
+    make_source("raw", [2] * 7, "tar")
     command = shardtool.inspect(pattern, world_size=2).next_command
     assert command.endswith(" raw-even --nodes 1 --ranks-per-node 2")
     assert shardtool.reshard(pattern, "raw-even", world_size=2).shards == 2
@@ -145,7 +147,7 @@ def test_an_index_is_not_saved_over_another_file(tmp_path):
     assert len(read_shard(source / "part-0.jsonl")) == 5
 
 
-def test_the_screen_stays_small_with_100000_shards_and_8192_ranks(tmp_path, monkeypatch):
+def test_the_screen_and_the_page_stay_small_with_100000_shards_and_8192_ranks(tmp_path, monkeypatch):
     shards = [
         Shard(path=f"{n}.tar", bytes=1 + n % 977 * 10**6, rows=1 + n % 977, hash="0" * 32, staged_bytes=1)
         for n in range(100_000)
@@ -153,12 +155,14 @@ def test_the_screen_stays_small_with_100000_shards_and_8192_ranks(tmp_path, monk
     dataset = Dataset(root=".", format="tar", arrangement="source", shards=shards)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "saved.json").write_bytes(codec.encode(Index(samples=dataset.rows, dataset=dataset)))
-    result = shardtool.inspect("saved.json", nodes=1024, ranks_per_node=8, batch_size=32)
+    result = shardtool.inspect("saved.json", nodes=1024, ranks_per_node=8, batch_size=32, html="page.html")
     assert len(result.problems) == 100_000
-    for shown, rows in ((result, 40), (dataclasses.replace(result, problems=[]), 24)):
+    for shown, rows in ((result, 40), (dataclasses.replace(result, problems=[], html=None), 24)):
         lines = screen_of(shown).splitlines()
         assert sum(len(line) // 81 + 1 for line in lines) <= rows
         assert any("5 of 8,192 ranks" in line for line in lines)
+    page = (tmp_path / "page.html").read_bytes()
+    assert len(page) < 60_000 and b"rank 8,191" in page and b"99,970 more" in page
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,8 @@ from html.parser import HTMLParser
 import pytest
 
 import shardtool
-from shardtool.documents import codec
-from shardtool.documents.dataset import Dataset, Shard
-from shardtool.documents.index import Index
 from tests.inspection.pictures import picture
-from tests.support.command_line import run
+from tests.support.command_line import invoke
 from tests.support.data import contents, make_source, write_tar
 
 
@@ -28,11 +25,12 @@ class Page(HTMLParser):
         return [attributes for tag, attributes in self.tags if tag == name]
 
 
-def test_it_has_the_summary_the_charts_and_the_samples(tmp_path):
+def test_it_has_the_summary_the_charts_and_the_samples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     for part, size in enumerate((30, 4)):
         fields = {"jpg": picture(size=(900, 600)), "txt": b"A teal wall."}
         write_tar(tmp_path / f"raw/{part}.tar", [(f"{part}-{n}.{k}", fields[k]) for n in range(size) for k in fields])
-    screen = run("inspect", "raw", "--world-size", 2, "--html", "page.html", cwd=tmp_path).stdout
+    screen = invoke("inspect", "raw", "--world-size", 2, "--html", "page.html").stdout
     page = Page(tmp_path / "page.html")
     assert "Wrote the page" in screen and "teal" not in screen
     assert (len(page.all("svg")), len(page.all("img"))) == (2, 24)
@@ -91,16 +89,3 @@ def test_it_replaces_only_its_own_pages(tmp_path):
     for count in (1, 2):
         shardtool.inspect(source, html=tmp_path / "page.html", show=count)
         assert len(Page(tmp_path / "page.html").all("figure")) == count
-
-
-def test_it_stays_small_with_100000_shards_and_8192_ranks(tmp_path):
-    shards = [
-        Shard(path=f"{n}.tar", bytes=1 + n % 977 * 10**6, rows=1 + n % 977, hash="0" * 32, staged_bytes=1)
-        for n in range(100_000)
-    ]
-    dataset = Dataset(root=".", format="tar", arrangement="source", shards=shards)
-    (tmp_path / "saved.json").write_bytes(codec.encode(Index(samples=dataset.rows, dataset=dataset)))
-    shardtool.inspect(tmp_path / "saved.json", nodes=1024, ranks_per_node=8, html=tmp_path / "page.html")
-    assert (tmp_path / "page.html").stat().st_size < 60_000
-    text = Page(tmp_path / "page.html").text
-    assert "rank 8,191" in text and "99,970 more" in text

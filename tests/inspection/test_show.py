@@ -15,7 +15,7 @@ from shardtool.inspection.shortening import shortened_fields
 from tests.inspection.pictures import picture
 from tests.inspection.screens import screen_of
 from tests.support.cluster import Cluster
-from tests.support.command_line import run_json
+from tests.support.command_line import invoke_json
 from tests.support.data import FORMATS, make_source, read_shards, write_table, write_tar
 
 
@@ -162,7 +162,7 @@ def test_control_characters_do_not_reach_the_terminal(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({text: text, "odd": "\ud800"}) + "\n")
     screen = screen_of(shardtool.inspect(tmp_path / "a.jsonl", show=1))
     assert r"\x1b[2J" in screen and screen.replace("\n", "").isprintable()
-    assert run_json("inspect", tmp_path / "a.jsonl", "--show", 1)["shown"][0]["fields"][text] == text
+    assert invoke_json("inspect", tmp_path / "a.jsonl", "--show", 1)["shown"][0]["fields"][text] == text
 
 
 def test_a_wrong_count_is_refused(tmp_path):

@@ -3,12 +3,11 @@ import shlex
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 import shardtool
-from shardtool_cli.main import app
 from tests.inspection.screens import screen_of
 from tests.support import caches
+from tests.support.command_line import invoke
 from tests.support.data import contents, make_source
 
 
@@ -22,8 +21,7 @@ def staged(tmp_path, name, first, node=0, **options):
 def follow(result, folder):
     """Runs the next command, and checks that it frees what was promised."""
     before = {path: path.lstat().st_size for path in folder.rglob("*") if not path.is_dir()}
-    done = CliRunner().invoke(app, shlex.split(result.next_command)[1:])
-    assert done.exit_code == 0, done.output
+    invoke(*shlex.split(result.next_command)[1:])
     assert sum(size for path, size in before.items() if not path.exists()) == result.staging.freeable_bytes > 0
 
 

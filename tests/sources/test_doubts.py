@@ -272,10 +272,32 @@ def test_raw_tokens_are_refused_and_the_manual_cuts_them(tmp_path, go):
     assert [each["input_ids"] for each in samples] == [[0, 1, 2], [3, 4, 5], [6]]
 
 
+def put_tokens(stem, first=0):
+    """Two documents in Megatron's format."""
+    put(Path(f"{stem}.bin"), np.arange(first, first + 3, dtype="<u2").tobytes())
+    put(Path(f"{stem}.idx"), b"MMIDIDX\0\0" + struct.pack("<QBQQ2i2q3q", 1, 8, 2, 3, 1, 2, 0, 2, 0, 1, 2))
+
+
+def test_the_sides_of_a_parallel_corpus_are_not_mixed(tmp_path, go):
+    put_tokens(tmp_path / "train.de-en.de")
+    put_tokens(tmp_path / "train.de-en.en", first=3)
+    sides = patterns_in(doubted(go, tmp_path, "ambiguous"))
+    assert [go.resharded(side)[0]["input_ids"] for side in sides] == [[0], [3]]
+
+
+def test_an_index_that_lacks_several_shards_is_not_taken_for_a_copy_of_itself(tmp_path):
+    shards = [
+        {"format": "mds", "samples": 1, "raw_data": {"basename": f"shard.{n}.mds", "bytes": 9}, "zip_data": None}
+        | {"column_names": ["c"], "column_encodings": ["int"], "column_sizes": [8], "compression": None, "version": 2}
+        for n in range(2)
+    ]
+    put(tmp_path / "index.json", json.dumps({"version": 2, "shards": shards}))
+    assert doubts(tmp_path) == [("damaged", True)] * 2
+
+
 @pytest.mark.parametrize("name", ["*.bin", "text_document.bin"])
 def test_tokens_that_have_an_index_are_read_with_it(tmp_path, go, name):
-    put(tmp_path / "text_document.bin", np.arange(3, dtype="<u2").tobytes())
-    put(tmp_path / "text_document.idx", b"MMIDIDX\0\0" + struct.pack("<QBQQ2i2q3q", 1, 8, 2, 3, 1, 2, 0, 2, 0, 1, 2))
+    put_tokens(tmp_path / "text_document")
     assert verified(go, tmp_path / name) == [{"input_ids": [0]}, {"input_ids": [1, 2]}]
 
 

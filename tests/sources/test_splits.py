@@ -7,7 +7,7 @@ import pytest
 
 import shardtool
 from shardtool.sources.split_names import different_splits
-from tests.support.command_line import run, run_json
+from tests.support.command_line import invoke, invoke_json
 from tests.support.data import contents, id_of, make_source, write_table
 from tests.support.trees import by_split, doubted, doubts, labels, patterns_in, put, tables, tree, verified, zipped
 
@@ -239,16 +239,17 @@ def test_a_split_that_is_too_small_is_named_before_anything_is_written(tmp_path,
     assert "val has only 4 samples for 8 ranks" in shardtool.inspect(resharded[0], world_size=8).problems[0].message
 
 
-def test_the_commands_show_each_split(tmp_path):
+def test_the_commands_show_each_split(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     tree(tmp_path / "raw", "train/ant/0.jpg", "train/bee/1.jpg", "val/bee/2.jpg")
-    screen = run("inspect", "raw", "--world-size", 1, cwd=tmp_path).stdout
+    screen = invoke("inspect", "raw", "--world-size", 1).stdout
     assert (
         "Read as: 2 splits, each a dataset of its own: train, val\n  train: 2 samples, 30 B (2 class folders of"
         in screen
     )
-    written = run(*screen.splitlines()[-1].split()[2:], cwd=tmp_path).stdout
+    written = invoke(*screen.splitlines()[-1].split()[2:]).stdout
     assert "  val: 1 sample in 1 shard" in written and "stage raw-even/train/manifest.json" in written
-    assert run_json("verify", "raw-even", "--against", "raw", cwd=tmp_path)["splits"]["val"]["samples"] == 1
+    assert invoke_json("verify", "raw-even", "--against", "raw")["splits"]["val"]["samples"] == 1
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,10 @@ import os
 import subprocess
 import sys
 
+from typer.testing import CliRunner
+
+from shardtool_cli.main import app
+
 SHARDTOOL = [sys.executable, "-m", "shardtool_cli"]
 
 
@@ -18,3 +22,14 @@ def run(*arguments, expect=0, env=None, cwd=None):
 
 def run_json(*arguments, **options):
     return json.loads(run(*arguments, "--json", **options).stdout)
+
+
+def invoke(*arguments, expect=0, env=None):
+    """Like `run`, but in this process, which saves its start-up."""
+    done = CliRunner().invoke(app, list(map(str, arguments)), env=env, catch_exceptions=False)
+    assert done.exit_code == expect, done.output
+    return done
+
+
+def invoke_json(*arguments, **options):
+    return json.loads(invoke(*arguments, "--json", **options).stdout)
