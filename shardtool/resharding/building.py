@@ -135,9 +135,8 @@ class DatasetBuilder:
     def publish(self, publication: Publication) -> Resharded:
         publication.publish(manifest_of(self._completed, self._options))
         result = result_of(self._completed, self._options, self.output.destination.root, self._findings.ignored)
-        return replace(
-            result, reused_shards=len(publication.finished), rounds=self._rounds, warnings=self._work.warnings
-        )
+        warnings = list(self._work.resources.warnings)
+        return replace(result, reused_shards=len(publication.finished), rounds=self._rounds, warnings=warnings)
 
     def _spill_schema(self) -> pa.Schema:
         schema, recipe = None, self._work.recipe

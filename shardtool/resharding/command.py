@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardtool.core import arguments, urls
 from shardtool.core.arguments import Location, RanksPerNode, parse_size, whole_number
@@ -20,7 +20,7 @@ from shardtool.resharding.key_file import KeyFile
 from shardtool.resharding.options import DEFAULT_SHARD_SIZE, Options
 from shardtool.resharding.results import Resharded, joined, result_of
 from shardtool.resharding.running import Run
-from shardtool.resharding.work import Work
+from shardtool.resharding.work import Resources, Work
 from shardtool.sources.finding import find
 from shardtool.sources.finding.classes import given_classes
 from shardtool.sources.source import Source, SourceChoices, refuse_fatal, split_patterns
@@ -110,7 +110,8 @@ def reshard(
         patterns = split_patterns(found.splits)
         raise UsageError(f"{found.root} has splits of its own. Leave --split out, or name one of them: {patterns}.")
     inputs = _inputs_of(found, sources)
-    if key_file := None if only_keys is None else KeyFile(storage, only_keys):
+    key_file = None if only_keys is None else KeyFile(storage, only_keys)
+    if key_file:
         options = dataclasses.replace(options, only_keys=key_file.keys.identity)
     request = Request(map, split, split_by, tokenizer, text_column, pack, rank_by, dirichlet)
     _refuse_clashes(request, options)
@@ -118,10 +119,10 @@ def reshard(
     read = (entry.holder for file in found.files for entry in file.entries) if isinstance(found, Source) else ()
     storage = storage.granting([*read, *replaceable_files(storage, root)], root)
     destination = Destination(storage, root, spill_root, overwrite, map is None or "same-map" in choices.accept)
-    # The memory is for each of Ray's workers, whose machines are unknown.
-    resources = _Resources(jobs, memory or LEAST_DEFAULT_MEMORY, [])
     if engine == "local":
         resources = _local_resources(jobs, memory, inputs[-1], recipe, destination)
+    else:  # The memory is for each of Ray's workers, whose machines are unknown.
+        resources = Resources(jobs, memory or LEAST_DEFAULT_MEMORY)
 
     names = recipe.splitter.names if recipe.splitter else [each.split for each in inputs]
     with recipe.running(), destination.held(names) as (places, leftovers):
@@ -129,10 +130,7 @@ def reshard(
         results = {each.name: result for each in outputs if (result := _finished_earlier(each))}
         if pending := [each for each in outputs if each.name not in results]:
             with open_engine(engine, resources.jobs) as workers:
-                work = Work(
-                    recipe, key_file, workers, resources.memory, engine == "local", progress, resources.warnings
-                )
-                results |= Run(pending, leftovers, work).results()
+                results |= Run(pending, leftovers, Work(recipe, key_file, workers, resources, progress)).results()
     if isinstance(found, Source) and found.splits:
         return joined({name: results[name] for name in found.splits}, root, found.findings)
     return joined({name: results[name] for name in names}, root, None) if recipe.splitter else results[""]
@@ -180,24 +178,19 @@ def _finished_earlier(output: Output) -> Resharded | None:
     return result_of(index, output.options, output.destination.root, ignored={})
 
 
-class _Resources(NamedTuple):
-    jobs: int | None
-    memory: int
-    warnings: list[str]
-
-
 def _local_resources(
     jobs: int | None, memory: int | None, largest: Input, recipe: Recipe, destination: Destination
-) -> _Resources:
+) -> Resources:
     spill = destination.spill or destination.root
     places = [destination.root, spill, *(entry.url for entry in largest.entries[:1])]
     size = largest.bytes * (_COST_OF_OPERATIONS if recipe.operations else 1) if largest.identity else 2**62
     wanted = default_jobs(jobs, size, places) or machine.cores()
     memory = memory or default_memory(wanted, machine.memory())
-    jobs = jobs_that_fit(memory, wanted, not urls.is_local(spill))
+    allowed = jobs_that_fit(memory, wanted, not urls.is_local(spill))
     each = arguments.format_size(memory_per_job(not urls.is_local(spill)))
-    warning = f"--memory allowed {jobs} of {wanted} jobs. Give each about {each} to use them all."
-    return _Resources(jobs, memory, [warning] if jobs < wanted else [])
+    warning = f"--memory allowed {allowed} of {wanted} jobs. Give each about {each} to use them all."
+    is_guess = jobs is None and not largest.identity
+    return Resources(allowed, memory, True, is_guess, [warning] if allowed < wanted else [])
 
 
 def _find(sources: list[Any], choices: SourceChoices, storage: Storage, root: str, spill: str | None) -> Source | Input:

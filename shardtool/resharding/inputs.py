@@ -166,8 +166,8 @@ class FileInput(Input):
 def _in_turns(tasks: Wave, surveyed: Survey | None, work: Work) -> list[Wave]:
     """One wave, unless reading takes so much memory, as giant Parquet pages do, that fewer jobs must do it."""
     held = max((each.held_bytes for each in surveyed.descriptions if each), default=0) if surveyed else 0
-    jobs = jobs_that_fit(work.memory, work.engine.jobs, held_bytes=held)
-    if held < _GIANT_HELD_BYTES or jobs == work.engine.jobs or not work.memory_is_shared:
+    jobs = jobs_that_fit(work.resources.memory, work.engine.jobs, held_bytes=held)
+    if held < _GIANT_HELD_BYTES or jobs == work.engine.jobs or not work.resources.memory_is_shared:
         return [tasks]
     return [tasks[first : first + jobs] for first in range(0, len(tasks), jobs)]
 

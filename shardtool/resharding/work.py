@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.engines import Engine, Report, Result, Task
@@ -9,6 +10,15 @@ from shardtool.operations.recipe import Recipe
 from shardtool.resharding.budget import Budget
 from shardtool.resharding.key_file import KeyFile
 from shardtool.resharding.spill import Spill
+from shardtool.sources.survey import default_jobs
+
+
+class Resources(NamedTuple):
+    jobs: int | None
+    memory: int
+    memory_is_shared: bool = False  # by all workers together
+    jobs_are_a_guess: bool = False  # The size of a Python source shows only once it has been read.
+    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -16,14 +26,12 @@ class Work:
     recipe: Recipe
     key_file: KeyFile | None
     engine: Engine
-    memory: int
-    memory_is_shared: bool  # by all workers together
+    resources: Resources
     progress: ProgressCallback | None
-    warnings: list[str]
 
     def budget(self, spill: Spill, data_bytes: int | None) -> Budget:
-        jobs = self.engine.jobs
-        return Budget.of(self.memory, jobs if self.memory_is_shared else 1, jobs, spill.is_remote, data_bytes)
+        jobs, memory = self.engine.jobs, self.resources.memory
+        return Budget.of(memory, jobs if self.resources.memory_is_shared else 1, jobs, spill.is_remote, data_bytes)
 
     def map(
         self, phase: str, size: int, function: Callable[[Task, Report], Result], tasks: Sequence[Task], done: int = 0
@@ -31,7 +39,10 @@ class Work:
         """Run the tasks of a phase. It covers `size` bytes, of which an earlier run has `done` some."""
         meter = Meter(self.progress, phase, size)
         meter.advance(done)
-        results = self.engine.map(lambda call, task, report: call(task, report), function, tasks, meter.advance)
+        if self.resources.jobs_are_a_guess and default_jobs(None, size, ()) == 1:
+            results = [function(task, meter.advance) for task in tasks]
+        else:
+            results = self.engine.map(lambda call, task, report: call(task, report), function, tasks, meter.advance)
         meter.finish()
         return results
 

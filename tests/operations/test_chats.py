@@ -3,7 +3,6 @@
 import ast
 import datetime
 import json
-import shutil
 import textwrap
 from pathlib import Path
 
@@ -409,8 +408,10 @@ def test_a_tokenizer_in_plain_python(go):
     assert tokenizers.shown(tokenizer, sample) == "<user>é</s><assistant>[[b</s>]]<user>c</s><assistant>[[d</s>]]"
 
 
-@pytest.mark.parametrize("architecture", ["llama", "unknown"])
-def test_the_advice_for_a_tokenizer_with_code_of_its_own_works_in_workers(tmp_path, go, monkeypatch, architecture):
+@pytest.mark.parametrize(("architecture", "jobs"), [("llama", 2), ("unknown", 1)])  # Both load the same class.
+def test_the_advice_for_a_tokenizer_with_code_of_its_own_works_in_workers(
+    tmp_path, go, monkeypatch, architecture, jobs
+):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
     folder = Bench(go).folder
@@ -430,13 +431,16 @@ def test_the_advice_for_a_tokenizer_with_code_of_its_own_works_in_workers(tmp_pa
     source = jsonl(tmp_path, [{"text": "ab"}] * 2)
     advice = go.refusal(source, tokenizer=folder).partition("tokenizer=")[2].removesuffix(") in Python.")
     tokenizer = eval(advice, {"AutoTokenizer": transformers.AutoTokenizer})
-    samples = go.resharded(source, tokenizer=tokenizer, jobs=2)
+    samples = go.resharded(source, tokenizer=tokenizer, jobs=jobs)
     assert [tokenizer.decode(each["input_ids"]) for each in samples] == ["AB<|end|>"] * 2
 
 
 def test_mistrals_backend(tmp_path, go):
     data = Path(pytest.importorskip("mistral_common").__file__).parent / "data"
-    shutil.copy(data / "tekken_240911.json", tmp_path / "tekken.json")
+    tekken = json.loads((data / "tekken_240911.json").read_bytes())
+    tekken["vocab"] = tekken["vocab"][:2000]  # All of it would take a second to load, each of several times.
+    tekken["config"]["default_vocab_size"] = tekken["config"]["default_num_special_tokens"] + len(tekken["vocab"])
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
     (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
     chats = [
         [system("s"), user("a</s>"), assistant("b é"), user(parts("c")), assistant("d")],

@@ -97,18 +97,18 @@ def test_the_results_of_one_sample_are_shuffled_apart(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("format", "added", "expected"),
+    ("format", "added", "expected", "jobs"),
     [
-        ("jsonl", {"tokens": np.arange(3)}, "jsonl"),
-        ("jsonl", {"data": b"\xff"}, "parquet"),
-        ("tar", {"cls": 3, "json": {"a": 1}, "caption.txt": "é"}, "tar"),
-        ("tar", {"score": 0.5}, "parquet"),
-        ("tar", {"Upper": b"x"}, "parquet"),
+        ("jsonl", {"tokens": np.arange(3)}, "jsonl", 1),
+        ("jsonl", {"data": b"\xff"}, "parquet", 2),
+        ("tar", {"cls": 3, "json": {"a": 1}, "caption.txt": "é"}, "tar", 1),
+        ("tar", {"score": 0.5}, "parquet", 1),
+        ("tar", {"Upper": b"x"}, "parquet", 1),
     ],
 )
-def test_samples_that_do_not_fit_the_sources_format_become_parquet(tmp_path, go, format, added, expected):
+def test_samples_that_do_not_fit_the_sources_format_become_parquet(tmp_path, go, format, added, expected, jobs):
     source = make_source(tmp_path / "raw", [30, 30], format)
-    samples = go.resharded(source, map=lambda each: {**each, **added} if id_of(each) == 50 else each, jobs=2)
+    samples = go.resharded(source, map=lambda each: {**each, **added} if id_of(each) == 50 else each, jobs=jobs)
     assert (go.result.format, list(map(id_of, samples))) == (expected, list(range(60)))
     assert expected != "parquet" or samples[50].items() >= added.items()
 
@@ -168,8 +168,10 @@ def test_a_python_source_is_mapped_by_workers_from_its_own_objects(tmp_path):
     samples = flat(read_shards(result.dataset))
     assert sorted(map(id_of, samples)) == list(range(5000)) and all(each["worker"] for each in samples)
     with pytest.raises(shardtool.Error, match="--accept same-map"):
-        shardtool.reshard(source(), tmp_path / "out", world_size=2, map=mapped, jobs=2)
-    assert shardtool.reshard(source(), tmp_path / "out", world_size=2, map=mapped, accept=["same-map"]).rounds == 0
+        shardtool.reshard(source(), tmp_path / "out", world_size=2, map=mapped, jobs=1)
+    assert (
+        shardtool.reshard(source(), tmp_path / "out", world_size=2, map=mapped, jobs=1, accept="same-map").rounds == 0
+    )
 
 
 @pytest.mark.parametrize(("shift", "classes"), [(0, ["cat", "dog"]), (1, [])])

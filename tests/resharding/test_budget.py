@@ -2,7 +2,9 @@
 
 import pickle
 import tracemalloc
+from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +14,7 @@ import shardtool
 from benchmarks.programs import cost_model
 from benchmarks.programs.cost_model import GB, MB, TB
 from shardtool.resharding.budget import Budget, jobs_that_fit
+from shardtool.resharding.scatter import ScatterJob
 from shardtool.resharding.spill import Piece, into_buckets
 from tests.support.data import contents, make_source, write_table
 
@@ -49,6 +52,18 @@ def test_few_rounds_suffice_on_s3(size, memory, rounds):
 def test_a_local_spill_takes_100_gb_in_one_round():
     budget = Budget.of(GB, 2, 2, False, 100 * GB)
     assert budget.fan_out(100 * GB) * budget.run_bytes > 100 * GB
+
+
+def test_a_rerun_with_other_jobs_takes_no_pieces_of_other_ranges():
+    """The whole source gets the same ranges with any jobs here, but a small split does not."""
+
+    def jobs_for(share):
+        options, spill = SimpleNamespace(shuffle=True), None
+        return [ScatterJob(options, spill, "table", Budget(jobs, 48 * MB, False), 10 * GB, share) for jobs in (2, 3)]
+
+    for share, is_same in (Fraction(1), True), (Fraction(1, 100), False):
+        one, other = jobs_for(share)
+        assert (one.fan_out() == other.fan_out()) == (one.name_of("task") == other.name_of("task")) == is_same
 
 
 def test_more_rounds_write_the_same_bytes(tmp_path):

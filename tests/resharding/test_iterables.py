@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import io
+import multiprocessing
 import subprocess
 import sys
 
@@ -30,6 +31,17 @@ def test_a_generator_becomes_even_shuffled_shards_whatever_the_memory(go, format
     ids = list(map(id_of, flat(shards)))
     assert ids != sorted(ids) == list(range(1003))
     assert contents(go.reshard(list(numbered(1003)), memory="100KB", **options)) == contents(dataset)
+
+
+def test_a_small_source_is_spilled_in_one_piece_and_starts_no_workers(tmp_path):
+    spilled, children = [], set(multiprocessing.active_children())
+
+    def watch(progress):
+        assert set(multiprocessing.active_children()) <= children
+        spilled.extend(path.read_bytes() for path in tmp_path.rglob("*.run"))
+
+    shardtool.reshard(({"id": number} for number in range(500)), tmp_path, world_size=4, progress=watch)
+    assert pa.ipc.open_stream(spilled[-1]).read_all().num_rows == 500
 
 
 def test_python_values_keep_their_types(go):

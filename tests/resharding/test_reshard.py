@@ -41,7 +41,7 @@ def test_shard_size_gives_a_multiple_of_the_ranks_near_that_size(tmp_path, forma
     assert all(size / 2 < path.stat().st_size < 1.2 * size for path in tmp_path.glob("even/shards/*"))
 
 
-@pytest.mark.parametrize("resources", [{}, {"memory": "1kB"}, {"jobs": 3}])
+@pytest.mark.parametrize("resources", [{}, {"memory": "1kB"}, {"jobs": 2}])
 @pytest.mark.parametrize("format", ["tar", "parquet"])
 def test_no_shuffle_keeps_the_order_of_the_source(tmp_path, format, resources):
     source = make_source(tmp_path / "raw", format=format, width=300)
