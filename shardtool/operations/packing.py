@@ -64,7 +64,7 @@ class Pack:
                 yield number, kept | {name: each[first : first + self.length] for name, each in columns.items()}
 
     def _tokens(self, sample: Sample) -> dict[str, NDArray[Any]]:
-        """Its ids without padding, and one mask that says all that its columns did."""
+        """The sample's ids without padding, and one mask that combines its labels and all its masks."""
         if INPUT_IDS not in sample:
             raise BadSample(f"it has no {INPUT_IDS!r} among {list(sample)!r:.200}, so it needs --tokenizer")
         if (ids := _whole_numbers(sample[INPUT_IDS], 0, 2**31)) is None:
@@ -90,7 +90,7 @@ class Pack:
         return {INPUT_IDS: ids, LOSS_MASK: np.logical_and.reduce(masks)}
 
     def documents(self, samples: Samples) -> Samples:
-        """Without the column of ranks, once that has been read."""
+        """The samples without the column of ranks, which is of no use once it has been read."""
         if self.rank_column is None:
             return samples
         records = [{name: each[name] for name in (INPUT_IDS, LOSS_MASK) if name in each} for each in samples.records()]
@@ -175,7 +175,7 @@ def _whole_numbers(value: Any, least: int, limit: int) -> NDArray[Any] | None:
 
 
 def _masks(column: pa.Array, offsets: Indices) -> NDArray[np.bool_]:
-    """Plain text among chats has none, and all of it is trained on."""
+    """The mask of all documents together. Plain text among chats has none, so all of it is trained on."""
     masks, has_mask = np.ones(offsets[-1], np.bool_), arrays.to_numpy(column.is_valid())
     masks[np.repeat(has_mask, np.diff(offsets))] = arrays.to_numpy(column.flatten())
     return masks

@@ -24,7 +24,7 @@ _GAPS = ("", "NA")
 
 
 def content_hashes(samples: Samples, text_columns: Collection[str]) -> Words:
-    """Of the `text_columns` where a sample has any, and otherwise of all its content."""
+    """A hash for each sample: of its `text_columns` if it has any, and otherwise of all its content."""
     data = samples.data
     if isinstance(data, list) or samples.kind != "table" or any(map(_holds_objects, data.schema.types)):
         return hash_objects([_content(each, text_columns, samples.kind == "tar") for each in samples.records()])

@@ -34,7 +34,7 @@ class Tokenizer:
     end_id: int
     padding_id: int
     end_text: str
-    adds_start: bool  # by itself, to every text
+    adds_start: bool  # Whether it adds a start token to every text by itself.
     adds_end: bool
     sanitizing: str  # its settings for control tokens within messages
     has_chat_template: bool
@@ -53,11 +53,11 @@ class Tokenizer:
 
     @property
     def whole(self) -> Any:
-        """The object of transformers."""
+        """The tokenizer as transformers has it. Asking for it imports transformers."""
         return _unpickled(self.pickled)
 
     def encode(self, texts: list[str]) -> list[Tokens]:
-        """Each ends with the end-of-text token. A text that went through a chat template has it already."""
+        """The ids of each text, ending in one end-of-text token. A text from a chat template has that already."""
         trimmed = [bare if (bare := text.rstrip()).endswith(self.end_text) else text for text in texts]
         return [
             np.array(ids if len(ids) > self.adds_start and ids[-1] == self.end_id else [*ids, self.end_id], np.int32)
@@ -65,7 +65,7 @@ class Tokenizer:
         ]
 
     def beginnings(self, texts: list[str]) -> Iterator[list[int]]:
-        """With no end token added, and no start token added to a text that has its own."""
+        """The ids of each text, with no end token added, and no start token added to a text that has its own."""
         if not texts:
             return
         if self.definition:
@@ -79,13 +79,13 @@ class Tokenizer:
 
 
 def shared_length(one: Iterable[Any], other: Iterable[Any]) -> int:
-    """Of the beginning that the two have in common."""
+    """The length of the beginning that the two have in common."""
     return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, one, other)))
 
 
 @functools.lru_cache(1)
 def _unpickled(pickled: bytes) -> Any:
-    _import_transformers()
+    require("transformers", _EXTRA)
     return pickle.loads(pickled)
 
 
@@ -97,12 +97,8 @@ def _core(definition: str) -> Any:
     return core
 
 
-def _import_transformers() -> Any:
-    return require("transformers", _EXTRA)
-
-
 def _named(name: str) -> Tokenizer:
-    transformers = _import_transformers()
+    transformers = require("transformers", _EXTRA)
     if os.path.isfile(name):
         raise UsageError(f"--tokenizer takes the folder that holds {name}, whose other files name the special tokens.")
     own_code = (

@@ -46,7 +46,7 @@ class Tokenize:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The one with the text or the messages, or those with the prompt and the completion."""
+        """The column of the text or the messages, or the columns of the prompt and the completion."""
         return tuple(comma_list(self.text_column))
 
     @property
@@ -87,7 +87,7 @@ class Tokenize:
             yield {INPUT_IDS: ids, LOSS_MASK: np.arange(len(ids)) >= shared_length(prompt, ids[:-1].tolist())}
 
     def _chat(self, row: Row, values: Values, log: Log) -> Sample:
-        """Empty for a bad sample that is left out."""
+        """The chat's ids and mask, or nothing if it is a bad sample that is left out."""
         prompt = _as_messages(values[0], "user") if len(values) == 2 else []
         completion = _as_messages(values[-1], "assistant")
         try:
@@ -105,7 +105,7 @@ class Tokenize:
 
 
 def _values(row: Row, columns: Sequence[str], log: Log) -> Values:
-    """Empty for a bad sample that is left out."""
+    """What the sample has in these columns, or nothing if it is a bad sample that is left out."""
     try:
         return [_value(row[1], column, columns) for column in columns]
     except BadSample as fault:
@@ -140,7 +140,7 @@ def _as_messages(value: str | list[Any], role: str) -> list[Any]:
 
 
 def _stale_columns(sample: Sample) -> list[str]:
-    """Those that describe the tokens of an earlier tokenizer. `labels` may instead hold the classes of the text."""
+    """The columns about the tokens of an earlier tokenizer. `labels` stays if it holds the classes of the text."""
     stale = [name for name in _PER_TOKEN if name in sample]
     labels = sample.get(LABELS)
     if isinstance(labels, list | np.ndarray):

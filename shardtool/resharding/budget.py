@@ -61,6 +61,6 @@ class Budget:
             return most
         runs = data_bytes / self.run_bytes
         rounds = max(1, math.ceil(math.log(max(1, runs), most / _LEAST_HEADROOM)))
-        # A few ranges for each task of `gather` spare it from reading what the others write, if they are worth a read.
+        # A task of `gather` reads whole ranges, so it should have several, as long as each is worth a read.
         least = 1 if self.remote_spill else min(4 * self.tasks, data_bytes // _LOCAL_PIECE + 1)
         return min(most, max(math.ceil((_HEADROOM * runs) ** (1 / rounds)), least))

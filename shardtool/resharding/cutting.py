@@ -33,7 +33,7 @@ def refuse_empty_ranks(rank_rows: Sequence[int], ranker: Ranker, name: str) -> N
 
 
 def shards_by_rank(rank_rows: Sequence[int], shards: int) -> list[int]:
-    """Each rank has one, and each further one goes to the rank whose shards are then the fullest."""
+    """Each rank gets one shard, and each further one goes to the rank whose shards are then the fullest."""
     counts = [1] * len(rank_rows)
     fullest = [(-float(rows), rank) for rank, rows in enumerate(rank_rows)]
     heapq.heapify(fullest)

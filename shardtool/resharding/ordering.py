@@ -25,7 +25,7 @@ def row_of(origin: Any) -> Any:
 
 
 def shuffling_hash(seed: int, origins: Indices, parts: Indices) -> Words:
-    """Among the first parts of rows it is a bijection, so without operations no two samples ever tie."""
+    """The hash of a row's first result is a bijection of its origin, so without operations no two samples tie."""
     hashes = hash_numbers(derive_key(seed, "reshard"), origins)
     return np.where(parts, hash_numbers(hashes, parts), hashes) if parts.any() else hashes
 
@@ -38,7 +38,7 @@ def within_ranks(hashes: Words, ranks: Indices, world_size: int) -> Words:
 
 
 def keyed_hash(seed: int, key_hashes: Words) -> Words:
-    """With the second word beside it, this still tells all 128-bit key hashes apart."""
+    """Sorting by this and then by the key hash's second word still tells all 128-bit key hashes apart."""
     return mix(mix(key_hashes[:, 0] ^ np.uint64(derive_key(seed, "keys"))) ^ key_hashes[:, 1])
 
 

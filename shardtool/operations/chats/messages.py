@@ -62,7 +62,7 @@ class Chat:
         return [number for number in self.trained if number >= start]
 
     def unlisted_tools(self) -> Iterator[dict[str, Any]]:
-        """Those that the assistant calls, if only in its text, and that no prompt tells it of."""
+        """The tools that the assistant calls, even if only in its text, although no prompt tells it of them."""
 
         def said(*roles: str) -> str:
             return " ".join(
@@ -133,7 +133,7 @@ def with_functions(message: Message, change: Callable[[dict[str, Any]], dict[str
 
 
 def forms(messages: list[Message]) -> Iterator[list[Message]]:
-    """First as given, and then with the same words in each other form."""
+    """The messages as given, and then the same words in each other form that a template may want."""
     yield messages
     seen = [messages]
     for with_content in dict, _with_text, _with_one_part, _without_empty_content:
@@ -169,7 +169,7 @@ def _message(given: Any) -> Message:
 
 
 def _with_reasoning(message: Message, reasoning: Any) -> Message:
-    """Each template reads it under one of its names."""
+    """The reasoning goes under all of its names, since each template reads only one."""
     return message | dict.fromkeys(REASONING_FIELDS, reasoning) if reasoning else message
 
 
@@ -224,7 +224,10 @@ def _parsed(value: Any) -> Any:
 
 
 def _has_foreign_nulls(given: list[Any], tools: list[Any]) -> bool:
-    """JSON that was exported from a table has the other rows' keys. Nulls where no one would write any show that."""
+    """Whether the JSON came from a table, which gives each row the keys of all others as nulls.
+
+    The sign of that is a null where nobody would write one.
+    """
     if any(isinstance(each, dict) and each.get("tool_calls", []) is None and not is_answer(each) for each in given):
         return True
     functions = [function_of(tool) for tool in tools if isinstance(tool, dict)]

@@ -128,7 +128,7 @@ def _is_sanitized(tokenizer: Any, chat: Chat) -> bool:
 
 @functools.lru_cache(1)
 def _taking_any_chat(mistrals: Any) -> Any:
-    """In its usual modes it takes either prompts or whole chats, and both are needed."""
+    """Mistral's tokenizer in the mode that takes both prompts and whole chats. Its usual modes take only one."""
     try:
         return type(mistrals)(mistrals.tokenizer.instruct_tokenizer.tokenizer.file_path, mode="agnostic")
     except ValueError:
@@ -149,7 +149,7 @@ def _controls(tokenizer: Any) -> re.Pattern[str]:
 
 @functools.lru_cache(8)
 def _tags(source: str) -> re.Pattern[str]:
-    """Those that the template names, and switches such as /no_think."""
+    """The tags that the template names, and switches such as /no_think."""
     tags = sorted(set(re.findall(rf"{_TAG}|(?<=['\"])/\w+(?=['\"])", source)), key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, tags)) or '(?!)'})")
 

@@ -75,7 +75,7 @@ def _check_tools(template: Template, chat: Chat, messages: list[Message], text: 
 
 
 def _without_each_wordless(messages: list[Message], places: list[Place]) -> Iterator[tuple[str, list[Message]]]:
-    """An image or a number has no words to trace, but the text must differ without it."""
+    """The chat without each image or number in turn. Those have no words to trace, so the text must then differ."""
     worded = {place.words.message for place in places}
     for number, message in enumerate(messages):
         parts = parts_of(message)
@@ -124,7 +124,7 @@ class _Turns:
         return [(earlier, earlier)]
 
     def _ends_call(self, place: Place, following: Place) -> bool:
-        """The response that comes next may have no words to show where it is."""
+        """Whether a stop token parts a tool call from the text after it. The response between may have no words."""
         is_last_call = place.words.kind in ("tool call", "arguments") and following.words.kind in ("text", "reasoning")
         return is_last_call and bool(self.template.habits.stops.search(self.text, place.stop, following.start))
 
@@ -186,7 +186,10 @@ def _prompted(gap: str, prompt: str, controls: re.Pattern[str]) -> int:
 
 
 def _moved(spans: list[Span], places: list[Place], traced: str, text: str) -> list[Span]:
-    """For a template that the marks have swayed, as one that parses a tool's response if it is JSON."""
+    """Carry the spans over from the traced text to the real one.
+
+    The two differ if the marks change what the template does, as when it parses a tool's response that is JSON.
+    """
     old, new = (re.findall(r"\w+ ?|\W", each) for each in (traced, text))
     olds, news = ([0, *itertools.accumulate(map(len, pieces))] for pieces in (old, new))
     blocks = difflib.SequenceMatcher(None, old, new, autojunk=len(old) > 1000).get_matching_blocks()
