@@ -170,7 +170,7 @@ def _bar(screen: Screen, length: float, faint: bool = False) -> str:
 def _histogram(screen: Screen, result: "Inspection") -> None:
     (title, held), bins = wording.sizes_title(result), result.shard_bytes.drawn
     screen.line()
-    screen.line((title, "bold"), held)
+    screen.line((title, "bold"), f" ({held} each)" if held else "")
     for each in bins:
         bar = _bar(screen, max(each.shards > 0, _BAR * each.shards / max(other.shards for other in bins)))
         limits = f"  {format_size(each.least):>8} - {format_size(each.most):>8}  "
@@ -180,14 +180,14 @@ def _histogram(screen: Screen, result: "Inspection") -> None:
 def _steps(screen: Screen, result: "Inspection", steps: "Steps") -> None:
     per_rank = steps.per_rank
     fewest, most = min(per_rank), max(per_rank)
-    title, how = wording.steps_title(result, steps)
+    subject, how = wording.steps_title(result, steps)
     ranks = list(range(len(per_rank)))
     if len(ranks) > _RANKS_SHOWN:
         ranks.sort(key=per_rank.__getitem__)
         ranks = [ranks[n * (len(ranks) - 1) // (_RANKS_SAMPLED - 1)] for n in range(_RANKS_SAMPLED)]
         how += f" ({_RANKS_SAMPLED} of {len(per_rank):,} ranks)"
     screen.line()
-    screen.line((title, "bold"), how)
+    screen.line((f"{subject} at batch size {steps.batch_size}", "bold"), f" {how}")
     # Any difference hangs the job, so it always gets at least one cell.
     reached = min(_BAR - steps.hangs, round(_BAR * fewest / max(1, most)))
     width = len(str(max(ranks)))

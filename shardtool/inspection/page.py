@@ -128,8 +128,8 @@ def _tiles(result: Inspection) -> str:
 
 def _sizes(result: Inspection) -> str:
     sizes, (title, held) = result.shard_bytes, wording.sizes_title(result)
-    median = _note(f"The median is {format_size(sizes.median)}.")
-    return _section(title + held, _Markup(charts.histogram(sizes, title)), median)
+    facts = f"The median is {format_size(sizes.median)}." + (f" A shard holds {held}." if held else "")
+    return _section(title, _Markup(charts.histogram(sizes, title)), _note(facts))
 
 
 def _steps(result: Inspection) -> str:
@@ -137,8 +137,9 @@ def _steps(result: Inspection) -> str:
         flags = "--batch-size" if result.kind == "manifest" else "--nodes, --ranks-per-node and --batch-size"
         return "" if result.staging else _section("Steps for each rank", _note(f"To see them, pass {flags}."))
     verdict, reason = wording.verdict(steps)
+    subject, how = wording.steps_title(result, steps)
     return _section(
-        "".join(wording.steps_title(result, steps)),
+        f"{subject} for each rank at batch size {steps.batch_size:,}, {how}",
         _Markup(charts.steps_chart(steps)),
         _tag("p", _tag("b", verdict, style="bad" if steps.hangs else "good"), reason),
     )

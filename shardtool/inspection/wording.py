@@ -38,18 +38,18 @@ def arrangement(result: Inspection) -> str:
 
 
 def sizes_title(result: Inspection) -> tuple[str, str]:
-    """The title of the histogram, and how many samples a shard holds."""
+    """The title of the histogram, and how many samples a shard holds if that is known."""
     if result.format == "files":
         return "Sample sizes", ""
     counts = result.shard_samples
-    held = f" ({span(f'{counts.least:,}', f'{counts.most:,}')} sample{'s' * (counts.most != 1)} each)"
+    held = span(f"{counts.least:,}", f"{counts.most:,}") + (" sample" if counts.most == 1 else " samples")
     return "Shard sizes", "" if result.staging else held
 
 
 def steps_title(result: Inspection, steps: Steps) -> tuple[str, str]:
-    split = f" of {next(iter(result.splits))}" if result.splits else ""
-    how = " with a manifest" if steps.planned else " if whole files are dealt out"
-    return f"Steps{split} at batch size {steps.batch_size}", how
+    """Whose steps they are, and how the data would be read."""
+    subject = f"Steps of {next(iter(result.splits))}" if result.splits else "Steps"
+    return subject, "with a manifest" if steps.planned else "if whole files are dealt out"
 
 
 def verdict(steps: Steps) -> tuple[str, str]:
