@@ -109,9 +109,9 @@ def _checked_parts(batch: pa.RecordBatch, mapped: Mapped) -> Iterator[pa.RecordB
     """Validated copies of the batch's parts. Arrow's kernels trust offsets, so a damaged file could crash them."""
     batch.validate()
     # It is cut by the mean size of a row first, since measuring every row of a giant batch at once takes memory.
-    step = max(1, len(batch) * BATCH_BYTES // max(1, batch.get_total_buffer_size()))
-    for start in range(0, len(batch), step):
-        rough = batch.slice(start, step)
+    length = max(1, len(batch) * BATCH_BYTES // max(1, batch.get_total_buffer_size()))
+    for start in range(0, len(batch), length):
+        rough = batch.slice(start, length)
         for rows in arrays.slices_by_size(_unchecked_sizes(rough), BATCH_BYTES):
             rough[rows].validate(full=True)
             copy = pa.concat_batches([rough[rows]])

@@ -30,7 +30,7 @@ _BATCH_ROWS = 16_384
 _MOST_KINDS = 64
 # In a bundle, a file counts for at least this much. A tiny one still takes a request, so their number is limited too.
 LEAST_BUNDLED_BYTES = 16_384
-RECEIPT_BYTES = 400  # roughly, the head of a staged shard's offset index
+RECEIPT_BYTES = 400  # roughly, the head of a staged shard's offsets
 
 
 @dataclass(frozen=True, slots=True)

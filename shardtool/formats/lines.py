@@ -36,47 +36,26 @@ _ZERO = (
 )
 
 
-class LongLine(Exception):
-    """The next line is over the limit."""
-
-
 @dataclass(frozen=True)
-class Lines:
+class _Lines:
     text: pa.Array  # without their endings
     undecodable: list[int]  # the places of those whose text must not be used
 
 
-def is_splittable(encoding: str) -> bool:
+def _is_splittable(encoding: str) -> bool:
     """Whether decoding may begin after any newline byte."""
     return bool(_SPLITTABLE.fullmatch(codecs.lookup(encoding).name))
 
 
-def lines_of(pieces: Iterable[bytes], encoding: str) -> Iterator[Lines]:
+def _lines_of(pieces: Iterable[bytes], encoding: str) -> Iterator[_Lines]:
     # Bytes that cannot be decoded become lone surrogates, which no valid text holds. That tells which lines are bad.
     # Python's own handler is much faster than ours, but it cannot mark a byte below 128.
-    errors = "surrogateescape" if is_splittable(encoding) else _MARKING
+    errors = "surrogateescape" if _is_splittable(encoding) else _MARKING
     decoded = codecs.iterdecode(pieces, encoding, errors)
-    return map(_cut, _whole_lines(text.encode(errors="surrogatepass") for text in decoded))
+    return map(_cut, ranges.whole_lines(text.encode(errors="surrogatepass") for text in decoded))
 
 
-def _whole_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Blocks that end where a line does."""
-    begun: list[bytes | memoryview] = []
-    size = 0
-    for piece in pieces:
-        stop = piece.rfind(b"\n") + 1
-        if size + (piece.find(b"\n") if stop else len(piece)) > limits.TEXT_RECORD_BYTES:
-            raise LongLine
-        if stop:
-            block, begun, size = b"".join([*begun, memoryview(piece)[:stop]]), [], 0
-            yield block
-        begun.append(piece[stop:])
-        size += len(piece) - stop
-    if size:
-        yield b"".join(begun)
-
-
-def _cut(block: bytes) -> Lines:
+def _cut(block: bytes) -> _Lines:
     if b"\r" in block:
         block = block.replace(b"\r\n", b"\n")
     codes = np.frombuffer(block, np.uint8)
@@ -89,14 +68,7 @@ def _cut(block: bytes) -> Lines:
         undecodable = np.unique(np.searchsorted(ends, leads[codes[leads + 1] >= 0xA0])).tolist()
     offsets = running_totals(np.diff(ends, prepend=-1) - 1).astype(np.int32)
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(block.replace(b"\n", b""))]
-    return Lines(pa.Array.from_buffers(pa.string(), len(ends), buffers), undecodable)
-
-
-def first_holding(text: pa.Array, character: bytes) -> int | None:
-    """The place of the first line with this ASCII character in it."""
-    at = arrays.value_bytes(text).tobytes().find(character)
-    offsets = arrays.value_offsets(text)
-    return None if at < 0 else int(np.searchsorted(offsets - offsets[0], at, side="right")) - 1
+    return _Lines(pa.Array.from_buffers(pa.string(), len(ends), buffers), undecodable)
 
 
 def _encoding(source: OpenFile) -> str:
@@ -117,6 +89,8 @@ def _line_start(source: OpenFile, part: int) -> int:
 
 
 def _pieces(source: OpenFile, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+    if source.file.hash:
+        source.packed()  # This checks the hash, and the ranges then come from the checked copy.
     if source.file.compression:
         stream = source.stream()
         while piece := stream.read(ranges.READ_BYTES):
@@ -124,7 +98,7 @@ def _pieces(source: OpenFile, start: int = 0, stop: int | None = None) -> Iterat
             yield piece
         return
     size = source.size()
-    for piece in ranges.read_ranges(source, ranges.steps(start, size if stop is None else stop, ranges.READ_BYTES)):
+    for piece in ranges.read_ranges(source, ranges.intervals(start, size if stop is None else stop, ranges.READ_BYTES)):
         start += len(piece)
         source.reached(start / size)
         yield piece
@@ -135,7 +109,9 @@ def _counting_parts(pieces: Iterable[bytes], counts: list[int]) -> Iterator[byte
     piece = b""
     for piece in pieces:
         is_newline = np.frombuffer(piece, np.uint8) == ord("\n")
-        counts += (int(np.count_nonzero(is_newline[a:b])) for a, b in ranges.steps(0, len(piece), ranges.PART_BYTES))
+        counts += (
+            int(np.count_nonzero(is_newline[a:b])) for a, b in ranges.intervals(0, len(piece), ranges.PART_BYTES)
+        )
         yield piece
     if counts:
         counts[0] += 1
@@ -149,16 +125,16 @@ def _texts(
     line = file.first_row + 1
     advice = "name its encoding, as in --csv-option encoding=cp1252"
     try:
-        for lines in lines_of(pieces, encoding):
+        for lines in _lines_of(pieces, encoding):
             start = 0
             for stop in [*lines.undecodable, len(lines.text)]:
-                for first, last in ranges.steps(start, stop, ranges.MOST_ROWS):
+                for first, last in ranges.intervals(start, stop, ranges.MOST_ROWS):
                     yield line + first, lines.text[first:last]
                 if stop < len(lines.text):
                     findings.bad_sample(file, f"line {line + stop}", f"it is not valid {encoding} ({advice})")
                 start = stop + 1
             line += len(lines.text)
-    except LongLine:
+    except ranges.LongLine:
         raise Unreadable(file.name, f"line {line} is over the limit of {limits.TEXT_RECORD_BYTES:,} bytes") from None
     except UnicodeError as error:  # such as UTF-16 without the mark that tells its byte order
         raise Unreadable(file.name, f"it is not {encoding} ({error}); {advice}") from None
@@ -171,9 +147,10 @@ def _batch(file: DataFile, text: pa.Array) -> pa.RecordBatch:
 def _noting_oddities(file: DataFile, texts: Iterable[tuple[int, pa.Array]], findings: Findings) -> Iterator[pa.Array]:
     rows, returns, zero_line = 0, 0, 0
     for line, text in texts:
-        if not zero_line and (place := first_holding(text, b"\0")) is not None:
-            zero_line = line + place
-        returns += int(np.count_nonzero(np.frombuffer(arrays.value_bytes(text), np.uint8) == ord("\r")))
+        codes = np.frombuffer(arrays.value_bytes(text), np.uint8)
+        if not zero_line and not codes.min(initial=1):
+            zero_line = line + next(place for place, each in enumerate(text.to_pylist()) if "\0" in each)
+        returns += int(np.count_nonzero(codes == ord("\r")))
         rows += len(text)
         yield text
     if zero_line:
@@ -185,11 +162,10 @@ def _noting_oddities(file: DataFile, texts: Iterable[tuple[int, pa.Array]], find
 
 
 def describe(source: OpenFile, findings: Findings) -> Description:
-    ranges.fetch_if_checked(source)
     file, encoding = source.file, _encoding(source)
     counts: list[int] = []
     pieces = _pieces(source)
-    if is_splittable(encoding) and not file.compression:
+    if _is_splittable(encoding) and not file.compression:
         pieces = _counting_parts(pieces, counts)
     texts = _noting_oddities(file, _texts(file, pieces, encoding, findings), findings)
     schema = reading.schema_with_constants(file, _SCHEMA)
@@ -200,7 +176,6 @@ def describe(source: OpenFile, findings: Findings) -> Description:
 
 
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
-    ranges.fetch_if_checked(source)
     file, encoding = source.file, _encoding(source)
     if file.row_groups is None:
         pieces = _pieces(source)

@@ -168,7 +168,7 @@ class Index:
 
     def read(self, first: int, last: int) -> Iterator[Documents]:
         """These documents, about a batch at a time."""
-        for start, stop in ranges.steps(first, last, ranges.MOST_ROWS):
+        for start, stop in ranges.intervals(first, last, ranges.MOST_ROWS):
             marks = self._first_sequences(start, stop)
             for span in arrays.slices_by_size(np.diff(marks) * _SEQUENCE_BYTES, ranges.READ_BYTES):
                 yield from self._documents(marks[span.start : span.stop + 1])
@@ -235,7 +235,6 @@ def described_by(companion: Entry, files: Mapping[str, Entry], storage: Storage)
 
 @contextlib.contextmanager
 def _opened_index(source: OpenFile) -> Iterator[Index]:
-    ranges.fetch_if_checked(source)
     source.size()  # This unpacks compressed tokens first, so that damage in them is not blamed on the index.
     with OpenFile(source.file.details, source.reading) as index:
         yield Index(index, source)
@@ -265,8 +264,6 @@ def describe(source: OpenFile, findings: Findings) -> Description:
     with _opened_index(source) as index:
         findings.problems += index.problems
         schema, size = reading.schema_with_constants(source.file, _schema(index)), source.size()
-        if source.reading.thorough:
-            return reading.measure(source.file, schema, _batches(source, index), findings)
         is_divisible = not source.file.details.is_packed  # Each worker would have to unpack the whole index.
         parts = ranges.equal_parts(index.documents, size) if is_divisible else []
         return Description(index.documents, size, schema, parts)

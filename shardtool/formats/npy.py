@@ -52,7 +52,7 @@ class Header:
         return self.rows * self.row_bytes
 
 
-def read_header(source: OpenFile) -> Header:
+def _read_header(source: OpenFile) -> Header:
     name, size, head = source.file.name, source.size(), source.read(0, _USUAL_HEADER_BYTES)
     if head.startswith(b"PK"):
         raise Unreadable(name, "it is a zip archive such as .npz, not one array (unzip it, and name the .npy files)")
@@ -136,14 +136,10 @@ def _batch(file: DataFile, rows: NDArray[Any]) -> pa.RecordBatch:
         raise Unreadable(file.name, "the name of a field is not valid Unicode") from None
 
 
-def _batch_rows(header: Header) -> int:
-    return max(1, min(ranges.MOST_ROWS, ranges.READ_BYTES // header.row_bytes))
-
-
 def _c_ordered(source: OpenFile, header: Header, first: int, last: int) -> Iterator[NDArray[Any]]:
     start, stop = (header.start + row * header.row_bytes for row in (first, last))
     length = max(1, ranges.READ_BYTES // header.row_bytes) * header.row_bytes
-    for data in ranges.read_ranges(source, ranges.steps(start, stop, length)):
+    for data in ranges.read_ranges(source, ranges.intervals(start, stop, length)):
         yield np.frombuffer(data, header.dtype).reshape(-1, *header.shape[1:])
 
 
@@ -153,9 +149,9 @@ def _fortran_ordered(source: OpenFile, header: Header, first: int, last: int) ->
     columns, column_bytes = header.row_bytes // width, header.rows * width
     together = max(1, ranges.READ_BYTES // max(1, column_bytes)) if column_bytes <= _CHEAP_GAP_BYTES else 1
     pass_rows = max(1, _FORTRAN_READS_PER_PASS * ranges.READ_BYTES // header.row_bytes)
-    for start, stop in ranges.steps(first, last, pass_rows):
+    for start, stop in ranges.intervals(first, last, pass_rows):
         gathered = np.empty((columns, (stop - start) * width), np.uint8)
-        for left, right in ranges.steps(0, columns, together):
+        for left, right in ranges.intervals(0, columns, together):
             length = (right - left - 1) * column_bytes + gathered.shape[1]
             data = os.pread(descriptor, length, header.start + left * column_bytes + start * width)
             if len(data) < length:
@@ -164,27 +160,21 @@ def _fortran_ordered(source: OpenFile, header: Header, first: int, last: int) ->
         yield gathered.view(header.dtype).reshape(*header.shape[:0:-1], stop - start).T
 
 
-def _batches(source: OpenFile, header: Header) -> Iterator[pa.RecordBatch]:
+def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
+    header = _read_header(source)
     row, last = ranges.wanted_rows(source.file, header.rows, header.bytes)
+    batch_rows = max(1, min(ranges.MOST_ROWS, ranges.READ_BYTES // header.row_bytes))
     for block in (_fortran_ordered if header.is_fortran else _c_ordered)(source, header, row, last):
-        for start, stop in ranges.steps(0, len(block), _batch_rows(header)):
+        for start, stop in ranges.intervals(0, len(block), batch_rows):
             yield reading.with_constants(source.file, _batch(source.file, block[start:stop]))
         row += len(block)
         source.reached(row / header.rows)
 
 
 def describe(source: OpenFile, findings: Findings) -> Description:
-    ranges.fetch_if_checked(source)
-    file, header = source.file, read_header(source)
+    file, header = source.file, _read_header(source)
     schema = reading.schema_with_constants(file, _batch(file, np.empty((0, *header.shape[1:]), header.dtype)).schema)
-    if source.reading.thorough:
-        return reading.measure(file, schema, _batches(source, header), findings)
     # Fortran order takes too many reads for a store, so one worker fetches such a file whole.
     is_divisible = source.in_place or not header.is_fortran
     parts = ranges.equal_parts(header.rows, header.bytes) if is_divisible else []
     return Description(header.rows, header.bytes, schema, parts)
-
-
-def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
-    ranges.fetch_if_checked(source)
-    return _batches(source, read_header(source))

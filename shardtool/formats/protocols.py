@@ -40,7 +40,7 @@ class Accompanied(Protocol):
 
 class StageableParser(Parser, Protocol):
     def make_seekable(self, source: OpenFile, write: Write) -> Seekable:
-        """Index a file, first copying it through `write` if it cannot be read in place."""
+        """Find a file's offsets, first copying it through `write` if it cannot be read in place."""
 
 
 class ShardWriter(Protocol):

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from shardtool.core import limits
 from shardtool.formats.base import BATCH_BYTES, DataFile
 from shardtool.formats.opening import OpenFile
 
@@ -13,10 +14,8 @@ MOST_ROWS = 2**16  # in one batch, since each row costs memory however short it 
 _READ_AHEAD = 4
 
 
-def fetch_if_checked(source: OpenFile) -> None:
-    """A file whose hash is taken is fetched whole anyway, and its ranges then come from that copy."""
-    if source.reading.thorough or source.file.hash:
-        source.packed()
+class LongLine(Exception):
+    """The next line is over the limit."""
 
 
 def read_ranges(source: OpenFile, ranges: Iterable[tuple[int, int]]) -> Iterator[bytes]:
@@ -38,13 +37,30 @@ def read_ranges(source: OpenFile, ranges: Iterable[tuple[int, int]]) -> Iterator
         threads.shutdown(wait=False, cancel_futures=True)
 
 
-def steps(start: int, stop: int, length: int) -> Iterator[tuple[int, int]]:
+def whole_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, in blocks that end where a line does. Raises LongLine."""
+    begun: list[bytes | memoryview] = []
+    size = 0
+    for piece in pieces:
+        stop = piece.rfind(b"\n") + 1
+        if size + (piece.find(b"\n") if stop else len(piece)) > limits.TEXT_RECORD_BYTES:
+            raise LongLine
+        if stop:
+            block, begun, size = b"".join([*begun, memoryview(piece)[:stop]]), [], 0
+            yield block
+        begun.append(piece[stop:])
+        size += len(piece) - stop
+    if size:
+        yield b"".join(begun)
+
+
+def intervals(start: int, stop: int, length: int) -> Iterator[tuple[int, int]]:
     return ((at, min(stop, at + length)) for at in range(start, stop, length))
 
 
 def equal_parts(rows: int, size: int) -> list[tuple[int, int]]:
     """The row groups of a file that can be entered at any row."""
-    return [(stop - start, (stop - start) * size // rows) for start, stop in steps(0, rows, _part_rows(rows, size))]
+    return [(stop - start, (stop - start) * size // rows) for start, stop in intervals(0, rows, _part_rows(rows, size))]
 
 
 def wanted_rows(file: DataFile, rows: int, size: int) -> tuple[int, int]:

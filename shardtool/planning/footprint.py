@@ -126,7 +126,7 @@ def _starts(rows: int, fields: Fields, even: Collection[str]) -> int:
 
 
 def _tar_offsets(rows: int, fields: Fields) -> int:
-    return tar.index_bytes(rows, sum(each.samples for each in fields.values()), 0) - RECEIPT_BYTES
+    return tar.offsets_bytes(rows, sum(each.samples for each in fields.values()), 0) - RECEIPT_BYTES
 
 
 def _has_fixed_width(kind: pa.DataType) -> bool:

@@ -94,7 +94,7 @@ class FirstReading:
                 self._findings.doubt(self._source.file, message, "read them as nulls" if are_rows else "skip them")
         if are_rows:
             self.dialect = replace(self.dialect, blank_rows=True)
-            yield from ([pa.nulls(stop - start, pa.string())] for start, stop in ranges.steps(0, blank, BATCH_ROWS))
+            yield from ([pa.nulls(stop - start, pa.string())] for start, stop in ranges.intervals(0, blank, BATCH_ROWS))
         else:
             self._findings.ignore("empty rows", blank)
 

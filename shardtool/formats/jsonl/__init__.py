@@ -23,7 +23,7 @@ from shardtool.formats.opening import OpenFile
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_INDEX_BYTES_PER_LINE = 8
+_OFFSET_BYTES = 8
 _FEW_ROWS = 8
 _WRAPPERS = ("data", "rows", "records", "items", "results", "examples")
 _ONE_OBJECT = (
@@ -114,7 +114,7 @@ def describe(source: OpenFile, findings: Findings) -> Description:
     rows = size = 0
     for line, _, _ in records(source, findings):
         rows += 1
-        size += len(line) + 1 + _INDEX_BYTES_PER_LINE
+        size += len(line) + 1 + _OFFSET_BYTES
     return Description(rows, size + RECEIPT_BYTES)
 
 
@@ -154,18 +154,17 @@ def _joined(lines: list[bytes]) -> bytes:
 
 
 class _Writer:
-    def __init__(self, write: Write) -> None:
+    def __init__(self, write: Write, shard: ShardSchema, findings: Findings) -> None:
         self._write = write
         self._staged_bytes = RECEIPT_BYTES
 
     def write(self, batch: pa.RecordBatch) -> None:
         text = _joined(batch["line"].to_pylist())
         self._write(text)
-        self._staged_bytes += len(text) + _INDEX_BYTES_PER_LINE * len(batch)
+        self._staged_bytes += len(text) + _OFFSET_BYTES * len(batch)
 
     def close(self) -> int:
         return self._staged_bytes
 
 
-def writer(write: Write, shard: ShardSchema, findings: Findings) -> _Writer:
-    return _Writer(write)
+writer = _Writer

@@ -10,6 +10,7 @@ from typing import IO, Any
 from shardtool.core import limits
 from shardtool.core.samples import parse_json
 from shardtool.formats.base import BATCH_BYTES
+from shardtool.formats.ranges import LongLine, whole_lines
 
 # Records, and the line on which each begins
 Chunk = tuple[list[bytes], Sequence[int]]
@@ -83,22 +84,17 @@ class Splitter:
         else:
             yield from map(str.encode, codecs.iterdecode(pieces, encoding))
 
-    def _lines(self, piece: bytes) -> Iterator[Chunk]:
-        unfinished: list[bytes] = []
+    def _lines(self, first: bytes) -> Iterator[Chunk]:
         number = 1
-        while piece or unfinished:
-            head, newline, tail = (piece or b"\n").rpartition(b"\n")
-            length = sum(map(len, unfinished)) + (piece.find(b"\n") if newline else len(piece))
-            if length > limits.TEXT_RECORD_BYTES:
-                raise _too_long(number)
-            if newline:
-                text = b"".join([*unfinished, head])
-                lines = text.split(b"\n")
-                yield self._cleaned(text, lines, range(number, number + len(lines)))
-                unfinished, number = [], number + len(lines)
-            if tail:
-                unfinished.append(tail)
-            piece = next(self._pieces, b"")
+        try:
+            for block in whole_lines(itertools.chain([first], self._pieces)):
+                lines = block.split(b"\n")
+                if not lines[-1]:
+                    lines.pop()
+                yield self._cleaned(block, lines, range(number, number + len(lines)))
+                number += len(lines)
+        except LongLine:
+            raise _too_long(number) from None
 
     def _cleaned(self, text: bytes, lines: list[bytes], numbers: range) -> Chunk:
         if b"\r" not in text and text[:1] == b"{" and text.count(b"\n{") == len(lines) - 1:

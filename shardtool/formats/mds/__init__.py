@@ -1,6 +1,6 @@
 """Mosaic's MDS: shards of records, and an index.json that gives their columns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -8,19 +8,16 @@ import pyarrow as pa
 from shardtool.core import arrays
 from shardtool.core.errors import BadInput
 from shardtool.formats import ranges
-from shardtool.formats.base import DataFile, Description, Findings
+from shardtool.formats.base import Description, Findings
 from shardtool.formats.mds.encodings import Integers, MixedArrays, ShapedArrays, as_bytes, decoder_for
-from shardtool.formats.mds.index import Shard, shards_of
+from shardtool.formats.mds.index import Shard, described_by
 from shardtool.formats.mds.shard import Cells, hash_name, read_cells
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables import reading
-from shardtool.storage import Entry, Storage
+
+__all__ = ["batches", "describe", "described_by", "settle"]
 
 _DIGITS = {b"encoding": b"str_int"}  # field metadata, until all shards' schemas are settled together
-
-
-def described_by(companion: Entry, files: Mapping[str, Entry], storage: Storage) -> list[DataFile] | None:
-    return shards_of(companion, files, storage)
 
 
 class _Table:
@@ -96,7 +93,6 @@ class _Table:
 def describe(source: OpenFile, findings: Findings) -> Description:
     if source.file.details is None:
         return Description(0, 0)
-    ranges.fetch_if_checked(source)
     file, table = source.file, _Table(source)
     shard: Shard = file.details
     for name, encoding in zip(shard.column_names, shard.column_encodings, strict=True):
@@ -106,8 +102,6 @@ def describe(source: OpenFile, findings: Findings) -> Description:
     table.learn_array_types()
     table.learn_integer_types()
     schema, size = reading.schema_with_constants(file, table.schema()), shard.raw_data.bytes
-    if source.reading.thorough:
-        return reading.measure(file, schema, table.batches(findings), findings)
     is_divisible = not hash_name(shard)  # Only a worker that reads all of a shard can check its hash.
     parts = ranges.equal_parts(shard.samples, size) if is_divisible else []
     return Description(shard.samples, size, schema, parts)

@@ -45,7 +45,7 @@ class _Index(msgspec.Struct):
     version: int
 
 
-def shards_of(index: Entry, files: Mapping[str, Entry], storage: Storage) -> list[DataFile] | None:
+def described_by(index: Entry, files: Mapping[str, Entry], storage: Storage) -> list[DataFile] | None:
     """None if it is another kind of index. One without shards stands for itself, and has no `details`."""
     head = storage.read(index, 0, _HEAD_BYTES)
     if not re.match(rb"\s*\{", head) or not re.search(rb'"shards"\s*:\s*\[', head):

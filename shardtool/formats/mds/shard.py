@@ -70,7 +70,7 @@ class _Bytes:
         return Unreadable(self._source.file.name, cause)
 
     def _streamed(self, stream: IO[bytes], start: int, stop: int) -> bytes:
-        for left, right in ranges.steps(self._position, start, ranges.READ_BYTES):
+        for left, right in ranges.intervals(self._position, start, ranges.READ_BYTES):
             stream.read(right - left)
         self._position = stop
         if len(data := stream.read(stop - start)) < stop - start:
@@ -106,7 +106,7 @@ def read_cells(source: OpenFile, shard: Shard, first: int, last: int) -> Iterato
     is_inside = offsets[0] >= table_stop and (offsets[-1] == size if last == shard.samples else offsets[-1] <= size)
     if not is_inside or (offsets[1:] < offsets[:-1]).any():
         raise Unreadable(name, "the offsets of its samples are damaged")
-    settings = list(ranges.steps(table_stop, int(offsets[0]), ranges.READ_BYTES)) if is_whole else []
+    settings = list(ranges.intervals(table_stop, int(offsets[0]), ranges.READ_BYTES)) if is_whole else []
     blocks, ahead = itertools.tee(_blocks(name, offsets, first))
     pieces = raw.read(itertools.chain(settings, ((int(bounds[0]), int(bounds[-1])) for _, bounds in ahead)))
     for data, (number, bounds) in zip(itertools.islice(pieces, len(settings), None), blocks, strict=True):
@@ -117,7 +117,7 @@ def read_cells(source: OpenFile, shard: Shard, first: int, last: int) -> Iterato
 
 def _blocks(name: str, offsets: np.ndarray[Any, Any], first: int) -> Iterator[tuple[int, Indices]]:
     """Runs of samples, each as the number of its first and the offsets around them all."""
-    for start, stop in ranges.steps(0, len(offsets) - 1, ranges.MOST_ROWS):
+    for start, stop in ranges.intervals(0, len(offsets) - 1, ranges.MOST_ROWS):
         bounds = offsets[start : stop + 1].astype(np.int64)
         sizes = np.diff(bounds)
         if sizes.max() > limits.SAMPLE_BYTES:

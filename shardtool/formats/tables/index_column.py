@@ -1,18 +1,15 @@
 """Giving a file's pandas RangeIndex a column, so that each id stays with its row when rows move."""
 
 import itertools
-import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
 
-from shardtool.core import arrays, urls
+from shardtool.core import arrays
 from shardtool.formats.base import Findings
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables import pandas_metadata
-
-_SHARD_NAME = re.compile(r"shard-\d{5,}\.(parquet|arrow)")
 
 
 class IndexColumn:
@@ -33,28 +30,24 @@ class IndexColumn:
         self._schema = schema
         self._index = index = pandas_metadata.range_index(schema)
         self._column: str | None = None
-        self._is_doubtful = False
+        self._doubt = ""
         if index is None:
             return
         column, common = _free_name(index.name, [*schema.names, *source.file.constants]), source.reading.schema
         # The common schema decides where there is one. So a default index gets a column if other files continue it.
         is_wanted = not index.is_default if common is None else pandas_metadata.is_from_range(common, column)
         if is_wanted and index.fits(count_rows()):
-            # Release 0.1.0 copied its source's range into every shard, where it may fit the shuffled rows by chance.
-            has_shard_name = bool(_SHARD_NAME.fullmatch(urls.name(source.file.entry.url)))
-            self._is_doubtful = has_shard_name and is_packed_like_a_shard()
-            self._column = None if self._is_doubtful else column
+            from shardtool.legacy import copied_ranges
+
+            if copied_ranges.has_shard_name(source.file.entry.url) and is_packed_like_a_shard():
+                self._doubt = copied_ranges.DOUBT
+            else:
+                self._column = column
 
     def schema(self, findings: Findings) -> pa.Schema:
         """A range that gives no ids is removed, or pandas would apply it to any shard of its length."""
-        if self._is_doubtful and not self._file.hash:  # With an index, it is surely such a shard.
-            findings.doubt(
-                self._file,
-                "It looks like a shard that `reshard` wrote, so the index in its pandas metadata may be that of other "
-                "rows. To get the ids, reshard the original files; if pandas wrote this one, give it another name.",
-                "leave the ids out",
-                "left-out",
-            )
+        if self._doubt and not self._file.hash:  # With an index, it is surely such a shard.
+            findings.doubt(self._file, self._doubt, "leave the ids out", "left-out")
         if self._index and self._column is not None:
             return pandas_metadata.with_index_column(self._schema, self._index, self._column)
         is_stale = self._index and not self._index.is_default

@@ -53,7 +53,7 @@ def from_table(value: Any, field: pa.Field, is_free: bool = False) -> Any:
 
 
 def to_table(value: Any, field: pa.Field, is_free: bool = False) -> Any:
-    """As far as the value still has the field's form, since a step may have changed it."""
+    """As far as the value still has the field's form, since an operation may have changed it."""
     kind, is_free = field.type, is_free or field.name in _FREE_IN_FORM
     if isinstance(kind, pa.JsonType) and value is not None:
         with contextlib.suppress(TypeError):

@@ -29,7 +29,7 @@ def label_lists(feature: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def marking_changed(batch: pa.RecordBatch, places: list[int], records: Sequence[dict[str, Any]]) -> pa.Schema:
-    """The batch's schema, with a mark on each column of labels that a step has changed, and so may have renumbered.
+    """The batch's schema, with a mark on each column of labels that an operation changed and may have renumbered.
 
     `places` gives the row that each record was made of.
     """

@@ -16,14 +16,10 @@ from shardtool.formats.tables.writing import count_columns
 _MOST_JOINED = 256
 
 
-def check_columns(file: DataFile, schema: pa.Schema) -> None:
+def schema_with_constants(file: DataFile, schema: pa.Schema) -> pa.Schema:
     if len(set(schema.names)) < len(schema):
         repeated = next(name for name in schema.names if schema.names.count(name) > 1)
         raise Unreadable(file.name, f"two of its columns are named {repeated!r}")
-
-
-def schema_with_constants(file: DataFile, schema: pa.Schema) -> pa.Schema:
-    check_columns(file, schema)
     for name, value in file.constants.items():
         if name not in schema.names:
             schema = schema.append(pa.field(name, pa.scalar(value).type))
@@ -43,7 +39,7 @@ def can_be_joined(schema: pa.Schema) -> bool:
 
 
 def with_small_ones_joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """A batch of a few short rows costs every later step as much as a full one."""
+    """A batch of a few short rows costs whoever gets it as much as a full one."""
     held: list[pa.RecordBatch] = []
     size = 0
     for batch in batches:

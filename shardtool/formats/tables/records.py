@@ -13,7 +13,7 @@ from shardtool.core.runs import Indices, running_totals, spans
 from shardtool.documents.records import RecordLayout, length_type
 from shardtool.formats.base import RECEIPT_BYTES, Seekable, Write
 
-START_BYTES = 8  # of a row's entry in the offset index
+START_BYTES = 8  # of a row's entry in the offsets
 
 
 def _storage(array: pa.Array) -> pa.Array:
@@ -118,11 +118,11 @@ def write_records(schema: pa.Schema, batches: Iterable[pa.RecordBatch], write: W
         else:
             entries.append(range(2 * size, 2 * bounds[-1], 2 * (bounds[1] - size)))
         size = int(bounds[-1])
-    index = {"schema": np.frombuffer(layout.schema.serialize(), np.uint8)}
+    offsets = {"schema": np.frombuffer(layout.schema.serialize(), np.uint8)}
     if not all(isinstance(each, range) for each in entries):
         parts = [np.arange(each.start, each.stop, each.step) if isinstance(each, range) else each for each in entries]
-        index["starts"] = np.concatenate([*parts, [2 * size]])
-    return Seekable(sum(map(len, entries)), True, index)
+        offsets["starts"] = np.concatenate([*parts, [2 * size]])
+    return Seekable(sum(map(len, entries)), True, offsets)
 
 
 def staged_overhead(schema: pa.Schema) -> int:

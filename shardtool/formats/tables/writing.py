@@ -1,7 +1,5 @@
 """What the Parquet and Arrow writers share."""
 
-from collections.abc import Callable
-
 import numpy as np
 import pyarrow as pa
 
@@ -41,40 +39,6 @@ class Output:
         pass
 
 
-class RowGroups:
-    """Cuts rows into groups by their sizes alone, whatever batches they arrive in."""
-
-    def __init__(self, emit: Callable[[pa.Table], None]) -> None:
-        self._emit = emit
-        self._pending: list[pa.RecordBatch] = []
-        self._size = 0
-
-    def add(self, batch: pa.RecordBatch) -> None:
-        sizes = np.maximum(arrays.row_sizes(batch), _SMALLEST_ROW_BYTES)
-        start = 0
-        # A giant row is a group of its own, since joining it to others would copy it.
-        for giant in np.flatnonzero(sizes >= ROW_GROUP_BYTES).tolist():
-            self._add(batch[start:giant], sizes[start:giant])
-            self.flush()
-            start = giant
-        self._add(batch[start:], sizes[start:])
-
-    def _add(self, batch: pa.RecordBatch, sizes: Indices) -> None:
-        totals = np.cumsum(sizes)
-        while len(totals):
-            count = min(len(totals), int(np.searchsorted(totals, ROW_GROUP_BYTES - self._size)) + 1)
-            self._pending.append(batch.slice(0, count))
-            self._size += int(totals[count - 1])
-            batch, totals = batch.slice(count), totals[count:] - totals[count - 1]
-            if self._size >= ROW_GROUP_BYTES:
-                self.flush()
-
-    def flush(self) -> None:
-        if self._pending:
-            table, self._pending, self._size = pa.Table.from_batches(self._pending), [], 0
-            self._emit(table)
-
-
 def count_columns(batch: pa.RecordBatch, findings: Findings) -> int:
     total = 0
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
@@ -92,17 +56,39 @@ class TableWriter:
         self._findings = findings
         self._layout = RecordLayout(plain(schema))
         self._staged_bytes = staged_overhead(self._layout.schema)
-        self._groups = RowGroups(self._emit)
+        self._pending: list[pa.RecordBatch] = []
+        self._pending_bytes = 0
 
     def write(self, batch: pa.RecordBatch) -> None:
-        self._groups.add(batch)
+        """Rows are cut into groups by their sizes alone, whatever batches they arrive in."""
+        sizes = np.maximum(arrays.row_sizes(batch), _SMALLEST_ROW_BYTES)
+        start = 0
+        # A giant row is a group of its own, since joining it to others would copy it.
+        for giant in np.flatnonzero(sizes >= ROW_GROUP_BYTES).tolist():
+            self._add(batch[start:giant], sizes[start:giant])
+            self._flush()
+            start = giant
+        self._add(batch[start:], sizes[start:])
 
     def close(self) -> int:
-        self._groups.flush()
+        self._flush()
         self._finish()
         return self._staged_bytes
 
-    def _emit(self, table: pa.Table) -> None:
+    def _add(self, batch: pa.RecordBatch, sizes: Indices) -> None:
+        totals = np.cumsum(sizes)
+        while len(totals):
+            count = min(len(totals), int(np.searchsorted(totals, ROW_GROUP_BYTES - self._pending_bytes)) + 1)
+            self._pending.append(batch.slice(0, count))
+            self._pending_bytes += int(totals[count - 1])
+            batch, totals = batch.slice(count), totals[count:] - totals[count - 1]
+            if self._pending_bytes >= ROW_GROUP_BYTES:
+                self._flush()
+
+    def _flush(self) -> None:
+        if not self._pending:
+            return
+        table, self._pending, self._pending_bytes = pa.Table.from_batches(self._pending), [], 0
         # Page boundaries, and so the bytes written, would otherwise depend on the chunks.
         for batch in table.combine_chunks().to_batches():
             self._staged_bytes += count_columns(batch, self._findings) + row_overhead(self._layout, batch)

@@ -27,28 +27,9 @@ if TYPE_CHECKING:
 INLINE = -1  # the offset of a sample whose bytes are in the batch
 _REFERENCE_BYTES = 64
 _RECENT_KEYS = 200_000
-_NO_EXTENSION = (
-    "It holds files without an extension ({} of them), which belong to no sample. If they are data, unpack the tar "
-    "and reshard the folder."
-)
-_ODDITIES = {
-    Oddity.SCATTERED: (
-        "A sample's files lie apart ({} times), and webdataset would take them for separate samples.",
-        "reshard regroups them.",
-    ),
-    Oddity.JOINED: (
-        "It is several tars joined together, and webdataset would stop after the first.",
-        "reshard reads all.",
-    ),
-    Oddity.HIDDEN: ("It holds hidden files such as macOS adds ({} of them).", "reshard leaves them out."),
-    Oddity.LINK: (
-        "It holds links ({} of them), which webdataset would skip.",
-        "reshard gives each its target's bytes.",
-    ),
-}
 
 
-def index_bytes(samples: int, member_count: int, key_bytes: int) -> int:
+def offsets_bytes(samples: int, member_count: int, key_bytes: int) -> int:
     return RECEIPT_BYTES + 16 * samples + 24 * member_count + key_bytes
 
 
@@ -91,11 +72,11 @@ def _note(listing: TarContents, source: OpenFile, findings: Findings) -> None:
     if listing.ignored:
         findings.ignore("tar members that are not samples", listing.ignored)
     for oddity, count in listing.oddities.items():
+        message, outcome = oddity.value
         if oddity is Oddity.NO_EXTENSION:
-            findings.doubt(source.file, _NO_EXTENSION.format(f"{count:,}"), "leave them out", "left-out")
+            findings.doubt(source.file, message.format(count), outcome, "left-out")
         else:
-            message, remedy = _ODDITIES[oddity]
-            findings.note(source.file, message.format(f"{count:,}"), remedy)
+            findings.note(source.file, message.format(count), outcome)
     counts = np.bincount(listing.fields, minlength=len(listing.field_names)).tolist()
     sizes = np.bincount(listing.fields, listing.sizes, len(listing.field_names)).tolist()
     for name, count, size in zip(listing.field_names, counts, sizes, strict=True):
@@ -105,7 +86,7 @@ def _note(listing: TarContents, source: OpenFile, findings: Findings) -> None:
 
 def describe(source: OpenFile, findings: Findings) -> Description:
     (listing,) = _listings(source, findings)
-    size = source.size() + index_bytes(len(listing), len(listing.fields), len(listing.keys))
+    size = source.size() + offsets_bytes(len(listing), len(listing.fields), len(listing.keys))
     return Description(len(listing), size, key_sketch=listing.key_sketch)
 
 
@@ -161,13 +142,13 @@ def make_seekable(source: OpenFile, write: Write) -> Seekable:
         listing.offsets = running_totals(listing.sizes)[:-1]
     elif source.file.compression:
         _copy(source, write, [0], [source.size()])
-    index = {
+    offsets = {
         "samples": np.stack([listing.first_member, listing.key_starts], axis=1),
         "members": np.stack([listing.fields, listing.offsets, listing.offsets + listing.sizes], axis=1),
         "keys": listing.keys,
     }
     names = [name.encode(errors="surrogateescape") for name in listing.field_names]
-    return Seekable(len(listing), columns is not None or bool(source.file.compression), index, names)
+    return Seekable(len(listing), columns is not None or bool(source.file.compression), offsets, names)
 
 
 def _copy(source: OpenFile, write: Write, offsets: Sequence[int], sizes: Sequence[int]) -> None:
@@ -206,7 +187,7 @@ class _SeenKeys:
 
 
 class _Writer:
-    def __init__(self, write: Write, findings: Findings) -> None:
+    def __init__(self, write: Write, shard: ShardSchema, findings: Findings) -> None:
         self._write = write
         self._findings = findings
         self._seen = _SeenKeys()
@@ -234,8 +215,7 @@ class _Writer:
 
     def close(self) -> int:
         self._write(END_OF_ARCHIVE)
-        return self._bytes + len(END_OF_ARCHIVE) + index_bytes(self._samples, self._members, self._key_bytes)
+        return self._bytes + len(END_OF_ARCHIVE) + offsets_bytes(self._samples, self._members, self._key_bytes)
 
 
-def writer(write: Write, shard: ShardSchema, findings: Findings) -> _Writer:
-    return _Writer(write, findings)
+writer = _Writer

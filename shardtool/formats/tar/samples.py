@@ -42,13 +42,20 @@ _PART_MEMBERS = 2**19  # about 50 MB while they are listed
 
 
 class Oddity(enum.Enum):
-    """Things that other readers get wrong."""
+    """Things that other readers get wrong, each with a message for its count and with what `reshard` does."""
 
-    SCATTERED = enum.auto()
-    JOINED = enum.auto()
-    HIDDEN = enum.auto()
-    LINK = enum.auto()
-    NO_EXTENSION = enum.auto()
+    SCATTERED = (
+        "A sample's files lie apart ({:,} times), and webdataset would take them for separate samples.",
+        "reshard regroups them.",
+    )
+    JOINED = "It is several tars joined together, and webdataset would stop after the first.", "reshard reads all."
+    HIDDEN = "It holds hidden files such as macOS adds ({:,} of them).", "reshard leaves them out."
+    LINK = "It holds links ({:,} of them), which webdataset would skip.", "reshard gives each its target's bytes."
+    NO_EXTENSION = (
+        "It holds files without an extension ({:,} of them), which belong to no sample. If they are data, unpack the "
+        "tar and reshard the folder.",
+        "leave them out",
+    )
 
 
 @dataclasses.dataclass
