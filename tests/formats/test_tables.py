@@ -47,15 +47,15 @@ def write_stream(path, table, **options):
     return path
 
 
-@pytest.mark.parametrize("case", MERGES)
-@pytest.mark.parametrize(("format", "step"), [("parquet", 1), ("parquet", -1), ("arrow", 1)])
-def test_types_that_differ_by_file_are_widened(tmp_path, go, case, format, step):
-    *columns, common = MERGES[case]
-    for number, column in enumerate(columns[::step]):
-        write_table(tmp_path / f"{number}.{format}", {"x": column})
-    assert go.both(tmp_path) == [{"x": column[0].as_py()} for column in columns[::step]]
+@pytest.mark.parametrize(("format", "order"), [("parquet", [0, 1]), ("parquet", [1, 0]), ("arrow", [0, 1])])
+def test_types_that_differ_by_file_are_widened(tmp_path, go, format, order):
+    """Each case is a column."""
+    for number, side in enumerate(order):
+        write_table(tmp_path / f"{number}.{format}", {name: case[side] for name, case in MERGES.items()})
+    assert go.both(tmp_path) == [{name: case[side][0].as_py() for name, case in MERGES.items()} for side in order]
     shard = f"{go.result.dataset}/shards/shard-00000.{format}"
-    assert (pq.read_schema(shard) if format == "parquet" else pa.ipc.open_file(shard).schema).types == [common]
+    schema = pq.read_schema(shard) if format == "parquet" else pa.ipc.open_file(shard).schema
+    assert {field.name: field.type for field in schema} == {name: common for name, (_, _, common) in MERGES.items()}
     assert "reshard widens" in problems_of(tmp_path)
 
 

@@ -109,11 +109,12 @@ def test_samples_may_have_different_fields(tmp_path, go):
 
 
 @pytest.mark.parametrize("packer", PACKERS)
-@pytest.mark.parametrize("name", ["x.tar", "x.TGZ", "x.tar.{}", "x"])
-def test_compression_is_told_by_content(tmp_path, go, packer, name):
-    source = tmp_path / name.format(packer)
-    source.write_bytes(PACKERS[packer](write_tar(source, MEMBERS).read_bytes()))
-    assert go.both(tmp_path) == SAMPLES
+def test_compression_is_told_by_content(tmp_path, go, packer):
+    names = ["w.tar", "x.TGZ", f"y.tar.{packer}", "z"]
+    for name in names:
+        source = write_tar(tmp_path / name, [(name[0] + member, data) for member, data in MEMBERS])
+        source.write_bytes(PACKERS[packer](source.read_bytes()))
+    assert go.both(tmp_path) == [each | {"__key__": name[0] + each["__key__"]} for name in names for each in SAMPLES]
 
 
 @pytest.mark.parametrize("packer", PACKERS)
