@@ -16,14 +16,9 @@ if TYPE_CHECKING:
 
 Span = str | tuple[str, str]  # text, or text and a rich style
 
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COMMAND = re.compile(r": shardtool[ .]")
 _DATASETS_SHOWN = 20
 _CHANGES_SHOWN = 10
-
-
-def _printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def quoted(location: str, *tail: str) -> str:
@@ -52,9 +47,8 @@ class Screen:
     def line(self, *spans: Span) -> None:
         encoding = self._stream.encoding or "utf-8"
         pairs = [(span, "") if isinstance(span, str) else span for span in spans]
-        pairs = [
-            (_printable(text).encode(encoding, "backslashreplace").decode(encoding), style) for text, style in pairs
-        ]
+        pairs = [(wording.visible(text), style) for text, style in pairs]
+        pairs = [(text.encode(encoding, "backslashreplace").decode(encoding), style) for text, style in pairs]
         if self._console:
             from rich.text import Text
 

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import html
-import re
 from collections.abc import Iterator
 from importlib import resources
 
@@ -20,7 +19,6 @@ from shardtool.storage import Storage
 
 _START = '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta name="generator" content="shardtool">'
 _MOST_PROBLEMS = 30
-_UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _LONGEST = 2000
 _MOST_ROWS = 100
 
@@ -32,7 +30,7 @@ class _Markup(str):
 def _escaped(text: str) -> _Markup:
     if isinstance(text, _Markup):
         return text
-    return _Markup(html.escape(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], cut(str(text), _LONGEST))))
+    return _Markup(html.escape(wording.visible(cut(str(text), _LONGEST), keep="\t\n")))
 
 
 def _tag(name: str, *children: str, style: str = "") -> _Markup:

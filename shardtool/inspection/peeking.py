@@ -77,9 +77,9 @@ class _Glimpse(OpenFile):
 def read_rows(file: DataFile, reading: ReadSettings, rows: Sequence[int], is_regular: bool) -> dict[int, Sample]:
     """The wanted rows that the file has. `is_regular` says that a tar's samples are sound and lie in one piece each."""
     wanted = sorted(set(rows))
-    if file.loose:
-        found = {row: _one_loose(file, reading, row) for row in wanted if row < len(file.loose)}
-        return {row: sample for row, sample in found.items() if sample}
+    if len(file.loose) > 1:  # Each sample is read as a bundle of its own, so that the others are not fetched.
+        bundles = {row: dataclasses.replace(file, loose=file.loose[row : row + 1]) for row in wanted}
+        return {row: sample for row, one in bundles.items() for sample in read_rows(one, reading, [0], False).values()}
     source = _Glimpse(file, reading)
     with source:
         if file.format == "tar" and is_regular:
@@ -88,11 +88,6 @@ def read_rows(file: DataFile, reading: ReadSettings, rows: Sequence[int], is_reg
             return _parquet_rows(source, wanted)
         batches = _remote_arrow(source) or format_named(file.format).batches(source, Findings(tolerant=True))
         return _picked(file, batches, wanted)
-
-
-def _one_loose(file: DataFile, reading: ReadSettings, row: int) -> Sample | None:
-    with OpenFile(dataclasses.replace(file, loose=file.loose[row : row + 1]), reading) as source:
-        return _picked(file, format_named(file.format).batches(source, Findings(tolerant=True)), [0]).get(0)
 
 
 def _picked(file: DataFile, batches: Iterable[pa.RecordBatch], rows: list[int], first: int = 0) -> dict[int, Sample]:

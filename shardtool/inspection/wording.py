@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from shardtool.inspection.results import Inspection, ShownSample, StagedManifest, Staging, Steps
     from shardtool.partitioning.overview import Change, DatasetShare
 
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _MOST_NODES = 4
 
 
@@ -19,6 +21,11 @@ class Table(NamedTuple):
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+
+
+def visible(text: str, keep: str = "") -> str:
+    """The text with its control characters spelled out, since it may be a stranger's."""
+    return _UNPRINTABLE.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
 
 
 def cut(text: str, length: int) -> str:

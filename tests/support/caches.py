@@ -31,10 +31,10 @@ def least_cache(*datasets, **options):
     raise AssertionError("a cache of one byte was accepted")
 
 
-def resharded(folder, shards, per_shard=8, format="jsonl", width=1000, first=0, **options):
+def resharded(folder, shards, per_shard=8, format="jsonl", width=1000, first=0, dst=None, **options):
     source = make_source(Path(folder) / f"raw-{first}", [shards * per_shard], format, first, width)
-    options = {"world_size": 1, "dst": Path(folder) / f"even-{first}", **options}
-    return shardtool.reshard(source, shards=shards, jobs=1, **options).dataset
+    options = {"world_size": 1, **options}
+    return shardtool.reshard(source, dst or Path(folder) / f"even-{first}", shards=shards, jobs=1, **options).dataset
 
 
 def planned(folder, dataset, share=0.5, **topology):
