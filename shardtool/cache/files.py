@@ -56,7 +56,7 @@ def files_by_shard(cache: str) -> dict[str, list[re.Match[str]]]:
 
 
 def cached_files(cache: str) -> list[str]:
-    """Offset indexes come first, since each says that its shard is whole and so must be removed first."""
+    """Offsets files come first, since each says that its shard is whole and so must be removed first."""
     names = [match[0] for files in files_by_shard(cache).values() for match in files]
     return [os.path.join(cache, name) for name in sorted(names, key=lambda name: not name.endswith(".idx"))]
 

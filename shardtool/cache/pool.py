@@ -125,7 +125,7 @@ class Pool:
             yield from (name for name in [*passing, *kept] if self._locks.is_held(Lock.WANTED, name))
 
     def _remove(self, files: list[re.Match[str]]) -> None:
-        """The offset index goes first, since it says that the shard is whole. A reservation goes last."""
+        """The offsets file goes first, since it says that the shard is whole. A reservation goes last."""
         for match in sorted(files, key=lambda match: (bool(match[2]), not match[0].endswith(".idx"))):
             self._sizes.pop(match[0], None)
             path = self._path(match[0])

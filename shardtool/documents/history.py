@@ -117,14 +117,3 @@ class PassProgress(Record, kw_only=True):
 def _lie_within(spans: list[Span], outer: list[Span]) -> bool:
     are_sound = all(start < stop for start, stop in spans) and 0 < size_of(spans) == size_of(union(spans))
     return are_sound and not without(spans, outer)
-
-
-def outdated(state: State, history: Sequence[EarlierPlan], name: str) -> str | None:
-    """What to tell the user, if the state was saved under one of the plans before the manifest `name`."""
-    for number, earlier in reversed(list(enumerate(history, 1))):
-        if earlier.could_have_saved(state):
-            return (
-                f"is from before change {number} of {name}, and belongs to {earlier.manifest}. To go back to it, save "
-                f"it as state.json and run: shardtool plan --from {name} -o {name} --resume state.json"
-            )
-    return None

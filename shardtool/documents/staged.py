@@ -23,13 +23,13 @@ _MAGIC = b"SHRDIDX"
 _START_BYTES = 16  # the magic, the version as one digit, and the head's length
 _HASH_BYTES = 32
 _PAGE_BYTES = 4096
-_SMALL_INDEX_BYTES = 3 * _PAGE_BYTES
+_SMALL_OFFSETS_BYTES = 3 * _PAGE_BYTES
 
 Arrays = Mapping[str, NDArray[Any]]
 
 
 class StagedReceipt(Record, kw_only=True):
-    """The head of a staged shard's offset index. It is written last, so it shows that the shard is whole."""
+    """The head of a staged shard's offsets file. It is written last, so it shows that the shard is whole."""
 
     name: str = ""  # of the data file, since shards of one size would otherwise pass for each other
     rows: Count
@@ -100,23 +100,23 @@ class OpenShard(NamedTuple):
     data: StagedFile
     offsets: StagedFile
     arrays_start: int
-    small_index: bytes | None  # the whole offset index, verified, if it is small
+    small_offsets: bytes | None  # the whole offsets file, verified, if it is small
 
     def array(self, name: str) -> tuple[int, int]:
-        """Where an array lies in the offset index, and its size in bytes."""
+        """Where an array lies in the offsets file, and its size in bytes."""
         offset, size = self.receipt.arrays[name]
         return self.arrays_start + offset, size
 
 
 def _read_head(path: str) -> tuple[StagedReceipt, int, bytes | None]:
-    """An offset index's head, where its arrays begin, and all its bytes if they are few."""
+    """An offsets file's head, where its arrays begin, and all its bytes if they are few."""
     descriptor = open_at_random(path)
     try:
         size = os.fstat(descriptor).st_size
-        start = os.pread(descriptor, size if size <= _SMALL_INDEX_BYTES else _PAGE_BYTES, 0)
+        start = os.pread(descriptor, size if size <= _SMALL_OFFSETS_BYTES else _PAGE_BYTES, 0)
         version, head_bytes = start[len(_MAGIC) : len(_MAGIC) + 1], int.from_bytes(start[8:_START_BYTES], "little")
         if not start.startswith(_MAGIC) or not b"1" <= version <= b"9":
-            raise Damage(f"{path} is not an offset index")
+            raise Damage(f"{path} is not an offsets file")
         if int(version) > VERSION:
             raise Damage(f"{path} has format version {int(version)}, from a newer shardtool")
         arrays_start = _START_BYTES + head_bytes + _HASH_BYTES
@@ -163,7 +163,7 @@ class StagedShard(NamedTuple):
 
     def open(self) -> OpenShard:
         """Open the shard, checking sizes but not the data's hash. Raises Damage or OSError."""
-        receipt, arrays_start, small_index = _read_head(self.offsets)
+        receipt, arrays_start, small_offsets = _read_head(self.offsets)
         data = StagedFile(f"{self.stem}.{receipt.layout}", receipt.data_bytes, receipt.linked_version)
         if receipt.layout not in self.layouts or not data.path.endswith(f"/{receipt.name}"):
             raise Damage(f"{self.offsets} belongs to another shard")
@@ -171,7 +171,7 @@ class StagedShard(NamedTuple):
         if receipt.rows != self.rows:
             raise Damage(f"{self.offsets} has {receipt.rows:,} rows, not {self.rows:,}")
         offsets = StagedFile(self.offsets, arrays_start + receipt.arrays_bytes)
-        return OpenShard(receipt, data, offsets, arrays_start, small_index)
+        return OpenShard(receipt, data, offsets, arrays_start, small_offsets)
 
     def version(self) -> tuple[int, ...] | None:
         """The inode numbers of its two files, or None if one is missing.

@@ -159,7 +159,7 @@ class Fetcher:
     def fetch_one(self, wanted: NeededShard, use: Use = lambda _: None) -> Tally:
         files, mode = wanted.files, wanted.mode
         with contextlib.ExitStack() as holding:
-            # The unfinished offset index is locked while it is open, and that serves as the lock on the whole shard.
+            # The unfinished offsets file is locked while it is open, and that serves as the lock on the whole shard.
             offsets = self._upload(holding, files.offsets, mode)
             if wanted.fault(self._thorough) is None:
                 self._meter.advance(wanted.shard.bytes)

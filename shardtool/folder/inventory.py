@@ -10,7 +10,7 @@ from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest, NodeShards
 from shardtool.documents.staged import StagedFolder, StagedShard
 from shardtool.storage import Storage
-from shardtool.storage.local import try_lock
+from shardtool.storage.local import PARTIAL_SUFFIX, try_lock
 
 
 def own_files(folder: StagedFolder) -> Iterator[str]:
@@ -39,14 +39,14 @@ def copied_manifest(path: str) -> Manifest | None:
 
 def shards_of_nodes(folder: StagedFolder, manifest: Manifest, nodes: Iterable[int]) -> list[StagedShard]:
     shares, own, datasets = NodeShards(manifest), folder.holding(manifest), manifest.datasets
-    places = sorted({place for node in nodes if node < len(manifest.nodes) for place in shares.of_node(node)})
-    return [own.shard(datasets[dataset], datasets[dataset].shards[shard]) for dataset, shard in places]
+    keys = sorted({key for node in nodes if node < len(manifest.nodes) for key in shares.of_node(node)})
+    return [own.shard(datasets[dataset], datasets[dataset].shards[shard]) for dataset, shard in keys]
 
 
 def unneeded(
     folder: StagedFolder, manifests: Sequence[tuple[Manifest, int]], keep: Collection[str], other_nodes: bool
 ) -> dict[str, int]:
-    """Paths and sizes, in an order that is safe to stop in: markers, then offset indexes, then data.
+    """Paths and sizes, in an order that is safe to stop in: markers, then offsets files, then data.
 
     The shares of the manifests' other nodes count as needed, unless `other_nodes` is set.
     """
@@ -105,3 +105,14 @@ def holding_off_readers(folder: StagedFolder) -> Iterator[Users]:
                             stems = shards_in_use(folder)
                         users.stems.update(stems)
         yield users
+
+
+def remove_abandoned(folder: StagedFolder, keep: Collection[str]) -> None:
+    """Remove the unfinished files of killed processes. A live process holds a lock on its own."""
+    for path in own_files(folder):
+        if path.endswith(PARTIAL_SUFFIX) and path not in keep:
+            with contextlib.suppress(FileNotFoundError, PermissionError), open(path, "r+b") as file:
+                if try_lock(file.fileno(), if_unsupported=False) and os.path.samestat(
+                    os.fstat(file.fileno()), os.stat(path)
+                ):
+                    os.unlink(path)

@@ -40,7 +40,7 @@ class RowFinder:
         self.first_shards = running_totals([len(dataset.shards) for dataset in manifest.datasets])
         self.first_rows = _joined([each.row_starts for each in numberings])  # of each shard
         self._has_windows = manifest.window is not None
-        self._segment_sample_starts = _joined([each.segment_sample_starts for each in numberings])
+        self.segment_first_ids = _joined([each.segment_sample_starts for each in numberings])
         self._segment_row_starts = _joined([each.segment_row_starts for each in numberings])
         counts = [len(each.segment_row_starts) - 1 for each in numberings]
         self._is_grouped = np.repeat([each.windows_need_groups for each in numberings], counts)
@@ -50,7 +50,7 @@ class RowFinder:
         """The shard and the row within it of every row of these samples. A window has several."""
         if not self._has_windows:
             return find_runs(self.first_rows, ids)
-        segments, windows = find_runs(self._segment_sample_starts, ids)
+        segments, windows = find_runs(self.segment_first_ids, ids)
         firsts = self._segment_row_starts[segments]
         if (grouped := self._is_grouped[segments]).any():
             shards = find_runs(self.first_rows, firsts[grouped])[0]

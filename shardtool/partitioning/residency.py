@@ -16,7 +16,7 @@ _RECEIPT_MARGIN = 128
 _COLUMNS_MARGIN = 0.15  # The size of some columns alone is only estimated.
 _DISK_BLOCK_BYTES = 4096
 _LEAST_CACHE_WITH_MARGINS = 10**7  # A smaller cache cannot fill a disk, and margins would take up much of it.
-FILES_AT_REST = 2  # a shard's data and its offset index
+FILES_AT_REST = 2  # a shard's data and its offsets file
 FILES_IN_PASSING = 2  # its download and a temporary copy, while it is being staged
 
 
@@ -74,45 +74,45 @@ class Residencies:
         always: set[ShardKey] = set()
         working = 0
         for partition in manifest.nodes[node].partitions:
-            for dataset, places, count in self._passes_of(partition):
+            for dataset, keys, count in self._passes_of(partition):
                 # A shard that two partitions read would otherwise be fetched twice in one pass.
-                always.update(place for place in places if place in sizes)
-                sizes |= {place: resting_bytes(*self._at(place)) + FILES_AT_REST * margin for place in places}
-                passes |= {place: passes.get(place, 0) + count for place in places}
-                if len(places) <= 2 * cache.blocks[dataset]:
-                    always.update(places)
+                always.update(key for key in keys if key in sizes)
+                sizes |= {key: resting_bytes(*self._at(key)) + FILES_AT_REST * margin for key in keys}
+                passes |= {key: passes.get(key, 0) + count for key in keys}
+                if len(keys) <= 2 * cache.blocks[dataset]:
+                    always.update(keys)
                 else:
-                    working += 2 * cache.blocks[dataset] * max(sizes[place] for place in places)
+                    working += 2 * cache.blocks[dataset] * max(sizes[key] for key in keys)
         room = cache.bytes - self._overhead
-        passing = max(passing_bytes(*self._at(place)) for place in sizes) + FILES_IN_PASSING * margin
+        passing = max(passing_bytes(*self._at(key)) for key in sizes) + FILES_IN_PASSING * margin
         total = sum(sizes.values())
-        working = min(working, total - sum(sizes[place] for place in always))
-        least = self._overhead + passing + working + sum(sizes[place] for place in always)
+        working = min(working, total - sum(sizes[key] for key in always))
+        least = self._overhead + passing + working + sum(sizes[key] for key in always)
         # Each pass has a new order, so keeping a fixed set of shards is as good as any eviction rule. Ties are broken
         # by hash, which spreads the kept shards evenly.
-        twice = {place for partition in manifest.nodes[node].partitions for place in self._met_twice(partition)}
+        twice = {key for partition in manifest.nodes[node].partitions for key in self._met_twice(partition)}
         ranked = sorted(
             sizes,
-            key=lambda place: (
-                place not in always,
-                place not in twice,
-                -round(passes[place], 2),
-                self._at(place)[1].hash,
+            key=lambda key: (
+                key not in always,
+                key not in twice,
+                -round(passes[key], 2),
+                self._at(key)[1].hash,
             ),
         )
         free = total if total + passing <= room else room - passing - working
         kept = []
-        for place in ranked:
-            if place not in always and sizes[place] > free:
+        for key in ranked:
+            if key not in always and sizes[key] > free:
                 break
-            kept.append(place)
-            free -= sizes[place]
-        refetched = {place: passes[place] for place in ranked[len(kept) :]}
+            kept.append(key)
+            free -= sizes[key]
+        refetched = {key: passes[key] for key in ranked[len(kept) :]}
         return Residency(room, margin, least, working, kept, refetched)
 
-    def _at(self, place: ShardKey) -> tuple[Dataset, Shard]:
-        dataset = self._manifest.datasets[place[0]]
-        return dataset, dataset.shards[place[1]]
+    def _at(self, key: ShardKey) -> tuple[Dataset, Shard]:
+        dataset = self._manifest.datasets[key[0]]
+        return dataset, dataset.shards[key[1]]
 
     def _passes_of(self, partition: int) -> list[tuple[int, list[ShardKey], float]]:
         """Each dataset, its shards in the partition, and the passes that an epoch makes over them."""

@@ -1,6 +1,5 @@
 """Narrowing datasets to some of their columns."""
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -14,7 +13,7 @@ from shardtool.documents.dataset import Dataset
 from shardtool.formats import tar
 from shardtool.formats.base import DataFile, Findings, ReadSettings
 from shardtool.formats.opening import OpenFile
-from shardtool.planning.datasets import LoadedDataset, LocatedDataset
+from shardtool.planning.datasets import LocatedDataset
 from shardtool.planning.footprint import Fields, Footprint, MeasuredRows, add_file, overhead, sample_lines
 from shardtool.sources.sniffing import sniff
 
@@ -22,47 +21,45 @@ _SAMPLED_SHARDS = 3
 _NAMES_SHOWN = 50
 
 
-def with_columns(loaded: Sequence[LoadedDataset], columns: list[str]) -> list[LocatedDataset]:
+def keep_columns(located: Sequence[LocatedDataset], columns: list[str]) -> None:
     """Each dataset keeps those of `columns` that it has."""
-    narrowed, known = zip(*(_narrowed(each, set(columns)) for each in loaded), strict=True)
+    known = [_narrow(each, set(columns)) for each in located]
     choices = dict.fromkeys(itertools.chain(*known))
     if missing := [name for name in columns if name not in choices]:
         raise BadInput(
-            f"There is no column {missing[0]!r} in {' or '.join(str(each.root) for each in narrowed)}. "
+            f"There is no column {missing[0]!r} in {' or '.join(str(each.root) for each in located)}. "
             f"Choose from: {', '.join(itertools.islice(choices, _NAMES_SHOWN))}."
         )
-    for each, names in zip(narrowed, known, strict=True):
+    for each, names in zip(located, known, strict=True):
         if set(columns).isdisjoint(names):
             raise BadInput(
                 f"{each.root} has none of the columns {', '.join(columns)}. "
                 f"Add one of its own: {', '.join(names[:_NAMES_SHOWN])}."
             )
-    return list(narrowed)
 
 
-def with_same_columns(loaded: LoadedDataset, columns: list[str]) -> LocatedDataset:
+def keep_same_columns(located: LocatedDataset, columns: list[str]) -> None:
     """A dataset that joins a plan keeps those of the plan's `columns` that it has."""
-    narrowed, names = _narrowed(loaded, set(columns))
+    names = _narrow(located, set(columns))
     if columns and set(columns).isdisjoint(names):
         raise BadInput(
-            f"{narrowed.root} has none of the columns {', '.join(columns)}, which the old manifest reads. Give its "
+            f"{located.root} has none of the columns {', '.join(columns)}, which the old manifest reads. Give its "
             f"columns those names, or plan afresh with one of its own: {', '.join(names[:_NAMES_SHOWN])}."
         )
-    return narrowed
 
 
-def _narrowed(loaded: LoadedDataset, wanted: set[str]) -> tuple[LocatedDataset, list[str]]:
-    """The dataset with only the wanted columns, and the names of all its columns."""
-    located, fields = loaded.located, loaded.fields
-    dataset, shards = located.dataset, located.dataset.shards
-    if not loaded.surveyed:
+def _narrow(located: LocatedDataset, wanted: set[str]) -> list[str]:
+    """Leave the dataset only the wanted columns. Returns the names of all that it had."""
+    assert located.given_index
+    dataset, shards, fields = located.dataset, located.dataset.shards, located.given_index.fields
+    if not located.is_surveyed:
         # An index lacks the sizes of JSON fields, and even the names if `reshard` converted or filtered the samples.
         has_sizes = dataset.schema or any(field.bytes for field in fields.values())
         measured = _as_indexed(dataset, fields) if has_sizes else _sampled(located, set() if fields else wanted)
         footprint, fields = Footprint(measured, wanted), fields or measured.fields
         shards = [msgspec.structs.replace(s, staged_bytes=footprint.of(s.rows, s.staged_bytes)) for s in shards]
-    dataset = msgspec.structs.replace(dataset, columns=sorted(wanted.intersection(fields)), shards=shards)
-    return dataclasses.replace(located, dataset=dataset), [*_implicit_fields(dataset), *fields]
+    located.dataset = msgspec.structs.replace(dataset, columns=sorted(wanted.intersection(fields)), shards=shards)
+    return [*_implicit_fields(dataset), *fields]
 
 
 def _implicit_fields(dataset: Dataset) -> list[str]:

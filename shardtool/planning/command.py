@@ -1,25 +1,24 @@
 """The `plan` function."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from shardtool.core import arguments, urls
-from shardtool.core.arguments import Location, Locations, RanksPerNode, comma_list, whole_number
+from shardtool.core.arguments import Location, Locations, RanksPerNode, Topology, comma_list, whole_number
 from shardtool.core.errors import BadInput, UsageError, explaining_os_errors
 from shardtool.core.progress import ProgressCallback
-from shardtool.documents.manifest import Manifest, length
+from shardtool.documents.manifest import Manifest
 from shardtool.formats.csv_options import check_options
-from shardtool.partitioning import overview
-from shardtool.planning import caching, doubts, drafts, replanning, skew
-from shardtool.planning.capacity import check_disk
+from shardtool.planning import doubts, drafts, skew
+from shardtool.planning.capacity import check_disk, with_cache
 from shardtool.planning.changing import PreviousPlan
+from shardtool.planning.choices import Pins, PlanChoices, check_pinned_ranks, parse_columns, parse_pins, parse_window
+from shardtool.planning.datasets import Inputs
 from shardtool.planning.drafts import Draft
 from shardtool.planning.output import Output
-from shardtool.planning.placement import Pins, PlanChoices, check_pinned_ranks, parse_columns, parse_pins, parse_window
-from shardtool.planning.report import Planned, node_shares, padding_of, sharing_warnings
+from shardtool.planning.report import Planned, report
 from shardtool.sources.source import SourceChoices, accepted_among, first_of_each_code, refuse_fatal, settled
 from shardtool.storage import Storage
 
@@ -59,18 +58,16 @@ def plan(
     gone = [whole_number("--lost", node, least=0) for node in comma_list([] if lost is None else lost)]
     added = arguments.location_list("--add", [add]) if add else []
     storage = Storage(storage_options)
-    url = urls.normalize(output)
-    target = Output.at(url, storage)
+    target = Output.at(urls.normalize(output), storage)
     choices = PlanChoices(seed, parse_columns(columns), weights, parse_pins(pin), parse_window(window, stride))
-    reading = SourceChoices.checked(None, None, check_options(csv_options), accept)
-    past = None
+    inputs = Inputs(storage, SourceChoices.checked(None, None, check_options(csv_options), accept), progress)
     if previous is None:
         if gone or added or resume is not None:
             raise UsageError("--add, --lost and --resume change an existing plan. Name it with --from.")
         locations = arguments.location_list("DATASET, or an old manifest with --from", datasets)
         assert topology
         check_pinned_ranks(choices.pins, topology.world_size)  # before any file is read
-        draft = drafts.fresh(locations, choices, storage, reading, progress)
+        draft = drafts.fresh(locations, choices, inputs)
     else:
         past = PreviousPlan.read(previous, resume, storage)
         if any(datasets) or choices.columns or choices.pins or choices.window or seed not in (None, past.manifest.seed):
@@ -79,12 +76,21 @@ def plan(
                 "change the rest, plan afresh."
             )
         topology = topology or past.manifest.topology
-        gone = past.still_lost(gone, topology)
-        draft = drafts.from_previous(past, gone, added, weights, storage, reading, progress)
+        draft = drafts.from_previous(past, past.still_lost(gone, topology), added, choices, inputs)
+    manifest = _finished(draft, topology, cache, inputs, target)
+    if room is not None:
+        check_disk(manifest, draft, room)
+    manifest.check()
+    target.write(manifest, keep=draft.past is not None and target.is_at(draft.past.url), overwrite=overwrite)
+    return report(manifest, draft, target.url)
 
-    cache = cache or (draft.old.cache.bytes if draft.old and draft.old.cache else None)
-    found = doubts.of_datasets(draft.located, draft.old, has_cache=bool(cache), is_weighted=weights is not None)
-    problems = settled(first_of_each_code(found), reading.accept)
+
+def _finished(draft: Draft, topology: Topology, cache: int | None, inputs: Inputs, target: Output) -> Manifest:
+    """The draft as a manifest with its cache and its past, unless there is a doubt that was not accepted."""
+    located, past, accept = draft.located, draft.past, inputs.reading.accept
+    cache = cache or (draft.base.cache.bytes if draft.base.cache else None)
+    found = doubts.of_datasets(located, draft.old, has_cache=bool(cache), is_weighted=draft.weights is not None)
+    problems = settled(first_of_each_code(found), accept)
     refuse_fatal(problems)
     accepted = {*draft.accepted, *accepted_among(problems)}
 
@@ -92,63 +98,18 @@ def plan(
     if fault := draft.shortage(manifest):
         raise BadInput(fault)
     unshuffled = skew.datasets_at_risk(manifest, cache, draft.old)
-    if unshuffled and "skewed" in reading.accept:  # Their labels may be costly to read, and no longer matter.
+    if unshuffled and "skewed" in accept:  # Their labels may be costly to read, and no longer matter.
         unshuffled, accepted = [], accepted | {"skewed"}
     for number in unshuffled:
-        skew.add_labels(draft.located[number], progress)
-    placed = [each.dataset.seen_from(each.root, url) for each in draft.located]
+        skew.add_labels(located[number], inputs.progress)
+    placed = [each.dataset.seen_from(each.root, target.url) for each in located]
     manifest = msgspec.structs.replace(manifest, datasets=placed, accepted=sorted(accepted))
-    is_in_place = past is not None and target.is_at(past.url)
 
-    def finish(manifest: Manifest) -> Manifest:
-        return past.continued(manifest, gone, target.kept_url if is_in_place else past.url) if past else manifest
+    def with_past(manifest: Manifest) -> Manifest:
+        if past is None:
+            return manifest
+        return past.continued(manifest, draft.lost, target.kept_url if target.is_at(past.url) else past.url)
 
-    manifest = caching.with_cache(manifest, cache, draft.located, finish) if cache else finish(manifest)
-    refuse_fatal(
-        [each for number in unshuffled for each in skew.problems(manifest, number, draft.located[number].root)]
-    )
-    if room is not None:
-        check_disk(manifest, draft, room)
-    manifest.check()
-    target.write(manifest, keep=is_in_place, overwrite=overwrite)
-    return _report(manifest, draft, url, past, gone)
-
-
-def _report(manifest: Manifest, draft: Draft, url: str, past: PreviousPlan | None, lost: list[int]) -> Planned:
-    old, stop = draft.old, past.stop if past else None
-    nodes, shared = node_shares(manifest, old, replanning.survivors(old, manifest.topology, lost) if old else None)
-    lengths, interrupted = list(map(length, manifest.partitions)), manifest.interrupted
-    if stop and interrupted and stop.identity != interrupted.state:
-        interrupted = None  # The run has moved on since that epoch was carried over.
-    if manifest.cache:
-        uses = map(dataclasses.asdict, caching.cache_use(manifest))
-        nodes = [dataclasses.replace(node, **use) for node, use in zip(nodes, uses, strict=True)]
-    # A run that is under way cannot change to other shards.
-    warnings = sharing_warnings(manifest, [each.root for each in draft.located]) if shared and not old else []
-    names = overview.dataset_names([each.root for each in draft.located])
-    return Planned(
-        manifest=str(url),
-        samples=sum(lengths),
-        shards=sum(len(dataset.shards) for dataset in manifest.datasets),
-        world_size=manifest.topology.world_size,
-        partitions=len(lengths),
-        nodes=nodes,
-        shared_bytes=shared,
-        padding=padding_of(lengths),
-        short_groups=draft.short_groups,
-        moved_bytes=sum(node.moved_bytes or 0 for node in nodes) if draft.old else None,
-        kept_partitions=_arrangement(old) == _arrangement(manifest) if old else None,
-        remaining_samples=sum(interrupted.remaining) if interrupted else None,
-        remaining_padding=padding_of(interrupted.remaining) if interrupted else None,
-        warnings=warnings,
-        cache_bytes=manifest.cache.bytes if manifest.cache else None,
-        block_shards=manifest.cache.blocks if manifest.cache else None,
-        keeps_order=past.keeps_order(manifest) if past else None,
-        datasets=overview.dataset_shares(manifest, names, stop.standing.read if stop else None),
-        history=overview.changes_of(manifest, names),
-        key_digest=manifest.key_digest(),
-    )
-
-
-def _arrangement(manifest: Manifest) -> object:
-    return manifest.partitions, manifest.cache.blocks if manifest.cache else None
+    manifest = with_cache(manifest, cache, located, with_past) if cache else with_past(manifest)
+    refuse_fatal([each for number in unshuffled for each in skew.problems(manifest, number, located[number].root)])
+    return manifest

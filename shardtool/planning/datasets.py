@@ -10,14 +10,14 @@ import numpy as np
 from shardtool.core import urls
 from shardtool.core.errors import BadInput
 from shardtool.core.progress import ProgressCallback
-from shardtool.core.runs import Indices, running_totals
+from shardtool.core.runs import Indices
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.index import Index
 from shardtool.documents.manifest import Numbering, Window
 from shardtool.engines import in_threads, open_engine
 from shardtool.formats.base import ReadSettings
-from shardtool.planning.footprint import Fields, describe_narrowed
+from shardtool.planning.footprint import describe_narrowed
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.indexing import check_indexable, index_of
 from shardtool.sources.listing import list_files
@@ -35,7 +35,8 @@ class LocatedDataset:
     dataset: Dataset
     root: str
     storage: Storage
-    given_index: Index | None = None
+    given_index: Index | None = None  # the index that it was named by, or the one that was just made of its files
+    is_surveyed: bool = False  # Its files were just read, so its sizes are already those of the chosen columns.
 
     @functools.cached_property
     def index(self) -> Index | None:
@@ -55,52 +56,39 @@ class LocatedDataset:
         """The lengths of each shard's groups."""
         return in_threads(lambda shard: read_group_lengths(self.storage, self.root, shard), self.dataset.shards)
 
-    def group_starts(self) -> Indices | None:
-        return running_totals(np.concatenate(self.group_lengths)) if self.dataset.arrangement == "grouped" else None
 
+@dataclass(frozen=True)
+class Inputs:
+    """How the datasets that the user names are found and read."""
 
-@dataclass
-class LoadedDataset:
-    """A dataset, with its fields and the doubts that were accepted in reading it."""
+    storage: Storage
+    reading: SourceChoices
+    progress: ProgressCallback | None
 
-    located: LocatedDataset
-    fields: Fields
-    surveyed: bool  # Its files were just read, so its sizes are already those of the chosen columns.
-    accepted: list[str]
+    def grouped(self, locations: list[str], weighted: bool) -> list[list[str]]:
+        """Each location is a dataset, except the files that a shell's wildcard has expanded to."""
+        kinds = {(format_by_name(each), urls.name(each).endswith(".json")) for each in map(urls.normalize, locations)}
+        alike = len(kinds) == 1 and kinds.isdisjoint({(None, False), ("jsonl", True)})  # a .json may be a saved index
+        if len(locations) > 1 and alike and not weighted and self.storage.stat(urls.normalize(locations[0])):
+            return [locations]
+        return [[location] for location in locations]
 
-
-def as_datasets(locations: list[str], storage: Storage, weighted: bool) -> list[list[str]]:
-    """Each location is a dataset, except the files that a shell's wildcard has expanded to."""
-    kinds = {
-        (format_by_name(location), urls.name(location).endswith(".json")) for location in map(urls.normalize, locations)
-    }
-    alike = len(kinds) == 1 and kinds.isdisjoint({(None, False), ("jsonl", True)})  # a .json may be a saved index
-    if len(locations) > 1 and alike and not weighted and storage.stat(urls.normalize(locations[0])):
-        return [locations]
-    return [[location] for location in locations]
-
-
-def load(
-    locations: list[str],
-    columns: list[str] | None,
-    storage: Storage,
-    reading: SourceChoices,
-    progress: ProgressCallback | None,
-) -> LoadedDataset:
-    """Load one dataset. Without an index every file is read once, because a manifest needs each shard's hash."""
-    listing = list_files(locations, storage)
-    refuse_fatal(settled(listing.problems, reading.accept))
-    if indexed := sole_index(listing, locations):
-        index, root = indexed
-        return LoadedDataset(LocatedDataset(index.described(), root, storage, index), index.fields, False, [])
-    source, csv_options = find(locations, storage, listing, reading), dict(reading.csv_options)
-    refuse_fatal(source.findings.problems)
-    root = check_indexable(source)
-    describe = functools.partial(describe_narrowed, columns) if columns else None
-    with open_engine("local", default_jobs(None, source.bytes, locations)) as engine:
-        surveyed = survey(source, ReadSettings(storage, csv_options, thorough=True), engine, progress, describe)
-    index = index_of(source, surveyed, csv_options)
-    return LoadedDataset(LocatedDataset(index.dataset, root, storage), index.fields, True, index.accepted)
+    def load(self, locations: list[str], columns: list[str] | None) -> LocatedDataset:
+        """Load one dataset. Without an index every file is read once, because a manifest needs each shard's hash."""
+        storage, reading = self.storage, self.reading
+        listing = list_files(locations, storage)
+        refuse_fatal(settled(listing.problems, reading.accept))
+        if indexed := sole_index(listing, locations):
+            index, root = indexed
+            return LocatedDataset(index.described(), root, storage, index)
+        source, csv_options = find(locations, storage, listing, reading), dict(reading.csv_options)
+        refuse_fatal(source.findings.problems)
+        root = check_indexable(source)
+        describe = functools.partial(describe_narrowed, columns) if columns else None
+        with open_engine("local", default_jobs(None, source.bytes, locations)) as engine:
+            settings = ReadSettings(storage, csv_options, thorough=True)
+            index = index_of(source, survey(source, settings, engine, self.progress, describe), csv_options)
+        return LocatedDataset(index.dataset, root, storage, index, is_surveyed=True)
 
 
 def refuse_overlap(located: Sequence[LocatedDataset]) -> None:

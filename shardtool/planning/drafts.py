@@ -1,34 +1,69 @@
 """A plan that lacks only its topology, so that --disk can try others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
+import numpy as np
 
 from shardtool.core import urls
 from shardtool.core.arguments import Topology, comma_list, counted
 from shardtool.core.errors import BadInput, UsageError
-from shardtool.core.progress import ProgressCallback
-from shardtool.core.runs import Indices
+from shardtool.core.runs import Indices, running_totals
 from shardtool.documents.manifest import Manifest, Numbering
 from shardtool.partitioning.dealing import deal, planned_nodes
 from shardtool.partitioning.overview import dataset_names
 from shardtool.planning import datasets, replanning
 from shardtool.planning.changing import PreviousPlan
-from shardtool.planning.columns import with_columns, with_same_columns
-from shardtool.planning.datasets import LocatedDataset
-from shardtool.planning.placement import PlanChoices, parse_weights, pinned_shards
-from shardtool.sources.source import SourceChoices
-from shardtool.storage import Storage
+from shardtool.planning.choices import PlanChoices, parse_weights, pinned_shards
+from shardtool.planning.columns import keep_columns, keep_same_columns
+from shardtool.planning.datasets import Inputs, LocatedDataset
 
 
 @dataclass
 class Draft:
-    located: list[LocatedDataset]
-    build: Callable[[Topology], Manifest]
-    old: Manifest | None = None
-    short_groups: int = 0
-    accepted: list[str] = field(default_factory=list)  # in reading the files
+    """`base` is the manifest that was given to --from, or else one with no datasets yet."""
+
+    base: Manifest
+    located: list[LocatedDataset]  # those of `base`, and then the new ones
+    weights: list[int] | None
+    past: PreviousPlan | None = None
+    lost: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        window = self.base.window
+        self.old = self.past.manifest if self.past else None
+        self._new = self.located[len(self.base.datasets) :]
+        self.short_groups = sum(datasets.count_windows(each, window) for each in self._new) if window else 0
+        if self.base.pins:
+            _refuse_unpinnable(self._new, window is not None)
+
+    @property
+    def accepted(self) -> set[str]:
+        """The doubts that were accepted before, or in reading the files."""
+        surveyed = (each.given_index for each in self._new if each.is_surveyed and each.given_index)
+        return set(self.base.accepted).union(*(index.accepted for index in surveyed))
+
+    def build(self, topology: Topology) -> Manifest:
+        base, chosen, planned = self.base, [each.dataset for each in self.located], planned_nodes(topology)
+        if self.old:
+            base = replanning.replan(
+                base, topology, replanning.survivors(base, topology, self.lost), self._group_starts
+            )
+        nodes, partitions = base.nodes or planned, base.partitions
+        if any(each.dataset.rank_shards for each in self._new) and nodes != planned:
+            raise BadInput("An added dataset is assigned to ranks, but the old partitions no longer are. Plan afresh.")
+        if self._new:
+            count, pinned = (
+                len(partitions) or topology.world_size,
+                pinned_shards(base.pins, chosen, topology.world_size),
+            )
+            partitions = deal(chosen, count, base.seed, base.window, pinned, self._group_starts, partitions)
+        return msgspec.structs.replace(base, datasets=chosen, nodes=nodes, partitions=partitions, weights=self.weights)
+
+    def _group_starts(self, number: int) -> Indices | None:
+        each = self.located[number]
+        return running_totals(np.concatenate(each.group_lengths)) if each.dataset.arrangement == "grouped" else None
 
     def shortage(self, manifest: Manifest) -> str | None:
         """A message if some rank would get no samples, or none of a dataset that it needs."""
@@ -54,90 +89,31 @@ class Draft:
         return f"The partition of rank {present.index(set())} would be empty: {cause} fewer ranks."
 
 
-def fresh(
-    locations: list[str],
-    choices: PlanChoices,
-    storage: Storage,
-    reading: SourceChoices,
-    progress: ProgressCallback | None,
-) -> Draft:
-    window, pins = choices.window, choices.pins
-    named = datasets.as_datasets(locations, storage, choices.weights is not None)
+def fresh(locations: list[str], choices: PlanChoices, inputs: Inputs) -> Draft:
+    named = inputs.grouped(locations, choices.weights is not None)
     weights = None if choices.weights is None else parse_weights(choices.weights, len(named))
-    loaded = [datasets.load(each, choices.columns, storage, reading, progress) for each in named]
-    located = with_columns(loaded, choices.columns) if choices.columns else [each.located for each in loaded]
+    located = [inputs.load(each, choices.columns) for each in named]
+    if choices.columns:
+        keep_columns(located, choices.columns)
     if weights is None:
         datasets.refuse_overlap(located)
-    short_groups = sum(datasets.count_windows(each, window) for each in located) if window else 0
-    if pins:
-        _refuse_unpinnable(located, window is not None)
     seed = _aligned_seed(located) if choices.seed is None else choices.seed
-
-    def build(topology: Topology) -> Manifest:
-        chosen, ranks = [each.dataset for each in located], topology.world_size
-        pinned = pinned_shards(pins, chosen, ranks)
-        return Manifest(
-            order="feistel-1",
-            seed=seed,
-            window=window,
-            weights=weights,
-            pins=pins,
-            nodes=planned_nodes(topology),
-            partitions=deal(chosen, ranks, seed, window, pinned, lambda n: located[n].group_starts()),
-            datasets=chosen,
-        )
-
-    return Draft(
-        located,
-        build,
-        short_groups=short_groups,
-        accepted=[code for each in loaded for code in each.accepted],
+    empty = Manifest(
+        order="feistel-1", seed=seed, window=choices.window, pins=choices.pins, nodes=[], partitions=[], datasets=[]
     )
+    return Draft(empty, located, weights)
 
 
-def from_previous(
-    past: PreviousPlan,
-    lost: list[int],
-    added: list[str],
-    given_weights: str | Sequence[float] | None,
-    storage: Storage,
-    reading: SourceChoices,
-    progress: ProgressCallback | None,
-) -> Draft:
-    old = past.manifest
+def from_previous(past: PreviousPlan, lost: list[int], added: list[str], choices: PlanChoices, inputs: Inputs) -> Draft:
+    old, storage = past.manifest, inputs.storage
     located = [LocatedDataset(dataset, dataset.locate(storage, past.url), storage) for dataset in old.datasets]
     columns = sorted({name for dataset in old.datasets for name in dataset.columns or ()})
-    is_narrowed = any(dataset.columns is not None for dataset in old.datasets)
-    named = datasets.as_datasets(added, storage, given_weights is not None) if added else []
-    loaded = [datasets.load(each, columns or None, storage, reading, progress) for each in named]
-    new = [with_same_columns(each, columns) if is_narrowed else each.located for each in loaded]
-    new = _not_yet_added(new, located, past)
-    short_groups = sum(datasets.count_windows(each, old.window) for each in new) if old.window else 0
-    if old.pins:
-        _refuse_unpinnable(new, old.window is not None)
-    located += new
-    weights = _new_weights(old, given_weights, located)
-
-    def group_starts(number: int) -> Indices | None:
-        return located[number].group_starts()
-
-    def build(topology: Topology) -> Manifest:
-        manifest = replanning.replan(old, topology, replanning.survivors(old, topology, lost), group_starts)
-        chosen, partitions = [each.dataset for each in located], manifest.partitions
-        if any(each.dataset.rank_shards for each in new) and manifest.nodes != planned_nodes(topology):
-            raise BadInput("An added dataset is assigned to ranks, but the old partitions no longer are. Plan afresh.")
-        if new:
-            pinned = pinned_shards(old.pins, chosen, topology.world_size)
-            partitions = deal(chosen, len(partitions), old.seed, old.window, pinned, group_starts, partitions)
-        return msgspec.structs.replace(manifest, datasets=chosen, partitions=partitions, weights=weights)
-
-    return Draft(
-        located,
-        build,
-        old,
-        short_groups,
-        accepted=[*old.accepted, *(code for each in loaded for code in each.accepted)],
-    )
+    new = [inputs.load(each, columns or None) for each in inputs.grouped(added, choices.weights is not None)]
+    if any(dataset.columns is not None for dataset in old.datasets):
+        for each in new:
+            keep_same_columns(each, columns)
+    located += _not_yet_added(new, located, past)
+    return Draft(old, located, _new_weights(old, choices.weights, located), past, lost)
 
 
 def _not_yet_added(

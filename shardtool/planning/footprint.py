@@ -118,7 +118,7 @@ def _bytes_in(fields: Fields) -> int:
 
 
 def _starts(rows: int, fields: Fields, even: Collection[str]) -> int:
-    """A table's offset index lists its rows only if they differ in size, as they do with text, lists or nulls."""
+    """A table's offsets file lists its rows only if they differ in size, as they do with text, lists or nulls."""
     from shardtool.formats.tables.records import START_BYTES
 
     is_even = all(name in even and each.samples >= rows for name, each in fields.items())

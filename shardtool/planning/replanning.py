@@ -13,7 +13,7 @@ from shardtool.core.spans import union, without
 from shardtool.documents.manifest import Manifest, Node, Numbering, Partition, length, spans_by_dataset
 from shardtool.partitioning.cuts import cut, even_shares, level, merged
 from shardtool.partitioning.dealing import GroupStarts, check_assignment, deal, planned_nodes
-from shardtool.planning.placement import pinned_shards
+from shardtool.planning.choices import pinned_shards
 
 Holding = dict[int, Partition]  # samples of one dataset, by the shard that they lie in
 

@@ -2,12 +2,16 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from shardtool.core.arguments import counted
 from shardtool.documents.manifest import Manifest, NodeShards, length
-from shardtool.partitioning.overview import Change, DatasetShare
+from shardtool.partitioning import overview
+from shardtool.partitioning.residency import Residencies
+from shardtool.planning.drafts import Draft
+from shardtool.planning.replanning import survivors
+from shardtool.schedule.orders import first_shards
 from shardtool.sources.destinations import folder_beside
 
 _WASTEFUL = 1.3  # times a dataset's size, on all nodes together
@@ -45,12 +49,63 @@ class Planned:
     remaining_samples: int | None  # of the interrupted epoch
     remaining_padding: int | None
     warnings: list[str]
-    cache_bytes: int | None = None
-    block_shards: list[int] | None = None  # for each dataset
-    keeps_order: bool | None = None  # so that any state of the plan given to --from loads
-    datasets: list[DatasetShare] = field(default_factory=list)
-    history: list[Change] = field(default_factory=list)
-    key_digest: str | None = None  # for aligned parties to compare
+    cache_bytes: int | None
+    block_shards: list[int] | None  # for each dataset
+    keeps_order: bool | None  # so that any state of the plan given to --from loads
+    datasets: list[overview.DatasetShare]
+    history: list[overview.Change]
+    key_digest: str | None  # for aligned parties to compare
+
+
+def report(manifest: Manifest, draft: Draft, url: str) -> Planned:
+    old, past, roots = draft.old, draft.past, [each.root for each in draft.located]
+    nodes, shared = node_shares(manifest, old, survivors(old, manifest.topology, draft.lost) if old else None)
+    lengths, interrupted, stop = list(map(length, manifest.partitions)), manifest.interrupted, past and past.stop
+    if stop and interrupted and stop.identity != interrupted.state:
+        interrupted = None  # The run has moved on since that epoch was carried over.
+    names = overview.dataset_names(roots)
+    return Planned(
+        manifest=str(url),
+        samples=sum(lengths),
+        shards=sum(len(dataset.shards) for dataset in manifest.datasets),
+        world_size=manifest.topology.world_size,
+        partitions=len(lengths),
+        nodes=list(_with_cache_use(manifest, nodes)) if manifest.cache else nodes,
+        shared_bytes=shared,
+        padding=_padding(lengths),
+        short_groups=draft.short_groups,
+        moved_bytes=sum(node.moved_bytes or 0 for node in nodes) if old else None,
+        kept_partitions=_arrangement(old) == _arrangement(manifest) if old else None,
+        remaining_samples=sum(interrupted.remaining) if interrupted else None,
+        remaining_padding=_padding(interrupted.remaining) if interrupted else None,
+        # A run that is under way cannot change to other shards.
+        warnings=_sharing_warnings(manifest, roots) if shared and not old else [],
+        cache_bytes=manifest.cache.bytes if manifest.cache else None,
+        block_shards=manifest.cache.blocks if manifest.cache else None,
+        keeps_order=past.keeps_order(manifest) if past else None,
+        datasets=overview.dataset_shares(manifest, names, stop.standing.read if stop else None),
+        history=overview.changes_of(manifest, names),
+        key_digest=manifest.key_digest(),
+    )
+
+
+def _arrangement(manifest: Manifest) -> object:
+    return manifest.partitions, manifest.cache.blocks if manifest.cache else None
+
+
+def _with_cache_use(manifest: Manifest, nodes: list[NodeShare]) -> Iterator[NodeShare]:
+    residencies, first_of, datasets = Residencies(manifest), first_shards(manifest), manifest.datasets
+    shards = [shard for dataset in datasets for shard in dataset.shards]
+    for node in nodes:
+        residency = residencies.of_node(node.node)
+        yield replace(
+            node,
+            first_step_bytes=sum(shards[each].bytes for each in first_of(node.node)),
+            kept_bytes=sum(datasets[d].shards[s].staged_bytes for d, s in residency.kept),
+            epoch_bytes=round(
+                sum(datasets[d].shards[s].bytes * times for (d, s), times in residency.refetched.items())
+            ),
+        )
 
 
 def node_shares(
@@ -61,9 +116,9 @@ def node_shares(
     holders: Counter[tuple[int, int]] = Counter()
     nodes = []
     for number, node in enumerate(manifest.nodes):
-        places = shares.of_node(number)
-        holders.update(places)
-        shards = {(d, s): manifest.datasets[d].shards[s] for d, s in places}
+        keys = shares.of_node(number)
+        holders.update(keys)
+        shards = {(d, s): manifest.datasets[d].shards[s] for d, s in keys}
         previous = kept[number] if kept and number < len(kept) else None
         held = set(old_shares.of_node(previous)) if old_shares and previous is not None else set()
         nodes.append(
@@ -75,13 +130,13 @@ def node_shares(
                 sum(shard.bytes for shard in shards.values()),
                 sum(shard.staged_bytes for shard in shards.values()),
                 previous,
-                sum(shard.bytes for place, shard in shards.items() if place not in held) if old else None,
+                sum(shard.bytes for key, shard in shards.items() if key not in held) if old else None,
             )
         )
     return nodes, sum((count - 1) * manifest.datasets[d].shards[s].bytes for (d, s), count in holders.items())
 
 
-def sharing_warnings(manifest: Manifest, roots: Sequence[str]) -> list[str]:
+def _sharing_warnings(manifest: Manifest, roots: Sequence[str]) -> list[str]:
     """A node holds every shard that it reads from, so a few large shards cost much more disk than the data takes."""
     shares, topology = NodeShards(manifest), manifest.topology
     held = [0] * len(roots)
@@ -111,5 +166,5 @@ def sharing_warnings(manifest: Manifest, roots: Sequence[str]) -> list[str]:
     return warnings
 
 
-def padding_of(lengths: list[int]) -> int:
+def _padding(lengths: list[int]) -> int:
     return max(lengths) * len(lengths) - sum(lengths)

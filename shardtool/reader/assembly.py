@@ -56,13 +56,13 @@ def _overlaps(parts: list[tuple[Indices, Any]], start: int, stop: int) -> Iterat
 class Assembler:
     """Makes batches from the shards on a shelf."""
 
-    def __init__(self, shelf: Shelf, form: Form, with_index: bool) -> None:
+    def __init__(self, shelf: Shelf, form: Form, with_numbers: bool) -> None:
         self._shelf = shelf
         self._finder = shelf.finder
         self.rows_per_sample = self._finder.window.length
         self._has_windows = shelf.manifest.window is not None
         self._form = form
-        self._added = [name for name, on in ((DATASET, len(shelf.manifest.datasets) > 1), (INDEX, with_index)) if on]
+        self._added = [name for name, on in ((DATASET, len(shelf.manifest.datasets) > 1), (INDEX, with_numbers)) if on]
 
     def newly_fetched(self) -> int:
         """The bytes that have come into a cache since this was last asked."""

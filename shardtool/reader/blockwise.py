@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtool.cache.node import NodeCache
-from shardtool.core.runs import Indices, distinct, find_runs, running_totals
-from shardtool.documents.manifest import Numbering
+from shardtool.core.runs import Indices, distinct, find_runs
 from shardtool.documents.staged import LocalShare
 from shardtool.order import Order
 from shardtool.order.blocks import BlockOrder
@@ -30,14 +29,10 @@ class _KnownOutlook(NamedTuple):
 
 
 class BlockAssembler(Assembler):
-    def __init__(self, share: LocalShare, options: Mapping[str, Any] | None, form: Form, with_index: bool) -> None:
-        super().__init__(Shelf(share), form, with_index)
+    def __init__(self, share: LocalShare, options: Mapping[str, Any] | None, form: Form, with_numbers: bool) -> None:
+        super().__init__(Shelf(share), form, with_numbers)
         self._cache, manifest = NodeCache(share, Storage(options)), share.manifest
         self._cache.enter()
-        samples = np.concatenate(
-            [np.diff(Numbering(each, manifest.window).segment_sample_starts) for each in manifest.datasets]
-        )
-        self._first_ids = running_totals(samples)  # of each shard
         shards = [shard for dataset in manifest.datasets for shard in dataset.shards]
         self._row_bytes = np.array([shard.staged_bytes // max(1, shard.rows) for shard in shards])
         self._versions: dict[int, object] = {}  # of the shards that are open
@@ -95,7 +90,7 @@ class BlockAssembler(Assembler):
             self._cache.expect(shards)
 
     def _chunks(self, ids: Indices, batch_bounds: Indices) -> Iterator[tuple[Indices, Chunk]]:
-        shards = find_runs(self._first_ids, ids)[0]
+        shards = find_runs(self._finder.segment_first_ids, ids)[0]  # With a cache, each segment is a shard.
         sizes = np.repeat(self._row_bytes[shards], self.rows_per_sample)
         cuts = chunk_cuts(sizes, batch_bounds * self.rows_per_sample, self._form)
         for first, last in itertools.pairwise(cuts):

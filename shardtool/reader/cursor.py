@@ -7,7 +7,6 @@ import msgspec
 
 from shardtool.core.arguments import whole_number
 from shardtool.core.errors import Error
-from shardtool.documents.history import outdated
 from shardtool.documents.manifest import Manifest
 from shardtool.documents.state import BatchGeometry, State
 from shardtool.schedule.states import carried_into, parse_state
@@ -25,9 +24,8 @@ class Cursor:
     def __init__(self, manifest: Manifest, name: str, shuffle: bool) -> None:
         self._manifest = manifest
         self._name = name
-        self.state = State(
-            data=manifest.data_identity(), plan=manifest.plan_identity(), shuffle=shuffle, epoch=0, consumed=0
-        )
+        self._plan = manifest.summary(name)
+        self.state = State(data=self._plan.data, plan=self._plan.plan, shuffle=shuffle, epoch=0, consumed=0)
         self.loaded = False  # the next iteration carries on from `state`
         self._epoch_is_set = False  # and may not move on to the next epoch
         self.finished = False
@@ -69,23 +67,23 @@ class Cursor:
         self.moves += 1
 
     def load(self, fields: Any) -> None:
-        state, interrupted = carried_into(self._manifest, parse_state(fields)), self._manifest.interrupted
+        state, name = carried_into(self._manifest, parse_state(fields)), self._name
         if state.shuffle != self.state.shuffle:
             raise Error(f"The state was saved with shuffle={state.shuffle}. Give the Reader the same.")
-        has_other_data = state.data != self.state.data
-        if (
-            has_other_data
-            or state.plan != self.state.plan
-            or state.carryover not in (None, interrupted and interrupted.name)
-        ):
-            if cause := outdated(state, self._manifest.history, self._name):
-                raise Error(f"The state {cause}")
-            if has_other_data:
+        if not self._plan.could_have_saved(state):
+            for number, earlier in reversed(list(enumerate(self._manifest.history, 1))):
+                if earlier.could_have_saved(state):
+                    raise Error(
+                        f"The state is from before change {number} of {name}, and belongs to {earlier.manifest}. To go "
+                        f"back to it, save it as state.json and run: shardtool plan --from {name} -o {name} "
+                        "--resume state.json"
+                    )
+            if state.data != self.state.data:
                 raise Error(
-                    f"The state was saved with other data, weights or windows than {self._name} has. "
+                    f"The state was saved with other data, weights or windows than {name} has. "
                     "Use the manifest it was saved with, or start without it."
                 )
-            raise self._misfit(f"The state was saved with other partitions or another seed than {self._name} has.")
+            raise self._misfit(f"The state was saved with other partitions or another seed than {name} has.")
         if state.pace is None and state.consumed % len(self._manifest.partitions):
             raise Error("The state is damaged: its position fits no step. Pass what state_dict() returned.")
         self.state, self.loaded, self._epoch_is_set = state, True, False
@@ -125,9 +123,8 @@ class Cursor:
     def advance(self, iteration: int, to: Step, pace: BatchGeometry, finished: bool) -> None:
         """Called before a batch is yielded, because frameworks stop at `len` and never resume the generator."""
         if iteration > self._retired:
-            interrupted = self._manifest.interrupted
             if to != self.step:  # an iteration with no steps leaves the position, and so the pace that led there
                 self.state.pace = pace if pace.global_batch_size % len(self._manifest.partitions) else None
             self.state.epoch, self.state.consumed = to.epoch, to.consumed
-            self.state.carryover = interrupted.name if interrupted and to.carried else None
+            self.state.carryover = self._plan.carryover if to.carried else None
             self.finished = finished

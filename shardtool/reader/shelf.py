@@ -63,7 +63,7 @@ class Shelf:
         self._layout_numbers: dict[Hashable, int] = {}
         self._layout_of = np.full(count, -1)  # -1 until the shard is opened
         self._notes = np.zeros((count, NOTES), np.int64)
-        self._groups: dict[int, tuple[int, int]] = {}  # where a shard's index lists the lengths of its groups
+        self._groups: dict[int, tuple[int, int]] = {}  # where a shard's offsets file lists the lengths of its groups
 
     def open_all(self) -> None:
         """Open the share that `stage` has put here, so that a fault shows before training."""
@@ -105,7 +105,7 @@ class Shelf:
         except FAILURES as failure:
             raise self._explained(number, failure) from None
         self.files.add(2 * number, opened.data)
-        self.files.add(2 * number + 1, opened.offsets, opened.small_index)
+        self.files.add(2 * number + 1, opened.offsets, opened.small_offsets)
         if "groups" in receipt.arrays:
             self._groups[number] = opened.array("groups")
         self._notes[number, : len(notes)] = notes

@@ -6,9 +6,10 @@ import glob
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from shardtool.cache.files import Lock, Locks, cached_files, caches_in
 from shardtool.cache.node import NodeCache
 from shardtool.core import urls
 from shardtool.core.arguments import Location, Locations, counted, format_size, location_list, whole_number
@@ -22,10 +23,9 @@ from shardtool.documents.staged import LocalShare, StagedFolder
 from shardtool.engines import in_threads
 from shardtool.engines.machine import cores
 from shardtool.folder.fetching import NeededShard, Tally, fetch_all
-from shardtool.folder.inventory import Users, holding_off_readers, unneeded
+from shardtool.folder.inventory import Users, holding_off_readers, remove_abandoned, sizes_of, unneeded
 from shardtool.schedule.orders import first_shards
 from shardtool.schedule.places import Placer, RankArguments
-from shardtool.staging import pruning
 from shardtool.staging.space import shards_at_once
 from shardtool.storage import Storage
 from shardtool.storage.local import LocalUpload, opened_folder, partial_path, wait_for_lock
@@ -33,22 +33,22 @@ from shardtool.storage.local import LocalUpload, opened_folder, partial_path, wa
 _CONNECTIONS = 32
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Staged:
     folder: str
     manifests: list[str]
     node: int  # of the first manifest
-    shards: int
-    needed_bytes: int  # of the shards that were not there; a dry run fetches none of them
-    fetched_bytes: int
-    fetched_shards: int
-    linked_shards: int
-    disk_bytes: int  # as planned
-    damaged: list[str]  # what was wrong with files that had been staged before
-    pruned_files: int
-    pruned_bytes: int
+    shards: int = 0
+    needed_bytes: int = 0  # of the shards that were not there; a dry run fetches none of them
+    fetched_bytes: int = 0
+    fetched_shards: int = 0
+    linked_shards: int = 0
+    disk_bytes: int = 0  # as planned
+    damaged: list[str] = field(default_factory=list)  # what was wrong with files that had been staged before
+    pruned_files: int = 0
+    pruned_bytes: int = 0
     dry_run: bool
-    warnings: list[str]
+    warnings: list[str] = field(default_factory=list)
     in_use_files: int = 0  # that would have been pruned or replaced, if no job were reading them
 
 
@@ -77,7 +77,13 @@ def stage(
     connections = _CONNECTIONS if jobs is None else whole_number("--jobs", jobs, most=1024)
     given, accepted = RankArguments(node, rank=rank, world_size=world_size), accepted_codes(accept)
     shares = [_load(each, folder, given, storage_options, accepted) for each in location_list("MANIFEST", manifests)]
-    work = _Staging(folder, storage, shares, link, verify, dry_run, progress)
+    result = Staged(
+        folder=folder.path, manifests=[str(each.url) for each in shares], node=shares[0].node, dry_run=dry_run
+    )
+    whole = (each for share in shares if not share.manifest.cache for each in _needed(share, link))
+    wanted = list({each.name: each for each in whole}.values())
+    resumable = {partial_path(each.raw_path) for each in wanted if not os.path.exists(each.files.offsets)}
+    work = _Staging(result, folder, storage, connections, link, verify, progress)
     with contextlib.ExitStack() as held:
         if not dry_run:
             os.makedirs(folder.path, exist_ok=True)
@@ -85,129 +91,127 @@ def stage(
             # Pruning waits for other stagers, whose shards no marker protects yet.
             wait_for_lock(lock, lambda: None, shared=not prune)
         if prune:
-            work.prune(drop_other_nodes)
+            work.prune(shares, resumable, drop_other_nodes)
         if not dry_run:
             wait_for_lock(lock, lambda: None, shared=True)
-        work.fetch_shares(connections)
+        work.fetch(wanted, resumable)
         for share in shares:
             if share.manifest.cache:
-                work.fill_cache(share, connections)
+                work.fill_cache(share)
             if not dry_run:
                 _mark(share, storage)
-    return work.result()
+    return dataclasses.replace(result, **dataclasses.asdict(work.tally))
 
 
+@dataclass
 class _Staging:
-    """One run of the command. A dry run goes the same way, and changes nothing."""
+    """One run of the command, which fills in its `result`. A dry run goes the same way, and changes nothing."""
 
-    def __init__(
-        self,
-        folder: StagedFolder,
-        storage: Storage,
-        shares: list[LocalShare],
-        link: bool,
-        verify: bool,
-        dry_run: bool,
-        progress: ProgressCallback | None,
-    ) -> None:
-        self._folder, self._storage, self._shares = folder, storage, shares
-        self._link, self._verify, self._dry_run = link, verify, dry_run
-        self._progress = progress
-        self._warnings: list[str] = []
-        whole = (each for share in shares if not share.manifest.cache for each in _needed(share, link))
-        self._wanted = list({each.files.stem: each for each in whole}.values())
-        unstaged = (each for each in self._wanted if not os.path.exists(each.files.offsets))
-        self._resumable = {partial_path(each.raw_path) for each in unstaged}
-        self._missing: list[NeededShard] = []
-        self._damaged: list[str] = []
-        self._pruned: dict[str, int] = {}
-        self._in_use = 0
-        self._tally = Tally()
+    result: Staged
+    folder: StagedFolder
+    storage: Storage
+    connections: int
+    link: bool
+    verify: bool
+    progress: ProgressCallback | None
+    tally: Tally = field(default_factory=Tally)
 
-    def prune(self, other_nodes: bool) -> None:
-        pairs = [(share.manifest, share.node) for share in self._shares]
-        with holding_off_readers(self._folder) as users:
-            spare = unneeded(self._folder, pairs, self._resumable, other_nodes)
-            unused = {path: size for path, size in spare.items() if not users.use(path)}
-            self._storage.remove([] if self._dry_run else list(unused))
-        cached, busy = pruning.prune_caches(self._folder, [manifest for manifest, _ in pairs], self._dry_run)
-        self._pruned = unused | cached
-        if busy := busy | {path: size for path, size in spare.items() if path not in unused}:
-            self._in_use += len(busy)
-            self._warnings.append(
-                f"Left {counted(len(busy), 'file')} ({format_size(sum(busy.values()))}) in {self._folder.path} that "
+    def prune(self, shares: list[LocalShare], resumable: set[str], other_nodes: bool) -> None:
+        folder, result = self.folder, self.result
+        with holding_off_readers(folder) as users:
+            spare = unneeded(folder, [(share.manifest, share.node) for share in shares], resumable, other_nodes)
+            busy = set(filter(users.use, spare))
+            self.storage.remove([] if result.dry_run else [path for path in spare if path not in busy])
+        for cache in set(caches_in(folder)) - {share.folder.shards for share in shares}:
+            with contextlib.closing(Locks(cache)) as locks:
+                is_free, sizes = locks.try_take(Lock.IN_USE), sizes_of(cached_files(cache))
+                spare |= sizes
+                busy.update(() if is_free else sizes)
+                self.storage.remove(list(sizes) if is_free and not result.dry_run else [])
+        busy_bytes = sum(spare[path] for path in busy)
+        result.pruned_files, result.pruned_bytes = len(spare) - len(busy), sum(spare.values()) - busy_bytes
+        if busy:
+            result.in_use_files += len(busy)
+            result.warnings.append(
+                f"Left {counted(len(busy), 'file')} ({format_size(busy_bytes)}) in {folder.path} that "
                 "a running job has in use. Run the command again once it has ended."
             )
 
-    def fetch_shares(self, connections: int) -> None:
-        has_links = not self._link and any(each.is_link for each in self._wanted)
-        with holding_off_readers(self._folder) if has_links else contextlib.nullcontext(Users()) as users:
-            busy = {each.files.stem for each in self._wanted if users.use(each.files.offsets) and each.is_link}
-            if busy:
-                self._in_use += len(busy)
-                self._warnings.append(
-                    f"Left {counted(len(busy), 'link')} in {self._folder.path} that a running job has in use. To "
+    def fetch(self, wanted: list[NeededShard], resumable: set[str]) -> None:
+        result = self.result
+        has_links = not self.link and any(each.is_link for each in wanted)
+        with holding_off_readers(self.folder) if has_links else contextlib.nullcontext(Users()) as users:
+            if busy := {each.name for each in wanted if users.use(each.files.offsets) and each.is_link}:
+                result.in_use_files += len(busy)
+                result.warnings.append(
+                    f"Left {counted(len(busy), 'link')} in {self.folder.path} that a running job has in use. To "
                     "get copies, run the command again once it has ended."
                 )
-            wanted = [
-                dataclasses.replace(each, link=True) if each.files.stem in busy else each for each in self._wanted
-            ]
-            self._missing, self._damaged = _survey(wanted, self._verify, self._storage, self._progress)
-            if not self._dry_run:
-                downloads = {partial_path(each.raw_path) for each in self._missing if not each.is_read_in_place}
-                pruning.remove_abandoned(self._folder, keep=downloads & self._resumable)
-            at_once = self._check_space(self._missing)
-            if self._missing and not self._dry_run:
-                meter = self._meter(self._missing)
-                self._tally = fetch_all(self._missing, self._storage, connections, at_once, meter, self._verify)
-        if self._link and self._tally.fetched_shards:
-            is_remote = not all(each.is_read_in_place for each in self._missing)
+            wanted = [dataclasses.replace(each, link=True) if each.name in busy else each for each in wanted]
+            missing = self._located(self._missing(wanted, self._faults(wanted)))
+            if not result.dry_run:
+                downloads = {partial_path(each.raw_path) for each in missing if not each.is_read_in_place}
+                remove_abandoned(self.folder, keep=downloads & resumable)
+            at_once = self._check_space(missing)
+            if missing and not result.dry_run:
+                meter = self._meter(missing)
+                self.tally = fetch_all(missing, self.storage, self.connections, at_once, meter, self.verify)
+        if self.link and self.tally.fetched_shards:
+            is_remote = not all(each.is_read_in_place for each in missing)
             cause = "they are not on this machine" if is_remote else "they have to be unpacked or rewritten to be read"
-            self._warnings.append(f"--link had to copy {counted(self._tally.fetched_shards, 'shard')}, since {cause}.")
+            result.warnings.append(f"--link had to copy {counted(self.tally.fetched_shards, 'shard')}, since {cause}.")
 
-    def fill_cache(self, share: LocalShare, connections: int) -> None:
+    def fill_cache(self, share: LocalShare) -> None:
         """Fetch the shards that the node keeps, and then those of its first steps."""
-        cache = NodeCache(share, self._storage)
+        cache = NodeCache(share, self.storage)
         wanted = list(map(cache.needed, dict.fromkeys([*cache.kept, *first_shards(share.manifest)(share.node)])))
-        present = [each for each in _needed(share) if os.path.exists(each.files.offsets)]
-        faults = zip(present, in_threads(lambda each: each.fault(self._verify), present, cores()), strict=True)
-        # A reader may have evicted a shard while it was being examined.
-        damaged = {each.name: fault for each, fault in faults if fault and os.path.exists(each.files.offsets)}
-        missing = [each for each in wanted if each.name in damaged or not each.files.is_whole()]
-        self._wanted += wanted
-        self._missing += missing
-        self._damaged += damaged.values()
+        faults = self._faults(_needed(share))
+        missing = self._missing(wanted, faults)
         # Each cached shard that is not wanted can make way for a missing one.
         self._check_space(missing[len(cache.names() - {each.name for each in wanted}) :])
-        if not self._dry_run:
-            self._tally += cache.fill(wanted, list(damaged), self._meter(missing), connections)
-        if self._link:
-            self._warnings.append(f"--link had to copy the shards of {share.name}, since a cache holds only copies.")
+        if not self.result.dry_run:
+            damaged = [name for name, fault in faults.items() if fault]
+            self.tally += cache.fill(wanted, damaged, self._meter(missing), self.connections)
+        if self.link:
+            self.result.warnings.append(
+                f"--link had to copy the shards of {share.name}, since a cache holds only copies."
+            )
+
+    def _faults(self, shards: list[NeededShard]) -> dict[str, str | None]:
+        """What is wrong with each of those that are there, by its name."""
+        present = [each for each in shards if os.path.exists(each.files.offsets)]
+        meter = Meter(
+            self.progress if self.verify else None, "Verifying", sum(each.shard.staged_bytes for each in present)
+        )
+
+        def examine(each: NeededShard) -> str | None:
+            fault = each.fault(self.verify)
+            meter.advance(each.shard.staged_bytes)
+            return fault
+
+        faults = in_threads(examine, present, cores()) if self.verify else list(map(examine, present))
+        # A shard that a reader has evicted meanwhile is missing, and not damaged.
+        pairs = zip(present, faults, strict=True)
+        return {each.name: fault for each, fault in pairs if not fault or os.path.exists(each.files.offsets)}
+
+    def _missing(self, wanted: list[NeededShard], faults: dict[str, str | None]) -> list[NeededShard]:
+        missing = [each for each in wanted if each.name not in faults or faults[each.name]]
+        self.result.damaged += filter(None, faults.values())
+        self.result.shards += len(wanted)
+        self.result.disk_bytes += sum(each.shard.staged_bytes for each in wanted)
+        self.result.needed_bytes += sum(each.shard.bytes for each in missing)
+        return missing
+
+    def _located(self, shards: list[NeededShard]) -> list[NeededShard]:
+        one_of_each = {id(each.dataset): each for each in shards}
+        roots = {key: each.dataset.locate(self.storage, each.manifest_url) for key, each in one_of_each.items()}
+        return [dataclasses.replace(each, root=roots[id(each.dataset)]) for each in shards]
 
     def _meter(self, missing: list[NeededShard]) -> Meter:
-        return Meter(self._progress, "Fetching", sum(each.shard.bytes for each in missing))
+        return Meter(self.progress, "Fetching", sum(each.shard.bytes for each in missing))
 
     def _check_space(self, missing: list[NeededShard]) -> int:
-        return shards_at_once(self._folder, missing, freed=sum(self._pruned.values()) if self._dry_run else 0)
-
-    def result(self) -> Staged:
-        return Staged(
-            folder=self._folder.path,
-            manifests=[str(share.url) for share in self._shares],
-            node=self._shares[0].node,
-            shards=len(self._wanted),
-            needed_bytes=sum(each.shard.bytes for each in self._missing),
-            fetched_bytes=self._tally.fetched_bytes,
-            fetched_shards=self._tally.fetched_shards,
-            linked_shards=self._tally.linked_shards,
-            disk_bytes=sum(each.shard.staged_bytes for each in self._wanted),
-            damaged=self._damaged,
-            pruned_files=len(self._pruned),
-            pruned_bytes=sum(self._pruned.values()),
-            dry_run=self._dry_run,
-            warnings=self._warnings,
-            in_use_files=self._in_use,
-        )
+        return shards_at_once(self.folder, missing, freed=self.result.pruned_bytes if self.result.dry_run else 0)
 
 
 def _check_folder(folder: StagedFolder) -> None:
@@ -232,26 +236,6 @@ def _load(
 def _needed(share: LocalShare, link: bool = False) -> list[NeededShard]:
     """Their datasets are not located yet, so this needs no network."""
     return [NeededShard.of(share, dataset, shard, link) for dataset, shard in share.shards()]
-
-
-def _survey(
-    wanted: list[NeededShard], thorough: bool, storage: Storage, progress: ProgressCallback | None
-) -> tuple[list[NeededShard], list[str]]:
-    """The shards to fetch, with their datasets located, and what was wrong with any that had been staged before."""
-    meter = Meter(progress if thorough else None, "Verifying", sum(each.shard.staged_bytes for each in wanted))
-
-    def examine(each: NeededShard) -> tuple[bool, str | None]:
-        was_staged = os.path.exists(each.files.offsets)
-        fault = each.fault(thorough) if was_staged else None
-        meter.advance(each.shard.staged_bytes)
-        return was_staged, fault
-
-    found = in_threads(examine, wanted, cores()) if thorough else list(map(examine, wanted))
-    missing = [each for each, (was_staged, fault) in zip(wanted, found, strict=True) if fault or not was_staged]
-    one_of_each = {id(each.dataset): each for each in missing}
-    roots = {key: each.dataset.locate(storage, each.manifest_url) for key, each in one_of_each.items()}
-    located = [dataclasses.replace(each, root=roots[id(each.dataset)]) for each in missing]
-    return located, [fault for _, fault in found if fault]
 
 
 def _mark(share: LocalShare, storage: Storage) -> None:

@@ -19,7 +19,7 @@ from tests.support.cluster import Cluster
 from tests.support.data import flat, make_source, write_table
 from tests.support.schemas import random_source
 
-SAMPLES = 6000  # enough for offset indexes that are too large to be verified when they are opened
+SAMPLES = 6000  # enough for offsets files that are too large to be verified when they are opened
 LAYOUTS = {"tar": "tar", "jsonl": "jsonl", "rows": "parquet", "arrow": "arrow"}
 
 
@@ -76,7 +76,7 @@ def overwrite(path, at, data):
 
 @sampled("value", [-1, -(2**63), 2**63 - 1, 2**40, 0], one_in=3)
 @pytest.mark.parametrize("batch_size", [8, 1000])
-def test_a_damaged_offset_blames_the_offset_index(cluster, value, batch_size):
+def test_a_damaged_offset_blames_the_offsets(cluster, value, batch_size):
     shard = first_shard(cluster)
     if shard.receipt.layout == "arrow":
         at, size = shard.array("starts")[0], 16
@@ -91,7 +91,7 @@ def test_a_damaged_offset_blames_the_offset_index(cluster, value, batch_size):
 @pytest.mark.parametrize("made", ["tar"], indirect=True)
 @pytest.mark.parametrize("column", range(3))
 @sampled("value", [-1, 2**63 - 1, 2**40], one_in=3)
-def test_a_damaged_member_blames_the_offset_index(cluster, column, value):
+def test_a_damaged_member_blames_the_offsets(cluster, column, value):
     shard = first_shard(cluster)
     overwrite(
         shard.offsets.path, shard.array("members")[0] + 24 * 700 + 8 * column, value.to_bytes(8, "little", signed=True)
@@ -180,7 +180,7 @@ def test_a_file_without_permission_says_so(cluster, name):
     assert f"{victim.name} cannot be read (Permission denied)" in message and message.endswith("Check its permissions.")
 
 
-def test_an_offset_index_from_a_newer_release_says_so(cluster):
+def test_an_offsets_from_a_newer_release_says_so(cluster):
     overwrite(first_shard(cluster).offsets.path, 7, b"9")
     with pytest.raises(shardtool.Error, match="has format version 9, from a newer shardtool"):
         len(cluster.readers(8)[0])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import shardtool
 from shardtool.order.mixing import Interleaving, Mixer
-from shardtool.planning.placement import parse_weights
+from shardtool.planning.choices import parse_weights
 from tests.support.cluster import Cluster, epoch_of, real
 from tests.support.data import flat, id_of, make_source
 from tests.support.guarantees import (

@@ -52,13 +52,13 @@ def test_every_format_version_is_frozen():
             json.loads(path.read_text())["version"] for path in stored("*/manifest.json") + stored("blocks.json")
         },
         "state": {each["version"] for each in states},
-        "offset index": {int(path.read_bytes()[7:8]) for path in stored("staged/shards/*.idx")},
+        "offsets file": {int(path.read_bytes()[7:8]) for path in stored("staged/shards/*.idx")},
     }
     newest = {
         "index": Index.VERSION,
         "manifest": Manifest.VERSION,
         "state": state.VERSION,
-        "offset index": staged.VERSION,
+        "offsets file": staged.VERSION,
     }
     assert frozen == {kind: set(range(1, version + 1)) for kind, version in newest.items()}
 

@@ -41,7 +41,7 @@ def spread(counts):
 
 
 def on_disk(folder):
-    """Of the shards and their offset indexes, without the copy of the manifest."""
+    """Of the shards and their offsets files, without the copy of the manifest."""
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return sum(path.stat().st_size for path in files if path.suffix != ".json")
 

@@ -17,8 +17,7 @@ from shardtool.order.numbering import LazyRuns
 from shardtool.reader.columns import Columns
 from shardtool.reader.files import Files, Ranges
 from shardtool.reader.layouts.base import Form, Rows
-from shardtool.reader.layouts.building import Flags, Items, read_column
-from shardtool.reader.layouts.tables import LocatedTable
+from shardtool.reader.layouts.tables import Flags, Items, LocatedTable, read_column
 
 
 def _open(file: StagedFile) -> tuple[int, list[pa.RecordBatch]]:

@@ -25,7 +25,7 @@ class Unrepresentable(Exception):
 
 
 class Rows(NamedTuple):
-    """Some rows, with an entry in each array for each. The data of shard n is file 2n, and its index file 2n + 1."""
+    """Each array has an entry for each row. The data of shard n is file 2n, and its offsets are file 2n + 1."""
 
     shards: Indices
     numbers: Indices  # within the shard
@@ -34,12 +34,12 @@ class Rows(NamedTuple):
     def in_data(self, starts: Indices, sizes: Indices) -> Ranges:
         return Ranges(2 * self.shards, starts, sizes)
 
-    def in_index(self, starts: Indices, sizes: Indices) -> Ranges:
+    def in_offsets(self, starts: Indices, sizes: Indices) -> Ranges:
         return Ranges(2 * self.shards + 1, starts, sizes)
 
-    def index_entries(self, files: Files, starts: Indices, count: int) -> Indices:
-        """For each row, `count` numbers from its offset index."""
-        data = files.fetch(self.in_index(starts, np.full_like(starts, 8 * count)))
+    def offset_entries(self, files: Files, starts: Indices, count: int) -> Indices:
+        """For each row, `count` numbers from its offsets file."""
+        data = files.fetch(self.in_offsets(starts, np.full_like(starts, 8 * count)))
         return np.frombuffer(data, "<i8").reshape(-1, count)
 
 

@@ -47,7 +47,7 @@ class LineLayout:
         return (shard.array("starts")[0],)
 
     def locate(self, files: Files, rows: Rows) -> "_Lines":
-        starts, stops = rows.index_entries(files, rows.notes[:, 0] + 8 * rows.numbers, 2).T
+        starts, stops = rows.offset_entries(files, rows.notes[:, 0] + 8 * rows.numbers, 2).T
         return _Lines(files, rows.in_data(starts, stops - starts - 1))
 
 
@@ -89,14 +89,14 @@ class TarLayout:
 
     def locate(self, files: Files, rows: Rows) -> "_TarSamples":
         samples_at, members_at, member_count, keys_at, first_name, field_count = rows.notes.T
-        entries = rows.index_entries(files, samples_at + _SAMPLE_ENTRY_BYTES * rows.numbers, 4)
+        entries = rows.offset_entries(files, samples_at + _SAMPLE_ENTRY_BYTES * rows.numbers, 4)
         first_member, key_start, after_members, key_stop = entries.T
         counts = after_members - first_member
         is_sound = (first_member >= 0) & (after_members <= member_count) & (counts <= field_count)
         if not (is_sound & (key_start >= 0) & (key_start < key_stop)).all():
-            raise ValueError("a sample's entry in the offset index is impossible")
-        listed = rows.in_index(members_at + _MEMBER_ENTRY_BYTES * first_member, _MEMBER_ENTRY_BYTES * counts)
-        keys = rows.in_index(keys_at + key_start, key_stop - key_start)
+            raise ValueError("a sample's entry in the offsets file is impossible")
+        listed = rows.in_offsets(members_at + _MEMBER_ENTRY_BYTES * first_member, _MEMBER_ENTRY_BYTES * counts)
+        keys = rows.in_offsets(keys_at + key_start, key_stop - key_start)
         files.prefetch(keys)
         fields, starts, stops = np.frombuffer(files.fetch(listed), "<i8").reshape(-1, 3).T
         owners = np.repeat(np.arange(len(counts)), counts)

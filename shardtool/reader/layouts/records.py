@@ -16,8 +16,7 @@ from shardtool.documents.staged import OpenShard
 from shardtool.reader.columns import Columns
 from shardtool.reader.files import Files, Ranges
 from shardtool.reader.layouts.base import Form, Rows
-from shardtool.reader.layouts.building import Flags, Items, column_in, read_column
-from shardtool.reader.layouts.tables import LocatedTable
+from shardtool.reader.layouts.tables import Flags, Items, LocatedTable, column_in, read_column
 from shardtool.reader.memory import View
 
 _WORTH_A_THREAD_BYTES = 2**20
@@ -47,7 +46,7 @@ class RecordsLayout:
         starts, flagged = rows.numbers * sizes, np.zeros(len(sizes), np.bool_)
         if len(listed := np.flatnonzero(starts_at)):
             some = Rows(rows.shards[listed], rows.numbers[listed], rows.notes)
-            own, following = some.index_entries(files, starts_at[listed] + 8 * some.numbers, 2).T
+            own, following = some.offset_entries(files, starts_at[listed] + 8 * some.numbers, 2).T
             starts[listed], sizes[listed], flagged[listed] = own >> 1, (following >> 1) - (own >> 1), own & 1
         return _Records(self._layout, files, rows.in_data(starts, sizes), flagged)
 
@@ -75,15 +74,15 @@ class _Records(LocatedTable):
         ahead = self._ahead.pop((os.getpid(), part.start, part.stop), None)
         is_all_read = ahead and not layout.others and not self._flagged[part].any()
         view = View(np.zeros(count, np.int64)) if is_all_read else self._files.view(self._records.part(part))
-        cursor = _Cursor(view, self.sizes[part])
-        cursor.take_flags(self._flagged[part], layout.flag_bytes)
+        buffers = _RecordBuffers(view, self.sizes[part])
+        buffers.take_flags(self._flagged[part], layout.flag_bytes)
         top = Items(np.zeros(count, np.int64), np.ones(count, np.int64), nested=False)
         columns: Columns = dict.fromkeys(layout.names)
-        numbers = cursor.skip(layout.number_bytes)
+        numbers = buffers.skip(layout.number_bytes)
         if layout.number_bytes:
             data = ahead.result() if ahead else numbers.items(layout.number_bytes)
             columns.update(zip(layout.number_names, _number_columns(layout, data, count), strict=True))
-        for place, nulls in cursor.nulls_of_columns(len(layout.number_names)).items():
+        for place, nulls in buffers.nulls_of_columns(len(layout.number_names)).items():
             name = layout.number_names[place]
             columns[name] = np.ma.MaskedArray(columns[name], nulls)
         for name in layout.number_names if form is Form.PYTHON or layout.extended else ():
@@ -94,11 +93,11 @@ class _Records(LocatedTable):
                 columns[name] = columns[name].tolist()
         for name, kind in layout.others:
             if name in layout.opaque:
-                streams = read_column(form, pa.field(name, layout.stored_type(name, kind)), cursor, top)
+                streams = read_column(form, pa.field(name, layout.stored_type(name, kind)), buffers, top)
                 columns[name] = _from_streams(streams)
             else:
-                columns[name] = read_column(form, layout.schema.field(name), cursor, top)
-        cursor.check_end()
+                columns[name] = read_column(form, layout.schema.field(name), buffers, top)
+        buffers.check_end()
         return columns
 
 
@@ -124,7 +123,7 @@ def _from_streams(streams: list[bytes]) -> list[Any]:
     return [batch[0][0].as_py() for batch in batches]
 
 
-class _Cursor:
+class _RecordBuffers:
     """Moves through many records at once, and takes the next value from each."""
 
     def __init__(self, view: View, sizes: Indices) -> None:
