@@ -130,7 +130,7 @@ def kind_of(storage: Readable, entry: Entry) -> str | None:
     """The kind, "index" or "manifest", of a file that claims to be one of ours, even a damaged one."""
     text = storage.read(entry, 0, 256).translate(None, _SPACES)
     # A tool that sorts keys moves the marker behind these, to near the end.
-    if text.startswith((b'{"carryover"', b'{"checksum"')):
+    if text.startswith((b'{"accepted"', b'{"cache"', b'{"carryover"', b'{"checksum"')):
         text = storage.read(entry, max(0, entry.size - _GLANCE_BYTES)).translate(None, _SPACES)
     elif not text.startswith(b'{"shardtool"'):
         return None

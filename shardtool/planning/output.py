@@ -4,6 +4,8 @@ import contextlib
 import os
 from dataclasses import dataclass
 
+import msgspec
+
 from shardtool.core import urls
 from shardtool.core.checksums import checksum
 from shardtool.core.errors import BadInput
@@ -36,7 +38,15 @@ class Output:
         return urls.join(urls.parent(self.url), f"{stem}.{checksum(self.present)[:12]}{extension}")
 
     def write(self, manifest: Manifest, *, keep: bool, overwrite: bool) -> None:
-        if self.present and not self._is_same(manifest):
+        present = None
+        with contextlib.suppress(BadInput):
+            present = codec.decode(self.present, Manifest, self.url)
+        if present and not present.history and not keep:
+            # The same plan may be there without its history, which earlier releases left out of plain changes. Adding
+            # it would alter the plans that are made from this one, and their states would no longer load.
+            bare = msgspec.structs.replace(manifest, history=[])
+            manifest = bare if _essence(bare) == _essence(present) else manifest
+        if self.present and not (present and _essence(present) == _essence(manifest)):
             if keep:
                 self.storage.granting([self.url], urls.parent(self.url)).write(self.kept_url, self.present)
             elif not overwrite:
@@ -47,12 +57,7 @@ class Output:
         if (text := codec.encode(manifest)) != self.present:
             self.storage.write(self.url, text)
 
-    def _is_same(self, manifest: Manifest) -> bool:
-        """Whether nothing is lost with it, though another release may have written it or the data may have moved."""
-        with contextlib.suppress(BadInput):
-            return _essence(codec.decode(self.present, Manifest, self.url)) == _essence(manifest)
-        return False
-
 
 def _essence(manifest: Manifest) -> object:
+    """What must not be lost. It is the same whichever release wrote the manifest, and wherever the data lies now."""
     return StagedFolder.identity(manifest), manifest.cache, manifest.pins, manifest.history, manifest.interrupted
