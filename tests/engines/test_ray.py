@@ -107,7 +107,7 @@ def test_grouped_tables_come_out_the_same_on_a_joined_cluster(head, tmp_path):
     assert contents(tmp_path / "ray") == contents(tmp_path / "local")
 
 
-def test_steps_come_out_the_same_on_a_cluster_that_lacks_the_users_files(head, tmp_path):
+def test_operations_come_out_the_same_on_a_cluster_that_lacks_the_users_files(head, tmp_path):
     tokenizers.bytewise(tmp_path / "tokenizer")
     write_table(tmp_path / "raw/a.jsonl", {"text": [f"{n} " * (n % 30) for n in range(2000)]})
     (tmp_path / "clean.py").write_text("def keep(sample):\n    return sample if '7' in sample['text'] else None\n")

@@ -42,9 +42,9 @@ def test_a_sample_becomes_none_one_or_many_in_the_sources_format(tmp_path, go, f
     samples = go.resharded(make_source(tmp_path / "raw", [4, 2], format), map=none_one_or_three)
     expected = ["sample 1", "2/0", "2/1", "2/2", "sample 4", "5/0", "5/1", "5/2"]
     assert (list(map(text_of, samples)), go.result.format) == (expected, format)
-    (step,) = go.result.steps
-    assert (step.name, step.samples_in, step.samples_out) == ("map", 6, 8)
-    assert shardtool.inspect(go.result.dataset).made_by == [step]
+    (operation,) = go.result.steps
+    assert (operation.name, operation.samples_in, operation.samples_out) == ("map", 6, 8)
+    assert shardtool.inspect(go.result.dataset).made_by == [operation]
 
 
 def saved_array(folder):

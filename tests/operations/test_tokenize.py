@@ -44,13 +44,13 @@ def test_the_real_gpt2_from_the_command_line(tmp_path):
     (tmp_path / "clean.py").write_text("def keep(sample):\n    return sample if sample['id'] % 2 else None\n")
     texts = [f"{TEXTS[n % 4]} {n}" for n in range(400)]
     write_table(tmp_path / "raw/a.jsonl", {"id": range(400), "text": texts})
-    steps = "--map", "clean:keep", "--split", "train=0.8,val=0.2", "--tokenizer", tokenizers.real("gpt2"), "--pack", 64
-    result = command_line.run_json("reshard", "raw", "ready", "--world-size", 2, "--jobs", 2, *steps, cwd=tmp_path)
+    flags = "--map", "clean:keep", "--split", "train=0.8,val=0.2", "--tokenizer", tokenizers.real("gpt2"), "--pack", 64
+    result = command_line.run_json("reshard", "raw", "ready", "--world-size", 2, "--jobs", 2, *flags, cwd=tmp_path)
     found = [ids for name in ("train", "val") for ids, _ in documents_of(flat(read_shards(tmp_path / "ready" / name)))]
     gpt2 = transformers.AutoTokenizer.from_pretrained(tokenizers.real("gpt2"))
     assert sorted(found) == sorted([*gpt2(text)["input_ids"], 50256] for text in texts[1::2])
     assert (result["documents"], result["tokens"]) == (200, sum(map(len, found)))
-    assert [(step["name"], step["samples_in"]) for step in result["steps"]] == [
+    assert [(operation["name"], operation["samples_in"]) for operation in result["steps"]] == [
         ("map", 400),
         ("split", 200),
         ("tokenize", 200),
