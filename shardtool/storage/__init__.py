@@ -6,24 +6,22 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardtool.core import urls
 from shardtool.core.urls import Entry, exact
 from shardtool.storage import local
 from shardtool.storage.backend import Backend, Backoff, Bytes, Fence, Sink, T, Transient, Write, missing, retrying
 from shardtool.storage.globbing import glob
-
-if TYPE_CHECKING:
-    from shardtool.storage.generic import GenericBackend
+from shardtool.storage.store import Store
 
 __all__ = ["Entry", "Storage"]
 
 _LOCAL = local.LocalBackend()
-_CLIENT_VARIABLES = ("AWS_", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_")  # read when a client is made
+_CLIENT_VARIABLES = ("AWS_", "SSL_CERT_")  # read when a client is made
 # A client inherited over fork is useless, so each process has its own. Keeping the
 # parent's here stops their finalisers from closing its connections in a child.
-_stores: dict[tuple[object, ...], "GenericBackend"] = {}
+_stores: dict[tuple[object, ...], Store] = {}
 _store_locks: dict[int, threading.Lock] = {}
 
 
@@ -60,7 +58,7 @@ class Storage:
     def _backend(self, url: str) -> Backend:
         return _LOCAL if urls.is_local(url) else self._store(url)
 
-    def _store(self, url: str) -> "GenericBackend":
+    def _store(self, url: str) -> Store:
         """A process has one client for all of S3, and one for each other host, while the settings stay the same."""
         scheme, options = urls.scheme(url), dict(self.options or {})
         self.schemes.add(scheme)
@@ -189,23 +187,21 @@ def _registered_driver(scheme: str) -> type | None:
     return driver if driver and not driver.__module__.startswith(usual) else None
 
 
-def _backend_class(scheme: str) -> type["GenericBackend"]:
+def _backend_class(scheme: str) -> type[Store]:
     """A driver of another kind that the user has registered is used like any other of fsspec's."""
-    # Imported late: a local job should not wait for fsspec and s3fs to load.
-    import fsspec
+    # Imported late: a job should not wait for the libraries of stores that it does not use.
+    if scheme in ("http", "https") and not _registered_driver(scheme):
+        from shardtool.storage.web import WebBackend
 
-    from shardtool.storage import generic, hub
-
-    driver = _registered_driver(scheme)
+        return WebBackend
     if scheme in ("s3", "s3a"):
+        import fsspec
         import s3fs
 
         from shardtool.storage.s3 import S3Backend
 
         if issubclass(fsspec.get_filesystem_class(scheme), s3fs.S3FileSystem):
             return S3Backend
-    if scheme in ("http", "https") and not driver:
-        from shardtool.storage.web import WebBackend
+    from shardtool.storage import generic, hub
 
-        return WebBackend
-    return hub.HubBackend if scheme == "hf" and not driver else generic.GenericBackend
+    return hub.HubBackend if scheme == "hf" and not _registered_driver(scheme) else generic.GenericBackend

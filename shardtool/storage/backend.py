@@ -61,7 +61,7 @@ class Transient(Error):
 
 
 class Unreachable(Transient):
-    """No connection could be made, and none has been yet. That is more often a wrong address than a passing fault."""
+    """No connection could be made. That is more often a wrong address than a passing fault."""
 
     attempts = 6
 

@@ -11,90 +11,48 @@ import fsspec
 from shardtool.core import urls
 from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.core.urls import Entry
-from shardtool.storage.backend import (
-    Backend,
-    Bytes,
-    Fence,
-    NameFilter,
-    Sink,
-    Transient,
-    Write,
-    changed,
-    missing,
-    retrying,
-)
+from shardtool.storage.backend import Bytes, Fence, NameFilter, Sink, Write, changed, retrying
+from shardtool.storage.store import Store
 
 _DRIVERS = {"gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "abfss": "adlfs", "hf": "huggingface_hub"}
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created")
 _FLAT_LISTING = ("gs", "gcs", "az", "abfs", "abfss", "hf")  # their drivers list a whole tree with one query
 
 
-class GenericBackend(Backend):
+class GenericBackend(Store):
     _read_bytes = 8 * 2**20
     _read_options: Mapping[str, Any] = {}
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self._scheme = urls.scheme(url)
-        self._secrets = [value for value in _strings(options) if len(value) >= 6 and "://" not in value]
-        if "::" in self._scheme:
+    def _connect(self, url: str, options: Mapping[str, Any]) -> Any:
+        scheme = urls.scheme(url)
+        if "::" in scheme:
             raise UsageError(f"{url} chains file systems, which is not supported. Name the store itself.")
         try:
-            self._filesystem = self._connect(url, options)
+            from_url = fsspec.get_filesystem_class(scheme)._get_kwargs_from_urls(url)
+            # Listings are cached for ever by default, which hides other writers.
+            return fsspec.filesystem(scheme, **{**from_url, "use_listings_cache": False, **options})
         except ImportError as error:
-            driver = _DRIVERS.get(self._scheme)
-            advice = f"Run: pip install {driver}" if driver else f"{error}."
-            raise Error(f"{url} needs a driver for {self._scheme}://. {advice}") from error
-        except Exception as error:
-            raise Error(
-                f"Cannot open {url}: {self._describe(error)}. Check the URL and each --storage-option."
-            ) from None
-
-    def _connect(self, url: str, options: Mapping[str, Any]) -> Any:
-        from_url = fsspec.get_filesystem_class(self._scheme)._get_kwargs_from_urls(url)
-        # Listings are cached for ever by default, which hides other writers.
-        return fsspec.filesystem(self._scheme, **{**from_url, "use_listings_cache": False, **options})
-
-    def _describe(self, error: BaseException) -> str:
-        text = str(error).rstrip(". ") or type(error).__name__
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
-
-    def _explain(self, url: str, error: Exception) -> Error:
-        if isinstance(error, FileNotFoundError):
-            return missing(url)
-        if isinstance(error, ConnectionError | TimeoutError):
-            return Transient(f"{url}: {self._describe(error)}.")
-        return Error(f"Cannot use {url}: {self._describe(error)}. Check the credentials and each --storage-option.")
-
-    @contextlib.contextmanager
-    def _explaining(self, url: str) -> Iterator[None]:
-        try:
-            yield
-        except Error:
-            raise
-        except Exception as error:
-            # The driver's own exception may quote a secret, so it is not chained.
-            raise self._explain(url, error) from None
+            advice = f"Run: pip install {_DRIVERS[scheme]}" if scheme in _DRIVERS else f"{error}."
+            raise Error(f"{url} needs a driver for {scheme}://. {advice}") from error
 
     def _url(self, near: str, path: str) -> str:
         """The URL of a listed path, spelled as the user spelled `near`."""
         if "://" in path:
             return path
         host = "/".join(near.split("/", 3)[:3])
-        root = self._filesystem._strip_protocol(host).strip("/")
+        root = self._driver._strip_protocol(host).strip("/")
         return host + "/" + path.lstrip("/").removeprefix(root).lstrip("/")
 
-    def stat(self, url: str) -> Entry | None:
+    def _look_up(self, url: str) -> Entry | None:
         with self._explaining(url), contextlib.suppress(FileNotFoundError):
-            info = self._filesystem.info(url)
+            info = self._driver.info(url)
             return _entry(url, info) if info["type"] == "file" else None
         return None
 
     def children(self, folder: str, wanted: NameFilter, name_start: str = "") -> list[Entry | str]:
         listed = []
         with self._explaining(folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            listed = self._filesystem.ls(self._filesystem._strip_protocol(folder), detail=True)
+            listed = self._driver.ls(self._driver._strip_protocol(folder), detail=True)
         found = {self._url(folder, info["name"]).rstrip("/"): info for info in listed}
         return [
             url if info["type"] == "directory" or info["name"].endswith("/") else _entry(url, info)
@@ -104,11 +62,10 @@ class GenericBackend(Backend):
 
     def walk(self, folder: str) -> list[Entry]:
         # fsspec's own `find` leaves out a folder in silence if listing it fails.
-        if self._scheme not in _FLAT_LISTING:
-            children = self.children(folder, bool)
-            return [entry for each in children for entry in (self.walk(each) if isinstance(each, str) else [each])]
+        if urls.scheme(folder) not in _FLAT_LISTING:
+            return super().walk(folder)
         with self._explaining(folder):
-            found = self._filesystem.find(folder, detail=True)
+            found = self._driver.find(folder, detail=True)
         # Consoles and mounts mark a folder with an empty object, whose name ends in a slash.
         files = ((path, info) for path, info in found.items() if info["type"] == "file" and not path.endswith("/"))
         return [_entry(self._url(folder, path), info) for path, info in files]
@@ -117,7 +74,7 @@ class GenericBackend(Backend):
         for offset in range(start, stop, self._read_bytes):
             end = min(stop, offset + self._read_bytes)
             with self._explaining(entry.url):
-                piece = self._filesystem.cat_file(entry.url, start=offset, end=end, **self._read_options)
+                piece = self._driver.cat_file(entry.url, start=offset, end=end, **self._read_options)
             if len(piece) != end - offset:
                 raise changed(entry.url)
             sink(piece)
@@ -141,13 +98,13 @@ class GenericBackend(Backend):
 
     def _put(self, path: str, url: str) -> None:
         with self._explaining(url):
-            self._filesystem.makedirs(urls.exact(urls.parent(url)), exist_ok=True)
-            self._filesystem.put_file(path, url)
+            self._driver.makedirs(urls.exact(urls.parent(url)), exist_ok=True)
+            self._driver.put_file(path, url)
 
     def remove(self, urls: Sequence[str]) -> None:
         for url in urls:
             with self._explaining(url), contextlib.suppress(FileNotFoundError):
-                self._filesystem.rm_file(url)
+                self._driver.rm_file(url)
 
 
 def _entry(url: str, info: Mapping[str, Any]) -> Entry:
@@ -159,11 +116,3 @@ def _entry(url: str, info: Mapping[str, Any]) -> Entry:
 def _unquoted(entry: Entry | None) -> Entry | None:
     """Some drivers quote an ETag for a single file but not in a listing."""
     return entry and entry._replace(version=entry.version.strip('"'))
-
-
-def _strings(options: Mapping[str, Any]) -> Iterator[str]:
-    for value in options.values():
-        if isinstance(value, Mapping):
-            yield from _strings(value)
-        elif isinstance(value, str):
-            yield value

@@ -37,12 +37,12 @@ class HubBackend(GenericBackend):
         from huggingface_hub import HfApi
 
         with self._asking, self._explaining(url):
-            place = self._filesystem.resolve_path(url)
+            place = self._driver.resolve_path(url)
             if not hasattr(place, "revision") or _COMMIT.fullmatch(place.revision):  # a bucket has no commits
                 return url
             branch = place.repo_type, place.repo_id, place.revision
             if branch not in self._tips or time.monotonic() - self._tips[branch].seen_at >= trusted_seconds:
-                hub: Any = HfApi(endpoint=self._filesystem.endpoint, token=self._filesystem.token)
+                hub: Any = HfApi(endpoint=self._driver.endpoint, token=self._driver.token)
                 info = hub.repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision, expand=["sha"])
                 self._tips[branch] = _Tip(str(info.sha), time.monotonic())
             kind = "" if place.repo_type == "model" else f"{place.repo_type}s/"

@@ -2,7 +2,8 @@
 
 s3fs supplies the options, the credentials and the client, which is used a request at a time. Its file methods do not
 serve: in 2026.9, `rm` deleted `a1.tar` for `a[1].tar` and passed over a denied deletion, `ls` took `a//` for `a/`, and
-`info` made two requests for a missing name. Its files publish a truncated object when a write is interrupted.
+`info` made two requests for a missing name. Its files buffer 50 MiB for each read, and publish a truncated object when
+a write is interrupted.
 """
 
 import asyncio
@@ -12,24 +13,28 @@ import math
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urlsplit
 
+import aiohttp
 import fsspec
 from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
 from fsspec.asyn import sync
 
 from shardtool.core.errors import Error, without_login
-from shardtool.core.urls import Entry
+from shardtool.core.urls import Entry, scheme
 from shardtool.storage.backend import (
+    PIECE_BYTES,
+    Bytes,
     Denied,
     Fence,
     GaveUp,
     Missing,
     NameFilter,
+    Sink,
     Transient,
     Write,
     changed,
@@ -37,7 +42,7 @@ from shardtool.storage.backend import (
     retrying,
 )
 from shardtool.storage.s3_upload import S3Upload
-from shardtool.storage.streaming import StreamingBackend, may_pass
+from shardtool.storage.store import Store, may_pass
 
 _CONFIG = {
     "retries": {"total_max_attempts": 1},  # `Storage` retries, so botocore must not.
@@ -49,6 +54,10 @@ _AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
 _CHECKSUMS = "request_checksum_calculation"
 _PASSING_CODES = re.compile(
     "SlowDown|RequestTimeout|InternalError|IncompleteBody|BadDigest|OperationAborted|XAmzContentSHA256Mismatch"
+)
+_BROKEN_CONNECTION = (
+    *(aiohttp.ClientError, asyncio.TimeoutError),
+    *(boto.HTTPClientError, boto.IncompleteReadError, boto.ConnectionError, ResponseParserError),
 )
 _DELETIONS_AT_ONCE = 16
 _LARGEST_COPY_BYTES = 5 * 10**9
@@ -89,17 +98,10 @@ class _WatchedBody(io.BytesIO):
         return sending.result()
 
 
-class S3Backend(StreamingBackend):
-    _authority_variable = "AWS_CA_BUNDLE"
-    _broken_connection = (
-        *StreamingBackend._broken_connection,
-        *(boto.HTTPClientError, boto.IncompleteReadError, boto.ConnectionError, ResponseParserError),
-    )
-    _no_connection = (boto.EndpointConnectionError, boto.ConnectTimeoutError)
-
+class S3Backend(Store):
     def _connect(self, url: str, options: Mapping[str, Any]) -> Any:
         self._deleting_singly: set[str] = set()  # the buckets that have refused to delete many objects at once
-        filesystem = fsspec.filesystem(self._scheme, **{**options, "asynchronous": False, "skip_instance_cache": True})
+        filesystem = fsspec.filesystem(scheme(url), **{**options, "asynchronous": False, "skip_instance_cache": True})
         for name in filesystem.kwargs.keys() - {"profile"}:  # These go to botocore's session.
             raise ValueError(f"{name} is not one of the options key, secret, endpoint_url and the others of s3fs")
         filesystem.config_kwargs = config = {**_CONFIG, **filesystem.config_kwargs}
@@ -141,14 +143,18 @@ class S3Backend(StreamingBackend):
                 "or pass `--storage-option anon=true` for a public bucket. Without s3:ListBucket, a name that does "
                 "not exist is denied too."
             )
-        return super()._explain(url, error)
+        if "CERTIFICATE_VERIFY_FAILED" in what:
+            return Error(f"Cannot trust {what} Check the endpoint, or name its authority in AWS_CA_BUNDLE.")
+        if isinstance(error, boto.EndpointConnectionError | boto.ConnectTimeoutError):
+            return self._unreachable(what)
+        return Transient(what) if isinstance(error, _BROKEN_CONNECTION) else super()._explain(url, error)
 
     async def _request(self, method: str, url: str, arguments: Mapping[str, Any]) -> Any:
-        await self._filesystem.set_session()
-        client = await self._filesystem.get_s3(_bucket(url))
+        await self._driver.set_session()
+        client = await self._driver.get_s3(_bucket(url))
         # `requester_pays` and `s3_additional_kwargs` apply to each kind of request that can take them.
         accepted = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method]).input_shape
-        options = {**self._filesystem.s3_additional_kwargs, **self._filesystem.req_kw}
+        options = {**self._driver.s3_additional_kwargs, **self._driver.req_kw}
         request = {name: value for name, value in options.items() if name in accepted.members}
         request.update(arguments, Bucket=_bucket(url))
         if "Body" in request:
@@ -162,7 +168,7 @@ class S3Backend(StreamingBackend):
     def _call(self, method: str, url: str, **arguments: Any) -> Any:
         """One attempt at a request about the bucket of `url`."""
         with self._explaining(url):
-            return sync(self._filesystem.loop, self._request, method, url, arguments)
+            return sync(self._driver.loop, self._request, method, url, arguments)
 
     def _persist(self, method: str, url: str, **arguments: Any) -> Any:
         return retrying(lambda: self._call(method, url, **arguments))
@@ -213,19 +219,47 @@ class S3Backend(StreamingBackend):
         listed = self._list(folder, name_start, Delimiter="/")
         return [each for each in listed if wanted((each if isinstance(each, str) else each.url)[len(folder) + 1 :])]
 
-    @contextlib.asynccontextmanager
-    async def _open(self, entry: Entry, start: int, stop: int) -> AsyncIterator[tuple[int, Any]]:
+    async def _pieces(self, entry: Entry, start: int, stop: int) -> AsyncGenerator[bytes, None]:
+        """They may end early, since the caller then asks for the rest."""
         pin = {"IfMatch": entry.version} if entry.version else {}
         arguments = {"Key": _key(entry.url), "Range": f"bytes={start}-{stop - 1}", **pin}
-        response = await self._request("get_object", entry.url, arguments)
-        with contextlib.closing(response["Body"]) as body:
-            stated = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.get("ContentRange", ""))
-            if stated and int(stated[2]) < stop:
-                raise changed(entry.url)
-            # A short response is fine, since the caller asks for the rest.
-            if (int(stated[1]) if stated else 0) != start or response.get("ContentLength", 0) > stop - start:
-                raise Error(f"The server of {entry.url} ignores byte ranges. Check the endpoint, or copy the file.")
-            yield start, body
+        with self._explaining(entry.url):
+            response = await self._request("get_object", entry.url, arguments)
+            with contextlib.closing(response["Body"]) as body:
+                stated = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.get("ContentRange", ""))
+                if stated and int(stated[2]) < stop:
+                    raise changed(entry.url)
+                if (int(stated[1]) if stated else 0) != start or response.get("ContentLength", 0) > stop - start:
+                    raise Error(f"The server of {entry.url} ignores byte ranges. Check the endpoint, or copy the file.")
+                while piece := await body.read(PIECE_BYTES):
+                    yield piece[: max(0, stop - start)]
+                    start += len(piece)
+
+    def receive(self, entry: Entry, start: int, stop: int, sink: Sink, any_thread: bool = False) -> None:
+        loop, pieces = self._driver.loop, self._pieces(entry, start, stop)
+
+        async def feed(sink: Sink, room: float) -> bool:
+            """Whether there may be more."""
+            async for piece in pieces:
+                sink(piece)
+                if (room := room - len(piece)) <= 0:
+                    return True
+            return False
+
+        has_more = True
+        try:
+            if any_thread:  # This saves handing each piece from the loop's thread to another.
+                has_more = sync(loop, feed, sink, math.inf)
+            while has_more:
+                batch: list[Bytes] = []
+                try:
+                    has_more = sync(loop, feed, batch.append, PIECE_BYTES)
+                finally:  # What came before a fault need not be fetched again.
+                    for piece in batch:
+                        sink(piece)
+        finally:
+            if has_more:
+                asyncio.run_coroutine_threadsafe(pieces.aclose(), loop)
 
     @contextlib.contextmanager
     def create(self, url: str, fence: Fence | None) -> Iterator[Write]:

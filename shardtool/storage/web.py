@@ -1,38 +1,33 @@
-"""Files on a web server, with or without support for ranges."""
+"""Files on a web server, with or without support for ranges.
 
-import base64
+Not through fsspec's driver. Its reads return the whole file when a server ignores Range, and aiohttp, which it is built
+on, took three times as much CPU for each byte.
+"""
+
 import contextlib
-import functools
-import os
 import re
 import ssl
-import time
-import urllib.request
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from email.utils import mktime_tz, parsedate_tz
 from html.parser import HTMLParser
+from http.cookiejar import DefaultCookiePolicy
 from typing import Any, NoReturn
-from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
+from urllib.parse import unquote, unquote_to_bytes, urljoin, urlsplit
 
-import aiohttp
-from fsspec.asyn import sync
-from fsspec.implementations.http import HTTPFileSystem
+import requests
+import urllib3
+from urllib3 import exceptions as failures
 
 from shardtool.core import urls
-from shardtool.core.errors import Error, UsageError, explaining_os_errors
+from shardtool.core.errors import Error, UsageError
 from shardtool.core.urls import Entry
-from shardtool.storage.backend import Denied, Fence, Missing, NameFilter, Transient, changed, missing, retrying
-from shardtool.storage.streaming import StreamingBackend, may_pass
+from shardtool.storage.backend import Denied, Fence, Missing, NameFilter, Sink, Transient, changed, missing, retrying
+from shardtool.storage.store import Store, may_pass
 
-_SESSION = {
-    "timeout": aiohttp.ClientTimeout(sock_connect=15, sock_read=15),
-    "headers": {"User-Agent": "shardtool", "Accept-Encoding": "identity"},  # Some CDNs block Python's own agents.
-    "auto_decompress": False,
-    "max_field_size": 2**16,  # of a header
-}
-_MOST_REDIRECTS = 10
-_LOOKUPS_AT_ONCE = 8
+_READ_BYTES = 2**18  # what a broken connection can lose
+_SHORT_BODY_BYTES = 2**16
+_TIMEOUT_SECONDS = 15
+_CONNECTIONS, _LOOKUPS_AT_ONCE = 32, 8
 
 
 class _Links(HTMLParser):
@@ -55,71 +50,74 @@ class _Links(HTMLParser):
             self.names.append(name)
 
 
-class WebBackend(StreamingBackend):
-    """It serves one site, with one login."""
+class _Session(requests.Session):
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        super().__init__()
+        self._private = ["Authorization", *headers]
+        # Some CDNs block the agents of Python's libraries.
+        self.headers.update({"User-Agent": "shardtool", "Accept-Encoding": "identity"})
+        self.headers.update({name: str(value) for name, value in headers.items()})
+        site = urlsplit(url)
+        user, password = unquote_to_bytes(site.username or ""), unquote_to_bytes(site.password or "")
+        self.auth = (user, password) if user else lambda request: request  # Without one, ~/.netrc would be used.
+        self.cookies.set_policy(DefaultCookiePolicy(allowed_domains=()))  # Threads cannot share a jar that changes.
+        system = ssl.get_default_verify_paths()
+        self.verify = system.cafile or system.capath or True
+        for scheme in "http://", "https://":
+            self.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=_CONNECTIONS))
 
-    _authority_variable = "REQUESTS_CA_BUNDLE"
+    def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
+        """On a redirect to another site, requests would drop only Authorization. Any header may be a login."""
+        if self.should_strip_auth(response.request.url, prepared_request.url):
+            for name in self._private:
+                prepared_request.headers.pop(name, None)
 
-    def _connect(self, url: str, options: Mapping[str, Any]) -> Any:
-        self._site = site = urlsplit(url)
-        self._login = {name.lower(): str(value) for name, value in options.get("headers", {}).items()}
-        if site.username:
-            login = unquote(f"{site.username}:{site.password or ''}")
-            self._login["authorization"] = "Basic " + base64.b64encode(login.encode()).decode()
-        return HTTPFileSystem(encoded=True, client_kwargs=_SESSION, skip_instance_cache=True)
 
-    @functools.cached_property
-    def _tls(self) -> ssl.SSLContext:
-        bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
-        with explaining_os_errors(bundle or ""):
-            if bundle and os.path.isdir(bundle):
-                return ssl.create_default_context(capath=bundle)
-            return ssl.create_default_context(cafile=bundle)
+class WebBackend(Store):
+    def _connect(self, url: str, options: Mapping[str, Any]) -> _Session:
+        return _Session(url, options.get("headers", {}))
 
-    @contextlib.asynccontextmanager
-    async def _get(self, url: str, start: int = 0, stop: int = 0) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Redirects are followed here, because aiohttp would send the user's own headers on to another site."""
-        session, target = await self._filesystem.set_session(), urlsplit(url)
-        for redirects_left in reversed(range(_MOST_REDIRECTS)):
-            headers = {"range": f"bytes={start}-{stop - 1}"} if stop else {}
-            headers |= self._login if _is_same_site(self._site, target) else {}
-            address = self._filesystem.encode_url(_encoded(target))
-            route = {"proxy": _proxy(target), "ssl": self._tls if target.scheme == "https" else True}
-            async with session.get(address, headers=headers, allow_redirects=False, **route) as response:
-                self._has_answered = True
-                if 300 < response.status < 400 and "Location" in response.headers and redirects_left:
-                    target = urlsplit(urljoin(str(address), response.headers["Location"]))
-                elif response.status < 300 or response.status == 416:
-                    yield response
-                    return
-                else:
-                    raise _refusal(url.rstrip("/"), response)
+    def _explain(self, url: str, error: Exception) -> Error:
+        if isinstance(error, requests.HTTPError | requests.TooManyRedirects) and error.response is not None:
+            return _refusal(url, error.response)
+        if isinstance(error, requests.RequestException) and error.args and isinstance(error.args[0], Exception):
+            error = getattr(error.args[0], "reason", error.args[0])  # The wrappers quote the query.
+        what = f"{url}: {self._describe(error)}."
+        if "CERTIFICATE_VERIFY_FAILED" in what:
+            return Error(f"Cannot trust {what} Check the address, or name its authority in REQUESTS_CA_BUNDLE.")
+        if isinstance(error, failures.ConnectTimeoutError | failures.ProxyError):
+            return self._unreachable(what)
+        if isinstance(error, failures.ProtocolError | failures.TimeoutError | failures.SSLError):
+            return Transient(what)
+        return super()._explain(url, error)
+
+    @contextlib.contextmanager
+    def _get(self, url: str, start: int = 0, stop: int = 0) -> Iterator[requests.Response]:
+        headers = {"Range": f"bytes={start}-{stop - 1}"} if stop else {}
+        with self._driver.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS) as response:
+            self._has_answered = True
+            if response.status_code >= 300 and response.status_code != 416:
+                raise requests.HTTPError(response=response)
+            yield response
+            if (left := response.raw.length_remaining) is not None and left <= _SHORT_BODY_BYTES:
+                response.raw.drain_conn()  # which hands the connection back, fit for the next request
 
     def _look_up(self, url: str) -> Entry | None:
-        async def look_up() -> Entry | None:
-            # This uses GET and not HEAD, because a signed URL is valid for one method only.
-            async with self._get(url, 0, 1) as response:
-                if response.url.path.endswith("/"):
-                    return None
-                return (
-                    Entry(url, 0) if response.status == 416 else Entry(url, await _size(response), _version(response))
-                )
-
-        with contextlib.suppress(Missing), self._explaining(url):
-            entry: Entry | None = sync(self._filesystem.loop, look_up)
-            return entry if urlsplit(url).path else None
+        # This uses GET and not HEAD, because a signed URL is valid for one method only.
+        with contextlib.suppress(Missing), self._explaining(url), self._get(url, 0, 1) as response:
+            if urlsplit(url).path and not urlsplit(response.url).path.endswith("/"):
+                return Entry(url, 0) if response.status_code == 416 else Entry(url, _size(response), _version(response))
         return None
 
     def children(self, folder: str, wanted: NameFilter, name_start: str = "") -> list[Entry | str]:
-        async def read_page() -> list[str]:
-            address, mark, query = folder.partition("?")
-            async with self._get(f"{address}/{mark}{query}") as page:
-                text = await page.text(errors="replace") if page.content_type == "text/html" else ""
-                return _Links(str(page.url), text).names
-
+        address, mark, query = folder.partition("?")
         names = []
-        with contextlib.suppress(Missing), self._explaining(folder):
-            names = [name for name in sync(self._filesystem.loop, read_page) if wanted(name.rstrip("/"))]
+        with contextlib.suppress(Missing), self._explaining(folder), self._get(f"{address}/{mark}{query}") as page:
+            if (kind := page.headers.get("Content-Type", "").lower()).startswith("text/html"):
+                page.encoding = page.encoding if "charset" in kind else "utf-8"
+                names = [name for name in _Links(page.url, page.text).names if wanted(name.rstrip("/"))]
+                if page.raw.length_remaining:  # urllib3 1 does not check this.
+                    raise Transient(f"{folder}: the response ended early.")
         is_folder = {urls.exact(urls.join(folder, name)): name.endswith("/") for name in names}
 
         def child(url: str) -> Entry | str:
@@ -128,16 +126,23 @@ class WebBackend(StreamingBackend):
         with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
             return list(pool.map(child, is_folder))
 
-    @contextlib.asynccontextmanager
-    async def _open(self, entry: Entry, start: int, stop: int) -> AsyncIterator[tuple[int, Any]]:
-        async with self._get(entry.url, start, stop) as response:
-            if response.status == 416 or entry.version not in ("", _version(response)):
+    def _pieces(self, entry: Entry, start: int, stop: int) -> Generator[bytes, None, None]:
+        with self._explaining(entry.url), self._get(entry.url, start, stop) as response:
+            if response.status_code == 416 or entry.version not in ("", _version(response)):
                 raise changed(entry.url)
             stated = re.search(r"(\d+)-", response.headers.get("Content-Range", ""))
-            first = int(stated[1]) if stated and response.status == 206 else 0
-            if first > start:
+            position = int(stated[1]) if stated and response.status_code == 206 else 0
+            if position > start:
                 raise Error(f"The server of {entry.url} sent other bytes than were asked for. Download it first.")
-            yield first, response.content
+            while position < stop and (piece := response.raw.read(min(_READ_BYTES, stop - position))):
+                if position + len(piece) > start:
+                    yield piece[max(0, start - position) :]
+                position += len(piece)
+
+    def receive(self, entry: Entry, start: int, stop: int, sink: Sink, any_thread: bool = False) -> None:
+        with contextlib.closing(self._pieces(entry, start, stop)) as pieces:
+            for piece in pieces:
+                sink(piece)
 
     def create(self, url: str, fence: Fence | None) -> NoReturn:
         raise _read_only(url)
@@ -150,49 +155,27 @@ def _read_only(url: str) -> UsageError:
     return UsageError(f"Cannot write to {url}: HTTP is read-only. Choose a folder or an object store.")
 
 
-def _is_same_site(first: SplitResult, then: SplitResult) -> bool:
-    """Whether a login for the first may be sent to the second."""
-    is_upgrade = (first.scheme, first.port, then.scheme, then.port) == ("http", None, "https", None)
-    return first.hostname == then.hostname and (is_upgrade or (first.scheme, first.port) == (then.scheme, then.port))
-
-
-def _encoded(url: SplitResult) -> str:
-    """Without its login. Escapes stay as they are, since aiohttp's rewriting of them would break a signature."""
-    host = url.netloc.rpartition("@")[2].encode("idna").decode()
-    path, query = quote(url.path, safe="/%=:@+,;~"), quote(url.query, safe="/%=:@+,;~?&!$'()*")
-    return re.sub("%(?![0-9a-fA-F]{2})", "%25", SplitResult(url.scheme, host, path, query, "").geturl())
-
-
-def _proxy(url: SplitResult) -> str | None:
-    is_direct = urllib.request.proxy_bypass(url.netloc.rpartition("@")[2])
-    proxy = None if is_direct else urllib.request.getproxies().get(url.scheme)
-    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
-
-
-def _refusal(url: str, response: aiohttp.ClientResponse) -> Error:
-    what = f"{url}: HTTP Error {response.status}: {response.reason}."
-    if response.status in (404, 410):
+def _refusal(url: str, response: requests.Response) -> Error:
+    what = f"{url}: HTTP Error {response.status_code}: {response.reason}."
+    if response.status_code in (404, 410):
         return missing(url)
-    if not may_pass(response.status):
-        kind = Denied if response.status == 403 else Error
+    if not may_pass(response.status_code):
+        kind = Denied if response.status_code == 403 else Error
         return kind(f"Cannot use {what} Check the credentials and each --storage-option.")
-    fault, asked = Transient(what), response.headers.get("Retry-After", "")
-    if date := parsedate_tz(asked):
-        fault.retry_after = mktime_tz(date) - time.time()
-    elif asked.isdecimal():
-        fault.retry_after = int(asked)
+    fault = Transient(what)
+    with contextlib.suppress(failures.InvalidHeader):
+        fault.retry_after = urllib3.Retry().get_retry_after(response.raw) or 0.0
     return fault
 
 
-async def _size(response: aiohttp.ClientResponse) -> int:
-    stated = response.headers.get("Content-Range" if response.status == 206 else "Content-Length", "")
+def _size(response: requests.Response) -> int:
+    stated = response.headers.get("Content-Range" if response.status_code == 206 else "Content-Length", "")
     if (total := stated.rpartition("/")[2]).isdecimal():
-        await response.content.read(1)  # which frees the connection for the next request
         return int(total)
-    if response.status == 206:
+    if response.status_code == 206:
         raise Error(f"The server does not tell the size of {response.url}. Download the file first.")
-    return sum([len(piece) async for piece in response.content.iter_any()])
+    return sum(map(len, response.raw.stream(_READ_BYTES, decode_content=False)))
 
 
-def _version(response: aiohttp.ClientResponse) -> str:
+def _version(response: requests.Response) -> str:
     return response.headers.get("ETag") or response.headers.get("Last-Modified") or ""
