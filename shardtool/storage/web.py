@@ -58,8 +58,8 @@ class _Session(requests.Session):
         self.headers.update({"User-Agent": "shardtool", "Accept-Encoding": "identity"})
         self.headers.update({name: str(value) for name, value in headers.items()})
         site = urlsplit(url)
-        user, password = unquote_to_bytes(site.username or ""), unquote_to_bytes(site.password or "")
-        self.auth = (user, password) if user else lambda request: request  # Without one, ~/.netrc would be used.
+        login: Any = unquote_to_bytes(site.username or ""), unquote_to_bytes(site.password or "")
+        self.auth = login if site.username else lambda request: request  # With None, ~/.netrc would be used.
         self.cookies.set_policy(DefaultCookiePolicy(allowed_domains=()))  # Threads cannot share a jar that changes.
         system = ssl.get_default_verify_paths()
         self.verify = system.cafile or system.capath or True

@@ -165,10 +165,12 @@ def test_overlap_a_foreign_object_and_a_missing_bucket_are_refused(s3, bucket, t
 def test_an_overwrite_that_is_cut_off_leaves_the_old_dataset_or_all_of_the_new(flaky, s3, bucket, can_copy, thorough):
     reshard(bucket, "new", seed=1)
     new = s3.contents(f"{bucket}/new")
+    reshard(bucket, "old")
+    old = s3.contents(f"{bucket}/old")
     for step in itertools.count(0, 2 if thorough else 9):
-        flaky.fault, writes = None, []
-        reshard(bucket, step)
-        old = s3.contents(f"{bucket}/{step}")
+        writes = []
+        for path, data in old.items():
+            s3.client.put_object(Bucket=bucket.removeprefix("s3://"), Key=f"{step}/{path}", Body=data)
 
         def cut_off(request, writes=writes, step=step):
             writes += [request] * (request.method in ("PUT", "POST", "DELETE"))

@@ -185,22 +185,24 @@ def test_a_busy_server_is_outwaited_and_the_copy_of_a_manifest_serves_only_if_ac
         assert command(accept=["local-copy"])
 
 
+@pytest.fixture(scope="module")
+def even(tmp_path_factory):
+    """A dataset of one shard, with its staged copy `whole` beside it."""
+    folder = tmp_path_factory.mktemp("large")
+    source = write_tar(folder / "a.tar", [(f"{n}.bin", os.urandom(2**20 - 512)) for n in range(24)])
+    shardtool.stage(shardtool.reshard(source, folder / "even", world_size=1).manifest, to=folder / "whole")
+    return folder / "even"
+
+
+@pytest.fixture(scope="module")
+def bucket(even, s3_server):
+    url = s3_server.new_bucket()
+    s3_server.upload(even, url)
+    return url
+
+
 class TestAHalfFetchedShard:
     SIZE = 24 * 2**20
-
-    @pytest.fixture(scope="class")
-    def even(self, tmp_path_factory):
-        """A dataset of one shard, with its staged copy `whole` beside it."""
-        folder = tmp_path_factory.mktemp("large")
-        source = write_tar(folder / "a.tar", [(f"{n}.bin", os.urandom(2**20 - 512)) for n in range(24)])
-        shardtool.stage(shardtool.reshard(source, folder / "even", world_size=1).manifest, to=folder / "whole")
-        return folder / "even"
-
-    @pytest.fixture(scope="class")
-    def bucket(self, even, s3_server):
-        url = s3_server.new_bucket()
-        s3_server.upload(even, url)
-        return url
 
     @pytest.fixture
     def manifest(self, even, monkeypatch):
