@@ -4,7 +4,7 @@ import pytest
 
 import shardtool
 from tests.support import caches
-from tests.support.command_line import run
+from tests.support.command_line import invoke
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,8 @@ def test_another_size_keeps_the_order_where_its_blocks_fit(tmp_path):
         caches.readers(smaller, tmp_path, 4)[0].load_state_dict(state)
 
 
-def test_the_command_shows_what_each_node_fetches_and_keeps(tmp_path, dataset):
-    screen = run("plan", dataset, "-o", "a.json", "--nodes", 2, "--cache", "350kB", cwd=tmp_path).stdout
+def test_the_command_shows_what_each_node_fetches_and_keeps(tmp_path, dataset, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    screen = invoke("plan", dataset, "-o", "a.json", "--nodes", 2, "--cache", "350kB").stdout
     assert re.search(r"share +before step 0 +kept +each later epoch\n +0 +1 +400 +4 +4\d\d\.\d kB +10\d\.\d kB", screen)
     assert "Next, in Python: shardtool.Reader('a.json', local='DIR'" in screen

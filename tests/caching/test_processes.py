@@ -18,6 +18,7 @@ from tests.support import caches
 from tests.support.cases import sampled
 from tests.support.data import flat, ids_of
 from tests.support.proxy import ACCESS_DENIED, INTERNAL_ERROR, SLOW_DOWN, Reset, ShortBody, Stall
+from tests.support.waiting import wait_until
 
 HERE = Path(__file__).parent
 
@@ -45,7 +46,7 @@ def test_ranks_and_their_peers_share_the_smallest_cache(tmp_path):
     dataset = caches.resharded(tmp_path, 20, format="parquet", world_size=2)
     options = {"output": tmp_path / "plan.json", "world_size": 2}
     plan = shardtool.plan(dataset, cache=caches.least_cache(dataset, **options), **options)
-    with caches.Watch(tmp_path / "shared") as watch:
+    with caches.Watch(tmp_path / "shared", children=True) as watch:
         processes = [start(plan, tmp_path / "shared", rank) for rank in (0, 1, 0, 1)]
         assert list(map(finished, processes)) == 2 * two_epochs(plan, tmp_path)
     assert 0 < watch.peak <= plan.cache_bytes
@@ -61,10 +62,10 @@ def test_a_reader_that_is_killed_in_mid_fetch_leaves_nothing_to_clean_up(tmp_pat
     expected = two_epochs(plan, tmp_path)[0]
     caches.settle()
     proxy.fault = lambda request: Stall(after=5000) if request.method == "GET" else None
-    with caches.Watch(tmp_path / "local") as watch:
+    with caches.Watch(tmp_path / "local", children=True) as watch:
         victim = start(plan, tmp_path / "local", 0)
-        while not list(tmp_path.glob("local/cache/*/.*raw.partial")):
-            assert victim.poll() is None
+        wait_until(lambda: victim.poll() is not None or list(tmp_path.glob("local/cache/*/.*raw.partial")))
+        assert victim.poll() is None
         proxy.fault = None
         survivor = start(plan, tmp_path / "local", 0)
         victim.kill()
@@ -148,7 +149,7 @@ def test_two_nodes_train_from_s3_are_killed_and_resume_on_empty_disks(tmp_path, 
         nodes = [{**shared, "RANK": str(node), "GROUP_RANK": str(node)} for node in range(2)]
         return [each.wait() for each in [subprocess.Popen(command, env=env, start_new_session=True) for env in nodes]]
 
-    with caches.Watch(tmp_path / "disk-0") as watch:
+    with caches.Watch(tmp_path / "disk-0", children=True) as watch:
         assert launch(61) == [-9, -9]
     for node in range(2):
         shutil.rmtree(tmp_path / f"disk-{node}")

@@ -116,7 +116,8 @@ def test_no_flipped_bit_gives_another_manifest(made):
 
 
 def test_a_document_survives_a_tool_that_reformats_it(even, tmp_path):
-    for name in ("index.json", "manifest.json"):
+    shardtool.plan(even, output=even / "cached.json", nodes=1, cache="1MB")
+    for name in ("index.json", "manifest.json", "cached.json"):
         fields = json.loads((even / name).read_text())
         (even / f"sorted-{name}").write_text(json.dumps(fields, sort_keys=True, indent=4).replace("\n", "\r\n"))
         assert shardtool.verify(even / f"sorted-{name}").samples == 12

@@ -197,13 +197,12 @@ class TestWithACache:
 
 
 class TestARestartScript:
-    def restart(self, folder, *options):
-        return command_line.run(
-            "plan", "--from", "m.json", "-o", "m.json", "--resume", "state.json", *options, cwd=folder
-        )
+    def restart(self, *options):
+        return command_line.invoke("plan", "--from", "m.json", "-o", "m.json", "--resume", "state.json", *options)
 
     @pytest.fixture
-    def folder(self, data, tmp_path):
+    def folder(self, data, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
         run = Run.start(tmp_path, [data / "web", data / "code"], [1, 1, 1], weights=[2, 1])
         shardtool.plan(previous=run.manifest, output=tmp_path / "m.json")
         (tmp_path / "state.json").write_text(json.dumps(advance(run, None, 6)[1]))
@@ -211,16 +210,16 @@ class TestARestartScript:
 
     def test_with_nothing_changed_writes_the_same_manifest(self, folder):
         before = (folder / "m.json").read_bytes()
-        assert "old states still load" in self.restart(folder).stdout
+        assert "old states still load" in self.restart().stdout
         assert (folder / "m.json").read_bytes() == before
 
     def test_can_be_run_twice_and_shows_the_mix_and_its_history(self, folder, data):
         options = "--nodes", 2, "--lost", 1, "--add", data / "math", "--weights", "0,3,1"
-        shown = self.restart(folder, *options).stdout
+        shown = self.restart(*options).stdout
         once = (folder / "m.json").read_bytes()
-        self.restart(folder, *options)
+        self.restart(*options)
         assert (folder / "m.json").read_bytes() == once
-        for text in shown, command_line.run("inspect", "m.json", cwd=folder).stdout:
+        for text in shown, command_line.invoke("inspect", "m.json").stdout:
             rows = [line.split() for line in text.splitlines()]
             assert ["web", "paused", "240", "0.00", "48", "0.20"] in rows
             assert ["code", "75%", "120", "2.62", "24", "0.20"] in rows
@@ -268,5 +267,5 @@ class TestRefusals:
             mix.replan([1, 1, 1], weights=weights)
 
     def test_new_weights_without_a_state_say_that_all_starts_again(self, mix):
-        done = command_line.run("plan", "--from", mix.manifest, "-o", mix.root / "new.json", "--weights", "1,1")
+        done = command_line.invoke("plan", "--from", mix.manifest, "-o", mix.root / "new.json", "--weights", "1,1")
         assert "every dataset starts again" in done.stdout

@@ -103,7 +103,7 @@ def test_columns_of_remote_json_are_measured_from_a_few_shards(tmp_path, s3, pro
 def test_a_field_that_one_sample_has_can_be_chosen(tmp_path):
     records = [{"id": n, **({"rare": "x"} if n == 77 else {})} for n in range(200)]
     for format in "jsonl", "tar":
-        made = shardtool.reshard(records, tmp_path / format, world_size=1, shards=20, format=format)
+        made = shardtool.reshard(records, tmp_path / format, world_size=1, shards=20, format=format, jobs=1)
         shardtool.plan(made.dataset, output=tmp_path / "plan.json", world_size=1, columns=["rare"], overwrite=True)
         assert sum("rare" in sample for sample in read_back(tmp_path / "plan.json", tmp_path)) == 1
 

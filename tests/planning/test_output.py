@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import shardtool
 from tests.support.cluster import Cluster
-from tests.support.command_line import run
+from tests.support.command_line import invoke
 from tests.support.data import contents, make_source
 from tests.support.elastic import saved, train, trained
 from tests.support.guarantees import fresh_folder
@@ -34,10 +34,10 @@ def resumed(manifest, state, steps=None):
 def test_another_plan_is_replaced_only_with_overwrite_and_the_same_one_always(data, tmp_path):
     own = shutil.copytree(data / "a", tmp_path / "a")
     arguments = "-o", own / "manifest.json", "--world-size", 6
-    assert "--overwrite" in run("plan", data / "b", *arguments, expect=1).stderr
-    run("plan", own, *arguments)
+    assert "--overwrite" in invoke("plan", data / "b", *arguments, expect=1).stderr
+    invoke("plan", own, *arguments)
     assert contents(own) == contents(data / "a")
-    run("plan", data / "b", *arguments, "--overwrite")
+    invoke("plan", data / "b", *arguments, "--overwrite")
     assert resumed(own / "manifest.json", None)[0] == list(range(1000, 1120))
 
 

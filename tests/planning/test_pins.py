@@ -54,7 +54,7 @@ def test_a_star_crosses_folders_and_a_whole_path_matches_itself(regions, tmp_pat
 
 def test_groups_stay_whole_around_a_pinned_shard(tmp_path):
     rows = [{"id": n, "user": n % 23 % 17} for n in range(200)]
-    made = shardtool.reshard(rows, tmp_path / "even", world_size=4, group_by="user")
+    made = shardtool.reshard(rows, tmp_path / "even", world_size=4, group_by="user", jobs=1)
     held = ids_by_rank(made.dataset, tmp_path, nodes=3, pin={"shards/shard-00001.*": 2})
     assert set(map(id_of, read_shards(made.dataset)[1])) <= set(held[2])
     assert sorted(flat({rows[n]["user"] for n in ids} for ids in held)) == list(range(17))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import shardtool
 from tests.support.cases import sampled
 from tests.support.cluster import Cluster, read_back
-from tests.support.command_line import run
+from tests.support.command_line import invoke
 from tests.support.data import UNEVEN, contents, id_of, ids_of, make_source
 from tests.support.guarantees import batch_sizes, check_reading, formats, fresh_folder, node_lists, seeds, spread
 
@@ -64,7 +64,8 @@ def test_planning_leaves_the_source_alone(raw, tmp_path):
 def test_the_manifest_grows_with_shards_and_not_with_samples_or_groups(tmp_path, options, many):
     def size(samples, shards):
         rows = [{"user": n // 2} for n in range(samples)]
-        made = shardtool.reshard(rows, tmp_path / f"{samples}-{shards}", world_size=2, shards=shards, group_by="user")
+        folder = tmp_path / f"{samples}-{shards}"
+        made = shardtool.reshard(rows, folder, world_size=2, shards=shards, group_by="user", jobs=1)
         shardtool.plan(made.dataset, output=f"{made.dataset}/plan.json", nodes=2, **options)
         return len(contents(made.dataset)["plan.json"])
 
@@ -135,10 +136,11 @@ def test_the_output_replaces_nothing_but_a_manifest(raw, name, message):
     assert contents(raw.parent) == before
 
 
-def test_the_command_shows_each_node_and_what_the_plan_costs(tmp_path):
+def test_the_command_shows_each_node_and_what_the_plan_costs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     make_source(tmp_path / "raw", UNEVEN, "jsonl")
     options = ["--ranks-per-node", "2,2,1", "--pin", "part-0.*=4", "--window", 8, "--stride", 2]
-    done = run("plan", "raw", "-o", "plan.json", *options, cwd=tmp_path)
+    done = invoke("plan", "raw", "-o", "plan.json", *options)
     text = " ".join(done.stdout.split())
     assert "Planned 480 samples in 7 shards for 5 ranks on 3 nodes" in text
     assert "node ranks samples shards to fetch on disk 0 2 167" in text and " 2 1 147 1 " in text

@@ -173,5 +173,5 @@ def test_a_lost_node_that_never_was_is_refused(folder, datasets):
 def test_the_command_reports_the_bytes_to_move(folder, datasets, tmp_path):
     old = Run.start(folder, datasets["even"], [1, 1, 1])
     arguments = ("plan", "--from", old.manifest, "-o", tmp_path / "new.json", "--nodes", 2, "--lost", 1)
-    assert command_line.run_json(*arguments)["moved_bytes"] == old.staged[1].fetched_bytes
-    assert "The partitions are recut. To move:" in command_line.run(*arguments).stdout
+    assert command_line.invoke_json(*arguments)["moved_bytes"] == old.staged[1].fetched_bytes
+    assert "The partitions are recut. To move:" in command_line.invoke(*arguments).stdout

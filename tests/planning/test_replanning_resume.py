@@ -200,14 +200,15 @@ class TestASecondChange:
 
 
 class TestRefusals:
-    def test_a_state_that_does_not_fit_names_a_command_that_makes_it_fit(self, datasets, three, tmp_path):
+    def test_a_state_that_does_not_fit_names_a_command_that_makes_it_fit(self, datasets, three, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
         done, state = interrupt(three.readers(4), 0.5)
         with pytest.raises(shardtool.Error, match=r"other partitions.*Save it as state.json and run: ") as refusal:
             Run.start(tmp_path, datasets["even"], [1, 1]).readers(4, state)
 
         (tmp_path / "state.json").write_text(json.dumps(state))
         command = str(refusal.value).partition("run: shardtool ")[2].replace("OLD_MANIFEST", three.manifest)
-        command_line.run(*shlex.split(command), cwd=tmp_path)
+        command_line.invoke(*shlex.split(command))
         rest = []
         for node in range(2):
             shardtool.stage(tmp_path / "new-manifest.json", to=tmp_path / "local", node=node)

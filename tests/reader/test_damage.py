@@ -1,6 +1,7 @@
 """Whatever happens to a staged file, the reader names the true cause. Each case could crash, so each is a process."""
 
 import errno
+import itertools
 import os
 import random
 import resource
@@ -134,6 +135,20 @@ def test_a_cut_is_no_crash_even_between_two_looks_at_the_files(cluster, monkeypa
                 os.truncate(victim, 0)
 
     assert outcome(read_on).startswith(victim)
+
+
+@pytest.mark.parametrize("made", ["tar", "rows", "arrow"], indirect=True)
+def test_a_page_that_cannot_be_read_is_no_crash_while_reads_reach_the_disk(cluster, monkeypatch):
+    monkeypatch.setattr(files.Files, "_check", lambda self, numbers: None)
+    monkeypatch.setattr(files, "_pages_from_disk", itertools.count(step=10**6).__next__)
+    victim = first_shard(cluster).data
+
+    def read_on():
+        for step, _ in enumerate(cluster.readers(8)[0]):
+            if step == 5:
+                os.truncate(victim.path, victim.size // 2)
+
+    assert outcome(read_on).startswith(victim.path)
 
 
 @pytest.mark.parametrize("made", ["tar", "rows"], indirect=True)

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import shardtool
-from tests.support.command_line import run, run_json
+from tests.support.command_line import invoke, invoke_json
 from tests.support.data import UNEVEN, make_source
 from tests.support.elastic import Run, saved, train, trained
 
@@ -79,12 +79,14 @@ def test_two_nodes_finish_the_epoch_in_which_the_third_was_killed(tmp_path):
     assert 0 not in codes
 
     new = tmp_path / "two.json"
-    planned = run_json("plan", "--from", old, "-o", new, "--nodes", 2, "--lost", 1, "--resume", tmp_path / "state.json")
+    planned = invoke_json(
+        "plan", "--from", old, "-o", new, "--nodes", 2, "--lost", 1, "--resume", tmp_path / "state.json"
+    )
     assert planned["remaining_samples"] == sum(UNEVEN) - 15 * 3 * 8
     assert planned["moved_bytes"] <= fetched[1] * 1.6
     del disks[1]
     for node, disk in enumerate(disks):
-        run("stage", new, "--to", disk, "--node", node)
+        invoke("stage", new, "--to", disk, "--node", node)
 
     codes, outputs = launch(new, disks, tmp_path, fatal_steps=[0, 0])
     assert codes == [0, 0]

@@ -8,7 +8,7 @@ from shardtool.core.arguments import Topology
 from shardtool.schedule.places import Placer, RankArguments
 from tests.adapters.job import Job
 from tests.support.cluster import Cluster, real
-from tests.support.command_line import run
+from tests.support.command_line import invoke
 from tests.support.data import flat, id_of, ids_of, make_source
 
 # Each gives the variables of one process of 2 nodes x 2 ranks.
@@ -206,7 +206,7 @@ class TestRankAndWorldSize:
         assert nodes == [0, 0, 1]
 
     def test_the_command_line_takes_them(self, cluster):
-        staged = run("stage", cluster.manifest, "--to", cluster.folders[1], "--rank", 2, "--world-size", 4, "--json")
+        staged = invoke("stage", cluster.manifest, "--to", cluster.folders[1], "--rank", 2, "--world-size", 4, "--json")
         assert json.loads(staged.stdout)["node"] == 1
 
     def test_a_machine_may_keep_the_node_that_it_has_staged(self, cluster):

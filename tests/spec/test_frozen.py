@@ -1,5 +1,6 @@
 """What a released format stored keeps opening, and keeps its order."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -24,21 +25,21 @@ def each(name, cases):
 each_manifest = each("manifest", lambda frozen: EXPECTED[frozen]["epochs"])
 
 
-@pytest.fixture
-def copy(frozen, tmp_path):
-    return shutil.copytree(frozen, tmp_path / "copy")
-
-
 @pytest.fixture(scope="module")
 def copies(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("frozen")
-    return {frozen: shutil.copytree(frozen, folder / frozen.name) for frozen in EXPECTED}
+    return functools.cache(lambda frozen, test: shutil.copytree(frozen, tmp_path_factory.mktemp("frozen") / "copy"))
+
+
+@pytest.fixture
+def copy(frozen, copies, request):
+    """One for all the cases of a test, so that no test finds what another has written."""
+    return copies(frozen, request.node.originalname)
 
 
 @pytest.fixture
 def original(frozen, copies):
     """One copy for all the tests that write only elsewhere."""
-    return copies[frozen]
+    return copies(frozen, None)
 
 
 def test_every_format_version_is_frozen():

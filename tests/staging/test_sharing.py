@@ -7,7 +7,7 @@ import pytest
 
 import shardtool
 from tests.support import caches
-from tests.support.command_line import run
+from tests.support.command_line import invoke
 from tests.support.data import contents, flat, ids_of, make_source
 
 
@@ -61,7 +61,7 @@ def test_other_nodes_shares_are_dropped_only_on_request_and_unless_in_use(tmp_pa
         shardtool.stage(manifest, to=local, node=node)
     assert shardtool.stage(manifest, to=local, node=0, prune=True).pruned_files == 0
     job = reading(manifest, local, node=1)
-    done = run("stage", manifest, "--to", local, "--node", 0, "--prune", "--drop-other-nodes")
+    done = invoke("stage", manifest, "--to", local, "--node", 0, "--prune", "--drop-other-nodes")
     assert "Pruned 3 files" in done.stdout and "Left 3 files" in done.stderr
     assert len(finish(job)) == 6
     with pytest.raises(shardtool.Error, match="Give both"):
@@ -80,7 +80,7 @@ def test_the_advice_for_a_linked_folder_keeps_its_links(tmp_path):
     assert shardtool.verify(manifest, local=local).problems[0].message.endswith("--link")
     with pytest.raises(shardtool.Error) as refusal:
         reading(manifest, local)
-    run(*re.search("Run: shardtool (.*)", str(refusal.value))[1].split())
+    invoke(*re.search("Run: shardtool (.*)", str(refusal.value))[1].split())
     assert list(map(os.path.islink, local.glob("shards/*.tar"))) == [True] * 4
 
 

@@ -74,12 +74,13 @@ def allocated(status):
 
 def held_bytes(folder, processes=(), size_of=attrgetter("st_size")):
     """With the files that are deleted, but that these processes still have open or mapped."""
-    paths = [str(path) for path in Path(folder).rglob("*")]
+    folder = str(folder)
+    paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
     for process in processes:
         with contextlib.suppress(OSError):
             links = [entry.path for entry in os.scandir(f"/proc/{process}/fd")]
             paths += [link for link in links if _leads_into(link, folder)]
-            maps = [line for line in Path(f"/proc/{process}/maps").read_text().splitlines() if str(folder) in line]
+            maps = [line for line in Path(f"/proc/{process}/maps").read_text().splitlines() if folder in line]
             paths += [f"/proc/{process}/map_files/{line.split()[0]}" for line in maps]
     sizes = {}
     for path in paths:
@@ -95,13 +96,14 @@ def held_bytes(folder, processes=(), size_of=attrgetter("st_size")):
 
 def _leads_into(link, folder):
     with contextlib.suppress(OSError):
-        return os.readlink(link).startswith(str(folder))
+        return os.readlink(link).startswith(folder)
 
 
 class Watch:
-    """The most that a folder takes, for this process and all its children."""
+    """The most that a folder takes, for this process and perhaps all its children."""
 
-    def __init__(self, folder, size_of=attrgetter("st_size")):
+    def __init__(self, folder, size_of=attrgetter("st_size"), children=False):
+        self._children = children
         self.peak = 0
         self._size_of = size_of
         self._folder = Path(folder)
@@ -122,7 +124,8 @@ class Watch:
         self.look()
 
     def look(self):
-        processes = [os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))]
+        children = psutil.Process().children(recursive=True) if self._children else []
+        processes = [os.getpid(), *(child.pid for child in children)]
         for path in self._folder.glob("cache/*/locks"):
             # Without the lock, a shard could be counted along with the one that takes its place.
             locks = Locks(str(path.parent))
