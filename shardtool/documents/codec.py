@@ -84,6 +84,10 @@ def decode(data: bytes, kind: type[D], url: str) -> D:
     return document
 
 
+def version_of(data: bytes) -> int:
+    return msgspec.json.decode(data, type=_Envelope).version
+
+
 def too_new(name: str, part: str) -> BadInput:
     return BadInput(f"{name} has {part}, from a newer shardtool. Upgrade shardtool.")
 

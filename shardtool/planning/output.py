@@ -4,8 +4,6 @@ import contextlib
 import os
 from dataclasses import dataclass
 
-import msgspec
-
 from shardtool.core import urls
 from shardtool.core.checksums import checksum
 from shardtool.core.errors import BadInput
@@ -41,11 +39,11 @@ class Output:
         present = None
         with contextlib.suppress(BadInput):
             present = codec.decode(self.present, Manifest, self.url)
-        if present and not present.history and not keep:
-            # The same plan may be there without its history, which earlier releases left out of plain changes. Adding
-            # it would alter the plans that are made from this one, and their states would no longer load.
-            bare = msgspec.structs.replace(manifest, history=[])
-            manifest = bare if _essence(bare) == _essence(present) else manifest
+        if present and not keep and codec.version_of(self.present) < Manifest.VERSION:
+            from shardtool.legacy.plans import is_same_plan
+
+            if is_same_plan(present, manifest):
+                return
         if self.present and not (present and _essence(present) == _essence(manifest)):
             if keep:
                 self.storage.granting([self.url], urls.parent(self.url)).write(self.kept_url, self.present)

@@ -39,7 +39,7 @@ class Allowance:
 
     maps: int = 10_000  # of the 65,530 that Linux gives a process
     mapped_bytes: int = 2**36  # their page tables take up to 128 MiB
-    descriptors: int = 32
+    descriptors: int = 32  # Opening a few unmapped files for each read made them up to a quarter slower.
     copied_bytes: int = 2**25  # of small offsets files, which are kept in memory
 
 
@@ -130,8 +130,8 @@ class Files:
     def note_chunk(self, rows: int) -> None:
         """Prefetching goes on for a few chunks after any that needed the disk.
 
-        For cached pages it costs more than reading them. Testing a sample of each chunk's pages instead made warm
-        reads up to 13% slower, and cold ones up to 20%.
+        For cached pages it costs more than reading them. Testing a sample of each chunk's pages, in place of this
+        count, made warm reads 5 to 13% slower.
         """
         before, self._disk_pages = self._disk_pages, _pages_from_disk()
         is_cold = abs(self._disk_pages - before) > _COLD_SHARE * rows  # A fork counts from 0 again.

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ import fsspec
 import pytest
 
 import shardtool
-from tests.spec.freeze import ORIGIN, as_text, readers
+from tests.spec.freeze import ORIGIN
 from tests.support.cluster import Cluster
 from tests.support.data import id_of, make_source
 
@@ -62,25 +61,19 @@ def at_origin():
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_planning_again_over_an_earlier_release_keeps_its_states_and_staged_files(tmp_path, at_origin, overwrite):
+def test_planning_again_over_an_earlier_release_leaves_its_manifest_as_it_is(at_origin, overwrite):
     at_origin(SPEC / "format-3")
-    staged = shutil.copytree(SPEC / "format-3/staged", tmp_path / "staged")
     resumes = {each["manifest"]: each for each in json.loads((SPEC / "format-3/expected.json").read_text())["resumes"]}
     commands = {
-        "shared.json": ("four.json", {"nodes": 2}),
-        "carried.json": ("tar/manifest.json", {"nodes": 3, "resume": resumes["tar/manifest.json"]["state"]}),
-        "grown.json": ("weights.json", {"nodes": 3, "resume": resumes["weights.json"]["state"]}),
+        "shared.json": {"previous": f"{ORIGIN}/four.json", "nodes": 2},
+        "carried.json": {"previous": f"{ORIGIN}/tar", "nodes": 3, "resume": resumes["tar/manifest.json"]["state"]},
+        "grown.json": {"previous": f"{ORIGIN}/weights.json", "nodes": 3, "resume": resumes["weights.json"]["state"]},
+        "pins.json": {"nodes": 2, "pin": {"year=2024/*": 1}},
     }
-    for name, (previous, change) in commands.items():
-        shardtool.plan(previous=f"{ORIGIN}/{previous}", output=f"{ORIGIN}/{name}", overwrite=overwrite, **change)
-        ranks = readers(f"{ORIGIN}/{name}", staged)
-        for reader in ranks:
-            reader.load_state_dict(resumes[name]["state"])
-        assert list(map(as_text, ranks)) == resumes[name]["batches"]
-        # The length of the history keys the shuffles of the next change.
-        assert len(ranks[0].manifest.history) == len(
-            json.loads((SPEC / "format-3" / name).read_text()).get("history", [])
-        )
+    for name, options in commands.items():
+        datasets = [] if "previous" in options else [f"{ORIGIN}/csv"]
+        shardtool.plan(*datasets, output=f"{ORIGIN}/{name}", overwrite=overwrite, **options)
+        assert fsspec.filesystem("memory").cat(f"{ORIGIN}/{name}") == (SPEC / "format-3" / name).read_bytes()
 
 
 @pytest.mark.frameworks
