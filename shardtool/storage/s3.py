@@ -52,12 +52,15 @@ _CONFIG = {
 }
 _AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
 _CHECKSUMS = "request_checksum_calculation"
-_PASSING_CODES = re.compile(
-    "SlowDown|RequestTimeout|InternalError|IncompleteBody|BadDigest|OperationAborted|XAmzContentSHA256Mismatch"
-)
+_PASSING_CODES = {"SlowDown", "RequestTimeout", "InternalError", "OperationAborted"}
+_DAMAGED_UPLOAD_CODES = {"IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
 _BROKEN_CONNECTION = (
-    *(aiohttp.ClientError, asyncio.TimeoutError),
-    *(boto.HTTPClientError, boto.IncompleteReadError, boto.ConnectionError, ResponseParserError),
+    aiohttp.ClientError,
+    asyncio.TimeoutError,
+    boto.HTTPClientError,
+    boto.IncompleteReadError,
+    boto.ConnectionError,
+    ResponseParserError,
 )
 _DELETIONS_AT_ONCE = 16
 _LARGEST_COPY_BYTES = 5 * 10**9
@@ -112,11 +115,11 @@ class S3Backend(Store):
             client_options.setdefault("region_name", os.environ["AWS_REGION"])
 
         # Over https botocore appends a checksum to each upload, which many other stores reject.
-        client = filesystem.connect().meta
-        is_aws = (urlsplit(client.endpoint_url).hostname or "").endswith(_AWS_DOMAINS)
+        meta = filesystem.connect().meta
+        is_aws = (urlsplit(meta.endpoint_url).hostname or "").endswith(_AWS_DOMAINS)
         is_chosen = _CHECKSUMS in config or f"AWS_{_CHECKSUMS.upper()}" in os.environ
-        if hasattr(client.config, _CHECKSUMS) and not (is_aws or is_chosen):
-            setattr(client.config, _CHECKSUMS, "when_required")
+        if hasattr(meta.config, _CHECKSUMS) and not (is_aws or is_chosen):
+            setattr(meta.config, _CHECKSUMS, "when_required")
             config[_CHECKSUMS] = "when_required"  # for any client that s3fs makes later
         return filesystem
 
@@ -128,7 +131,7 @@ class S3Backend(Store):
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             if status == 507 or "StorageFull" in code or "Quota" in code:
                 return Error(f"The store is full. {what} Make room and run the command again.")
-            if may_pass(status) or _PASSING_CODES.fullmatch(code):
+            if may_pass(status) or code in _PASSING_CODES | _DAMAGED_UPLOAD_CODES:
                 return Transient(what)
             if status in (412, 416):
                 return changed(url)
@@ -254,9 +257,12 @@ class S3Backend(Store):
                 batch: list[Bytes] = []
                 try:
                     has_more = sync(loop, feed, batch.append, PIECE_BYTES)
-                finally:  # What came before a fault need not be fetched again.
+                except Transient:  # What came before the fault need not be fetched again.
                     for piece in batch:
                         sink(piece)
+                    raise
+                for piece in batch:
+                    sink(piece)
         finally:
             if has_more:
                 asyncio.run_coroutine_threadsafe(pieces.aclose(), loop)
@@ -303,7 +309,7 @@ class S3Backend(Store):
         except Error:
             return False
         for failure in response.get("Errors", ()):
-            if _PASSING_CODES.fullmatch(failure.get("Code", "")):
+            if failure.get("Code") in _PASSING_CODES:
                 raise Transient(f"Cannot delete {failure.get('Key')}: {failure.get('Code')}.")
             if failure.get("Code") != "NoSuchKey":
                 raise Error(f"Cannot delete {failure.get('Key')}: {failure.get('Message')}. Allow s3:DeleteObject.")
