@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from shardtool.core import arrays, limits
 from shardtool.core.errors import BadInput, Unreadable
+from shardtool.core.giants import make_room
 from shardtool.core.runs import Indices
 from shardtool.formats.base import BATCH_BYTES, Description, Findings, Seekable, ShardSchema, Write
 from shardtool.formats.media import holds_bytes, notice_paths
@@ -150,6 +151,8 @@ def _decoded(file: pq.ParquetFile, groups: Sequence[int], wanted: list[str] | No
             batch_rows = max(1, min(4 * batch_rows, BATCH_BYTES // row_bytes, most_rows))
             file.reader.set_batch_size(batch_rows)
             yield batch
+        # Otherwise a job would keep the memory of a giant page while others read theirs.
+        make_room(file.metadata.row_group(together[0]).total_byte_size)
 
 
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:

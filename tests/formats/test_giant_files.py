@@ -4,7 +4,6 @@ import contextlib
 import random
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +15,6 @@ from shardtool.formats import format_named, parquet
 from shardtool.formats.base import DataFile, Findings, ReadSettings
 from shardtool.formats.opening import OpenFile
 from shardtool.resharding import inputs
-from shardtool.sources.survey import Survey
 from shardtool.storage import Storage
 from tests.support.cases import sampled
 from tests.support.schemas import random_source
@@ -100,14 +98,22 @@ def test_a_sample_larger_than_the_memory_costs_a_few_times_its_size(tmp_path, na
     assert_resharded(table, tmp_path)
 
 
-@pytest.mark.parametrize(("value_bytes", "memory", "at_once"), [(40_000, 500e6, 2), (40_000, 9e9, 6), (400, 500e6, 6)])
-def test_fewer_jobs_read_at_once_where_a_footer_shows_giant_pages(tmp_path, value_bytes, memory, at_once):
-    path = write(pa.table({"data": [b"%08d" % n * (value_bytes // 8) for n in range(1000)]}), tmp_path / "x.parquet")
-    with opened(path) as source:
-        surveyed = Survey([format_named("parquet").describe(source, Findings())], Findings(), None)
-    work = SimpleNamespace(memory=int(memory), memory_is_shared=True, engine=SimpleNamespace(jobs=3))
-    waves = inputs._in_turns(list(range(6)), surveyed, work)
-    assert waves == [list(range(first, first + at_once)) for first in range(0, 6, at_once)]
+class Turns(Exception):
+    """Ends a job before it starts any worker."""
+
+
+@pytest.mark.parametrize(("rows", "memory", "at_once"), [(1000, "520MB", 2), (1000, "9GB", 4), (100, "520MB", 4)])
+def test_fewer_jobs_read_at_once_where_a_footer_shows_giant_pages(tmp_path, monkeypatch, rows, memory, at_once):
+    table = pa.table({"data": [b"%08d" % number * 5000 for number in range(1000)]})
+    path, real = write(table, tmp_path / "x.parquet", row_group_size=rows), inputs._in_turns
+
+    def stop_with_the_turns_of_four_tasks(tasks, *others):
+        raise Turns(real([0, 1, 2, 3], *others))
+
+    monkeypatch.setattr(inputs, "_in_turns", stop_with_the_turns_of_four_tasks)
+    with pytest.raises(Turns) as caught:
+        shardtool.reshard(path, tmp_path / "even", world_size=1, jobs=3, memory=memory)
+    assert caught.value.args[0] == [list(range(first, first + at_once)) for first in range(0, 4, at_once)]
 
 
 def opened(path, columns=None):
