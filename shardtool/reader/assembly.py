@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardtool.core.allocator import keep_freed_memory
 from shardtool.core.runs import Indices, find_runs, running_totals
 from shardtool.core.samples import DATASET, INDEX, Sample
 from shardtool.order import Order
 from shardtool.reader.columns import Batch, Columns, merged, windows_of
 from shardtool.reader.layouts.base import DecodedRows, Form, LocatedRows
-from shardtool.reader.memory import keep_freed_memory
 from shardtool.reader.shelf import FAILURES, Shelf
 from shardtool.schedule.steps import DrawnSamples
 

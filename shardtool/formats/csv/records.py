@@ -17,6 +17,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardtool.core import arrays, limits
+from shardtool.core.allocator import keep_freed_memory
 from shardtool.core.errors import BadInput, Unreadable
 from shardtool.core.runs import Indices
 from shardtool.documents.dataset import CsvDialect
@@ -57,7 +58,7 @@ class Text:
         stream = source.stream()
         if dialect.encoding != "utf-8" and stream.peek(3).startswith(codecs.BOM_UTF8):
             stream.read(3)  # The mark is false, and the user has named the real encoding.
-        # UTF-8 passes through as Latin-1, byte for byte. Decoding and encoding it made reading a fifth slower.
+        # UTF-8 passes through as Latin-1, byte for byte. Decoding and encoding it cost over a tenth more time.
         self._is_verbatim = dialect.encoding == "utf-8"
         self._text = io.TextIOWrapper(stream, "latin-1" if self._is_verbatim else dialect.encoding, newline="")
         self._mark = codecs.BOM_UTF8
@@ -113,6 +114,7 @@ class Records:
         self.header = self._block(self._text.read()).data if dialect.header else b""
 
     def __iter__(self) -> Iterator[Block]:
+        keep_freed_memory()  # Faulting the pages of each block in again took a sixth of the time.
         while data := self._text.read(min(BATCH_BYTES, _BLOCK_BYTES_PER_COLUMN * max(1, self._dialect.width))):
             yield self._block(data)
 
