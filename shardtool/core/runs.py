@@ -29,8 +29,8 @@ def find_runs(starts: Indices, numbers: Indices) -> tuple[Indices, Indices]:
     return runs, numbers - starts.take(runs)
 
 
-def spans(starts: Indices, counts: Indices) -> Indices:
-    """The numbers in several ranges, one range after another."""
+def numbers_in_runs(starts: Indices, counts: Indices) -> Indices:
+    """All the numbers of each run, one run after another."""
     totals = running_totals(counts)
     numbers: Indices = np.repeat(starts - totals[:-1], counts) + np.arange(totals[-1])
     return numbers

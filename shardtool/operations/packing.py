@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardtool.core import arrays
-from shardtool.core.runs import Indices, running_totals, spans
+from shardtool.core.runs import Indices, numbers_in_runs, running_totals
 from shardtool.core.samples import (
     ATTENTION_MASK,
     IGNORED,
@@ -106,7 +106,10 @@ class Pack:
             some = rows[first : first + at_once]
             members, bounds = np.concatenate(some), running_totals(list(map(len, some)))
             filled = np.diff(running_totals(lengths[members])[bounds])
-            origins, is_filled = spans(offsets[members], lengths[members]), np.arange(self.length) < filled[:, None]
+            origins, is_filled = (
+                numbers_in_runs(offsets[members], lengths[members]),
+                np.arange(self.length) < filled[:, None],
+            )
             columns = {
                 INPUT_IDS: _padded(tokens[origins], is_filled, self.padding_id),
                 SEQ_LENGTHS: _lists(bounds, lengths[members].astype(np.int32)),

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardtool.core.mapping import libc, map_file
-from shardtool.core.runs import Indices, distinct, running_totals, spans
+from shardtool.core.runs import Indices, distinct, numbers_in_runs, running_totals
 from shardtool.documents.staged import StagedFile, open_at_random
 from shardtool.reader.memory import View, address_of, are_readable, can_probe
 
@@ -221,7 +221,7 @@ class Files:
         bases = self._addresses[ranges.files]
         firsts = (bases + ranges.starts) // mmap.PAGESIZE
         counts = (bases + ranges.starts + ranges.sizes - 1) // mmap.PAGESIZE + 1 - firsts
-        return are_readable(spans(firsts, counts * (bases > 0)) * mmap.PAGESIZE)
+        return are_readable(numbers_in_runs(firsts, counts * (bases > 0)) * mmap.PAGESIZE)
 
     def _prepare(self, ranges: Ranges) -> Indices:
         """Checks the ranges and maps their files. Returns those files, each once."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardtool.core.mapping import libc
-from shardtool.core.runs import Indices, spans
+from shardtool.core.runs import Indices, numbers_in_runs
 
 _RANGES_PER_CALL = 1024  # the kernel's limit
 _LONGEST_ITEM = 2**14  # NumPy cannot describe all of memory in longer items
@@ -70,5 +70,5 @@ class View(NamedTuple):
         if sizes[0] <= _LONGEST_ITEM and (sizes == sizes[0]).all():
             return self.items(int(sizes[0]))
         if total <= _SHORT_BYTES * len(sizes):
-            return np.frombuffer(_MEMORY, np.uint8)[spans(self.starts - 1, sizes)]
+            return np.frombuffer(_MEMORY, np.uint8)[numbers_in_runs(self.starts - 1, sizes)]
         return b"".join(self.pieces(sizes))

@@ -271,7 +271,7 @@ class LocalBackend(Backend):
         for child in self.children(folder, bool):
             if isinstance(child, str):
                 yield from self._walk(child, (*above, real))
-            elif child.size or os.path.isfile(child.url) or os.path.islink(child.url):  # not a pipe or a socket
+            else:
                 yield child
 
     def children(self, folder: str, wanted: NameFilter, name_start: str = "") -> list[Entry | str]:
@@ -283,10 +283,12 @@ class LocalBackend(Backend):
         found: list[Entry | str] = []
         for child in chosen:
             with contextlib.suppress(FileNotFoundError):
+                # Pipes, sockets and devices are left out, since opening one could block for ever.
                 # A broken link is listed as itself, so that reading it fails by name and no sample is lost in silence.
-                found.append(
-                    child.path if child.is_dir() else entry_of(child.path, child.stat(follow_symlinks=child.is_file()))
-                )
+                if child.is_dir():
+                    found.append(child.path)
+                elif child.is_file() or not os.path.exists(child.path):
+                    found.append(entry_of(child.path, child.stat(follow_symlinks=child.is_file())))
         return found
 
     def receive(

@@ -77,3 +77,12 @@ def test_a_local_folder_that_cannot_be_listed_is_not_left_out(tmp_path, go, monk
 def test_a_pattern_does_not_follow_a_link_in_circles(tmp_path, go):
     (make_source(tmp_path, [1]) / "loop").symlink_to(tmp_path)
     assert "loop is a link to a folder that contains it" in go.refusal(f"{tmp_path}/**/*.parquet")
+
+
+def test_a_pipe_is_no_file_to_a_wildcard_or_a_walk_but_a_broken_link_is(tmp_path):
+    (tmp_path / "empty.jsonl").touch()
+    os.mkfifo(tmp_path / "pipe.jsonl")
+    (tmp_path / "to-pipe.jsonl").symlink_to("pipe.jsonl")
+    (tmp_path / "broken.jsonl").symlink_to("gone")
+    for found in Storage().glob(f"{tmp_path}/*.jsonl"), Storage().walk(str(tmp_path)):
+        assert sorted(os.path.basename(entry.url) for entry in found) == ["broken.jsonl", "empty.jsonl"]

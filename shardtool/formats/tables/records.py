@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardtool.core import arrays
-from shardtool.core.runs import Indices, running_totals, spans
+from shardtool.core.runs import Indices, numbers_in_runs, running_totals
 from shardtool.documents.records import RecordLayout, length_type
 from shardtool.formats.base import RECEIPT_BYTES, Seekable, Write
 
@@ -79,7 +79,7 @@ class _Records:
         flagged = self._flags[node] = np.diff(running_totals(nulls.astype(np.int64))[bounds]) > 0
         if nested:  # the flag alone cannot tell which of a row's items are null
             counts = np.diff(bounds) * flagged
-            self._add_piece(nulls[spans(bounds[:-1], counts)], running_totals(counts))
+            self._add_piece(nulls[numbers_in_runs(bounds[:-1], counts)], running_totals(counts))
 
     def _add(self, array: pa.Array, bounds: Indices, *, nested: bool) -> None:
         """Row n owns the items of `array` from `bounds[n]` up to `bounds[n + 1]`."""

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from shardtool.core import limits
-from shardtool.core.runs import Indices, running_totals, spans
+from shardtool.core.runs import Indices, numbers_in_runs, running_totals
 from shardtool.core.samples import KEY, decode_name
 from shardtool.formats.tar.headers import (
     BLOCK,
@@ -91,7 +91,10 @@ class TarContents:
     def select(self, samples: Indices, chosen: Indices, counts: Indices) -> None:
         """Keep the keys of `samples`, giving each its next `counts` of the `chosen` members."""
         lengths = np.diff(self.key_starts)[samples]
-        self.keys, self.key_starts = self.keys[spans(self.key_starts[samples], lengths)], running_totals(lengths)
+        self.keys, self.key_starts = (
+            self.keys[numbers_in_runs(self.key_starts[samples], lengths)],
+            running_totals(lengths),
+        )
         self.first_member = running_totals(counts)
         self.fields, self.headers = self.fields[chosen], self.headers[chosen]
         self.offsets, self.sizes = self.offsets[chosen], self.sizes[chosen]

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardtool.core.mapping import Mapped
-from shardtool.core.runs import Indices, by_value, running_totals, spans
+from shardtool.core.runs import Indices, by_value, numbers_in_runs, running_totals
 from shardtool.documents.records import is_opaque
 from shardtool.documents.staged import OpenShard, StagedFile
 from shardtool.order.numbering import LazyRuns
@@ -118,7 +118,7 @@ class _Buffers:
     def _bits(self, buffer: Indices, starts: Indices, counts: Indices) -> Flags:
         sizes = np.where(counts > 0, (starts % 8 + counts + 7) // 8, 0)
         bits = np.unpackbits(np.frombuffer(self._read(buffer, starts // 8, sizes), np.uint8), bitorder="little")
-        return bits[spans(8 * running_totals(sizes)[:-1] + starts % 8, counts)].view(np.bool_)
+        return bits[numbers_in_runs(8 * running_totals(sizes)[:-1] + starts % 8, counts)].view(np.bool_)
 
     def nulls(self, items: Items) -> Flags | None:
         if not (buffer := next(self._buffer_starts)).any():
@@ -126,7 +126,7 @@ class _Buffers:
         counts = items.counts * (buffer > 0)
         valid, bounds = self._bits(buffer, items.starts, counts), running_totals(items.counts)
         nulls = np.zeros(bounds[-1], np.bool_)
-        nulls[spans(bounds[:-1], counts)] = ~valid
+        nulls[numbers_in_runs(bounds[:-1], counts)] = ~valid
         return nulls
 
     def booleans(self, items: Items) -> Flags:
@@ -145,4 +145,4 @@ class _Buffers:
         counts = items.counts + (items.counts > 0)  # with the end of the last item
         offsets = np.frombuffer(self.values(items._replace(counts=counts), dtype.itemsize), dtype)
         offsets, firsts = np.append(offsets.astype(np.int64), 0), running_totals(counts)[:-1]
-        return np.diff(offsets)[spans(firsts, items.counts)], offsets[firsts] * (counts > 0)
+        return np.diff(offsets)[numbers_in_runs(firsts, items.counts)], offsets[firsts] * (counts > 0)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardtool.core import arrays
 from shardtool.core.checksums import checksum
-from shardtool.core.runs import Indices, running_totals, spans
+from shardtool.core.runs import Indices, numbers_in_runs, running_totals
 from shardtool.documents.records import RecordLayout, storage_type
 from shardtool.documents.staged import OpenShard
 from shardtool.reader.columns import Columns
@@ -171,7 +171,7 @@ class _RecordBuffers:
             raise ValueError("a list is longer than its record")
         bounds = running_totals(items.counts)
         nulls = np.zeros(bounds[-1], np.bool_)
-        nulls[spans(bounds[:-1], counts)] = stored
+        nulls[numbers_in_runs(bounds[:-1], counts)] = stored
         return nulls
 
     def booleans(self, items: Items) -> Flags:
