@@ -5,17 +5,19 @@
 Each "node" is a process with a folder of its own. `restart` is what a scheduler would run before each launch.
 """
 
-import json
+import multiprocessing
 import os
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import torch
+import torch.distributed as dist
+from tiny_lm import TinyLM
 
 import shardtool
 
@@ -30,11 +32,9 @@ def write_datasets():
         shardtool.reshard(rows, name, nodes=4, shards=12, format="parquet")
 
 
-def train(disk, last_step, dies_at):
-    import torch
-    import torch.distributed as dist
-    from tiny_lm import TinyLM
-
+def train(variables, disk, last_step, dies_at):
+    os.environ.update(variables)
+    os.dup2(os.open("errors.log", os.O_WRONLY | os.O_APPEND), sys.stderr.fileno())
     reader = shardtool.Reader("mix.json", local=disk, batch_size=BATCH_SIZE, batch_format="numpy", with_index=True)
     loader = shardtool.Loader(reader)
     torch.set_num_threads(1)  # The nodes share one machine.
@@ -75,29 +75,27 @@ def launch(disks, last_step, victim=None, dies_at=0):
     """The others fail when a node dies, as they do in a real job. Their complaints go to a log."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1]), "WORLD_SIZE": str(len(disks))}
-    with open("errors.log", "w") as log:
-        nodes = []
-        for node, disk in enumerate(disks):
-            shardtool.stage("mix.json", to=disk, node=node)
-            place = {"RANK": str(node), "GROUP_RANK": str(node), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-            command = [sys.executable, SCRIPT, json.dumps([disk, last_step, dies_at if node == victim else 0])]
-            nodes.append(subprocess.Popen(command, env={**os.environ, **job, **place}, stderr=log))
-        failed = [node.wait() for node in nodes]
-    if victim is None and any(failed):
+    Path("errors.log").write_text("")
+    nodes = []
+    for node, disk in enumerate(disks):
+        shardtool.stage("mix.json", to=disk, node=node)
+        place = {"RANK": str(node), "GROUP_RANK": str(node), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+        arguments = job | place, disk, last_step, dies_at if node == victim else 0
+        nodes.append(multiprocessing.Process(target=train, args=arguments))
+        nodes[-1].start()
+    for process in nodes:
+        process.join()
+    if victim is None and any(process.exitcode for process in nodes):
         sys.exit(Path("errors.log").read_text())
 
 
 def restart(**changes):
-    import torch
-
     state = torch.load("checkpoint.pt")["data"]
     planned = shardtool.plan(previous="mix.json", output="mix.json", resume=state, **changes)
     print("; ".join(planned.history[-1].changes), flush=True)
 
 
 def main():
-    import torch
-
     write_datasets()
     shardtool.plan("web", "code", output="mix.json", nodes=4, weights=[0.75, 0.25])
     launch(["a", "b", "c", "d"], 60, victim=1, dies_at=17)
@@ -112,12 +110,10 @@ def main():
         print(f"{name}: {sum(own)} samples, {len(own)} different")
 
 
-SCRIPT = os.path.abspath(__file__)
-
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        train(*json.loads(sys.argv[1]))
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            os.chdir(folder)
-            main()
+    # Each node would otherwise spend seconds on importing torch, and the part of it that optimizers need.
+    multiprocessing.set_start_method("forkserver")
+    multiprocessing.set_forkserver_preload(["torch._dynamo"])
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        main()

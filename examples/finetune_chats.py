@@ -23,8 +23,8 @@ def chats():
 
 
 def main(tokenizer, folder):
-    steps = {"split": "train=0.9,val=0.1", "tokenizer": tokenizer, "text_column": "messages", "pack": 128}
-    ready = shardtool.reshard(chats(), folder / "ready", world_size=1, jobs=1, **steps)
+    operations = {"split": "train=0.9,val=0.1", "tokenizer": tokenizer, "text_column": "messages", "pack": 128}
+    ready = shardtool.reshard(chats(), folder / "ready", world_size=1, jobs=1, **operations)
     readers = {}
     for name, split in ready.splits.items():
         shardtool.stage(split.manifest, to=folder / "local")

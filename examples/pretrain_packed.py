@@ -38,8 +38,8 @@ def main(tokenizer, folder):
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
     write_raw(folder / "raw")
-    steps = {"map": keep_english, "split": {"train": 0.9, "val": 0.1}, "tokenizer": tokenizer, "pack": 64}
-    ready = shardtool.reshard(folder / "raw", folder / "ready", world_size=1, **steps)
+    operations = {"map": keep_english, "split": {"train": 0.9, "val": 0.1}, "tokenizer": tokenizer, "pack": 64}
+    ready = shardtool.reshard(folder / "raw", folder / "ready", world_size=1, **operations)
     print(f"{ready.documents} documents of {ready.tokens} tokens in {ready.samples} packs, {ready.fill:.0%} full")
 
     torch.manual_seed(0)

@@ -1,4 +1,8 @@
+import functools
+import importlib.metadata
 import sys
+import traceback
+import uuid
 
 import pytest
 
@@ -8,6 +12,8 @@ WORKER_ITERATORS = {
     "torch.utils.data.dataloader": "_MultiProcessingDataLoaderIter",
     "torchdata.stateful_dataloader.stateful_dataloader": "_StatefulMultiProcessingDataLoaderIter",
 }
+_metadata = functools.cache(importlib.metadata.metadata)
+_entry_points = functools.cache(importlib.metadata.entry_points)
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +39,18 @@ def _stopped_workers(monkeypatch):
     yield
     for iterator in failed:
         iterator._shutdown_workers()
+
+
+@pytest.fixture(autouse=True)
+def _quick_frameworks(monkeypatch):
+    """Spares the frameworks work that they repeat for every Trainer, and that has no bearing on the data."""
+    # As torch is seeded, it formats pytest's deep stack for each accelerator that is absent.
+    monkeypatch.setattr(traceback, "format_stack", lambda *_, **__: [])
+    monkeypatch.setattr(importlib.metadata, "metadata", _metadata)
+    if registry := sys.modules.get("lightning.fabric.utilities.registry"):
+        monkeypatch.setattr(registry, "entry_points", _entry_points, raising=False)
+    if arrow_dataset := sys.modules.get("datasets.arrow_dataset"):  # It pickles each function, to name a cache file.
+        monkeypatch.setattr(arrow_dataset, "update_fingerprint", lambda *_: uuid.uuid4().hex)
 
 
 @pytest.fixture(scope="module")

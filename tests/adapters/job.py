@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 
 import shardtool
+from tests.adapters.fork_server import ROOT, TORCH, run_forked, starting_quickly
 from tests.support.data import ids_of, make_source
 
-ROOT = Path(__file__).parents[2]
 SAMPLES = 41  # on two ranks with batches of 4, one rank's last batch is all padding
 BATCH_SIZE = 4
 STEPS = 6  # on two ranks
@@ -51,9 +51,9 @@ class Job:
     def command(self, program):
         return [sys.executable, "-m", f"tests.adapters.programs.{program}", self.folder]
 
-    def launch(self, program, ranks=2):
+    def launch(self, program, ranks=2, imports=TORCH):
         """Each rank's report."""
-        run_all([(self.command(program), environment) for environment in rank_environments(ranks)])
+        run_forked([(self.command(program), environment) for environment in rank_environments(ranks)], imports)
         return self.reports(ranks)
 
 
@@ -69,9 +69,12 @@ def rank_environments(ranks):
 
 
 def run_all(launches, cwd=ROOT):
-    """Runs (command, environment) pairs side by side, and returns the first one's output."""
+    """Runs (command, environment) pairs side by side as new programs, and returns the first one's output."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
-    processes = [subprocess.Popen(list(map(str, command)), env=env, cwd=cwd, **options) for command, env in launches]
+    processes = [
+        subprocess.Popen(list(map(str, command)), env=starting_quickly(env), cwd=cwd, **options)
+        for command, env in launches
+    ]
     try:
         outputs = [process.communicate()[0] for process in processes]
     finally:

@@ -56,9 +56,9 @@ def documents(count):
 DOCUMENTS = list(documents(30))
 
 
-def staged(folder, rows, world_size=1, **steps):
+def staged(folder, rows, world_size=1, **operations):
     shardtool.stage(
-        shardtool.reshard(list(rows), folder / "even", world_size=world_size, jobs=1, **steps).manifest,
+        shardtool.reshard(list(rows), folder / "even", world_size=world_size, jobs=1, **operations).manifest,
         to=folder / "local",
     )
     return Job(folder)

@@ -3,7 +3,8 @@ import importlib.util
 import pytest
 
 import shardtool
-from tests.adapters.job import BATCH_SIZE, rank_environments, run_all
+from tests.adapters.fork_server import run_forked
+from tests.adapters.job import BATCH_SIZE, rank_environments
 
 pytestmark = [
     pytest.mark.frameworks,
@@ -14,7 +15,7 @@ pytestmark = [
 @pytest.mark.slow
 def test_accelerate_finds_the_batch_size_and_trains(solo):
     """On CPUs, accelerate runs DeepSpeed in one process only."""
-    run_all([(solo.command("deepspeed_auto"), rank_environments(1)[0] | {"DS_ACCELERATOR": "cpu"})])
+    run_forked([(solo.command("deepspeed_auto"), rank_environments(1)[0] | {"DS_ACCELERATOR": "cpu"})])
     assert solo.reports(1) == [{"seen": solo.expected(epochs=1), "global batch": BATCH_SIZE}]
 
 

@@ -1,7 +1,6 @@
 """Real processes get the same batches only as peers, however they were started."""
 
 import json
-import os
 import sys
 import time
 
@@ -9,7 +8,8 @@ import psutil
 import pytest
 
 import shardtool
-from tests.adapters.job import ROOT, SAMPLES, STEPS, Job, rendezvous, run_all
+from tests.adapters.fork_server import run_forked, starting_quickly
+from tests.adapters.job import ROOT, SAMPLES, STEPS, Job, rendezvous
 from tests.support.data import flat, make_source
 
 pytest.importorskip("torch")
@@ -22,7 +22,7 @@ class TestSpawnedByALaunchersTask:
     @pytest.fixture(scope="class")
     @classmethod
     def reports(cls, job):
-        run_all([(job.command("spawned"), None)])
+        run_forked([(job.command("spawned"), None)])
         return job.reports()
 
     @pytest.mark.parametrize("case", [*OUTER, "used before"])
@@ -68,7 +68,7 @@ def test_an_elastic_job_takes_a_new_agent_and_sees_each_sample_once(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3", "--rdzv-id=job"]
     torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{rendezvous()['MASTER_PORT']}"]
     # Without this, a new agent waits forever for the address of a store that the survivor announces only once.
-    agents, environment = [], os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    agents, environment = [], starting_quickly() | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
     def start(name, hang_at=-1):
         settings = f"--rdzv-conf=is_host={not agents},keep_alive_interval=1,keep_alive_max_attempt=8"

@@ -3,6 +3,7 @@ import json
 import pytest
 
 import shardtool
+from tests.adapters.fork_server import HUGGING_FACE
 from tests.adapters.job import BATCH_SIZE, SAMPLES, STARTS, Job
 from tests.support.data import flat, make_source, write_table
 
@@ -24,7 +25,7 @@ from tests.adapters.programs.hugging_face import (  # noqa: E402
 
 @pytest.fixture(scope="module")
 def reports(job):
-    return job.launch("hugging_face")
+    return job.launch("hugging_face", imports=HUGGING_FACE)
 
 
 @pytest.mark.parametrize("framework", ["trainer", "accelerate"])

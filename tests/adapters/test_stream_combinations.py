@@ -155,6 +155,15 @@ def test_a_state_of_release_1_still_counts_samples_from_the_readers_position(job
     assert ids(dataset) == epoch_ids(job, 0, 0)[6:]
 
 
+def test_a_state_of_release_2_between_passes_starts_the_next(job):
+    reader = job.reader(local_rank=0)
+    list(reader)
+    source = {"reader": reader.state_dict(), "shard_idx": 0, "shard_example_idx": 0, "type": "_Source"}
+    dataset = as_iterable_dataset(job.reader(local_rank=0))
+    dataset.load_state_dict({"examples_iterable": source, "epoch": 0, "readers": [source["reader"]], "is_begun": False})
+    assert ids(dataset) == epoch_ids(job, 0, 1)
+
+
 def run(make, options, sets_epoch, resume=None):
     """Each batch up to the end of epoch 2, and checkpoints as (batches so far, epoch to go on with, state)."""
     stream, set_epoch = make()

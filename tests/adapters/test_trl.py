@@ -18,6 +18,7 @@ pytestmark = pytest.mark.frameworks
 
 from shardtool.adapters import trl as adapter  # noqa: E402
 from shardtool.adapters.transformers import Trainer  # noqa: E402
+from tests.adapters.fork_server import HUGGING_FACE  # noqa: E402
 from tests.adapters.job import Job  # noqa: E402
 from tests.adapters.language import DOCUMENTS, arguments, documents, loss_alone, staged, tiny  # noqa: E402
 from tests.adapters.programs.fine_tuning import PAIRS, as_chat, preference, trl_trainer, weights  # noqa: E402
@@ -428,7 +429,7 @@ def test_a_trainer_that_groups_its_prompts_is_refused_a_reader(raw, tokenizer, t
 def reports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     staged(folder / "packs", DOCUMENTS, world_size=2, pack=32)
-    return staged(folder, ROWS, world_size=2).launch("fine_tuning")
+    return staged(folder, ROWS, world_size=2).launch("fine_tuning", imports=[*HUGGING_FACE, "shardtool.adapters.trl"])
 
 
 @pytest.mark.parametrize("run", ["SFT", "DPO", "packs"])

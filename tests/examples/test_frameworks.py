@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 import shardtool
-from tests.adapters.job import ROOT, rank_environments, rendezvous, run_all
-from tests.support.ray import INIT_OPTIONS, loopback_environment
+from tests.adapters.fork_server import HUGGING_FACE, TORCH, run_forked
+from tests.adapters.job import ROOT, STARTS, Job, rank_environments, rendezvous, run_all
+from tests.support.ray import loopback_environment
 
 EXAMPLES = ROOT / "examples"
 GUESSING = math.log(64)
@@ -26,9 +27,9 @@ def data(tmp_path_factory):
     return folder / "even" / "manifest.json", folder / "local"
 
 
-def on_two_ranks(example, *arguments, cwd):
+def on_two_ranks(example, *arguments, **options):
     command = [sys.executable, EXAMPLES / example, *arguments]
-    return run_all([(command, environment) for environment in rank_environments(2)], cwd)
+    return run_forked([(command, environment) for environment in rank_environments(2)], **options)
 
 
 def after(preparation, example):
@@ -47,38 +48,47 @@ def test_no_torch(data):
 
 @pytest.mark.slow
 @pytest.mark.frameworks
-def test_ddp_resumes_to_the_same_weights(data, tmp_path):
-    torch = pytest.importorskip("torch")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
-    command = [*torchrun, "--master-port", rendezvous()["MASTER_PORT"], EXAMPLES / "train_ddp.py", *data]
-    assert has_learned(run_all([([*command, "--checkpoint", "unbroken.pt"], None)], tmp_path))
+class TestDdp:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def unbroken(cls, data, tmp_path_factory):
+        """The folder and the output of a run under torchrun, whose ranks name their threads as they exit."""
+        pytest.importorskip("torch")
+        folder = tmp_path_factory.mktemp("unbroken")
+        names = "[open(path).read() for path in glob.glob('/proc/self/task/*/comm')]"
+        report = f"atexit.register(lambda: open('threads-' + os.environ['RANK'], 'w').write(str({names})))"
+        rank = after(f"import atexit, glob, os, sys; sys.path.append({str(EXAMPLES)!r}); {report}", "train_ddp.py")
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+        command = [*torchrun, "--master-port", rendezvous()["MASTER_PORT"], "--no-python", *rank, *data]
+        return folder, run_forked([(command, None)], cwd=folder)
 
-    on_two_ranks("train_ddp.py", *data, "--epochs", 2, cwd=tmp_path)  # its last checkpoint is mid-epoch
-    assert "epoch 0" not in on_two_ranks("train_ddp.py", *data, "--workers", 0, cwd=tmp_path)
-    unbroken, resumed = (torch.load(tmp_path / name) for name in ("unbroken.pt", "checkpoint.pt"))
-    assert resumed["data"] == unbroken["data"]
-    torch.testing.assert_close(resumed["model"], unbroken["model"], rtol=0, atol=0)
+    def test_it_resumes_to_the_same_weights(self, data, unbroken, tmp_path):
+        import torch
+
+        folder, output = unbroken
+        assert has_learned(output)
+        on_two_ranks("train_ddp.py", *data, "--epochs", 2, cwd=tmp_path)  # its last checkpoint is mid-epoch
+        assert "epoch 0" not in on_two_ranks("train_ddp.py", *data, "--workers", 0, cwd=tmp_path)
+        whole, resumed = (torch.load(each / "checkpoint.pt") for each in (folder, tmp_path))
+        assert resumed["data"] == whole["data"]
+        torch.testing.assert_close(resumed["model"], whole["model"], rtol=0, atol=0)
+
+    def test_it_leaves_no_thread_of_its_group_that_could_abort_it_at_exit(self, unbroken):
+        for rank in range(2):
+            threads = (unbroken[0] / f"threads-{rank}").read_text()
+            assert "python" in threads and "gloo" not in threads
 
 
 @pytest.mark.slow
 @pytest.mark.frameworks
 @pytest.mark.parametrize(
-    ("example", "library"), [("train_trainer.py", "transformers"), ("train_accelerate.py", "accelerate")]
+    ("example", "library", "imports"),
+    [("train_trainer.py", "transformers", HUGGING_FACE), ("train_accelerate.py", "accelerate", TORCH)],
+    ids=["trainer", "accelerate"],
 )
-def test_hugging_face(data, tmp_path, example, library):
+def test_hugging_face(data, tmp_path, example, library, imports):
     pytest.importorskip(library)
-    assert has_learned(on_two_ranks(example, *data, cwd=tmp_path))
-
-
-@pytest.mark.slow
-@pytest.mark.frameworks
-def test_ddp_leaves_no_thread_of_its_group_that_could_abort_it_at_exit(data, tmp_path):
-    pytest.importorskip("torch")
-    names = "[open(path).read() for path in glob.glob('/proc/self/task/*/comm')]"
-    watch = f"import atexit, glob, sys; sys.path.append({str(EXAMPLES)!r}); atexit.register(lambda: print({names}))"
-    command = [*after(watch, "train_ddp.py"), *data, "--epochs", 1, "--batch-size", 256]
-    threads = run_all([(command, environment) for environment in rank_environments(2)], tmp_path).splitlines()[-1]
-    assert "python" in threads and "gloo" not in threads
+    assert has_learned(on_two_ranks(example, *data, imports=imports, cwd=tmp_path, fresh=1))
 
 
 @pytest.mark.slow
@@ -119,9 +129,12 @@ def test_lightning(data, tmp_path, example):
 
 @pytest.mark.slow
 @pytest.mark.frameworks
-def test_ray_train(data, tmp_path):
+def test_ray_train_learns_and_workers_that_stage_first_see_the_readers_batches(data, tmp_path):
     pytest.importorskip("torch")
     pytest.importorskip("ray")
-    start = f"import ray; ray.init(**{INIT_OPTIONS}, num_cpus=2, object_store_memory=80 * 2**20)"
-    command = [*after(start, "train_ray.py"), data[0], tmp_path / "unstaged"]
-    assert has_learned(run_all([(command, loopback_environment(tmp_path))], tmp_path))
+    job = Job.create(tmp_path, stage=False)
+    command = [*job.command("ray_jobs"), EXAMPLES / "train_ray.py", data[0], tmp_path / "unstaged"]
+    assert has_learned(run_all([(command, loopback_environment(tmp_path) | {"PYTHONPATH": str(ROOT)})], tmp_path))
+    for rank, report in enumerate(job.reports()):
+        for run in "unbroken", "mid-epoch", "epoch end":
+            assert report[run] == job.expected(rank)[STARTS[run] :]

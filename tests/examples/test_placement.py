@@ -1,4 +1,4 @@
-"""The examples of alignment, windows, weights and steps."""
+"""The examples of alignment, windows, weights and operations."""
 
 import re
 import subprocess
@@ -7,13 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.adapters.fork_server import starting_quickly
 from tests.support import tokenizers
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def printed_by(example, folder, *arguments):
-    done = subprocess.run([sys.executable, EXAMPLES / example, *arguments], capture_output=True, text=True, cwd=folder)
+    command = [sys.executable, EXAMPLES / example, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=folder, env=starting_quickly())
     assert done.returncode == 0, done.stderr
     assert not list(folder.iterdir())
     return done.stdout

@@ -1,5 +1,9 @@
-"""Two Ray Train workers, each of which stages first."""
+"""Two jobs on one Ray cluster: a script with its arguments, and then a plain loop whose workers stage first.
 
+python -m tests.adapters.programs.ray_jobs FOLDER SCRIPT ARGUMENT...
+"""
+
+import runpy
 import sys
 
 import ray
@@ -21,9 +25,11 @@ def work(config):
 
 if __name__ == "__main__":
     ray.init(**INIT_OPTIONS, num_cpus=2, object_store_memory=80 * 2**20)
+    folder, sys.argv = sys.argv[1], sys.argv[2:]
+    runpy.run_path(sys.argv[0], run_name="__main__")
     TorchTrainer(
         work,
-        train_loop_config={"folder": sys.argv[1]},
+        train_loop_config={"folder": folder},
         scaling_config=ray.train.ScalingConfig(num_workers=2),
-        run_config=ray.train.RunConfig(storage_path=f"{sys.argv[1]}/results"),
+        run_config=ray.train.RunConfig(storage_path=f"{folder}/results"),
     ).fit()
