@@ -72,7 +72,7 @@ class _Decoy(_BaseSource):  # type: ignore[misc]
     num_shards = 1
 
     def _init_state_dict(self) -> dict[str, Any]:
-        """Each dataset calls this as it is made, and ours is the first."""
+        """Each dataset calls this as it is made. Ours is the first, so any later call comes from another."""
         if hasattr(self, "_is_taken"):
             self._refuse()
         self._is_taken = True
@@ -89,6 +89,8 @@ class _Decoy(_BaseSource):  # type: ignore[misc]
 
 
 class _Dataset(datasets.IterableDataset):  # type: ignore[name-defined, misc]
+    """The methods that derive a dataset return one of these. Any that is not listed meets the decoy and is refused."""
+
     def __init__(self, plain: Any, samples: Samples, is_shuffled: bool) -> None:
         super().__init__(_Decoy(), info=plain.info)
         self._plain = plain

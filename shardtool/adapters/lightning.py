@@ -60,7 +60,7 @@ class _Hooks:
             module.log(WAITING_METRIC, reader.statistics.recent_waiting(), on_step=True, on_epoch=False, batch_size=1)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        """One that is saved within a step, as on an exception, must not count the batch that was never trained on."""
+        """A checkpoint that is saved within a step, as on an exception, must not count the untrained batch."""
         if self._between_steps is None:
             return
         loop = checkpoint["loops"]["fit_loop"]
@@ -82,7 +82,7 @@ class _Hooks:
             epoch, begun = epoch + 1, False
         for counters in epochs["total"], epochs["current"]:
             counters.update(ready=epoch + begun, started=epoch + begun, processed=epoch, completed=epoch)
-        if is_older(sys.modules[self.package], "2.5"):  # It would count the last step anew.
+        if is_older(sys.modules[self.package], "2.5"):  # Those releases would count the last step again.
             for counters in batches["total"], batches["current"]:
                 counters["completed"] = counters["processed"]
         if not begun:
@@ -94,6 +94,7 @@ class _Hooks:
         if _READER_MODULE not in sys.modules:
             return
         self._note_state(trainer)
+        # A Loader's sampler cannot tell Fabric from Trainer by itself, and only Trainer's epochs can be trusted.
         for loader in sys.modules[self.package].utilities.CombinedLoader(trainer.train_dataloader).flattened:
             if hasattr(getattr(loader, "sampler", None), "may_serve_fabric"):
                 loader.sampler.may_serve_fabric = False

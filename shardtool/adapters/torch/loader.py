@@ -55,7 +55,7 @@ class Loader(torch.utils.data.DataLoader[Any]):
         self.process_group = process_group
         self._is_checked = False
         self._steps = _Steps(reader)
-        # Its own generator, or starting an epoch would draw from the global one and shift dropout.
+        # Without a generator of its own, a DataLoader draws from the global one at each epoch, which shifts dropout.
         options = {"generator": torch.Generator(), **dataloader_options}
         options = {name: value for name, value in options.items() if name not in refused}
         batches: Any = _Batches(reader, collate_fn)
@@ -122,7 +122,7 @@ class Loader(torch.utils.data.DataLoader[Any]):
 
 
 class _Steps:
-    """An index is a step and the number of steps from there on. It carries its epoch to persistent workers."""
+    """The inner DataLoader's sampler. It names each step in full, so persistent workers need not be told the epoch."""
 
     def __init__(self, reader: Reader) -> None:
         self.span = Step(0, 0), 0
@@ -145,15 +145,15 @@ class _Batches:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_ahead": None}
 
-    def __getitem__(self, index: tuple[Step, int]) -> Delivery | Error:
-        """Its batch is in a list, since a collator may return anything, even None."""
+    def __getitem__(self, request: tuple[Step, int]) -> Delivery | Error:
+        """Takes a step and the count of steps left. The batch comes in a list, since a collator may return None."""
         worker = dataloader_worker()
         try:
             # In the training process, the model's random streams must stay as they were.
             with random_states_kept() if self._may_draw and not worker else contextlib.nullcontext():
                 if self._may_draw:
-                    self._seed(index[0])
-                batch, *counts = self._read(*index, worker.num_workers if worker else 1)
+                    self._seed(request[0])
+                batch, *counts = self._read(*request, worker.num_workers if worker else 1)
                 collated = None if batch is None else [self._collated(batch, in_worker=worker is not None)]
                 return Delivery(collated, *counts)
         except Error as error:

@@ -36,7 +36,7 @@ _MISREAD_16_BITS, _MISREAD_32_BITS = 0.1, 0.005
 
 
 class PackedBatch(dict[str, Any]):
-    """Some of its values are no tensors, so it can move those that are."""
+    """A model's keyword arguments. `to` moves those that are tensors."""
 
     def to(self, *arguments: Any, **options: Any) -> "PackedBatch":
         moved = {name: value.to(*arguments, **options) for name, value in self.items() if torch.is_tensor(value)}
@@ -44,7 +44,7 @@ class PackedBatch(dict[str, Any]):
 
 
 class _Unprobed(PackedBatch):
-    """Checks what can be known without the model. It does so again on arrival from a worker, which knows less."""
+    """Checks what can be known without the model, and again when unpickled, as a worker may lack the frameworks."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         refuse_split_sequences()
@@ -133,7 +133,7 @@ def _collate(layout: Layout, batch: Packs) -> PackedBatch:
 
 
 def layout_for(model: Any, device: Any) -> Layout:
-    """The cheapest one that works."""
+    """The cheapest layout in which the model keeps documents apart."""
     refuse_split_sequences()
     model = _unwrapped(model)
     layouts: list[Layout] = [PackedBatch, _flattened, _by_positions]
@@ -182,7 +182,8 @@ def flaw(model: Any, device: Any, join: Join) -> str | None:
     first, second, other_first, other_second = _documents(model)
     later = [second, other_second]
     rows, changed_rows = [[first, second], [other_first, other_second]], [[other_first, second], [first, other_second]]
-    # With the same shapes, a sound model repeats its result to the bit. Only a swap keeps those of each expert's share.
+    # Given the same shapes, a sound model repeats its result to the bit. Each expert's shapes depend on the tokens, so
+    # with experts the first documents only swap rows. Otherwise they are reversed.
     if not any("expert" in name for name, _ in model.named_modules()):
         changed_rows = [[first[::-1], second], [other_first[::-1], other_second]]
     try:
@@ -208,7 +209,7 @@ def flaw(model: Any, device: Any, join: Join) -> str | None:
 
 
 def _documents(model: Any) -> list[Document]:
-    """Of ordinary tokens, since special ones lie at either end of a vocabulary."""
+    """Their tokens come from the middle of the vocabulary, since special ones lie at either end."""
     sizes = (each.num_embeddings for each in model.modules() if isinstance(each, torch.nn.Embedding))
     size = getattr(_config(model), "vocab_size", None) or next(sizes, 16)
     chance = random.Random(0)

@@ -102,7 +102,7 @@ class Collation:
         return name in self.handed_on and name in arguments
 
     def _predicts_tokens(self, samples: list[Tokenized], listed: Mapping[str, Any]) -> bool:
-        """Of an unknown model, this is taken to hold if it has labels, and the samples have a mask that it lacks."""
+        """An unknown model is assumed to, if it takes labels and the samples have a mask that it does not take."""
         if self.is_causal is not None:
             return self.is_causal
         dropped = [name for name in LOSS_MASKS if not self._hands_on(name, listed)]

@@ -27,7 +27,7 @@ def evaluation_loader(reader: Reader, batch_size: int, collate_fn: Collate, **op
 
 
 def _boxed(transform: Transform | None, sample: Any) -> dict[str, Any] | None:
-    """Masking needs a dict, and a transform may return anything."""
+    """Puts the sample in a dict, since the reader marks padding only in dicts and a transform may return anything."""
     sample = sample if transform is None else transform(sample)
     return None if sample is None else {"sample": sample}
 
@@ -58,7 +58,7 @@ class Evaluation:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        places = self._from_all(self.reader.place.rank)
+        places = _from_all(self.reader.place.rank, self._accelerator.device)
         first_of_peers = places.index(self.reader.place.rank) == self._accelerator.process_index
         self._loader.set_epoch(0)
         counted = 0
@@ -66,7 +66,7 @@ class Evaluation:
             self._real, self.end_of_dataloader = real * first_of_peers, number == len(self)
             counted += self._real
             yield self._arrange(batch)
-        self.samples = sum(self._from_all(counted))
+        self.samples = sum(_from_all(counted, self._accelerator.device))
 
     @contextlib.contextmanager
     def serving(self, trainer: Any) -> Iterator[None]:
@@ -93,9 +93,6 @@ class Evaluation:
         if not self._real or tensor.shape == (self.reader.batch_size,):
             tensor = tensor[: self._real]
         return _gather_uneven_rows(tensor)
-
-    def _from_all(self, number: int) -> list[int]:
-        return _from_all(number, self._accelerator.device)
 
 
 def gather_uneven(data: Any) -> Any:

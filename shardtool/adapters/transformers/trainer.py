@@ -59,7 +59,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         if any(isinstance(each, Reader) for each in given):
             self._check_own_order("train")
         args = next((each for each in given if isinstance(each, transformers.TrainingArguments)), None)
-        training = next((each for each in arguments if isinstance(each, Reader)), None)  # It comes before the other.
+        training = next((each for each in arguments if isinstance(each, Reader)), None)  # It precedes eval_dataset.
         super().__init__(
             *(trl.stand_ins(each, args, each is training) for each in arguments),
             **{name: trl.stand_ins(each, args, name == "train_dataset") for name, each in options.items()},
@@ -207,7 +207,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
 
     def _evaluation(self, reader: Reader) -> Evaluation:
         args = self.args
-        # A script that never chose one has the default, and each sample counts once at any size.
+        # The default size may differ from the Reader's, since each sample counts once at any size.
         if args.per_device_eval_batch_size != transformers.TrainingArguments.per_device_eval_batch_size:
             _check_batch_size(reader, args.eval_batch_size, "per_device_eval_batch_size")
         if reader in self._evaluations:

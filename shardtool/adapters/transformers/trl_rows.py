@@ -61,7 +61,7 @@ class Preparations:
         return _stand_in(value, args, is_training) if isinstance(value, Reader) else value
 
     def readers(self, value: Any) -> Any:
-        """The reverse, which keeps what TRL has done to the stand-ins."""
+        """`value` with the Reader of each stand-in. What TRL has done to the stand-in is kept for `prepared`."""
         if type(value) is dict:
             return {name: self.readers(each) for name, each in value.items()}
         if not isinstance(value, _StandIn):
@@ -70,7 +70,7 @@ class Preparations:
         return value.reader
 
     def prepared(self, reader: Reader, args: Any, is_training: bool) -> Reader:
-        """One that TRL has not seen, as with `predict`, is prepared like another whose rows have its form."""
+        """A Reader that TRL has not seen, as with `predict`, is prepared like another whose rows have its form."""
         if (stand_in := self._stand_ins.get(reader)) is None:
             stand_in = _stand_in(reader, args, is_training)
             alike = (each.edits for each in self._stand_ins.values() if each.form == stand_in.form)
@@ -296,7 +296,7 @@ def _check_options(reader: Reader, first: Sample, args: Any, is_training: bool) 
 def _check_pack_options(width: int, args: Any) -> None:
     if not isinstance(args, trl.SFTConfig):
         return
-    # A script that never chose a length has the default, and --pack has chosen for it.
+    # The default length is no choice of the user's, so the length of the packs wins over it.
     if args.max_length not in (None, trl.SFTConfig.max_length) and args.max_length < width:
         raise UsageError(
             f"max_length={args.max_length} would cut packs of {width:,} tokens. Leave it out, or run `reshard` with "

@@ -16,7 +16,7 @@ _MOST_ADDED = 300  # With more added tokens, any tokenizer passes, since each co
 
 
 def embedded_ids(model: Any) -> int | None:
-    """How many a model from transformers has. One that takes other media too may have ids beyond its embeddings."""
+    """The count of token ids, or None for a model that takes other media too, whose ids may exceed its embeddings."""
     with contextlib.suppress(NotImplementedError):
         count = getattr(model.get_input_embeddings(), "num_embeddings", None)
         if count and model.config.get_text_config() is model.config:
