@@ -14,6 +14,7 @@ from shardtool.adapters.frameworks import framework
 from shardtool.adapters.streams import Samples
 from shardtool.core.errors import Error
 from shardtool.reader.reader import Reader, expect_reader
+from shardtool.schedule.launchers import dataloader_worker
 
 datasets = framework("datasets", "iterable_dataset._BaseExamplesIterable._init_state_dict")
 _BaseSource: Any = datasets.iterable_dataset._BaseExamplesIterable  # what an IterableDataset is made from
@@ -131,6 +132,11 @@ class _Dataset(datasets.IterableDataset):  # type: ignore[name-defined, misc]
     def _chosen_epoch(self) -> int | None:
         return None if super().epoch == _NO_EPOCH else int(super().epoch)
 
+    def set_epoch(self, epoch: int) -> None:
+        """`datasets` adds the difference to a number that workers share, so no two processes may do this at once."""
+        super().set_epoch(epoch)
+        self._plain.set_epoch(self.epoch)
+
     def state_dict(self) -> dict[str, Any]:
         """`datasets` keeps no state of a source that it has not begun or has finished, so this adds the reader's."""
         if self._has_position:
@@ -144,7 +150,8 @@ class _Dataset(datasets.IterableDataset):  # type: ignore[name-defined, misc]
                 "A shuffled dataset cannot resume within an epoch, because `datasets` does not save its shuffle buffer "
                 "and those samples would be lost. Leave out `shuffle`: the Reader shuffles each epoch in full."
             )
-        if self._chosen_epoch is None and state_dict["epoch"]:
+        worker = dataloader_worker()
+        if self._chosen_epoch is None and state_dict["epoch"] and not (worker and worker.id):  # Only the first reads.
             self.set_epoch(state_dict["epoch"])  # A state counts only in its own epoch.
         self._loaded, self._has_position = state_dict, False
 
@@ -162,7 +169,6 @@ class _Dataset(datasets.IterableDataset):  # type: ignore[name-defined, misc]
             reader.load_state_dict(state)
         if epoch is not None:
             reader.set_epoch(epoch)
-        self._plain.set_epoch(self.epoch)
         self._plain.load_state_dict(resumed if "examples_iterable" in resumed else {})
         self._has_position = self._is_begun = True
         yield from examples

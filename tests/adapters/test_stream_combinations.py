@@ -24,6 +24,7 @@ from datasets.distributed import split_dataset_by_node  # noqa: E402
 
 from shardtool.adapters.datasets import as_iterable_dataset  # noqa: E402
 from shardtool.adapters.webdataset import as_pipeline  # noqa: E402
+from shardtool.schedule.launchers import dataloader_worker  # noqa: E402
 
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
 JOINS = [datasets.concatenate_datasets, datasets.interleave_datasets, partial(datasets.concatenate_datasets, axis=1)]
@@ -222,6 +223,23 @@ def test_a_stateful_dataloader_resumes_in_its_second_pass(job, kind, options, se
     second = [each for each in checkpoints if each[1] == 1]
     for checkpoint in second[0], second[3], second[-1]:  # before it, within it, and after its last batch
         assert run(make, options, sets_epoch, checkpoint)[0] == batches[checkpoint[0] :]
+
+
+def test_a_state_brings_its_epoch_and_only_one_worker_sets_it(job, monkeypatch):
+    """`datasets` adds to a shared number, so two workers at once would reach a wrong epoch and ignore the state."""
+
+    def set_alone(dataset, epoch):
+        assert not getattr(dataloader_worker(), "id", 0)
+        set_epoch(dataset, epoch)
+
+    set_epoch = datasets.IterableDataset.set_epoch
+    monkeypatch.setattr(datasets.IterableDataset, "set_epoch", set_alone)
+    dataset = build(job.reader(local_rank=0))
+    dataset.set_epoch(2)
+    first, second = (loaded(each, num_workers=2) for each in (dataset, build(job.reader(local_rank=0))))
+    before = flat(itertools.islice(first, 3))
+    second.load_state_dict(first.state_dict())
+    assert before + flat(second) == epoch_ids(job, 0, 2)
 
 
 @pytest.mark.parametrize("sets_epoch", [False, True])
