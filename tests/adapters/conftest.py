@@ -6,6 +6,7 @@ import uuid
 
 import pytest
 
+from tests.adapters.fork_server import starting_quickly
 from tests.adapters.job import Job
 
 WORKER_ITERATORS = {
@@ -43,7 +44,8 @@ def _stopped_workers(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _quick_frameworks(monkeypatch):
-    """Spares the frameworks work that they repeat for every Trainer, and that has no bearing on the data."""
+    """Spares the frameworks work that they repeat for every Trainer or worker, and that has no bearing on the data."""
+    monkeypatch.setenv("PYTHONPATH", starting_quickly()["PYTHONPATH"])  # for spawned workers
     # As torch is seeded, it formats pytest's deep stack for each accelerator that is absent.
     monkeypatch.setattr(traceback, "format_stack", lambda *_, **__: [])
     monkeypatch.setattr(importlib.metadata, "metadata", _metadata)
