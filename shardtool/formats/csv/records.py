@@ -39,7 +39,12 @@ def python_reader(lines: Iterable[bytes], dialect: CsvDialect, *, strict: bool =
 
 def is_plain(data: bytes, dialect: CsvDialect) -> bool:
     """Whether one byte separates the cells and each quoted one begins right after it, as pyarrow demands."""
-    return dialect.delimiter.isascii() and not (dialect.spaced and dialect.quote.encode() in data)
+    delimiter, quote = dialect.delimiter.encode(), dialect.quote.encode()
+    if len(delimiter) > 1 or not (dialect.spaced and quote and quote in data):
+        return len(delimiter) == 1
+    # Spaces are trimmed after parsing, so a quoted cell may not begin with one either.
+    starts = (edge + quote + b" " for edge in (delimiter, b"\n", b"\r"))
+    return not data.startswith(quote + b" ") and not any(each in data for each in (b" " + quote, *starts))
 
 
 def _is_utf8(data: bytes) -> bool:
