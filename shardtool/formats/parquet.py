@@ -1,10 +1,12 @@
 """Parquet."""
 
+import contextlib
 import functools
 import itertools
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +34,7 @@ _MOST_ROWS = 65_536
 _MOST_BYTES = 4 * BATCH_BYTES  # in a batch, going by the footer
 _LARGE_GROUP_BYTES = 8 * BATCH_BYTES
 _CAUTIOUS_BYTES, _CAUTIOUS_BYTES_PER_COLUMN = 2**17, 2**14
+_MANY_ROWS = 32_768  # In groups of 10,000 short rows, a look at the dictionaries doubled the time to decode.
 _PAGE_VALUES = 1024  # pyarrow's writer looks at the size of a page only after this many values.
 _PAGE_COPIES = 2  # as stored and as decompressed, or as decompressed and as a dictionary
 
@@ -115,22 +118,46 @@ def _largest_page(footer: pq.ParquetFile, sizes: list[tuple[int, int]]) -> int:
     return max((min(size, size * _PAGE_VALUES // rows) for rows, size in sizes if rows), default=0)
 
 
-def _most_rows(group: pq.RowGroupMetaData, can_be_joined: bool) -> int:
+def _opened(source: OpenFile, **options: Any) -> pq.ParquetFile:
+    # With a buffer and no read-ahead, pages stream through, so a giant row group needs no more memory.
+    return pq.ParquetFile(
+        source.seekable(), buffer_size=2**20, pre_buffer=False, page_checksum_verification=True, **options
+    )
+
+
+def _longest_entry(source: OpenFile, file: pq.ParquetFile, number: int) -> int:
+    """The bytes of the longest value in a group's dictionaries. pyarrow gives those whole with the first row."""
+    leaves = enumerate(map(file.schema.column, range(file.metadata.num_columns)))
+    texts = [place for place, leaf in leaves if leaf.physical_type == "BYTE_ARRAY" and not leaf.max_repetition_level]
+    longest = 0
+    with contextlib.suppress(pa.ArrowException, StopIteration):  # Any damage is reported when the rows are read.
+        reader = _opened(source, metadata=file.metadata, read_dictionary=texts).reader
+        first = next(reader.iter_batches(1, [number], texts, use_threads=False))
+        for column in pa.Table.from_batches([first]).flatten().columns:
+            if pa.types.is_dictionary(column.type):
+                longest = max(longest, int(arrays.value_sizes(column.chunk(0).dictionary).max(initial=0)))
+    return longest
+
+
+def _most_rows(source: OpenFile, file: pq.ParquetFile, number: int, can_be_joined: bool) -> int:
     """How many rows of a group are safe to read at once.
 
     A footer gives only their mean size, which hides a run of much larger ones. So a large group is read in the
     smallest portions that do not slow pyarrow down, if those can be joined again.
     """
-    portion = _MOST_BYTES
+    group, portion = file.metadata.row_group(number), _MOST_BYTES
     if can_be_joined and group.total_byte_size > _LARGE_GROUP_BYTES:
         portion = min(portion, _CAUTIOUS_BYTES + _CAUTIOUS_BYTES_PER_COLUMN * group.num_columns)
     fitting: int = portion * group.num_rows // max(1, group.total_byte_size)
+    # The footer counts a value of a dictionary once, however many rows repeat it.
+    if group.num_rows > _MANY_ROWS and fitting > _PAGE_VALUES:
+        fitting = min(fitting, _MOST_BYTES // max(1, _longest_entry(source, file, number)))
     return max(1, min(_MOST_ROWS, fitting)) if group.num_rows else _MOST_ROWS
 
 
-def _decoded(file: pq.ParquetFile, groups: Sequence[int], wanted: list[str] | None) -> Iterator[pa.RecordBatch]:
+def _decoded(source: OpenFile, file: pq.ParquetFile, groups: Sequence[int]) -> Iterator[pa.RecordBatch]:
     """A footer does not tell what rows take once they are decoded, so batches start small and grow."""
-    schema = file.schema_arrow
+    schema, wanted = file.schema_arrow, source.reading.columns
     # pyarrow reads a dotted name as a path, and a file with none of the columns still has rows.
     is_dotted = any("." in name for name in schema.names)
     columns = None if wanted is None or is_dotted else [name for name in schema.names if name in wanted] or None
@@ -144,7 +171,7 @@ def _decoded(file: pq.ParquetFile, groups: Sequence[int], wanted: list[str] | No
         return number if is_large or has_nested_dictionary else -1
 
     for together in (list(run) for _, run in itertools.groupby(groups, run_of)):
-        most_rows = min(_most_rows(file.metadata.row_group(number), can_be_joined) for number in together)
+        most_rows = min(_most_rows(source, file, number, can_be_joined) for number in together)
         batch_rows = min(8, most_rows)
         for batch in file.iter_batches(batch_rows, together, columns, use_threads=False):
             row_bytes = max(1, batch.get_total_buffer_size() // max(1, len(batch)))
@@ -156,11 +183,10 @@ def _decoded(file: pq.ParquetFile, groups: Sequence[int], wanted: list[str] | No
 
 
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
-    # With a buffer and no read-ahead, pages stream through, so a giant row group needs no more memory.
-    file = pq.ParquetFile(source.seekable(), buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+    file = _opened(source)
     groups = range(file.num_row_groups) if source.file.row_groups is None else source.file.row_groups
     rows, expected = 0, sum(file.metadata.row_group(number).num_rows for number in groups)
-    decoded = reading.with_small_ones_joined(_decoded(file, groups, source.reading.columns))
+    decoded = reading.with_small_ones_joined(_decoded(source, file, groups))
     for batch in index_column(source, file).added_to(decoded):
         rows += len(batch)
         source.reached(rows / max(1, expected))

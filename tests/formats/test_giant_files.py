@@ -30,7 +30,7 @@ LOPSIDED_FILES = [
     ("small-pages.parquet", True, {"write_batch_size": 4}, ALLOWED),
     ("plain.arrow", True, {}, ALLOWED),
     ("one-giant-page.parquet", True, {}, ALLOWED + 3 * 320e6),
-    ("one-dictionary-entry.parquet", False, {}, ALLOWED + 3 * 320e6),
+    ("one-dictionary-entry.parquet", False, {}, ALLOWED),
     ("compressed.arrow", True, {"compression": "lz4"}, ALLOWED + 320e6),
 ]
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -96,6 +96,14 @@ def test_a_sample_larger_than_the_memory_costs_a_few_times_its_size(tmp_path, na
     # The interpreter and its libraries take about 100 MB, so one more copy would not fit.
     assert peak_of_reshard(write(table, tmp_path / name)) < copies * size + 180e6
     assert_resharded(table, tmp_path)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_large_value_that_a_dictionary_repeats_is_read_in_small_batches(tmp_path, is_nested):
+    values = pa.DictionaryArray.from_arrays([None] + [0] * 33_000 + [1] * 80, [b"x", bytes(2**20)]).dictionary_decode()
+    table = pa.table({"data": pa.StructArray.from_arrays([values], ["bytes"]) if is_nested else values})
+    with opened(write(table, tmp_path / "x.parquet")) as source:
+        assert max(batch.nbytes for batch in parquet.batches(source, Findings())) < 17 * 2**20
 
 
 class Turns(Exception):
