@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import signal
 from typing import Annotated, Any
 
 import typer
@@ -56,4 +57,6 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    # Schedulers send SIGTERM before they kill. Taking it for Ctrl-C leaves time to abort uploads.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     app(prog_name="shardtool")

@@ -1,10 +1,8 @@
 """Running a command: progress on stderr, the result on stdout, and errors as exit codes."""
 
-import contextlib
 import os
-import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import typer
@@ -13,15 +11,16 @@ import shardtool
 from shardtool.core.errors import Error, UsageError
 from shardtool_cli import options
 from shardtool_cli.output import Screen, print_json
-from shardtool_cli.progress import showing_progress
 
 FAULT, WRONG_USAGE, INTERRUPTED = 1, 2, 130
 
 
 def run(context: typer.Context, render: Callable[[Screen, Any], None], **overrides: Any) -> Any:
     """Call the library's function of the command's name. Each flag that was given becomes the keyword of its name."""
+    from shardtool_cli.progress import showing_progress  # --help does without it.
+
     try:
-        with _terminating_like_ctrl_c(), showing_progress() as progress:
+        with showing_progress() as progress:
             function = getattr(shardtool, str(context.command.name))
             locations, keywords = options.arguments_of(context)
             result = function(*locations, **keywords | overrides, progress=progress)
@@ -43,13 +42,3 @@ def run(context: typer.Context, render: Callable[[Screen, Any], None], **overrid
 def fail(message: str, exit_code: int = FAULT) -> NoReturn:
     Screen(sys.stderr).line(("Error: ", "red"), message)
     raise typer.Exit(exit_code)
-
-
-@contextlib.contextmanager
-def _terminating_like_ctrl_c() -> Iterator[None]:
-    """Schedulers send SIGTERM before they kill, which leaves time to abort uploads."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
