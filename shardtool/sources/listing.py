@@ -275,12 +275,9 @@ def _expand_braces(pattern: str) -> list[str]:
     ranges = [(match[1][:30], match[2][:30], (match[3] or "1")[:30]) for match in _NUMBER_RANGE.finditer(pattern)]
     count = math.prod(abs(int(last) - int(first)) // max(1, abs(int(step))) + 1 for first, last, step in ranges)
     count *= math.prod(group.count(",") + 1 for group in re.findall(r"\{[^{}]*\}", pattern))
-    names = []
     try:
-        for name in braceexpand.braceexpand(pattern, escape=False) if count <= limits.BRACE_NAMES else ():
-            names.append(name)
-            if len(names) > limits.BRACE_NAMES:
-                break
+        expanded = braceexpand.braceexpand(pattern, escape=False) if count <= limits.BRACE_NAMES else ()
+        names = list(itertools.islice(expanded, limits.BRACE_NAMES + 1))
     except (ValueError, RecursionError):
         raise UsageError(f"The braces in {pattern} do not pair up. Write them as in x-{{000..099}}.tar.") from None
     if max(count, len(names)) > limits.BRACE_NAMES:

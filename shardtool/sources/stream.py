@@ -102,13 +102,8 @@ def _refuse_problems(source: Source, surveyed: Survey, target: Kind, skip_bad: b
 def _describe_json(source: OpenFile, findings: Findings) -> Description:
     from shardtool.formats.tables.shapes import Shape
 
-    shape = Shape()
-    sizes = (
-        shape.add_record(record, f"{source.file.name}, line {n}") for _, record, n in jsonl.records(source, findings)
-    )
-    description = Description(0, 0)
-    for size in sizes:
-        description.rows += 1
-        description.staged_bytes += size
-    description.schema = shape.schema()
-    return description
+    shape, rows, size = Shape(), 0, 0
+    for _, record, line in jsonl.records(source, findings):
+        rows += 1
+        size += shape.add_record(record, f"{source.file.name}, line {line}")
+    return Description(rows, size, shape.schema())

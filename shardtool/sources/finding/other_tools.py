@@ -12,7 +12,7 @@ import msgspec
 from shardtool.core import urls
 from shardtool.formats.media import MEDIA
 from shardtool.sources.finding.search import Search
-from shardtool.sources.finding.skipping import NamedFile, is_clutter, is_hidden
+from shardtool.sources.finding.skipping import is_clutter, is_hidden
 from shardtool.sources.listing import ListedFile, pattern_of
 from shardtool.sources.split_names import split_word
 
@@ -20,6 +20,7 @@ _TABLE_LOG = re.compile(r"(^|/)(_delta_log/|\.hoodie/|metadata/.*\.metadata\.jso
 _JOB_MARKER = re.compile(r"/_(committed|started)_(\w+)$")
 _FRONT_MATTER = re.compile(rb"\s*---\s*\n(.*?)\n---", re.DOTALL)
 _SHAR = re.compile(r"(\w+)\.\d{6}\.(tar|jsonl(\.gz)?)")
+_LITDATA_CHUNK = re.compile(r"chunk-\d+-\d+\.(.+\.)?bin")
 _ONE_SIDE = re.compile(r".*\.(\w+)-(\w+)\.(\1|\2)\.bin")  # as in fairseq's train.de-en.de.bin
 _TFRECORD_NAME = re.compile(r"\.tfrec(ords?)?($|[-.])")
 _LARGEST_CARD = 2**23
@@ -183,22 +184,16 @@ def _lhotse_shar(search: Search) -> None:
         search.refuse(folder, message, "unsupported")
 
 
-class _LitdataIndex(msgspec.Struct):
-    chunks: list[NamedFile]
-
-
 def _litdata(search: Search) -> None:
-    chunks = (file for file in search.listing.files if "/chunk-" in file.name_path and file.extension == "bin")
-    folders = {file.folder for file in chunks}
-    for file in search.side_files("/index.json") if folders else ():
-        if file.folder in folders and search.parsed(file, _LitdataIndex) is not None:
-            folder = urls.parent(file.entry.url)
-            message = (
-                f"{folder} is a litdata folder, whose chunks each hold many samples and may need unpickling. Read it "
-                f"from Python: import litdata, shardtool; shardtool.reshard(litdata.StreamingDataset({folder!r}), DST, "
-                "world_size=W)"
-            )
-            search.refuse(folder, message, "unsupported")
+    folders = {file.folder for file in search.side_files("/index.json")}
+    chunks = (file for file in search.listing.files if file.folder in folders and _LITDATA_CHUNK.fullmatch(file.name))
+    if folder := next((urls.parent(file.entry.url) for file in chunks), None):
+        message = (
+            f"{folder} is a litdata folder, whose chunks each hold many samples and may need unpickling. Read it from "
+            f"Python: import litdata, shardtool; shardtool.reshard(litdata.StreamingDataset({folder!r}), DST, "
+            "world_size=W)"
+        )
+        search.refuse(folder, message, "unsupported")
 
 
 def check_sides(search: Search, shards: Sequence[ListedFile]) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any, cast
 from urllib.parse import unquote
@@ -48,25 +48,23 @@ _LARGEST_GLANCE = 16 * 2**20
 class Group:
     """The files of one format."""
 
-    format: str
     files: list[ListedFile] = field(default_factory=list)
     shards: list[DataFile] = field(default_factory=list)  # one for each file, unless they are loose
+
+    @property
+    def format(self) -> str:
+        return self.shards[0].format if self.shards else LOOSE
 
     def add(self, file: ListedFile, shard: DataFile) -> None:
         self.files.append(file)
         self.shards.append(shard)
 
 
-class _Groups(dict[str, Group]):
-    def __missing__(self, format: str) -> Group:
-        return self.setdefault(format, Group(format))
-
-
 def main_group(search: Search, files: list[ListedFile]) -> Group | None:
     """The files to be read, or None if none is data. Files of a second format are a problem."""
     choices = search.choices
     if choices.format == LOOSE:
-        return Group(LOOSE, files)
+        return Group(files)
     groups = {name: group for name, group in _grouped(search, files).items() if group.files}
     if not groups:
         return None
@@ -88,7 +86,7 @@ def main_group(search: Search, files: list[ListedFile]) -> Group | None:
 
 def _grouped(search: Search, files: list[ListedFile]) -> dict[str, Group]:
     """The files that end up in no group are counted as skipped."""
-    groups = _Groups()
+    groups = defaultdict[str, Group](Group)
     files = files if search.choices.format else _claim_accompanied(search, files, groups)
     total = len(files) + sum(len(group.files) for group in groups.values())
     chosen = _chosen(files, search.choices.format)
@@ -118,7 +116,7 @@ def _grouped(search: Search, files: list[ListedFile]) -> dict[str, Group]:
             groups[found.format].add(file, shard)
     if records := groups.get(_TFRECORD):
         other_tools.refuse_tfrecord(search, records.files[0].entry.url, records.shards[0].compression)
-        return {LOOSE: Group(LOOSE, records.files)}
+        return {LOOSE: Group(records.files)}
     if unopened is None and LOOSE in groups:
         _sort_out_strays(search, groups)
     skipping.count(search, total - sum(len(group.files) for group in groups.values()))
@@ -146,7 +144,7 @@ def _identified(search: Search, file: ListedFile, is_chosen: bool, is_alone: boo
     return found._replace(format=format, head=b"")  # There may be too many files to keep their heads.
 
 
-def _claim_accompanied(search: Search, files: list[ListedFile], groups: _Groups) -> list[ListedFile]:
+def _claim_accompanied(search: Search, files: list[ListedFile], groups: defaultdict[str, Group]) -> list[ListedFile]:
     """Add the data files that another file describes to their groups, and return the rest."""
     claimed: set[str] = set()
     for format in (each for each in FORMATS.values() if each.companion):

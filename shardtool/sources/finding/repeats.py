@@ -17,7 +17,6 @@ from shardtool.formats.opening import OpenFile
 from shardtool.sources.finding.search import Search
 from shardtool.sources.listing import ListedFile, look_up
 from shardtool.sources.sniffing import without_compression
-from shardtool.storage.backend import PIECE_BYTES
 
 _NUMBER_OF_TOTAL = re.compile(r"(.*?)(\d+)-of-(\d{1,7})(?!\d)(.*)")
 _LAST_NUMBER = re.compile(r"(.*?)(\d+)()(\D*(?:\.bz2|\.lz4)?)")
@@ -107,16 +106,14 @@ def _check_twins(search: Search, files: Sequence[ListedFile]) -> None:
 
 def check_copies(search: Search, files: Sequence[DataFile]) -> None:
     """Doubt shards with the same bytes. Files are compared by their heads, then their middles, and only then whole."""
-    storage = search.storage
 
     def middle(file: DataFile) -> Hashable:
         start = max(0, file.entry.size - _PROBE_BYTES) // 2
-        return file.hash or xxhash.xxh3_128_digest(storage.read(file.entry, start, start + _PROBE_BYTES))
+        return file.hash or xxhash.xxh3_128_digest(search.storage.read(file.entry, start, start + _PROBE_BYTES))
 
     def whole(file: DataFile) -> Hashable:
         digest = xxhash.xxh3_128()
-        for start in range(0, 0 if file.hash else file.entry.size, PIECE_BYTES):
-            digest.update(storage.read(file.entry, start, start + PIECE_BYTES))
+        search.storage.receive(file.entry, 0, 0 if file.hash else file.entry.size, digest.update)
         return digest.digest()
 
     sound = [file for file in files if file.entry.size and not file.fault]

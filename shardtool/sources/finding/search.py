@@ -25,11 +25,11 @@ class Search:
     storage: Storage
     findings: Findings
     declared_splits: frozenset[str] = frozenset()  # A side file names these, so they need no word such as "train".
-    whole: "Search | None" = None  # if this one reads only a part of the source
+    is_unsupported: bool = False  # The data is refused as another tool's, so doubts about its reading would mislead.
 
     def for_part(self) -> "Search":
         """The same search with findings of its own."""
-        return dataclasses.replace(self, findings=Findings(), whole=self)
+        return dataclasses.replace(self, findings=Findings())
 
     def doubt(self, file: str, message: str, going_on: str, code: Code) -> None:
         self.findings.problems.append(Problem.doubt(file, message, going_on, code))
@@ -40,12 +40,7 @@ class Search:
     def refuse(self, file: str, message: str, code: Code) -> None:
         """No flag settles this. The search still goes on, so that `inspect` can list every problem."""
         self.findings.problems.append(Problem(file, message, code=code))
-
-    @property
-    def is_unsupported(self) -> bool:
-        """Whether the data was refused as another tool's. Doubts about how to read it would then only mislead."""
-        is_refused = any(problem.code == "unsupported" for problem in self.findings.problems)
-        return is_refused or (self.whole is not None and self.whole.is_unsupported)
+        self.is_unsupported |= code == "unsupported"
 
     @property
     def reading(self) -> ReadSettings:

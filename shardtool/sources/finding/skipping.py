@@ -24,12 +24,12 @@ _HEAD_BYTES = 2**16
 _LEAST_CORPUS_BYTES = 1024
 
 
-class NamedFile(msgspec.Struct):
+class _SavedFile(msgspec.Struct):
     filename: str
 
 
 class _SavedState(msgspec.Struct):
-    files: list[NamedFile] = msgspec.field(name="_data_files")
+    files: list[_SavedFile] = msgspec.field(name="_data_files")
 
 
 def is_clutter_path(path: str) -> bool:
