@@ -157,8 +157,8 @@ def test_the_screen_and_the_page_stay_small_with_100000_shards_and_8192_ranks(tm
     (tmp_path / "saved.json").write_bytes(codec.encode(Index(samples=dataset.rows, dataset=dataset)))
     result = shardtool.inspect("saved.json", nodes=1024, ranks_per_node=8, batch_size=32, html="page.html")
     assert len(result.problems) == 100_000
-    for shown, rows in ((result, 40), (dataclasses.replace(result, problems=[], html=None), 24)):
-        lines = screen_of(shown).splitlines()
+    for problems, rows in ((result.problems, 40), ([], 24)):
+        lines = screen_of(dataclasses.replace(result, problems=problems, html=None)).splitlines()
         assert sum(len(line) // 81 + 1 for line in lines) <= rows
         assert any("5 of 8,192 ranks" in line for line in lines)
     page = (tmp_path / "page.html").read_bytes()
