@@ -124,6 +124,12 @@ def test_a_doubt_about_the_table_of_embedded_files_can_be_settled(tmp_path, go):
     assert [each["code"] for each in verified(go, tmp_path, accept="ambiguous")] == ["1.1", "1.10"]
 
 
+def test_an_accepted_doubt_hides_no_fault_in_the_embedding(tmp_path, go):
+    for number in 0, 2:
+        write(tmp_path / f"part-{number}.jsonl", {"path": [f"file-{number}"]})
+    assert "has no column 'other' to embed" in go.refusal(tmp_path, embed="other", accept="missing")
+
+
 def test_an_underscore_does_not_hide_the_only_tables(tmp_path, go):
     for split in "train", "valid":
         put(tree(tmp_path / split, f"{split}.jpg") / "_classes.csv", f"filename,cat\n{split}.jpg,1\n")

@@ -119,7 +119,8 @@ def _with_media(search: Search, tables: Source, media: list[ListedFile]) -> Sour
     try:
         return with_media(search, tables, media)
     except BadInput as error:
-        if not any(problem.fatal for problem in search.findings.problems):
+        # An earlier problem may be its cause. One that is accepted stops nothing, though, so it does not count.
+        if not any(problem.fatal for problem in settled(search.findings.problems, search.choices.accept)):
             search.refuse(tables.files[0].name, str(error), "invalid")
         return tables
 
