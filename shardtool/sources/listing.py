@@ -74,6 +74,11 @@ class ListedFile:
             return self.name_path[len(folder) + 1 :]
         return urls.relative(self.location, folder) or urls.name(self.location)
 
+    @property
+    def split_folder(self) -> str:
+        """The name of the folder that names its split, if there is one."""
+        return self.name_path.split("/")[-1 - self.split_height] if self.split_height else ""
+
     def path_in_split(self, folder: str) -> str:
         """Its path from `folder`, without the folder that names its split."""
         if not self.split_height:

@@ -173,6 +173,23 @@ def test_loose_files_may_carry_their_split_in_their_names(tmp_path, go):
     }
 
 
+def test_numbered_folders_of_a_split_may_use_the_same_names(tmp_path, go):
+    splits = by_split(
+        go, tree(tmp_path, "train_0/cat/0.jpg", "train_1/cat/0.jpg", "train_1/yak/0.jpg", "val/yak/0.jpg")
+    )
+    assert labels(splits["train"]) == {"train_0/cat/0": 0, "train_1/cat/0": 0, "train_1/yak/0": 1}
+    assert labels(splits["val"]) == {"yak/0": 1}
+
+
+def test_files_of_one_name_in_two_folders_of_a_split_never_merge(tmp_path, go):
+    tree(tmp_path, "train_0/0.jpg", "train_1/0.png", "val/0.jpg")
+    assert "train_0/0.jpg and train_1/0.png share a name" in go.refusal(tmp_path)
+    assert by_split(go, tmp_path, accept=["ambiguous"])["train"] == [
+        {"__key__": "train_0/0", "jpg": b"train_0/0.jpg"},
+        {"__key__": "train_1/0", "png": b"train_1/0.png"},
+    ]
+
+
 def test_pairs_within_splits(tmp_path, go):
     tree(tmp_path, "images/train/0.jpg", "images/val/1.jpg", "labels/train/0.txt", "labels/val/1.txt", "data.yaml")
     assert by_split(go, tmp_path) == {

@@ -1,9 +1,10 @@
 """Making samples of a tree of loose files, and bundling them so that they can be read like shards."""
 
 import os
+import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from shardtool.core.arguments import counted
 from shardtool.core.samples import printable
@@ -42,9 +43,9 @@ def source_of(search: Search, files: Sequence[ListedFile], root: str) -> Source:
     labels: dict[str, int] = {}
     if not has_labels and not skipping.download_logs(search.listing.files):  # img2dataset's folders are only shards.
         names, labels = classes.of_folders(search, files, pieces, root, bool(parallel))
-    by_key: dict[str, list[Piece]] = defaultdict(list)
-    for piece in pieces:
-        by_key[piece.key].append(piece)
+    by_key = _by_key(pieces)
+    if is_renamed := _shares_names_across_folders(search, by_key.values()):
+        by_key = _by_key(pieces, with_split_folder=True)
     samples = [
         LooseSample(key, tuple((piece.field, piece.file.entry) for piece in own), labels.get(own[0].folder))
         for key, own in by_key.items()
@@ -61,11 +62,29 @@ def source_of(search: Search, files: Sequence[ListedFile], root: str) -> Source:
     # A job's hash covers the files' paths. That is enough if each folder is a class and each extension a field.
     folders = sorted({piece.folder for piece in pieces})
     by_folder = {folder: number for number, folder in enumerate(folders)} if any(folders) else {}
-    if parallel or any("." in piece.field for piece in pieces) or not (has_labels or labels == by_folder):
+    is_regrouped = is_renamed or parallel or any("." in piece.field for piece in pieces)
+    if is_regrouped or not (has_labels or labels == by_folder):
         source.grouping = fingerprint(
             [(os.fsencode("\0".join([each.key, *(field for field, _ in each.files)])), each.label) for each in samples]
         )
     return source
+
+
+def _by_key(pieces: Sequence[Piece], with_split_folder: bool = False) -> dict[str, list[Piece]]:
+    by_key = defaultdict(list)
+    for piece in pieces:
+        by_key[posixpath.join(piece.file.split_folder, piece.key) if with_split_folder else piece.key].append(piece)
+    return by_key
+
+
+def _shares_names_across_folders(search: Search, samples: Iterable[list[Piece]]) -> bool:
+    """A split may have several folders, such as `train_0` and `train_1`, which each number their files from 0."""
+    shared = [own for own in samples if len(own) > 1 and len({each.file.split_folder.lower() for each in own}) > 1]
+    if shared and all(len({each.field for each in own}) == len(own) for own in shared):
+        names = " and ".join(each.file.path for each in shared[0])
+        message = f"{names} share a name, but lie in different folders. If they are one sample, move them together."
+        search.doubt(shared[0][0].file.entry.url, message, "make a sample of each", "ambiguous")
+    return bool(shared)
 
 
 def _size(sample: LooseSample) -> int:
