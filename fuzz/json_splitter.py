@@ -4,7 +4,8 @@ import contextlib
 import io
 import json
 
-from shardtool.formats.jsonl.splitting import BrokenJson, Splitter, parse_record
+from shardtool.formats.base import Damaged
+from shardtool.formats.jsonl.splitting import Splitter, parse_record
 
 
 def seeds():
@@ -20,7 +21,7 @@ def check(data):
     splitter = Splitter(io.BytesIO(data))
     try:
         records = [record for lines, _ in splitter for record in lines]
-    except (BrokenJson, UnicodeDecodeError):  # the caller reports both as a damaged file
+    except (Damaged, UnicodeDecodeError):  # the caller reports both as a damaged file
         return
     assert not any(b"\n" in record for record in records)
     if splitter.verbatim:  # the reader will then find the records by their lengths alone

@@ -3,8 +3,9 @@
 import io
 import tarfile
 
+from shardtool.formats.base import Damaged
 from shardtool.formats.tar.building import fields_of, with_key
-from shardtool.formats.tar.headers import BLOCK, BrokenTar
+from shardtool.formats.tar.headers import BLOCK
 from shardtool.formats.tar.samples import list_samples
 
 
@@ -41,7 +42,7 @@ def check(data):
     data = with_right_sums(data)
     try:
         listing = list_samples(lambda count, at: data[at : at + count], len(data), lambda place, reason: None)
-    except BrokenTar:
+    except Damaged:
         return
     if not len(listing):
         return

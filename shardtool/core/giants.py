@@ -17,12 +17,12 @@ def make_room(size: int) -> None:
         pa.default_memory_pool().release_unused()
 
 
-def released_map(descriptor: int, size: int, offset: int = 0, *, writable: bool = False) -> mmap.mmap:
+def released_map(descriptor: int, size: int) -> mmap.mmap:
     """A map that keeps giving its pages back to the page cache.
 
-    They count as the process's memory until then. A thread does it, since a decoder or an encoder never pauses.
+    They count as the process's memory until then. A thread does it, since an encoder never pauses.
     """
-    mapped = mmap.mmap(descriptor, size, offset=offset, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
+    mapped = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)
     threading.Thread(target=_keep_releasing, args=[weakref.ref(mapped)], daemon=True).start()
     return mapped
 

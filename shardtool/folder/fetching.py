@@ -20,7 +20,7 @@ from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.staged import LocalShare, StagedReceipt, StagedShard, encode_offsets
 from shardtool.engines.machine import cores
-from shardtool.formats import stageable_format_named
+from shardtool.formats import format_named
 from shardtool.formats.base import DataFile, ReadSettings, Seekable
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tar.headers import BLOCK, packing_of
@@ -205,7 +205,7 @@ class Fetcher:
             rewritten.write(data)
 
         with self._unpacking, self._open(wanted, entry, packed, use) as source:
-            seekable = stageable_format_named(wanted.dataset.format).make_seekable(source, write)
+            seekable = format_named(wanted.dataset.format).make_seekable(source, write)
         if seekable.rows != shard.rows:
             raise _changed(entry, f"it has {seekable.rows:,} samples, not {shard.rows:,}")
         path = files.data_paths[0 if seekable.rewritten else -1]

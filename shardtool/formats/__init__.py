@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, cast
 
 if TYPE_CHECKING:
-    from shardtool.formats.protocols import Parser, ShardParser, StageableParser
+    from shardtool.formats.protocols import Parser
 
 # How samples are held in memory: whole tar members, lines of JSON, or the rows of a table.
 Kind = Literal["tar", "lines", "table"]
@@ -97,11 +97,3 @@ SHARD_FORMATS = ("tar", "parquet", "arrow", "jsonl")
 
 def format_named(name: str) -> "Parser":
     return cast("Parser", importlib.import_module(f"shardtool.formats.{name}"))
-
-
-def stageable_format_named(name: str) -> "StageableParser":
-    return cast("StageableParser", format_named(name))
-
-
-def shard_format_named(name: str) -> "ShardParser":
-    return cast("ShardParser", format_named(name))

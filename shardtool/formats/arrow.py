@@ -7,11 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from shardtool.core import arrays
-from shardtool.core.errors import Unreadable
 from shardtool.core.mapping import Mapped
 from shardtool.core.runs import Indices, running_totals
-from shardtool.formats.base import BATCH_BYTES, Description, Findings, Seekable, ShardSchema, Write
-from shardtool.formats.media import noticing_paths
+from shardtool.formats.base import BATCH_BYTES, Damaged, Description, Findings, Seekable, ShardSchema, Write
+from shardtool.formats.media import holds_bytes, notice_paths
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables import reading
 from shardtool.formats.tables.casting import Categories
@@ -19,6 +18,7 @@ from shardtool.formats.tables.index_column import IndexColumn
 from shardtool.formats.tables.writing import Output, TableWriter
 
 _SCHEMA_BYTES = 2**22
+_LONGEST_VALUE = 2**20  # that is looked at for a path
 _SEAM = b"ARROW1ARROW1\0\0"
 
 
@@ -27,28 +27,27 @@ def _open(source: OpenFile) -> tuple[Mapped, pa.Schema, Iterator[pa.RecordBatch]
     reader = mapped.open_ipc()
     if isinstance(reader, pa.ipc.RecordBatchFileReader):
         stored = map(reader.get_batch, range(reader.num_record_batches))
-        return mapped, reader.schema, _listed_in_footer(source, mapped, stored)
-    return mapped, reader.schema, _to_the_end(source, mapped, reader)
+        return mapped, reader.schema, _listed_in_footer(mapped, stored)
+    return mapped, reader.schema, _to_the_end(mapped, reader)
 
 
 def _places(mapped: Mapped, batch: pa.RecordBatch) -> list[int] | None:
     """Where each buffer ends in the file. None if they were compressed, and so are copies."""
-    address = np.frombuffer(mapped.bytes, np.uint8).ctypes.data
     buffers = [buffer for column in batch.columns for buffer in column.buffers() if buffer and buffer.size]
-    ends = [buffer.address + buffer.size - address for buffer in buffers]
+    ends = [buffer.address + buffer.size - mapped.address for buffer in buffers]
     return ends if all(0 < end <= len(mapped.bytes) for end in ends) else None
 
 
-def _listed_in_footer(source: OpenFile, mapped: Mapped, stored: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _listed_in_footer(mapped: Mapped, stored: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Yield the batches, and refuse files joined by `cat`, whose last footer may describe only the first file."""
     batch = None
     for batch in stored:
         yield batch
     if batch and (ends := _places(mapped, batch)) and _SEAM in mapped.bytes[max(ends) : max(ends) + 2**20]:
-        raise Unreadable(source.file.name, "it is several Arrow files joined together")
+        raise Damaged("it is several Arrow files joined together")
 
 
-def _to_the_end(source: OpenFile, mapped: Mapped, stored: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _to_the_end(mapped: Mapped, stored: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Yield the batches, and refuse a cut or joined stream. Arrow's reader would stop there without an error."""
     yield from stored
     stream = pa.BufferReader(pa.py_buffer(mapped.bytes))
@@ -57,12 +56,12 @@ def _to_the_end(source: OpenFile, mapped: Mapped, stored: Iterator[pa.RecordBatc
         last_message = stream.tell()
         mapped.release()
     if stream.tell() == last_message:
-        raise Unreadable(source.file.name, "it is cut short, since it lacks the marker that ends an Arrow stream")
+        raise Damaged("it is cut short, since it lacks the marker that ends an Arrow stream")
     if stream.tell() < stream.size():
-        raise Unreadable(source.file.name, f"more follows the end of its Arrow stream at byte {stream.tell():,}")
+        raise Damaged(f"more follows the end of its Arrow stream at byte {stream.tell():,}")
 
 
-def _index_column(source: OpenFile, schema: pa.Schema) -> IndexColumn:
+def _index_column(source: OpenFile) -> IndexColumn:
     def count_rows() -> int:
         mapped, _, stored = _open(source)
         rows = 0
@@ -75,7 +74,7 @@ def _index_column(source: OpenFile, schema: pa.Schema) -> IndexColumn:
         mapped, _, stored = _open(source)
         return all(_places(mapped, batch) is not None for batch in itertools.islice(stored, 1))
 
-    return IndexColumn(source, schema, count_rows, is_uncompressed)
+    return IndexColumn(source, _open(source)[1], count_rows, is_uncompressed)
 
 
 def schema_of(source: OpenFile) -> pa.Schema:
@@ -85,23 +84,19 @@ def schema_of(source: OpenFile) -> pa.Schema:
 
 
 def describe(source: OpenFile, findings: Findings) -> Description:
-    mapped, schema, stored = _open(source)
-    index = _index_column(source, schema)
-    schema = reading.schema_with_constants(source.file, index.schema(findings))
-    rows = noticing_paths(source, _completed(source, mapped, stored, index), findings)
-    return reading.measure(source.file, schema, rows, findings)
+    schema = reading.schema_with_constants(source.file, _index_column(source).schema(findings))
+    rows = filter(len, batches(source, findings))
+    first = list(itertools.islice(rows, 1))
+    if first and not holds_bytes(schema):
+        cells = zip(first[0].schema.names, first[0][:1].columns, strict=True)
+        texts = {name: cell for name, cell in cells if "string" in str(cell.type) and cell.nbytes < _LONGEST_VALUE}
+        notice_paths(source, {name: cell[0].as_py() for name, cell in texts.items()}, findings)
+    return reading.measure(source.file, schema, itertools.chain(first, rows), findings)
 
 
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
-    mapped, schema, stored = _open(source)
-    yield from _completed(source, mapped, stored, _index_column(source, schema))
-
-
-def _completed(
-    source: OpenFile, mapped: Mapped, stored: Iterator[pa.RecordBatch], index: IndexColumn
-) -> Iterator[pa.RecordBatch]:
-    """With the columns that the file's metadata and its folders' names hold."""
-    for part in index.added_to(part for batch in stored for part in _checked_parts(batch, mapped)):
+    mapped, _, stored = _open(source)
+    for part in _index_column(source).added_to(part for batch in stored for part in _checked_parts(batch, mapped)):
         yield reading.with_constants(source.file, part)
 
 
@@ -145,7 +140,7 @@ def make_seekable(source: OpenFile, write: Write) -> Seekable:
     return reading.write_staged(source, batches(source, Findings()), write)
 
 
-class _Writer(TableWriter):
+class Writer(TableWriter):
     def __init__(self, write: Write, shard: ShardSchema, findings: Findings) -> None:
         super().__init__(shard.schema, findings)
         # The file layout allows a dictionary to grow but not to be replaced, so one serves the whole shard.
@@ -161,6 +156,3 @@ class _Writer(TableWriter):
 
     def _finish(self) -> None:
         self._file.close()
-
-
-writer = _Writer

@@ -33,6 +33,10 @@ LEAST_BUNDLED_BYTES = 16_384
 RECEIPT_BYTES = 400  # roughly, the head of a staged shard's offsets
 
 
+class Damaged(Exception):
+    """A parser raises this with words that can follow "cannot be read:". The `OpenFile` adds the file's name."""
+
+
 @dataclass(frozen=True, slots=True)
 class LooseSample:
     key: str

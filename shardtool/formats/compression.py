@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import IO, Any, cast
 
 from shardtool.core import limits
-from shardtool.core.errors import Unreadable
+from shardtool.formats.base import Damaged
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -98,9 +98,10 @@ class _Streams(io.RawIOBase):
 class BoundedReader(io.RawIOBase):
     """Reads from a stream without ever closing it, and refuses one that unpacks beyond the limit."""
 
-    def __init__(self, stream: IO[bytes], url: str = "", packed_bytes: int | None = None) -> None:
-        self._stream = stream
-        self._url = url
+    def __init__(
+        self, stream: IO[bytes], packed_bytes: int | None = None, after_read: Callable[[], None] = lambda: None
+    ) -> None:
+        self._stream, self._after_read = stream, after_read
         self._limit = None if packed_bytes is None else limits.unpacked_bytes(packed_bytes)
         self._total = 0
 
@@ -111,8 +112,7 @@ class BoundedReader(io.RawIOBase):
         data = self._stream.read(len(buffer))
         self._total += len(data)
         if self._limit is not None and self._total > self._limit:
-            raise Unreadable(
-                self._url, f"it unpacks to over {self._limit:,} bytes, the limit for its size (decompress it yourself)"
-            )
+            raise Damaged(f"it unpacks to over {self._limit:,} bytes, the limit for its size (decompress it yourself)")
+        self._after_read()
         memoryview(buffer).cast("B")[: len(data)] = data
         return len(data)

@@ -7,16 +7,14 @@ import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from shardtool.core import arrays, limits
-from shardtool.core.errors import Unreadable
+from shardtool.core import arrays
 from shardtool.core.runs import running_totals
 from shardtool.formats import ranges
-from shardtool.formats.base import DataFile, Description, Findings
+from shardtool.formats.base import Damaged, DataFile, Description, Findings
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables import reading
 
@@ -36,26 +34,13 @@ _ZERO = (
 )
 
 
-@dataclass(frozen=True)
-class _Lines:
-    text: pa.Array  # without their endings
-    undecodable: list[int]  # the places of those whose text must not be used
-
-
 def _is_splittable(encoding: str) -> bool:
     """Whether decoding may begin after any newline byte."""
     return bool(_SPLITTABLE.fullmatch(codecs.lookup(encoding).name))
 
 
-def _lines_of(pieces: Iterable[bytes], encoding: str) -> Iterator[_Lines]:
-    # Bytes that cannot be decoded become lone surrogates, which no valid text holds. That tells which lines are bad.
-    # Python's own handler is much faster than ours, but it cannot mark a byte below 128.
-    errors = "surrogateescape" if _is_splittable(encoding) else _MARKING
-    decoded = codecs.iterdecode(pieces, encoding, errors)
-    return map(_cut, ranges.whole_lines(text.encode(errors="surrogatepass") for text in decoded))
-
-
-def _cut(block: bytes) -> _Lines:
+def _cut(block: bytes) -> tuple[pa.Array, list[int]]:
+    """The lines without their endings, and the places of those that could not be decoded."""
     if b"\r" in block:
         block = block.replace(b"\r\n", b"\n")
     codes = np.frombuffer(block, np.uint8)
@@ -68,7 +53,7 @@ def _cut(block: bytes) -> _Lines:
         undecodable = np.unique(np.searchsorted(ends, leads[codes[leads + 1] >= 0xA0])).tolist()
     offsets = running_totals(np.diff(ends, prepend=-1) - 1).astype(np.int32)
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(block.replace(b"\n", b""))]
-    return _Lines(pa.Array.from_buffers(pa.string(), len(ends), buffers), undecodable)
+    return pa.Array.from_buffers(pa.string(), len(ends), buffers), undecodable
 
 
 def _encoding(source: OpenFile) -> str:
@@ -93,9 +78,7 @@ def _pieces(source: OpenFile, start: int = 0, stop: int | None = None) -> Iterat
         source.packed()  # This checks the hash, and the ranges then come from the checked copy.
     if source.file.compression:
         stream = source.stream()
-        while piece := stream.read(ranges.READ_BYTES):
-            source.streamed()
-            yield piece
+        yield from iter(lambda: stream.read(ranges.READ_BYTES), b"")
         return
     size = source.size()
     for piece in ranges.read_ranges(source, ranges.intervals(start, size if stop is None else stop, ranges.READ_BYTES)):
@@ -124,20 +107,22 @@ def _texts(
     """Runs of good lines, each with the number of its first."""
     line = file.first_row + 1
     advice = "name its encoding, as in --csv-option encoding=cp1252"
+    # Bytes that cannot be decoded become lone surrogates, which no valid text holds. That tells which lines are bad.
+    # Python's own handler is much faster than ours, but it cannot mark a byte below 128.
+    decoded = codecs.iterdecode(pieces, encoding, "surrogateescape" if _is_splittable(encoding) else _MARKING)
+    blocks = ranges.whole_lines((text.encode(errors="surrogatepass") for text in decoded), lambda: line)
     try:
-        for lines in _lines_of(pieces, encoding):
+        for lines, undecodable in map(_cut, blocks):
             start = 0
-            for stop in [*lines.undecodable, len(lines.text)]:
+            for stop in [*undecodable, len(lines)]:
                 for first, last in ranges.intervals(start, stop, ranges.MOST_ROWS):
-                    yield line + first, lines.text[first:last]
-                if stop < len(lines.text):
+                    yield line + first, lines[first:last]
+                if stop < len(lines):
                     findings.bad_sample(file, f"line {line + stop}", f"it is not valid {encoding} ({advice})")
                 start = stop + 1
-            line += len(lines.text)
-    except ranges.LongLine:
-        raise Unreadable(file.name, f"line {line} is over the limit of {limits.TEXT_RECORD_BYTES:,} bytes") from None
+            line += len(lines)
     except UnicodeError as error:  # such as UTF-16 without the mark that tells its byte order
-        raise Unreadable(file.name, f"it is not {encoding} ({error}); {advice}") from None
+        raise Damaged(f"it is not {encoding} ({error}); {advice}") from None
 
 
 def _batch(file: DataFile, text: pa.Array) -> pa.RecordBatch:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from shardtool.core import urls
@@ -23,7 +23,6 @@ _EXTENSIONS = {
 }
 MEDIA = {extension: kind for kind, extensions in _EXTENSIONS.items() for extension in extensions.split()}
 _LONGEST_PATH = 1024
-_LONGEST_VALUE = 2**20
 
 
 def media_kind(path: str) -> str | None:
@@ -44,18 +43,6 @@ def notice_paths(source: OpenFile, row: Mapping[str, Any], findings: Findings) -
         elif re.search("path|file", column, re.IGNORECASE):
             message += f" With the files beside it, --embed {column} would put them into the shards."
             findings.path_columns.setdefault(column, Problem.note(name, message, "reshard keeps the paths.", "paths"))
-
-
-def noticing_paths(source: OpenFile, batches: Iterable[pa.RecordBatch], findings: Findings) -> Iterator[pa.RecordBatch]:
-    """The same batches, whose first row has been looked at."""
-    is_first = True
-    for batch in batches:
-        if is_first and len(batch) and not holds_bytes(batch.schema):
-            texts = [field.name for field in batch.schema if "string" in str(field.type)]
-            short = [name for name in texts if batch[name][:1].nbytes < _LONGEST_VALUE]
-            notice_paths(source, {name: batch[name][0].as_py() for name in short}, findings)
-        is_first &= not len(batch)
-        yield batch
 
 
 def holds_bytes(schema: pa.Schema) -> bool:

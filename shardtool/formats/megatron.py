@@ -9,7 +9,6 @@ import contextlib
 import itertools
 import struct
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,7 +19,7 @@ from shardtool.core import arrays, limits, urls
 from shardtool.core.errors import Unreadable
 from shardtool.core.runs import Indices
 from shardtool.formats import ranges
-from shardtool.formats.base import DataFile, Description, Findings, Problem
+from shardtool.formats.base import DataFile, Description, Findings
 from shardtool.formats.compression import PACKED_HEAD_BYTES, unpacked_head
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables import reading
@@ -51,32 +50,22 @@ _FLOAT_OR_UINT32 = 7
 _COMPRESSIONS = {"": "", ".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2", ".lz4": "lz4"}
 _OTHER_INDEXED = ("", ".tar", ".rec", ".tfrecord", ".tfrecords")
 
-
-@dataclass(frozen=True)
-class Documents:
-    """Documents that lie end to end in the .bin."""
-
-    start: int  # in bytes
-    stop: int
-    token_offsets: Indices
-    sequence_offsets: Indices
-    sequence_lengths: NDArray[np.int32]
-    sequence_modes: NDArray[np.int8] | None
+# Documents that lie end to end: the tokens at which each starts and the last one ends, and their other columns.
+Documents = tuple[Indices, dict[str, pa.Array]]
 
 
 class Index:
-    def __init__(self, index: OpenFile, tokens: OpenFile) -> None:
+    def __init__(self, index: OpenFile, tokens: OpenFile, findings: Findings) -> None:
         self._index, self._tokens, self._name = index, tokens, urls.name(index.file.name)
-        self.problems: list[Problem] = []
-        code = self._read_header()
-        self.dtype = self._token_type(code)
+        self._findings = findings
+        self.dtype = self._token_type(self._read_header())
         self.documents = self._count_documents()
 
     def _refuse(self, cause: str) -> NoReturn:
         raise Unreadable(self._tokens.file.name, f"its index {self._name} {cause}")
 
     def _doubt(self, cause: str, going_on: str) -> None:
-        self.problems.append(Problem.doubt(self._tokens.file.name, f"{self._name} {cause}.", going_on, "ambiguous"))
+        self._findings.doubt(self._tokens.file, f"{self._name} {cause}.", going_on)
 
     def _read_header(self) -> int:
         size, head = self._index.size(), self._index.read(0, _HEADER.size + _COUNT_BYTES)
@@ -127,7 +116,7 @@ class Index:
         dtype = np.dtype("uint32" if 0 < largest < 2**23 else "float32")
         # No token's id is as large as a float's bits, and no float of real data is as small as an id's.
         message = f"The type code in {self._name} means float32 to Megatron, and uint32 to DeepSpeed."
-        self.problems.append(Problem.note(self._tokens.file.name, message, f"Its values show that it is {dtype}."))
+        self._findings.note(self._tokens.file, message, f"Its values show that it is {dtype}.")
         return dtype
 
     def _count_documents(self) -> int:
@@ -176,22 +165,17 @@ class Index:
     def _documents(self, marks: Indices) -> Iterator[Documents]:
         start, stop, width = int(marks[0]), int(marks[-1]), self.dtype.itemsize
         lengths, bounds = self._token_bounds(start, stop)
-        modes = self._read(self._modes_at, "i1", start, stop) if self.has_modes else None
+        others: list[tuple[str, NDArray[Any]]] = []
+        if self.has_modes:
+            others = [("sequence_lengths", lengths), ("sequence_modes", self._read(self._modes_at, "i1", start, stop))]
         marks = marks - start
         sizes = np.diff(bounds[marks]) * width
         if sizes.max() > limits.SAMPLE_BYTES:
             self._refuse(f"has a document of {sizes.max():,} bytes, over the limit of {limits.SAMPLE_BYTES:,}")
         for span in arrays.slices_by_size(sizes, ranges.READ_BYTES):
             own = marks[span.start : span.stop + 1]
-            sequences = slice(own[0], own[-1])
-            yield Documents(
-                start=int(bounds[own[0]]) * width,
-                stop=int(bounds[own[-1]]) * width,
-                token_offsets=bounds[own] - bounds[own[0]],
-                sequence_offsets=own - own[0],
-                sequence_lengths=lengths[sequences],
-                sequence_modes=None if modes is None else modes[sequences],
-            )
+            offsets, sequences = own - own[0], slice(own[0], own[-1])
+            yield bounds[own], {name: lists_of(offsets, arrays.from_numpy(each[sequences])) for name, each in others}
 
 
 def _copies(stem: str, folder: str, files: Mapping[str, Entry]) -> list[tuple[Entry, str]]:
@@ -234,41 +218,29 @@ def described_by(companion: Entry, files: Mapping[str, Entry], storage: Storage)
 
 
 @contextlib.contextmanager
-def _opened_index(source: OpenFile) -> Iterator[Index]:
+def _opened_index(source: OpenFile, findings: Findings) -> Iterator[Index]:
     source.size()  # This unpacks compressed tokens first, so that damage in them is not blamed on the index.
     with OpenFile(source.file.details, source.reading) as index:
-        yield Index(index, source)
-
-
-def _schema(index: Index) -> pa.Schema:
-    columns = {"input_ids": pa.from_numpy_dtype(index.dtype)}
-    if index.has_modes:
-        columns |= {"sequence_lengths": pa.int32(), "sequence_modes": pa.int8()}
-    return pa.schema([(name, pa.list_(kind)) for name, kind in columns.items()])
-
-
-def _batches(source: OpenFile, index: Index) -> Iterator[pa.RecordBatch]:
-    size = source.size()
-    wanted, ahead = itertools.tee(index.read(*ranges.wanted_rows(source.file, index.documents, size)))
-    for documents, data in zip(wanted, ranges.read_ranges(source, ((d.start, d.stop) for d in ahead)), strict=True):
-        columns = {"input_ids": lists_of(documents.token_offsets, arrays.from_numpy(np.frombuffer(data, index.dtype)))}
-        if documents.sequence_modes is not None:
-            offsets = documents.sequence_offsets
-            columns["sequence_lengths"] = lists_of(offsets, arrays.from_numpy(documents.sequence_lengths))
-            columns["sequence_modes"] = lists_of(offsets, arrays.from_numpy(documents.sequence_modes))
-        source.reached(documents.stop / max(1, size))
-        yield reading.with_constants(source.file, arrays.record_batch(columns))
+        yield Index(index, source, findings)
 
 
 def describe(source: OpenFile, findings: Findings) -> Description:
-    with _opened_index(source) as index:
-        findings.problems += index.problems
-        schema, size = reading.schema_with_constants(source.file, _schema(index)), source.size()
+    with _opened_index(source, findings) as index:
+        columns = {"input_ids": pa.list_(pa.from_numpy_dtype(index.dtype))}
+        if index.has_modes:
+            columns |= {"sequence_lengths": pa.list_(pa.int32()), "sequence_modes": pa.list_(pa.int8())}
+        schema, size = reading.schema_with_constants(source.file, pa.schema(columns)), source.size()
         is_divisible = not source.file.details.is_packed  # Each worker would have to unpack the whole index.
         parts = ranges.equal_parts(index.documents, size) if is_divisible else []
         return Description(index.documents, size, schema, parts)
 
 
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
-    with _opened_index(source) as index:
-        yield from _batches(source, index)
+    with _opened_index(source, Findings()) as index:  # `describe` has reported its doubts.
+        size, width = source.size(), index.dtype.itemsize
+        wanted, ahead = itertools.tee(index.read(*ranges.wanted_rows(source.file, index.documents, size)))
+        pieces = ranges.read_ranges(source, ((int(bounds[0]) * width, int(bounds[-1]) * width) for bounds, _ in ahead))
+        for (bounds, others), data in zip(wanted, pieces, strict=True):
+            tokens = lists_of(bounds - bounds[0], arrays.from_numpy(np.frombuffer(data, index.dtype)))
+            source.reached(int(bounds[-1]) * width / max(1, size))
+            yield reading.with_constants(source.file, arrays.record_batch({"input_ids": tokens, **others}))

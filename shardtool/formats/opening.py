@@ -14,7 +14,7 @@ from shardtool.core import limits
 from shardtool.core.checksums import file_checksum
 from shardtool.core.errors import BadInput, Unreadable, explaining_os_errors
 from shardtool.engines import Report
-from shardtool.formats.base import DataFile, ReadSettings
+from shardtool.formats.base import Damaged, DataFile, ReadSettings
 from shardtool.formats.compression import DECODING_ERRORS, BoundedReader, decompressing
 from shardtool.storage.backend import PIECE_BYTES, Bytes
 from shardtool.storage.local import check_unchanged, write_at
@@ -50,6 +50,8 @@ class OpenFile:
                 check_unchanged(self.file.entry, self._watched)
         if error is None:
             self.reached(1)
+        elif isinstance(error, Damaged):
+            raise Unreadable(self.file.name, str(error)) from None
         elif _is_damage(error, self.file.entry.size):
             raise Unreadable(self.file.name, str(error).strip().rstrip(".")[:300].replace("\n", " ")) from error
 
@@ -83,15 +85,10 @@ class OpenFile:
 
     def stream(self) -> io.BufferedReader:
         """The decompressed bytes, from the start."""
-        stream = self.packed()
-        if self.file.compression:
-            stream = decompressing(stream, self.file.compression)
-        return io.BufferedReader(BoundedReader(stream, self.file.name, self.file.entry.size), PIECE_BYTES)
-
-    def streamed(self) -> None:
-        """Report how far `stream` has got."""
-        if self._packed is not None:
-            self.reached(self._packed.tell() / max(1, self.file.entry.size))
+        packed, size = self.packed(), self.file.entry.size
+        stream = decompressing(packed, self.file.compression) if self.file.compression else packed
+        bounded = BoundedReader(stream, size, after_read=lambda: self.reached(packed.tell() / max(1, size)))
+        return io.BufferedReader(bounded, PIECE_BYTES)
 
     def seekable(self) -> IO[bytes]:
         """The decompressed bytes, as a real file."""
@@ -102,7 +99,6 @@ class OpenFile:
             while piece := stream.read(PIECE_BYTES):
                 self.spool(unpacked, piece, size)
                 size += len(piece)
-                self.streamed()
             self._unpacked = unpacked
         self._unpacked.seek(0)
         return self._unpacked

@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardtool.core import arrays, limits
-from shardtool.core.errors import BadInput, Unreadable
+from shardtool.core.errors import BadInput
 from shardtool.core.giants import make_room
 from shardtool.core.runs import Indices
-from shardtool.formats.base import BATCH_BYTES, Description, Findings, Seekable, ShardSchema, Write
+from shardtool.formats.base import BATCH_BYTES, Damaged, Description, Findings, Seekable, ShardSchema, Write
 from shardtool.formats.media import holds_bytes, notice_paths
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables import reading
@@ -44,10 +44,10 @@ def _footer(source: OpenFile) -> pq.ParquetFile:
     tail = source.read(max(0, size - min(2**16, max(2048, size // 64))), size)
     if size < len(_MAGIC) + _TRAILER_BYTES or not tail.endswith(_MAGIC):
         cause = "it is encrypted" if tail.endswith(b"PARE") else "it is cut short, since it has no Parquet footer"
-        raise Unreadable(source.file.name, cause)
+        raise Damaged(cause)
     length = int.from_bytes(tail[-_TRAILER_BYTES : -len(_MAGIC)], "little") + _TRAILER_BYTES
     if length > min(size, limits.PARQUET_FOOTER_BYTES):
-        raise Unreadable(source.file.name, f"its footer claims {length:,} bytes, more than the file or the limit")
+        raise Damaged(f"its footer claims {length:,} bytes, more than the file or the limit")
     if length > len(tail):
         tail = source.read(size - length, size - len(tail)) + tail
     return pq.ParquetFile(pa.BufferReader(_MAGIC + tail[-length:]))
@@ -58,7 +58,7 @@ def _refuse_joined(source: OpenFile, page_bytes: int, footer_bytes: int) -> None
     size, reach = source.size(), 2 * footer_bytes + 2**20
     half_unexplained = 0 < page_bytes < (size - footer_bytes - len(_MAGIC) - _TRAILER_BYTES) // 2
     if half_unexplained and 2 * _MAGIC in source.read(max(0, page_bytes - reach), min(size, page_bytes + reach)):
-        raise Unreadable(source.file.name, "it is several Parquet files joined together")
+        raise Damaged("it is several Parquet files joined together")
 
 
 def index_column(source: OpenFile, file: pq.ParquetFile) -> IndexColumn:
@@ -192,7 +192,7 @@ def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
         source.reached(rows / max(1, expected))
         yield reading.with_constants(source.file, batch)
     if rows != expected:
-        raise Unreadable(source.file.name, f"its footer promises {expected:,} rows, but it holds {rows:,}")
+        raise Damaged(f"its footer promises {expected:,} rows, but it holds {rows:,}")
 
 
 def make_seekable(source: OpenFile, write: Write) -> Seekable:
@@ -237,7 +237,7 @@ def _list_items(batch: pa.RecordBatch) -> Indices:
     return sum((np.diff(arrays.list_items(column)[0]) for column in lists), np.zeros(len(batch), np.int64))
 
 
-class _Writer(TableWriter):
+class Writer(TableWriter):
     def __init__(self, write: Write, shard: ShardSchema, findings: Findings) -> None:
         super().__init__(shard.schema, findings)
         self._output = Output(write)
@@ -285,6 +285,3 @@ class _Writer(TableWriter):
             with self._spool:
                 self._spool.seek(0)
                 shutil.copyfileobj(self._spool, self._output, PIECE_BYTES)
-
-
-writer = _Writer

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from shardtool.formats.base import DataFile, Description, Findings, Seekable, ShardSchema, Write
@@ -13,12 +13,34 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
+class ShardWriter(Protocol):
+    def write(self, batch: pa.RecordBatch) -> None:
+        """The output depends only on the samples, not on how they are cut into batches."""
+
+    def close(self) -> int:
+        """Finish the file, and return the bytes it will take when staged."""
+
+
 class Parser(Protocol):
+    """Every format has `describe` and `batches`. Its line in the registry says which of the others it has."""
+
+    Writer: Callable[[Write, ShardSchema, Findings], ShardWriter]  # if it is one of SHARD_FORMATS
+
     def describe(self, source: OpenFile, findings: Findings) -> Description:
         """Count a file's samples and note its fields."""
 
     def batches(self, source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
         """A file's samples in order, held as the format's kind holds them."""
+
+    def make_seekable(self, source: OpenFile, write: Write) -> Seekable:
+        """If it `is_stageable`: find a file's offsets, first copying it through `write` if it cannot serve as it is."""
+
+    def described_by(self, companion: Entry, files: Mapping[str, Entry], storage: Storage) -> list[DataFile] | None:
+        """If it has a `companion`: the data files that one describes, or None if it is not of this format.
+
+        `files` holds the source's files by their URLs. Each data file lists the companion among its own. One that is
+        absent or damaged has a `fault`.
+        """
 
 
 @runtime_checkable
@@ -26,30 +48,3 @@ class Settling(Protocol):
     """A format whose columns get their types only from all of its files together."""
 
     def settle(self, schemas: Sequence[pa.Schema]) -> list[pa.Schema]: ...
-
-
-class Accompanied(Protocol):
-    """A format whose data files are described by another file."""
-
-    def described_by(self, companion: Entry, files: Mapping[str, Entry], storage: Storage) -> list[DataFile] | None:
-        """None if the companion is not of this format. `files` holds the source's files by their URLs.
-
-        Each data file lists the companion among its own. One that is absent or damaged has a `fault`.
-        """
-
-
-class StageableParser(Parser, Protocol):
-    def make_seekable(self, source: OpenFile, write: Write) -> Seekable:
-        """Find a file's offsets, first copying it through `write` if it cannot be read in place."""
-
-
-class ShardWriter(Protocol):
-    def write(self, batch: pa.RecordBatch) -> None: ...
-
-    def close(self) -> int:
-        """Finish the file, and return the bytes it will take when staged."""
-
-
-class ShardParser(StageableParser, Protocol):
-    def writer(self, write: Write, shard: ShardSchema, findings: Findings) -> ShardWriter:
-        """Output depends only on the samples, not on how they are cut into batches."""

@@ -1,21 +1,17 @@
 """Reading a file by ranges of bytes, so that several workers can share it."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from shardtool.core import limits
-from shardtool.formats.base import BATCH_BYTES, DataFile
+from shardtool.formats.base import BATCH_BYTES, Damaged, DataFile
 from shardtool.formats.opening import OpenFile
 
 PART_BYTES = 2**20  # roughly the least that one worker is given
 READ_BYTES = BATCH_BYTES  # a multiple of PART_BYTES
 MOST_ROWS = 2**16  # in one batch, since each row costs memory however short it is
 _READ_AHEAD = 4
-
-
-class LongLine(Exception):
-    """The next line is over the limit."""
 
 
 def read_ranges(source: OpenFile, ranges: Iterable[tuple[int, int]]) -> Iterator[bytes]:
@@ -37,14 +33,18 @@ def read_ranges(source: OpenFile, ranges: Iterable[tuple[int, int]]) -> Iterator
         threads.shutdown(wait=False, cancel_futures=True)
 
 
-def whole_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """The same bytes, in blocks that end where a line does. Raises LongLine."""
+def too_long(line: int) -> Damaged:
+    return Damaged(f"line {line:,} is over the limit of {limits.TEXT_RECORD_BYTES:,} bytes")
+
+
+def whole_lines(pieces: Iterable[bytes], next_line: Callable[[], int]) -> Iterator[bytes]:
+    """The same bytes, in blocks that end where a line does. The caller counts the lines, and tells the next number."""
     begun: list[bytes | memoryview] = []
     size = 0
     for piece in pieces:
         stop = piece.rfind(b"\n") + 1
         if size + (piece.find(b"\n") if stop else len(piece)) > limits.TEXT_RECORD_BYTES:
-            raise LongLine
+            raise too_long(next_line())
         if stop:
             block, begun, size = b"".join([*begun, memoryview(piece)[:stop]]), [], 0
             yield block

@@ -10,7 +10,6 @@ from typing import IO, Any
 import pyarrow as pa
 
 from shardtool.core import limits
-from shardtool.core.errors import Unreadable
 from shardtool.core.samples import KEY, Sample, decode_name
 from shardtool.formats import KINDS, format_named, parquet
 from shardtool.formats.base import DataFile, Findings, ReadSettings
@@ -19,7 +18,7 @@ from shardtool.formats.conversion import to_records
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables import pandas_metadata
 from shardtool.formats.tables.reading import with_constants
-from shardtool.formats.tar.headers import FILE, BrokenTar, members
+from shardtool.formats.tar.headers import FILE, members
 from shardtool.formats.tar.samples import field_name, split_name
 
 _LEAST_READ, _MOST_READ = 2**16, 2**23
@@ -71,7 +70,7 @@ class _Glimpse(OpenFile):
         stream = self.ranges()
         if self.file.compression:
             stream = decompressing(stream, self.file.compression)
-        return io.BufferedReader(BoundedReader(stream, self.file.name, self.file.entry.size), _LEAST_READ)
+        return io.BufferedReader(BoundedReader(stream, self.file.entry.size), _LEAST_READ)
 
 
 def read_rows(file: DataFile, reading: ReadSettings, rows: Sequence[int], is_regular: bool) -> dict[int, Sample]:
@@ -168,13 +167,8 @@ def _tar_rows(source: _Glimpse, rows: list[int]) -> dict[int, Sample]:
             read_at, total = _Unpacked(source, held.enter_context(source.temporary())).read_at, 2**62
         named = ((split_name(name), at, size) for kind, name, _, _, at, size in members(read_at, total) if kind == FILE)
         files = ((*parts, at, size) for parts, at, size in named if parts)
-        try:
-            for row, (key, own) in zip(range(rows[-1] + 1), itertools.groupby(files, lambda f: f[0]), strict=False):
-                if row in wanted:
-                    fields = {
-                        field_name(name): read_at(min(size, limits.SAMPLE_BYTES), at) for _, name, at, size in own
-                    }
-                    found[row] = {KEY: decode_name(key), **fields}
-        except BrokenTar as error:
-            raise Unreadable(source.file.name, str(error)) from None
+        for row, (key, own) in zip(range(rows[-1] + 1), itertools.groupby(files, lambda f: f[0]), strict=False):
+            if row in wanted:
+                fields = {field_name(name): read_at(min(size, limits.SAMPLE_BYTES), at) for _, name, at, size in own}
+                found[row] = {KEY: decode_name(key), **fields}
     return found

@@ -19,7 +19,7 @@ from shardtool.core.runs import Indices, running_totals
 from shardtool.documents.dataset import Shard
 from shardtool.documents.groups import encode_group_lengths
 from shardtool.engines import Report
-from shardtool.formats import shard_format_named
+from shardtool.formats import format_named
 from shardtool.formats.base import Findings, ShardSchema
 from shardtool.formats.tar import INLINE
 from shardtool.resharding import ordering
@@ -124,7 +124,7 @@ def _write_shard(
             size += memoryview(data).nbytes
             write(data)
 
-        writer = shard_format_named(job.format).writer(hashing_write, job.shard, findings)
+        writer = format_named(job.format).Writer(hashing_write, job.shard, findings)
         with contextlib.closing(_Sources(job.sources)) as sources:
             for batch in batches:
                 writer.write((sources.resolved(batch) if job.format == "tar" else batch).select(columns))

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 from fuzz.tar_scan import with_right_sums
 from shardtool.core.samples import decode_name
+from shardtool.formats.base import Damaged
 from shardtool.formats.tar import headers as tar_headers
 from shardtool.formats.tar import samples as tar_samples
 from shardtool.formats.tar.building import fields_of, with_key
-from shardtool.formats.tar.headers import FILE, BrokenTar, members
+from shardtool.formats.tar.headers import FILE, members
 from shardtool.formats.tar.samples import list_in_parts, list_samples
 from tests.support.cases import examples
 from tests.support.data import write_tar
@@ -69,7 +70,7 @@ def scanned(data, fast_after):
         patch.setattr(tar_headers, "_PLAIN_STREAK", fast_after)
         try:
             return list(members(reader(data), len(data)))
-        except BrokenTar as error:
+        except Damaged as error:
             return str(error)
 
 
@@ -150,7 +151,7 @@ def test_samples_are_those_of_webdataset(made):
 def test_a_tar_cut_anywhere_before_its_end_is_broken(made, more):
     data, end = made
     for size in {*range(0, end + 1, 512), more.draw(st.integers(0, end))}:
-        with pytest.raises(BrokenTar):
+        with pytest.raises(Damaged):
             listing_of(data[:size])
 
 
@@ -159,7 +160,7 @@ def test_a_changed_byte_in_a_header_is_noticed(made, more):
     data, _ = made
     for member in members(reader(data), len(data)):
         at = member[4] - 512 + more.draw(st.integers(0, 147) | st.integers(156, 511))
-        with pytest.raises(BrokenTar):
+        with pytest.raises(Damaged):
             listing_of(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
 
 

@@ -48,7 +48,6 @@ class CsvFile:
 
     def _batches(self, watch: Callable[[Block], None]) -> Iterator[Columns]:
         for block in self.records:
-            self._source.streamed()
             watch(block)
             columns = self._parsed_by_pyarrow(block) or self._parsed_by_python(block)
             if self.dialect.width > 1:

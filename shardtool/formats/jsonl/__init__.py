@@ -12,11 +12,11 @@ import msgspec
 import numpy as np
 
 from shardtool.core import arrays, limits, urls
-from shardtool.core.errors import BadInput, Unreadable
+from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices, running_totals
 from shardtool.core.samples import parse_json, printable
 from shardtool.formats.base import RECEIPT_BYTES, Description, Findings, Seekable, ShardSchema, Write, batched
-from shardtool.formats.jsonl.splitting import BrokenJson, Chunk, Splitter, parse_record
+from shardtool.formats.jsonl.splitting import Splitter, parse_record
 from shardtool.formats.media import notice_paths
 from shardtool.formats.opening import OpenFile
 
@@ -45,15 +45,6 @@ def encode(record: Mapping[str, Any]) -> bytes:
     return json.dumps(record, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
 
 
-def _chunks(source: OpenFile, splitter: Splitter) -> Iterator[Chunk]:
-    try:
-        for chunk in splitter:
-            yield chunk
-            source.streamed()
-    except BrokenJson as error:
-        raise Unreadable(source.file.name, str(error)) from None
-
-
 def _with_constants(line: bytes, record: dict[str, Any], constants: Mapping[str, Any]) -> bytes:
     """Put back the fields that Spark moved into folder names, leaving the line's own bytes as they are."""
     added = {name: value for name, value in constants.items() if name not in record}
@@ -69,7 +60,7 @@ def records(source: OpenFile, findings: Findings) -> Iterator[tuple[bytes, dict[
     shapes: Counter[tuple[str, ...]] = Counter()
     constants = source.file.constants
     count, splitter = 0, Splitter(source.stream())
-    for lines, numbers in _chunks(source, splitter):
+    for lines, numbers in splitter:
         for line, number in zip(lines, numbers, strict=True):
             try:
                 record = parse_record(line)
@@ -126,11 +117,11 @@ def make_seekable(source: OpenFile, write: Write) -> Seekable:
     columns, constants = source.reading.columns, source.file.constants
     if columns is None and not constants and not source.file.compression:
         splitter = Splitter(source.stream())
-        lengths = [_lengths(lines) for lines, _ in _chunks(source, splitter)]
+        lengths = [_lengths(lines) for lines, _ in splitter]
         if splitter.verbatim:
             return _indexed(lengths, rewritten=False)
     lengths = []
-    for lines, _ in _chunks(source, Splitter(source.stream())):
+    for lines, _ in Splitter(source.stream()):
         if constants:
             lines = [_with_constants(line, parse_json(line), constants) for line in lines]
         if columns is not None:
@@ -153,7 +144,7 @@ def _joined(lines: list[bytes]) -> bytes:
     return b"\n".join([*lines, b""])
 
 
-class _Writer:
+class Writer:
     def __init__(self, write: Write, shard: ShardSchema, findings: Findings) -> None:
         self._write = write
         self._staged_bytes = RECEIPT_BYTES
@@ -165,6 +156,3 @@ class _Writer:
 
     def close(self) -> int:
         return self._staged_bytes
-
-
-writer = _Writer

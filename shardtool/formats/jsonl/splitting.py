@@ -9,8 +9,8 @@ from typing import IO, Any
 
 from shardtool.core import limits
 from shardtool.core.samples import parse_json
-from shardtool.formats.base import BATCH_BYTES
-from shardtool.formats.ranges import LongLine, whole_lines
+from shardtool.formats.base import BATCH_BYTES, Damaged
+from shardtool.formats.ranges import too_long, whole_lines
 
 # Records, and the line on which each begins
 Chunk = tuple[list[bytes], Sequence[int]]
@@ -20,10 +20,6 @@ _LINE_BREAK = re.compile(rb"[\r\n][ \t\r\n]*")
 # An array of records or an indented record, but not a broken first line of JSON Lines
 _SPREAD_OVER_LINES = re.compile(rb"\s*(\[[ \t]*([{\]\r\n]|$)|\{[ \t]*[\r\n](?!\s*\{))")
 _TOO_DEEP = f"is nested deeper than the limit of {limits.JSON_DEPTH} levels"
-
-
-class BrokenJson(Exception):
-    pass
 
 
 def parse_record(record: bytes) -> dict[str, Any]:
@@ -56,10 +52,6 @@ def _is_too_deep(record: dict[str, Any]) -> bool:
     return True
 
 
-def _too_long(line: int) -> BrokenJson:
-    return BrokenJson(f"line {line:,} is over the limit of {limits.TEXT_RECORD_BYTES:,} bytes")
-
-
 class Splitter:
     """Reads JSON Lines, a JSON array of records, or indented records one after another."""
 
@@ -86,15 +78,13 @@ class Splitter:
 
     def _lines(self, first: bytes) -> Iterator[Chunk]:
         number = 1
-        try:
-            for block in whole_lines(itertools.chain([first], self._pieces)):
-                lines = block.split(b"\n")
-                if not lines[-1]:
-                    lines.pop()
-                yield self._cleaned(block, lines, range(number, number + len(lines)))
-                number += len(lines)
-        except LongLine:
-            raise _too_long(number) from None
+        blocks = whole_lines(itertools.chain([first], self._pieces), lambda: number)
+        for block in blocks:
+            lines = block.split(b"\n")
+            if not lines[-1]:
+                lines.pop()
+            yield self._cleaned(block, lines, range(number, number + len(lines)))
+            number += len(lines)
 
     def _cleaned(self, text: bytes, lines: list[bytes], numbers: range) -> Chunk:
         if b"\r" not in text and text[:1] == b"{" and text.count(b"\n{") == len(lines) - 1:
@@ -117,7 +107,7 @@ class Splitter:
             numbers.append(text.line)
             records.append(_LINE_BREAK.sub(b"", text.value()))
             if len(records[-1]) > limits.TEXT_RECORD_BYTES:
-                raise _too_long(numbers[-1])
+                raise too_long(numbers[-1])
             size += len(records[-1])
             if size > BATCH_BYTES:
                 yield records, numbers
@@ -126,9 +116,9 @@ class Splitter:
                 closed = text.skip("]")
                 break
         if text.peek():
-            raise BrokenJson(f"line {text.line:,} has {text.peek()!r} where the array should go on or the file end")
+            raise Damaged(f"line {text.line:,} has {text.peek()!r} where the array should go on or the file end")
         if in_array and not closed:
-            raise BrokenJson("it is cut short inside its array")
+            raise Damaged("it is cut short inside its array")
         yield records, numbers
 
 
@@ -180,14 +170,14 @@ class _TextWindow:
                 line = self.line + self._text.count("\n", self._at, error.pos)
                 may_go_on = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
                 if may_go_on and len(self._text) - self._at > limits.TEXT_RECORD_BYTES:
-                    raise _too_long(self.line) from None
+                    raise too_long(self.line) from None
                 if may_go_on and self._grow():
                     continue
-                raise BrokenJson(f"line {line:,} is not valid JSON ({error.msg})") from None
+                raise Damaged(f"line {line:,} is not valid JSON ({error.msg})") from None
             except RecursionError:
-                raise BrokenJson(f"line {self.line:,} {_TOO_DEEP}") from None
+                raise Damaged(f"line {self.line:,} {_TOO_DEEP}") from None
             except ValueError as error:
-                raise BrokenJson(f"line {self.line:,} is not valid JSON ({error!s:.60})") from None
+                raise Damaged(f"line {self.line:,} is not valid JSON ({error!s:.60})") from None
             record = self._text[self._at : stop]
             self._advance(stop)
             return record.encode()

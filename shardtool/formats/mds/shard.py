@@ -16,9 +16,9 @@ import pyarrow as pa
 import xxhash
 
 from shardtool.core import arrays, limits
-from shardtool.core.errors import Unreadable
 from shardtool.core.runs import Indices
 from shardtool.formats import ranges
+from shardtool.formats.base import Damaged
 from shardtool.formats.mds.index import Shard
 from shardtool.formats.opening import OpenFile
 
@@ -55,8 +55,7 @@ class _Bytes:
     def _unsnapped(self) -> IO[bytes]:
         file, size = self._source.file, self._shard.raw_data.bytes
         if max(size, file.entry.size) > limits.MDS_SNAPPY_BYTES:
-            cause = f"it is over the limit of {limits.MDS_SNAPPY_BYTES:,} bytes for Snappy (decompress it yourself)"
-            raise Unreadable(file.name, cause)
+            raise Damaged(f"it is over Snappy's limit of {limits.MDS_SNAPPY_BYTES:,} bytes (decompress it yourself)")
         packed = self._source.packed().read()
         # The data begins with its unpacked size, in groups of seven bits. Not every pyarrow checks that.
         groups = next((count for count, byte in enumerate(packed[:5], 1) if byte < 128), 0)
@@ -65,9 +64,8 @@ class _Bytes:
             raise self._wrong_size()
         return io.BufferedReader(pa.BufferReader(pa.decompress(packed, size, "snappy")))
 
-    def _wrong_size(self) -> Unreadable:
-        cause = f"it does not unpack to the {self._shard.raw_data.bytes:,} bytes that its index says"
-        return Unreadable(self._source.file.name, cause)
+    def _wrong_size(self) -> Damaged:
+        return Damaged(f"it does not unpack to the {self._shard.raw_data.bytes:,} bytes that its index says")
 
     def _streamed(self, stream: IO[bytes], start: int, stop: int) -> bytes:
         for left, right in ranges.intervals(self._position, start, ranges.READ_BYTES):
@@ -92,22 +90,22 @@ class _Bytes:
         if self._stream and self._stream.read(1):
             raise self._wrong_size()
         if self._hash_name and self._digest.hexdigest() != self._shard.raw_data.hashes[self._hash_name]:
-            raise Unreadable(self._source.file.name, f"its {self._hash_name} hash is not the one in its index")
+            raise Damaged(f"its {self._hash_name} hash is not the one in its index")
 
 
 def read_cells(source: OpenFile, shard: Shard, first: int, last: int) -> Iterator[Cells]:
     """These samples, about a batch at a time."""
-    name, is_whole, table_stop = source.file.name, last - first == shard.samples, 4 * (shard.samples + 2)
+    is_whole, table_stop = last - first == shard.samples, 4 * (shard.samples + 2)
     raw = _Bytes(source, shard, is_whole)
     count, table = raw.read([(0, 4), (4 * (first + 1), 4 * (last + 2))])
     if (held := int.from_bytes(count, "little")) != shard.samples:
-        raise Unreadable(name, f"it says it has {held:,} samples, but its index says {shard.samples:,}")
+        raise Damaged(f"it says it has {held:,} samples, but its index says {shard.samples:,}")
     offsets, size = np.frombuffer(table, "<u4"), shard.raw_data.bytes
     is_inside = offsets[0] >= table_stop and (offsets[-1] == size if last == shard.samples else offsets[-1] <= size)
     if not is_inside or (offsets[1:] < offsets[:-1]).any():
-        raise Unreadable(name, "the offsets of its samples are damaged")
+        raise Damaged("the offsets of its samples are damaged")
     settings = list(ranges.intervals(table_stop, int(offsets[0]), ranges.READ_BYTES)) if is_whole else []
-    blocks, ahead = itertools.tee(_blocks(name, offsets, first))
+    blocks, ahead = itertools.tee(_blocks(offsets, first))
     pieces = raw.read(itertools.chain(settings, ((int(bounds[0]), int(bounds[-1])) for _, bounds in ahead)))
     for data, (number, bounds) in zip(itertools.islice(pieces, len(settings), None), blocks, strict=True):
         yield _cut(data, bounds - bounds[0], number, shard.column_sizes)
@@ -115,13 +113,13 @@ def read_cells(source: OpenFile, shard: Shard, first: int, last: int) -> Iterato
         raw.check_end()
 
 
-def _blocks(name: str, offsets: np.ndarray[Any, Any], first: int) -> Iterator[tuple[int, Indices]]:
+def _blocks(offsets: np.ndarray[Any, Any], first: int) -> Iterator[tuple[int, Indices]]:
     """Runs of samples, each as the number of its first and the offsets around them all."""
     for start, stop in ranges.intervals(0, len(offsets) - 1, ranges.MOST_ROWS):
         bounds = offsets[start : stop + 1].astype(np.int64)
         sizes = np.diff(bounds)
         if sizes.max() > limits.SAMPLE_BYTES:
-            raise Unreadable(name, f"a sample has {sizes.max():,} bytes, over the limit of {limits.SAMPLE_BYTES:,}")
+            raise Damaged(f"a sample has {sizes.max():,} bytes, over the limit of {limits.SAMPLE_BYTES:,}")
         for span in arrays.slices_by_size(sizes, ranges.READ_BYTES):
             yield first + start + span.start, bounds[span.start : span.stop + 1]
 

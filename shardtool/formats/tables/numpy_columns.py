@@ -8,12 +8,9 @@ from numpy.typing import NDArray
 
 from shardtool.core import arrays
 from shardtool.core.runs import Indices
+from shardtool.formats.base import Damaged
 
 _CLOCK_UNITS = ("s", "ms", "us", "ns")
-
-
-class UnsupportedArray(ValueError):
-    """Arrow cannot hold a type or a value. The message can follow "cannot be read:"."""
 
 
 def column_of(values: NDArray[Any]) -> pa.Array:
@@ -46,13 +43,13 @@ def _flat(values: NDArray[Any]) -> pa.Array:
         return pa.Array.from_buffers(pa.binary(dtype.itemsize), len(values), [None, pa.py_buffer(values.view("u1"))])
     if dtype.kind in "Mm":
         return _times(values)
-    raise UnsupportedArray(f"no column can hold its type, {dtype} (convert it with `astype`)")
+    raise Damaged(f"no column can hold its type, {dtype} (convert it with `astype`)")
 
 
 def _text(values: NDArray[Any]) -> pa.Array:
     codes = values.view(np.uint32)
     if ((codes > 0x10FFFF) | ((codes >= 0xD800) & (codes < 0xE000))).any():
-        raise UnsupportedArray("some of its text is not valid Unicode")
+        raise Damaged("some of its text is not valid Unicode")
     return arrays.from_bytes([text.encode() for text in values.tolist()]).cast(pa.string())
 
 
@@ -63,10 +60,8 @@ def _times(values: NDArray[Any]) -> pa.Array:
         kind = pa.timestamp(unit) if is_date else pa.duration(unit)
     elif multiple == 1 and unit == "D" and is_date:
         if (np.abs(ticks[is_known]) >= 2**31).any():
-            raise UnsupportedArray("one of its dates is millions of years away")
+            raise Damaged("one of its dates is millions of years away")
         kind, ticks = pa.date32(), ticks.astype(np.int32)
     else:
-        raise UnsupportedArray(
-            f"no column can hold its type, {values.dtype} (convert it to s, ms, us or ns with `astype`)"
-        )
+        raise Damaged(f"no column can hold its type, {values.dtype} (convert it to s, ms, us or ns with `astype`)")
     return pa.Array.from_buffers(kind, len(values), [arrays.from_numpy(is_known).buffers()[1], pa.py_buffer(ticks)])

@@ -11,13 +11,12 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from shardtool.core import arrays
-from shardtool.core.errors import Unreadable
 from shardtool.core.runs import Indices, running_totals
 from shardtool.core.samples import printable
 from shardtool.formats.base import BATCH_BYTES, RECEIPT_BYTES, Description, Findings, Seekable, ShardSchema, Write
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tar.building import rebuilt_member, unique_variant, with_key
-from shardtool.formats.tar.headers import BLOCK, END_OF_ARCHIVE, BrokenTar, ReadAt, members
+from shardtool.formats.tar.headers import BLOCK, END_OF_ARCHIVE, ReadAt, members
 from shardtool.formats.tar.samples import Oddity, TarContents, list_in_parts, list_samples
 from shardtool.storage.backend import PIECE_BYTES
 
@@ -60,12 +59,9 @@ def _listings(source: OpenFile, findings: Findings, *, in_parts: bool = False) -
         return read_at(count, offset)
 
     arguments = reporting_read, total, functools.partial(findings.bad_sample, source.file)
-    try:
-        for listing in list_in_parts(*arguments) if in_parts else [list_samples(*arguments)]:
-            _note(listing, source, findings)
-            yield listing
-    except BrokenTar as error:
-        raise Unreadable(source.file.name, str(error)) from None
+    for listing in list_in_parts(*arguments) if in_parts else [list_samples(*arguments)]:
+        _note(listing, source, findings)
+        yield listing
 
 
 def _note(listing: TarContents, source: OpenFile, findings: Findings) -> None:
@@ -186,7 +182,7 @@ class _SeenKeys:
         return True
 
 
-class _Writer:
+class Writer:
     def __init__(self, write: Write, shard: ShardSchema, findings: Findings) -> None:
         self._write = write
         self._findings = findings
@@ -216,6 +212,3 @@ class _Writer:
     def close(self) -> int:
         self._write(END_OF_ARCHIVE)
         return self._bytes + len(END_OF_ARCHIVE) + offsets_bytes(self._samples, self._members, self._key_bytes)
-
-
-writer = _Writer

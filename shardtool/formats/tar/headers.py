@@ -10,6 +10,7 @@ import numpy as np
 
 from shardtool.core import limits
 from shardtool.core.runs import Indices
+from shardtool.formats.base import Damaged
 from shardtool.formats.compression import compression_of
 
 BLOCK = 512
@@ -29,10 +30,6 @@ _EXTENSIONS = (b"x", b"X", b"g", b"L", b"K")
 _WITHOUT_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")
 _SMALLEST_WINDOW, _LARGEST_WINDOW = 4096, 2**20
 _PLAIN_STREAK = 16  # members in a row before the fast path is worth its set-up
-
-
-class BrokenTar(Exception):
-    pass
 
 
 def is_header(block: bytes) -> bool:
@@ -92,7 +89,7 @@ def members_in_bulk(read_at: ReadAt, total: int) -> Iterator[Member | PlainMembe
             if len(window) < BLOCK:
                 if zero_bytes and not any(window):
                     break
-                raise BrokenTar(f"it is cut short inside the header at byte {offset:,}")
+                raise Damaged(f"it is cut short inside the header at byte {offset:,}")
         if streak >= _PLAIN_STREAK:
             plain = plain or _PlainHeaders(window, window_start)
             run, stop = plain.run(offset)
@@ -105,14 +102,14 @@ def members_in_bulk(read_at: ReadAt, total: int) -> Iterator[Member | PlainMembe
         block = window[at : at + BLOCK]
         if block == _ZEROS:
             if first_header != offset:
-                raise BrokenTar(f"the extended header at byte {first_header:,} has no member")
+                raise Damaged(f"the extended header at byte {first_header:,} has no member")
             step = len(window) - len(window) % BLOCK if not at and window.count(0) == len(window) else BLOCK
             zero_bytes += step
             offset = first_header = offset + step
             continue
         if zero_bytes:
             if zero_bytes < len(END_OF_ARCHIVE):
-                raise BrokenTar(f"the header at byte {offset - BLOCK:,} has been overwritten with zeros")
+                raise Damaged(f"the header at byte {offset - BLOCK:,} has been overwritten with zeros")
             zero_bytes = 0
             yield BOUNDARY, b"", b"", offset, offset, 0
 
@@ -132,12 +129,12 @@ def members_in_bulk(read_at: ReadAt, total: int) -> Iterator[Member | PlainMembe
         if kind != FILE or overrides:
             if kind in _EXTENSIONS:
                 if data + size - first_header > limits.TAR_HEADER_BYTES:
-                    raise BrokenTar(
+                    raise Damaged(
                         f"the header at byte {offset:,} is over the limit of {limits.TAR_HEADER_BYTES:,} bytes"
                     )
                 body = window[at + BLOCK : at + BLOCK + size] if data + size <= window_stop else read_at(size, data)
                 if len(body) < size:
-                    raise BrokenTar(f"it is cut short inside the header at byte {offset:,}")
+                    raise Damaged(f"it is cut short inside the header at byte {offset:,}")
                 stands_alone = kind == b"g" and first_header == offset
                 if kind != b"g":
                     overrides |= _extension(kind, body, offset)
@@ -153,20 +150,20 @@ def members_in_bulk(read_at: ReadAt, total: int) -> Iterator[Member | PlainMembe
             if kind in _WITHOUT_DATA:
                 size = 0
             if kind == SPARSE or b"sparse" in overrides:
-                raise BrokenTar(f"{show(name)} is stored as a sparse file (pack it again without --sparse)")
+                raise Damaged(f"{show(name)} is stored as a sparse file (pack it again without --sparse)")
             if kind in (b"\0", b"7"):
                 kind = FILE
             overrides = {}
         offset = data + size + -size % BLOCK
         if size > limits.SAMPLE_BYTES:
-            raise BrokenTar(f"{show(name)} has {size:,} bytes, over the limit of {limits.SAMPLE_BYTES:,} for a sample")
+            raise Damaged(f"{show(name)} has {size:,} bytes, over the limit of {limits.SAMPLE_BYTES:,} for a sample")
         if offset > total:
-            raise BrokenTar(f"it is cut short inside {show(name)}")
+            raise Damaged(f"it is cut short inside {show(name)}")
         yield kind, name, link, first_header, data, size
         streak = was_streak + 1 if kind == FILE and data - first_header == BLOCK else 0
         first_header = offset
     if not zero_bytes:
-        raise BrokenTar("it is cut short, since it lacks the blocks that end an archive")
+        raise Damaged("it is cut short, since it lacks the blocks that end an archive")
 
 
 class _PlainHeaders:
@@ -211,7 +208,7 @@ def _careful_size(block: bytes, offset: int) -> int:
             return _number(block[124:136])
     except ValueError:
         pass
-    raise BrokenTar(f"the header at byte {offset:,} is damaged")
+    raise Damaged(f"the header at byte {offset:,} is damaged")
 
 
 def _extension(kind: bytes, body: bytes, offset: int) -> dict[bytes, bytes]:
@@ -225,7 +222,7 @@ def _extension(kind: bytes, body: bytes, offset: int) -> dict[bytes, bytes]:
         key, equals, value = body[at + len(digits) + 1 : stop].partition(b"=")
         value = value[:-1]
         if not equals or stop > len(body) or (key == b"size" and not (value.isdigit() and len(value) < 20)):
-            raise BrokenTar(f"the PAX header at byte {offset:,} is damaged")
+            raise Damaged(f"the PAX header at byte {offset:,} is damaged")
         if key in (b"path", b"linkpath", b"size"):
             records[key] = value
         elif key.startswith(b"GNU.sparse."):

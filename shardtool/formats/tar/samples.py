@@ -134,7 +134,7 @@ def field_name(field: bytes) -> str:
 
 
 def list_samples(read_at: ReadAt, total: int, bad_sample: BadSample) -> TarContents:
-    """Raises BrokenTar if the file is damaged. Tells `bad_sample` of each sample that it leaves out."""
+    """Raises Damaged if the file is damaged. Tells `bad_sample` of each sample that it leaves out."""
     (listing,) = _list_runs(read_at, total, total)
     return _settled(listing, read_at, total, bad_sample)
 

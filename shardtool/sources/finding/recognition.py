@@ -5,7 +5,7 @@ import dataclasses
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 from urllib.parse import unquote
 
 from shardtool.core import urls
@@ -16,7 +16,6 @@ from shardtool.formats import FORMATS, KINDS, Format, format_named
 from shardtool.formats.base import DataFile, Findings
 from shardtool.formats.media import MEDIA, media_kind
 from shardtool.formats.opening import OpenFile
-from shardtool.formats.protocols import Accompanied
 from shardtool.sources.finding import other_tools, skipping
 from shardtool.sources.finding.search import Search
 from shardtool.sources.finding.skipping import TEXT, is_hidden, is_note
@@ -155,7 +154,7 @@ def _claim_accompanied(search: Search, files: list[ListedFile], groups: defaultd
         for companion in sorted(companions, key=lambda file: file.name_path.count("/")):
             if companion.entry.url in claimed or companion.shard:
                 continue
-            parser = cast(Accompanied, format_named(format.name))
+            parser = format_named(format.name)
             for shard in parser.described_by(companion.entry, entries, search.storage) or ():
                 claimed.update(entry.url for entry in shard.entries)
                 groups[format.name].add(listed.get(shard.entry.url, companion), shard)
