@@ -8,7 +8,6 @@ from typing import Protocol, TypeVar
 from shardtool.core.arguments import one_of
 from shardtool.engines.machine import cores
 
-Context = TypeVar("Context")
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 Report = Callable[[int], None]
@@ -19,16 +18,10 @@ RETRIES = 3  # of a task whose worker died
 class Engine(Protocol):
     jobs: int
 
-    def map(
-        self,
-        function: Callable[[Context, Task, Report], Result],
-        context: Context,
-        tasks: Sequence[Task],
-        report: Report,
-    ) -> list[Result]:
+    def map(self, function: Callable[[Task, Report], Result], tasks: Sequence[Task], report: Report) -> list[Result]:
         """Results in the order of `tasks`, or the first exception.
 
-        `function` may be a lambda. It is sent to each worker once, with `context`.
+        `function` may be a lambda. It is sent to each worker only once, so what all tasks share belongs in it.
         A task may run twice, so it must be repeatable.
         What it passes to its `Report` reaches `report`.
         """

@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 
 from shardtool.core.errors import Error
-from shardtool.engines import RETRIES, Context, Report, Result, Task
+from shardtool.engines import RETRIES, Report, Result, Task
 from shardtool.engines.worker import Worker
 
 
@@ -24,9 +24,7 @@ def in_own_process(function: Callable[[Task], Result], task: Task) -> Result:
     if multiprocessing.current_process().daemon:
         return function(task)
     with contextlib.closing(ProcessEngine(1)) as engine:
-        work = cloudpickle.dumps((lambda _, given, report: function(given), None))
-        result: Result = engine._deal(work, [task], lambda _: None)[0]
-    return result
+        return engine._deal(lambda given, _: function(given), [task], lambda _: None)[0]
 
 
 class ProcessEngine:
@@ -44,24 +42,18 @@ class ProcessEngine:
         while self._workers:
             self._workers.pop().reap()
 
-    def map(
-        self,
-        function: Callable[[Context, Task, Report], Result],
-        context: Context,
-        tasks: Sequence[Task],
-        report: Report,
-    ) -> list[Result]:
+    def map(self, function: Callable[[Task, Report], Result], tasks: Sequence[Task], report: Report) -> list[Result]:
         if self.jobs == 1 or len(tasks) <= 1:
-            return [function(context, task, report) for task in tasks]
+            return [function(task, report) for task in tasks]
         try:
-            return self._deal(cloudpickle.dumps((function, context)), tasks, report)
+            return self._deal(function, tasks, report)
         except BaseException:
             self.close()  # The caller may clean up next, so no task may still be writing.
             raise
 
-    def _deal(self, work: bytes, tasks: Sequence[Any], report: Report) -> list[Any]:
-        waiting = deque(range(len(tasks)))
-        results: dict[int, Any] = {}
+    def _deal(self, function: Callable[[Task, Report], Result], tasks: Sequence[Task], report: Report) -> list[Result]:
+        work, waiting = cloudpickle.dumps(function), deque(range(len(tasks)))
+        results: dict[int, Result] = {}
         deaths: Counter[int] = Counter()
         running: dict[Any, int] = {}  # by worker
         while waiting or running:

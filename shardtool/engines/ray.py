@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardtool.core.errors import Error, require
-from shardtool.engines import RETRIES, Context, Report, Result, Task
+from shardtool.engines import RETRIES, Report, Result, Task
 from shardtool.engines.ray_head import local_head, token_settings
 
 Environment = Mapping[str, str | None]  # None unsets a variable
@@ -36,15 +36,9 @@ class RayEngine:
         self._environment = environment
         self._run = ray.remote(max_retries=RETRIES, num_cpus=1)(_run)
 
-    def map(
-        self,
-        function: Callable[[Context, Task, Report], Result],
-        context: Context,
-        tasks: Sequence[Task],
-        report: Report,
-    ) -> list[Result]:
+    def map(self, function: Callable[[Task, Report], Result], tasks: Sequence[Task], report: Report) -> list[Result]:
         ray = self._ray
-        shared = [ray.put((function, context, self._environment))]  # in a list, or Ray would unpack it for each task
+        shared = [ray.put((function, self._environment))]  # in a list, or Ray would unpack it for each task
         waiting = enumerate(tasks)
         results: dict[int, Result] = {}
         running: dict[Any, int] = {}
@@ -55,8 +49,7 @@ class RayEngine:
                 ray.wait(list(running))
                 for finished in ray.wait(list(running), num_returns=len(running), timeout=0)[0]:
                     number = running.pop(finished)
-                    outcome, work = self._outcome(finished)
-                    results[number] = outcome
+                    results[number], work = self._outcome(finished)
                     report(work)
         finally:
             self._stop(list(running))
@@ -90,11 +83,11 @@ class RayEngine:
 
 
 def _run(shared: list[Any], task: Any) -> tuple[Any, int]:
-    function, context, environment = _unpacked(shared[0])
+    function, environment = _unpacked(shared[0])
     work: list[int] = []
     try:
         with _environment(environment):
-            return function(context, task, work.append), sum(work)
+            return function(task, work.append), sum(work)
     except (Error, OSError) as error:
         return error, 0  # returned, because Ray would wrap it in a traceback
 

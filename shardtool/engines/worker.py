@@ -61,7 +61,7 @@ class Worker:
         return int(self._pipe.fileno())
 
     def begin(self, work: bytes, task: Any) -> None:
-        """`work` is a pickled function with its context. It is sent only if it is not the last task's."""
+        """`work` is a pickled function. It is sent only if it is not the last task's."""
         with contextlib.suppress(OSError):  # `receive` notices a dead worker.
             self._pipe.send_bytes(b"" if work is self._work else work)
             self._pipe.send_bytes(cloudpickle.dumps(task))
@@ -107,9 +107,9 @@ def _serve(pipe: Connection, parent: int) -> None:
             work, task = pipe.recv_bytes(), pipe.recv_bytes()
             try:
                 if work:
-                    function, context = pickle.loads(work)
+                    function = pickle.loads(work)
                     del work
-                result = function(context, pickle.loads(task), report)
+                result = function(pickle.loads(task), report)
                 report(0, at_once=True)
                 pipe.send_bytes(cloudpickle.dumps(("done", result)))
             except MemoryError:

@@ -220,13 +220,13 @@ class ShardSchema:
     giant_columns: frozenset[str]  # those with a value that fills a row group alone
 
 
-def batched(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+def batched(items: Iterable[T], size_of: Callable[[T], int], enough: int = BATCH_BYTES) -> Iterator[list[T]]:
     batch: list[T] = []
     size = 0
     for item in items:
         batch.append(item)
         size += size_of(item)
-        if size >= BATCH_BYTES or len(batch) == _BATCH_ROWS:
+        if size >= enough or len(batch) == _BATCH_ROWS:
             yield batch
             batch, size = [], 0
     if batch:

@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,19 @@ from shardtool.sources.survey import in_batches
 
 _SLICE_BYTES = 4 * 2**20  # small enough to be hashed and written while still in the CPU's cache
 _PROBES_PER_RUN = 64
+
+
+class Stretch(NamedTuple):
+    """Neighbouring sections of the order, such as shards, with the buckets that hold them."""
+
+    buckets: list[Bucket]
+    start: int  # the position of the first bucket's first sample
+    edges: list[int]  # the positions at which the sections begin, and the end of the last
+
+    @classmethod
+    def of(cls, buckets: list[Bucket], starts: list[int], edges: list[int]) -> "Stretch":
+        first = bisect.bisect_right(starts, edges[0]) - 1
+        return cls(buckets[first : bisect.bisect_left(starts, edges[-1])], starts[first], edges)
 
 
 @dataclass(frozen=True)
@@ -38,7 +52,22 @@ class Sorter:
     def read(self, pieces: Bucket) -> pa.RecordBatch:
         return self.spill.read(pieces, self.schema)
 
-    def in_order(self, buckets: list[Bucket], start: int, stop: int) -> Iterator[pa.RecordBatch]:
+    def sections(self, stretch: Stretch) -> Iterator[Iterator[pa.RecordBatch]]:
+        """The batches of each section in order. One section must be read to its end before the next."""
+        batches = self._in_order(stretch.buckets, stretch.edges[0] - stretch.start, stretch.edges[-1] - stretch.start)
+        rest: list[pa.RecordBatch] = []
+
+        def section(rows: int) -> Iterator[pa.RecordBatch]:
+            while rows > 0:
+                batch = rest.pop() if rest else next(batches)
+                if len(batch) > rows:
+                    rest.append(batch.slice(rows))
+                yield batch.slice(0, rows)
+                rows -= len(batch)
+
+        return (section(stop - start) for start, stop in itertools.pairwise(stretch.edges))
+
+    def _in_order(self, buckets: list[Bucket], start: int, stop: int) -> Iterator[pa.RecordBatch]:
         """The samples from position `start` up to `stop`, counted from the first bucket."""
         for bucket in buckets:
             if start < rows_of(bucket) and stop > 0:
@@ -74,11 +103,10 @@ class Sorter:
             parts = [part[part >= 0] for part in np.split(places, np.flatnonzero(places < 0))]
             pieces += self.spill.write(fingerprint([run, start, stop]), batch, parts)
         del batch
-        yield from self.in_order(into_buckets(pieces), start, stop)
+        yield from self._in_order(into_buckets(pieces), start, stop)
 
 
-@dataclass(frozen=True)
-class _Respill:
+class _Respill(NamedTuple):
     pieces: Bucket
     parts: int
     least_hash: int
@@ -124,9 +152,3 @@ def files_of(buckets: list[Bucket]) -> set[str]:
 def starts_of(buckets: list[Bucket]) -> list[int]:
     """The position of each bucket's first sample, and then the number of all samples."""
     return [0, *itertools.accumulate(map(rows_of, buckets))]
-
-
-def overlapping(buckets: list[Bucket], starts: list[int], start: int, stop: int) -> tuple[list[Bucket], int]:
-    """The buckets that hold the positions from `start` up to `stop`, and the position at which they begin."""
-    first = bisect.bisect_right(starts, start) - 1
-    return buckets[first : bisect.bisect_left(starts, stop)], starts[first]

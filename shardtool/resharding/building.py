@@ -21,12 +21,12 @@ from shardtool.resharding import census, cutting, ordering
 from shardtool.resharding.buckets import Sorter, respill_until_small
 from shardtool.resharding.destination import Destination
 from shardtool.resharding.gather import GatherJob, gather
-from shardtool.resharding.inputs import Input, OpenInput
+from shardtool.resharding.inputs import Input
 from shardtool.resharding.options import Options, TooFew
 from shardtool.resharding.packs import pack_documents
 from shardtool.resharding.publication import Claim, Publication, WrittenShard
 from shardtool.resharding.results import Resharded, manifest_of, result_of
-from shardtool.resharding.scatter import ScatterJob, ScatterResult, categories_of, check_writable
+from shardtool.resharding.scatter import Scattered, ScatterJob, ScatterResult, categories_of, check_writable
 from shardtool.resharding.spill import Spill, into_buckets, merged
 from shardtool.resharding.work import Work
 from shardtool.sources.indexing import fields_of, schema_text
@@ -58,20 +58,17 @@ class Output:
 class DatasetBuilder:
     """`prepare` makes every refusal that the samples can cause. Only then do `write` and `publish` touch DST."""
 
-    def __init__(
-        self, output: Output, claim: Claim, format_name: str, opened: OpenInput, parts: list[ScatterResult], work: Work
-    ) -> None:
+    def __init__(self, output: Output, claim: Claim, scattered: Scattered, work: Work) -> None:
         self.output, self._source, self._options = output, output.source, output.options
         self._claim = claim
-        self._format = format_name
-        self._opened = opened
-        self._parts = parts
+        self._format, self._opened = scattered.format, scattered.opened
+        self._parts = parts = scattered.results[output.split]
         self._work = work
         self._name = f"The split {output.split} of {output.source.name}" if output.split else output.source.name
         self.rows_read = sum(part.rows_read for part in parts)
         self._categories = categories_of(parts)
         self._findings = Findings()
-        self._findings.add(opened.findings)
+        self._findings.add(self._opened.findings)
         self._counts = Counter[str]()
         for part in parts:
             self._findings.add(part.findings)
@@ -119,16 +116,16 @@ class DatasetBuilder:
         """Write the shards. They are still to be published."""
         counts = np.diff(self._cuts).tolist()
         digits = max(5, len(str(len(counts) - 1)))
-        shards = [(f"shards/shard-{number:0{digits}d}.{self._format}", rows) for number, rows in enumerate(counts)]
-        publication = Publication(self._claim, shards, self.output.destination.repairable(self._claim.job))
+        paths = [f"shards/shard-{number:0{digits}d}.{self._format}" for number in range(len(counts))]
+        publication = Publication(self._claim, paths, counts, self.output.destination.repairable(self._claim.job))
         categories = {path: values for path, values in self._categories.values.items() if values is not None}
         giant_columns = frozenset(name for part in self._parts for name in part.giant_columns)
         schema = ShardSchema(self._schema, categories, giant_columns)
         is_grouped = bool(self._options.group_by)
         job = GatherJob(self._sorter, publication.writing, self._format, schema, is_grouped, self._source.entries)
-        new = gather(job, self._buckets, shards, publication.finished, self._bytes, self._work)
+        new = gather(job, self._buckets, paths, self._cuts, publication.finished, self._bytes, self._work)
         by_path = publication.finished | {each.shard.path: each for each in new}
-        written = [by_path[path] for path, _ in shards]
+        written = [by_path[path] for path in paths]
         self._completed = publication.complete(written, self._index(written))
         return publication
 

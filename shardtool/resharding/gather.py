@@ -23,7 +23,7 @@ from shardtool.formats import format_named
 from shardtool.formats.base import Findings, ShardSchema
 from shardtool.formats.tar import INLINE
 from shardtool.resharding import ordering
-from shardtool.resharding.buckets import Sorter, overlapping, starts_of
+from shardtool.resharding.buckets import Sorter, Stretch, starts_of
 from shardtool.resharding.publication import Claim, WrittenShard
 from shardtool.resharding.spill import Bucket
 from shardtool.resharding.work import Work
@@ -45,52 +45,34 @@ class GatherJob:
     sources: Sequence[Entry]
 
 
-@dataclass(frozen=True)
-class _Task:
-    shards: list[tuple[str, int]]  # path and samples
-    buckets: list[Bucket]
-    start: int  # within the first bucket
-
-
 def gather(
-    job: GatherJob, buckets: list[Bucket], shards: list[tuple[str, int]], done: Container[str], size: int, work: Work
+    job: GatherJob,
+    buckets: list[Bucket],
+    paths: list[str],
+    cuts: list[int],
+    done: Container[str],
+    size: int,
+    work: Work,
 ) -> list[WrittenShard]:
-    """Write the `shards`, which are paths with their numbers of samples, except for those that are `done`."""
-    cuts, starts = [0, *itertools.accumulate(rows for _, rows in shards)], starts_of(buckets)
-    todo = [number for number, (path, _) in enumerate(shards) if path not in done]
-    per_task = -(-len(shards) // max(job.sorter.budget.tasks, len(buckets) // _BUCKETS_PER_TASK))
+    """Write the shards between the `cuts`, except for those that are `done`."""
+    todo, starts = [number for number, path in enumerate(paths) if path not in done], starts_of(buckets)
+    per_task = -(-len(paths) // max(job.sorter.budget.tasks, len(buckets) // _BUCKETS_PER_TASK))
     tasks = []
     for _, neighbours in itertools.groupby(enumerate(todo), lambda pair: (pair[1] - pair[0], pair[1] // per_task)):
         numbers = [number for _, number in neighbours]
         first, beyond = numbers[0], numbers[-1] + 1
-        own, position = overlapping(buckets, starts, cuts[first], cuts[beyond])
-        tasks.append(_Task(shards[first:beyond], own, cuts[first] - position))
-    reused = size * (len(shards) - len(todo)) // len(shards)
+        tasks.append((paths[first:beyond], Stretch.of(buckets, starts, cuts[first : beyond + 1])))
+    reused = size * (len(paths) - len(todo)) // len(paths)
     return list(itertools.chain(*work.map("Writing", size, functools.partial(_gather, job), tasks, reused)))
 
 
-def _gather(job: GatherJob, task: _Task, report: Report) -> list[WrittenShard]:
+def _gather(job: GatherJob, task: tuple[list[str], Stretch], report: Report) -> list[WrittenShard]:
+    paths, stretch = task
     # A worker that died on this task may have finished some of its shards.
-    written = list(filter(None, itertools.takewhile(bool, (job.claim.finished(path) for path, _ in task.shards))))
-    start = task.start + sum(each.shard.rows for each in written)
-    if shards := task.shards[len(written) :]:
-        counts = [rows for _, rows in shards]
-        numbered = _numbered(job.sorter.in_order(task.buckets, start, start + sum(counts)), counts)
-        for (path, rows), (_, share) in zip(shards, itertools.groupby(numbered, lambda pair: pair[0]), strict=True):
-            written.append(_write_shard(job, path, rows, (batch for _, batch in share), report))
-    return written
-
-
-def _numbered(batches: Iterator[pa.RecordBatch], counts: list[int]) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """The batches, cut where shards end, each with its shard's place in `counts`."""
-    number, room = 0, counts[0]
-    for batch in batches:
-        while len(batch):
-            if not room:
-                number, room = number + 1, counts[number + 1]
-            head, batch = batch.slice(0, room), batch.slice(min(room, len(batch)))
-            room -= len(head)
-            yield number, head
+    written = list(filter(None, itertools.takewhile(bool, map(job.claim.finished, paths))))
+    sections = job.sorter.sections(stretch._replace(edges=stretch.edges[len(written) :]))
+    left = zip(paths[len(written) :], sections, strict=True)
+    return written + [_write_shard(job, path, batches, report) for path, batches in left]
 
 
 class _GroupCounter:
@@ -110,12 +92,10 @@ class _GroupCounter:
         return np.diff(np.concatenate([*self._starts, [self._rows]]))
 
 
-def _write_shard(
-    job: GatherJob, path: str, rows: int, batches: Iterator[pa.RecordBatch], report: Report
-) -> WrittenShard:
+def _write_shard(job: GatherJob, path: str, batches: Iterator[pa.RecordBatch], report: Report) -> WrittenShard:
     findings, groups, digest = Findings(), _GroupCounter(), xxhash.xxh3_128()
     columns = ordering.payload(job.sorter.schema) if job.shard.schema is None else job.shard.schema.names
-    size = count = 0
+    size = rows = 0
     with job.claim.create(path) as write:
 
         def hashing_write(data: Bytes) -> None:
@@ -130,10 +110,9 @@ def _write_shard(
                 writer.write((sources.resolved(batch) if job.format == "tar" else batch).select(columns))
                 if job.grouped:
                     groups.add(batch)
-                count += len(batch)
+                rows += len(batch)
                 report(int(arrays.to_numpy(batch[ordering.SIZE]).sum()))
         staged_bytes = writer.close()
-        assert count == rows
         shard = Shard(path=path, bytes=size, rows=rows, hash=digest.hexdigest(), staged_bytes=staged_bytes)
         if job.grouped:
             lengths = groups.lengths()
@@ -168,12 +147,9 @@ class _Sources(dict[int, int]):
 
     def close(self) -> None:
         """Raises if a source has changed since it was scanned."""
-        try:
-            for source in list(self):
-                self._close(source)
-        finally:
-            while self:
-                os.close(self.popitem()[1])
+        with contextlib.ExitStack() as closing:
+            for source in self:
+                closing.callback(self._close, source)
 
     def resolved(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         offsets = arrays.to_numpy(batch["offset"])

@@ -5,9 +5,9 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -17,12 +17,12 @@ from shardtool.documents.codec import fingerprint
 from shardtool.documents.index import Index
 from shardtool.engines import Report
 from shardtool.formats import FORMATS, KINDS, Kind
-from shardtool.formats.base import BATCH_BYTES, DataFile, Findings, ReadSettings
+from shardtool.formats.base import BATCH_BYTES, DataFile, Findings, ReadSettings, batched
 from shardtool.formats.tables.casting import Categories
 from shardtool.resharding import ordering
 from shardtool.resharding.budget import Budget, jobs_that_fit
 from shardtool.resharding.options import Options
-from shardtool.resharding.spill import Piece, Spill, joined
+from shardtool.resharding.spill import Piece, Spill, joined, rows_of
 from shardtool.resharding.work import Work
 from shardtool.sources.samples import Samples
 from shardtool.sources.source import Source, refuse_fatal, settled
@@ -44,16 +44,10 @@ class Reading(NamedTuple):
     report: Report
 
 
-class Portion(Protocol):
-    @property
-    def size(self) -> int:
-        """Its share of the input's bytes."""
-
-    @property
-    def key(self) -> object:
-        """What a rerun knows it by."""
-
-    def samples(self, reading: Reading) -> Iterator[Samples]: ...
+class Portion(NamedTuple):
+    key: object  # what a rerun knows it by
+    size: int  # its share of the input's bytes
+    samples: Callable[[Reading], Iterator[Samples]]
 
 
 Wave = list[list[Portion]]  # the portions of each of several tasks
@@ -140,12 +134,18 @@ class FileInput(Input):
             findings.add(Findings(problems=problems, ignored=source.findings.ignored))
             # Finished tasks survive a kill, so they are kept short, and more so where operations make them slow.
             most = max(1, min(source.bytes // budget.tasks + 1, (1 if rewrites else 8) * budget.run_bytes))
-            files = list(file_portions(source.files, None if options.skip_bad else surveyed, most))
-            portions = _with_large_ones_parked(files, 2 * most, stream, spill, work, findings) if rewrites else files
-            tasks: Wave = in_batches(portions, [each.size for each in portions], most)
+            portions = list(file_portions(source.files, None if options.skip_bad else surveyed, most))
+            # Only one worker can read a portion, but operations are much slower than reading. So a large one is parked
+            # in the spill, and dealt out from there. That also lets a killed run carry on within it.
+            large = [each for each in portions if rewrites and each.size > 2 * most]
+            parked = _parked(large, most, stream, spill, work)
+            for each in parked.values():
+                findings.add(each.findings)
+            portions = [part for each in portions for part in _parts_of(each, parked.get(each.key), spill)]
+            tasks = in_batches(portions, [each.size for each in portions], most)
             schema = surveyed.schema if surveyed and target == "table" else None
             yield OpenInput(budget, size, _in_turns(tasks, surveyed, work), stream, schema=schema, findings=findings)
-        spill.remove(each.piece.file for each in portions if isinstance(each, _ParkedPortion))
+        spill.remove(piece.file for each in parked.values() for piece in each.pieces)
 
     def _spill_estimate(self, reading: ReadSettings, surveyed: Survey | None) -> int:
         if surveyed:
@@ -172,105 +172,79 @@ def _in_turns(tasks: Wave, surveyed: Survey | None, work: Work) -> list[Wave]:
     return [tasks[first : first + jobs] for first in range(0, len(tasks), jobs)]
 
 
-@dataclass(frozen=True)
-class FilePortion:
-    number: int
-    file: DataFile
-    size: int
-
-    @property
-    def key(self) -> object:
-        return self.number, self.file.first_row, str(self.file.row_groups)
-
-    def samples(self, reading: Reading) -> Iterator[Samples]:
-        assert reading.stream
-        yield from reading.stream.samples(self.file, self.number, reading.findings, reading.categories, reading.report)
-        reading.report(0 if self.file.row_groups is None else self.size)
+def _file_portion(number: int, file: DataFile, size: int) -> Portion:
+    key = number, file.first_row, str(file.row_groups)
+    return Portion(key, size, functools.partial(_file_samples, number, file, size))
 
 
-def file_portions(files: Sequence[DataFile], surveyed: Survey | None, target: int) -> Iterator[FilePortion]:
+def _file_samples(number: int, file: DataFile, size: int, reading: Reading) -> Iterator[Samples]:
+    assert reading.stream
+    yield from reading.stream.samples(file, number, reading.findings, reading.categories, reading.report)
+    reading.report(0 if file.row_groups is None else size)
+
+
+def file_portions(files: Sequence[DataFile], surveyed: Survey | None, target: int) -> Iterator[Portion]:
     """Several workers can share a large file that has parts, such as Parquet's row groups."""
     for number, file in enumerate(files):
         description = surveyed.descriptions[number] if surveyed else None
         is_seekable = not file.is_packed and (urls.is_local(file.entry.url) or FORMATS[file.format].is_ranged)
         whole = not is_seekable or file.hash or file.entry.size <= target
         if whole or not description or not description.row_groups or not description.rows:
-            yield FilePortion(number, file, file.entry.size)
+            yield _file_portion(number, file, file.entry.size)
             continue
         shares = [rows * file.entry.size // description.rows for rows, _ in description.row_groups]
         first_row = 0
         for groups in in_batches(range(len(shares)), shares, target):
             part = dataclasses.replace(file, row_groups=range(groups[0], groups[-1] + 1), first_row=first_row)
-            yield FilePortion(number, part, sum(shares[group] for group in groups))
+            yield _file_portion(number, part, sum(shares[group] for group in groups))
             first_row += sum(description.row_groups[group][0] for group in groups)
 
 
-@dataclass(frozen=True)
-class _ParkedPortion:
-    """Samples of a large file that wait in the spill as they were read. Their origins stand in for hashes."""
-
-    spill: Spill
-    piece: Piece
-    name: str
-    size: int
-
-    @property
-    def key(self) -> object:
-        return self.piece.file
-
-    def samples(self, reading: Reading) -> Iterator[Samples]:
-        assert reading.stream
-        batch = self.spill.read_piece(self.piece).drop_columns([ordering.HASH])
-        source, row = ordering.source_of(self.piece.least_hash), ordering.row_of(self.piece.least_hash)
-        for part in arrays.slices_by_size(arrays.row_sizes(batch), BATCH_BYTES):
-            yield Samples.at(self.name, source, row + part.start, batch[part], reading.stream.kind)
-            reading.report(self.size * (part.stop - part.start) // len(batch))
-
-
 class _Parked(msgspec.Struct):
+    """The samples of a portion, which wait in the spill as they were read. Their origins stand in for hashes."""
+
+    file: str
     pieces: list[Piece]
     findings: Findings
 
 
-def _with_large_ones_parked(
-    portions: list[FilePortion], most: int, stream: Stream, spill: Spill, work: Work, findings: Findings
-) -> Sequence[Portion]:
-    """Only one worker can read a file, but operations are much slower than reading. So its samples are dealt out.
+def _parked(portions: list[Portion], most: int, stream: Stream, spill: Spill, work: Work) -> dict[object, _Parked]:
+    """By the key of each portion. A piece has about `most` bytes."""
 
-    That also lets a killed run carry on within the file.
-    """
-    large = {fingerprint(["park", most, each.key]): each for each in portions if each.size > most}
-    if not large:
-        return portions
-    park, size = functools.partial(_park, stream, spill, max(1, most // 2)), sum(each.size for each in large.values())
-    results = work.map_once("Dividing large files", size, park, large, spill, _Parked)
-    parts: dict[object, list[Portion]] = {}
-    for portion, parked in zip(large.values(), results, strict=True):
-        findings.add(parked.findings)
-        rows = sum(piece.rows for piece in parked.pieces)
-        parts[portion.key] = [
-            _ParkedPortion(spill, piece, portion.file.name, portion.size * piece.rows // rows)
-            for piece in parked.pieces
-        ]
-    return [part for portion in portions for part in parts.get(portion.key, [portion])]
+    def park(name: str, portion: Portion, report: Report) -> _Parked:
+        parked = _Parked("", [], Findings())
+
+        def slices() -> Iterator[pa.RecordBatch]:
+            for samples in portion.samples(Reading(stream, parked.findings, Categories(), report)):
+                parked.file = samples.file
+                tagged = samples.stored(samples.kind).append_column(ordering.HASH, arrays.from_numpy(samples.origins))
+                yield from (tagged[part] for part in arrays.slices_by_size(arrays.row_sizes(tagged), most))
+
+        for group in batched(slices(), lambda batch: batch.nbytes, most):
+            parked.pieces += spill.write(f"{name}-{len(parked.pieces)}", joined(group, group[0].schema))
+        return parked
+
+    tasks = {fingerprint(["park", most, each.key]): each for each in portions}
+    size = sum(each.size for each in portions)
+    results = work.map_once("Dividing large files", size, park, tasks, spill, _Parked) if tasks else []
+    return {portion.key: result for portion, result in zip(portions, results, strict=True)}
 
 
-def _park(stream: Stream, spill: Spill, piece_bytes: int, name: str, portion: FilePortion, report: Report) -> _Parked:
-    parked, held, held_bytes = _Parked([], Findings()), list[pa.RecordBatch](), 0
+def _parts_of(portion: Portion, parked: _Parked | None, spill: Spill) -> Iterator[Portion]:
+    if parked is None:
+        yield portion
+        return
+    rows = rows_of(parked.pieces)
+    for piece in parked.pieces:
+        size = portion.size * piece.rows // rows
+        key = piece.least_hash, piece.rows  # These say exactly which samples it holds.
+        yield Portion(key, size, functools.partial(_parked_samples, spill, piece, parked.file, size))
 
-    def flush() -> None:
-        if held:
-            parked.pieces += spill.write(f"{name}-{len(parked.pieces)}", joined(held, held[0].schema))
 
-    for samples in portion.samples(Reading(stream, parked.findings, Categories(), report)):
-        assert isinstance(samples.data, pa.RecordBatch)
-        tagged = samples.data.append_column(ordering.HASH, arrays.from_numpy(samples.origins))
-        sizes = arrays.row_sizes(tagged)
-        for part in arrays.slices_by_size(sizes, piece_bytes):
-            held.append(tagged[part])
-            held_bytes += int(sizes[part].sum())
-            if held_bytes >= piece_bytes:
-                flush()
-                held_bytes = 0
-    flush()
-    return parked
+def _parked_samples(spill: Spill, piece: Piece, file: str, size: int, reading: Reading) -> Iterator[Samples]:
+    assert reading.stream
+    batch = spill.read_piece(piece).drop_columns([ordering.HASH])
+    source, row = ordering.source_of(piece.least_hash), ordering.row_of(piece.least_hash)
+    for part in arrays.slices_by_size(arrays.row_sizes(batch), BATCH_BYTES):
+        yield Samples.at(file, source, row + part.start, batch[part], reading.stream.kind)
+        reading.report(size * (part.stop - part.start) // len(batch))

@@ -1,12 +1,12 @@
 """Samples that come from Python: any iterable of dicts, or a `datasets` dataset."""
 
 import contextlib
+import functools
 import io
 import itertools
 import pickle
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -48,60 +48,46 @@ class IterableInput(Input):
         if work.recipe.operations:
             # These tasks are too small to fill many ranges. If the samples outgrow a few, `respill` makes more.
             opened = OpenInput(budget, spill_bytes=budget.run_bytes)
-            opened.waves = _waves(_WholeIterable(self._samples, None, opened))
+            opened.waves = _waves(self._samples, opened)
         else:
             opened = OpenInput(budget, spill_bytes=None, stays_in_driver=True)
-            opened.waves = [[[_WholeIterable(self._samples, target, opened)]]]
+            opened.waves = [[[Portion(None, 0, functools.partial(_drawn, self._samples, target, opened))]]]
         yield opened
 
     def review(self, findings: Findings) -> None:
         """There are no files to doubt."""
 
 
-@dataclass(frozen=True)
-class _WholeIterable:
-    source: Iterable[Any]
-    target: Kind | None  # None if operations are to get the samples as they are
-    opened: OpenInput  # whose schema and content it fills in
-    size = 0
-    key = None
-
-    def samples(self, reading: Reading) -> Iterator[Samples]:
-        opened, digest, row, is_dataset = self.opened, xxhash.xxh3_128(), 0, _is_dataset(self.source)
+def _drawn(source: Iterable[Any], target: Kind | None, opened: OpenInput, reading: Reading) -> Iterator[Samples]:
+    """Fills in the schema and the content of `opened`. Without a `target`, dicts stay as they are, for operations."""
+    digest, row, is_dataset = xxhash.xxh3_128(), 0, _is_dataset(source)
+    opened.content = digest.hexdigest()
+    for data, kind in _arrow_batches(source) if is_dataset else _record_batches(source, target):
+        if is_dataset:
+            opened.schema = merged(opened.schema, data.schema, NAME)
+            data = conform(data, schemas.plain(opened.schema), NAME, reading.categories)
+        if isinstance(data, list):
+            digest.update(_as_bytes(data))
+        else:
+            digest.update(data.schema.serialize())
+            digest.update(data.take(arrays.from_numpy(np.arange(len(data)))).serialize())
+            reading.report(data.nbytes)
         opened.content = digest.hexdigest()
-        for data, kind in _arrow_batches(self.source) if is_dataset else _record_batches(self.source, self.target):
-            if is_dataset:
-                opened.schema = merged(opened.schema, data.schema, NAME)
-                data = conform(data, schemas.plain(opened.schema), NAME, reading.categories)
-            if isinstance(data, list):
-                digest.update(_as_bytes(data))
-            else:
-                digest.update(data.schema.serialize())
-                digest.update(data.take(arrays.from_numpy(np.arange(len(data)))).serialize())
-                reading.report(data.nbytes)
-            opened.content = digest.hexdigest()
-            yield Samples.at(NAME, 0, row, data, kind)
-            row += len(data)
+        yield Samples.at(NAME, 0, row, data, kind)
+        row += len(data)
 
 
-@dataclass(frozen=True)
-class _DrawnPortion:
-    drawn: Samples
-    key: object
-    size = 0
+def _waves(source: Iterable[Any], opened: OpenInput) -> Iterator[Wave]:
+    def task_of(samples: Samples) -> list[Portion]:
+        """A rerun knows it by the hash of all samples up to the end of its batch."""
+        return [Portion((opened.content, int(samples.rows[0])), 0, lambda _: iter([samples]))]
 
-    def samples(self, reading: Reading) -> Iterator[Samples]:
-        yield self.drawn
-
-
-def _waves(whole: _WholeIterable) -> Iterator[Wave]:
-    """A rerun knows a task by the hash of all samples up to the end of its batch."""
-    tasks: Iterator[list[Portion]] = (
-        [_DrawnPortion(batch.take(rows), (whole.opened.content, int(batch.rows[rows[0]])))]
-        for batch in whole.samples(Reading(None, Findings(), Categories(), lambda _: None))
+    tasks = (
+        task_of(batch.take(rows))
+        for batch in _drawn(source, None, opened, Reading(None, Findings(), Categories(), lambda _: None))
         for rows in np.split(np.arange(len(batch)), range(_ROWS_IN_A_TASK, len(batch), _ROWS_IN_A_TASK))
     )
-    while wave := list(itertools.islice(tasks, whole.opened.budget.tasks)):
+    while wave := list(itertools.islice(tasks, opened.budget.tasks)):
         yield wave
 
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +11,7 @@ from shardtool.core.samples import INPUT_IDS
 from shardtool.engines import Report
 from shardtool.operations.packing import Pack
 from shardtool.resharding import ordering
-from shardtool.resharding.buckets import Sorter, files_of, overlapping, starts_of
+from shardtool.resharding.buckets import Sorter, Stretch, files_of, starts_of
 from shardtool.resharding.scatter import Scatterer, ScatterJob, ScatterResult
 from shardtool.resharding.spill import Bucket, joined, size_of
 from shardtool.resharding.work import Work
@@ -21,13 +20,6 @@ from shardtool.sources.samples import Samples
 # The documents that are packed together. They decide the packs, so they may not depend on --memory or --jobs.
 _WINDOW_TOKENS = 2**22
 _LEAST_WINDOW_ROWS = 128  # Only a window's last row is left half empty.
-
-
-@dataclass(frozen=True)
-class _Task:
-    buckets: list[Bucket]
-    first_position: int  # of those buckets
-    edges: list[int]  # the positions at which its windows begin, and the end of the last
 
 
 def _window_tokens(pack: Pack) -> int:
@@ -48,42 +40,40 @@ def pack_documents(
     starts = starts_of(buckets)
     # A task reads whole buckets, so it takes enough windows to be worth the two that it shares with its neighbours.
     per_task = max(1, min(4 * len(edges) // len(buckets), len(edges) // sorter.budget.tasks))
-    tasks = {}
-    for number in range(0, len(edges) - 1, per_task):
-        own = edges[number : number + per_task + 1]
-        task = _Task(*overlapping(buckets, starts, own[0], own[-1]), own)
-        tasks[job.name_of(["pack", task])] = task
+    stretches = (Stretch.of(buckets, starts, edges[n : n + per_task + 1]) for n in range(0, len(edges) - 1, per_task))
+    tasks = {job.name_of(["pack", each]): each for each in stretches}
     run, size = functools.partial(_pack, sorter, job, pack), sum(map(size_of, buckets))
     results = work.map_once("Packing", size, run, tasks, job.spill, ScatterResult)
     job.spill.remove(files_of(buckets))
     return results
 
 
-def _pack(sorter: Sorter, job: ScatterJob, pack: Pack, name: str, task: _Task, report: Report) -> ScatterResult:
-    scatterer = Scatterer(job, name)
-    for position, documents in _windows(sorter, task, 2 * _window_tokens(pack)):
-        rank = documents[ordering.RANK][0].as_py() if ordering.RANK in documents.schema.names else None
-        # A pack is numbered like a document of its window. There are never more packs than documents.
-        for batch in pack.packs(documents):
-            packs = Samples.at("The packs", 0, position, batch, "table")
-            scatterer.add(packs, None if rank is None else np.full(len(batch), rank))
-            position += len(batch)
-        report(documents.nbytes)
+def _pack(sorter: Sorter, job: ScatterJob, pack: Pack, name: str, task: Stretch, report: Report) -> ScatterResult:
+    scatterer, start = Scatterer(job, name), task.edges[0]
+    for section in sorter.sections(task):
+        for documents in _windows(section, sorter.schema, 2 * _window_tokens(pack)):
+            rank = documents[ordering.RANK][0].as_py() if ordering.RANK in documents.schema.names else None
+            # A pack is numbered like a document of its window. There are never more packs than documents.
+            position, start = start, start + len(documents)
+            for batch in pack.packs(documents):
+                packs = Samples.at("The packs", 0, position, batch, "table")
+                scatterer.add(packs, None if rank is None else np.full(len(batch), rank))
+                position += len(batch)
+            report(documents.nbytes)
     return scatterer.finish()
 
 
-def _windows(sorter: Sorter, task: _Task, most_tokens: int) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """Each with its position. A window ends early where unshuffled documents are much longer than the average."""
-    position, stop = task.edges[0], task.edges[-1]
-    held: list[pa.RecordBatch] = []
-    start, tokens, ends = position, 0, iter(task.edges[1:])
-    end = next(ends)
-    for batch in sorter.in_order(task.buckets, position - task.first_position, stop - task.first_position):
+def _windows(section: Iterator[pa.RecordBatch], schema: pa.Schema, most_tokens: int) -> Iterator[pa.RecordBatch]:
+    """One window, or several where unshuffled documents are much longer than the average."""
+    held, tokens = list[pa.RecordBatch](), 0
+    for batch in section:
         while len(batch):
             totals = tokens + np.cumsum(np.diff(arrays.value_offsets(batch[INPUT_IDS])))
-            count = min(len(batch), end - position, int(totals.searchsorted(most_tokens)) + 1)
+            count = min(len(batch), int(totals.searchsorted(most_tokens)) + 1)
             held.append(batch[:count])
-            batch, position, tokens = batch[count:], position + count, int(totals[count - 1])
-            if position == end or tokens >= most_tokens:
-                yield start, joined(held, sorter.schema)
-                start, tokens, end = position, 0, next(ends, stop) if position == end else end
+            batch, tokens = batch[count:], int(totals[count - 1])
+            if tokens >= most_tokens:
+                yield joined(held, schema)
+                tokens = 0
+    if held:
+        yield joined(held, schema)

@@ -119,13 +119,13 @@ class Claim:
 class Publication:
     """While DST holds a dataset, new shards are written aside. They take their places once all of them exist."""
 
-    def __init__(self, claim: Claim, shards: Sequence[tuple[str, int]], earlier: Index | None) -> None:
-        """`shards` has each one's path and samples. `earlier` is this job's own index, if it is being repaired."""
+    def __init__(self, claim: Claim, paths: list[str], counts: list[int], earlier: Index | None) -> None:
+        """The shards are to have those paths and counts of samples. `earlier` is this job's own index, for a repair."""
         self._claim = claim
         self._aside = dataclasses.replace(claim, aside=True)
         self._storage = claim.storage
-        files, paths = self._files(), [path for path, _ in shards]
-        is_same = earlier and [(shard.path, shard.rows) for shard in earlier.dataset.shards] == list(shards)
+        files, shards = self._files(), list(zip(paths, counts, strict=True))
+        is_same = earlier and [(shard.path, shard.rows) for shard in earlier.dataset.shards] == shards
         self._repaired = earlier if is_same else None
         if self._repaired:
             intact = (shard for shard in self._repaired.dataset.shards if is_intact(shard, files))

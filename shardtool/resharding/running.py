@@ -1,6 +1,7 @@
 """Writing the datasets of one command, from claiming their folders to cleaning up after them."""
 
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Sequence
@@ -12,11 +13,10 @@ from shardtool.formats.records import Misfit
 from shardtool.operations.recipe import Recipe
 from shardtool.resharding.building import DatasetBuilder, Output
 from shardtool.resharding.destination import Destination
-from shardtool.resharding.inputs import OpenInput
 from shardtool.resharding.options import TooFew
 from shardtool.resharding.publication import Claim
 from shardtool.resharding.results import Resharded, result_of
-from shardtool.resharding.scatter import ScatterResult, scatter
+from shardtool.resharding.scatter import Scattered, scatter
 from shardtool.resharding.spill import SpillLost
 from shardtool.resharding.work import Work
 
@@ -78,8 +78,8 @@ class Run:
         for each in outputs:
             if not each.spill.is_remote:
                 os.makedirs(each.spill.folder, exist_ok=True)
-        format_name, opened, parts = _scatter_in_a_fitting_format(outputs, self._work)
-        builders = []
+        scattered = _scatter_in_a_fitting_format(outputs, self._work)
+        opened, builders = scattered.opened, []
         for each in outputs:
             # Only now is an iterable known. Another run may also have finished here since the first look.
             job = fingerprint([each.job, opened.content]) if opened.content else each.job
@@ -87,7 +87,7 @@ class Run:
                 self._finish(each, result_of(index, each.options, each.destination.root, opened.findings.ignored))
             else:
                 claim = dataclasses.replace(self._claims[each.name], job=job)
-                builders.append(DatasetBuilder(each, claim, format_name, opened, parts[each.split], self._work))
+                builders.append(DatasetBuilder(each, claim, scattered, self._work))
         _prepare_all(builders, self._work.recipe)
         return builders
 
@@ -97,15 +97,10 @@ class Run:
         output.destination.clean_up(output.job)
 
 
-def _scatter_in_a_fitting_format(
-    outputs: list[Output], work: Work
-) -> tuple[str, OpenInput, dict[str, list[ScatterResult]]]:
+def _scatter_in_a_fitting_format(outputs: list[Output], work: Work) -> Scattered:
     """Whether the results of --map fit the source's format shows only as they come."""
     source, options, spill = outputs[-1].source, outputs[-1].options, outputs[-1].spill
-
-    def scatter_as(format_name: str) -> tuple[str, OpenInput, dict[str, list[ScatterResult]]]:
-        return format_name, *scatter(source, options, format_name, {each.split: each.spill for each in outputs}, work)
-
+    scatter_as = functools.partial(scatter, source, options, {each.split: each.spill for each in outputs}, work)
     if options.format:
         return scatter_as(options.format)
     makes_tokens = work.recipe.tokenize or work.recipe.pack

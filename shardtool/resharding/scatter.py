@@ -1,6 +1,8 @@
 """The first phase: read the input once, take its samples through the operations, and spill them for each output."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -14,7 +16,7 @@ from shardtool.core.errors import BadInput
 from shardtool.core.progress import Meter
 from shardtool.core.runs import Indices
 from shardtool.documents.codec import fingerprint
-from shardtool.engines import Engine, Report
+from shardtool.engines import Report
 from shardtool.formats import KINDS, Kind
 from shardtool.formats.base import Findings
 from shardtool.formats.records import check_reads_back, rough_size
@@ -27,8 +29,8 @@ from shardtool.resharding import ordering
 from shardtool.resharding.budget import Budget
 from shardtool.resharding.inputs import Input, OpenInput, Portion, Reading
 from shardtool.resharding.options import Options
-from shardtool.resharding.spill import Piece, Spill, by_hash, joined, merged
-from shardtool.resharding.work import Work
+from shardtool.resharding.spill import Piece, Spill, by_hash, joined, merged, serialized
+from shardtool.resharding.work import IN_DRIVER, Work
 from shardtool.sources import keys
 from shardtool.sources.samples import Samples
 from shardtool.sources.stream import Stream
@@ -86,9 +88,14 @@ class Scatterer:
         self._schema: pa.Schema | None = None
         self._run: list[pa.RecordBatch] = []
         self._run_bytes = 0
+        self._rank_rows = Counter[int]()
 
     def add(self, samples: Samples, ranks: Indices | None = None) -> None:
-        options, batch = self._job.options, samples.stored(self._job.target)
+        options = self._job.options
+        # Unless tars were asked for, results go into them only if `decode` would give them back as they are.
+        if self._job.target == "tar" and options.format is None and isinstance(samples.data, list):
+            check_reads_back(samples.data, samples.file)
+        batch = samples.stored(self._job.target)
         tags = {ordering.ORIGIN: samples.origins, ordering.SIZE: _sizes(samples, batch, self._job.target)}
         if isinstance(samples.data, list):
             tags[ordering.PART] = samples.parts
@@ -112,8 +119,7 @@ class Scatterer:
             if ranks is not None:
                 places = ordering.within_ranks(places, ranks, options.topology.world_size)
                 columns[ordering.RANK] = arrays.from_numpy(ranks)
-                for rank, count in zip(*(each.tolist() for each in np.unique(ranks, return_counts=True)), strict=True):
-                    self._result.rank_rows[rank] = self._result.rank_rows.get(rank, 0) + count
+                self._rank_rows.update(ranks.tolist())
             columns[ordering.HASH] = arrays.from_numpy(places)
         for name, values in columns.items():
             if name in batch.schema.names:
@@ -152,6 +158,7 @@ class Scatterer:
     def finish(self) -> ScatterResult:
         self._flush(self._job.fan_out(None if self._result.pieces else self._run_bytes))
         self._result.schema = "" if self._schema is None else schemas.encode_schema(self._schema)
+        self._result.rank_rows = dict(self._rank_rows)
         return self._result
 
 
@@ -168,13 +175,7 @@ def _sizes(samples: Samples, stored: pa.RecordBatch, target: Kind) -> Indices:
 
 
 def _as_bytes(values: pa.Array | None) -> bytes | None:
-    if values is None:
-        return None
-    sink, batch = pa.BufferOutputStream(), arrays.record_batch({"": values})
-    with pa.ipc.new_stream(sink, batch.schema) as stream:
-        stream.write_batch(batch)
-    packed: bytes = sink.getvalue().to_pybytes()
-    return packed
+    return None if values is None else bytes(serialized(arrays.record_batch({"": values})))
 
 
 def categories_of(results: Iterable[ScatterResult]) -> Categories:
@@ -185,31 +186,17 @@ def categories_of(results: Iterable[ScatterResult]) -> Categories:
     return categories
 
 
-@dataclass(frozen=True)
-class _Context:
-    stream: Stream | None
-    recipe: Recipe
-    jobs: dict[str, ScatterJob]  # for each output, by its split
-    skips_bad: bool
-    must_read_back: bool  # The samples go into tars only if `decode` would give them back as they are.
+class Scattered(NamedTuple):
+    format: str  # of the output
+    opened: OpenInput
+    results: dict[str, list[ScatterResult]]  # for each split, in the order of the input
 
 
-class _Task(NamedTuple):
-    portions: list[Portion]
-    names: dict[str, str]  # of its files and its receipt in each output's spill
-    is_finished: bool
-
-    @property
-    def size(self) -> int:
-        return sum(each.size for each in self.portions)
-
-
-def scatter(
-    source: Input, options: Options, format_name: str, spills: Mapping[str, Spill], work: Work
-) -> tuple[OpenInput, dict[str, list[ScatterResult]]]:
-    """Read the input into the spill of each split. The results of the tasks come in the order of the input."""
+def scatter(source: Input, options: Options, spills: Mapping[str, Spill], work: Work, format_name: str) -> Scattered:
+    """Read the input into the spill of each split."""
     recipe, wanted = work.recipe, work.key_file.keys if work.key_file else None
     target = "table" if recipe.pack else KINDS[format_name]
+    results: list[dict[str, ScatterResult]] = []
     # The last output is finished last, so its spill outlives every task.
     with source.opened(work, options, target, list(spills.values())[-1]) as opened:
         if not recipe.operations and target == "table":
@@ -218,49 +205,44 @@ def scatter(
             split: ScatterJob(options, spill, target, opened.budget, opened.spill_bytes, recipe.share(split), wanted)
             for split, spill in spills.items()
         }
-        context = _Context(opened.stream, recipe, jobs, options.skip_bad, target == "tar" and options.format is None)
+        finished = {split: frozenset() if opened.stays_in_driver else each.finished() for split, each in spills.items()}
+        run = functools.partial(_scatter_once, jobs, finished, recipe, opened.stream)
+        engine = IN_DRIVER if opened.stays_in_driver else work.engine
         meter = Meter(work.progress, "Reading", source.bytes or None)
-        results = list(_scatter_waves(context, opened, work.engine, meter.advance))
+        for wave in opened.waves:
+            largest_first = np.argsort([-sum(each.size for each in task) for task in wave], kind="stable")
+            done = engine.map(run, [wave[number] for number in largest_first], meter.advance)
+            results += [done[place] for place in np.argsort(largest_first)]
         meter.finish()
-    return opened, {split: [result[split] for result in results] for split in jobs}
+    return Scattered(format_name, opened, {split: [each[split] for each in results] for split in jobs})
 
 
-def _scatter_waves(
-    context: _Context, opened: OpenInput, engine: Engine, report: Report
-) -> Iterator[dict[str, ScatterResult]]:
-    finished = {split: job.spill.finished() for split, job in context.jobs.items()}
-
-    def task_of(portions: list[Portion]) -> _Task:
-        names = {split: job.name_of([each.key for each in portions]) for split, job in context.jobs.items()}
-        is_finished = all(name in finished[split] for split, name in names.items())
-        return _Task(portions, names, is_finished and not opened.stays_in_driver)
-
-    for wave in opened.waves:
-        tasks = list(map(task_of, wave))
-        if opened.stays_in_driver:
-            yield from (_scatter(context, task, report) for task in tasks)
-        else:
-            largest_first = sorted(range(len(tasks)), key=lambda number: -tasks[number].size)
-            results = engine.map(_scatter, context, [tasks[number] for number in largest_first], report)
-            yield from (results[place] for place in np.argsort(largest_first))
-
-
-def _scatter(context: _Context, task: _Task, report: Report) -> dict[str, ScatterResult]:
-    jobs, names = context.jobs, task.names
-    if task.is_finished:
-        recalled = {split: each for split in jobs if (each := jobs[split].spill.recall(names[split], ScatterResult))}
-        if len(recalled) == len(jobs):
-            report(task.size)
-            return recalled
+def _scatter_once(
+    jobs: dict[str, ScatterJob],
+    finished: dict[str, frozenset[str]],
+    recipe: Recipe,
+    stream: Stream | None,
+    task: list[Portion],
+    report: Report,
+) -> dict[str, ScatterResult]:
+    """A task leaves a receipt in the spill of each split, and is repeated unless it finds all of them."""
+    names = {split: job.name_of([each.key for each in task]) for split, job in jobs.items()}
+    receipts = (split for split in jobs if names[split] in finished[split])
+    results = {split: each for split in receipts if (each := jobs[split].spill.recall(names[split], ScatterResult))}
+    if len(results) == len(jobs):
+        report(sum(each.size for each in task))
+        return results
     scatterers = {split: Scatterer(job, names[split]) for split, job in jobs.items()}
-    shared, rows = Log(Findings(tolerant=context.skips_bad)), 0
-    logs = {split: Log(Findings(tolerant=context.skips_bad)) for split in jobs}
-    reading = Reading(context.stream, shared.findings, Categories(), report)
-    for portion in task.portions:
+    skips_bad = any(job.options.skip_bad for job in jobs.values())
+    shared, rows = Log(Findings(tolerant=skips_bad)), 0
+    logs = {split: Log(Findings(tolerant=skips_bad)) for split in jobs}
+    reading = Reading(stream, shared.findings, Categories(), report)
+    for portion in task:
         for samples in portion.samples(reading):
             rows += len(samples)
-            for split, made in context.recipe.apply(samples, shared, logs):
-                _add(context, made, scatterers[split])
+            for split, made in recipe.apply(samples, shared, logs):
+                ranks = recipe.ranker.ranks(made) if recipe.ranker else None
+                scatterers[split].add(recipe.pack.documents(made) if recipe.pack else made, ranks)
     results = {split: scatterer.finish() for split, scatterer in scatterers.items()}
     for split, result in results.items():
         result.rows_read = rows
@@ -269,14 +251,6 @@ def _scatter(context: _Context, task: _Task, report: Report) -> dict[str, Scatte
         result.findings.add(shared.findings)
         jobs[split].spill.record(names[split], result)
     return results
-
-
-def _add(context: _Context, samples: Samples, scatterer: Scatterer) -> None:
-    recipe = context.recipe
-    if context.must_read_back and isinstance(samples.data, list):
-        check_reads_back(samples.data, samples.file)
-    ranks = recipe.ranker.ranks(samples) if recipe.ranker else None
-    scatterer.add(recipe.pack.documents(samples) if recipe.pack else samples, ranks)
 
 
 def check_writable(format_name: str, schema: pa.Schema | None) -> None:

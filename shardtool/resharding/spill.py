@@ -103,7 +103,7 @@ class Spill:
             for number, rows in enumerate(parts or [np.arange(len(batch))]):
                 if len(rows):
                     part = batch if len(rows) == len(batch) else batch.take(arrays.from_numpy(rows))
-                    data, hashes = _serialized(part), arrays.to_numpy(part[HASH])
+                    data, hashes = serialized(part), arrays.to_numpy(part[HASH])
                     write(data)
                     span = int(hashes.min()), int(hashes.max())
                     pieces.append(Piece(file, offset, len(data), xxh3_64_intdigest(data), len(rows), number, *span))
@@ -155,7 +155,7 @@ class Spill:
         self.storage.write(urls.join(self.folder, f"{name}.done"), msgspec.msgpack.encode(result), durable=False)
 
 
-def _serialized(batch: pa.RecordBatch) -> memoryview:
+def serialized(batch: pa.RecordBatch) -> memoryview:
     counter = pa.MockOutputStream()
     with pa.ipc.new_stream(counter, batch.schema) as stream:
         stream.write_batch(batch)

@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.engines import Engine, Report, Result, Task
+from shardtool.engines.processes import ProcessEngine
 from shardtool.operations.recipe import Recipe
 from shardtool.resharding.budget import Budget
 from shardtool.resharding.key_file import KeyFile
 from shardtool.resharding.spill import Spill
 from shardtool.sources.survey import default_jobs
+
+IN_DRIVER = ProcessEngine(1)
 
 
 class Resources(NamedTuple):
@@ -39,10 +42,8 @@ class Work:
         """Run the tasks of a phase. It covers `size` bytes, of which an earlier run has `done` some."""
         meter = Meter(self.progress, phase, size)
         meter.advance(done)
-        if self.resources.jobs_are_a_guess and default_jobs(None, size, ()) == 1:
-            results = [function(task, meter.advance) for task in tasks]
-        else:
-            results = self.engine.map(lambda call, task, report: call(task, report), function, tasks, meter.advance)
+        is_small = self.resources.jobs_are_a_guess and default_jobs(None, size, ()) == 1
+        results = (IN_DRIVER if is_small else self.engine).map(function, tasks, meter.advance)
         meter.finish()
         return results
 

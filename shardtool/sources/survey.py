@@ -80,14 +80,14 @@ def survey(
     describe = describe or format_named(source.format).describe
     if reading.thorough:
         describe = functools.partial(with_labels, describe, bytes_for_each_label(len(source.files), source.bytes))
-    context = reading, describe
+    describe_files = functools.partial(_describe_files, reading, describe)
     is_packed = any(file.is_packed for file in source.files)
     if FORMATS[source.format].is_self_counting and not reading.thorough and not is_packed:
         threads = 1 if urls.is_local(source.files[0].entry.url) else 16  # Only headers or footers are read.
-        outcomes = in_threads(lambda file: _describe_files(context, [file], meter.advance), source.files, threads)
+        outcomes = in_threads(lambda file: describe_files([file], meter.advance), source.files, threads)
     else:
         tasks = in_batches(source.files, [file.entry.size for file in source.files], source.bytes // (8 * engine.jobs))
-        outcomes = engine.map(_describe_files, context, tasks, meter.advance)
+        outcomes = engine.map(describe_files, tasks, meter.advance)
     meter.finish()
     descriptions = [description for described, _ in outcomes for description in described]
     findings = Findings()
@@ -104,9 +104,8 @@ def survey(
 
 
 def _describe_files(
-    context: tuple[ReadSettings, Describe], files: list[DataFile], report: Report
+    reading: ReadSettings, describe: Describe, files: list[DataFile], report: Report
 ) -> tuple[list[Description | None], Findings]:
-    reading, describe = context
     descriptions: list[Description | None] = []
     findings = Findings()
     for file in files:

@@ -62,7 +62,7 @@ class Digester:
         self, files: Sequence[DataFile], phase: str, engine: Engine, progress: ProgressCallback | None
     ) -> list[Digest]:
         meter = Meter(progress, phase, sum(file.entry.size for file in files))
-        digests = engine.map(Digester._of_file, self, list(enumerate(files)), meter.advance)
+        digests = engine.map(self._of_file, list(enumerate(files)), meter.advance)
         meter.finish()
         return digests
 

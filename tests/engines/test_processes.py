@@ -1,5 +1,6 @@
 """Worker processes: order, errors, deaths and orphans."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from tests.support.waiting import wait_until
 
 def run(function, context, tasks, report=lambda amount: None):
     with open_engine("local", 2) as engine:
-        return engine.map(function, context, tasks, report)
+        return engine.map(functools.partial(function, context), tasks, report)
 
 
 def is_gone(pid):
@@ -69,7 +70,7 @@ def test_workers_do_not_outlive_a_killed_parent(tmp_path):
 
 def test_workers_serve_one_map_after_another_and_end_with_the_engine():
     with open_engine("local", 2) as engine:
-        first, second = (engine.map(scale, factor, [1, 2], lambda amount: None) for factor in (3, 5))
+        first, second = (engine.map(functools.partial(scale, factor), [1, 2], lambda amount: None) for factor in (3, 5))
     assert [value for value, _ in first + second] == [3, 6, 5, 10]
     assert {pid for _, pid in first} == {pid for _, pid in second}
     assert all(is_gone(pid) for _, pid in first)
@@ -96,7 +97,7 @@ Storage().stat(sys.argv[1])
 sys.inherited = True
 offset = 10
 with open_engine("local", 2) as engine:
-    print(engine.map(lambda _, n, report: (n + offset, hasattr(sys, "inherited")), None, [1, 2], lambda _: None))
+    print(engine.map(lambda n, report: (n + offset, hasattr(sys, "inherited")), [1, 2], lambda _: None))
 """
 
 

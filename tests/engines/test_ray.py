@@ -176,7 +176,7 @@ from shardtool.engines import open_engine
 def refusal():
     try:
         with open_engine("ray", None) as engine:
-            engine.map(lambda context, task, report: os._exit(1), None, [0], print)
+            engine.map(lambda task, report: os._exit(1), [0], print)
     except shardtool.Error as error:
         return str(error)
 
@@ -217,7 +217,9 @@ ONE_FAILS = """
 import json, os, pathlib, sys, time, shardtool
 from shardtool.engines import open_engine
 
-def work(path, fails, report):
+path = pathlib.Path(sys.argv[1])
+
+def work(fails, report):
     if not fails:
         path.write_text(str(os.getpid()))
         time.sleep(600)
@@ -228,7 +230,7 @@ def work(path, fails, report):
 try:
     with open_engine("ray", 2) as engine:
         try:
-            engine.map(work, pathlib.Path(sys.argv[1]), [False, True], print)
+            engine.map(work, [False, True], print)
         finally:
             status = pathlib.Path("/proc", pathlib.Path(sys.argv[1]).read_text(), "cmdline")
             running = status.exists() and b"_run" in status.read_bytes()
@@ -252,8 +254,8 @@ def test_an_address_where_nothing_listens_is_refused(tmp_path):
 
 
 WATCHED_DRIVER = """
-import json, pickle, socket, sys, tracemalloc
-import pyarrow, ray, shardtool
+import json, socket, sys, tracemalloc
+import cloudpickle, pyarrow, ray, shardtool
 from shardtool.engines.ray import RayEngine
 
 ray.init(log_to_driver=False)  # joins RAY_ADDRESS, and all three runs use this session
@@ -264,9 +266,9 @@ def count(size):
     traffic[0] += size
     return size
 
-def watched_map(engine, function, context, tasks, report):
-    results = real_map(engine, function, context, tasks, report)
-    count(len(pickle.dumps((context, tasks, results))))
+def watched_map(engine, function, tasks, report):
+    results = real_map(engine, function, tasks, report)
+    count(len(cloudpickle.dumps((function, tasks, results))))
     return results
 
 RayEngine.map = watched_map

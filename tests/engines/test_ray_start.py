@@ -36,7 +36,7 @@ with open_engine("ray", None) as engine:
         "server": server,
         "bootstrap": pathlib.Path(server["HOME"], "ray_bootstrap_config.yaml").read_text(),
         "listening": sorted({each.laddr.ip for each in sockets if each.status == "LISTEN"}),
-        "homes": engine.map(lambda context, task, report: os.environ["HOME"], None, [0], lambda count: None),
+        "homes": engine.map(lambda task, report: os.environ["HOME"], [0], lambda count: None),
         "started": [child.pid for child in children],
     }
 print(json.dumps({**report, "changed": sorted(changed), "is_initialized": ray.is_initialized()}))
