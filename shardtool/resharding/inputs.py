@@ -15,7 +15,7 @@ import pyarrow as pa
 from shardtool.core import arrays, urls
 from shardtool.documents.codec import fingerprint
 from shardtool.documents.index import Index
-from shardtool.engines import Report
+from shardtool.engines import Report, Task
 from shardtool.formats import FORMATS, KINDS, Kind
 from shardtool.formats.base import BATCH_BYTES, DataFile, Findings, ReadSettings, batched
 from shardtool.formats.tables.casting import Categories
@@ -138,7 +138,9 @@ class FileInput(Input):
             # Only one worker can read a portion, but operations are much slower than reading. So a large one is parked
             # in the spill, and dealt out from there. That also lets a killed run carry on within it.
             large = [each for each in portions if rewrites and each.size > 2 * most]
-            parked = _parked(large, most, stream, spill, work)
+            parked: dict[object, _Parked] = {}
+            for turn in _in_turns(large, surveyed, work):
+                parked |= _parked(turn, most, stream, spill, work)
             for each in parked.values():
                 findings.add(each.findings)
             portions = [part for each in portions for part in _parts_of(each, parked.get(each.key), spill)]
@@ -163,13 +165,13 @@ class FileInput(Input):
         refuse_fatal([each for each in findings.problems if each.acceptable])
 
 
-def _in_turns(tasks: Wave, surveyed: Survey | None, work: Work) -> list[Wave]:
-    """One wave, unless reading takes so much memory, as giant Parquet pages do, that fewer jobs must do it."""
+def _in_turns(tasks: list[Task], surveyed: Survey | None, work: Work) -> list[list[Task]]:
+    """One turn, unless reading takes so much memory, as giant Parquet pages do, that fewer jobs must do it."""
     held = max((each.held_bytes for each in surveyed.descriptions if each), default=0) if surveyed else 0
-    jobs = jobs_that_fit(work.resources.memory, work.engine.jobs, held_bytes=held)
-    if held < _GIANT_HELD_BYTES or jobs == work.engine.jobs or not work.resources.memory_is_shared:
-        return [tasks]
-    return [tasks[first : first + jobs] for first in range(0, len(tasks), jobs)]
+    at_once = jobs_that_fit(work.resources.memory, work.engine.jobs, held_bytes=held)
+    if held < _GIANT_HELD_BYTES or at_once == work.engine.jobs or not work.resources.memory_is_shared:
+        at_once = max(1, len(tasks))
+    return [tasks[first : first + at_once] for first in range(0, len(tasks), at_once)]
 
 
 def _file_portion(number: int, file: DataFile, size: int) -> Portion:
@@ -226,7 +228,7 @@ def _parked(portions: list[Portion], most: int, stream: Stream, spill: Spill, wo
 
     tasks = {fingerprint(["park", most, each.key]): each for each in portions}
     size = sum(each.size for each in portions)
-    results = work.map_once("Dividing large files", size, park, tasks, spill, _Parked) if tasks else []
+    results = work.map_once("Dividing large files", size, park, tasks, spill, _Parked)
     return {portion.key: result for portion, result in zip(portions, results, strict=True)}
 
 

@@ -124,6 +124,20 @@ def test_fewer_jobs_read_at_once_where_a_footer_shows_giant_pages(tmp_path, monk
     assert caught.value.args[0] == [list(range(first, first + at_once)) for first in range(0, 4, at_once)]
 
 
+def test_fewer_jobs_divide_files_with_giant_pages_for_operations(tmp_path, monkeypatch):
+    (tmp_path / "raw").mkdir()
+    for part in range(3):
+        table = pa.table({"data": [b"%d%07d" % (part, number) * 5000 for number in range(1000)]})
+        write(table, tmp_path / "raw" / f"{part}.parquet")
+
+    def stop_with_the_first_turn(portions, *_):
+        raise Turns(len(portions))
+
+    monkeypatch.setattr(inputs, "_parked", stop_with_the_first_turn)
+    with pytest.raises(Turns, match="2"):
+        shardtool.reshard(tmp_path / "raw", tmp_path / "even", world_size=1, jobs=3, memory="520MB", map=dict)
+
+
 def opened(path, columns=None):
     storage = Storage(None)
     return OpenFile(DataFile(storage.entry(str(path)), path.suffix[1:]), ReadSettings(storage, columns=columns))
