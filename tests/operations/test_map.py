@@ -23,6 +23,7 @@ from tests.support import command_line
 from tests.support.cases import sampled
 from tests.support.data import FORMATS, contents, flat, id_of, make_source, read_shards, write_table
 from tests.support.trees import put, tree, zipped
+from tests.support.workers import reshard_with_workers
 
 WRITTEN = Path(__file__).parents[1] / "formats" / "written"
 SAME_MAP = ("--accept", "same-map")
@@ -81,10 +82,10 @@ def test_the_bytes_depend_on_neither_jobs_nor_memory(tmp_path, format, sizes):
         extra = {} if format == "tar" else {"score": 0.5 if id_of(sample) == 400 else 1}
         return [{**each, **extra} for each in [sample] * (id_of(sample) % 3)]
 
-    for name, options in ("a", {"jobs": 1}), ("b", {"jobs": 2, "memory": "2GB"}), ("c", {"jobs": 1, "memory": "200kB"}):
-        shardtool.reshard(
-            source, tmp_path / name, world_size=2, map=widening, skip_bad=True, shard_size="20kB", **options
-        )
+    options = {"world_size": 2, "map": widening, "skip_bad": True, "shard_size": "20kB"}
+    shardtool.reshard(source, tmp_path / "a", jobs=1, **options)
+    reshard_with_workers(source, tmp_path / "b", memory="2GB", **options)
+    shardtool.reshard(source, tmp_path / "c", jobs=1, memory="200kB", **options)
     assert contents(tmp_path / "a") == contents(tmp_path / "b") == contents(tmp_path / "c")
 
 
@@ -97,20 +98,29 @@ def test_the_results_of_one_sample_are_shuffled_apart(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("format", "added", "expected", "jobs"),
+    ("format", "added", "expected"),
     [
-        ("jsonl", {"tokens": np.arange(3)}, "jsonl", 1),
-        ("jsonl", {"data": b"\xff"}, "parquet", 2),
-        ("tar", {"cls": 3, "json": {"a": 1}, "caption.txt": "é"}, "tar", 1),
-        ("tar", {"score": 0.5}, "parquet", 1),
-        ("tar", {"Upper": b"x"}, "parquet", 1),
+        ("jsonl", {"tokens": np.arange(3)}, "jsonl"),
+        ("jsonl", {"data": b"\xff"}, "parquet"),
+        ("tar", {"cls": 3, "json": {"a": 1}, "caption.txt": "é"}, "tar"),
+        ("tar", {"score": 0.5}, "parquet"),
+        ("tar", {"Upper": b"x"}, "parquet"),
     ],
 )
-def test_samples_that_do_not_fit_the_sources_format_become_parquet(tmp_path, go, format, added, expected, jobs):
+def test_samples_that_do_not_fit_the_sources_format_become_parquet(tmp_path, go, format, added, expected):
     source = make_source(tmp_path / "raw", [30, 30], format)
-    samples = go.resharded(source, map=lambda each: {**each, **added} if id_of(each) == 50 else each, jobs=jobs)
+    samples = go.resharded(source, map=lambda each: {**each, **added} if id_of(each) == 50 else each)
     assert (go.result.format, list(map(id_of, samples))) == (expected, list(range(60)))
     assert expected != "parquet" or samples[50].items() >= added.items()
+
+
+def test_also_if_a_worker_finds_that_they_do_not_fit(tmp_path):
+    source, options = make_source(tmp_path / "raw", [30, 30], "jsonl"), {"world_size": 1, "shuffle": False}
+    made = reshard_with_workers(
+        source, tmp_path / "out", map=lambda each: each | {"data": b"\xff"} if each["id"] == 50 else each, **options
+    )
+    samples = flat(read_shards(made.dataset))
+    assert (made.format, list(map(id_of, samples)), samples[50]["data"]) == ("parquet", list(range(60)), b"\xff")
 
 
 def test_a_format_that_was_asked_for_is_not_changed(tmp_path, go):
@@ -196,8 +206,13 @@ class TestFailures:
     def failing(sample):
         return {"share": 1 / (id_of(sample) - 12)}
 
-    def test_an_exception_names_the_file_and_the_row(self, tmp_path, go):
-        message = go.refusal(make_source(tmp_path / "raw", [10, 10]), map=self.failing, jobs=2)
+    def test_an_exception_names_the_file_and_the_row(self, tmp_path):
+        with pytest.raises(shardtool.Error) as refusal:
+            reshard_with_workers(
+                make_source(tmp_path / "raw", [10, 10]), tmp_path / "out", world_size=1, map=self.failing
+            )
+        message = str(refusal.value)
+        assert not contents(tmp_path / "out")
         assert re.search(r"part-1.parquet, row 2: failing raised ZeroDivisionError at line \d+: division", message)
         assert "--skip-bad" in message
 
@@ -259,11 +274,13 @@ def keep(sample):
 
 class TestTheCommandLine:
     @pytest.fixture
-    def folder(self, tmp_path):
+    def folder(self, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
         (tmp_path / "clean.py").write_text(CLEAN)
         (tmp_path / "helpers.py").write_text("STEP = 2\ndef is_wanted(sample):\n    return sample['id'] % STEP == 0\n")
         make_source(tmp_path / "raw", [1000], "jsonl")
-        return tmp_path
+        yield tmp_path
+        sys.modules.pop("helpers", None)
 
     def arguments(self, output, jobs=1):
         return ["reshard", "raw", output, "--world-size", "2", "--map", "clean:keep", "--jobs", str(jobs)]
@@ -272,10 +289,10 @@ class TestTheCommandLine:
         assert "Map: clean:keep; 1,000 in, 500 out" in command_line.run(*self.arguments("out", 2), cwd=folder).stdout
         assert not [data for data in contents(folder / "out").values() if b"is_wanted" in data]
         (folder / "clean.py").write_text("# A comment changes nothing.\n" + CLEAN)
-        assert "Already done" in command_line.run(*self.arguments("out"), *SAME_MAP, cwd=folder).stdout
+        assert "Already done" in command_line.invoke(*self.arguments("out"), *SAME_MAP).stdout
         (folder / "clean.py").write_text(CLEAN.replace("return sample if", "return sample if sample['id'] < 100 and"))
-        assert "--overwrite" in command_line.run(*self.arguments("out"), *SAME_MAP, cwd=folder, expect=1).stderr
-        assert command_line.run_json(*self.arguments("out"), "--overwrite", cwd=folder)["samples"] == 50
+        assert "--overwrite" in command_line.invoke(*self.arguments("out"), *SAME_MAP, expect=1).stderr
+        assert command_line.invoke_json(*self.arguments("out"), "--overwrite")["samples"] == 50
 
     @pytest.mark.parametrize("more", [[], ["--split", "train=0.8,val=0.2"]], ids=["plain", "split"])
     def test_a_killed_run_maps_nothing_again_that_it_had_finished_within_one_file(self, folder, more):
@@ -286,9 +303,9 @@ class TestTheCommandLine:
             == -signal.SIGKILL
         )
         (folder / "calls").unlink()
-        command_line.run(*self.arguments("out"), *more, *SAME_MAP, cwd=folder)
+        command_line.invoke(*self.arguments("out"), *more, *SAME_MAP)
         assert min(map(int, (folder / "calls").read_text().split())) > 450
-        command_line.run(*self.arguments("unbroken"), *more, cwd=folder)
+        command_line.invoke(*self.arguments("unbroken"), *more)
         assert contents(folder / "out") == contents(folder / "unbroken")
 
 

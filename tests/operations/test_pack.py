@@ -118,9 +118,9 @@ def test_what_cannot_be_packed_is_named(go, sample, cause):
 
 def test_the_command_reports_the_fill(tmp_path):
     source = write_table(tmp_path / "a.jsonl", {"input_ids": [[1, 2, 3]] * 4})
-    done = command_line.run("reshard", source, tmp_path / "out", "--world-size", 1, "--pack", 8)
+    done = command_line.invoke("reshard", source, tmp_path / "out", "--world-size", 1, "--pack", 8)
     assert "Pack: 4 documents of 12 tokens in 2 rows of 8, 75.0% full" in done.stdout
-    assert "Not checked: " in command_line.run("verify", tmp_path / "out", "--against", source).stdout
+    assert "Not checked: " in command_line.invoke("verify", tmp_path / "out", "--against", source).stdout
 
 
 @pytest.mark.parametrize("format", ["jsonl", "parquet"])

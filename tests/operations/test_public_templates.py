@@ -150,7 +150,9 @@ def test_a_chat_is_trained_on_its_answers_and_their_stop_tokens_or_the_template_
             assert all(re.search("call▁end.><.tool▁outputs", text) for text in whole_renderings(tokenizer, chat)), kind
             continue
         text, turns = "".join(each for _, each in found), [each for is_trained, each in found if is_trained]
-        if renderings := list(whole_renderings(tokenizer, chat)):
+        renderings = whole_renderings(tokenizer, chat)
+        if first := next(renderings, None):
+            renderings = itertools.chain([first], renderings)
             assert any(text == each or text.removeprefix(each) in stops_lacking_in(each) for each in renderings), kind
         else:  # The template drops the call's reasoning once the answer has come.
             assert kind == "reasoning for a call" and words(text, "THOUGHT") == words(chat, "THOUGHT")

@@ -1,6 +1,9 @@
 """`--rank-by` and `--dirichlet`."""
 
+from pathlib import Path
+
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import shardtool
@@ -8,6 +11,7 @@ from tests.support.cases import sampled
 from tests.support.cluster import Cluster
 from tests.support.data import contents, flat, id_of, make_source, write_table, write_tar
 from tests.support.packs import documents_of
+from tests.support.workers import reshard_with_workers
 
 
 def by_rank(manifest, folder):
@@ -60,9 +64,8 @@ def test_each_value_is_shared_out_by_a_draw_from_the_dirichlet_distribution(tmp_
     options = {"world_size": 4, "rank_by": "label", "dirichlet": alpha, "split": "a=0.5,b=0.5"}
     shares = []
     for split in shardtool.reshard(source, tmp_path / "out", **options).splits.values():
-        counts = np.array(
-            [np.bincount([each["label"] for each in own], minlength=150) for own in by_rank(split.manifest, tmp_path)]
-        )
+        shards = sorted(Path(split.dataset).glob("shards/*"))  # one for each rank
+        counts = np.array([np.bincount(pa.ipc.open_file(each).read_all()["label"], minlength=150) for each in shards])
         shares.append(counts / counts.sum(axis=0))
     spread = 3 / 16 / (4 * alpha + 1)
     assert shares[0].var() == pytest.approx(spread + (3 / 16 - spread) / 200, rel=0.2)
@@ -78,7 +81,7 @@ def test_the_bytes_depend_on_neither_jobs_nor_memory(tmp_path):
         "dirichlet": 1,
     }
     shardtool.reshard(source, tmp_path / "a", jobs=1, memory="200kB", **options)
-    shardtool.reshard(source, tmp_path / "b", jobs=2, **options)
+    reshard_with_workers(source, tmp_path / "b", **options)
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
 
 

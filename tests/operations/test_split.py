@@ -234,7 +234,7 @@ class TestSplitBy:
 
     def test_it_works_with_pack_and_is_verified(self, source, by_user, tmp_path):
         options = ["--world-size", 1, "--split", "train=0.7,val=0.3", "--split-by", "user", "--pack", 8]
-        assert "by user; 400 in" in command_line.run("reshard", source, tmp_path / "out", *options).stdout
+        assert "by user; 400 in" in command_line.invoke("reshard", source, tmp_path / "out", *options).stdout
         for name, expected in by_user.items():
             documents = documents_of(flat(read_shards(tmp_path / "out" / name)))
             assert sorted(ids[0] for ids, _ in documents) == expected

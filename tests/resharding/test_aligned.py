@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 import shardtool
 from tests.support.cluster import Cluster, epoch_of
-from tests.support.command_line import run
+from tests.support.command_line import invoke
 from tests.support.data import FORMATS, contents, flat, read_shards, write_table, write_tar
 from tests.support.guarantees import batch_sizes, check_reading, fresh_folder, node_lists, seeds, spread
+from tests.support.workers import reshard_with_workers
 
 NAMES = st.text("abcXYZ019_-é中", min_size=1, max_size=8).map("k{}".format)
 
@@ -80,7 +81,7 @@ def test_two_parties_get_the_same_keys_in_the_same_batches(keys, formats, ranks,
 @pytest.mark.parametrize("format", FORMATS)
 def test_memory_and_jobs_change_no_byte(tmp_path, format):
     options = write_party(tmp_path / "raw", list(range(1500)), format, files=3, width=300) | {"nodes": 3}
-    shardtool.reshard(tmp_path / "raw", tmp_path / "ample", jobs=2 if format == "tar" else 1, **options)
+    reshard_with_workers(tmp_path / "raw", tmp_path / "ample", **options)
     tight = shardtool.reshard(tmp_path / "raw", tmp_path / "tight", memory="100kB", **options)
     assert contents(tmp_path / "tight") == contents(tmp_path / "ample")
     assert tight.rounds > 1 or format == "tar"  # whose samples stay in their files
@@ -100,7 +101,7 @@ def test_the_digest_changes_with_the_keys_the_seed_and_the_ranks(tmp_path):
     assert aligned("as-floats", map(float, range(50)))[1] == digest
     assert aligned("other-ranks", range(50), nodes=3)[1] != digest
     assert aligned("one-changed", range(1, 51))[1] != digest
-    assert digest in run("inspect", tmp_path / "first").stdout
+    assert digest in invoke("inspect", tmp_path / "first").stdout
 
 
 @pytest.mark.parametrize("kind", ["large_string", "binary", "dictionary", "uint8", "jsonl"])

@@ -17,6 +17,7 @@ from tests.support.cluster import Cluster
 from tests.support.data import FORMATS, contents, flat, id_of, read_shards, write_table
 from tests.support.guarantees import batch_sizes, check_reading, formats, fresh_folder, node_lists, seeds, spread
 from tests.support.series import write_series
+from tests.support.workers import reshard_with_workers
 
 ORDERED = {"group_by": "user", "order_by": "time"}
 
@@ -75,7 +76,7 @@ def test_a_group_larger_than_memory_is_sorted_and_changes_no_byte(tmp_path, form
     raw = write_series(tmp_path / "raw", sizes, format, width=500)
     options = {"nodes": 2, "shards": 4, **ORDERED}
     shardtool.reshard(raw, tmp_path / "tight", memory="200kB", **options)
-    shardtool.reshard(raw, tmp_path / "ample", jobs=2 if format == "jsonl" else 1, **options)
+    reshard_with_workers(raw, tmp_path / "ample", **options)
     assert sorted(flat(map(groups_of, read_shards(tmp_path / "tight")))) == whole_groups(sizes)
     assert contents(tmp_path / "tight") == contents(tmp_path / "ample")
     assert not shardtool.verify(tmp_path / "tight", against=raw).problems

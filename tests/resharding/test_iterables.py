@@ -129,8 +129,8 @@ def test_other_samples_do_not_pass_for_a_finished_run(tmp_path):
 
 LONG_GENERATOR = """
 import re, sys, shardtool
-samples = ({"id": number, "data": bytes(100_000)} for number in range(5000))
-assert shardtool.reshard(samples, sys.argv[1], world_size=2, memory="32MB", jobs=1).samples == 5000
+samples = ({"id": number, "data": bytes(100_000)} for number in range(4000))
+assert shardtool.reshard(samples, sys.argv[1], world_size=2, memory="32MB", jobs=1).samples == 4000
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 

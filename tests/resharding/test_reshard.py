@@ -7,6 +7,7 @@ import pytest
 import shardtool
 from tests.support.cases import sampled
 from tests.support.data import contents, flat, ids_of, make_source, read_shards, write_table
+from tests.support.workers import reshard_with_workers
 
 
 def incompressible(folder, sizes, format):
@@ -41,11 +42,13 @@ def test_shard_size_gives_a_multiple_of_the_ranks_near_that_size(tmp_path, forma
     assert all(size / 2 < path.stat().st_size < 1.2 * size for path in tmp_path.glob("even/shards/*"))
 
 
-@pytest.mark.parametrize("resources", [{}, {"memory": "1kB"}, {"jobs": 2}])
+@pytest.mark.parametrize(
+    ("reshard", "memory"), [(shardtool.reshard, None), (shardtool.reshard, "1kB"), (reshard_with_workers, None)]
+)
 @pytest.mark.parametrize("format", ["tar", "parquet"])
-def test_no_shuffle_keeps_the_order_of_the_source(tmp_path, format, resources):
+def test_no_shuffle_keeps_the_order_of_the_source(tmp_path, format, reshard, memory):
     source = make_source(tmp_path / "raw", format=format, width=300)
-    shardtool.reshard(source, tmp_path / "even", world_size=3, shards=6, shuffle=False, **resources)
+    reshard(source, tmp_path / "even", world_size=3, shards=6, shuffle=False, memory=memory)
     assert flat(ids_of(read_shards(tmp_path / "even"))) == list(range(1003))
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import shardtool
-from tests.support.command_line import run, run_json
+from tests.support.command_line import invoke, invoke_json
 from tests.support.data import FORMATS, make_source, write_table, write_tar
 
 
@@ -154,5 +154,5 @@ def test_the_only_staged_node_is_checked_and_an_unstaged_one_is_a_problem(even, 
 
 def test_the_command_exits_1_and_lists_the_problems(even):
     (even / "shards" / "shard-00001.tar").unlink()
-    assert len(run_json("verify", even, expect=1)["problems"]) == 1
-    assert "Give one" in run("verify", even, "--against", even, "--local", even, expect=2).stderr
+    assert len(invoke_json("verify", even, expect=1)["problems"]) == 1
+    assert "Give one" in invoke("verify", even, "--against", even, "--local", even, expect=2).stderr
