@@ -29,8 +29,8 @@ def of_datasets(
             yield Problem.doubt(each.root, message, "take the shards as plain files", "ambiguous")
     if len(located) <= max(1, settled):
         return
-    if not (old or is_weighted):  # Weights repeat samples on purpose, and --add refuses copies by itself.
-        yield from _copies(located)
+    if not is_weighted:  # Weights repeat samples on purpose.
+        yield from _copies(located[settled:])  # --add has refused any copy of an old dataset already.
     yield from meaning_problems(list(map(_part, located)), settled)
 
 

@@ -126,6 +126,17 @@ def test_a_file_named_twice_is_refused_under_any_name(raw, tmp_path):
             shardtool.plan(raw, second, output=tmp_path / "plan.json", nodes=2)
 
 
+def test_datasets_that_share_a_shard_are_doubted_even_if_added_together(tmp_path):
+    one, two, three = (make_source(tmp_path / f"{n}", [4], first=4 * n) for n in range(3))
+    copy, output = shutil.copytree(three, tmp_path / "copy"), tmp_path / "new.json"
+    old = shardtool.plan(one, two, output=tmp_path / "old.json", nodes=1).manifest
+    with pytest.raises(shardtool.Error, match=r"copy/part-0\.parquet.* copy of a shard of .*2"):
+        shardtool.plan(three, copy, output=output, nodes=1)
+    with pytest.raises(shardtool.Error, match=r"copy/part-0\.parquet.* copy of a shard of .*2"):
+        shardtool.plan(previous=old, add=[three, copy], output=output)
+    assert shardtool.plan(previous=old, add=[three, copy], output=output, accept="repeated").samples == 16
+
+
 @pytest.mark.parametrize(
     ("name", "message"), [("part-0.parquet", "not a manifest"), (".", "raw.* a (folder|directory)")]
 )
