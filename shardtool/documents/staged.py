@@ -242,7 +242,10 @@ class StagedFolder:
 
     @staticmethod
     def identity(manifest: Manifest) -> str:
-        """Manifests that put the same files on the same nodes and read them alike share an identity."""
+        """Manifests that put the same shards on the same nodes, in one order and with one schema, share an identity.
+
+        Stored markers are named by it, so it cannot take in the rest of what names a staged shard, such as CSV options.
+        """
         recipes = [(dataset.schema, dataset.columns) for dataset in manifest.datasets]
         return fingerprint([manifest.data_identity(), manifest.plan_identity(), manifest.nodes, recipes])
 

@@ -249,12 +249,24 @@ def _mark(share: LocalShare, storage: Storage) -> None:
     if entry is None or storage.read(entry._replace(version="")) != text:
         storage.granting([share.url], folder.path).write(copy, text)
     marker = folder.marker_path(folder.identity(share.manifest), share.node)
+    names = [] if share.manifest.cache else [each.name for each in _needed(share)]
     if not os.path.exists(marker):  # A new file would not have the locks that readers hold on the old one.
-        listed = [] if share.manifest.cache else _needed(share)
         upload = LocalUpload(marker)  # This waits for any other stager that is writing it.
         try:
             if not os.path.exists(marker):
-                upload.write("".join(f"{each.name}\n" for each in listed).encode())
+                upload.write("".join(f"{name}\n" for name in names).encode())
                 upload.commit()
         finally:
             upload.abort()
+    _list_in(marker, names)
+
+
+def _list_in(marker: str, names: list[str]) -> None:
+    """Manifests that share a marker may stage different files, so it lists those of all. An empty one covers any."""
+    with open(marker, errors="replace") as file:
+        listed = set(file.read().split())
+    if listed and not listed.issuperset(names):
+        with open(marker, "a") as file:
+            file.write("\n".join(["", *names, ""]))  # A crash may have cut the last line.
+            file.flush()
+            os.fsync(file.fileno())

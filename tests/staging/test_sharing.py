@@ -44,6 +44,35 @@ def test_pruning_leaves_the_files_of_a_running_job(tmp_path, is_from_release_1):
     assert len(list(local.glob("shards/*.tar"))) == 4
 
 
+@pytest.mark.parametrize("change", ["csv_options", "folder name"])
+def test_pruning_leaves_the_files_of_jobs_whose_manifests_share_a_marker(tmp_path, change):
+    local, source = tmp_path / "local", tmp_path / "raw/year=2024/a.csv"
+    source.parent.mkdir(parents=True)
+    source.write_bytes(("id,name\n" + "".join(f"{n},é\n" for n in range(24))).encode())
+
+    def staged(name, **options):
+        manifest = shardtool.plan(tmp_path / "raw", output=tmp_path / name, nodes=1, **options).manifest
+        assert shardtool.stage(manifest, to=local).fetched_shards == 1
+        return manifest
+
+    first = staged("first.json")
+    jobs = [reading(first, local)]
+    if change == "csv_options":
+        second = staged("second.json", csv_options={"encoding": "latin-1"})
+    else:
+        source.parent.rename(tmp_path / "raw/year=2025")
+        second = staged("second.json")
+    jobs.append(reading(second, local))
+    assert jobs[0][0] != jobs[1][0] and len(list(local.glob("manifests/*.node-0"))) == 1
+    for manifest in first, second, manifest_of(tmp_path):
+        shardtool.stage(manifest, to=local, prune=True)
+        assert len(list(local.glob("shards/*.rows"))) == 2
+    assert list(map(finish, jobs)) == [list(range(24))] * 2
+    jobs.clear()
+    shardtool.stage(second, to=local, prune=True)
+    assert len(list(local.glob("shards/*.rows"))) == 1 and finish(reading(second, local)) == list(range(24))
+
+
 def test_links_that_a_job_is_reading_are_not_replaced(tmp_path):
     manifest, local = manifest_of(tmp_path), tmp_path / "local"
     assert shardtool.stage(manifest, to=local, link=True).warnings == []
