@@ -250,23 +250,28 @@ def _mark(share: LocalShare, storage: Storage) -> None:
         storage.granting([share.url], folder.path).write(copy, text)
     marker = folder.marker_path(folder.identity(share.manifest), share.node)
     names = [] if share.manifest.cache else [each.name for each in _needed(share)]
-    if not os.path.exists(marker):  # A new file would not have the locks that readers hold on the old one.
+    if not _extend_marker(marker, names):
         upload = LocalUpload(marker)  # This waits for any other stager that is writing it.
         try:
-            if not os.path.exists(marker):
+            if not _extend_marker(marker, names):
                 upload.write("".join(f"{name}\n" for name in names).encode())
                 upload.commit()
         finally:
             upload.abort()
-    _list_in(marker, names)
 
 
-def _list_in(marker: str, names: list[str]) -> None:
-    """Manifests that share a marker may stage different files, so it lists those of all. An empty one covers any."""
+def _extend_marker(marker: str, names: list[str]) -> bool:
+    """Manifests that share a marker may stage different files, so it lists those of all. False if there is none.
+
+    It is changed in place, because a new file would not have the locks that readers hold on the old one.
+    """
+    if os.path.islink(marker) or not os.path.exists(marker):
+        return False
     with open(marker, errors="replace") as file:
         listed = set(file.read().split())
-    if listed and not listed.issuperset(names):
-        with open(marker, "a") as file:
+    if listed and not listed.issuperset(names):  # An empty marker covers every shard.
+        with open(os.open(marker, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW), "a") as file:
             file.write("\n".join(["", *names, ""]))  # A crash may have cut the last line.
             file.flush()
             os.fsync(file.fileno())
+    return True
