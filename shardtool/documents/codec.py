@@ -1,7 +1,5 @@
 """Reading and writing JSON documents: version first, then shape, then checksum."""
 
-import re
-from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Protocol, TypeVar
 
 import msgspec
@@ -13,7 +11,6 @@ from shardtool.core.urls import Entry
 
 _GLANCE_BYTES = 2**16
 _SPACES = b" \t\r\n"
-_UNKNOWN_CHOICE = re.compile(r"Invalid enum value (.*) - at `.*\.(\w+)`")
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
@@ -68,14 +65,7 @@ def decode(data: bytes, kind: type[D], url: str) -> D:
             raise too_new(url, f"format version {envelope.version}")
         if envelope.version < 1:
             raise ValueError("it has no format version")
-        try:
-            document = msgspec.json.decode(data, type=kind)
-            if fingerprint(document) != envelope.checksum:
-                raise ValueError("its contents do not match its checksum")
-        except (msgspec.ValidationError, ValueError):
-            if unknown := _unknown_part(data, kind):
-                raise too_new(url, unknown) from None
-            raise
+        document = _verified(data, kind, envelope.checksum, url)
         document.check()
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise BadInput(
@@ -92,30 +82,21 @@ def too_new(name: str, part: str) -> BadInput:
     return BadInput(f"{name} has {part}, from a newer shardtool. Upgrade shardtool.")
 
 
-def _unknown_part(data: bytes, kind: type[Document]) -> str | None:
-    """Name a field or value that this release does not know.
-
-    None if the checksum is wrong, because then the document is damaged and not merely newer.
-    """
-    fields = msgspec.json.decode(data)
-    envelope = {name: fields.pop(name, None) for name in _Envelope.__struct_fields__}
-    if fingerprint(fields) != envelope["checksum"]:
-        return None
+def _verified(data: bytes, kind: type[D], expected: str, url: str) -> D:
+    """Decoding drops unknown fields, so only the checksum of all the text's fields tells them from damage."""
+    unknown = "an unknown field"
     try:
-        known = msgspec.convert(fields, kind)
+        document = msgspec.json.decode(data, type=kind)
+        if fingerprint(document) == expected:
+            return document
     except msgspec.ValidationError as error:
-        choice = _UNKNOWN_CHOICE.fullmatch(str(error))
-        return f"the {choice[2]} {choice[1]:.60}" if choice else None
-    return next((f"the field {name!r:.60}" for name in _unknown_fields(fields, known)), None)
-
-
-def _unknown_fields(stored: Any, known: Any) -> Iterator[str]:
-    if isinstance(known, msgspec.Struct):
-        for name, value in stored.items():
-            yield from _unknown_fields(value, getattr(known, name)) if name in known.__struct_fields__ else [name]
-    elif isinstance(known, dict | list):
-        for key in known if isinstance(known, dict) else range(len(known)):
-            yield from _unknown_fields(stored[key], known[key])
+        if not str(error).startswith("Invalid enum value"):
+            raise
+        unknown = f"the {str(error).removeprefix('Invalid enum '):.100}"
+    fields = msgspec.json.decode(data)
+    if fingerprint({name: fields[name] for name in fields.keys() - _Envelope.__struct_fields__}) == expected:
+        raise too_new(url, unknown)
+    raise ValueError("its contents do not match its checksum")
 
 
 def read(storage: Readable, entry: Entry, kind: type[D]) -> D:

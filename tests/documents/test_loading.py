@@ -79,11 +79,11 @@ def as_a_newer_release_writes(path, change):
 @pytest.mark.parametrize(
     ("name", "change", "part"),
     [
-        ("manifest.json", lambda fields: fields.update(order="spiral-9"), "the order 'spiral-9'"),
-        ("manifest.json", lambda fields: fields.update(novelty=1), "the field 'novelty'"),
-        ("manifest.json", lambda fields: fields["datasets"][0]["shards"][1].update(novelty=[]), "the field 'novelty'"),
-        ("index.json", lambda fields: fields["dataset"].update(format="lance"), "the format 'lance'"),
-        ("index.json", lambda fields: fields["fields"]["txt"].update(novelty=1), "the field 'novelty'"),
+        ("manifest.json", lambda fields: fields.update(order="spiral-9"), "the value 'spiral-9' .*order`"),
+        ("manifest.json", lambda fields: fields.update(novelty=1), "an unknown field"),
+        ("manifest.json", lambda fields: fields["datasets"][0]["shards"][1].update(novelty=[]), "an unknown field"),
+        ("index.json", lambda fields: fields["dataset"].update(format="lance"), "the value 'lance' .*format`"),
+        ("index.json", lambda fields: fields["fields"]["txt"].update(novelty=1), "an unknown field"),
     ],
 )
 def test_a_field_or_choice_from_a_newer_release_is_not_called_damage(even, name, change, part):
