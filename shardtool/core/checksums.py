@@ -13,7 +13,7 @@ def checksum(data: bytes | bytearray | memoryview) -> str:
 
 def file_checksum(descriptor: int, offset: int = 0) -> str:
     digest = xxhash.xxh3_128()
-    buffer = memoryview(bytearray(_PIECE_BYTES))
+    buffer = memoryview(bytearray(min(_PIECE_BYTES, os.fstat(descriptor).st_size + 1)))
     while count := os.preadv(descriptor, [buffer], offset):
         digest.update(buffer[:count])
         offset += count

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import operator
 import os
 import threading
@@ -196,13 +197,15 @@ class Fetcher:
             raw, fetched = self._download(wanted, entry, mode, cleanup)
             packed = cleanup.enter_context(open(raw.descriptor, "rb", buffering=0, closefd=False))  # noqa: SIM115
 
-        rewritten, digest = self._upload(cleanup, files.data_paths[0], mode), xxhash.xxh3_128()
+        # Many shards serve as they are, so this file is made only once it is needed.
+        rewritten = functools.cache(lambda: self._upload(cleanup, files.data_paths[0], mode))
+        digest = xxhash.xxh3_128()
 
         def write(data: Bytes) -> None:
             self._check()
             use(memoryview(data).nbytes)
             digest.update(data)
-            rewritten.write(data)
+            rewritten().write(data)
 
         with self._unpacking, self._open(wanted, entry, packed, use) as source:
             seekable = format_named(wanted.dataset.format).make_seekable(source, write)
@@ -214,8 +217,8 @@ class Fetcher:
             name=name, rows=shard.rows, data_bytes=shard.bytes, data_hash=shard.hash, fields=seekable.fields
         )
         if seekable.rewritten:
-            receipt.data_bytes, receipt.data_hash = os.fstat(rewritten.descriptor).st_size, digest.hexdigest()
-            rewritten.commit()
+            receipt.data_bytes, receipt.data_hash = os.fstat(rewritten().descriptor).st_size, digest.hexdigest()
+            rewritten().commit()
         elif raw:
             raw.commit(path)
         else:

@@ -23,6 +23,7 @@ Transform = Callable[[Any], Any]
 # The order and the offsets are cheap only when looked up for thousands of rows at once.
 _ROWS_AHEAD = 32_768
 _AHEAD_SHARE = 4  # at most a quarter of what has been read so far, so that a short run reads little in vain
+_LEAST_ROWS = 32  # Looking up fewer would take as long.
 # The first chunk after each look-up is not prefetched, so large batches are looked up sooner and further ahead.
 _LARGE_BATCH_ROWS, _LARGE_ROWS_AHEAD = 2048, 131_072
 _SPARES_AT_ONCE = 16
@@ -45,7 +46,7 @@ class Batcher:
         ahead, share = (_LARGE_ROWS_AHEAD, 1) if rows >= _LARGE_BATCH_ROWS else (_ROWS_AHEAD, _AHEAD_SHARE)
         done, distance = 0, stride * self.schedule.global_batch_size
         while done < count:
-            steps = min(count - done, max(1, ahead // rows), 1 + done // share)
+            steps = min(count - done, max(1, ahead // rows), max(_LEAST_ROWS // rows, 1 + done // share))
             consumed = first.consumed + done * distance
             draws = self.schedule.draws(first.epoch, consumed, steps, stride)
             wanted = ~draws.padding if self.remainder == "keep" else np.ones_like(draws.padding)
