@@ -5,6 +5,7 @@ import copy
 import errno
 import os
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -278,3 +279,9 @@ class LocalShare:
     def files(self, dataset: int, shard: int) -> StagedShard:
         own = self.manifest.datasets[dataset]
         return self.folder.shard(own, own.shards[shard])
+
+    def stage_command(self) -> str:
+        """It keeps --link, since a plain `stage` would replace every link by a copy."""
+        paths = (path for each in self.shards() for path in self.files(*each).data_paths)
+        link = " --link" if any(map(os.path.islink, paths)) else ""
+        return f"shardtool stage {self.name} --to {shlex.quote(self.folder.path)} --node {self.node}{link}"

@@ -119,7 +119,7 @@ class Assembler:
     def _chunks(self, ids: Indices, batch_bounds: Indices) -> Iterator[tuple[Indices, Chunk]]:
         """Whole batches with their bounds. The disk fetches each chunk while the one before is being used."""
         shards, rows = self._finder.rows(ids, self._shelf.group_lengths)
-        row_bounds, at_work = batch_bounds * self.rows_per_sample, slice(None)
+        row_bounds, at_work, form = batch_bounds * self.rows_per_sample, slice(None), None
         try:
             located = self._shelf.locate(shards, rows)
             sizes = np.empty(len(rows), np.int64)
@@ -127,13 +127,14 @@ class Assembler:
                 sizes[places] = part.sizes
             cuts = chunk_cuts(sizes, row_bounds, self._form)
             spans = list(itertools.pairwise(row_bounds[cuts].tolist()))
+            at_work, form = slice(*spans[0]), self._form
             _prefetch(located, spans[:1])
             for number, (start, stop) in enumerate(spans):
                 at_work = slice(start, spans[min(number + 1, len(spans) - 1)][1])
                 _prefetch(located, spans[number + 1 : number + 2])
                 yield batch_bounds[cuts[number] : cuts[number + 1] + 1], self._decoded(located, start, stop)
         except FAILURES as failure:
-            raise self._shelf.blame(shards[at_work], rows[at_work], self._form, failure) from None
+            raise self._shelf.blame(shards[at_work], rows[at_work], form, failure) from None
 
     def _decoded(self, located: list[tuple[Indices, LocatedRows]], start: int, stop: int) -> Chunk:
         parts, size = [], 0

@@ -195,12 +195,8 @@ class Reader:
         """A reader of the same samples, with a position of its own."""
         other = copy.copy(self)
         vars(other).update(batch_size=batch_size, remainder=remainder, transform=transform, worker_epochs=None)
-        other.cursor, other._assembler, other._schedules = (
-            Cursor(self.manifest, self._name, self.shuffle),
-            self._assembler,
-            {},
-        )
-        other.statistics = Statistics()
+        other.cursor, other.statistics = Cursor(self.manifest, self._name, self.shuffle), Statistics()
+        other._assembler, other._schedules = self._assembler, {}
         if self._place:
             check_fit(self.manifest, self._name, self._place, batch_size, remainder)
         return other

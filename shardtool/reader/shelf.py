@@ -4,7 +4,6 @@ import contextlib
 import errno
 import fcntl
 import os
-import shlex
 import weakref
 from collections.abc import Hashable
 
@@ -74,9 +73,9 @@ class Shelf:
             if len(others := folder.staged_nodes(identity)) == 1:
                 raise Error(
                     f"{cause} Node {others[0]} is. If the launcher numbers the machines anew, as torchrun's c10d "
-                    f'rendezvous does, pass node="staged" to the Reader. Otherwise run: {_stage_command(share)}'
+                    f'rendezvous does, pass node="staged" to the Reader. Otherwise run: {share.stage_command()}'
                 )
-            raise Error(f"{cause} Run: {_stage_command(share)}")
+            raise Error(f"{cause} Run: {share.stage_command()}")
         for dataset, shard in share.shards():
             self._open(dataset, shard)
         self.files.note_chunk(0)  # If their heads came from the disk, so will the first samples.
@@ -144,13 +143,16 @@ class Shelf:
     def _locate(self, layout: int, shards: Indices, rows: Indices) -> LocatedRows:
         return self._layouts[layout].locate(self.files, Rows(shards, rows, self._notes.take(shards, axis=0)))
 
-    def blame(self, shards: Indices, rows: Indices, form: Form, failure: Exception) -> Error:
-        """Rows of many shards are read together, so the one at fault is found by reading each shard's alone."""
+    def blame(self, shards: Indices, rows: Indices, form: Form | None, failure: Exception) -> Error:
+        """Rows of many shards are read together, so the one at fault is found by reading each shard's alone.
+
+        Without a `form` they are only located.
+        """
         for shard, places in by_value(shards):
             try:
                 ((_, located),) = self.locate(shards[places], rows[places])
-                for row in range(len(places)):
-                    located.read(slice(row, row + 1), form)
+                if form:
+                    located.read(slice(0, len(places)), form)
             except FAILURES as own:
                 return self._explained(shard, own)
         return Error(f"Reading the staged shards failed ({failure}), but worked when tried again. Check the disk.")
@@ -162,7 +164,7 @@ class Shelf:
     def _explained(self, shard: int, failure: Exception) -> Error:
         """Why opening or reading the shard failed, and the way out."""
         files, original = self._share.files(*self.finder.in_dataset(shard)), self.path_of(shard)
-        command = _stage_command(self._share)
+        command = self._share.stage_command()
         try:
             if fault := files.fault():
                 return Error(f"{fault}. It holds {original}. Run: {command}")
@@ -175,10 +177,3 @@ class Shelf:
         cause = failure.strerror if isinstance(failure, OSError) and failure.strerror else failure
         advice = _ADVICE.get(getattr(failure, "errno", 0), f"Run: {command} --verify")
         return Error(f"{fault or f'{path} cannot be read ({cause})'}. It holds {original}. {advice}")
-
-
-def _stage_command(share: LocalShare) -> str:
-    """It keeps --link, since a plain `stage` would replace every link by a copy."""
-    paths = (path for each in share.shards() for path in share.files(*each).data_paths)
-    link = " --link" if any(map(os.path.islink, paths)) else ""
-    return f"shardtool stage {share.name} --to {shlex.quote(share.folder.path)} --node {share.node}{link}"

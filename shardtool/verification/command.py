@@ -16,8 +16,8 @@ from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, Index, Resharding
 from shardtool.documents.loading import load_manifest
-from shardtool.documents.manifest import Manifest, NodeShards, length
-from shardtool.documents.staged import StagedFolder
+from shardtool.documents.manifest import Manifest, length
+from shardtool.documents.staged import LocalShare, StagedFolder, StagedShard
 from shardtool.engines import in_threads, open_engine
 from shardtool.engines.machine import cores
 from shardtool.formats.base import Problem
@@ -102,22 +102,20 @@ def _verify_staged(
         if given is not None or len(staged) != 1:
             raise
         node = placer.node(RankArguments(staged[0]))
-    shards = [(manifest.datasets[d], manifest.datasets[d].shards[s]) for d, s in NodeShards(manifest).of_node(node)]
-    folder = folder.holding(manifest)
+    share = LocalShare(manifest, url, name, folder, node)
+    shards = [(manifest.datasets[d].shards[s], share.files(d, s)) for d, s in share.shards()]
     if manifest.cache:  # A cache need not hold every shard, so only those that are there are checked.
-        shards = [pair for pair in shards if os.path.exists(folder.shard(*pair).offsets)]
-    meter = Meter(progress, "Verifying", sum(shard.staged_bytes for _, shard in shards))
-    is_linked = any(os.path.islink(path) for pair in shards for path in folder.shard(*pair).data_paths)
-    repair = f"Run: shardtool stage {name} --to {shlex.quote(folder.path)} --node {node} --verify"
-    repair += " --link" if is_linked else ""
+        shards = [(shard, files) for shard, files in shards if os.path.exists(files.offsets)]
+    meter = Meter(progress, "Verifying", sum(shard.staged_bytes for shard, _ in shards))
+    repair = f"Run: {share.stage_command()} --verify"
 
-    def examine(pair: tuple[Dataset, Shard]) -> Problem | None:
-        files = folder.shard(*pair)
+    def examine(pair: tuple[Shard, StagedShard]) -> Problem | None:
+        shard, files = pair
         fault = files.fault(thorough=True)
         if manifest.cache and not os.path.exists(files.offsets):
             fault = None  # A reader has evicted it meanwhile.
-        meter.advance(pair[1].staged_bytes)
-        return Problem(files.data_paths[0], f"{fault}. It holds {pair[1].path}. {repair}") if fault else None
+        meter.advance(shard.staged_bytes)
+        return Problem(files.data_paths[0], f"{fault}. It holds {shard.path}. {repair}") if fault else None
 
     problems = list(filter(None, in_threads(examine, shards, jobs or cores())))
     if node not in staged and not (manifest.cache and shards):

@@ -106,7 +106,7 @@ def test_the_advice_for_a_linked_folder_keeps_its_links(tmp_path):
     manifest, local = manifest_of(tmp_path), tmp_path / "local"
     shardtool.stage(manifest, to=local, link=True)
     next(local.glob("shards/*.idx")).unlink()
-    assert shardtool.verify(manifest, local=local).problems[0].message.endswith("--link")
+    assert shardtool.verify(manifest, local=local).problems[0].message.endswith("--link --verify")
     with pytest.raises(shardtool.Error) as refusal:
         reading(manifest, local)
     invoke(*re.search("Run: shardtool (.*)", str(refusal.value))[1].split())
