@@ -1,8 +1,10 @@
 """The guarantees from Lossless to Once, over random datasets and topologies."""
 
 import math
+import multiprocessing
 import tempfile
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -82,11 +84,18 @@ def test_shuffled_so_that_a_sorted_source_leaves_no_trace(seed, format):
     assert abs(np.corrcoef(order, np.arange(len(order)))[0, 1]) < 0.1
 
 
+@pytest.fixture(scope="module")
+def elsewhere():
+    """A process that can fork its workers. pytest's has loaded network clients, and would start interpreters."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield process
+
+
 @given(jobs(), st.sampled_from([{"memory": "1kB"}, {"jobs": 2}, {"jobs": 3, "memory": "4GB"}]))
-def test_repeatable_at_any_jobs_and_memory(job, resources):
+def test_repeatable_at_any_jobs_and_memory(elsewhere, job, resources):
     job["sizes"] = [*job["sizes"], 700]  # more than the smallest run
     with resharded(job) as folder:
-        shardtool.reshard(folder / "raw", folder / "again", **job["options"], **resources)
+        elsewhere.submit(shardtool.reshard, folder / "raw", folder / "again", **job["options"], **resources).result()
         assert contents(folder / "again") == contents(folder / "even")
 
 

@@ -152,7 +152,7 @@ def test_a_transform_that_skips_samples_needs_no_other_shards(tmp_path, monkeypa
 
 
 def test_other_ranks_on_the_same_partitions_get_the_same_global_batches(tmp_path):
-    plan = caches.planned(tmp_path, caches.resharded(tmp_path, 96), nodes=2, ranks_per_node=2)
+    plan = caches.planned(tmp_path, caches.resharded(tmp_path, 64), nodes=2, ranks_per_node=2)
     fewer = shardtool.plan(previous=plan.manifest, output=tmp_path / "fewer.json", nodes=1, ranks_per_node=2)
     assert fewer.kept_partitions and fewer.cache_bytes == plan.cache_bytes
     before, after = caches.readers(plan, tmp_path, 3), caches.readers(fewer, tmp_path / "new", 6)

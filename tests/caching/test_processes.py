@@ -52,13 +52,24 @@ def test_ranks_and_their_peers_share_the_smallest_cache(tmp_path):
     assert 0 < watch.peak <= plan.cache_bytes
 
 
-def remote(tmp_path, s3, shards, **topology):
-    dataset = caches.resharded(tmp_path, shards, dst=f"{s3.new_bucket()}/even", width=2000)
-    return caches.planned(tmp_path, dataset, **topology)
+@pytest.fixture(scope="module")
+def uploaded():
+    """Datasets in the store, by their number of shards."""
+    return {}
 
 
-def test_a_reader_that_is_killed_in_mid_fetch_leaves_nothing_to_clean_up(tmp_path, s3, proxy):
-    plan = remote(tmp_path, s3, 16)
+@pytest.fixture
+def remote(tmp_path, s3, uploaded):
+    def planned(shards, **options):
+        if shards not in uploaded:
+            uploaded[shards] = caches.resharded(tmp_path, shards, dst=f"{s3.new_bucket()}/even", width=2000)
+        return caches.planned(tmp_path, uploaded[shards], **options)
+
+    return planned
+
+
+def test_a_reader_that_is_killed_in_mid_fetch_leaves_nothing_to_clean_up(tmp_path, remote, proxy):
+    plan = remote(12)
     expected = two_epochs(plan, tmp_path)[0]
     caches.settle()
     proxy.fault = lambda request: Stall(after=5000) if request.method == "GET" else None
@@ -76,8 +87,8 @@ def test_a_reader_that_is_killed_in_mid_fetch_leaves_nothing_to_clean_up(tmp_pat
 
 
 @sampled("fault", [SLOW_DOWN, INTERNAL_ERROR, Reset(after=3000), ShortBody(after=3000)], one_in=2, ids=repr)
-def test_passing_faults_of_the_store_do_not_reach_the_training_loop(tmp_path, s3, proxy, fault):
-    plan = remote(tmp_path, s3, 8, share=0.7)
+def test_passing_faults_of_the_store_do_not_reach_the_training_loop(tmp_path, remote, proxy, fault):
+    plan = remote(8, share=0.7)
     seen = Counter()
 
     def every_first_attempt(request):
@@ -90,9 +101,9 @@ def test_passing_faults_of_the_store_do_not_reach_the_training_loop(tmp_path, s3
 
 
 @pytest.mark.parametrize("fault", [INTERNAL_ERROR, ACCESS_DENIED], ids=repr)
-def test_a_store_that_stays_down_is_an_error_that_names_the_shard(tmp_path, s3, proxy, monkeypatch, fault):
+def test_a_store_that_stays_down_is_an_error_that_names_the_shard(tmp_path, remote, proxy, monkeypatch, fault):
     monkeypatch.setenv("SHARDTOOL_ATTEMPTS", "2")
-    (reader,) = caches.readers(remote(tmp_path, s3, 12), tmp_path, 4)
+    (reader,) = caches.readers(remote(12), tmp_path, 4)
     batches = iter(reader)
     read = [next(batches) for _ in range(3)]
     proxy.fault = lambda request: fault
@@ -117,8 +128,8 @@ weakref.finalize(sys, lambda: print(sum(len(each._running) for each in prefetche
 """
 
 
-def test_a_program_that_ends_does_not_wait_for_the_shards_that_it_would_read_next(tmp_path, s3, proxy, monkeypatch):
-    plan = remote(tmp_path, s3, 12)
+def test_a_program_that_ends_does_not_wait_for_the_shards_that_it_would_read_next(tmp_path, remote, proxy, monkeypatch):
+    plan = remote(12)
     monkeypatch.setenv("SHARDTOOL_ATTEMPTS", "1000")
     is_prefetching = threading.Event()
 
@@ -139,9 +150,9 @@ def test_a_program_that_ends_does_not_wait_for_the_shards_that_it_would_read_nex
 
 @pytest.mark.slow
 @pytest.mark.frameworks
-def test_two_nodes_train_from_s3_are_killed_and_resume_on_empty_disks(tmp_path, s3, proxy):
+def test_two_nodes_train_from_s3_are_killed_and_resume_on_empty_disks(tmp_path, remote, proxy):
     pytest.importorskip("torch")
-    plan = remote(tmp_path, s3, 48, nodes=2)
+    plan = remote(48, nodes=2)
 
     def launch(fatal_step):
         shared = {**os.environ, **rendezvous(), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}

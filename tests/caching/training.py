@@ -1,4 +1,4 @@
-"""One node of a DDP job that saves a checkpoint at each step: training.py MANIFEST FOLDER STEP_TO_DIE_AT"""
+"""One node of a distributed job that saves a checkpoint at each step: training.py MANIFEST FOLDER STEP_TO_DIE_AT"""
 
 import json
 import os
@@ -6,7 +6,6 @@ import signal
 import sys
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 
 import shardtool
@@ -14,8 +13,6 @@ import shardtool
 manifest, folder, fatal_step = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
 dist.init_process_group("gloo")
 rank = dist.get_rank()
-torch.manual_seed(0)
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
 reader = shardtool.Reader(manifest, local=folder / f"disk-{rank}", batch_size=4)
 loader = shardtool.Loader(reader, num_workers=2)
 checkpoint, step = folder / f"checkpoint-{rank}.json", 0
@@ -25,7 +22,7 @@ if checkpoint.exists():
 for epoch in range(loader.epoch, 2):
     loader.set_epoch(epoch)
     for batch in loader:
-        model(batch["id"].float()[:, None]).sum().backward()
+        dist.all_reduce(batch["id"].sum())  # The nodes keep in step, as they would for gradients.
         step += 1
         checkpoint.write_text(json.dumps([step, loader.state_dict()]))
         with open(folder / f"seen-{rank}.jsonl", "a") as seen:

@@ -1,5 +1,6 @@
 """Bytes on disk: the estimate, --columns and --disk."""
 
+import functools
 import gzip
 import json
 import re
@@ -20,7 +21,6 @@ from tests.support.guarantees import fresh_folder, node_lists, on_disk, seeds
 
 def write_articles(folder, format):
     """Three files whose texts differ in length, beside columns that do not."""
-    folder.mkdir()
     for part, (first, count, width) in enumerate([(0, 600, 20), (600, 300, 600), (900, 900, 100)]):
         ids = range(first, first + count)
         rows = [{"id": n, "txt": f"{n}".ljust(width, "x"), "lang": f"language {n % 3} " * 4} for n in ids]
@@ -34,6 +34,11 @@ def write_articles(folder, format):
         else:
             write_table(path, pa.Table.from_pylist(rows))
     return folder
+
+
+@pytest.fixture(scope="module")
+def articles(tmp_path_factory):
+    return functools.cache(lambda format: write_articles(tmp_path_factory.mktemp("articles"), format))
 
 
 def check_estimate(dataset, folder, tolerance, nodes=2, **options):
@@ -53,8 +58,8 @@ def check_estimate(dataset, folder, tolerance, nodes=2, **options):
     + [("parquet", "tar"), ("parquet", "jsonl"), ("tar", "parquet")],
     one_in=3,
 )
-def test_only_the_chosen_columns_are_staged_and_their_size_is_foretold(tmp_path, format, resharded_as):
-    dataset = write_articles(tmp_path / "raw", format)
+def test_only_the_chosen_columns_are_staged_and_their_size_is_foretold(articles, tmp_path, format, resharded_as):
+    dataset = articles(format)
     if resharded_as:
         dataset = shardtool.reshard(dataset, tmp_path / "even", nodes=2, format=resharded_as).dataset
     key = {"__key__"} if (resharded_as or format) == "tar" else set()
@@ -84,14 +89,14 @@ def test_dictionaries_are_counted_as_they_will_be_unpacked(tmp_path, resharded):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_saved_index_tells_the_size_of_columns_over_the_whole_dataset(tmp_path, format):
-    shardtool.inspect(write_articles(tmp_path / "raw", format), save_index=tmp_path / "index.json")
+def test_a_saved_index_tells_the_size_of_columns_over_the_whole_dataset(articles, tmp_path, format):
+    shardtool.inspect(articles(format), save_index=tmp_path / "index.json")
     for columns in "id,txt", "lang":
         check_estimate(tmp_path / "index.json", tmp_path / columns, 0.04, nodes=1, columns=columns)
 
 
-def test_columns_of_remote_json_are_measured_from_a_few_shards(tmp_path, s3, proxy):
-    made = shardtool.reshard(write_articles(tmp_path / "raw", "jsonl"), tmp_path / "even", nodes=2, shards=8)
+def test_columns_of_remote_json_are_measured_from_a_few_shards(articles, tmp_path, s3, proxy):
+    made = shardtool.reshard(articles("jsonl"), tmp_path / "even", nodes=2, shards=8)
     bucket = s3.new_bucket()
     s3.upload(made.dataset, bucket)
     shardtool.plan(bucket, output=tmp_path / "plan.json", nodes=2, columns="id")

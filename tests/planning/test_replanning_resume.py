@@ -3,6 +3,7 @@
 import json
 import shlex
 
+import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -113,10 +114,12 @@ def test_the_carried_over_epoch_can_be_interrupted_and_resumed(three, stop, seco
 def test_partitions_longer_than_a_scan_block_take_few_more_steps_than_the_formula(tmp_path):
     write_table(tmp_path / "ids.arrow", {"id": range(150_000)})
     old = Run.start(tmp_path, [tmp_path / "ids.arrow"], [1, 1, 1])
-    done, state = interrupt(old.readers(1000, remainder="pad"), 0.4)
-    rest = finish(old.replan([1, 1], lost=1, resume=state).readers(500, state))
-    assert sorted(done + trained(rest)) == list(range(150_000))
-    assert len(rest[0]) - (150_000 - len(done)) // 1000 in (0, 1)
+    readers = old.readers(1000, batch_format="numpy")
+    before, state = train(readers, 20), saved(readers)
+    rest = finish(old.replan([1, 1], lost=1, resume=state).readers(500, state, batch_format="numpy"))
+    ids = np.concatenate([batch["id"][~batch["__padding__"]] for batch in flat(before + rest)])
+    assert np.array_equal(np.sort(ids), range(150_000))
+    assert len(rest[0]) - (150_000 - 3 * 20 * 1000) // 1000 in (0, 1)
 
 
 @pytest.mark.parametrize("options", [{"window": 3}, {"pin": {"part-2*": 0}}], ids=["windows", "pins"])

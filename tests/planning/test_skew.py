@@ -68,14 +68,15 @@ def test_one_sorted_file_is_seen_through_and_chance_is_not_taken_for_skew(tmp_pa
 
 
 @pytest.mark.parametrize("share", [0.125, 0.02])
-@pytest.mark.parametrize("ranks", [2, 4, 32])
-def test_a_rare_class_that_some_ranks_would_never_see(tmp_path, share, ranks):
+def test_a_rare_class_that_some_ranks_would_never_see(tmp_path, share):
     labels = (np.arange(8000) >= 8000 * (1 - share)).astype(int)
-    with pytest.raises(shardtool.Error, match="--accept skewed"):
-        plan(labelled(tmp_path / "sorted", np.split(labels, 8)), world_size=ranks)
-    for seed in range(5):
-        mixed = np.split(np.random.default_rng(seed).permutation(labels), 8)
-        assert plan(labelled(tmp_path / f"mixed-{seed}", mixed), world_size=ranks).samples == 8000
+    in_order = labelled(tmp_path / "sorted", np.split(labels, 8))
+    permuted = (np.random.default_rng(seed).permutation(labels) for seed in range(5))
+    mixed = [labelled(tmp_path / f"mixed-{number}", np.split(each, 8)) for number, each in enumerate(permuted)]
+    for ranks in 2, 4, 32:
+        with pytest.raises(shardtool.Error, match="--accept skewed"):
+            plan(in_order, world_size=ranks)
+        assert [plan(each, world_size=ranks).samples for each in mixed] == [8000] * 5
 
 
 @pytest.mark.parametrize("format", ["parquet", "jsonl"])

@@ -223,7 +223,7 @@ def test_a_wide_table_is_the_same_when_a_helper_thread_collects_its_numbers(tmp_
     cluster = planned(tmp_path, write_table(tmp_path / "raw.arrow", table))
     for batch in cluster.readers(3000, batch_format="numpy", with_index=True)[0]:
         expected = table.take(batch.pop("__index__"))
-        assert plain(batch) == expected.to_pydict()
+        assert pa.table(batch).equals(expected)
     assert set(helped) - {threading.current_thread()}
 
 

@@ -52,13 +52,16 @@ def made(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("damage")
     source = make_source(folder / "raw", [SAMPLES], LAYOUTS[request.param], width=100)
     shardtool.reshard(source, folder / "even", nodes=1, shards=2, jobs=1)
-    return folder / "even", request.param
+    if request.param != "arrow":  # Links are made for each copy.
+        Cluster(folder / "even/manifest.json", folder)
+    shutil.rmtree(source)
+    return folder, request.param
 
 
 @pytest.fixture
 def cluster(made, tmp_path):
-    even = shutil.copytree(made[0], tmp_path / "even")
-    return Cluster(even / "manifest.json", tmp_path, link=made[1] == "arrow")
+    shutil.copytree(made[0], tmp_path, dirs_exist_ok=True)
+    return Cluster(tmp_path / "even/manifest.json", tmp_path, link=made[1] == "arrow")
 
 
 def first_shard(cluster):
@@ -195,7 +198,7 @@ def test_a_file_without_permission_says_so(cluster, name):
     assert f"{victim.name} cannot be read (Permission denied)" in message and message.endswith("Check its permissions.")
 
 
-def test_an_offsets_from_a_newer_release_says_so(cluster):
+def test_an_offsets_file_from_a_newer_release_says_so(cluster):
     overwrite(first_shard(cluster).offsets.path, 7, b"9")
     with pytest.raises(shardtool.Error, match="has format version 9, from a newer shardtool"):
         len(cluster.readers(8)[0])

@@ -137,7 +137,7 @@ before = process.memory_info().rss
 for step, batch in enumerate(shardtool.Reader("plan.json", local="local", batch_size=100)):
     ids += [sample["id"] for sample in batch]
     if (step + 1) % {shards // 250} == 0:
-        maps = max(maps, sum("/local/shards/" in each.path for each in process.memory_maps()))
+        maps = max(maps, open("/proc/self/maps").read().count("/local/shards/"))
         assert process.memory_info().rss - before < 150e6
 assert sorted(ids) == list(range({2 * shards}))
 assert 0 < maps < 12_000, maps

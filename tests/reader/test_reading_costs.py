@@ -16,6 +16,7 @@ import shardtool
 from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest
 from shardtool.reader import files
+from tests.support.caches import maps_of
 from tests.support.cases import sampled
 from tests.support.cluster import Cluster
 from tests.support.data import FORMATS, flat, ids_of, make_source, text_of, write_table
@@ -49,7 +50,8 @@ def opened(monkeypatch):
 
 @pytest.fixture
 def allow(monkeypatch):
-    gc.collect()  # readers of earlier tests would hand their maps to the new allowance
+    if files.allowance != files.Allowance():
+        gc.collect()  # Readers of earlier tests would hand their maps to the new allowance.
     return lambda **amounts: monkeypatch.setattr(files, "allowance", files.Allowance(**amounts))
 
 
@@ -112,11 +114,8 @@ def test_a_resume_asks_for_nothing_before_its_position(cluster, asked):
 
 def held(cluster, part="shards"):
     """The maps and the descriptors of staged files in this process."""
-    process, folder = psutil.Process(), str(cluster.folders[0] / part)
-    return [
-        sum(each.path.startswith(folder) for each in kind)
-        for kind in (process.memory_maps(False), process.open_files())
-    ]
+    folder = str(cluster.folders[0] / part)
+    return [len(maps_of(folder)), sum(each.path.startswith(folder) for each in psutil.Process().open_files())]
 
 
 @pytest.mark.parametrize("amounts", [{"maps": 7}, {"mapped_bytes": 1}, {"maps": 7, "copied_bytes": 0}], ids=str)

@@ -83,11 +83,11 @@ def test_a_staged_folder_verifies_and_nothing_is_fetched_again(frozen, copy, man
 
 
 @each_manifest
-def test_a_manifest_staged_afresh_keeps_its_order(frozen, original, manifest, tmp_path):
+def test_a_manifest_staged_afresh_keeps_its_order(frozen, copy, manifest):
     expected = EXPECTED[frozen]["epochs"][manifest]
     for node in range(len(expected)):
-        shardtool.stage(original / manifest, to=tmp_path / "fresh", node=node)
-    assert epochs(original / manifest, tmp_path / "fresh") == expected
+        shardtool.stage(copy / manifest, to=copy / "fresh", node=node)
+    assert epochs(copy / manifest, copy / "fresh") == expected
 
 
 @each("number", lambda frozen: range(len(EXPECTED[frozen]["resumes"])))

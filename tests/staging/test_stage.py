@@ -176,7 +176,7 @@ def test_damage_is_named_and_only_that_shard_is_fetched_again(tmp_path, local, f
     assert contents(local) == whole
 
 
-def test_a_flip_in_any_part_of_an_offsets_is_found(tmp_path, local):
+def test_a_flip_in_any_part_of_an_offsets_file_is_found(tmp_path, local):
     manifest = dataset(tmp_path, "jsonl")
     shardtool.stage(manifest, to=local)
     victim = min(local.glob("shards/*.idx"))

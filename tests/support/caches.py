@@ -17,7 +17,7 @@ import shardtool
 from shardtool.cache.files import Lock, Locks
 from shardtool.core.arguments import parse_size
 from shardtool.folder.fetching import Fetcher
-from tests.support.data import make_source
+from tests.support.data import flat, make_source
 
 
 def least_cache(*datasets, **options):
@@ -75,23 +75,33 @@ def allocated(status):
 def held_bytes(folder, processes=(), size_of=attrgetter("st_size")):
     """With the files that are deleted, but that these processes still have open or mapped."""
     folder = str(folder)
-    paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
-    for process in processes:
-        with contextlib.suppress(OSError):
-            links = [entry.path for entry in os.scandir(f"/proc/{process}/fd")]
-            paths += [link for link in links if _leads_into(link, folder)]
-            maps = [line for line in Path(f"/proc/{process}/maps").read_text().splitlines() if folder in line]
-            paths += [f"/proc/{process}/map_files/{line.split()[0]}" for line in maps]
-    sizes = {}
-    for path in paths:
+    found = []
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                found.append(os.stat(f"{parent}/{name}"))
+    for path in flat(_held_by(process, folder) for process in processes):
         with contextlib.suppress(OSError):
             # By now a descriptor's number may stand for another file, so the file is pinned and judged again.
             pinned = os.open(path, os.O_PATH)
-            status, is_inside = os.fstat(pinned), _leads_into(f"/proc/self/fd/{pinned}", folder)
+            found += [os.fstat(pinned)] if _leads_into(f"/proc/self/fd/{pinned}", folder) else []
             os.close(pinned)
-            if is_inside and stat.S_ISREG(status.st_mode):
-                sizes[status.st_ino] = size_of(status)
-    return sum(sizes.values())
+    return sum({each.st_ino: size_of(each) for each in found if stat.S_ISREG(each.st_mode)}.values())
+
+
+def _held_by(process, folder):
+    """A link for each of the folder's files that the process has open or mapped."""
+    try:
+        links = [entry.path for entry in os.scandir(f"/proc/{process}/fd") if _leads_into(entry.path, folder)]
+        return links + [f"/proc/{process}/map_files/{line.split()[0]}" for line in maps_of(folder, process)]
+    except OSError:
+        return []
+
+
+def maps_of(folder, process="self"):
+    """The lines of /proc for its files. psutil would also have the kernel count the pages of every map."""
+    folder = str(folder)
+    return [line for line in Path(f"/proc/{process}/maps").read_text().splitlines() if folder in line]
 
 
 def _leads_into(link, folder):
