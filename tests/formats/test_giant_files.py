@@ -87,14 +87,14 @@ def test_many_tiny_rows_and_then_large_ones_fit_in_the_memory(tmp_path, name, di
 
 
 @on_linux
-@sampled(("name", "copies"), [("x.arrow", 3), ("x.parquet", 4)], one_in=2)
-def test_a_sample_larger_than_the_memory_costs_a_few_times_its_size(tmp_path, name, copies):
-    size = 200_000_000
+@sampled("name", ["x.arrow", "x.parquet"], one_in=2)
+def test_a_sample_larger_than_the_memory_costs_at_most_three_times_its_size(tmp_path, name):
+    size = 100_000_000
     values = [b"x"] * 50 + [np.random.default_rng(0).bytes(size)] + [b"y"] * 50
     table = pa.table({"id": range(101), "media": pa.StructArray.from_arrays([values], ["bytes"])})
 
-    # The interpreter and its libraries take about 100 MB, so one more copy would not fit.
-    assert peak_of_reshard(write(table, tmp_path / name)) < copies * size + 180e6
+    # The interpreter and its libraries take about 100 MB, so a fourth copy would not fit.
+    assert peak_of_reshard(write(table, tmp_path / name)) < 3 * size + 170e6
     assert_resharded(table, tmp_path)
 
 

@@ -48,11 +48,11 @@ def saved(folder, text, name="x.jsonl"):
 
 
 @pytest.mark.parametrize("name", SAVED)
-@pytest.mark.parametrize("piece_bytes", [7, 2**22])
-def test_json_is_read_however_it_was_saved(tmp_path, go, monkeypatch, name, piece_bytes):
-    monkeypatch.setattr(splitting, "BATCH_BYTES", piece_bytes)
+def test_json_is_read_however_it_was_saved(tmp_path, go, monkeypatch, name):
     saved(tmp_path, SAVED[name], name)
     assert go.both(tmp_path) == RECORDS
+    monkeypatch.setattr(splitting, "BATCH_BYTES", 7)
+    assert go.planned(tmp_path) == RECORDS  # Both the survey and the staging split the file.
 
 
 def test_records_are_split_at_line_feeds_only_and_kept_as_bytes(tmp_path, go):

@@ -72,4 +72,5 @@ def problems_of(*sources, **options):
 
 @pytest.fixture(name="go")
 def journeys(tmp_path_factory):
-    return Journeys(tmp_path_factory.mktemp("journeys"))
+    # `mktemp` would list the folders of all earlier tests to find its number.
+    return Journeys(tempfile.mkdtemp(prefix="journeys", dir=tmp_path_factory.getbasetemp()))
