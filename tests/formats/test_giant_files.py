@@ -177,7 +177,8 @@ def test_row_groups_give_the_same_rows_in_small_portions_as_together(tmp_path, m
     assert rows_of(path, ["id", "media"]) == list(map(repr, table.select(["id", "media"]).to_pylist()))
 
 
-def test_files_of_any_schema_give_the_rows_that_pyarrow_gives(tmp_path):
+def test_files_of_any_schema_give_the_rows_that_pyarrow_gives(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_MANY_ROWS", 0)  # Dictionaries are then looked at too.
     for seed in range(60):
         random_source(seed, tmp_path)
         table = pa.ipc.open_stream(tmp_path / "0.arrow").read_all()
@@ -198,7 +199,8 @@ def test_a_page_with_a_wrong_checksum_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "compression"), [("x.parquet", "none"), ("x.parquet", "snappy"), ("x.arrow", "zstd")])
-def test_damage_among_pages_is_a_refusal_or_keeps_the_count_of_rows(tmp_path, name, compression, thorough):
+def test_damage_is_a_refusal_or_keeps_the_count_of_rows(tmp_path, name, compression, thorough, monkeypatch):
+    monkeypatch.setattr(parquet, "_MANY_ROWS", 0)
     path = write(nested_table()[:20], tmp_path / name, compression=compression)
     whole, chance, refusals = path.read_bytes(), random.Random(0), 0
     for _ in range(150 if thorough else 40):
