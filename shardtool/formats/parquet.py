@@ -130,7 +130,8 @@ def _longest_entry(source: OpenFile, file: pq.ParquetFile, number: int) -> int:
     leaves = enumerate(map(file.schema.column, range(file.metadata.num_columns)))
     texts = [place for place, leaf in leaves if leaf.physical_type == "BYTE_ARRAY" and not leaf.max_repetition_level]
     longest = 0
-    with contextlib.suppress(pa.ArrowException, StopIteration):  # Any damage is reported when the rows are read.
+    # pyarrow cannot read the delta encodings in this way. Any damage is reported when the rows are read.
+    with contextlib.suppress(pa.ArrowException, OSError, StopIteration):
         reader = _opened(source, metadata=file.metadata, read_dictionary=texts).reader
         first = next(reader.iter_batches(1, [number], texts, use_threads=False))
         for column in pa.Table.from_batches([first]).flatten().columns:

@@ -106,6 +106,13 @@ def test_a_large_value_that_a_dictionary_repeats_is_read_in_small_batches(tmp_pa
         assert max(batch.nbytes for batch in parquet.batches(source, Findings())) < 17 * 2**20
 
 
+@pytest.mark.parametrize("encoding", ["DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"])
+def test_a_long_group_of_text_without_a_dictionary_is_read(tmp_path, encoding):
+    table = pa.table({"text": ["x"] * 33_000})
+    with opened(write(table, tmp_path / "x.parquet", use_dictionary=False, column_encoding=encoding)) as source:
+        assert pa.Table.from_batches(parquet.batches(source, Findings())).equals(table)
+
+
 class Turns(Exception):
     """Ends a job before it starts any worker."""
 
