@@ -160,9 +160,13 @@ def test_other_ranks_on_the_same_partitions_get_the_same_global_batches(tmp_path
         assert Counter(map(id_of, flat(one))) == Counter(map(id_of, flat(other)))
 
 
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    return caches.resharded(tmp_path_factory.mktemp("dataset"), 48)
+
+
 @pytest.mark.parametrize(("was_cached", "nodes"), [(True, 3), (False, 2), (False, 3)])
-def test_an_epoch_carries_over_to_other_nodes_or_into_a_cache(tmp_path, monkeypatch, was_cached, nodes):
-    dataset = caches.resharded(tmp_path, 48)
+def test_an_epoch_carries_over_to_other_nodes_or_into_a_cache(tmp_path, dataset, was_cached, nodes):
     old = caches.planned(tmp_path, dataset, nodes=2)
     size = old.cache_bytes
     if not was_cached:

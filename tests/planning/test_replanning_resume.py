@@ -112,7 +112,7 @@ def test_the_carried_over_epoch_can_be_interrupted_and_resumed(three, stop, seco
 
 
 def test_partitions_longer_than_a_scan_block_take_few_more_steps_than_the_formula(tmp_path):
-    write_table(tmp_path / "ids.arrow", {"id": range(150_000)})
+    write_table(tmp_path / "ids.arrow", {"id": np.arange(150_000)}, batch_rows=10_000)
     old = Run.start(tmp_path, [tmp_path / "ids.arrow"], [1, 1, 1])
     readers = old.readers(1000, batch_format="numpy")
     before, state = train(readers, 20), saved(readers)

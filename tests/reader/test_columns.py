@@ -220,7 +220,7 @@ def test_a_wide_table_is_the_same_when_a_helper_thread_collects_its_numbers(tmp_
     monkeypatch.setattr("shardtool.reader.files._pages_from_disk", lambda: 0)
     helped, collect = [], Files._collect
     monkeypatch.setattr(Files, "_collect", lambda *given: helped.append(threading.current_thread()) or collect(*given))
-    cluster = planned(tmp_path, write_table(tmp_path / "raw.arrow", table))
+    cluster = planned(tmp_path, write_table(tmp_path / "raw.arrow", table, batch_rows=10_000))
     for batch in cluster.readers(3000, batch_format="numpy", with_index=True)[0]:
         expected = table.take(batch.pop("__index__"))
         assert pa.table(batch).equals(expected)

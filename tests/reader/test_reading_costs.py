@@ -31,6 +31,12 @@ def cluster(request, tmp_path_factory):
     return Cluster(shardtool.reshard(folder / "raw", folder / "even", nodes=1, shards=SHARDS, jobs=1).manifest, folder)
 
 
+@pytest.fixture(scope="module")
+def expected(cluster):
+    """The batches of a reader that nothing restricts."""
+    return list(cluster.readers(300)[0])
+
+
 @pytest.fixture
 def opened(monkeypatch):
     """How often each staged shard file has been opened."""
@@ -89,10 +95,11 @@ def test_an_epoch_opens_each_file_once(cluster, opened, way):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("steps", [1, 20, 60])
-def test_little_more_is_asked_for_than_the_samples_that_were_taken(cluster, asked, way, steps):
-    taken = len(flat(itertools.islice(way(cluster.readers(32)[0]), steps)))
-    assert taken * WIDTH <= sum(asked) <= 1.25 * taken * (WIDTH + 32)
+def test_little_more_is_asked_for_than_the_samples_that_were_taken(cluster, asked, way):
+    batches, taken = iter(way(cluster.readers(32)[0])), 0
+    for steps in 1, 19, 40:
+        taken += len(flat(itertools.islice(batches, steps)))
+        assert taken * WIDTH <= sum(asked) <= 1.25 * taken * (WIDTH + 32)
 
 
 def test_a_row_of_a_table_is_one_read_however_many_columns_it_has(tmp_path, asked):
@@ -119,9 +126,7 @@ def held(cluster, part="shards"):
 
 
 @pytest.mark.parametrize("amounts", [{"maps": 7}, {"mapped_bytes": 1}, {"maps": 7, "copied_bytes": 0}], ids=str)
-def test_all_readers_together_stay_within_the_allowance_and_give_it_back(cluster, allow, amounts):
-    expected = list(cluster.readers(300)[0])
-    gc.collect()
+def test_all_readers_together_stay_within_the_allowance_and_give_it_back(cluster, expected, allow, amounts):
     allow(descriptors=3, **amounts)
     readers = [cluster.readers(300)[0] for _ in range(2)]
     assert [list(reader) for reader in readers] == [expected] * 2
@@ -132,8 +137,7 @@ def test_all_readers_together_stay_within_the_allowance_and_give_it_back(cluster
     assert (held(cluster, ""), files.allowance) == ([0, 0], files.Allowance(descriptors=3, **amounts))
 
 
-def test_a_sandbox_that_forbids_probing_maps_gets_the_same_batches(cluster, monkeypatch):
-    expected = list(cluster.readers(300)[0])
+def test_a_sandbox_that_forbids_probing_maps_gets_the_same_batches(cluster, expected, monkeypatch):
     gc.collect()
     monkeypatch.setattr(files, "can_probe", lambda: False)
     (reader,) = cluster.readers(300)

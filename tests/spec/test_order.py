@@ -104,10 +104,15 @@ def test_both_readers_finish_a_carried_over_epoch_alike(tmp_path, cache):
         assert as_read(reader) == by_the_docs(new, 1, node, 0, 1, 8, carried=True)
 
 
+@pytest.fixture(scope="module")
+def datasets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("datasets")
+    return [caches.resharded(folder, shards, 5, width=0, first=1000 * n) for n, shards in enumerate([30, 7, 11])]
+
+
 @pytest.mark.parametrize("weights", [None, [3, 2]], ids=["plain", "weighted"])
 @sampled("cache", ["150kB", None], one_in=2)
-def test_both_readers_agree_through_changes_of_every_kind(tmp_path, weights, cache):
-    datasets = [caches.resharded(tmp_path, shards, 5, width=0, first=1000 * n) for n, shards in enumerate([30, 7, 11])]
+def test_both_readers_agree_through_changes_of_every_kind(tmp_path, datasets, weights, cache):
     manifest, state = (
         shardtool.plan(datasets[:2], output=tmp_path / "0.json", nodes=3, weights=weights, cache=cache).manifest,
         None,

@@ -23,16 +23,16 @@ def write_tar(path, members, mode="w", format=tarfile.PAX_FORMAT):
     return path
 
 
-def write_table(path, table):
+def write_table(path, table, batch_rows=100):
     """As Parquet, Arrow or JSONL, by the path's extension."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     table = pa.table(table)
     if path.suffix == ".parquet":
-        pq.write_table(table, path, row_group_size=100)
+        pq.write_table(table, path, row_group_size=batch_rows)
     elif path.suffix == ".arrow":
         with pa.ipc.new_file(path, table.schema) as file:
-            file.write_table(table, max_chunksize=100)
+            file.write_table(table, max_chunksize=batch_rows)
     else:
         path.write_text("".join(json.dumps(row) + "\n" for row in table.to_pylist()))
     return path
