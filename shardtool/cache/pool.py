@@ -28,6 +28,7 @@ class Pool:
         self._locks = Locks(folder)
         self._mutex = threading.Lock()
         self._sizes: dict[str, int] = {}  # of finished files, whose names stand for their content
+        self._reservations: dict[str, str] = {}  # the paths of those that this process holds
 
     @contextlib.contextmanager
     def _counting(self) -> Iterator[None]:
@@ -50,7 +51,7 @@ class Pool:
             sizes = {other: self._size_of(files) for other, files in shards.items()}
             if not self._evict(shards, sizes, sum(sizes.values()) + size - self.room, urgency):
                 return False
-            reservation = self._path(f"{name}.room-{size}")
+            reservation = self._reservations[name] = self._path(f"{name}.room-{size}")
             open(reservation, "ab").close()
             for path in {self._path(match[0]) for match in own if match[2]} - {reservation}:
                 os.unlink(path)
@@ -58,10 +59,8 @@ class Pool:
 
     def settle(self, name: str) -> None:
         """Ends a reservation. From now on the shard counts for what its files take."""
-        with self._counting():
-            for match in files_by_shard(self._folder).get(name, ()):
-                if match[2]:
-                    os.unlink(self._path(match[0]))
+        with self._counting(), contextlib.suppress(FileNotFoundError):
+            os.unlink(self._reservations.pop(name))
 
     def trim(self) -> None:
         """Evicts what an earlier manifest with a larger cache has left."""
@@ -71,7 +70,7 @@ class Pool:
             self._evict(shards, sizes, sum(sizes.values()) - self.room, Urgency.KEPT)
 
     def discard(self, name: str) -> None:
-        """Removes a damaged shard whose FETCHING lock the caller holds, once those who are reading it have done so."""
+        """Removes a damaged shard, once those who are reading it have done so."""
         with self._counting():
             self._locks.take(Lock.READING, name)
             try:
