@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -73,17 +74,19 @@ def test_a_reader_that_is_killed_in_mid_fetch_leaves_nothing_to_clean_up(tmp_pat
     expected = two_epochs(plan, tmp_path)[0]
     caches.settle()
     proxy.fault = lambda request: Stall(after=5000) if request.method == "GET" else None
-    with caches.Watch(tmp_path / "local", children=True) as watch:
-        victim = start(plan, tmp_path / "local", 0)
-        wait_until(lambda: victim.poll() is not None or list(tmp_path.glob("local/cache/*/.*raw.partial")))
+    local = tmp_path / "shared/node-0"
+    with caches.Watch(local, children=True) as watch, ThreadPoolExecutor() as background:
+        victim = start(plan, local, 0)
+        wait_until(lambda: victim.poll() is not None or list(local.glob("cache/*/.*raw.partial")))
         assert victim.poll() is None
         proxy.fault = None
-        survivor = start(plan, tmp_path / "local", 0)
+        survivor = background.submit(two_epochs, plan, local.parent)
         victim.kill()
         victim.communicate()
-        assert finished(survivor) == expected
+        assert survivor.result() == [expected]
+        caches.settle()
     assert watch.peak <= plan.cache_bytes
-    assert not [path for path in tmp_path.glob("local/cache/*/*") if "partial" in path.name or "room" in path.name]
+    assert not [path for path in local.glob("cache/*/*") if "partial" in path.name or "room" in path.name]
 
 
 @sampled("fault", [SLOW_DOWN, INTERNAL_ERROR, Reset(after=3000), ShortBody(after=3000)], one_in=2, ids=repr)

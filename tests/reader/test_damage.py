@@ -1,6 +1,7 @@
 """Whatever happens to a staged file, the reader names the true cause. Each case could crash, so each is a process."""
 
 import errno
+import functools
 import itertools
 import os
 import random
@@ -47,15 +48,23 @@ def outcome(action):
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
-def made(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("damage")
-    source = make_source(folder / "raw", [SAMPLES], LAYOUTS[request.param], width=100)
+def build(folder, layout):
+    source = make_source(folder / "raw", [SAMPLES], LAYOUTS[layout], width=100)
     shardtool.reshard(source, folder / "even", nodes=1, shards=2, jobs=1)
-    if request.param != "arrow":  # Links are made for each copy.
+    if layout != "arrow":  # Links are made for each copy.
         Cluster(folder / "even/manifest.json", folder)
     shutil.rmtree(source)
-    return folder, request.param
+    return folder
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    return functools.cache(lambda layout: build(tmp_path_factory.mktemp("damage"), layout))
+
+
+@pytest.fixture(params=LAYOUTS)
+def made(request, built):
+    return built(request.param), request.param
 
 
 @pytest.fixture

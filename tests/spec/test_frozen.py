@@ -23,6 +23,7 @@ def each(name, cases):
 
 
 each_manifest = each("manifest", lambda frozen: EXPECTED[frozen]["epochs"])
+stored_contents = functools.cache(contents)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +80,7 @@ def test_a_staged_folder_verifies_and_nothing_is_fetched_again(frozen, copy, man
     for node in range(len(EXPECTED[frozen]["epochs"][manifest])):
         assert shardtool.verify(copy / manifest, local=copy / "staged", node=node).problems == []
         assert shardtool.stage(copy / manifest, to=copy / "staged", node=node, verify=True).fetched_bytes == 0
-    assert contents(copy / "staged/shards") == contents(frozen / "staged/shards")
+    assert contents(copy / "staged/shards") == stored_contents(frozen / "staged/shards")
 
 
 @each_manifest
