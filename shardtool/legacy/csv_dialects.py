@@ -1,4 +1,4 @@
-"""The dialect of a CSV file whose index or manifest, being from release 4fa9da6 or earlier, stores none.
+"""The dialect of a CSV file whose index or manifest, being from release 0.2.0 or earlier, stores none.
 
 Those releases guessed at every reading. These are their guesses, frozen, for a file that they accepted.
 """
