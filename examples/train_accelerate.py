@@ -15,9 +15,10 @@ from tiny_lm import TinyLM
 import shardtool
 
 manifest, local = sys.argv[1:]
-accelerator = Accelerator(cpu=not torch.cuda.is_available())
 model = TinyLM()
-model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=3e-3))
+optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+accelerator = Accelerator(cpu=not torch.cuda.is_available())
+model, optimizer = accelerator.prepare(model, optimizer)
 
 loader = shardtool.Loader(shardtool.Reader(manifest, local=local, batch_size=16, batch_format="numpy"))
 accelerator.register_for_checkpointing(loader)
@@ -34,4 +35,8 @@ for epoch in range(loader.epoch, 3):
         if step % 10 == 0:
             accelerator.save_state("checkpoint")
             accelerator.print(f"epoch {epoch}: loss {loss.item():.4f}")
+
+# A model that outlives the process group keeps gloo's threads, which can then hang or abort the program as it ends.
+del model
+accelerator.free_memory()
 accelerator.end_training()

@@ -37,3 +37,7 @@ for epoch in range(reader.epoch, 3):
         if step % 10 == 0:
             fabric.save("checkpoint.pt", state)
             fabric.print(f"epoch {epoch}: loss {loss.item():.4f}")
+
+# A model that outlives the process group keeps gloo's threads, which can then hang or abort the program as it ends.
+del model, state
+torch.distributed.destroy_process_group()

@@ -37,6 +37,7 @@ def train(rank, manifests, variables):
     with open(f"rank-{rank}.json", "w") as file:
         json.dump(runs, file)
     dist.barrier()
+    del model
     dist.destroy_process_group()
 
 torch.multiprocessing.start_processes(train, json.loads(sys.argv[1]), nprocs=4, start_method="fork")

@@ -100,7 +100,8 @@ def _become(command, environment, cwd, log, is_fresh):
             os.execve(command[0], command, environment)
         os.environ.clear()
         os.environ.update(environment)
-        _run(command[1:])
+        # The program's variables stay alive. Freeing a DDP model after its group has ended can hang in torch.
+        _variables = _run(command[1:])
         status = 0
     except BaseException:
         traceback.print_exc()
@@ -120,10 +121,9 @@ def _run(arguments):
     gc.enable()
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
-        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
-    else:
-        sys.argv, sys.path[0] = arguments, os.path.dirname(arguments[0])
-        runpy.run_path(arguments[0], run_name="__main__")
+        return runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    sys.argv, sys.path[0] = arguments, os.path.dirname(arguments[0])
+    return runpy.run_path(arguments[0], run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import shardtool
-from tests.adapters.fork_server import HUGGING_FACE, TORCH, run_forked
+from tests.adapters.fork_server import HUGGING_FACE, run_forked
 from tests.adapters.job import ROOT, STARTS, Job, rank_environments, rendezvous, run_all
 from tests.support.ray import loopback_environment
 
@@ -34,8 +34,21 @@ def on_two_ranks(example, *arguments, **options):
 
 def after(preparation, example):
     """A command that runs the example in a process that has first run `preparation`."""
-    run = f"import runpy; runpy.run_path({str(EXAMPLES / example)!r}, run_name='__main__')"
-    return [sys.executable, "-c", f"{preparation}; {run}"]
+    run = f"import runpy; variables = runpy.run_path({str(EXAMPLES / example)!r}, run_name='__main__')"
+    return [sys.executable, "-c", f"import sys; sys.path.append({str(EXAMPLES)!r}); {preparation}; {run}"]
+
+
+def naming_its_threads(example):
+    """A command that runs the example, and at the very end writes the names of its threads into threads-RANK."""
+    names = "[open(path).read() for path in glob.glob('/proc/self/task/*/comm')]"
+    report = f"atexit.register(lambda: open('threads-' + os.environ.get('RANK', '0'), 'w').write(str({names})))"
+    return after(f"import atexit, glob, os; {report}", example)
+
+
+def ended_its_group(folder, rank=0):
+    """A thread of gloo that outlives the program can hang or abort it at exit."""
+    threads = (folder / f"threads-{rank}").read_text()
+    return "python" in threads and "gloo" not in threads
 
 
 def has_learned(output):
@@ -43,7 +56,7 @@ def has_learned(output):
 
 
 def test_no_torch(data):
-    assert has_learned(run_all([([*after("import sys; sys.modules['torch'] = None", "no_torch.py"), *data], None)]))
+    assert has_learned(run_all([([*after("sys.modules['torch'] = None", "no_torch.py"), *data], None)]))
 
 
 @pytest.mark.slow
@@ -55,9 +68,7 @@ class TestDdp:
         """The folder and the output of a run under torchrun, whose ranks name their threads as they exit."""
         pytest.importorskip("torch")
         folder = tmp_path_factory.mktemp("unbroken")
-        names = "[open(path).read() for path in glob.glob('/proc/self/task/*/comm')]"
-        report = f"atexit.register(lambda: open('threads-' + os.environ['RANK'], 'w').write(str({names})))"
-        rank = after(f"import atexit, glob, os, sys; sys.path.append({str(EXAMPLES)!r}); {report}", "train_ddp.py")
+        rank = naming_its_threads("train_ddp.py")
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
         command = [*torchrun, "--master-port", rendezvous()["MASTER_PORT"], "--no-python", *rank, *data]
         return folder, run_forked([(command, None)], cwd=folder)
@@ -74,21 +85,26 @@ class TestDdp:
         torch.testing.assert_close(resumed["model"], whole["model"], rtol=0, atol=0)
 
     def test_it_leaves_no_thread_of_its_group_that_could_abort_it_at_exit(self, unbroken):
-        for rank in range(2):
-            threads = (unbroken[0] / f"threads-{rank}").read_text()
-            assert "python" in threads and "gloo" not in threads
+        assert ended_its_group(unbroken[0], 0) and ended_its_group(unbroken[0], 1)
 
 
 @pytest.mark.slow
 @pytest.mark.frameworks
-@pytest.mark.parametrize(
-    ("example", "library", "imports"),
-    [("train_trainer.py", "transformers", HUGGING_FACE), ("train_accelerate.py", "accelerate", TORCH)],
-    ids=["trainer", "accelerate"],
-)
-def test_hugging_face(data, tmp_path, example, library, imports):
-    pytest.importorskip(library)
-    assert has_learned(on_two_ranks(example, *data, imports=imports, cwd=tmp_path, fresh=1))
+def test_trainer(data, tmp_path):
+    pytest.importorskip("transformers")
+    assert has_learned(on_two_ranks("train_trainer.py", *data, imports=HUGGING_FACE, cwd=tmp_path, fresh=1))
+
+
+@pytest.mark.slow
+@pytest.mark.frameworks
+def test_accelerate(data, tmp_path):
+    pytest.importorskip("accelerate")
+    commands = (
+        [*naming_its_threads("train_accelerate.py"), *data],
+        [sys.executable, EXAMPLES / "train_accelerate.py", *data],
+    )
+    assert has_learned(run_forked(list(zip(commands, rank_environments(2), strict=True)), cwd=tmp_path, fresh=1))
+    assert ended_its_group(tmp_path)
 
 
 @pytest.mark.slow
@@ -120,11 +136,19 @@ def test_the_commands_of_the_kubernetes_job_stage_and_train_each_pods_share(data
 
 @pytest.mark.slow
 @pytest.mark.frameworks
-@pytest.mark.parametrize("example", ["train_lightning.py", "train_fabric.py"])
-def test_lightning(data, tmp_path, example):
+def test_lightning(data, tmp_path):
     pytest.importorskip("lightning")
-    command = [sys.executable, EXAMPLES / example, *data]
+    command = [sys.executable, EXAMPLES / "train_lightning.py", *data]
     assert has_learned(run_all([(command, {**os.environ, **rendezvous()})], tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.frameworks
+def test_fabric(data, tmp_path):
+    pytest.importorskip("lightning")
+    command = [*naming_its_threads("train_fabric.py"), *data]
+    assert has_learned(run_all([(command, {**os.environ, **rendezvous()})], tmp_path))
+    assert ended_its_group(tmp_path)
 
 
 @pytest.mark.slow
