@@ -1,30 +1,14 @@
 """Where tasks run: in this process, in worker processes, or on a Ray cluster."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from typing import Protocol, TypeVar
 
 from shardtool.core.arguments import one_of
+from shardtool.engines.base import Engine, Report, Result, Task
 from shardtool.engines.machine import cores
 
-Task = TypeVar("Task")
-Result = TypeVar("Result")
-Report = Callable[[int], None]
-
-RETRIES = 3  # of a task whose worker died
-
-
-class Engine(Protocol):
-    jobs: int
-
-    def map(self, function: Callable[[Task, Report], Result], tasks: Sequence[Task], report: Report) -> list[Result]:
-        """Results in the order of `tasks`, or the first exception.
-
-        `function` may be a lambda. It is sent to each worker only once, so what all tasks share belongs in it.
-        A task may run twice, so it must be repeatable.
-        What it passes to its `Report` reaches `report`.
-        """
+__all__ = ["Engine", "Report", "Result", "Task", "check_engine", "in_threads", "open_engine"]
 
 
 def check_engine(name: str) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 
 from shardtool.core.errors import Error
-from shardtool.engines import RETRIES, Report, Result, Task
+from shardtool.engines.base import RETRIES, Report, Result, Task
 from shardtool.engines.worker import Worker
 
 

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardtool.core.errors import Error, require
-from shardtool.engines import RETRIES, Report, Result, Task
+from shardtool.engines.base import RETRIES, Report, Result, Task
 from shardtool.engines.ray_head import local_head, token_settings
 
 Environment = Mapping[str, str | None]  # None unsets a variable

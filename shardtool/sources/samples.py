@@ -108,12 +108,12 @@ class Samples:
         """The samples as a batch of the kind `target`."""
         if not isinstance(self.data, list) and self.kind == target:
             return self.data
-        from shardtool.formats import conversion, records
+        from shardtool.formats import conversion
 
         keys = spare_keys(self.source, self.rows.tolist(), self.parts.tolist()) if target == "tar" else []
         if isinstance(self.data, list):
             data = _with_json_put_back(self.data, self.schema) if target == "table" and self.schema else self.data
-            return records.store(data, target, self.schema, self.file, keys, self.rows)
+            return conversion.from_records(data, target, self.schema, self.file, keys, self.rows)
         return conversion.convert(self.data, self.kind, target, self.schema, self.file, keys)
 
 

@@ -40,7 +40,7 @@ class Storage:
             return Storage, (), vars(self)
         from shardtool.storage import drivers
 
-        return drivers.new_storage, (drivers.packed_setup(self.schemes),), vars(self)
+        return drivers.new_storage, (Storage, drivers.packed_setup(self.schemes)), vars(self)
 
     def impatient(self) -> "Storage":
         """A copy that gives up quickly, so that cleaning up after a failure does not wait out the same fault again."""

@@ -10,7 +10,7 @@ import cloudpickle
 import fsspec
 
 from shardtool.core.errors import UsageError
-from shardtool.storage import Storage
+from shardtool.storage.backend import T
 
 _FRESH = {"_cache": dict, "_instantiation_lock": threading.RLock}  # what fsspec keeps on each driver's class
 
@@ -42,10 +42,10 @@ class _Unpickler(pickle.Unpickler):
         return _FRESH[name]()
 
 
-def new_storage(setup: bytes) -> Storage:
+def new_storage(kind: type[T], setup: bytes) -> T:
     """Unpickling a Storage begins with this."""
     drivers, settings = _Unpickler(io.BytesIO(setup)).load()
     fsspec.config.conf.update(settings)
     for scheme, driver in drivers.items():
         fsspec.register_implementation(scheme, driver, clobber=True)
-    return Storage()
+    return kind()
