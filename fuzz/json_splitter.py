@@ -5,7 +5,7 @@ import io
 import json
 
 from shardtool.formats.base import Damaged
-from shardtool.formats.jsonl.splitting import Splitter, parse_record
+from shardtool.formats.jsonl.splitting import RecordFinder, parse_record
 
 
 def seeds():
@@ -18,7 +18,7 @@ def seeds():
 
 
 def check(data):
-    splitter = Splitter(io.BytesIO(data))
+    splitter = RecordFinder(io.BytesIO(data))
     try:
         records = [record for lines, _ in splitter for record in lines]
     except (Damaged, UnicodeDecodeError):  # the caller reports both as a damaged file

@@ -11,7 +11,7 @@ from functools import partialmethod
 from typing import Any, NoReturn
 
 from shardtool.adapters.frameworks import framework
-from shardtool.adapters.streams import Samples
+from shardtool.adapters.streams import SampleStream
 from shardtool.core.errors import Error
 from shardtool.reader.reader import Reader, expect_reader
 from shardtool.schedule.launchers import dataloader_worker
@@ -24,7 +24,7 @@ _NO_EPOCH = -1
 
 def as_iterable_dataset(reader: Reader) -> Any:
     """Each iteration is one of the reader's. `set_epoch` works on the dataset and on the reader."""
-    samples = Samples(expect_reader(reader, "as_iterable_dataset"), share_steps=False)
+    samples = SampleStream(expect_reader(reader, "as_iterable_dataset"), share_steps=False)
     return _Dataset(datasets.IterableDataset(_Source(samples)), samples, is_shuffled=False)
 
 
@@ -35,7 +35,7 @@ class _Source(_BaseSource):  # type: ignore[misc]
     _sleep_on_threads_shutdown = False
     _state_dict: dict[str, Any] | None
 
-    def __init__(self, samples: Samples) -> None:
+    def __init__(self, samples: SampleStream) -> None:
         super().__init__()
         self._samples = samples
 
@@ -92,7 +92,7 @@ class _Decoy(_BaseSource):  # type: ignore[misc]
 class _Dataset(datasets.IterableDataset):  # type: ignore[name-defined, misc]
     """The methods that derive a dataset return one of these. Any that is not listed meets the decoy and is refused."""
 
-    def __init__(self, plain: Any, samples: Samples, is_shuffled: bool) -> None:
+    def __init__(self, plain: Any, samples: SampleStream, is_shuffled: bool) -> None:
         super().__init__(_Decoy(), info=plain.info)
         self._plain = plain
         self._samples = samples

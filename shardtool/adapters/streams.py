@@ -18,7 +18,7 @@ from shardtool.schedule.launchers import dataloader_worker, process_group
 _MOST_WORKERS = 1024
 
 
-class Samples:
+class SampleStream:
     """Each call is one iteration of the reader. With `share_steps`, DataLoader workers take the steps in turn."""
 
     def __init__(self, reader: Reader, share_steps: bool) -> None:

@@ -15,7 +15,7 @@ from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables import reading
 from shardtool.formats.tables.casting import Categories
 from shardtool.formats.tables.index_column import IndexColumn
-from shardtool.formats.tables.writing import Output, TableWriter
+from shardtool.formats.tables.writing import ArrowSink, TableWriter
 
 _SCHEMA_BYTES = 2**22
 _LONGEST_VALUE = 2**20  # that is looked at for a path
@@ -146,7 +146,7 @@ class Writer(TableWriter):
         # The file layout allows a dictionary to grow but not to be replaced, so one serves the whole shard.
         self._categories = Categories(shard.categories, growing=True)
         self._file = pa.ipc.new_file(
-            Output(write), shard.schema, options=pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True)
+            ArrowSink(write), shard.schema, options=pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True)
         )
 
     def _write_group(self, batch: pa.RecordBatch) -> None:

@@ -54,7 +54,7 @@ _OTHER_INDEXED = ("", ".tar", ".rec", ".tfrecord", ".tfrecords")
 Documents = tuple[Indices, dict[str, pa.Array]]
 
 
-class Index:
+class IdxFile:
     def __init__(self, index: OpenFile, tokens: OpenFile, findings: Findings) -> None:
         self._index, self._tokens, self._name = index, tokens, urls.name(index.file.name)
         self._findings = findings
@@ -218,10 +218,10 @@ def described_by(companion: Entry, files: Mapping[str, Entry], storage: Storage)
 
 
 @contextlib.contextmanager
-def _opened_index(source: OpenFile, findings: Findings) -> Iterator[Index]:
+def _opened_index(source: OpenFile, findings: Findings) -> Iterator[IdxFile]:
     source.size()  # This unpacks compressed tokens first, so that damage in them is not blamed on the index.
     with OpenFile(source.file.details, source.reading) as index:
-        yield Index(index, source, findings)
+        yield IdxFile(index, source, findings)
 
 
 def describe(source: OpenFile, findings: Findings) -> Description:

@@ -22,7 +22,7 @@ from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables import reading
 from shardtool.formats.tables.casting import Categories
 from shardtool.formats.tables.index_column import IndexColumn
-from shardtool.formats.tables.writing import Output, TableWriter
+from shardtool.formats.tables.writing import ArrowSink, TableWriter
 from shardtool.storage.backend import PIECE_BYTES
 
 _MAGIC = b"PAR1"
@@ -241,7 +241,7 @@ def _list_items(batch: pa.RecordBatch) -> Indices:
 class Writer(TableWriter):
     def __init__(self, write: Write, shard: ShardSchema, findings: Findings) -> None:
         super().__init__(shard.schema, findings)
-        self._output = Output(write)
+        self._output = ArrowSink(write)
         self._categories = shard.categories
         self._giant_prefixes = tuple(f"{name}." for name in shard.giant_columns)
         self._file: pq.ParquetWriter | None = None

@@ -17,7 +17,7 @@ from shardtool.planning.changing import PreviousPlan
 from shardtool.planning.choices import Pins, PlanChoices, check_pinned_ranks, parse_columns, parse_pins, parse_window
 from shardtool.planning.datasets import Inputs
 from shardtool.planning.drafts import Draft
-from shardtool.planning.output import Output
+from shardtool.planning.output import ManifestFile
 from shardtool.planning.report import Planned, report
 from shardtool.sources.source import SourceChoices, accepted_among, first_of_each_code, refuse_fatal, settled
 from shardtool.storage import Storage
@@ -58,7 +58,7 @@ def plan(
     gone = [whole_number("--lost", node, least=0) for node in comma_list([] if lost is None else lost)]
     added = arguments.location_list("--add", [add]) if add else []
     storage = Storage(storage_options)
-    target = Output.at(urls.normalize(output), storage)
+    target = ManifestFile.at(urls.normalize(output), storage)
     choices = PlanChoices(seed, parse_columns(columns), weights, parse_pins(pin), parse_window(window, stride))
     inputs = Inputs(storage, SourceChoices.checked(None, None, check_options(csv_options), accept), progress)
     if previous is None:
@@ -85,7 +85,7 @@ def plan(
     return report(manifest, draft, target.url)
 
 
-def _finished(draft: Draft, topology: Topology, cache: int | None, inputs: Inputs, target: Output) -> Manifest:
+def _finished(draft: Draft, topology: Topology, cache: int | None, inputs: Inputs, target: ManifestFile) -> Manifest:
     """The draft as a manifest with its cache and its past, unless there is a doubt that was not accepted."""
     located, past, accept = draft.located, draft.past, inputs.reading.accept
     cache = cache or (draft.base.cache.bytes if draft.base.cache else None)

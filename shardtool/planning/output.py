@@ -14,13 +14,13 @@ from shardtool.storage import Storage
 
 
 @dataclass(frozen=True)
-class Output:
+class ManifestFile:
     url: str
     storage: Storage
     present: bytes  # the manifest that is there now, if any
 
     @classmethod
-    def at(cls, url: str, storage: Storage) -> "Output":
+    def at(cls, url: str, storage: Storage) -> "ManifestFile":
         entry = storage.stat(url)
         if entry and entry.size and codec.kind_of(storage, entry) != "manifest":
             raise BadInput(f"{url} exists and is not a manifest, so it is not overwritten. Choose another -o.")

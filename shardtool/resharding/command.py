@@ -19,7 +19,7 @@ from shardtool.resharding.inputs import FileInput, Input
 from shardtool.resharding.key_file import KeyFile
 from shardtool.resharding.options import DEFAULT_SHARD_SIZE, Options
 from shardtool.resharding.results import Resharded, joined, result_of
-from shardtool.resharding.running import Run
+from shardtool.resharding.running import Execution
 from shardtool.resharding.work import Resources, Work
 from shardtool.sources.finding import find
 from shardtool.sources.finding.classes import given_classes
@@ -130,7 +130,7 @@ def reshard(
         results = {each.name: result for each in outputs if (result := _finished_earlier(each))}
         if pending := [each for each in outputs if each.name not in results]:
             with open_engine(engine, resources.jobs) as workers:
-                results |= Run(pending, leftovers, Work(recipe, key_file, workers, resources, progress)).results()
+                results |= Execution(pending, leftovers, Work(recipe, key_file, workers, resources, progress)).results()
     if isinstance(found, Source) and found.splits:
         return joined({name: results[name] for name in found.splits}, root, found.findings)
     return joined({name: results[name] for name in names}, root, None) if recipe.splitter else results[""]

@@ -23,7 +23,7 @@ from shardtool.resharding.work import Work
 _NEEDS_A_TABLE = fingerprint("table")  # names a receipt, so that a rerun does not try the source's format again
 
 
-class Run:
+class Execution:
     def __init__(self, outputs: Sequence[Output], leftovers: Sequence[Destination], work: Work) -> None:
         """`leftovers` are the splits of an earlier command that this one does not name."""
         self._outputs = outputs

@@ -7,7 +7,7 @@ from typing import Any
 import webdataset
 from webdataset import filters
 
-from shardtool.adapters.streams import Samples
+from shardtool.adapters.streams import SampleStream
 from shardtool.adapters.webdataset.decoding import ImageHandler, decode_plain
 from shardtool.core.errors import Error
 from shardtool.reader.reader import Reader, expect_reader
@@ -28,7 +28,7 @@ class _Pipeline(webdataset.FluidWrapper):  # type: ignore[misc]
     """Its stages have no state. So it resumes by reading the pass again and leaving out what it had delivered."""
 
     def __init__(self, reader: Reader) -> None:
-        self._samples = Samples(reader, share_steps=True)
+        self._samples = SampleStream(reader, share_steps=True)
         super().__init__(self._samples)
         self._reader = reader
         self._pass: dict[str, Any] | None = None  # the state of the one under way

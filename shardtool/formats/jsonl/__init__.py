@@ -16,7 +16,7 @@ from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices, running_totals
 from shardtool.core.samples import parse_json, printable
 from shardtool.formats.base import RECEIPT_BYTES, Description, Findings, Seekable, ShardSchema, Write, batched
-from shardtool.formats.jsonl.splitting import Splitter, parse_record
+from shardtool.formats.jsonl.splitting import RecordFinder, parse_record
 from shardtool.formats.media import notice_paths
 from shardtool.formats.opening import OpenFile
 
@@ -59,7 +59,7 @@ def records(source: OpenFile, findings: Findings) -> Iterator[tuple[bytes, dict[
     """Each good line, with its value and its number."""
     shapes: Counter[tuple[str, ...]] = Counter()
     constants = source.file.constants
-    count, splitter = 0, Splitter(source.stream())
+    count, splitter = 0, RecordFinder(source.stream())
     for lines, numbers in splitter:
         for line, number in zip(lines, numbers, strict=True):
             try:
@@ -116,12 +116,12 @@ def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
 def make_seekable(source: OpenFile, write: Write) -> Seekable:
     columns, constants = source.reading.columns, source.file.constants
     if columns is None and not constants and not source.file.compression:
-        splitter = Splitter(source.stream())
+        splitter = RecordFinder(source.stream())
         lengths = [_lengths(lines) for lines, _ in splitter]
         if splitter.verbatim:
             return _indexed(lengths, rewritten=False)
     lengths = []
-    for lines, _ in Splitter(source.stream()):
+    for lines, _ in RecordFinder(source.stream()):
         if constants:
             lines = [_with_constants(line, parse_json(line), constants) for line in lines]
         if columns is not None:

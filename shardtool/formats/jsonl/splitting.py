@@ -52,7 +52,7 @@ def _is_too_deep(record: dict[str, Any]) -> bool:
     return True
 
 
-class Splitter:
+class RecordFinder:
     """Reads JSON Lines, a JSON array of records, or indented records one after another."""
 
     def __init__(self, stream: IO[bytes]) -> None:

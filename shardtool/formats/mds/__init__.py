@@ -10,7 +10,7 @@ from shardtool.core.errors import BadInput
 from shardtool.formats import ranges
 from shardtool.formats.base import Description, Findings
 from shardtool.formats.mds.encodings import Integers, MixedArrays, ShapedArrays, as_bytes, decoder_for
-from shardtool.formats.mds.index import Shard, described_by
+from shardtool.formats.mds.index import ListedShard, described_by
 from shardtool.formats.mds.shard import Cells, hash_name, read_cells
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables import reading
@@ -25,7 +25,7 @@ class _Table:
 
     def __init__(self, source: OpenFile) -> None:
         self._source, self._file = source, source.file
-        self._shard: Shard = source.file.details
+        self._shard: ListedShard = source.file.details
         self._encodings = dict(zip(self._shard.column_names, self._shard.column_encodings, strict=True))
         self._decoders = {name: decoder_for(encoding) or as_bytes for name, encoding in self._encodings.items()}
         for field in source.reading.schema or ():
@@ -94,7 +94,7 @@ def describe(source: OpenFile, findings: Findings) -> Description:
     if source.file.details is None:
         return Description(0, 0)
     file, table = source.file, _Table(source)
-    shard: Shard = file.details
+    shard: ListedShard = file.details
     for name, encoding in zip(shard.column_names, shard.column_encodings, strict=True):
         if decoder_for(encoding) is None:
             message = f"The column {name!r} has an unknown encoding, {encoding!r:.80}."

@@ -24,7 +24,7 @@ class Copy(msgspec.Struct, frozen=True):
     hashes: dict[str, str] = {}
 
 
-class Shard(msgspec.Struct, frozen=True):
+class ListedShard(msgspec.Struct, frozen=True):
     format: str
     version: int
     samples: _Count
@@ -41,7 +41,7 @@ class Shard(msgspec.Struct, frozen=True):
 
 
 class _Index(msgspec.Struct):
-    shards: list[Shard]
+    shards: list[ListedShard]
     version: int
 
 
@@ -76,7 +76,7 @@ def described_by(index: Entry, files: Mapping[str, Entry], storage: Storage) -> 
     return _located(index, parsed.shards, files, storage)
 
 
-def _located(index: Entry, shards: list[Shard], files: Mapping[str, Entry], storage: Storage) -> list[DataFile]:
+def _located(index: Entry, shards: list[ListedShard], files: Mapping[str, Entry], storage: Storage) -> list[DataFile]:
     folder = urls.parent(index.url)
     places = [[urls.join(folder, copy.basename) for copy in shard.copies] for shard in shards]
     wanted = [url for copies in places for url in copies]
@@ -104,7 +104,7 @@ def _merged_indexes(index: Entry, path: str) -> list[str]:
     return [urls.join(top, *folders[: depth + 1], name) for depth in range(len(folders))]
 
 
-def _chosen(shard: Shard, copies: list[str], files: Mapping[str, Entry]) -> tuple[Entry, str, str]:
+def _chosen(shard: ListedShard, copies: list[str], files: Mapping[str, Entry]) -> tuple[Entry, str, str]:
     """The copy to read, its compression and its fault. Mosaic's reader leaves a raw copy beside the compressed one."""
     raw, packed = files.get(copies[0]), files.get(copies[-1]) if shard.zip_data else None
     if raw and raw.size == shard.raw_data.bytes:
@@ -117,7 +117,7 @@ def _chosen(shard: Shard, copies: list[str], files: Mapping[str, Entry]) -> tupl
     return Entry(copies[-1], 0), "", "its index lists it, but it is missing or is not among the files named"
 
 
-def _unsupported(shard: Shard) -> str:
+def _unsupported(shard: ListedShard) -> str:
     if (shard.format, shard.version) != ("mds", 2):
         return f"it is version {shard.version} of {shard.format!r:.40}, and only version 2 of MDS is known"
     if not 0 < len(shard.column_names) == len(shard.column_encodings) == len(shard.column_sizes):

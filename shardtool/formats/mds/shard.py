@@ -19,7 +19,7 @@ from shardtool.core import arrays, limits
 from shardtool.core.runs import Indices
 from shardtool.formats import ranges
 from shardtool.formats.base import Damaged
-from shardtool.formats.mds.index import Shard
+from shardtool.formats.mds.index import ListedShard
 from shardtool.formats.opening import OpenFile
 
 _XXHASHES = ("xxh3_64", "xxh3_128", "xxh128", "xxh64", "xxh32")
@@ -34,7 +34,7 @@ class Cells:
     columns: list[pa.Array]  # of bytes
 
 
-def hash_name(shard: Shard) -> str | None:
+def hash_name(shard: ListedShard) -> str | None:
     """The fastest of the hashes that the index gives."""
     return next((name for name in _HASHES if name in shard.raw_data.hashes), None)
 
@@ -42,7 +42,7 @@ def hash_name(shard: Shard) -> str | None:
 class _Bytes:
     """A shard's raw bytes. Ranges are asked for in rising order, so a compressed shard needs no copy on disk."""
 
-    def __init__(self, source: OpenFile, shard: Shard, is_whole: bool) -> None:
+    def __init__(self, source: OpenFile, shard: ListedShard, is_whole: bool) -> None:
         self._source, self._shard, self._position = source, shard, 0
         self._stream: IO[bytes] | None = None
         if source.file.compression:
@@ -93,7 +93,7 @@ class _Bytes:
             raise Damaged(f"its {self._hash_name} hash is not the one in its index")
 
 
-def read_cells(source: OpenFile, shard: Shard, first: int, last: int) -> Iterator[Cells]:
+def read_cells(source: OpenFile, shard: ListedShard, first: int, last: int) -> Iterator[Cells]:
     """These samples, about a batch at a time."""
     is_whole, table_stop = last - first == shard.samples, 4 * (shard.samples + 2)
     raw = _Bytes(source, shard, is_whole)

@@ -32,14 +32,14 @@ _EXACT_IN_FLOAT = 2**53
 MOST_LEVELS = 48  # Arrow and Parquet cannot read back much deeper columns.
 
 
-class _Misfit(Exception):
+class _Mismatch(Exception):
     """The message continues "the field 'x' ..."."""
 
     def __init__(self, path: str, message: str) -> None:
         super().__init__(f"the field {path!r} {message}")
 
 
-class _Unknown(_Misfit):
+class _Unknown(_Mismatch):
     """The message has its own advice."""
 
 
@@ -66,7 +66,7 @@ class Shape:
         """Returns roughly its size. `place` names it in a refusal."""
         try:
             return self._add(record)
-        except _Misfit as misfit:
+        except _Mismatch as misfit:
             advice = "" if isinstance(misfit, _Unknown) else " Give each field one type, or keep the data as JSONL."
             raise BadInput(f"{place}: {misfit}.{advice}") from None
 
@@ -102,9 +102,9 @@ class Shape:
             "stream give `features=` to its `map`",
         )
 
-    def _clash(self, now: object) -> _Misfit:
+    def _clash(self, now: object) -> _Mismatch:
         before = "objects" if self._fields is not None else "lists" if self._items else self._leaf
-        return _Misfit(self._path, f"holds {now} here but {before} earlier")
+        return _Mismatch(self._path, f"holds {now} here but {before} earlier")
 
     def _add_leaf(self, kind: pa.DataType) -> None:
         if self._items or self._fields is not None:
@@ -114,14 +114,14 @@ class Shape:
         except Conflict:
             raise self._clash(kind) from None
         if pa.types.is_floating(self._leaf) and max(self._most, -self._least) > _EXACT_IN_FLOAT:
-            raise _Misfit(self._path, "mixes fractions with integers too large for a float")
+            raise _Mismatch(self._path, "mixes fractions with integers too large for a float")
 
     def _add_integers(self, least: int, most: int) -> None:
         if self._least <= least and most <= self._most and self._least < self._most:
             return
         self._least, self._most = min(least, self._least), max(most, self._most)
         if self._least < -(2**63) or self._most >= (2**63 if self._least < 0 else 2**64):
-            raise _Misfit(self._path, "holds integers that do not fit in 64 bits")
+            raise _Mismatch(self._path, "holds integers that do not fit in 64 bits")
         self._add_leaf(pa.int64())
 
     def _add_fields(self, record: Mapping[str, Any]) -> int:
@@ -133,7 +133,7 @@ class Shape:
         for name, value in record.items():
             if name not in self._fields:
                 if not is_text(name):
-                    raise _Misfit(self._path, f"has the key {name!r}, which is not UTF-8 text")
+                    raise _Mismatch(self._path, f"has the key {name!r}, which is not UTF-8 text")
                 self._fields[name] = Shape(child_path(self._path, name), self._depth + 1)
             size += self._fields[name]._add(value)
         return size

@@ -16,7 +16,7 @@ ROW_GROUP_BYTES = 16 * 2**20
 _SMALLEST_ROW_BYTES = 16  # so that a group has at most 2**20 rows
 
 
-class Output:
+class ArrowSink:
     """A write function as the file that pyarrow expects."""
 
     closed = False

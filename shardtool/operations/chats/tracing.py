@@ -32,7 +32,7 @@ class Words(NamedTuple):
     rest: str  # the tags with which the whole text ends, if these are its last words
 
 
-class Place(NamedTuple):
+class FoundWords(NamedTuple):
     start: int
     stop: int
     number: int
@@ -50,7 +50,7 @@ class Trace:
         self.has_switches = False  # whether a prompt holds one of the tags, which may change the template's habits
         self.messages = [self._marked_message(number, message) for number, message in enumerate(messages)]
 
-    def find(self, marked: str) -> tuple[str, list[Place]]:
+    def find(self, marked: str) -> tuple[str, list[FoundWords]]:
         """The text without the marks, and the words in it in order."""
         pieces = re.split(rf"{self._sign}(\d+)j", marked)
         places, starts, seen, length = [], {}, set(), 0
@@ -61,12 +61,12 @@ class Trace:
                 starts[number] = length
             elif number in starts and number not in seen:
                 words = self._words[number]
-                places.append(Place(starts[number], length, number, words))
+                places.append(FoundWords(starts[number], length, number, words))
                 if words.is_assistants:  # A tool's response may repeat the name that the assistant called.
                     seen.add(number)
         return "".join(pieces[::2]), places
 
-    def checked(self, marked: str, last_answer: Container[int] = ()) -> tuple[str, list[Place]]:
+    def checked(self, marked: str, last_answer: Container[int] = ()) -> tuple[str, list[FoundWords]]:
         """As `find`, if nothing is lost. Models never see their earlier reasoning, so that may go."""
         if self._decoy in marked:
             raise BadChat("the chat template writes out a list of parts as it is, brackets and all")

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from shardtool.operations.chats.messages import BadChat, Chat, Message, forms, is_media, last_turn, parts_of
 from shardtool.operations.chats.templates import Template
-from shardtool.operations.chats.tracing import Place, Trace
+from shardtool.operations.chats.tracing import FoundWords, Trace
 from shardtool.operations.tokenizer import Tokens, shared_length
 
 Span = tuple[int, int]
@@ -74,7 +74,7 @@ def _check_tools(template: Template, chat: Chat, messages: list[Message], text: 
             )
 
 
-def _without_each_wordless(messages: list[Message], places: list[Place]) -> Iterator[tuple[str, list[Message]]]:
+def _without_each_wordless(messages: list[Message], places: list[FoundWords]) -> Iterator[tuple[str, list[Message]]]:
     """The chat without each image or number in turn. Those have no words to trace, so the text must then differ."""
     worded = {place.words.message for place in places}
     for number, message in enumerate(messages):
@@ -96,7 +96,7 @@ class _Turns:
     chat: Chat
     trace: Trace
     text: str
-    places: list[Place]
+    places: list[FoundWords]
 
     def spans(self) -> tuple[list[Span], str]:
         """The turns in the text, and the stop token that must be added to it if the last one lacks that."""
@@ -123,7 +123,7 @@ class _Turns:
         earlier = max((n + 1 for n, place in enumerate(self.places) if place.words.message < turn), default=0)
         return [(earlier, earlier)]
 
-    def _ends_call(self, place: Place, following: Place) -> bool:
+    def _ends_call(self, place: FoundWords, following: FoundWords) -> bool:
         """Whether a stop token parts a tool call from the text after it. The response between may have no words."""
         is_last_call = place.words.kind in ("tool call", "arguments") and following.words.kind in ("text", "reasoning")
         return is_last_call and bool(self.template.habits.stops.search(self.text, place.stop, following.start))
@@ -140,7 +140,7 @@ class _Turns:
             start = gap.rindex(header) if header in gap else len(gap)
         return floor + start + (len(header) if gap.startswith(header, start) else 0)
 
-    def _prompt(self, turn: int, before: Place | None, gap: str) -> str:
+    def _prompt(self, turn: int, before: FoundWords | None, gap: str) -> str:
         """What would follow the words `before` if the model were asked for this turn."""
         if before and before.words.message == turn - 1 and not self.trace.has_switches:
             usual = self.template.habits.prompts.get(self.chat.messages[turn - 1]["role"])
@@ -185,7 +185,7 @@ def _prompted(gap: str, prompt: str, controls: re.Pattern[str]) -> int:
     return next((token.start() for token in controls.finditer(gap) if token.start() < end < token.end()), end)
 
 
-def _moved(spans: list[Span], places: list[Place], traced: str, text: str) -> list[Span]:
+def _moved(spans: list[Span], places: list[FoundWords], traced: str, text: str) -> list[Span]:
     """Carry the spans over from the traced text to the real one.
 
     The two differ if the marks change what the template does, as when it parses a tool's response that is JSON.
