@@ -5,9 +5,10 @@ import dataclasses
 import functools
 import operator
 import os
+import queue
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import IO
 
@@ -33,6 +34,7 @@ from shardtool.storage.transfer import download, unwritten_ranges
 
 SHARDS_AT_ONCE = 16
 _SECONDS_TO_STOP = 2
+_WAKING_SECONDS = 0.1  # An endless wait would miss a Ctrl-C that came just before it, or to another thread.
 _UNPACKED_AT_ONCE = 8
 _WORTH_KEEPING_BYTES = 8 * 2**20  # of a download that is interrupted
 
@@ -121,11 +123,16 @@ def fetch_all(
     shards, requests = ThreadPoolExecutor(min(connections, at_once)), ThreadPoolExecutor(connections)
     fetcher = Fetcher(storage, requests, meter, thorough)
     futures: list[Future[Tally]] = []
+    finished: queue.SimpleQueue[Future[Tally]] = queue.SimpleQueue()
     try:
         for each in wanted:
             futures.append(shards.submit(fetcher.fetch_one, each))
-        for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-            future.result()
+            futures[-1].add_done_callback(finished.put)
+        unfinished = len(futures)
+        while unfinished:
+            with contextlib.suppress(queue.Empty):
+                finished.get(timeout=_WAKING_SECONDS).result()
+                unfinished -= 1
     finally:
         fetcher.cancel()
         shards.shutdown(wait=False, cancel_futures=True)

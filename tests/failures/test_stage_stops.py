@@ -209,13 +209,13 @@ class TestAHalfFetchedShard:
         monkeypatch.setattr(transfer, "_RANGE_BYTES", self.SIZE // 4)
         return even / "manifest.json"
 
-    def stop_half_way(self, manifest, local, number):
+    def stop_half_way(self, manifest, local, number, send=lambda number: os.killpg(0, number)):
         write_at, megabytes = LocalUpload.write_at, itertools.count(1)
 
         def write_and_stop(*arguments):
             write_at(*arguments)
             if next(megabytes) == 13:
-                os.killpg(0, number)
+                send(number)
                 time.sleep(0.5)  # for the main thread to hear of it
 
         def stage():
@@ -232,6 +232,11 @@ class TestAHalfFetchedShard:
         self.stop_half_way(manifest, tmp_path / "local", number)
         assert 0 < shardtool.stage(manifest, to=tmp_path / "local", prune=prune).fetched_bytes < 0.55 * self.SIZE
         assert tree(tmp_path / "local") == tree(even.with_name("whole"))
+
+    def test_is_left_by_a_ctrl_c_that_does_not_wake_the_main_thread(self, manifest, tmp_path):
+        """`raise_signal` sends it to the calling thread alone."""
+        self.stop_half_way(manifest, tmp_path / "local", signal.SIGINT, send=signal.raise_signal)
+        assert not list(tmp_path.glob("local/shards/*.idx"))
 
     @pytest.mark.parametrize("prune", [False, True])
     def test_is_kept_by_link_if_only_the_manifest_is_local(self, manifest, tmp_path, s3, bucket, prune):
