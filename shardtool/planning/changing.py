@@ -10,18 +10,16 @@ import msgspec
 
 from shardtool.core import urls
 from shardtool.core.arguments import Location, Topology
-from shardtool.core.errors import BadInput, Error
+from shardtool.core.errors import Error
 from shardtool.documents import codec
 from shardtool.documents.history import EarlierPlan
 from shardtool.documents.loading import find_manifest
 from shardtool.documents.manifest import Manifest
-from shardtool.documents.state import STATE_FILE, State
+from shardtool.documents.state import State
 from shardtool.planning.carrying import progress_of
+from shardtool.planning.checkpoints import read_state
 from shardtool.planning.standing import Standing, checked_state, misfit, standing_of
-from shardtool.schedule.states import parse_state
 from shardtool.storage import Storage
-
-_LARGEST_STATE = 2**20
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class PreviousPlan:
         old = codec.read(storage, entry, Manifest)
         if resume is None:
             return cls(old, entry.url, None)
-        given, name = _read_state(storage, resume)
+        given, name = read_state(storage, resume)
         plans = itertools.chain([old], _earlier_plans(old, entry.url, given, storage))
         used = next((each for each in plans if not misfit(given, each)), old)
         state = checked_state(given, name, used, str(entry.url))
@@ -104,16 +102,3 @@ def _earlier_plans(manifest: Manifest, url: str, state: State, storage: Storage)
             for place in urls.join(urls.parent(url), urls.name(earlier.manifest)), urls.normalize(earlier.manifest):
                 with contextlib.suppress(Error):
                     yield codec.read(storage, storage.entry(place), Manifest)
-
-
-def _read_state(storage: Storage, resume: Location | Mapping[str, Any]) -> tuple[State, str]:
-    """A checkpoint's folder stands for the state that Trainer saves in it."""
-    if isinstance(resume, Mapping):
-        return parse_state(resume), "The state"
-    url = urls.normalize(resume)
-    entry = storage.stat(url) or storage.stat(urls.join(url, STATE_FILE)) or storage.entry(url)
-    try:
-        fields = msgspec.json.decode(storage.read(entry, 0, _LARGEST_STATE))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise BadInput(f"{entry.url} is not JSON. Write the reader's state_dict() to it with json.dump.") from None
-    return parse_state(fields, entry.url), str(entry.url)
