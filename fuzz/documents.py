@@ -15,6 +15,7 @@ from shardtool.documents.history import Carryover, PassProgress, Queue, Shuffle,
 from shardtool.documents.index import Index
 from shardtool.documents.manifest import Manifest, Node, NodeShards, Window
 from shardtool.documents.staged import StagedFolder
+from shardtool.documents.staged_shards import StagedShard
 from shardtool.documents.state import State
 from shardtool.partitioning.overview import changes_of
 from shardtool.schedule.orders import order_of, rest_of_epoch
@@ -95,7 +96,7 @@ def _use(document):
             for root in ("/data", "s3://bucket/data"):
                 assert urls.join(root, shard.path).startswith(root + "/")
                 assert urls.join(root, shard.groups_path).startswith(root + "/")
-            for path in FOLDER.shard(dataset, shard).data_paths:
+            for path in StagedShard.of(FOLDER, dataset, shard).data_paths:
                 assert FOLDER.OWN_NAME.fullmatch(path.removeprefix(FOLDER.shards + "/"))
     if isinstance(document, Manifest):
         FOLDER.identity(document)

@@ -12,7 +12,7 @@ from shardtool.cache.pool import Pool
 from shardtool.cache.prefetch import Prefetcher
 from shardtool.core.errors import Error, explaining_os_errors
 from shardtool.core.progress import Meter
-from shardtool.documents.staged import LocalShare
+from shardtool.documents.staged_shards import LocalShare
 from shardtool.folder.fetching import NeededShard, Tally
 from shardtool.partitioning.residency import FILES_AT_REST, Residencies, resting_bytes
 from shardtool.storage import Storage

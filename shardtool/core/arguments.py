@@ -1,20 +1,14 @@
-"""Values that several commands accept: topologies, sizes and lists."""
+"""Checking the arguments of the commands and the reader, and wording numbers for their messages."""
 
 import operator
 import os
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from shardtool.core import limits, urls
 from shardtool.core.errors import UsageError
 
 Location = str | os.PathLike[str]
-Locations = Location | Sequence[Location]
-RanksPerNode = int | str | Sequence[int]
-
-_SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -34,38 +28,6 @@ class Topology:
         """The command-line flags that spell this topology."""
         counts = self.ranks[:1] if len(set(self.ranks)) == 1 else self.ranks
         return f"--nodes {self.nodes} --ranks-per-node {','.join(map(str, counts))}"
-
-
-def optional_topology(
-    nodes: int | None, ranks_per_node: RanksPerNode | None, world_size: int | None
-) -> Topology | None:
-    if nodes is None and ranks_per_node is None and world_size is None:
-        return None
-    return topology(nodes, ranks_per_node, world_size)
-
-
-def topology(nodes: int | None, ranks_per_node: RanksPerNode | None, world_size: int | None) -> Topology:
-    if nodes is None and ranks_per_node is None and world_size is None:
-        raise UsageError("Say what you will train on: --nodes N --ranks-per-node R, or --world-size W for one node.")
-    if nodes is not None:
-        nodes = whole_number("--nodes", nodes, most=limits.RANKS)
-    if world_size is not None:
-        world_size = whole_number("--world-size", world_size, most=limits.RANKS)
-    if ranks_per_node is None:
-        counts = [max(1, world_size // (nodes or 1)) if world_size else 1]
-    else:
-        counts = [whole_number("--ranks-per-node", count) for count in comma_list(ranks_per_node)]
-    if len(counts) == 1:
-        counts *= nodes or max(1, (world_size or 0) // counts[0])
-    if not counts or (nodes is not None and len(counts) != nodes):
-        raise UsageError(f"--ranks-per-node lists {len(counts)} nodes, but --nodes is {nodes}. Give one count each.")
-    if world_size is not None and sum(counts) != world_size:
-        raise UsageError(
-            f"--world-size is {world_size}, but {Topology(tuple(counts)).flags} makes {sum(counts)} ranks. "
-            "Give --nodes and --ranks-per-node alone."
-        )
-    whole_number("The number of ranks", sum(counts), most=limits.RANKS)
-    return Topology(tuple(counts))
 
 
 def whole_number(name: str, value: Any, *, least: int = 1, most: int = 2**63 - 1) -> int:
@@ -90,27 +52,6 @@ def comma_list(value: Any) -> list[Any]:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",")]
     return list(value) if isinstance(value, Iterable) else [value]
-
-
-def location_list(name: str, values: Iterable[Any]) -> list[str]:
-    """Paths and URLs, given one by one or in lists."""
-    found = [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
-    for each in found:
-        if not isinstance(each, str | os.PathLike) or not os.fspath(each):
-            raise UsageError(f"{name} must be a path or URL, not {each!r:.60}.")
-    if not found:
-        raise UsageError(f"Name at least one {name}.")
-    return list(map(urls.location, found))
-
-
-def parse_size(name: str, value: int | str) -> int:
-    """Bytes from `256MB` (powers of 1,000), `1GiB` (powers of 1,024) or a number."""
-    match = _SIZE.fullmatch(str(value))
-    if match:
-        power = "kmgtp".index(match[2].lower()) + 1 if match[2] else 0
-        if size := int(float(match[1]) * (1024 if match[3] else 1000) ** power):
-            return size
-    raise UsageError(f"{name} must be a size such as 256MB or 2GiB, not {value!r}.")
 
 
 def format_size(size: float) -> str:

@@ -6,6 +6,9 @@ from typing import Any
 import msgspec
 
 Sample = dict[str, Any]
+Column = Any
+Columns = dict[str, Column]
+Batch = list[Any] | Columns
 
 # The fields that shardtool adds.
 KEY = "__key__"

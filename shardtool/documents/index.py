@@ -11,7 +11,6 @@ from shardtool.documents.codec import Count, Document, Record, fingerprint
 from shardtool.documents.dataset import Dataset
 
 INDEX_NAME = "index.json"
-MANIFEST_NAME = "manifest.json"
 WORK_FOLDER = ".spill"
 JOB_NAME = f"{WORK_FOLDER}/job.json"
 

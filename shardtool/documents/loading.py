@@ -9,9 +9,10 @@ from shardtool.core.doubts import Accepted
 from shardtool.core.errors import BadInput, Error, explaining_os_errors
 from shardtool.core.urls import Entry
 from shardtool.documents import codec
-from shardtool.documents.index import MANIFEST_NAME
 from shardtool.documents.manifest import Manifest
 from shardtool.documents.staged import StagedFolder
+
+MANIFEST_NAME = "manifest.json"
 
 
 class _LocalFiles:

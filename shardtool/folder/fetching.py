@@ -20,7 +20,7 @@ from shardtool.core.errors import BadInput, Error
 from shardtool.core.progress import Meter
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.groups import read_group_lengths
-from shardtool.documents.staged import LocalShare, StagedReceipt, StagedShard, encode_offsets
+from shardtool.documents.staged_shards import LocalShare, StagedReceipt, StagedShard, encode_offsets
 from shardtool.engines.machine import cores
 from shardtool.formats import format_named
 from shardtool.formats.base import DataFile, ReadSettings, Seekable

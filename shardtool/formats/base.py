@@ -12,7 +12,7 @@ from shardtool.core.errors import BadInput, Unreadable
 from shardtool.core.samples import printable
 from shardtool.documents.dataset import CsvDialect, Shard
 from shardtool.documents.index import Field, Skipped
-from shardtool.documents.staged import Arrays
+from shardtool.documents.staged_shards import Arrays
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Bytes
 

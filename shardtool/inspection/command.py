@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardtool.core import urls
-from shardtool.core.arguments import Location, Locations, RanksPerNode, location_list, optional_topology, whole_number
+from shardtool.core.arguments import Location, whole_number
 from shardtool.core.errors import BadInput, UsageError, explaining_os_errors
+from shardtool.core.flags import Locations, RanksPerNode, location_list, optional_topology
 from shardtool.core.progress import ProgressCallback
 from shardtool.engines import check_engine
 from shardtool.formats.base import ReadSettings

@@ -12,7 +12,8 @@ from shardtool.core.arguments import Topology
 from shardtool.core.errors import BadInput
 from shardtool.core.progress import ProgressCallback
 from shardtool.documents import codec
-from shardtool.documents.index import MANIFEST_NAME, Index
+from shardtool.documents.index import Index
+from shardtool.documents.loading import MANIFEST_NAME
 from shardtool.engines import open_engine
 from shardtool.formats.base import Findings, Problem, ReadSettings
 from shardtool.inspection.results import Inspection, Steps

@@ -9,7 +9,8 @@ from shardtool.cache import files as caches
 from shardtool.core import urls
 from shardtool.documents.index import INDEX_NAME
 from shardtool.documents.manifest import Manifest
-from shardtool.documents.staged import StagedFolder, StagedShard
+from shardtool.documents.staged import StagedFolder
+from shardtool.documents.staged_shards import StagedShard
 from shardtool.folder import inventory
 from shardtool.folder.inventory import holding_off_readers
 from shardtool.formats.base import Problem

@@ -5,9 +5,10 @@ from typing import Any
 
 import msgspec
 
-from shardtool.core import arguments, urls
-from shardtool.core.arguments import Location, Locations, RanksPerNode, Topology, comma_list, whole_number
+from shardtool.core import flags, urls
+from shardtool.core.arguments import Location, Topology, comma_list, whole_number
 from shardtool.core.errors import BadInput, UsageError, explaining_os_errors
+from shardtool.core.flags import Locations, RanksPerNode
 from shardtool.core.progress import ProgressCallback
 from shardtool.documents.manifest import Manifest
 from shardtool.formats.csv_options import check_options
@@ -49,14 +50,12 @@ def plan(
     progress: ProgressCallback | None = None,
 ) -> Planned:
     """Write a manifest that pins `datasets` to nodes, or that changes the nodes or the mix of the `previous` one."""
-    topology = (arguments.topology if previous is None else arguments.optional_topology)(
-        nodes, ranks_per_node, world_size
-    )
-    room = None if disk is None else arguments.parse_size("--disk", disk)
-    cache = None if cache is None else arguments.parse_size("--cache", cache)
+    topology = (flags.topology if previous is None else flags.optional_topology)(nodes, ranks_per_node, world_size)
+    room = None if disk is None else flags.parse_size("--disk", disk)
+    cache = None if cache is None else flags.parse_size("--cache", cache)
     seed = None if seed is None else whole_number("--seed", seed, least=-(2**63))
     gone = [whole_number("--lost", node, least=0) for node in comma_list([] if lost is None else lost)]
-    added = arguments.location_list("--add", [add]) if add else []
+    added = flags.location_list("--add", [add]) if add else []
     storage = Storage(storage_options)
     target = ManifestFile.at(urls.normalize(output), storage)
     choices = PlanChoices(seed, parse_columns(columns), weights, parse_pins(pin), parse_window(window, stride))
@@ -64,7 +63,7 @@ def plan(
     if previous is None:
         if gone or added or resume is not None:
             raise UsageError("--add, --lost and --resume change an existing plan. Name it with --from.")
-        locations = arguments.location_list("DATASET, or an old manifest with --from", datasets)
+        locations = flags.location_list("DATASET, or an old manifest with --from", datasets)
         assert topology
         check_pinned_ranks(choices.pins, topology.world_size)  # before any file is read
         draft = drafts.fresh(locations, choices, inputs)

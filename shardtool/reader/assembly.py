@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from shardtool.core.allocator import keep_freed_memory
 from shardtool.core.runs import Indices, find_runs, running_totals
-from shardtool.core.samples import DATASET, INDEX, Sample
+from shardtool.core.samples import DATASET, INDEX, Batch, Columns, Sample
 from shardtool.order import Order
-from shardtool.reader.columns import Batch, Columns, merged, windows_of
 from shardtool.reader.layouts.base import DecodedRows, Form, LocatedRows
 from shardtool.reader.shelf import FAILURES, Shelf
 from shardtool.schedule.steps import DrawnSamples
@@ -41,6 +40,8 @@ class Chunk:
     def columns(self, start: int, stop: int) -> Columns:
         if len(self.parts) == 1:
             return self.parts[0][1].columns(start, stop)
+        from shardtool.reader.columns import merged  # Plain samples need none of that module.
+
         own = [(places[a:b] - start, part.columns(a, b)) for places, part, a, b in _overlaps(self.parts, start, stop)]
         return own[0][1] if len(own) == 1 else merged(own, stop - start)
 
@@ -99,6 +100,8 @@ class Assembler:
         length = self.rows_per_sample
         columns = chunk.columns(start * length, stop * length)
         if self._has_windows:
+            from shardtool.reader.columns import windows_of
+
             columns = {name: windows_of(column, length) for name, column in columns.items()}
         for name, numbers in added.items():
             columns[name] = numbers[start:stop].copy()

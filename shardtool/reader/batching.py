@@ -4,19 +4,20 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shardtool.core.errors import Error
 from shardtool.core.permutation import derive_key
-from shardtool.core.samples import PADDING, Sample
+from shardtool.core.samples import PADDING, Batch, Columns, Sample
 from shardtool.order import PlannedOrder
-from shardtool.reader.assembly import Assembler
-from shardtool.reader.columns import Batch, Columns
 from shardtool.reader.cursor import Step
 from shardtool.reader.statistics import Delivery
 from shardtool.schedule.steps import DrawnSamples, Schedule
+
+if TYPE_CHECKING:
+    from shardtool.reader.assembly import Assembler
 
 Transform = Callable[[Any], Any]
 
@@ -32,7 +33,7 @@ _SPARES_PER_GAP = 8  # tried before a batch repeats its own samples
 
 @dataclass(frozen=True)
 class Batcher:
-    assembler: Assembler
+    assembler: "Assembler"
     schedule: Schedule
     order: PlannedOrder  # where spares come from
     transform: Transform | None

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from shardtool.cache.node import NodeCache
 from shardtool.core.runs import Indices, distinct, find_runs
-from shardtool.documents.staged import LocalShare
+from shardtool.core.samples import Batch
+from shardtool.documents.staged_shards import LocalShare
 from shardtool.order import Order
 from shardtool.order.blocks import BlockOrder
 from shardtool.order.timeline import ShardOutlook
 from shardtool.reader.assembly import Assembler, Chunk, chunk_cuts
-from shardtool.reader.columns import Batch
 from shardtool.reader.layouts.base import DecodedRows, Form
 from shardtool.reader.shelf import FAILURES, Shelf
 from shardtool.schedule.steps import DrawnSamples

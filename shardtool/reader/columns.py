@@ -10,11 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardtool.core.runs import Indices
-from shardtool.core.samples import Sample
-
-Column = Any
-Columns = dict[str, Column]
-Batch = list[Any] | Columns
+from shardtool.core.samples import Column, Columns, Sample
 
 _LARGEST_EXACT_FLOAT = 2**53
 

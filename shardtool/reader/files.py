@@ -19,7 +19,7 @@ import numpy as np
 
 from shardtool.core.mapping import libc, map_file
 from shardtool.core.runs import Indices, distinct, numbers_in_runs, running_totals
-from shardtool.documents.staged import StagedFile, open_at_random
+from shardtool.documents.staged_shards import StagedFile, open_at_random
 from shardtool.reader.memory import View, address_of, are_readable, can_probe
 
 _COLD_SHARE = 0.01  # Asking ahead for a page costs about a hundredth of waiting for it.

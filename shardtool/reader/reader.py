@@ -5,7 +5,7 @@ import functools
 import inspect
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from shardtool.core import urls
 from shardtool.core.arguments import Location, counted, one_of, whole_number
@@ -14,20 +14,20 @@ from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.documents.codec import fingerprint
 from shardtool.documents.loading import load_manifest
 from shardtool.documents.manifest import length
-from shardtool.documents.staged import LocalShare, StagedFolder
+from shardtool.documents.staged import StagedFolder
 from shardtool.documents.state import BatchGeometry
 from shardtool.order import PlannedOrder
-from shardtool.reader.assembly import Assembler
 from shardtool.reader.batching import Batcher, Transform, all_skipped
 from shardtool.reader.cursor import Cursor, Step
-from shardtool.reader.layouts.base import Form
-from shardtool.reader.shelf import Shelf
 from shardtool.reader.statistics import Delivery, Statistics
 from shardtool.schedule.launchers import Launch, dataloader_worker, process_group
 from shardtool.schedule.orders import order_of, rest_of_epoch
 from shardtool.schedule.places import Place, Placer, RankArguments
 from shardtool.schedule.states import layout_of
 from shardtool.schedule.steps import Schedule, check_fit
+
+if TYPE_CHECKING:
+    from shardtool.reader.assembly import Assembler
 
 
 class ReadOnly(UsageError, AttributeError):
@@ -250,21 +250,18 @@ class Reader:
         """Open files cannot be pickled, and a worker opens its own."""
         return {**self.__dict__, "_assembler": None}
 
-    def _opened_assembler(self) -> Assembler:
+    def _opened_assembler(self) -> "Assembler":
         node = self.place.node
         self._assembler = self._assembler or self._new_assembler(node)
         return self._assembler
 
-    def _new_assembler(self, node: int) -> Assembler:
-        form = Form.NUMPY if self.batch_format == "numpy" else Form.LISTS if self._lists == "numpy" else Form.PYTHON
-        share = LocalShare(self.manifest, self._url, self._name, self._folder, node)
-        if self.manifest.cache:
-            from shardtool.reader.blockwise import BlockAssembler  # It loads the parsers and the stores.
+    def _new_assembler(self, node: int) -> "Assembler":
+        # The code that reads shards is loaded when the first are opened.
+        from shardtool.documents.staged_shards import LocalShare
+        from shardtool.reader.opening import new_assembler
 
-            return BlockAssembler(share, self._storage_options, form, self._with_index)
-        shelf = Shelf(share)
-        shelf.open_all()
-        return Assembler(shelf, form, self._with_index)
+        share = LocalShare(self.manifest, self._url, self._name, self._folder, node)
+        return new_assembler(share, self._storage_options, self.batch_format, self._lists, self._with_index)
 
     def _steps_from(self, step: Step) -> int:
         return self._schedule_of(step).steps(step.consumed)

@@ -12,11 +12,10 @@ import numpy as np
 from shardtool.core.errors import Error
 from shardtool.core.runs import Indices, by_value, distinct
 from shardtool.documents.dataset import Dataset
-from shardtool.documents.staged import Damage, LocalShare, StagedReceipt
+from shardtool.documents.staged_shards import Damage, LocalShare, StagedReceipt
 from shardtool.order.numbering import RowFinder
 from shardtool.reader.files import Files, Ranges
 from shardtool.reader.layouts.base import NOTES, Form, Layout, LocatedRows, Rows, Unrepresentable
-from shardtool.reader.layouts.dicts import LineLayout, TarLayout
 
 FAILURES = Damage, Unrepresentable, OSError, ValueError, LookupError, RecursionError
 # Failures that say nothing against the file.
@@ -30,9 +29,11 @@ _ADVICE = {
 
 
 def _new_layout(name: str) -> Layout:
+    """Each is imported only for shards that need it. Those of tables load pyarrow."""
     if name in ("tar", "jsonl"):
+        from shardtool.reader.layouts.dicts import LineLayout, TarLayout
+
         return TarLayout() if name == "tar" else LineLayout()
-    # Only tables need pyarrow.
     if name == "rows":
         from shardtool.reader.layouts.records import RecordsLayout
 

@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from shardtool.core import arguments, urls
-from shardtool.core.arguments import Location, RanksPerNode, parse_size, whole_number
+from shardtool.core import arguments, flags, urls
+from shardtool.core.arguments import Location, whole_number
 from shardtool.core.errors import UsageError, explaining_os_errors
+from shardtool.core.flags import RanksPerNode, parse_size
 from shardtool.core.progress import ProgressCallback
 from shardtool.engines import check_engine, machine, open_engine
 from shardtool.formats.csv_options import check_options
@@ -75,13 +76,13 @@ def reshard(
     if len(locations) < 2:
         raise UsageError("reshard needs a source and then a destination: reshard SRC... DST.")
     sources = list(locations[:-1])
-    (given_root,) = arguments.location_list("DST", locations[-1:])
+    (given_root,) = flags.location_list("DST", locations[-1:])
     root = urls.normalize(given_root)
     choices = SourceChoices.checked(read_as, embed, check_options(csv_options), accept)
     if shards is None and shard_size is None:
         shard_size = DEFAULT_SHARD_SIZE
     options = Options(
-        topology=arguments.topology(nodes, ranks_per_node, world_size),
+        topology=flags.topology(nodes, ranks_per_node, world_size),
         shards=None if shards is None else whole_number("--shards", shards),
         shard_size=None if shard_size is None else parse_size("--shard-size", shard_size),
         seed=whole_number("--seed", seed, least=-(2**63)),
@@ -139,7 +140,7 @@ def reshard(
 def _inputs_of(found: Source | Input, sources: list[Any]) -> list[Input]:
     if not isinstance(found, Source):
         return [found]
-    locations = arguments.location_list("SRC", sources)
+    locations = flags.location_list("SRC", sources)
     # The smallest split goes first, since it is the most likely to have too few samples for the ranks.
     splits = sorted(found.splits.items(), key=lambda item: item[1].bytes)
     return [FileInput(source, locations, split) for split, source in splits or [("", found)]]
@@ -210,7 +211,7 @@ def _find(sources: list[Any], choices: SourceChoices, storage: Storage, root: st
             raise UsageError("read_as, embed and classes say how to read files. Leave them out for a Python source.")
         refuse_overlap(root, spill, [], [])
         return IterableInput(first)
-    locations = arguments.location_list("SRC", sources)
+    locations = flags.location_list("SRC", sources)
     refuse_overlap(root, spill, list(map(urls.normalize, locations)), [])
     source = find(locations, storage, choices=choices)
     listing = source.listing

@@ -14,7 +14,8 @@ from typing import ClassVar
 from shardtool.core import urls
 from shardtool.core.errors import BadInput, Error, UsageError
 from shardtool.documents import codec
-from shardtool.documents.index import INDEX_NAME, JOB_NAME, MANIFEST_NAME, WORK_FOLDER, Index
+from shardtool.documents.index import INDEX_NAME, JOB_NAME, WORK_FOLDER, Index
+from shardtool.documents.loading import MANIFEST_NAME
 from shardtool.documents.manifest import Manifest
 from shardtool.resharding.publication import (
     ASIDE,

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardtool.core import urls
-from shardtool.core.arguments import Location, location_list
+from shardtool.core.arguments import Location
 from shardtool.core.errors import BadInput
+from shardtool.core.flags import location_list
 from shardtool.core.runs import Indices
 from shardtool.formats.base import DataFile, ReadSettings, batched
 from shardtool.formats.opening import OpenFile

@@ -12,7 +12,8 @@ from shardtool.core import urls
 from shardtool.core.errors import BadInput, Error
 from shardtool.documents import codec
 from shardtool.documents.dataset import Shard
-from shardtool.documents.index import INDEX_NAME, JOB_NAME, MANIFEST_NAME, WORK_FOLDER, Field, Index
+from shardtool.documents.index import INDEX_NAME, JOB_NAME, WORK_FOLDER, Field, Index
+from shardtool.documents.loading import MANIFEST_NAME
 from shardtool.documents.manifest import Manifest
 from shardtool.engines import in_threads
 from shardtool.storage import Entry, Storage

@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 
 from shardtool.core import urls
-from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, Index, OperationRecord, Skipped
+from shardtool.documents.index import INDEX_NAME, Index, OperationRecord, Skipped
+from shardtool.documents.loading import MANIFEST_NAME
 from shardtool.documents.manifest import Manifest, length
 from shardtool.formats.base import Findings
 from shardtool.partitioning.dealing import deal, planned_nodes

@@ -14,7 +14,8 @@ from shardtool.core import limits, urls
 from shardtool.core.errors import BadInput, Error, UsageError
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
-from shardtool.documents.index import INDEX_NAME, JOB_NAME, MANIFEST_NAME, Index
+from shardtool.documents.index import INDEX_NAME, JOB_NAME, Index
+from shardtool.documents.loading import MANIFEST_NAME
 from shardtool.documents.manifest import Manifest
 from shardtool.engines import in_threads
 from shardtool.formats.base import Problem

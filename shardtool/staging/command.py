@@ -12,14 +12,16 @@ from typing import Any
 from shardtool.cache.files import Lock, Locks, cached_files, caches_in
 from shardtool.cache.node import NodeCache
 from shardtool.core import urls
-from shardtool.core.arguments import Location, Locations, counted, format_size, location_list, whole_number
+from shardtool.core.arguments import Location, counted, format_size, whole_number
 from shardtool.core.doubts import Accepted, accepted_codes
 from shardtool.core.errors import Error, UsageError, explaining_os_errors
+from shardtool.core.flags import Locations, location_list
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.index import INDEX_NAME, JOB_NAME
 from shardtool.documents.loading import load_manifest
-from shardtool.documents.staged import LocalShare, StagedFolder
+from shardtool.documents.staged import StagedFolder
+from shardtool.documents.staged_shards import LocalShare
 from shardtool.engines import in_threads
 from shardtool.engines.machine import cores
 from shardtool.folder.fetching import NeededShard, Tally, fetch_all

@@ -8,16 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardtool.core import urls
-from shardtool.core.arguments import Location, Locations, location_list, whole_number
+from shardtool.core.arguments import Location, whole_number
 from shardtool.core.doubts import ACCEPTABLE, Accepted, accepted_codes
 from shardtool.core.errors import BadInput, Error, UsageError, explaining_os_errors
+from shardtool.core.flags import Locations, location_list
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
-from shardtool.documents.index import INDEX_NAME, MANIFEST_NAME, Index, Resharding
-from shardtool.documents.loading import load_manifest
+from shardtool.documents.index import INDEX_NAME, Index, Resharding
+from shardtool.documents.loading import MANIFEST_NAME, load_manifest
 from shardtool.documents.manifest import Manifest, length
-from shardtool.documents.staged import LocalShare, StagedFolder, StagedShard
+from shardtool.documents.staged import StagedFolder
+from shardtool.documents.staged_shards import LocalShare, StagedShard
 from shardtool.engines import in_threads, open_engine
 from shardtool.engines.machine import cores
 from shardtool.formats.base import Problem

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 
 import shardtool
-from shardtool.documents.staged import StagedShard
+from shardtool.documents.staged_shards import StagedShard
 from shardtool.reader import files
 from tests.support.cases import sampled
 from tests.support.cluster import Cluster

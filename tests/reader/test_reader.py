@@ -82,6 +82,29 @@ assert not {"fsspec", "torch", "webdataset", "pandas", "shardtool.formats", "sha
     assert json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path)) == list(range(39))
 
 
+@pytest.mark.parametrize(
+    ("format", "needless"),
+    [("tar", {"reader.columns", "reader.layouts.tables"}), ("parquet", {"reader.layouts.dicts"})],
+)
+def test_the_reader_loads_few_lines_and_none_for_commands_or_other_formats(tmp_path, format, needless):
+    make_source(tmp_path / "raw", [9], format)
+    Cluster(shardtool.reshard(tmp_path / "raw", tmp_path / "even", world_size=1).manifest, tmp_path)
+    program = """
+import json, pathlib, sys
+def lines():
+    own = {name: module for name, module in sys.modules.items() if name.partition(".")[0] == "shardtool"}
+    return {name: pathlib.Path(module.__file__).read_text().count("\\n") for name, module in own.items()}
+from shardtool import Reader
+imported = lines()
+next(iter(Reader("even", local="node-0", batch_size=3)))
+print(json.dumps([imported, lines()]))
+"""
+    imported, reading = json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path))
+    assert imported["shardtool.reader.reader"] < sum(imported.values()) <= 3400
+    assert "shardtool.reader.shelf" in reading
+    assert not {f"shardtool.{name}" for name in {"core.flags", "documents.index", *needless}} & set(reading)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_samples_larger_than_the_read_ahead_keep_their_bytes_and_order(tmp_path, format):
     make_source(tmp_path / "raw", [150, 50], format, width=60_000)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import shardtool
-from shardtool.documents import staged, state
+from shardtool.documents import staged_shards, state
 from shardtool.documents.index import Index
 from shardtool.documents.manifest import Manifest
 from tests.spec.freeze import ORIGIN, as_text, epochs, readers
@@ -60,7 +60,7 @@ def test_every_format_version_is_frozen():
         "index": Index.VERSION,
         "manifest": Manifest.VERSION,
         "state": state.VERSION,
-        "offsets file": staged.VERSION,
+        "offsets file": staged_shards.VERSION,
     }
     assert frozen == {kind: set(range(1, version + 1)) for kind, version in newest.items()}
 

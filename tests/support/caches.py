@@ -15,7 +15,7 @@ import psutil
 
 import shardtool
 from shardtool.cache.files import Lock, Locks
-from shardtool.core.arguments import parse_size
+from shardtool.core.flags import parse_size
 from shardtool.folder.fetching import Fetcher
 from tests.support.data import flat, make_source
 

@@ -8,7 +8,8 @@ import torch
 from torch.utils.data import default_collate
 
 from shardtool.core.errors import Error
-from shardtool.reader.columns import Column, Columns, is_masked
+from shardtool.core.samples import Column, Columns
+from shardtool.reader.columns import is_masked
 
 _SHARED_BYTES = 2**18
 Path = tuple[Any, ...]  # the keys and list positions that lead from a sample to one of its values

@@ -26,8 +26,9 @@ from shardtool.core.samples import (
     MASKS,
     PADDING,
     SEQ_LENGTHS,
+    Batch,
 )
-from shardtool.reader.columns import Batch, samples_of
+from shardtool.reader.columns import samples_of
 
 _BOOKKEEPING = (KEY, PADDING, DATASET, INDEX)
 

@@ -13,9 +13,9 @@ import torch
 from accelerate.utils import operations  # type: ignore[import-untyped]
 
 from shardtool.adapters.torch.loader import Collate, Loader
-from shardtool.core.samples import PADDING
+from shardtool.core.samples import PADDING, Batch
 from shardtool.reader.batching import Transform
-from shardtool.reader.columns import Batch, samples_of
+from shardtool.reader.columns import samples_of
 from shardtool.reader.reader import Reader
 
 

@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from shardtool.core.mapping import Mapped
 from shardtool.core.runs import Indices, by_value, numbers_in_runs, running_totals
+from shardtool.core.samples import Columns
 from shardtool.documents.records import is_opaque
-from shardtool.documents.staged import OpenShard, StagedFile
+from shardtool.documents.staged_shards import OpenShard, StagedFile
 from shardtool.order.numbering import LazyRuns
-from shardtool.reader.columns import Columns
 from shardtool.reader.files import Files, Ranges
 from shardtool.reader.layouts.base import Form, Rows
 from shardtool.reader.layouts.tables import Flags, Items, LocatedTable, read_column

@@ -6,9 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from shardtool.core.runs import Indices
-from shardtool.core.samples import Sample
-from shardtool.documents.staged import OpenShard
-from shardtool.reader.columns import Columns
+from shardtool.core.samples import Columns, Sample
+from shardtool.documents.staged_shards import OpenShard
 from shardtool.reader.files import Files, Ranges
 
 NOTES = 6  # numbers that a layout may keep for each shard

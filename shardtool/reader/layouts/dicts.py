@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from shardtool.core.runs import Indices, running_totals
-from shardtool.core.samples import KEY, Sample, decode_name, parse_json
-from shardtool.documents.staged import OpenShard
-from shardtool.reader.columns import Columns, column_of
+from shardtool.core.samples import KEY, Columns, Sample, decode_name, parse_json
+from shardtool.documents.staged_shards import OpenShard
 from shardtool.reader.files import Files, Ranges
 from shardtool.reader.layouts.base import Form, Rows
 
@@ -28,6 +27,8 @@ class _Dicts:
         names = dict.fromkeys(itertools.chain.from_iterable(samples))
         columns = {name: [sample.get(name) for sample in samples] for name in names}
         if self._form is Form.NUMPY:
+            from shardtool.reader.columns import column_of  # Plain samples need none of that module.
+
             return {name: column_of(values) for name, values in columns.items()}
         return _with_arrays(columns) if self._form is Form.LISTS else columns
 

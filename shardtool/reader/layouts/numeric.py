@@ -9,8 +9,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardtool.core import arrays
+from shardtool.core.samples import Column
 from shardtool.documents.records import storage_type
-from shardtool.reader.columns import Column, settled
+from shardtool.reader.columns import settled
 
 # The declared length of the lists at each depth, or 0 where it varies. It gives an empty list its inner dimensions.
 Sizes = tuple[int, ...]

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from shardtool.core import arrays
 from shardtool.core.checksums import checksum
 from shardtool.core.runs import Indices, numbers_in_runs, running_totals
+from shardtool.core.samples import Columns
 from shardtool.documents.records import RecordLayout, storage_type
-from shardtool.documents.staged import OpenShard
-from shardtool.reader.columns import Columns
+from shardtool.documents.staged_shards import OpenShard
 from shardtool.reader.files import Files, Ranges
 from shardtool.reader.layouts.base import Form, Rows
 from shardtool.reader.layouts.tables import Flags, Items, LocatedTable, column_in, read_column

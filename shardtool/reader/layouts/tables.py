@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from shardtool.core import arrays, limits
 from shardtool.core.runs import Indices, running_totals
-from shardtool.core.samples import Sample
+from shardtool.core.samples import Column, Columns, Sample
 from shardtool.documents.records import child_types, length_type
-from shardtool.reader.columns import Column, Columns, is_masked, merged, rows_of, settled
+from shardtool.reader.columns import is_masked, merged, rows_of, settled
 from shardtool.reader.layouts.base import Form, Unrepresentable
 from shardtool.reader.layouts.numeric import holds_numbers, numeric_column
 
