@@ -123,6 +123,7 @@ class Assembler:
         """Whole batches with their bounds. The disk fetches each chunk while the one before is being used."""
         shards, rows = self._finder.rows(ids, self._shelf.group_lengths)
         row_bounds, at_work, form = batch_bounds * self.rows_per_sample, slice(None), None
+        failures = FAILURES  # Python may close an unfinished iterator at exit, after it has emptied this module.
         try:
             located = self._shelf.locate(shards, rows)
             sizes = np.empty(len(rows), np.int64)
@@ -136,7 +137,7 @@ class Assembler:
                 at_work = slice(start, spans[min(number + 1, len(spans) - 1)][1])
                 _prefetch(located, spans[number + 1 : number + 2])
                 yield batch_bounds[cuts[number] : cuts[number + 1] + 1], self._decoded(located, start, stop)
-        except FAILURES as failure:
+        except failures as failure:
             raise self._shelf.blame(shards[at_work], rows[at_work], form, failure) from None
 
     def _decoded(self, located: list[tuple[Indices, LocatedRows]], start: int, stop: int) -> Chunk:
