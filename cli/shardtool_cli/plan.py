@@ -53,7 +53,7 @@ def plan(
     ] = None,
     resume: Annotated[
         str | None,
-        typer.Option(metavar="STATE", help="Carry on from this state: a JSON file, or a checkpoint of Trainer."),
+        typer.Option(metavar="STATE", help="Carry on from this state: a JSON file, or a checkpoint's folder."),
     ] = None,
     accept: options.Accept = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another manifest at -o.")] = False,

@@ -46,7 +46,7 @@ class PreviousPlan:
         old = codec.read(storage, entry, Manifest)
         if resume is None:
             return cls(old, entry.url, None)
-        given, name = read_state(storage, resume)
+        given, name = read_state(storage, resume, old)
         plans = itertools.chain([old], _earlier_plans(old, entry.url, given, storage))
         used = next((each for each in plans if not misfit(given, each)), old)
         state = checked_state(given, name, used, str(entry.url))
