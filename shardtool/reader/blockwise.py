@@ -1,8 +1,8 @@
 """Reading from a cache, whose shards come and go. A shard is touched only while the cache holds it in place."""
 
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterator
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,9 +29,9 @@ class _KnownOutlook(NamedTuple):
 
 
 class BlockAssembler(Assembler):
-    def __init__(self, share: LocalShare, options: Mapping[str, Any] | None, form: Form, with_numbers: bool) -> None:
+    def __init__(self, share: LocalShare, storage: Storage, form: Form, with_numbers: bool) -> None:
         super().__init__(Shelf(share), form, with_numbers)
-        self._cache, manifest = NodeCache(share, Storage(options)), share.manifest
+        self._cache, manifest = NodeCache(share, storage), share.manifest
         self._cache.enter()
         shards = [shard for dataset in manifest.datasets for shard in dataset.shards]
         self._row_bytes = np.array([shard.staged_bytes // max(1, shard.rows) for shard in shards])

@@ -82,7 +82,11 @@ class Reader:
             self.manifest, self._url = load_manifest(
                 urls.normalize(manifest), self._folder, storage_options, self._accept
             )
-        self._storage_options = storage_options if self.manifest.cache else None
+        self._storage = None
+        if self.manifest.cache:
+            from shardtool.storage import Storage
+
+            self._storage = Storage(storage_options).patient()
         self.cursor = Cursor(self.manifest, self._name, self.shuffle)
         self.statistics = Statistics()
         self._assembler: Assembler | None = None
@@ -261,7 +265,7 @@ class Reader:
         from shardtool.reader.opening import new_assembler
 
         share = LocalShare(self.manifest, self._url, self._name, self._folder, node)
-        return new_assembler(share, self._storage_options, self.batch_format, self._lists, self._with_index)
+        return new_assembler(share, self._storage, self.batch_format, self._lists, self._with_index)
 
     def _steps_from(self, step: Step) -> int:
         return self._schedule_of(step).steps(step.consumed)

@@ -9,10 +9,13 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from shardtool.core import urls
+from shardtool.core.checksums import checksum
 from shardtool.core.urls import Entry, exact
 from shardtool.storage import local
-from shardtool.storage.backend import Backend, Backoff, Bytes, Fence, Sink, T, Transient, Write, missing, retrying
+from shardtool.storage.backend import Backend, Bytes, Fence, Sink, T, Transient, Write, missing
+from shardtool.storage.findings import Findings, SharedFindings
 from shardtool.storage.globbing import glob
+from shardtool.storage.retries import Backoff, patience_seconds
 from shardtool.storage.store import Store
 
 __all__ = ["Entry", "Storage"]
@@ -21,19 +24,21 @@ _LOCAL = local.LocalBackend()
 _CLIENT_VARIABLES = ("AWS_", "SSL_CERT_")  # read when a client is made
 # A client inherited over fork is useless, so each process has its own. Keeping the
 # parent's here stops their finalisers from closing its connections in a child.
-_stores: dict[tuple[object, ...], Store] = {}
+_stores: dict[tuple[int, str, type | None], Store] = {}
 _store_locks: dict[int, threading.Lock] = {}
 
 
 @dataclasses.dataclass(eq=False, repr=False)  # The options hold secrets.
 class Storage:
-    """Holds no connection, so it can be handed to other processes."""
+    """One run's access to files. It holds no connection, so it can be handed to other processes."""
 
     options: Mapping[str, Any] | None = None
     attempts: int | None = None
     cancelled: threading.Event | None = None
     mode: int = local.USUAL_MODE  # of the local files that it creates
     schemes: set[str] = dataclasses.field(default_factory=set)  # those that it has been asked for
+    findings: Findings = dataclasses.field(default_factory=Findings)
+    patience: int | None = None  # the seconds to wait for a store that has answered this run
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.schemes:
@@ -41,6 +46,11 @@ class Storage:
         from shardtool.storage import drivers
 
         return drivers.new_storage, (Storage, drivers.packed_setup(self.schemes)), vars(self)
+
+    def patient(self) -> "Storage":
+        """A copy for training, which waits out an outage. Make it before the workers start, so that they share it."""
+        answered = {settings: "yes" for (_, settings, _), store in _stores.copy().items() if store.answered.is_set()}
+        return dataclasses.replace(self, findings=SharedFindings(answered), patience=patience_seconds())
 
     def impatient(self) -> "Storage":
         """A copy that gives up quickly, so that cleaning up after a failure does not wait out the same fault again."""
@@ -58,24 +68,43 @@ class Storage:
     def _backend(self, url: str) -> Backend:
         return _LOCAL if urls.is_local(url) else self._store(url)
 
-    def _store(self, url: str) -> Store:
-        """A process has one client for all of S3, and one for each other host, while the settings stay the same."""
-        scheme, options = urls.scheme(url), dict(self.options or {})
-        self.schemes.add(scheme)
+    def _settings(self, url: str) -> str:
+        """Stands for what a client is made from: there is one for all of S3, and one for each other host."""
+        scheme = urls.scheme(url)
         environment = sorted(item for item in os.environ.items() if item[0].startswith(_CLIENT_VARIABLES))
         host = "" if scheme in ("s3", "s3a") else url.split("/", 3)[2]
-        key = os.getpid(), scheme, host, repr((options, environment)), _registered_driver(scheme)
-        with _store_locks.setdefault(os.getpid(), threading.Lock()):
-            if key not in _stores:
-                _stores[key] = _backend_class(scheme)(exact(url), options)
-            return _stores[key]
+        return checksum(ascii((scheme, host, dict(self.options or {}), environment)).encode())
 
-    def _retrying(self, attempt: Callable[[], T]) -> T:
-        return retrying(attempt, self.attempts, self.cancelled)
+    def _store(self, url: str) -> Store:
+        scheme = urls.scheme(url)
+        self.schemes.add(scheme)
+        key = os.getpid(), self._settings(url), _registered_driver(scheme)
+
+        def connect() -> Store:
+            with _store_locks.setdefault(os.getpid(), threading.Lock()):
+                if key not in _stores:
+                    _stores[key] = _backend_class(scheme)(exact(url), dict(self.options or {}))
+                return _stores[key]
+
+        return (_stores.get(key) or self._backoff(url).retry(connect)).knowing(self.findings)
+
+    def _backoff(self, url: str) -> Backoff:
+        def patience() -> int | None:
+            return self.patience if self.findings.get(self._settings(url)) else None
+
+        return Backoff(self.attempts, self.cancelled, patience)
+
+    def _ask(self, url: str, request: Callable[[Backend], T]) -> T:
+        backend = self._backend(url)
+        answer = self._backoff(url).retry(lambda: request(backend))
+        if isinstance(backend, Store):
+            backend.answered.set()
+            self.findings.record(self._settings(url))
+        return answer
 
     def stat(self, url: str) -> Entry | None:
         """The file at `url`, or None if there is a folder or nothing."""
-        entry = self._retrying(lambda: self._backend(url).stat(exact(url)))
+        entry = self._ask(url, lambda backend: backend.stat(exact(url)))
         return entry and _from_backend(entry)
 
     def entry(self, url: str) -> Entry:
@@ -85,16 +114,16 @@ class Storage:
 
     def walk(self, folder: str) -> list[Entry]:
         """Every file below a folder, in no particular order."""
-        entries = self._retrying(lambda: self._backend(folder).walk(exact(folder)))
+        entries = self._ask(folder, lambda backend: backend.walk(exact(folder)))
         return entries if urls.is_local(folder) else list(map(_from_backend, entries))
 
     def folders(self, folder: str) -> list[str]:
         """The folders that lie directly in a folder, even empty ones."""
-        found = self._retrying(lambda: self._backend(folder).children(exact(folder), bool))
+        found = self._ask(folder, lambda backend: backend.children(exact(folder), bool))
         return [urls.location(each) for each in found if isinstance(each, str)]
 
     def glob(self, pattern: str) -> list[Entry | str]:
-        matches = self._retrying(lambda: glob(self._backend(pattern), exact(pattern)))
+        matches = self._ask(pattern, lambda backend: glob(backend, exact(pattern)))
         return [urls.location(each) if isinstance(each, str) else _from_backend(each) for each in matches]
 
     def receive(self, entry: Entry, start: int, stop: int, sink: Sink, *, any_thread: bool = False) -> None:
@@ -107,7 +136,7 @@ class Storage:
 
             zips.receive(self.read, entry, start, stop, sink)
             return
-        backend, backoff = self._backend(entry.url), Backoff(self.attempts, self.cancelled)
+        backend, backoff = self._backend(entry.url), self._backoff(entry.url)
 
         def counting_sink(piece: Bytes) -> None:
             nonlocal start
@@ -150,7 +179,7 @@ class Storage:
     def move(self, entry: Entry, url: str, fence: Fence) -> None:
         """Move a file within one disk or store. It appears whole, and replaces any file that has its new name."""
         fence()
-        if not self._retrying(lambda: self._backend(url).move(_for_backend(entry), exact(url))):
+        if not self._ask(url, lambda backend: backend.move(_for_backend(entry), exact(url))):
             with self.create(url, fence=fence) as write:
                 self.receive(entry, 0, entry.size, write)
             self.remove([entry.url])
@@ -158,7 +187,7 @@ class Storage:
     def remove(self, files: Sequence[str]) -> None:
         """Delete files of one disk or store, ignoring those already gone."""
         if files:
-            self._retrying(lambda: self._backend(files[0]).remove(list(map(exact, files))))
+            self._ask(files[0], lambda backend: backend.remove(list(map(exact, files))))
 
     def tidy(self, folder: str) -> None:
         """Remove empty folders. Object stores have none."""

@@ -1,8 +1,5 @@
-"""What each kind of storage must provide, and the faults and the rule for retries that they share."""
+"""What each kind of storage must provide, and the faults that they share."""
 
-import os
-import random
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -18,9 +15,6 @@ Fence = Callable[[], None]  # raises if the right to publish has been lost
 NameFilter = Callable[[str], object]
 
 PIECE_BYTES = 2**20
-_FIRST_DELAY = 0.1
-_LONGEST_DELAY, _LONGEST_ASKED_DELAY = 10.0, 60.0
-_jitter = random.SystemRandom()
 
 
 class Backend(ABC):
@@ -58,6 +52,7 @@ class Transient(Error):
 
     attempts = 10
     retry_after = 0.0  # the seconds that the server has asked for
+    advice = "Check the server and the network, then run the command again; finished shards are kept."
 
 
 class Unreachable(Transient):
@@ -88,32 +83,3 @@ def changed(url: str) -> BadInput:
 
 def link_loop(folder: str) -> BadInput:
     return BadInput(f"{folder} is a link to a folder that contains it. Remove the link.")
-
-
-class Backoff:
-    """Waits between attempts, with jitter because every node stages at the same moment."""
-
-    def __init__(self, attempts: int | None = None, cancelled: threading.Event | None = None) -> None:
-        configured = os.environ.get("SHARDTOOL_ATTEMPTS", "")
-        self._attempts = attempts or (int(configured) if configured.isdecimal() else None)
-        self._cancelled = cancelled
-        self.failures = 0
-
-    def wait(self, fault: Transient) -> None:
-        usual = min(_LONGEST_DELAY, _FIRST_DELAY * 2.0 ** min(self.failures, 20)) * _jitter.uniform(0.5, 1)
-        delay = max(usual, min(fault.retry_after, _LONGEST_ASKED_DELAY))
-        self.failures += 1
-        if self.failures >= (self._attempts or fault.attempts) or (self._cancelled or threading.Event()).wait(delay):
-            raise GaveUp(
-                f"{fault} Gave up after {self.failures} attempts. Check the server and the network, "
-                "then run the command again; finished shards are kept."
-            ) from None
-
-
-def retrying(attempt: Callable[[], T], attempts: int | None = None, cancelled: threading.Event | None = None) -> T:
-    backoff = Backoff(attempts, cancelled)
-    while True:
-        try:
-            return attempt()
-        except Transient as fault:
-            backoff.wait(fault)

@@ -11,12 +11,21 @@ import fsspec
 from shardtool.core import urls
 from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.core.urls import Entry
-from shardtool.storage.backend import Bytes, Fence, NameFilter, Sink, Write, changed, retrying
-from shardtool.storage.store import Store
+from shardtool.storage.backend import Bytes, Fence, NameFilter, Sink, Transient, Write, changed
+from shardtool.storage.retries import retrying
+from shardtool.storage.store import Store, asked_delay, may_pass
 
 _DRIVERS = {"gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "abfss": "adlfs", "hf": "huggingface_hub"}
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created")
+_SELF_RETRYING = ("gs", "gcs", "az", "abfs", "abfss")
 _FLAT_LISTING = ("gs", "gcs", "az", "abfs", "abfss", "hf")  # their drivers list a whole tree with one query
+# The HTTP libraries of drivers are optional and share no exceptions, so those of a broken connection are known by name.
+_BROKEN_CONNECTION = {
+    *("NetworkError", "TimeoutException", "RemoteProtocolError"),  # httpx
+    *("ConnectionError", "Timeout", "ChunkedEncodingError"),  # requests
+    *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
+    *("ServiceRequestError", "ServiceResponseError"),  # Azure
+}
 
 
 class GenericBackend(Store):
@@ -34,6 +43,21 @@ class GenericBackend(Store):
         except ImportError as error:
             advice = f"Run: pip install {_DRIVERS[scheme]}" if scheme in _DRIVERS else f"{error}."
             raise Error(f"{url} needs a driver for {scheme}://. {advice}") from error
+
+    def _explain(self, url: str, error: Exception) -> Error:
+        what, response = f"{url}: {self._describe(error)}.", getattr(error, "response", None)
+        status = getattr(response, "status_code", None) or getattr(error, "status", None) or getattr(error, "code", 0)
+        is_broken = not _BROKEN_CONNECTION.isdisjoint(kind.__name__ for kind in type(error).__mro__)
+        if isinstance(status, int) and may_pass(status):
+            fault = Transient(what)
+            fault.retry_after = asked_delay(getattr(response, "headers", {}))
+        elif is_broken and not isinstance(error, ConnectionError) and "CERTIFICATE_VERIFY_FAILED" not in what:
+            fault = self._unreachable(what)
+        else:
+            return super()._explain(url, error)
+        if urls.scheme(url) in _SELF_RETRYING:
+            fault.attempts = 1
+        return fault
 
     def _url(self, near: str, path: str) -> str:
         """The URL of a listed path, spelled as the user spelled `near`."""

@@ -12,6 +12,7 @@ import io
 import math
 import os
 import re
+import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -39,8 +40,8 @@ from shardtool.storage.backend import (
     Write,
     changed,
     missing,
-    retrying,
 )
+from shardtool.storage.retries import retrying
 from shardtool.storage.s3_upload import S3Upload
 from shardtool.storage.store import Store, may_pass
 
@@ -53,6 +54,7 @@ _CONFIG = {
 _AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
 _CHECKSUMS = "request_checksum_calculation"
 _PASSING_CODES = {"SlowDown", "RequestTimeout", "InternalError", "OperationAborted"}
+_PASSING_ROLE_CODES = {"Throttling", "IDPCommunicationError"}  # from STS, which hands out the credentials of roles
 _DAMAGED_UPLOAD_CODES = {"IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
 _BROKEN_CONNECTION = (
     aiohttp.ClientError,
@@ -62,6 +64,7 @@ _BROKEN_CONNECTION = (
     boto.ConnectionError,
     ResponseParserError,
 )
+_FAILED_LOOK_UP = (boto.NoCredentialsError, boto.CredentialRetrievalError)
 _DELETIONS_AT_ONCE = 16
 _LARGEST_COPY_BYTES = 5 * 10**9
 
@@ -77,6 +80,16 @@ def _key(url: str) -> str:
 def _is_express(url: str) -> bool:
     """Whether it is an S3 Express bucket, which lists only prefixes that end in a slash."""
     return _bucket(url).endswith("--x-s3")
+
+
+class _NoCredentials(Transient):
+    """A busy metadata service looks just like a machine that has no credentials, whose user should soon be told."""
+
+    attempts = 4
+    advice = (
+        "Check the credentials (AWS_ACCESS_KEY_ID, AWS_PROFILE), or pass `--storage-option anon=true` for a public "
+        "bucket."
+    )
 
 
 class _WatchedBody(io.BytesIO):
@@ -102,8 +115,13 @@ class _WatchedBody(io.BytesIO):
 
 
 class S3Backend(Store):
-    def _connect(self, url: str, options: Mapping[str, Any]) -> Any:
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        super().__init__(url, options)
         self._deleting_singly: set[str] = set()  # the buckets that have refused to delete many objects at once
+        self._without_credentials: Any = None  # the last driver that had none
+        self._renewing = threading.Lock()
+
+    def _connect(self, url: str, options: Mapping[str, Any]) -> Any:
         filesystem = fsspec.filesystem(scheme(url), **{**options, "asynchronous": False, "skip_instance_cache": True})
         for name in filesystem.kwargs.keys() - {"profile"}:  # These go to botocore's session.
             raise ValueError(f"{name} is not one of the options key, secret, endpoint_url and the others of s3fs")
@@ -114,8 +132,12 @@ class S3Backend(Store):
         if os.environ.get("AWS_REGION") and "region_name" not in config:  # botocore knows only the older name
             client_options.setdefault("region_name", os.environ["AWS_REGION"])
 
+        try:
+            meta = filesystem.connect().meta
+        except _FAILED_LOOK_UP as error:
+            raise self._explain(url, error) from None
+
         # Over https botocore appends a checksum to each upload, which many other stores reject.
-        meta = filesystem.connect().meta
         is_aws = (urlsplit(meta.endpoint_url).hostname or "").endswith(_AWS_DOMAINS)
         is_chosen = _CHECKSUMS in config or f"AWS_{_CHECKSUMS.upper()}" in os.environ
         if hasattr(meta.config, _CHECKSUMS) and not (is_aws or is_chosen):
@@ -125,13 +147,15 @@ class S3Backend(Store):
 
     def _explain(self, url: str, error: Exception) -> Error:
         what = f"{url}: {self._describe(error)}."
-        is_denied = isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError)
+        if isinstance(error, _FAILED_LOOK_UP) or "refreshed credentials are still expired" in what:
+            return _NoCredentials(what)
+        is_denied = isinstance(error, boto.PartialCredentialsError)
         if isinstance(error, boto.ClientError):
             code = error.response.get("Error", {}).get("Code") or ""
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             if status == 507 or "StorageFull" in code or "Quota" in code:
                 return Error(f"The store is full. {what} Make room and run the command again.")
-            if may_pass(status) or code in _PASSING_CODES | _DAMAGED_UPLOAD_CODES:
+            if may_pass(status) or code in _PASSING_CODES | _PASSING_ROLE_CODES | _DAMAGED_UPLOAD_CODES:
                 return Transient(what)
             if status in (412, 416):
                 return changed(url)
@@ -152,24 +176,39 @@ class S3Backend(Store):
             return self._unreachable(what)
         return Transient(what) if isinstance(error, _BROKEN_CONNECTION) else super()._explain(url, error)
 
+    def _renew(self, url: str) -> None:
+        """A client looks for credentials only when it is made, so one that found none has to be replaced."""
+        with self._renewing:
+            if self._driver is self._without_credentials:
+                self._driver = self._new_driver(url)
+
     async def _request(self, method: str, url: str, arguments: Mapping[str, Any]) -> Any:
-        await self._driver.set_session()
-        client = await self._driver.get_s3(_bucket(url))
+        driver = self._driver
+        try:
+            response = await self._send(driver, method, url, arguments)
+        except boto.NoCredentialsError:
+            self._without_credentials = driver
+            raise
+        self.answered.set()
+        return response
+
+    @staticmethod
+    async def _send(driver: Any, method: str, url: str, arguments: Mapping[str, Any]) -> Any:
+        await driver.set_session()
+        client = await driver.get_s3(_bucket(url))
         # `requester_pays` and `s3_additional_kwargs` apply to each kind of request that can take them.
         accepted = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method]).input_shape
-        options = {**self._driver.s3_additional_kwargs, **self._driver.req_kw}
+        options = {**driver.s3_additional_kwargs, **driver.req_kw}
         request = {name: value for name, value in options.items() if name in accepted.members}
         request.update(arguments, Bucket=_bucket(url))
         if "Body" in request:
             request["Body"] = body = _WatchedBody(request["Body"])
-            response = await body.watch(getattr(client, method)(**request), client.meta.config)
-        else:
-            response = await getattr(client, method)(**request)
-        self._has_answered = True
-        return response
+            return await body.watch(getattr(client, method)(**request), client.meta.config)
+        return await getattr(client, method)(**request)
 
     def _call(self, method: str, url: str, **arguments: Any) -> Any:
         """One attempt at a request about the bucket of `url`."""
+        self._renew(url)
         with self._explaining(url):
             return sync(self._driver.loop, self._request, method, url, arguments)
 
@@ -239,6 +278,7 @@ class S3Backend(Store):
                     start += len(piece)
 
     def receive(self, entry: Entry, start: int, stop: int, sink: Sink, any_thread: bool = False) -> None:
+        self._renew(entry.url)
         loop, pieces = self._driver.loop, self._pieces(entry, start, stop)
 
         async def feed(sink: Sink, room: float) -> bool:

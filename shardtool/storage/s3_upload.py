@@ -7,7 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from shardtool.core.errors import Error
-from shardtool.storage.backend import Bytes, Fence, GaveUp, Missing, retrying
+from shardtool.storage.backend import Bytes, Fence, GaveUp, Missing
+from shardtool.storage.retries import retrying
 
 PART_BYTES = 8 * 2**20
 _PARTS_IN_FLIGHT = 2

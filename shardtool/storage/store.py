@@ -1,6 +1,7 @@
 """What the backends of all stores share."""
 
 import contextlib
+import threading
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,21 +10,38 @@ from shardtool.core import urls
 from shardtool.core.errors import Error
 from shardtool.core.urls import Entry
 from shardtool.storage.backend import Backend, Denied, Fence, Transient, Unreachable, Write, missing
+from shardtool.storage.findings import Findings
 
 
 def may_pass(http_status: int) -> bool:
     return http_status in (408, 429) or (http_status >= 500 and http_status != 501)
 
 
+def asked_delay(headers: Mapping[str, str]) -> float:
+    """The seconds that a server's Retry-After asks for."""
+    import urllib3
+
+    with contextlib.suppress(urllib3.exceptions.InvalidHeader):
+        return urllib3.Retry().parse_retry_after(headers.get("Retry-After", "0"))
+    return 0.0
+
+
 class Store(Backend):
     """It turns its driver's exceptions into messages that hold no secret."""
 
-    _has_answered = False
-
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._secrets = [value for value in _strings(options) if len(value) >= 6 and "://" not in value]
+        self.answered = threading.Event()
+        self._options = options
+        self._driver = self._new_driver(url)
+
+    def knowing(self, findings: Findings) -> "Store":
+        """This store as one run sees it. A process's runs share their clients."""
+        return self
+
+    def _new_driver(self, url: str) -> Any:
         try:
-            self._driver = self._connect(url, options)
+            return self._connect(url, self._options)
         except Error:
             raise
         except Exception as error:
@@ -73,7 +91,7 @@ class Store(Backend):
 
     def _unreachable(self, message: str) -> Transient:
         """The error for a failed connection. A server that has answered before is retried for longer."""
-        return Transient(message) if self._has_answered else Unreachable(message)
+        return Transient(message) if self.answered.is_set() else Unreachable(message)
 
     @contextlib.contextmanager
     def _explaining(self, url: str) -> Iterator[None]:

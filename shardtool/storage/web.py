@@ -15,14 +15,14 @@ from typing import Any, NoReturn
 from urllib.parse import unquote, unquote_to_bytes, urljoin, urlsplit
 
 import requests
-import urllib3
 from urllib3 import exceptions as failures
 
 from shardtool.core import urls
 from shardtool.core.errors import Error, UsageError
 from shardtool.core.urls import Entry
-from shardtool.storage.backend import Denied, Fence, Missing, NameFilter, Sink, Transient, changed, missing, retrying
-from shardtool.storage.store import Store, may_pass
+from shardtool.storage.backend import Denied, Fence, Missing, NameFilter, Sink, Transient, changed, missing
+from shardtool.storage.retries import retrying
+from shardtool.storage.store import Store, asked_delay, may_pass
 
 _READ_BYTES = 2**18  # what a broken connection can lose
 _SHORT_BODY_BYTES = 2**16
@@ -95,7 +95,7 @@ class WebBackend(Store):
     def _get(self, url: str, start: int = 0, stop: int = 0) -> Iterator[requests.Response]:
         headers = {"Range": f"bytes={start}-{stop - 1}"} if stop else {}
         with self._driver.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS) as response:
-            self._has_answered = True
+            self.answered.set()
             if response.status_code >= 300 and response.status_code != 416:
                 raise requests.HTTPError(response=response)
             yield response
@@ -163,8 +163,7 @@ def _refusal(url: str, response: requests.Response) -> Error:
         kind = Denied if response.status_code == 403 else Error
         return kind(f"Cannot use {what} Check the credentials and each --storage-option.")
     fault = Transient(what)
-    with contextlib.suppress(failures.InvalidHeader):
-        fault.retry_after = urllib3.Retry().get_retry_after(response.raw) or 0.0
+    fault.retry_after = asked_delay(response.headers)
     return fault
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import shardtool
-from shardtool.storage import Storage, backend, transfer
+from shardtool.storage import Storage, backend, retries, transfer
 from tests.support.proxy import (
     ACCESS_DENIED,
     INTERNAL_ERROR,
@@ -127,7 +127,7 @@ def test_a_lasting_fault_ends_after_the_stated_attempts(flaky, url, monkeypatch)
 def test_waits_double_up_to_ten_seconds_and_differ_between_clients():
     def waits():
         made = []
-        backoff = backend.Backoff(cancelled=SimpleNamespace(wait=made.append))
+        backoff = retries.Backoff(cancelled=SimpleNamespace(wait=made.append))
         with pytest.raises(shardtool.Error, match="Gave up after 10 attempts"):
             while True:
                 backoff.wait(backend.Transient("Slow down."))

@@ -15,6 +15,7 @@ import shardtool
 from shardtool.storage import Storage, backend
 from tests.support.data import make_source
 from tests.support.journeys import journeys  # noqa: F401
+from tests.support.outages import Gate
 from tests.support.tls import https_front, make_certificate
 
 LOGIN = "Basic " + base64.b64encode(b"me:hush").decode()
@@ -125,13 +126,13 @@ def test_a_server_that_has_answered_gets_more_attempts_than_a_wrong_address(tmp_
     with pytest.raises(backend.GaveUp, match="after 10 attempts"):
         Storage().until(waits := Waits()).read(entry)
     assert sum(waits) > 16
-    with pytest.raises(backend.GaveUp, match="after 6 attempts"):
-        Storage().until(Waits()).stat("http://127.0.0.1:9/x")
+    with Gate() as shut, pytest.raises(backend.GaveUp, match="after 6 attempts"):
+        Storage().until(Waits()).stat(f"{shut.endpoint}/x")
 
 
 def test_a_failed_connection_does_not_show_the_query():
-    with pytest.raises(backend.GaveUp) as failure:
-        Storage().until(Waits()).stat("http://127.0.0.1:9/x?hunter2")
+    with Gate() as shut, pytest.raises(backend.GaveUp) as failure:
+        Storage().until(Waits()).stat(f"{shut.endpoint}/x?hunter2")
     assert "hunter2" not in str(failure.value)
 
 

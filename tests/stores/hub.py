@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote
 
 HUB_PORT = 9025
+DROPPED = "no answer"
 
 
 class Repository:
@@ -20,6 +21,7 @@ class Repository:
         self.commits, self.branches = {}, {}
         self.api_calls, self.downloads = [], []  # the paths of the first, and the sizes of the second
         self.after_download = lambda: None
+        self.fault = lambda path: None  # for a call to the API: a status and headers, or DROPPED
 
     def commit(self, files, branch="main"):
         commit = hashlib.sha1(uuid.uuid4().bytes).hexdigest()
@@ -65,6 +67,9 @@ class _Handler(BaseHTTPRequestHandler):
         commit = repository.branches.get(revision, revision)
         if route[1]:
             repository.api_calls.append(self.path)
+            if fault := repository.fault(self.path):
+                self.close_connection = True
+                return None if fault == DROPPED else self._send(fault[0], b"{}", {**fault[1], "Connection": "close"})
         if (files := repository.commits.get(commit)) is None:
             return self._refuse("RevisionNotFound")
         if route[3] == "resolve":

@@ -1,13 +1,18 @@
 """huggingface_hub's driver, against a mock of the Hub."""
 
+import multiprocessing
+from collections import Counter
+from types import SimpleNamespace
+
 import pytest
 
 import shardtool
 from shardtool.storage import Storage, hub
 from tests.stores.common import ids_on_two_nodes
-from tests.stores.hub import Repository, hub_server
+from tests.stores.hub import DROPPED, Repository, hub_server
 from tests.support.data import FORMATS, contents, id_of, make_source, write_tar
 from tests.support.journeys import journeys  # noqa: F401
+from tests.support.outages import Gate
 
 
 @pytest.fixture(scope="module")
@@ -17,8 +22,7 @@ def repositories():
 
 
 @pytest.fixture
-def repository(repositories, monkeypatch):
-    monkeypatch.setattr(hub, "_TRUSTED_SECONDS", float("inf"))  # so that no test depends on the clock
+def repository(repositories):
     made = Repository()
     repositories[made.name] = made
     return made
@@ -96,8 +100,54 @@ def test_a_process_that_starts_after_a_commit_reads_only_the_files_that_are_the_
 
 
 @pytest.mark.parametrize("source", ["", "/*.jsonl", "/x.jsonl"])
-def test_a_later_command_in_the_same_process_sees_a_new_commit(repository, go, monkeypatch, source):
-    monkeypatch.setattr(hub, "_TRUSTED_SECONDS", 0)
+def test_a_later_command_in_the_same_process_sees_a_new_commit(repository, go, source):
     for number in 1, 2:
         repository.commit({"x.jsonl": line(number)})
         assert go.resharded(repository.url + source) == [{"id": number}]
+
+
+@pytest.mark.parametrize("fault", [(429, {}), (503, {}), DROPPED], ids=str)
+@pytest.mark.parametrize("source", ["/data", "/*/*.jsonl", "/data/x.jsonl"])
+def test_any_call_to_the_api_may_fail_once(repository, go, fault, source):
+    repository.commit({"data/x.jsonl": line(1)})
+    repository.fault = lambda path: Counter(repository.api_calls)[path] == 1 and fault
+    assert go.resharded(repository.url + source) == [{"id": 1}]
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": "42"}, {"RateLimit": '"api";r=0;t=42'}], ids=str)
+def test_the_wait_that_the_hub_asks_for_is_kept(repository, headers):
+    repository.commit({"x": b"data"})
+    repository.fault, waits = lambda path: len(repository.api_calls) == 1 and (429, headers), []
+    assert Storage().until(SimpleNamespace(wait=waits.append)).stat(f"{repository.url}/x")
+    assert waits == [42]
+
+
+def test_refused_credentials_and_a_wrong_address_are_soon_told(repository):
+    repository.fault = lambda path: (403, {})
+    with pytest.raises(shardtool.Error, match="Check the credentials"):
+        Storage().patient().stat(f"{repository.url}/x")
+    assert len(repository.api_calls) == 1
+    with Gate() as shut, pytest.raises(shardtool.Error, match=r"after 6 attempts\. Check the server"):
+        Storage({"endpoint": shut.endpoint}).patient().until(SimpleNamespace(wait=[].append)).stat(
+            f"{repository.url}/x"
+        )
+
+
+def test_a_run_and_its_successive_workers_resolve_a_branch_once(repository):
+    repository.commit({"data/x": b"first"})
+    storage, url = Storage().patient(), f"{repository.url}@main/data/x"
+
+    def work():
+        assert storage.read(storage.entry(url)) == b"first"
+        assert storage.stat(f"{url}-absent") is None
+
+    asked = []
+    for _ in range(2):
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        worker.start()
+        worker.join()
+        assert worker.exitcode == 0
+        asked.append([path for path in repository.api_calls if "/main" in path])
+        repository.commit({"data/x": b"later"})
+    assert asked[0] == asked[1]
+    assert sum("expand=sha" in path for path in asked[1]) == 1
