@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote
 
 HUB_PORT = 9025
+PAGE_ENTRIES = 1000
 DROPPED = "no answer"
 
 
@@ -76,8 +77,15 @@ class _Handler(BaseHTTPRequestHandler):
             return self._download(repository, files[path]) if path in files else self._refuse("EntryNotFound")
         if route[3] == "tree":
             tree = _tree(files, path, parse_qs(query).get("recursive", [""])[0].lower() == "true")
-            return self._send(200, json.dumps(tree).encode()) if tree else self._refuse("EntryNotFound")
+            return (
+                self._list(tree, int(parse_qs(query).get("cursor", [0])[0])) if tree else self._refuse("EntryNotFound")
+            )
         return self._send(200, json.dumps({"id": repository.name, "sha": commit}).encode())
+
+    def _list(self, tree, first):
+        stop = first + PAGE_ENTRIES
+        link = {"Link": f'<http://127.0.0.1:{HUB_PORT}{self.path.partition("&cursor")[0]}&cursor={stop}>; rel="next"'}
+        self._send(200, json.dumps(tree[first:stop]).encode(), link if stop < len(tree) else {})
 
     def _download(self, repository, data):
         first, last = map(int, re.findall(r"\d+", self.headers["Range"] or f"0-{len(data)}"))

@@ -1,7 +1,6 @@
 """huggingface_hub's driver, against a mock of the Hub."""
 
 import multiprocessing
-from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 import shardtool
 from shardtool.storage import Storage, hub
 from tests.stores.common import ids_on_two_nodes
-from tests.stores.hub import DROPPED, Repository, hub_server
+from tests.stores.hub import DROPPED, PAGE_ENTRIES, Repository, hub_server
 from tests.support.data import FORMATS, contents, id_of, make_source, write_tar
 from tests.support.journeys import journeys  # noqa: F401
 from tests.support.outages import Gate
@@ -110,8 +109,14 @@ def test_a_later_command_in_the_same_process_sees_a_new_commit(repository, go, s
 @pytest.mark.parametrize("source", ["/data", "/*/*.jsonl", "/data/x.jsonl"])
 def test_any_call_to_the_api_may_fail_once(repository, go, fault, source):
     repository.commit({"data/x.jsonl": line(1)})
-    repository.fault = lambda path: Counter(repository.api_calls)[path] == 1 and fault
+    repository.fault = lambda path: repository.api_calls.count(path) == 1 and fault
     assert go.resharded(repository.url + source) == [{"id": 1}]
+
+
+def test_a_listing_that_breaks_off_loses_no_file(repository):
+    repository.commit({f"data/{number}": b"x" for number in range(PAGE_ENTRIES + 5)})
+    repository.fault = lambda path: "cursor" in path and repository.api_calls.count(path) == 1 and (507, {})
+    assert len(Storage().glob(f"{repository.url}/data/*")) == PAGE_ENTRIES + 5
 
 
 @pytest.mark.parametrize("headers", [{"Retry-After": "42"}, {"RateLimit": '"api";r=0;t=42'}], ids=str)
