@@ -11,12 +11,15 @@ from shardtool.core import urls
 from shardtool.core.errors import Error
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
-from shardtool.documents.history import Carryover, PassProgress, Queue, Shuffle, Strand
+from shardtool.documents.history import Rest, Start
+from shardtool.documents.holdings import Holdings
 from shardtool.documents.index import Index
-from shardtool.documents.manifest import Manifest, Node, NodeShards, Window
+from shardtool.documents.manifest import Manifest, Node, Window
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.staged_shards import StagedShard
 from shardtool.documents.state import State
+from shardtool.legacy.orders.progress import Carryover, PassProgress, Queue, Shuffle, Strand
+from shardtool.order.lanes import Remnant, tabled
 from shardtool.partitioning.overview import changes_of
 from shardtool.schedule.orders import order_of, rest_of_epoch
 from shardtool.schedule.states import parse_state
@@ -39,7 +42,14 @@ def seeds():
     queues = [[Queue(stages=[[Strand(shuffle=0, spans=[(n, n + 6)], left=2)]], next_pass=2)] for n in (0, 6)]
     stopped = {"name": "n", "state": "s", "epoch": 1, "shuffle": True, "remaining": [2, 2], "read": [20]}
     progress = PassProgress(**stopped, shuffles=shuffles, queues=queues, carryover=carried)
+    table, bitmaps = tabled([Remnant(0, 2, 0, 6, 1, 6, 4, 6), Remnant(1, 2, 6, 12, 1, 3, 1, 3, b"\xa8")])
+    rest = Rest(epoch=2, shuffle=True, lengths=[2, 2], passes=[3], read=[32], lanes=table.packed(), bitmaps=bitmaps)
+    start = Start(given="s", plan=0, stopped_epoch=2, shuffle=True, epoch=2, is_carried=True)
+    lanes = {"order": "lanes-1", "lineage": "n", "start": start, "rest": rest}
     for changes in (
+        {**lanes, "history": [plain.summary("old.json")]},
+        {**lanes, "weights": [1]},
+        {"order": "lanes-1", "weights": [3, 1], "partitions": mixed, "datasets": [dataset, dataset]},
         {"progress": progress, "history": [plain.summary("old.json")]},
         {"progress": progress, "weights": [1]},
         {},
@@ -100,10 +110,13 @@ def _use(document):
                 assert FOLDER.OWN_NAME.fullmatch(path.removeprefix(FOLDER.shards + "/"))
     if isinstance(document, Manifest):
         FOLDER.identity(document)
-        shares = NodeShards(document)
+        shares = Holdings(document)
         for node in range(len(document.nodes)):
             assert all(0 <= shard < len(document.datasets[d].shards) for d, shard in shares.of_node(node))
-        changes_of(document, [""] * len(document.datasets))
-        for order in [order_of(document, shuffle=True), *([rest_of_epoch(document)] if document.progress else [])]:
+        changes_of(document, {}, [""] * len(document.datasets))
+        for order in [
+            order_of(document, shuffle=True),
+            *([rest_of_epoch(document)] if document.rest_name is not None else []),
+        ]:
             ids = order.ids(0, 2, np.arange(4))
-            assert 0 <= ids.min() <= ids.max() < sum(each.samples for each in shares.numberings)
+            assert 0 <= ids.min() <= ids.max() < shares.first_ids[-1]

@@ -8,9 +8,7 @@ import tracemalloc
 
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.manifest import Manifest, Node
-from shardtool.schedule.orders import order_of
-from shardtool.schedule.places import Place
-from shardtool.schedule.steps import Schedule
+from shardtool.schedule.run import Run, Step
 
 BATCH_SIZE = 32
 STEPS_AHEAD = 256
@@ -22,15 +20,16 @@ def main(samples: str) -> None:
     ]
     dataset = Dataset(root=".", format="tar", arrangement="shuffled", shards=shards)
     nodes, partitions = [Node(ranks=1, partitions=[0])], [[(0, 0, dataset.rows)]]
-    manifest = Manifest(order="feistel-1", seed=0, nodes=nodes, partitions=partitions, datasets=[dataset])
-    schedule = Schedule(manifest, order_of(manifest, shuffle=True), Place(0, 0, 1, 1, 0), BATCH_SIZE, "pad")
+    manifest = Manifest(order="lanes-1", seed=0, nodes=nodes, partitions=partitions, datasets=[dataset])
+    run = Run(manifest, "manifest", True, 1, BATCH_SIZE, "even")
+    (place,), steps = run.places(), run.steps_left(Step(0, 0)) - STEPS_AHEAD
     chooser, times = random.Random(0), []
     for epoch in range(200):
         start = time.perf_counter()
-        schedule.draws(epoch, chooser.randrange(schedule.steps()) * BATCH_SIZE, STEPS_AHEAD)
+        run.draws(place, run.find(epoch, chooser.randrange(steps)), STEPS_AHEAD)
         times.append(time.perf_counter() - start)
     tracemalloc.start()
-    schedule.draws(0, 0, STEPS_AHEAD)
+    run.draws(place, Step(0, 0), STEPS_AHEAD)
     print(json.dumps({"slowest": max(times), "bytes": tracemalloc.get_traced_memory()[1]}))
 
 

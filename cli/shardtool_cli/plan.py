@@ -55,6 +55,9 @@ def plan(
         str | None,
         typer.Option(metavar="STATE", help="Carry on from this state: a JSON file, or a checkpoint's folder."),
     ] = None,
+    skip_steps: Annotated[
+        int | None, typer.Option(metavar="N", help="Leave out the N steps after STATE, as for a loss spike.")
+    ] = None,
     accept: options.Accept = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another manifest at -o.")] = False,
     storage_option: options.StorageOption = None,
@@ -121,15 +124,14 @@ def _render(screen: Screen, result: "Planned", output: str) -> None:
         elif result.history and any(change.startswith("added") for change in result.history[-1].changes):
             partitions = "extended"
         screen.line(f"The partitions are {partitions}. To move: {format_size(result.moved_bytes)}.")
-    if result.keeps_order is False and result.remaining_samples is None:
+    if result.skipped_steps:
+        screen.line(f"The run leaves out {counted(result.skipped_steps, 'step')} after that state.")
+    elif result.keeps_order is False and result.remaining_samples is None:
         screen.line("Without --resume, every dataset starts again, and no old state loads.")
     if result.key_digest:
         screen.line(f"Key digest: {result.key_digest}")
     if result.remaining_samples is not None:
-        screen.line(
-            f"The interrupted epoch has {counted(result.remaining_samples, 'sample')} left, and "
-            f"{result.remaining_padding:,} of padding."
-        )
+        screen.line(f"The interrupted epoch has {counted(result.remaining_samples, 'sample')} left.")
     if result.cache_bytes:
         screen.next_reader(output, "DIR")
         return

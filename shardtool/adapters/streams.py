@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from shardtool.core.errors import Error
 from shardtool.reader.columns import samples_of
-from shardtool.reader.cursor import Cursor, Step
+from shardtool.reader.cursor import Cursor
 from shardtool.reader.reader import Reader
 from shardtool.reader.statistics import Delivery
 from shardtool.schedule.launchers import dataloader_worker, process_group
+from shardtool.schedule.run import Step
 
 _MOST_WORKERS = 1024
 
@@ -112,7 +113,7 @@ class WorkerEpochs:
         if dataloader_worker():
             self._copied_at = cursor.moves
         reached = [epoch for _, epoch, workers in notes.tolist() if (notes[:, 1] >= epoch).sum() >= workers]
-        if max(reached, default=0) > cursor.state.epoch:
+        if max(reached, default=0) > cursor.epoch:
             cursor.set_epoch(max(reached))
 
     def note(self, next_epoch: int, worker: int, workers: int) -> None:

@@ -10,7 +10,7 @@ Indices = NDArray[np.int64]
 _WORTH_GUESSING = 1024
 
 
-def running_totals(counts: Indices | list[int]) -> Indices:
+def running_totals(counts: Indices | NDArray[np.bool_] | list[int]) -> Indices:
     """Where each of several runs starts, and then where the last one ends."""
     totals = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=totals[1:])
@@ -59,3 +59,8 @@ def map_by_value(values: Indices, function: Callable[[int, Indices], Indices]) -
     for value, places in by_value(values):
         result[places] = function(value, places)
     return result
+
+
+def widened(numbers: Indices, largest_factor: int) -> Indices:
+    """The numbers as Python's integers, if a product of two factors could overflow."""
+    return numbers.astype(object) if largest_factor >= 2**31 else numbers

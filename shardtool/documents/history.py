@@ -1,18 +1,23 @@
 """What a manifest records of the plans before it, and of how far they had read."""
 
-from collections.abc import Sequence
+import itertools
+import zlib
+from typing import Any, NamedTuple
 
-from shardtool.core.spans import Span, size_of, union, without
+import numpy as np
+
+from shardtool.core import limits
+from shardtool.core.runs import Indices
 from shardtool.documents.codec import Count, Positive, Record
-from shardtool.documents.state import State
-
-Spans = list[tuple[Count, Count]]  # in one dataset's own numbering of samples
+from shardtool.documents.state import Pace, State
 
 
 class EarlierPlan(Record, kw_only=True):
     """A manifest that `plan --from` replaced."""
 
     manifest: str
+    copy: str = ""  # the name under which it was kept beside its successor
+    omitted: Count = 0  # the entries just before this one that only earlier manifests have
     data: str  # `data`, `plan` and `carryover` are the values that its states hold.
     plan: str
     carryover: str | None = None
@@ -25,95 +30,98 @@ class EarlierPlan(Record, kw_only=True):
     state: str | None = None  # the fingerprint of the state that it stopped in, if that was given
     epoch: Count = 0
     read: list[Count] = []  # the samples that the whole run had taken from each dataset by then
+    skipped: Count = 0  # steps
 
     def could_have_saved(self, state: State) -> bool:
         return (state.data, state.plan) == (self.data, self.plan) and state.carryover in (None, self.carryover)
 
 
-class Carryover(Record, kw_only=True):
-    """An interrupted epoch, as release 0.1.0 recorded it. New manifests have a `PassProgress` instead."""
+def numbered(history: list[EarlierPlan]) -> dict[int, EarlierPlan]:
+    """Each plan by the number of changes before it."""
+    counts = itertools.accumulate(each.omitted + 1 for each in history)
+    return {count - 1: each for count, each in zip(counts, history, strict=True)}
 
-    state: str  # the fingerprint of the state it stopped in
-    epoch: Count
-    seed: int
+
+class Start(Record, kw_only=True):
+    """The position in this plan that the state given to `plan --resume` stands for."""
+
+    given: str  # the fingerprint of that state
+    plan: Count  # the number of the earlier plan that it belonged to
+    stopped_epoch: Count  # These two are the state's own.
+    stopped_pace: Pace | None = None
+    skipped: Count = 0  # steps between the two
     shuffle: bool
-    partitions: list[list[tuple[Count, Count, Count]]]  # those of the old manifest
-    consumed: list[Count]  # the samples that were read from each old partition
-    remaining: list[Count]  # the samples that are left in each new partition
+    epoch: Count
+    consumed: Count = 0
+    pace: Pace | None = None
+    is_carried: bool = False  # It lies in the manifest's `rest`.
+    rank_samples: Count = 0  # what each rank had read of the epoch. It tells the step if the state had no pace.
+
+
+class LaneTable(NamedTuple):
+    """Lanes, with an array for each of their fields."""
+
+    partition: Indices
+    stage: Indices  # A stream finishes one stage before it begins the next.
+    start: Indices  # These two bound its ids.
+    stop: Indices
+    number: Indices  # of its pass
+    size: Indices  # its samples, which are fewer than its ids if it has a bitmap
+    first: Indices  # These two bound the turns that are left.
+    last: Indices
+    bitmap: Indices  # the byte at which that begins
 
     @property
-    def name(self) -> str:
-        return self.state
+    def bitmap_bytes(self) -> Indices:
+        counts: Indices = (self.size < self.stop - self.start) * ((self.stop - self.start + 7) // 8)
+        return counts
+
+    def take(self, rows: Any) -> "LaneTable":
+        return LaneTable._make(column[rows] for column in self)
+
+    def of(self, partitions: range) -> "LaneTable":
+        return self.take(slice(*self.partition.searchsorted([partitions.start, partitions.stop])))
+
+    def packed(self) -> bytes:
+        """As JSON, the lanes of a large run would take seconds to load."""
+        return zlib.compress(np.diff(np.stack(self), prepend=0).astype("<i8").tobytes(), 3)
 
 
-class Shuffle(Record, kw_only=True):
-    """The order in which a pass over some samples was begun."""
+class Rest(Record, kw_only=True):
+    """What was left of each pass at the latest change of the order."""
 
-    dataset: Count
-    number: Count  # of the pass
-    spans: Spans
-    key: str = ""  # empty if it is not shuffled
-    block_shards: Count = 0  # 0 for a full shuffle
-    is_carried: bool = False  # It leaves out the samples that `PassProgress.carryover` counts as read.
-
-
-class Strand(Record, kw_only=True):
-    """Some samples of a shuffle. The last `left` of them, in its order, are still to be read."""
-
-    shuffle: Count
-    spans: Spans
-    left: Positive
-
-
-class Queue(Record, kw_only=True):
-    """What a partition reads of a dataset before it begins a whole pass."""
-
-    stages: list[list[Strand]] = []  # They follow each other, and the strands of one take turns.
-    next_pass: Count = 0
-
-    @property
-    def samples(self) -> int:
-        return sum(strand.left for stage in self.stages for strand in stage)
-
-
-class PassProgress(Record, kw_only=True):
-    """Where each dataset stood at the latest change of the order."""
-
-    name: str  # A state carries this for as long as it is in the interrupted epoch.
-    state: str  # the fingerprint of the state that the run stopped in
     epoch: Count
     shuffle: bool
-    remaining: list[Count]  # the positions that each partition has in the rest of that epoch
+    lengths: list[Count]  # the positions that each partition has in the rest of that epoch
     turn: Count = 0  # where the weighted mix carries on within its period
+    passes: list[Count]  # for each dataset, the number of its next whole pass
     read: list[Count]  # from each dataset, in the whole run
-    shuffles: list[Shuffle]
-    queues: list[list[Queue]]  # for each partition and dataset
-    carryover: Carryover | None = None
+    visits: str = ""  # a hash of the shards that partitions need only for these lanes, if there are any
+    lanes: bytes
+    bitmaps: bytes = b""
 
-    def check(self, held: Sequence[Sequence[list[Span]]], sizes: Sequence[int], is_weighted: bool) -> None:
-        """`held` has the spans of each partition and dataset, and `sizes` each dataset's samples."""
-        shape = [len(sizes)] * len(held)
-        if list(map(len, self.queues)) != shape or (len(self.remaining), len(self.read)) != (len(held), len(sizes)):
-            raise ValueError("the progress does not fit the partitions")
-        for shuffle in self.shuffles:
-            size = sizes[shuffle.dataset] if shuffle.dataset < len(sizes) else 0
-            if not _lie_within(shuffle.spans, [(0, size)]) or (shuffle.is_carried and not self.carryover):
-                raise ValueError("a shuffle does not fit its dataset")
-        for queues, spans, remaining in zip(self.queues, held, self.remaining, strict=True):
-            for dataset, queue in enumerate(queues):
-                for stage in queue.stages:
-                    if not stage or not all(self._fits(strand, dataset, spans[dataset]) for strand in stage):
-                        raise ValueError("a strand does not fit its shuffle or its partition")
-            if not is_weighted and remaining != sum(queue.samples for queue in queues):
-                raise ValueError("the samples that are left do not add up")
+    def table(self) -> LaneTable:
+        differences = np.frombuffer(zlib.decompressobj().decompress(self.lanes, limits.DOCUMENT_BYTES), "<i8")
+        return LaneTable._make(differences.reshape(len(LaneTable._fields), -1).cumsum(axis=1))
 
-    def _fits(self, strand: Strand, dataset: int, held: list[Span]) -> bool:
-        if strand.shuffle >= len(self.shuffles) or (shuffle := self.shuffles[strand.shuffle]).dataset != dataset:
-            return False
-        is_within = _lie_within(strand.spans, shuffle.spans) and _lie_within(strand.spans, held)
-        return is_within and strand.left <= size_of(strand.spans)
-
-
-def _lie_within(spans: list[Span], outer: list[Span]) -> bool:
-    are_sound = all(start < stop for start, stop in spans) and 0 < size_of(spans) == size_of(union(spans))
-    return are_sound and not without(spans, outer)
+    def check(self, first_ids: Indices, partitions: int, is_weighted: bool) -> None:
+        try:
+            table = self.table()
+        except zlib.error:
+            raise ValueError("its lanes cannot be unpacked") from None
+        if (len(self.lengths), len(self.passes) + 1, len(self.read) + 1) != (partitions, *[len(first_ids)] * 2):
+            raise ValueError("the rest of the epoch does not fit the partitions")
+        dataset_ends = first_ids[first_ids.searchsorted(table.start, side="right").clip(0, len(first_ids) - 1)]
+        conditions = (
+            np.stack(table) >= 0,
+            np.diff(table.partition, append=partitions - 1) >= 0,
+            (table.start < table.stop) & (table.stop <= dataset_ends),
+            (table.first < table.last) & (table.last <= table.size) & (table.size <= table.stop - table.start),
+            table.bitmap <= len(self.bitmaps) - table.bitmap_bytes,
+        )
+        if not all(each.all() for each in conditions):
+            raise ValueError("a lane does not fit its dataset")
+        left = np.zeros(partitions, np.int64)
+        np.add.at(left, table.partition, table.last - table.first)
+        if not is_weighted and left.tolist() != self.lengths:
+            raise ValueError("the samples that are left do not add up")

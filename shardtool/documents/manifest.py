@@ -1,18 +1,16 @@
 """The manifest: which samples each partition holds, and which partitions each node reads."""
 
-import functools
-from typing import ClassVar, Literal
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
 
-import msgspec
 import numpy as np
 
 from shardtool.core import limits
 from shardtool.core.arguments import Topology
 from shardtool.core.runs import Indices, find_runs, running_totals
-from shardtool.core.spans import Span, divided
 from shardtool.documents.codec import Count, Document, Positive, Record, fingerprint
 from shardtool.documents.dataset import Dataset
-from shardtool.documents.history import Carryover, EarlierPlan, PassProgress
+from shardtool.documents.history import EarlierPlan, Rest, Start
 
 # (dataset, start, stop), in that dataset's own numbering of samples
 Range = tuple[Count, Count, Count]
@@ -23,14 +21,6 @@ LONGEST_MIX_PERIOD = 100_000
 
 def length(partition: Partition) -> int:
     return sum(stop - start for _, start, stop in partition)
-
-
-def spans_by_dataset(partition: Partition) -> dict[int, list[Span]]:
-    """The datasets come in order, and the spans of each as they are listed."""
-    found: dict[int, list[Span]] = {}
-    for dataset, start, stop in sorted(partition, key=lambda each: each[0]):
-        found.setdefault(dataset, []).append((start, stop))
-    return found
 
 
 class Window(Record, kw_only=True):
@@ -56,7 +46,7 @@ class Manifest(Document, kw_only=True):
     KIND: ClassVar[str] = "manifest"
     VERSION: ClassVar[int] = 3
 
-    order: Literal["feistel-1", "blocks-1"]
+    order: Literal["lanes-1", "feistel-1", "blocks-1"]
     seed: int
     cache: Cache | None = None
     window: Window | None = None
@@ -66,8 +56,11 @@ class Manifest(Document, kw_only=True):
     nodes: list[Node]
     partitions: list[Partition]
     history: list[EarlierPlan] = []
-    progress: PassProgress | None = None
-    carryover: Carryover | None = None
+    lineage: str = ""  # a hash of the latest change that earlier states may not be loaded across
+    start: Start | None = None
+    rest: Rest | None = None
+    progress: dict[str, Any] | None = None  # The earlier orders have these two instead, which `legacy` opens.
+    carryover: dict[str, Any] | None = None
     datasets: list[Dataset]
 
     @property
@@ -83,40 +76,63 @@ class Manifest(Document, kw_only=True):
     def is_aligned(self) -> bool:
         return any(dataset.arrangement == "aligned" for dataset in self.datasets)
 
+    @property
+    def has_lanes(self) -> bool:
+        """Whether it has today's order, and not that of an earlier release."""
+        return self.order == "lanes-1"
+
+    @property
+    def block_lanes(self) -> list[int]:
+        """For each dataset, the most lanes in a block, or 0 for all. No party's cache may change an aligned order."""
+        blocks = self.cache.blocks if self.cache else [0] * len(self.datasets)
+        return [1 if each.arrangement == "aligned" else most for each, most in zip(self.datasets, blocks, strict=True)]
+
     def key_digest(self) -> str | None:
         """A hash of all that aligned parties must share. It ignores their columns, formats and shards."""
         if not any(dataset.alignment for dataset in self.datasets):
             return None
-        blocks = self.cache and [self.cache.blocks, [[shard.rows for shard in each.shards] for each in self.datasets]]
-        resumed = self.progress and [self.progress.epoch, self.progress.read, self.progress.remaining]
+        if self.has_lanes:
+            blocks: object = self.block_lanes
+            resumed: object = [self.rest, self.start and (self.start.epoch, self.start.consumed)]
+        else:
+            blocks = self.cache and [self.cache.blocks, [[each.rows for each in one.shards] for one in self.datasets]]
+            resumed = self.progress and [self.progress.get(name) for name in ("epoch", "read", "remaining")]
         alignments = [dataset.alignment for dataset in self.datasets]
         return fingerprint([alignments, self.seed, self.partitions, self.nodes, self.weights, blocks, resumed])
 
     @property
-    def interrupted(self) -> PassProgress | Carryover | None:
-        """The epoch that another manifest began and this one finishes."""
-        return self.progress or self.carryover
+    def rest_name(self) -> str | None:
+        """What a state holds as its `carryover` in the epoch that another manifest began and this one finishes."""
+        if self.progress or self.carryover:
+            return str(self.progress.get("name") if self.progress else (self.carryover or {}).get("state"))
+        return self.lineage if self.rest else None
 
     def data_identity(self) -> str:
         """A hash of the samples and their mix. It ignores where they lie, the partitions and the columns."""
         shards = [[(shard.hash, shard.rows) for shard in dataset.shards] for dataset in self.datasets]
         return fingerprint([shards, self.window, self.weights])
 
-    def plan_identity(self) -> str:
-        """A hash of what decides each partition's order. It ignores which nodes read the partitions."""
+    def partitions_identity(self) -> str:
+        """A hash of the partitions and how they are shuffled. It ignores which nodes read them."""
         parts: list[object] = [self.order, self.seed, self.partitions]
-        if self.cache:
+        if self.has_lanes:
+            parts.append(self.block_lanes)
+        elif self.cache:
             parts.append(self.cache.blocks)
         if self.progress and self.weights:  # Passes run on across epochs, so every later epoch depends on it.
-            parts.append(self.progress.name)
+            parts.append(self.rest_name)
         return fingerprint(parts)
+
+    def plan_identity(self) -> str:
+        """A hash of all that decides each partition's order."""
+        return fingerprint([self.partitions_identity(), self.lineage]) if self.lineage else self.partitions_identity()
 
     def summary(self, url: str) -> EarlierPlan:
         return EarlierPlan(
             manifest=url,
             data=self.data_identity(),
             plan=self.plan_identity(),
-            carryover=self.interrupted.name if self.interrupted else None,
+            carryover=self.rest_name,
             nodes=len(self.nodes),
             world_size=self.topology.world_size,
             datasets=len(self.datasets),
@@ -124,16 +140,13 @@ class Manifest(Document, kw_only=True):
             cache=self.cache.bytes if self.cache else None,
         )
 
-    def with_cache(self, cache: Cache | None) -> "Manifest":
-        return msgspec.structs.replace(self, order="blocks-1" if cache else "feistel-1", cache=cache)
-
     def check(self) -> None:
         for dataset in self.datasets:
             dataset.check()
         sizes = dataset_sizes(self)
         if sum(sizes) >= 2**62:
             raise ValueError(f"the datasets have {sum(sizes):,} samples")
-        _check_partitions(self.partitions, sizes)
+        check_partitions(self.partitions, sizes)
         count, world = len(self.partitions), self.topology.world_size
         if sorted(number for node in self.nodes for number in node.partitions) != list(range(count)):
             raise ValueError("the nodes do not hold each partition once")
@@ -142,10 +155,11 @@ class Manifest(Document, kw_only=True):
         if self.weights is not None:
             if len(self.weights) != len(sizes) or not 0 < sum(self.weights) <= LONGEST_MIX_PERIOD:
                 raise ValueError("the weights do not fit the datasets")
-            if any(len({dataset for dataset, _, _ in partition}) != len(sizes) for partition in self.partitions):
+            needed = {dataset for dataset, size in enumerate(sizes) if size >= count or not self.has_lanes}
+            if not all(needed.issubset([dataset for dataset, _, _ in partition]) for partition in self.partitions):
                 raise ValueError("a partition lacks one of the weighted datasets")
-        if (self.order == "blocks-1") != bool(self.cache):
-            raise ValueError("the order does not fit the cache")
+        if not self.has_lanes and ((self.order == "blocks-1") != bool(self.cache) or not all(self.partitions)):
+            raise ValueError("the order does not fit the cache or the partitions")
         spans_shards = self.window and any(each.sequences for each in self.datasets)
         if self.cache and (len(self.cache.blocks) != len(sizes) or spans_shards):
             raise ValueError("the blocks do not fit the datasets")
@@ -155,27 +169,15 @@ class Manifest(Document, kw_only=True):
         for earlier in self.history:
             if earlier.datasets > len(sizes) or {len(earlier.read), len(earlier.weights or ())} - {0, earlier.datasets}:
                 raise ValueError("the history does not fit the datasets")
-        if carry := self.carryover:
-            _check_partitions(carry.partitions, sizes)
-            fits = (len(carry.consumed), len(carry.remaining)) == (len(carry.partitions), len(self.partitions))
-            if not fits or self.weights or self.cache or self.progress:
-                raise ValueError("the interrupted epoch does not fit the partitions")
-        if self.progress:
-            held = [[each.get(d, []) for d in range(len(sizes))] for each in map(spans_by_dataset, self.partitions)]
-            self.progress.check(held, sizes, bool(self.weights))
-            if self.cache and any(len(stage) > 1 for row in self.progress.queues for q in row for stage in q.stages):
-                raise ValueError("the progress does not fit the blocks")
-            if carry := self.progress.carryover:
-                datasets = {dataset for partition in carry.partitions for dataset, _, _ in partition}
-                _check_partitions(carry.partitions, sizes[: len(datasets)])
-                carried = {shuffle.dataset for shuffle in self.progress.shuffles if shuffle.is_carried}
-                if len(carry.consumed) != len(carry.partitions) or carried - datasets:
-                    raise ValueError("the interrupted epoch does not fit the partitions")
+        if (self.progress or self.carryover) if self.has_lanes else (self.lineage or self.start or self.rest):
+            raise ValueError("the interrupted epoch does not fit the order")
+        if self.rest:
+            self.rest.check(running_totals(sizes), len(self.partitions), bool(self.weights))
+        if self.start and self.start.is_carried and not (self.rest and self.rest.epoch == self.start.epoch):
+            raise ValueError("the start does not fit the interrupted epoch")
 
 
-def _check_partitions(partitions: list[Partition], sizes: list[int]) -> None:
-    if not partitions or not all(partitions):
-        raise ValueError("a partition is empty")
+def check_partitions(partitions: list[Partition], sizes: list[int]) -> None:
     covered = [0] * len(sizes)
     for dataset, start, stop in sorted(each for partition in partitions for each in partition):
         if dataset >= len(sizes) or start != covered[dataset] or stop <= start:
@@ -203,13 +205,22 @@ class Numbering:
             self.segment_sample_starts = running_totals(window.counts(np.diff(self.segment_row_starts)))
         self.samples = int(self.segment_sample_starts[-1])
 
-    def shards_of(self, start: int, stop: int) -> range:
-        """The shards that hold the samples from `start` up to `stop`."""
-        segments, places = find_runs(self.segment_sample_starts, np.array([start, stop - 1]))
-        if self.window and not self.windows_need_groups:
-            rows = self.segment_row_starts[segments] + places * self.window.stride + [0, self.window.length - 1]
-            segments = find_runs(self.row_starts, rows)[0]
-        return range(segments[0], segments[1] + 1)
+    def shard_starts(self) -> Indices:
+        """The first sample that begins in each shard, and then the number of samples."""
+        if not self.window or self.segment_row_starts is self.row_starts:
+            return self.segment_sample_starts
+        segments, rows = find_runs(self.segment_row_starts, self.row_starts)
+        firsts = np.append(self.segment_sample_starts, self.samples)
+        starts: Indices = np.minimum(firsts[segments] - (-rows // self.window.stride), firsts[segments + 1])
+        return starts
+
+    def last_shards(self, numbers: Indices) -> Indices:
+        """The shard in which each of these samples ends."""
+        segments, places = find_runs(self.segment_sample_starts, numbers)
+        if not self.window or self.segment_row_starts is self.row_starts:
+            return segments
+        rows = self.segment_row_starts[segments] + places * self.window.stride + self.window.length - 1
+        return find_runs(self.row_starts, rows)[0]
 
 
 def dataset_sizes(manifest: Manifest) -> list[int]:
@@ -222,32 +233,9 @@ def dataset_starts(manifest: Manifest) -> Indices:
     return running_totals(dataset_sizes(manifest))
 
 
-class NodeShards:
-    """Which shards each node of a manifest needs."""
-
-    def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-        self.numberings = [Numbering(dataset, manifest.window) for dataset in manifest.datasets]
-
-    @functools.cached_property
-    def _edges(self) -> list[list[int]]:
-        return [numbering.segment_sample_starts.tolist() for numbering in self.numberings]
-
-    def pieces(self, dataset: int, spans: list[Span]) -> dict[int, list[Span]]:
-        """Cut the spans at the edges of shards and group them by shard. No sample may lie in two shards."""
-        found: dict[int, list[Span]] = {}
-        for shard, span in divided(spans, self._edges[dataset]):
-            found.setdefault(shard, []).append(span)
-        return found
-
-    def of_node(self, node: int) -> list[tuple[int, int]]:
-        """The shards that a node reads, as sorted (dataset, shard) pairs."""
-        partitions = (self._manifest.partitions[number] for number in self._manifest.nodes[node].partitions)
-        return sorted(
-            {
-                (dataset, shard)
-                for partition in partitions
-                for dataset, start, stop in partition
-                for shard in self.numberings[dataset].shards_of(start, stop)
-            }
-        )
+def range_table(manifest: Manifest, partitions: Sequence[int]) -> Indices:
+    """Three rows, with a column for each range of these partitions: its partition, first id and end."""
+    chosen = [manifest.partitions[number] for number in partitions]
+    datasets, starts, stops = np.array([each for ranges in chosen for each in ranges], np.int64).reshape(-1, 3).T
+    firsts = dataset_starts(manifest)[datasets]
+    return np.stack([np.repeat(partitions, list(map(len, chosen))), firsts + starts, firsts + stops])

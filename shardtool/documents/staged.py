@@ -40,7 +40,8 @@ class StagedFolder:
         Stored markers are named by it, so it cannot take in the rest of what names a staged shard, such as CSV options.
         """
         recipes = [(dataset.schema, dataset.columns) for dataset in manifest.datasets]
-        return fingerprint([manifest.data_identity(), manifest.plan_identity(), manifest.nodes, recipes])
+        visits = [manifest.rest.visits] if manifest.rest and manifest.rest.visits else []
+        return fingerprint([manifest.data_identity(), manifest.partitions_identity(), manifest.nodes, recipes, *visits])
 
     def marker_path(self, identity: str, node: int) -> str:
         return f"{self.manifests}/{identity}-staged.node-{node}"

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from shardtool.core.checksums import checksum, file_checksum
 from shardtool.documents.codec import Count, Record, fingerprint
 from shardtool.documents.dataset import Dataset, Shard
-from shardtool.documents.manifest import Manifest, NodeShards
+from shardtool.documents.holdings import Holdings
+from shardtool.documents.manifest import Manifest
 from shardtool.documents.staged import StagedFolder
 
 VERSION = 2  # of a shard's offsets
@@ -229,7 +230,7 @@ class LocalShare:
 
     def shards(self) -> list[tuple[int, int]]:
         """Each as its dataset, and its number there."""
-        return NodeShards(self.manifest).of_node(self.node)
+        return Holdings(self.manifest).of_node(self.node)
 
     def files(self, dataset: int, shard: int) -> StagedShard:
         own = self.manifest.datasets[dataset]

@@ -1,56 +1,62 @@
 """A reader's position, as saved in a checkpoint."""
 
-import re
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
-from shardtool.documents.codec import Count, fingerprint
+from shardtool.documents.codec import Count, Positive, fingerprint
 
-VERSION = 2
+VERSION = 3
 STATE_FILE = "shardtool_state.json"  # in a checkpoint of Trainer
-_PACE = re.compile(r"(\d{1,18})/(\d{1,18})/(\w+)", re.ASCII)
+
+Remainder = Literal["even", "pad", "mask", "drop", "keep"]
 
 
-class BatchGeometry(msgspec.Struct):
-    """The batch sizes and the nodes that a position was reached with.
+class Pace(msgspec.Struct, kw_only=True, frozen=True):
+    """The steps by which a position was reached."""
 
-    A state records them only if a step takes more from some partitions than from others, because only then does the
-    position depend on them.
-    """
-
-    batch_size: Count
-    global_batch_size: Count
-    layout: str  # a hash of which partitions share a node
+    step: Count  # the number of the next one
+    batch_size: Positive
+    global_batch_size: Positive
+    remainder: Remainder
+    since: Count = 0  # the position from which these settings have held
+    steps_since: Count = 0
+    layout: str = ""  # a hash of which partitions share a node, if the steps depend on that
+    is_bound: bool = False  # Partitions have given other parts than `consumed` alone would tell.
 
     def to_text(self) -> str:
-        return f"{self.batch_size}/{self.global_batch_size}/{self.layout}"
+        return " ".join(f"{name}={value}" for name, value in msgspec.structs.asdict(self).items())
 
     @classmethod
-    def from_text(cls, text: object) -> "BatchGeometry":
-        if not isinstance(text, str) or not (parts := _PACE.fullmatch(text)):
+    def from_text(cls, text: object) -> "Pace":
+        if not isinstance(text, str):
             raise ValueError(f"its pace is {text!r:.60}")
-        return cls(int(parts[1]), int(parts[2]), parts[3])
+        return msgspec.convert(dict(each.partition("=")[::2] for each in text.split()), cls, strict=False)
 
 
-class State(msgspec.Struct, kw_only=True):
+class State(msgspec.Struct, kw_only=True, frozen=True):
     data: str
     plan: str
     shuffle: bool
     epoch: Count
-    consumed: Count  # by all ranks together, padding included; each partition gave an equal part
-    pace: BatchGeometry | None = None
+    consumed: Count  # by all ranks together, as if every partition were as long as the longest
+    pace: Pace | None = None
     carryover: str | None = None  # set within an epoch that was begun under another manifest
 
     def to_dict(self) -> dict[str, Any]:
-        """Always the same keys, with flat values, since torch.distributed.checkpoint loads into a fresh state's."""
+        """Flat, and with the same keys in every release, since torch.distributed.checkpoint loads into a fresh one."""
         return {"version": VERSION, **msgspec.structs.asdict(self), "pace": self.pace and self.pace.to_text()}
 
-    def binding_pace(self, partitions: int) -> BatchGeometry | None:
-        """The pace that the position depends on. There is none while all partitions have given equally much."""
-        return self.pace if self.consumed % partitions else None
+    def is_bound(self, partitions: int) -> bool:
+        """Whether the position means anything only at its own pace."""
+        return bool(self.pace and (self.pace.is_bound or self.consumed % partitions))
 
     @property
     def identity(self) -> str:
         """Manifests record this hash, so it must stay the same whichever version the state is written in."""
-        return fingerprint({"version": 1, **msgspec.to_builtins(self)})
+        pace, fields = self.pace, {"version": 1, **msgspec.structs.asdict(self), "pace": None}
+        if pace and pace.layout:
+            fields["pace"] = {name: getattr(pace, name) for name in ("batch_size", "global_batch_size", "layout")}
+        if pace and pace.remainder == "even" and self.consumed:
+            fields["even"] = [pace.since, pace.global_batch_size] if pace.is_bound else True
+        return fingerprint(fields)

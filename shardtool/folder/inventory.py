@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from shardtool.core.errors import Error
 from shardtool.documents import codec
-from shardtool.documents.manifest import Manifest, NodeShards
+from shardtool.documents.holdings import Holdings
+from shardtool.documents.manifest import Manifest
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.staged_shards import StagedShard
 from shardtool.storage import Storage
@@ -39,7 +40,7 @@ def copied_manifest(path: str) -> Manifest | None:
 
 
 def shards_of_nodes(folder: StagedFolder, manifest: Manifest, nodes: Iterable[int]) -> list[StagedShard]:
-    shares, own, datasets = NodeShards(manifest), folder.holding(manifest), manifest.datasets
+    shares, own, datasets = Holdings(manifest), folder.holding(manifest), manifest.datasets
     keys = sorted({key for node in nodes if node < len(manifest.nodes) for key in shares.of_node(node)})
     return [StagedShard.of(own, datasets[dataset], datasets[dataset].shards[shard]) for dataset, shard in keys]
 

@@ -1,12 +1,10 @@
 """Inspecting a manifest: its steps, and the samples of any one of them."""
 
-import itertools
 import shlex
-from collections.abc import Iterator
 
 import numpy as np
 
-from shardtool.core.errors import UsageError
+from shardtool.core.errors import BadInput, UsageError
 from shardtool.core.runs import Indices
 from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.manifest import Manifest, dataset_starts
@@ -14,26 +12,65 @@ from shardtool.inspection.results import Inspection, Steps, StepSample
 from shardtool.inspection.sampling import Sampler, portions
 from shardtool.order.numbering import RowFinder
 from shardtool.partitioning import overview
-from shardtool.schedule.orders import order_of
-from shardtool.schedule.places import Place
-from shardtool.schedule.steps import Schedule
+from shardtool.partitioning.ancestry import Ancestry
+from shardtool.schedule.orders import start_of
+from shardtool.schedule.run import Run, Step, default_remainder
 from shardtool.storage import Storage
 
 
-def _schedules(manifest: Manifest, batch_size: int) -> Iterator[Schedule]:
-    order, world, rank = order_of(manifest, shuffle=True), manifest.topology.world_size, 0
-    for number, node in enumerate(manifest.nodes):
-        for local_rank in range(node.ranks):
-            yield Schedule(manifest, order, Place(number, local_rank, node.ranks, world, rank), batch_size, "pad")
-            rank += 1
+def _planned_run(manifest: Manifest, url: str, batch_size: int) -> Run:
+    """As the run went before its latest change, or else as a default Reader on the planned ranks goes.
+
+    Where that Reader would be refused, the user has to pad or mask.
+    """
+    start, ranks = start_of(manifest), manifest.topology.world_size
+    remainder = start.pace.remainder if start and start.pace else default_remainder(manifest)
+    run = Run(manifest, str(url), start.shuffle if start else True, ranks, batch_size, remainder)
+    try:
+        run.check_fit()
+        run.first_step()
+    except UsageError:
+        return Run(manifest, str(url), start.shuffle if start else True, ranks, batch_size, "pad")
+    return run
+
+
+def _find_step(manifest: Manifest, ancestry: Ancestry, batch_size: int, epoch: int, number: int) -> tuple[Run, Step]:
+    """The step in whichever plan the run was reading then, at the pace that the next plan has recorded."""
+    run, stopped = _planned_run(manifest, ancestry.url, batch_size), None
+    while (start := start_of(run.manifest)) and (epoch, number) < (start.epoch, _first_number(run)):
+        if (earlier := ancestry.manifest(start.plan)) is None:
+            name = ancestry.plans[start.plan].manifest if start.plan in ancestry.plans else "a manifest"
+            raise BadInput(
+                f"Step {number:,} of epoch {epoch} belongs to {name}, an earlier plan that is gone. Restore it."
+            )
+        run, stopped = _planned_run(earlier, ancestry.url, batch_size), start
+        if pace := start.stopped_pace:
+            ranks = pace.global_batch_size // pace.batch_size
+            run = Run(earlier, str(ancestry.url), start.shuffle, ranks, pace.batch_size, pace.remainder)
+    if stopped is None or (pace := stopped.stopped_pace) is None:
+        return run, run.find(epoch, number)
+    if (epoch, number) >= (stopped.stopped_epoch, pace.step):
+        raise UsageError(f"The run has no step {number:,} of epoch {epoch}, since --skip-steps has passed over it.")
+    first = pace.step - pace.steps_since
+    if epoch == stopped.stopped_epoch and number >= first:
+        is_carried = start is not None and start.is_carried and start.epoch == epoch
+        return run, run.after(Step(epoch, pace.since, is_carried, pace.since, first), number - first)
+    if epoch == stopped.stopped_epoch:  # The reader had other settings then, which no plan has recorded.
+        run = _planned_run(run.manifest, ancestry.url, batch_size)
+    return run, run.find(epoch, number)
+
+
+def _first_number(run: Run) -> int:
+    start = start_of(run.manifest)
+    assert start
+    return start.pace.step if start.pace else run.number(run.first_step())
 
 
 def _step_samples(
-    manifest: Manifest, url: str, storage: Storage, batch_size: int, epoch: int, step: int, ranks: int | None = None
+    manifest: Manifest, url: str, storage: Storage, run: Run, step: Step, ranks: int | None = None
 ) -> list[StepSample]:
-    """The samples that the first `ranks` ranks read in a step, or all the ranks."""
-    schedules = itertools.islice(_schedules(manifest, batch_size), ranks)
-    draws = [each.draws(epoch, step * each.global_batch_size, 1) for each in schedules]
+    """The samples that the first `ranks` ranks read in a step, or all the ranks. `manifest` is the run's latest."""
+    draws = [run.draws(place, step, 1) for place in run.places()[:ranks]]
     finder = RowFinder(manifest)
 
     def group_lengths(shard: int) -> Indices:
@@ -41,12 +78,13 @@ def _step_samples(
         dataset = manifest.datasets[number]
         return read_group_lengths(storage, dataset.locate(storage, url), dataset.shards[shard])
 
-    ids, padding = (np.concatenate([getattr(each, name)[0] for each in draws]) for name in ("ids", "padding"))
+    ids, padding = (np.concatenate([getattr(each, name) for each in draws]) for name in ("ids", "padding"))
     shards, rows = (each[:: finder.window.length].tolist() for each in finder.rows(ids, group_lengths))
-    origins = zip(map(finder.in_dataset, shards), rows, padding.tolist(), strict=True)
+    readers = np.repeat(np.arange(len(draws)), [len(each.ids) for each in draws]).tolist()
+    origins = zip(readers, map(finder.in_dataset, shards), rows, padding.tolist(), strict=True)
     return [
-        StepSample(place // batch_size, dataset, manifest.datasets[dataset].shards[shard].path, row, pads)
-        for place, ((dataset, shard), row, pads) in enumerate(origins)
+        StepSample(rank, dataset, manifest.datasets[dataset].shards[shard].path, row, pads)
+        for rank, (dataset, shard), row, pads in origins
     ]
 
 
@@ -55,9 +93,10 @@ def sample_step(
 ) -> None:
     """Sample the listed step, or else the first. Without a batch size, take the least that gives enough samples."""
     batch_size = batch_size or -(-min(sampler.count, result.samples) // manifest.topology.world_size)
-    listed = result.step_samples or _step_samples(
-        manifest, url, storage, batch_size, 0, 0, ranks=-(-sampler.count // batch_size)
-    )
+    listed = result.step_samples
+    if not listed:
+        run, step = _find_step(manifest, Ancestry.of(manifest.history, url, storage), batch_size, 0, 0)
+        listed = _step_samples(manifest, url, storage, run, step, ranks=-(-sampler.count // run.batch_size))
     sampler.of_step(manifest.datasets, url, listed[: sampler.count])
 
 
@@ -79,14 +118,16 @@ def inspect_manifest(
     step: int | None,
 ) -> Inspection:
     samples, world = int(dataset_starts(manifest)[-1]), manifest.topology.world_size
-    steps = listed = None
+    ancestry, steps, listed = Ancestry.of(manifest.history, url, storage), None, None
     if batch_size is not None:
-        count = next(_schedules(manifest, batch_size)).steps()
-        steps = Steps.padded(count, world, batch_size, samples)
+        run = _planned_run(manifest, url, batch_size)
+        count = run.steps_left(Step(0, 0))
+        padding = count * world * batch_size - samples if run.remainder in ("pad", "mask") else 0
+        steps = Steps(batch_size, [count] * world, hangs=False, planned=True, padding=padding)
         if step is not None:
-            if step >= count:
-                raise UsageError(f"There is no step {step}: an epoch has {count:,} steps, counted from 0.")
-            listed = _step_samples(manifest, url, storage, batch_size, epoch or 0, step)
+            listed = _step_samples(
+                manifest, url, storage, *_find_step(manifest, ancestry, batch_size, epoch or 0, step)
+            )
     names = overview.dataset_names([dataset.named_from(url) for dataset in manifest.datasets])
     command = f"shardtool stage {shlex.quote(str(location))} --to DIR"
     if manifest.cache:  # The reader fetches its own shards.
@@ -104,6 +145,6 @@ def inspect_manifest(
         steps=steps,
         step_samples=listed,
         datasets=overview.dataset_shares(manifest, names),
-        history=overview.changes_of(manifest, names),
+        history=overview.changes_of(manifest, ancestry.plans, names),
         cache_bytes=manifest.cache.bytes if manifest.cache else None,
     )

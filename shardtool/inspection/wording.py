@@ -113,9 +113,9 @@ def datasets(shares: Sequence[DatasetShare]) -> Table:
 
 def history(changes: Sequence[Change]) -> Table:
     rows = []
-    for number, each in enumerate(changes, 1):
+    for each in changes:
         when = f"in epoch {each.epoch}, after {counted(sum(each.read), 'sample')}" if each.read else "with no state"
-        rows.append([str(number), when, "; ".join(each.changes)])
+        rows.append([str(each.number), when, "; ".join(each.changes)])
     return Table("History", ["change", "when", "what"], rows)
 
 

@@ -1,4 +1,4 @@
-"""Running `plan` again over a manifest of version 1 or 2."""
+"""Running `plan` again over a manifest of an earlier order."""
 
 from msgspec.structs import replace
 
@@ -6,17 +6,27 @@ from shardtool.documents.manifest import Manifest
 
 
 def is_same_plan(old: Manifest, new: Manifest) -> bool:
-    """Whether `new` differs only in what those releases did not record, or only estimated.
+    """Whether `new` differs only in its order, and in what those releases did not record or only estimated.
 
-    Then `old` must stay as it is. CSV dialects would rename its staged files. A history, which plain changes lacked,
-    would reorder the plans that were made from it, and their states would no longer load.
+    Then `old` must stay as it is, or its states would no longer load. CSV dialects would also rename its staged files.
     """
+    if old.rest_name or new.start:
+        # The same change of the same run, which releases cut up in different ways.
+        return (
+            old.topology == new.topology and len(old.history) == len(new.history) > 0 and _change(old) == _change(new)
+        )
 
     def bare(manifest: Manifest) -> Manifest:
         datasets = [
             replace(each, shards=[replace(shard, dialect=None, labels=None, staged_bytes=0) for shard in each.shards])
             for each in manifest.datasets
         ]
-        return replace(manifest, datasets=datasets, accepted=[], history=manifest.history if old.history else [])
+        history = [replace(each, copy="") for each in manifest.history] if old.history else []
+        return replace(manifest, order=old.order, datasets=datasets, accepted=[], history=history)
 
     return bare(old) == bare(new)
+
+
+def _change(manifest: Manifest) -> object:
+    latest, cache = manifest.history[-1], manifest.cache and manifest.cache.bytes
+    return manifest.data_identity(), cache, latest.plan, latest.state, latest.lost, latest.skipped

@@ -1,15 +1,21 @@
-"""Reader states of version 1."""
+"""Reader states of versions 1 and 2."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from shardtool.documents.state import BatchGeometry
+from shardtool.documents.state import Pace
+
+_PACE_FIELDS = "batch_size", "global_batch_size", "layout"
 
 
-def upgraded(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The same state in version 2, whose `pace` is text and not an object."""
-    pace = fields.get("pace")
-    text = msgspec.convert(pace, BatchGeometry).to_text() if isinstance(pace, Mapping) else pace
-    return {**fields, "version": 2, "pace": text}
+def pace_of(fields: Mapping[str, Any]) -> Pace | None:
+    """They have a pace only if the steps depended on it: in version 1 as an object, and in version 2 as text."""
+    if (pace := fields.get("pace")) is None:
+        return None
+    if not isinstance(pace, Mapping):
+        pace = dict(zip(_PACE_FIELDS, str(pace).split("/"), strict=True))
+    known = msgspec.convert({**pace, "step": 0, "remainder": "pad"}, Pace, strict=False)
+    steps, since = divmod(msgspec.convert(fields.get("consumed"), int), known.global_batch_size)
+    return msgspec.structs.replace(known, step=steps, steps_since=steps, since=since)

@@ -1,12 +1,28 @@
 """The order of each partition in each epoch, as a pure function of position. spec/order.md specifies it.
 
-A sample's id is its number in its dataset, plus the samples of all earlier datasets.
+Read `merge`, `lanes`, `timetable` and `streams` in that order. A sample's id is its number in its dataset, plus the
+samples of all earlier datasets.
 """
 
 from collections.abc import Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from shardtool.core.runs import Indices
+
+NEVER = 2**62
+
+
+class ShardOutlook(NamedTuple):
+    """The shards that a partition needs at some moment, numbered through all datasets."""
+
+    now: list[int]
+    next: list[int]
+    until: int  # the moment from which that changes
+
+    def within(self, first_moment: int, size: int) -> "ShardOutlook":
+        """The same outlook, with `until` as a position in the epoch that begins at `first_moment`."""
+        until = self.until - first_moment
+        return self._replace(until=until if until < size else NEVER)
 
 
 class Order(Protocol):
@@ -21,3 +37,7 @@ class PlannedOrder(Order, Protocol):
 
     def spares(self, partition: int, epoch: int, key: int, batch: Indices, at_once: int) -> Iterator[Indices]:
         """Samples that may stand in for those of a batch that a transform has skipped."""
+
+
+class CachedOrder(Order, Protocol):
+    def outlook(self, partition: int, epoch: int, position: int) -> ShardOutlook: ...

@@ -1,13 +1,12 @@
 """A manifest's datasets and history, as `plan` and `inspect` report them."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from shardtool.core import urls
 from shardtool.core.arguments import counted, format_size
-from shardtool.documents.history import EarlierPlan
+from shardtool.documents.history import EarlierPlan, numbered
 from shardtool.documents.manifest import Manifest, dataset_sizes
 
 
@@ -22,6 +21,7 @@ class DatasetShare:
 
 @dataclass(frozen=True)
 class Change:
+    number: int  # from 1
     previous: str  # the manifest that it replaced
     changes: list[str]
     epoch: int | None  # These two are None if no state was given, so that the run began afresh.
@@ -52,20 +52,25 @@ def dataset_shares(manifest: Manifest, names: list[str], read: list[int] | None 
     ]
 
 
-def changes_of(manifest: Manifest, names: list[str]) -> list[Change]:
-    plans = [*manifest.history, manifest.summary("")]
+def changes_of(manifest: Manifest, earlier: dict[int, EarlierPlan], names: list[str]) -> list[Change]:
+    """`earlier` has the plans that are still known, by their numbers."""
+    plans = {**earlier, **numbered([*manifest.history, manifest.summary("")])}
     return [
         Change(
+            number + 1,
             before.manifest,
-            list(_differences(before, after, names)) or ["position restated"],
+            list(_differences(before, plans[number + 1], names)) or ["position restated"],
             before.epoch if before.state else None,
             before.read if before.state else None,
         )
-        for before, after in itertools.pairwise(plans)
+        for number, before in sorted(plans.items())
+        if number + 1 in plans
     ]
 
 
 def _differences(before: EarlierPlan, after: EarlierPlan, names: list[str]) -> Iterator[str]:
+    if before.skipped:
+        yield f"skipped {counted(before.skipped, 'step')}"
     if before.lost:
         yield f"lost node {', '.join(map(str, before.lost))}"
     if (before.nodes, before.world_size) != (after.nodes, after.world_size):

@@ -1,13 +1,18 @@
 """How a node spends its cache: which shards it keeps for good, and the room that the others pass through."""
 
+import functools
+import itertools
 import re
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from shardtool.core.spans import size_of
+import numpy as np
+
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
-from shardtool.documents.manifest import Manifest, NodeShards, length, spans_by_dataset
+from shardtool.documents.holdings import Holdings
+from shardtool.documents.manifest import Manifest, length, range_table
 
 ShardKey = tuple[int, int]  # a dataset, and a shard's number in it
 
@@ -52,91 +57,116 @@ def resting_bytes(dataset: Dataset, shard: Shard) -> int:
 class Residency:
     room: int  # for shards: the cache, less the folder's copy of the manifest
     file_margin: int  # added to each file's length, because a disk stores files in whole blocks
-    least: int  # the smallest cache that the node can work with
     working: int  # the room for the blocks that are being read and fetched
     kept: list[ShardKey]  # the most valuable first
     refetched: dict[ShardKey, float]  # how often each other shard is fetched in an epoch
 
 
+class _Needs(NamedTuple):
+    """What a node cannot do without. Shards are numbered through all datasets."""
+
+    sizes: dict[int, int]  # of all its shards
+    always: set[int]  # those that it must keep
+    working: int
+    passing: int
+
+
 class Residencies:
     def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-        self._shares = NodeShards(manifest)
-        has_margins = manifest.cache and manifest.cache.bytes >= _LEAST_CACHE_WITH_MARGINS
-        self._file_margin = _DISK_BLOCK_BYTES if has_margins else 0
+        assert manifest.cache
+        self._manifest, self._cache = manifest, manifest.cache
+        self._holdings = holdings = Holdings(manifest)
+        everyone = range(len(manifest.partitions))
+        self._owned = holdings.by_partition(range_table(manifest, everyone))
+        self._lent = holdings.by_partition(holdings.lent(everyone))
+        self._file_margin = _DISK_BLOCK_BYTES if manifest.cache.bytes >= _LEAST_CACHE_WITH_MARGINS else 0
         self._overhead = len(codec.encode(manifest)) + 2 * self._file_margin  # The node's marker is a file too.
+        self._at_once = [2 * most for most in manifest.cache.blocks]  # for each dataset, the shards of two blocks
+        for dataset in np.flatnonzero(holdings.are_aligned & manifest.has_lanes):
+            # Two lanes, however the shards cut them, and the shard in which the pass began.
+            first, end = holdings.first_ids[dataset : dataset + 2]
+            edges = holdings.lane_edges[(first <= holdings.lane_edges) & (holdings.lane_edges <= end)]
+            self._at_once[dataset] = 2 * int(np.bincount(holdings.shards_of(edges[:-1], edges[1:])[0]).max()) + 1
+        self._bytes = functools.cache(self._resting_and_passing)
+
+    def _resting_and_passing(self, number: int) -> tuple[int, int]:
+        pair, margin = self._at(number), self._file_margin
+        return resting_bytes(*pair) + FILES_AT_REST * margin, passing_bytes(*pair) + FILES_IN_PASSING * margin
+
+    def _at(self, number: int) -> tuple[Dataset, Shard]:
+        dataset, shard = self._holdings.keys[number]
+        return self._manifest.datasets[dataset], self._manifest.datasets[dataset].shards[shard]
+
+    def _needs(self, node: int) -> _Needs:
+        partitions, holdings = self._manifest.nodes[node].partitions, self._holdings
+        sizes = {shard: self._bytes(shard)[0] for each in partitions for shard in holdings.needed[each]}
+        # A shard that two partitions read would otherwise be fetched twice in every pass.
+        readers = Counter(shard for each in partitions for shard in self._owned[each])
+        always = {shard for shard, count in readers.items() if count > 1}.union(
+            *(self._lent[each] for each in partitions)
+        )
+        working = 0
+        for partition in partitions:
+            for dataset, group in itertools.groupby(holdings.needed[partition], lambda shard: holdings.keys[shard][0]):
+                if len(shards := list(group)) <= self._at_once[dataset]:
+                    always.update(shards)
+                else:
+                    working += self._at_once[dataset] * max(map(sizes.__getitem__, shards))
+        working = min(working, sum(size for shard, size in sizes.items() if shard not in always))
+        return _Needs(sizes, always, working, max(self._bytes(shard)[1] for shard in sizes))
+
+    def least(self, node: int) -> int:
+        """The smallest cache that a node can work with."""
+        sizes, always, working, passing = self._needs(node)
+        return self._overhead + passing + working + sum(sizes[shard] for shard in always)
 
     def of_node(self, node: int) -> Residency:
-        manifest, cache, margin = self._manifest, self._manifest.cache, self._file_margin
-        assert cache
-        passes: dict[ShardKey, float] = {}  # over the shard in an epoch
-        sizes: dict[ShardKey, int] = {}
-        always: set[ShardKey] = set()
-        working = 0
-        for partition in manifest.nodes[node].partitions:
-            for dataset, keys, count in self._passes_of(partition):
-                # A shard that two partitions read would otherwise be fetched twice in one pass.
-                always.update(key for key in keys if key in sizes)
-                sizes |= {key: resting_bytes(*self._at(key)) + FILES_AT_REST * margin for key in keys}
-                passes |= {key: passes.get(key, 0) + count for key in keys}
-                if len(keys) <= 2 * cache.blocks[dataset]:
-                    always.update(keys)
-                else:
-                    working += 2 * cache.blocks[dataset] * max(sizes[key] for key in keys)
-        room = cache.bytes - self._overhead
-        passing = max(passing_bytes(*self._at(key)) for key in sizes) + FILES_IN_PASSING * margin
-        total = sum(sizes.values())
-        working = min(working, total - sum(sizes[key] for key in always))
-        least = self._overhead + passing + working + sum(sizes[key] for key in always)
+        manifest, keys, (sizes, always, working, passing) = self._manifest, self._holdings.keys, self._needs(node)
+        partitions, passes = manifest.nodes[node].partitions, dict.fromkeys(sizes, 0.0)  # over a shard in an epoch
+        for partition in partitions:
+            counts = self._passes_of(partition)
+            for shard in self._owned[partition]:
+                passes[shard] += counts[keys[shard][0]]
         # Each pass has a new order, so keeping a fixed set of shards is as good as any eviction rule. Ties are broken
         # by hash, which spreads the kept shards evenly.
-        twice = {key for partition in manifest.nodes[node].partitions for key in self._met_twice(partition)}
+        twice = self._met_twice(partitions)
         ranked = sorted(
             sizes,
-            key=lambda key: (
-                key not in always,
-                key not in twice,
-                -round(passes[key], 2),
-                self._at(key)[1].hash,
-            ),
+            key=lambda each: (each not in always, each not in twice, -round(passes[each], 2), self._at(each)[1].hash),
         )
+        room, total = self._cache.bytes - self._overhead, sum(sizes.values())
         free = total if total + passing <= room else room - passing - working
         kept = []
-        for key in ranked:
-            if key not in always and sizes[key] > free:
+        for shard in ranked:
+            if shard not in always and sizes[shard] > free:
                 break
-            kept.append(key)
-            free -= sizes[key]
-        refetched = {key: passes[key] for key in ranked[len(kept) :]}
-        return Residency(room, margin, least, working, kept, refetched)
+            kept.append(keys[shard])
+            free -= sizes[shard]
+        refetched = {keys[shard]: passes[shard] for shard in ranked[len(kept) :]}
+        return Residency(room, self._file_margin, working, kept, refetched)
 
-    def _at(self, key: ShardKey) -> tuple[Dataset, Shard]:
-        dataset = self._manifest.datasets[key[0]]
-        return dataset, dataset.shards[key[1]]
+    def _passes_of(self, partition: int) -> dict[int, float]:
+        """The passes that an epoch makes over each of a partition's datasets."""
+        ranges, weights = self._manifest.partitions[partition], self._manifest.weights
+        sizes: Counter[int] = Counter()
+        for dataset, start, stop in ranges:
+            sizes[dataset] += stop - start
+        total = length(ranges)
+        return {each: total * weights[each] / sum(weights) / size if weights else 1.0 for each, size in sizes.items()}
 
-    def _passes_of(self, partition: int) -> list[tuple[int, list[ShardKey], float]]:
-        """Each dataset, its shards in the partition, and the passes that an epoch makes over them."""
-        held, weights = spans_by_dataset(self._manifest.partitions[partition]), self._manifest.weights
-        total = length(self._manifest.partitions[partition])
-        return [
-            (
-                dataset,
-                [(dataset, shard) for shard in self._shares.pieces(dataset, spans)],
-                total * weights[dataset] / sum(weights) / size_of(spans) if weights else 1.0,
-            )
-            for dataset, spans in held.items()
-        ]
+    @functools.cached_property
+    def _left(self) -> list[list[tuple[int, int]]]:
+        """For each partition, the first shard and the pass of each lane that a change has left."""
+        lanes = self._holdings.remnants
+        left: list[list[tuple[int, int]]] = [[] for _ in self._manifest.partitions]
+        shards = self._holdings.shards_of(lanes.start, lanes.start + 1)[1]
+        for partition, shard, number in zip(
+            lanes.partition.tolist(), shards.tolist(), lanes.number.tolist(), strict=True
+        ):
+            left[partition].append((shard, number))
+        return left
 
-    def _met_twice(self, partition: int) -> set[ShardKey]:
-        """The shards that one pass visits twice. After a change, a shard's samples may lie in several strands."""
-        progress = self._manifest.progress
-        if progress is None:
-            return set()
-        meetings = Counter(
-            (dataset, shard, progress.shuffles[strand.shuffle].number)
-            for dataset, queue in enumerate(progress.queues[partition])
-            for stage in queue.stages
-            for strand in stage
-            for shard in self._shares.pieces(dataset, strand.spans)
-        )
-        return {(dataset, shard) for (dataset, shard, _), count in meetings.items() if count > 1}
+    def _met_twice(self, partitions: list[int]) -> set[int]:
+        """The shards that one pass visits twice, because a change has cut their lanes."""
+        meetings = Counter(lane for partition in partitions for lane in self._left[partition])
+        return {shard for (shard, _), count in meetings.items() if count > 1}

@@ -84,7 +84,7 @@ def _ever_wider(first: int, last: int) -> Iterator[int]:
 def _least(manifest: Manifest) -> int:
     """The smallest cache that every node can work with."""
     residencies = Residencies(manifest)
-    return max(residencies.of_node(node).least for node in range(len(manifest.nodes)))
+    return max(residencies.least(node) for node in range(len(manifest.nodes)))
 
 
 def with_cache(
@@ -107,20 +107,23 @@ def with_cache(
     old = manifest.cache.blocks if manifest.cache else []
     choices = [old + usual[len(old) :], usual, [1] * len(largest)]
     for blocks in dict.fromkeys(map(tuple, choices)):
-        cached = manifest.with_cache(Cache(bytes=size, blocks=list(blocks)))
-        are_smallest = max(blocks) == 1
-        if not are_smallest and _least(msgspec.structs.replace(cached, progress=None)) > size:
+        cached = msgspec.structs.replace(manifest, cache=Cache(bytes=size, blocks=list(blocks)))
+        if max(blocks) > 1 and _least(msgspec.structs.replace(cached, rest=None)) > size:
             continue  # These blocks cannot fit, so the slow `finish` is skipped.
         if (least := _least(cached := finish(cached))) <= size:
             return cached
-    # The advice is worked out for a larger cache, since that has a longer manifest and may have margins for its files.
-    larger = msgspec.structs.replace(cached, cache=Cache(bytes=2 * least, blocks=list(blocks)))
-    raise _too_small(cached, size, _least(larger), partitions)
+    # The advice is tried, since a larger cache has a longer manifest and may have margins for its files.
+    advised = size
+    while least > advised:
+        advised = _rounded_up(least)
+        least = _least(finish(msgspec.structs.replace(manifest, cache=Cache(bytes=advised, blocks=list(blocks)))))
+    raise _too_small(cached, size, advised, partitions)
 
 
-def _rounded_up(size: int) -> str:
+def _rounded_up(size: int) -> int:
     digits = max(0, len(str(size)) - 3)
-    return _as_option(-(-size // 10**digits) * 10**digits)
+    unit: int = 10**digits
+    return -(-size // unit) * unit
 
 
 def _as_option(size: int) -> str:
@@ -139,6 +142,6 @@ def _too_small(manifest: Manifest, size: int, least: int, partitions: int) -> Ba
     smaller = f", or reshard with --shard-size {_as_option(int(shard_size) // digits * digits)}"
     return BadInput(
         f"--cache is {format_size(size)}, but a node needs room for two shards of each dataset for each of its ranks, "
-        f"for any that its ranks share, and to unpack one. Pass --cache {_rounded_up(least)} or more"
+        f"for any that its ranks share, and to unpack one. Pass --cache {_as_option(least)} or more"
         f"{smaller if manifest_bytes < size / 4 else ''}."
     )

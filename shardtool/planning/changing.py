@@ -1,35 +1,27 @@
 """Relating a new manifest to the one that it replaces, and to the state that the run stopped in."""
 
-import contextlib
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from shardtool.core import urls
 from shardtool.core.arguments import Location, Topology
-from shardtool.core.errors import Error
 from shardtool.documents import codec
 from shardtool.documents.history import EarlierPlan
 from shardtool.documents.loading import find_manifest
 from shardtool.documents.manifest import Manifest
-from shardtool.documents.state import State
-from shardtool.planning.carrying import progress_of
+from shardtool.partitioning.ancestry import Ancestry
+from shardtool.partitioning.dealing import GroupStarts
+from shardtool.planning.carrying import rest_of
 from shardtool.planning.checkpoints import read_state
-from shardtool.planning.standing import Standing, checked_state, misfit, standing_of
+from shardtool.planning.output import ManifestFile
+from shardtool.planning.replanning import survivors
+from shardtool.planning.stopping import StoppedRun
 from shardtool.storage import Storage
 
-
-@dataclass(frozen=True)
-class StoppedRun:
-    """The state that a run stopped in, and how far each dataset had been read by then."""
-
-    identity: str  # of the state as it was given
-    manifest: Manifest  # that it was reading: the one given to --from, or an earlier plan of that
-    state: State  # as a reader of that manifest holds it
-    standing: Standing
+_SHARDS_FOR_EACH_CHANGE = 16  # that a manifest lists. Every rank loads it, so it must not grow with its history.
 
 
 @dataclass(frozen=True)
@@ -37,26 +29,29 @@ class PreviousPlan:
     """The manifest that was given to --from, with the state that was given to --resume."""
 
     manifest: Manifest
-    url: str
+    text: bytes
+    ancestry: Ancestry
     stop: StoppedRun | None
 
     @classmethod
-    def read(cls, previous: Location, resume: Location | Mapping[str, Any] | None, storage: Storage) -> "PreviousPlan":
+    def read(
+        cls, previous: Location, resume: Location | Mapping[str, Any] | None, skip: int, storage: Storage
+    ) -> "PreviousPlan":
         entry = find_manifest(storage, urls.normalize(previous))
         old = codec.read(storage, entry, Manifest)
-        if resume is None:
-            return cls(old, entry.url, None)
-        given, name = read_state(storage, resume, old)
-        plans = itertools.chain([old], _earlier_plans(old, entry.url, given, storage))
-        used = next((each for each in plans if not misfit(given, each)), old)
-        state = checked_state(given, name, used, str(entry.url))
-        return cls(old, entry.url, StoppedRun(given.identity, used, state, standing_of(used, state)))
+        ancestry = Ancestry.of(old.history, entry.url, storage)
+        stop = None if resume is None else StoppedRun.find(*read_state(storage, resume, old), old, ancestry, skip)
+        return cls(old, storage.read(entry), ancestry, stop)
+
+    @property
+    def url(self) -> str:
+        return self.ancestry.url
 
     @property
     def repeated(self) -> EarlierPlan | None:
         """The plan before the latest change, if that was made with the same state. The command may be a rerun."""
         history = self.manifest.history
-        return history[-1] if history and self.stop and history[-1].state == self.stop.identity else None
+        return history[-1] if history and self.stop and history[-1].state == self.stop.given.identity else None
 
     def still_lost(self, lost: list[int], topology: Topology) -> list[int]:
         """The lost nodes, or none on a rerun: the first run has renumbered the nodes, so the numbers are stale."""
@@ -68,37 +63,51 @@ class PreviousPlan:
         return self.stop.manifest if self.stop else self.manifest
 
     def keeps_order(self, new: Manifest) -> bool:
-        """Whether the run's states load into `new`, which so far has the past of the manifest that they belong to."""
+        """Whether the run's states load into `new`."""
         return (new.data_identity(), new.plan_identity()) == (self._used.data_identity(), self._used.plan_identity())
 
-    def continued(self, new: Manifest, lost: list[int], old_url: str) -> Manifest:
-        """`new` with its history, and with the progress from which it carries on."""
+    def continued(self, new: Manifest, lost: list[int], target: ManifestFile, groups: GroupStarts) -> Manifest:
+        """`new` with its history, and with the position from which it carries on."""
         old, used, stop = self.manifest, self._used, self.stop
-        new = msgspec.structs.replace(new, progress=used.progress, carryover=used.carryover)
-        # A position that depends on the batch size is restated in counts, so that it loads under any other.
-        keeps_position = self.keeps_order(new) and not (stop and stop.state.binding_pace(len(used.partitions)))
-        if not keeps_position or lost or used is not old or (new.nodes, new.cache) != (old.nodes, old.cache):
-            new = msgspec.structs.replace(new, history=[*old.history, self._summary(lost, old_url)])
-        if keeps_position:
+        past = {name: getattr(used, name) for name in ("order", "lineage", "start", "rest", "progress", "carryover")}
+        new = replace(new, **past)
+        # A position that depends on the pace is restated in lanes, so that it loads under any other.
+        is_restated = stop and stop.is_bound and not (stop.is_moved and new.nodes == used.nodes)
+        keeps_position = self.keeps_order(new) and not is_restated
+        is_same = keeps_position and not lost and used is old and (new.nodes, new.cache) == (old.nodes, old.cache)
+        if is_same and not (stop and (stop.is_moved or not (old.has_lanes or target.is_at(self.url)))):
             return new
-        new = msgspec.structs.replace(new, progress=None, carryover=None)
+        new = replace(new, history=self._history(new, lost, target))
+        # An earlier order lasts only while no state is given, since all the run's states must then still load.
+        if not keeps_position or (stop and not new.has_lanes):
+            new = replace(new, order="lanes-1", lineage="", start=None, rest=None, progress=None, carryover=None)
+            keeps_position = False
         if stop is None:
             return new
-        return msgspec.structs.replace(new, progress=progress_of(new, stop.standing, stop.identity, used.weights))
+        new = replace(new, start=stop.start(keeps_position=keeps_position))
+        if not keeps_position:
+            kept = survivors(old, new.topology, lost) if used is old else []
+            heirs = {each: node for node, was in enumerate(kept) for each in old.nodes[was].partitions}
+            new = replace(new, rest=rest_of(new, used, stop.state, stop.standing(new), heirs, groups))
+        if keeps_position and not stop.is_moved:
+            return new
+        return replace(new, lineage=codec.fingerprint([used.plan_identity(), new.start, new.rest]))
 
-    def _summary(self, lost: list[int], url: str) -> EarlierPlan:
-        old, stop = self.manifest, self.stop
-        summary = msgspec.structs.replace(old.summary(str(url)), lost=lost)
-        if stop is None:
-            return summary
-        read = stop.standing.read + [0] * (len(old.datasets) - len(stop.standing.read))
-        return msgspec.structs.replace(summary, state=stop.identity, epoch=stop.state.epoch, read=read)
-
-
-def _earlier_plans(manifest: Manifest, url: str, state: State, storage: Storage) -> Iterator[Manifest]:
-    """Those that the state may belong to, and that are still there. The folder may have been moved as a whole."""
-    for earlier in reversed(manifest.history):
-        if earlier.could_have_saved(state):
-            for place in urls.join(urls.parent(url), urls.name(earlier.manifest)), urls.normalize(earlier.manifest):
-                with contextlib.suppress(Error):
-                    yield codec.read(storage, storage.entry(place), Manifest)
+    def _history(self, new: Manifest, lost: list[int], target: ManifestFile) -> list[EarlierPlan]:
+        """The first plan, which names the cache, and the latest ones."""
+        old, stop, kept = self.manifest, self.stop, target.kept_url(self.text)
+        entry = (
+            old.summary(str(kept))
+            if target.is_at(self.url)
+            else replace(old.summary(str(self.url)), copy=urls.name(kept))
+        )
+        entry = replace(entry, lost=lost)
+        if stop:
+            read, skipped = stop.read + [0] * (len(old.datasets) - len(stop.read)), stop.skipped * stop.is_moved
+            entry = replace(entry, state=stop.given.identity, epoch=stop.state.epoch, read=read, skipped=skipped)
+        history = [*old.history, entry]
+        most = max(1, sum(len(dataset.shards) for dataset in new.datasets) // _SHARDS_FOR_EACH_CHANGE)
+        if len(history) <= most + 1:
+            return history
+        omitted = sum(each.omitted + 1 for each in history[1:-most]) + history[-most].omitted
+        return [history[0], replace(history[-most], omitted=omitted), *history[len(history) - most + 1 :]]

@@ -43,6 +43,7 @@ def plan(
     add: Locations | None = None,
     lost: int | Sequence[int] | None = None,
     resume: Location | Mapping[str, Any] | None = None,
+    skip_steps: int | None = None,
     accept: str | Sequence[str] | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -56,6 +57,9 @@ def plan(
     seed = None if seed is None else whole_number("--seed", seed, least=-(2**63))
     gone = [whole_number("--lost", node, least=0) for node in comma_list([] if lost is None else lost)]
     added = flags.location_list("--add", [add]) if add else []
+    skip = 0 if skip_steps is None else whole_number("--skip-steps", skip_steps, least=0, most=2**40)
+    if skip_steps is not None and resume is None:
+        raise UsageError("--skip-steps counts from the state of a run. Give that with --from and --resume.")
     storage = Storage(storage_options)
     target = ManifestFile.at(urls.normalize(output), storage)
     choices = PlanChoices(seed, parse_columns(columns), weights, parse_pins(pin), parse_window(window, stride))
@@ -68,7 +72,7 @@ def plan(
         check_pinned_ranks(choices.pins, topology.world_size)  # before any file is read
         draft = drafts.fresh(locations, choices, inputs)
     else:
-        past = PreviousPlan.read(previous, resume, storage)
+        past = PreviousPlan.read(previous, resume, skip, storage)
         if any(datasets) or choices.columns or choices.pins or choices.window or seed not in (None, past.manifest.seed):
             raise UsageError(
                 "--from keeps the old datasets, seed, columns, pins and windows. Name further datasets with --add. To "
@@ -80,15 +84,17 @@ def plan(
     if room is not None:
         check_disk(manifest, draft, room)
     manifest.check()
-    target.write(manifest, keep=draft.past is not None and target.is_at(draft.past.url), overwrite=overwrite)
-    return report(manifest, draft, target.url)
+    is_change = draft.past is not None and manifest.history != draft.past.manifest.history
+    replaced = draft.past.text if draft.past and is_change else None
+    in_place = draft.past is not None and target.is_at(draft.past.url)
+    return report(target.write(manifest, replaced, in_place=in_place, overwrite=overwrite), draft, target.url)
 
 
 def _finished(draft: Draft, topology: Topology, cache: int | None, inputs: Inputs, target: ManifestFile) -> Manifest:
     """The draft as a manifest with its cache and its past, unless there is a doubt that was not accepted."""
     located, past, accept = draft.located, draft.past, inputs.reading.accept
     cache = cache or (draft.base.cache.bytes if draft.base.cache else None)
-    found = doubts.of_datasets(located, draft.old, has_cache=bool(cache), is_weighted=draft.weights is not None)
+    found = doubts.of_datasets(located, draft.old, is_weighted=draft.weights is not None)
     problems = settled(first_of_each_code(found), accept)
     refuse_fatal(problems)
     accepted = {*draft.accepted, *accepted_among(problems)}
@@ -107,7 +113,7 @@ def _finished(draft: Draft, topology: Topology, cache: int | None, inputs: Input
     def with_past(manifest: Manifest) -> Manifest:
         if past is None:
             return manifest
-        return past.continued(manifest, draft.lost, target.kept_url if target.is_at(past.url) else past.url)
+        return past.continued(manifest, draft.lost, target, draft.group_starts)
 
     manifest = with_cache(manifest, cache, located, with_past) if cache else with_past(manifest)
     refuse_fatal([each for number in unshuffled for each in skew.problems(manifest, number, located[number].root)])

@@ -10,18 +10,9 @@ from shardtool.sources.meaning import Part, meaning_problems
 from shardtool.sources.split_names import is_plain_split
 
 
-def of_datasets(
-    located: Sequence[LocatedDataset], old: Manifest | None, has_cache: bool, is_weighted: bool
-) -> Iterator[Problem]:
+def of_datasets(located: Sequence[LocatedDataset], old: Manifest | None, is_weighted: bool) -> Iterator[Problem]:
     """What the `old` manifest has settled is not asked again."""
     settled = len(old.datasets) if old else 0
-    for each in located[settled if old and old.cache else 0 :] if has_cache else ():
-        if each.dataset.arrangement == "aligned":
-            message = (
-                "It is aligned, but with --cache the order follows each party's own shards, so their rows would not "
-                "line up. Leave --cache out."
-            )
-            yield Problem.doubt(each.root, message, "read it in an order of its own", "unaligned")
     for each in located[settled:]:
         parent = each.resharded_parent
         if parent and each.index and (kind := each.index.dataset.arrangement) in ("aligned", "grouped", "assigned"):

@@ -47,9 +47,7 @@ class Draft:
     def build(self, topology: Topology) -> Manifest:
         base, chosen, planned = self.base, [each.dataset for each in self.located], planned_nodes(topology)
         if self.old:
-            base = replanning.replan(
-                base, topology, replanning.survivors(base, topology, self.lost), self._group_starts
-            )
+            base = replanning.replan(base, topology, replanning.survivors(base, topology, self.lost), self.group_starts)
         nodes, partitions = base.nodes or planned, base.partitions
         if any(each.dataset.rank_shards for each in self._new) and nodes != planned:
             raise BadInput("An added dataset is assigned to ranks, but the old partitions no longer are. Plan afresh.")
@@ -58,35 +56,36 @@ class Draft:
                 len(partitions) or topology.world_size,
                 pinned_shards(base.pins, chosen, topology.world_size),
             )
-            partitions = deal(chosen, count, base.seed, base.window, pinned, self._group_starts, partitions)
+            partitions = deal(chosen, count, base.seed, base.window, pinned, self.group_starts, partitions)
         return msgspec.structs.replace(base, datasets=chosen, nodes=nodes, partitions=partitions, weights=self.weights)
 
-    def _group_starts(self, number: int) -> Indices | None:
+    def group_starts(self, number: int) -> Indices | None:
         each = self.located[number]
         return running_totals(np.concatenate(each.group_lengths)) if each.dataset.arrangement == "grouped" else None
 
     def shortage(self, manifest: Manifest) -> str | None:
-        """A message if some rank would get no samples, or none of a dataset that it needs."""
+        """A message if the pins leave a rank nothing, or if a rank has none of a dataset that its weights draw on."""
         ranks = len(manifest.partitions)
+        if manifest.pins and not all(manifest.partitions):
+            return (
+                f"The partition of rank {manifest.partitions.index([])} would be empty: the pins leave it nothing. "
+                "Pin fewer shards, or use fewer ranks."
+            )
         present = [{dataset for dataset, _, _ in partition} for partition in manifest.partitions]
-        outcome = "be empty" if len(self.located) == 1 else "have none of it"
-        for number, each in enumerate(() if manifest.pins else self.located):
-            count = Numbering(each.dataset, manifest.window).samples
-            unit = "window" if manifest.window else "sample"
-            lacking = (manifest.weights or len(self.located) == 1) and any(number not in held for held in present)
-            if lacking and each.dataset.arrangement == "grouped" and not manifest.window:
-                count, unit = sum(map(len, each.group_lengths)), "group"
-            if count < ranks:
-                return (
-                    f"{each.root} has only {counted(count, unit)} for {ranks:,} ranks, so a partition would "
-                    f"{outcome}. Use at most {counted(count, 'rank')}."
-                )
-            if lacking:
+        for number, each in enumerate(self.located if manifest.weights else ()):
+            if all(number in held for held in present):
+                continue
+            # A dataset with fewer samples than ranks is read by all of them, but that would split its groups.
+            if each.dataset.arrangement == "grouped" and not manifest.window:
+                count = sum(map(len, each.group_lengths))
+                if count < ranks:
+                    return (
+                        f"{each.root} has only {counted(count, 'group')} for {ranks:,} ranks, so a partition would "
+                        f"have none of it. Use at most {counted(count, 'rank')}, or leave --weights out."
+                    )
+            if Numbering(each.dataset, manifest.window).samples >= ranks:
                 return f"Recut for these nodes, a partition would have none of {each.root}. Plan afresh."
-        if all(present):
-            return None
-        cause = "the pins leave it nothing. Pin fewer shards, or use" if manifest.pins else "groups are too few. Use"
-        return f"The partition of rank {present.index(set())} would be empty: {cause} fewer ranks."
+        return None
 
 
 def fresh(locations: list[str], choices: PlanChoices, inputs: Inputs) -> Draft:
@@ -99,7 +98,7 @@ def fresh(locations: list[str], choices: PlanChoices, inputs: Inputs) -> Draft:
         datasets.refuse_overlap(located)
     seed = _aligned_seed(located) if choices.seed is None else choices.seed
     empty = Manifest(
-        order="feistel-1", seed=seed, window=choices.window, pins=choices.pins, nodes=[], partitions=[], datasets=[]
+        order="lanes-1", seed=seed, window=choices.window, pins=choices.pins, nodes=[], partitions=[], datasets=[]
     )
     return Draft(empty, located, weights)
 

@@ -29,33 +29,40 @@ class ManifestFile:
     def is_at(self, url: str) -> bool:
         return urls.resolved(url) == urls.resolved(self.url)
 
-    @property
-    def kept_url(self) -> str:
-        """Where the present manifest stays once it is changed in place. In the same folder, its paths still hold."""
+    def kept_url(self, text: bytes) -> str:
+        """Where an earlier plan is kept: beside this one, so that the run can be traced and rolled back."""
         stem, extension = os.path.splitext(urls.name(self.url))
-        return urls.join(urls.parent(self.url), f"{stem}.{checksum(self.present)[:12]}{extension}")
+        return urls.join(urls.parent(self.url), f"{stem}.{checksum(text)[:12]}{extension}")
 
-    def write(self, manifest: Manifest, *, keep: bool, overwrite: bool) -> None:
+    def write(self, manifest: Manifest, earlier: bytes | None, *, in_place: bool, overwrite: bool) -> Manifest:
+        """Keeps the `earlier` plan too. Returns the manifest that is there afterwards."""
         present = None
         with contextlib.suppress(BadInput):
             present = codec.decode(self.present, Manifest, self.url)
-        if present and not keep and codec.version_of(self.present) < Manifest.VERSION:
+        if present and not in_place and not present.has_lanes:
             from shardtool.legacy.plans import is_same_plan
 
             if is_same_plan(present, manifest):
-                return
-        if self.present and not (present and _essence(present) == _essence(manifest)):
-            if keep:
-                self.storage.granting([self.url], urls.parent(self.url)).write(self.kept_url, self.present)
-            elif not overwrite:
-                raise BadInput(
-                    f"{self.url} holds another plan, which checkpoints may need. Choose another -o, or pass "
-                    "--overwrite. To change a run in place and keep its earlier plans, name that file with --from too."
-                )
+                return present
+        if self.present and not (in_place or overwrite or (present and _essence(present) == _essence(manifest))):
+            raise BadInput(
+                f"{self.url} holds another plan, which checkpoints may need. Choose another -o, or pass --overwrite. "
+                "To change a run in place and keep its earlier plans, name that file with --from too."
+            )
+        if earlier:
+            self.storage.granting([self.url], urls.parent(self.url)).write(self.kept_url(earlier), earlier)
         if (text := codec.encode(manifest)) != self.present:
             self.storage.write(self.url, text)
+        return manifest
 
 
 def _essence(manifest: Manifest) -> object:
     """What must not be lost. It is the same whichever release wrote the manifest, and wherever the data lies now."""
-    return StagedFolder.identity(manifest), manifest.cache, manifest.pins, manifest.history, manifest.interrupted
+    return (
+        StagedFolder.identity(manifest),
+        manifest.cache,
+        manifest.pins,
+        manifest.history,
+        manifest.lineage,
+        manifest.rest_name,
+    )

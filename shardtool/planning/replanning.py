@@ -2,20 +2,20 @@
 
 import bisect
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
 from shardtool.core.arguments import Topology
 from shardtool.core.errors import UsageError
 from shardtool.core.runs import Indices
-from shardtool.core.spans import union, without
-from shardtool.documents.manifest import Manifest, Node, Numbering, Partition, length, spans_by_dataset
+from shardtool.documents.manifest import Manifest, Node, Numbering, Partition, Range, dataset_sizes, length
 from shardtool.partitioning.cuts import cut, even_shares, level, merged
 from shardtool.partitioning.dealing import GroupStarts, check_assignment, deal, planned_nodes
 from shardtool.planning.choices import pinned_shards
+from shardtool.planning.claims import claimed
 
-Holding = dict[int, Partition]  # samples of one dataset, by the shard that they lie in
+_MOST_SLIVERS = 16  # of other nodes' shards that one node takes. Beyond that, survivors fetch a shard each instead.
 
 
 def survivors(old: Manifest, topology: Topology, lost: Sequence[int]) -> list[int]:
@@ -40,9 +40,10 @@ def replan(old: Manifest, topology: Topology, kept: list[int], group_starts: Gro
         return msgspec.structs.replace(old, nodes=_share_partitions(old, topology, kept))
     nodes = planned_nodes(topology)
     partitions = _recut(old, nodes, kept, pins, group_starts)
-    needed = len(old.datasets) if old.weights else 1
+    sizes = dataset_sizes(old)
+    needed = {dataset for dataset, size in enumerate(sizes) if size >= world and old.weights}
     # A few large groups can leave a node with fewer groups than ranks.
-    if any(len({dataset for dataset, _, _ in partition}) < needed for partition in partitions):
+    if not all(needed <= {each[0] for each in own} and (own or sum(sizes) < world) for own in partitions):
         partitions = deal(old.datasets, world, old.seed, old.window, pins, group_starts)
     return msgspec.structs.replace(old, nodes=nodes, partitions=partitions)
 
@@ -64,88 +65,73 @@ def _recut(
     """Each dataset is shared out by itself, so that every partition keeps the same mix."""
     partitions: list[Partition] = [[] for node in nodes for _ in node.partitions]
     share = level if pins else even_shares
-    edges = [_shard_edges(old, dataset) for dataset in range(len(old.datasets))]
+    edges = [Numbering(dataset, old.window).shard_starts().tolist() for dataset in old.datasets]
     for (dataset, shard), rank in sorted(pins.items()):
         partitions[rank].append((dataset, edges[dataset][shard], edges[dataset][shard + 1]))
-    for dataset in range(len(old.datasets)):
+    held: list[list[Partition]] = [[[] for _ in old.nodes] for _ in old.datasets]
+    for number, node in enumerate(old.nodes):
+        for each in itertools.chain.from_iterable(old.partitions[partition] for partition in node.partitions):
+            held[each[0]][number].append(each)
+    for dataset, own in enumerate(held):
         groups = None if old.window else group_starts(dataset)
-        held = [_holding(old, node, dataset, edges[dataset], pins) for node in old.nodes]
+        if old.datasets[dataset].arrangement == "aligned":
+            pieces, claims = _runs(own, [2 * node.ranks for node in old.nodes])
+        else:
+            pieces, claims = _shards(dataset, own, edges[dataset], pins)
         loads = list(map(length, partitions))
-        sizes = share(loads, sum(length(_ranges(holding)) for holding in held))
+        sizes = share(loads, length(pieces))
         quotas = [sum(sizes[partition] for partition in node.partitions) for node in nodes]
-        for number, (node, ranges) in enumerate(zip(nodes, _exchange(held, kept, quotas, groups), strict=True)):
+        claims = [claims[node] for node in kept] + [[]] * (len(nodes) - len(kept))
+        for node, ranges in zip(nodes, _exchange(pieces, claims, quotas, groups), strict=True):
             shares = share([loads[partition] for partition in node.partitions], length(ranges))
-            earlier = old.nodes[kept[number]].partitions if number < len(kept) else []
-            # Groups are cut afresh, since that balances them best.
-            parts = (
-                _within_node(dataset, ranges, shares, [old.partitions[each] for each in earlier])
-                if groups is None
-                else cut(ranges, shares, groups)
-            )
-            for partition, part in zip(node.partitions, parts, strict=True):
+            for partition, part in zip(node.partitions, cut(ranges, shares, groups), strict=True):
                 partitions[partition] += part
     return list(map(merged, partitions))
 
 
-def _within_node(dataset: int, ranges: Partition, shares: list[int], earlier: list[Partition]) -> list[Partition]:
-    """Share a node's samples among its partitions.
-
-    Samples stay in their old partition where they can, because resuming in mid-epoch has to count every one that moves.
-    """
-    spare = union((start, stop) for _, start, stop in ranges)
-    parts: list[Partition] = [[] for _ in shares]
-    for number, (share, partition) in enumerate(zip(shares, earlier, strict=False)):
-        own = spans_by_dataset(partition).get(dataset, [])
-        present = [(dataset, *span) for span in without(own, without(own, spare))]
-        (parts[number],) = cut(present, [min(share, length(present))])
-        spare = without(spare, (each[1:] for each in parts[number]))
-    lacking = [share - length(part) for share, part in zip(shares, parts, strict=True)]
-    return [part + more for part, more in zip(parts, cut([(dataset, *span) for span in spare], lacking), strict=True)]
-
-
-def _shard_edges(manifest: Manifest, dataset: int) -> list[int]:
-    edges: list[int] = Numbering(manifest.datasets[dataset], manifest.window).segment_sample_starts.tolist()
-    # Aligned datasets must be cut alike, though their shard counts may differ.
-    return [0, edges[-1]] if manifest.datasets[dataset].arrangement == "aligned" else edges
+def _shards(
+    dataset: int, held: list[Partition], edges: list[int], pins: dict[tuple[int, int], int]
+) -> tuple[Partition, list[list[int]]]:
+    """The shards that may move, and those that each old node has. A part of a shard means the whole file."""
+    free = [
+        shard for shard in range(len(edges) - 1) if edges[shard] < edges[shard + 1] and (dataset, shard) not in pins
+    ]
+    starts, stops = [edges[shard] for shard in free], [edges[shard + 1] for shard in free]
+    claims = [
+        sorted(
+            {n for _, start, stop in own for n in range(bisect.bisect(stops, start), bisect.bisect_left(starts, stop))}
+        )
+        for own in held
+    ]
+    return [(dataset, start, stop) for start, stop in zip(starts, stops, strict=True)], claims
 
 
-def _holding(old: Manifest, node: Node, dataset: int, edges: list[int], pins: Collection[tuple[int, int]]) -> Holding:
-    """A node's samples by shard. Partial shards come first, to be kept: moving one costs a whole shard's fetch."""
-    holding: Holding = {}
-    for partition in node.partitions:
-        for _, start, stop in (each for each in old.partitions[partition] if each[0] == dataset):
-            for shard in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop)):
-                if (dataset, shard) not in pins:
-                    holding.setdefault(shard, []).append(
-                        (dataset, max(start, edges[shard]), min(stop, edges[shard + 1]))
-                    )
-    return dict(sorted(holding.items(), key=lambda item: length(item[1]) == edges[item[0] + 1] - edges[item[0]]))
+def _runs(held: list[Partition], most: list[int]) -> tuple[Partition, list[list[int]]]:
+    """As `_shards`, for parties that must be cut alike whatever their shards. A node keeps only its longest runs."""
+    runs = [sorted(merged(sorted(own)), key=lambda each: -_size(each)) for own in held]
+    pieces = sorted(itertools.chain.from_iterable(runs))
+    return pieces, [
+        [bisect.bisect_left(pieces, each) for each in own[:count]] for own, count in zip(runs, most, strict=True)
+    ]
 
 
-def _ranges(holding: Holding) -> Partition:
-    return merged([each for ranges in holding.values() for each in ranges])
+def _size(piece: Range) -> int:
+    return piece[2] - piece[1]
 
 
-def _exchange(held: list[Holding], kept: list[int], quotas: list[int], groups: Indices | None) -> list[Partition]:
-    """Each new node's samples: what it had, then what is spare in shards that it has, then what must move."""
-    own: list[Partition] = [[] for _ in quotas]
+def _exchange(pieces: Partition, claims: list[list[int]], quotas: list[int], groups: Indices | None) -> list[Partition]:
+    """Each new node's samples: first from the pieces that it has, and then from those that must move."""
 
-    def fill(node: int, source: Holding, shards: list[int]) -> None:
-        room = quotas[node] - length(own[node])
-        for shard in shards:
-            size = length(source.get(shard, []))
-            if size and room > 0:
-                taken, source[shard] = cut(source[shard], [min(room, size), max(0, size - room)], groups)
-                own[node] += taken
-                room -= size
+    def split(piece: Range, size: int) -> tuple[Range | None, Range | None]:
+        head, tail = cut([piece], [size, _size(piece) - size], groups)
+        return head[0] if head else None, tail[0] if tail else None
 
-    for node, was in enumerate(kept):
-        fill(node, held[was], list(held[was]))
-    spare: Holding = {}
-    for shard, ranges in itertools.chain.from_iterable(holding.items() for holding in held):
-        spare.setdefault(shard, []).extend(ranges)
-    for node, was in enumerate(kept):
-        fill(node, spare, list(held[was]))
-    moving = _ranges(spare)
-    wanted = level([length(ranges) - quota for ranges, quota in zip(own, quotas, strict=True)], length(moving))
-    return [merged(ranges + taken) for ranges, taken in zip(own, cut(moving, wanted, groups), strict=True)]
+    for cut_piece in split, lambda piece, _: (None, piece):
+        own, spare = claimed(pieces, claims, quotas, _size, cut_piece)
+        moving = merged(sorted(spare.values()))
+        wanted = level([length(ranges) - quota for ranges, quota in zip(own, quotas, strict=True)], length(moving))
+        taken = cut(moving, wanted, groups)
+        usual = max(quotas) * len(pieces) // max(1, length(pieces))
+        if max(map(len, taken)) <= 2 * usual + _MOST_SLIVERS:
+            break
+    return [merged(sorted(ranges + more)) for ranges, more in zip(own, taken, strict=True)]

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from shardtool.core.arguments import counted
-from shardtool.documents.manifest import Manifest, NodeShards, length
+from shardtool.documents.holdings import Holdings
+from shardtool.documents.manifest import Manifest, length
 from shardtool.partitioning import overview
 from shardtool.partitioning.residency import Residencies
 from shardtool.planning.drafts import Draft
 from shardtool.planning.replanning import survivors
-from shardtool.schedule.orders import first_shards
+from shardtool.schedule.orders import first_shards, rest_of_epoch, start_of
 from shardtool.sources.destinations import folder_beside
 
 _WASTEFUL = 1.3  # times a dataset's size, on all nodes together
@@ -51,6 +52,7 @@ class Planned:
     warnings: list[str]
     cache_bytes: int | None
     block_shards: list[int] | None  # for each dataset
+    skipped_steps: int  # after the state that was given to --resume
     keeps_order: bool | None  # so that any state of the plan given to --from loads
     datasets: list[overview.DatasetShare]
     history: list[overview.Change]
@@ -60,9 +62,11 @@ class Planned:
 def report(manifest: Manifest, draft: Draft, url: str) -> Planned:
     old, past, roots = draft.old, draft.past, [each.root for each in draft.located]
     nodes, shared = node_shares(manifest, old, survivors(old, manifest.topology, draft.lost) if old else None)
-    lengths, interrupted, stop = list(map(length, manifest.partitions)), manifest.interrupted, past and past.stop
-    if stop and interrupted and stop.identity != interrupted.state:
-        interrupted = None  # The run has moved on since that epoch was carried over.
+    lengths, start, stop = list(map(length, manifest.partitions)), start_of(manifest), past and past.stop
+    remaining = None
+    # The run may have moved on since that epoch was carried over.
+    if start and start.is_carried and not start.consumed and not (stop and stop.given.identity != start.given):
+        remaining = rest_of_epoch(manifest).lengths.tolist()
     names = overview.dataset_names(roots)
     return Planned(
         manifest=str(url),
@@ -76,31 +80,36 @@ def report(manifest: Manifest, draft: Draft, url: str) -> Planned:
         short_groups=draft.short_groups,
         moved_bytes=sum(node.moved_bytes or 0 for node in nodes) if old else None,
         kept_partitions=_arrangement(old) == _arrangement(manifest) if old else None,
-        remaining_samples=sum(interrupted.remaining) if interrupted else None,
-        remaining_padding=_padding(interrupted.remaining) if interrupted else None,
+        remaining_samples=None if remaining is None else sum(remaining),
+        remaining_padding=None if remaining is None else _padding(remaining),
         # A run that is under way cannot change to other shards.
         warnings=_sharing_warnings(manifest, roots) if shared and not old else [],
         cache_bytes=manifest.cache.bytes if manifest.cache else None,
         block_shards=manifest.cache.blocks if manifest.cache else None,
+        skipped_steps=stop.skipped if stop else 0,
         keeps_order=past.keeps_order(manifest) if past else None,
-        datasets=overview.dataset_shares(manifest, names, stop.standing.read if stop else None),
-        history=overview.changes_of(manifest, names),
+        datasets=overview.dataset_shares(manifest, names, stop.read if stop else None),
+        history=overview.changes_of(manifest, past.ancestry.plans if past else {}, names),
         key_digest=manifest.key_digest(),
     )
 
 
 def _arrangement(manifest: Manifest) -> object:
-    return manifest.partitions, manifest.cache.blocks if manifest.cache else None
+    return manifest.partitions, manifest.block_lanes
 
 
 def _with_cache_use(manifest: Manifest, nodes: list[NodeShare]) -> Iterator[NodeShare]:
-    residencies, first_of, datasets = Residencies(manifest), first_shards(manifest), manifest.datasets
+    residencies, first_of, datasets = (
+        Residencies(manifest),
+        first_shards(manifest, range(len(nodes))),
+        manifest.datasets,
+    )
     shards = [shard for dataset in datasets for shard in dataset.shards]
     for node in nodes:
         residency = residencies.of_node(node.node)
         yield replace(
             node,
-            first_step_bytes=sum(shards[each].bytes for each in first_of(node.node)),
+            first_step_bytes=sum(shards[each].bytes for each in first_of[node.node]),
             kept_bytes=sum(datasets[d].shards[s].staged_bytes for d, s in residency.kept),
             epoch_bytes=round(
                 sum(datasets[d].shards[s].bytes * times for (d, s), times in residency.refetched.items())
@@ -112,7 +121,7 @@ def node_shares(
     manifest: Manifest, old: Manifest | None = None, kept: list[int] | None = None
 ) -> tuple[list[NodeShare], int]:
     """Also returns the bytes that are fetched more than once."""
-    shares, old_shares = NodeShards(manifest), NodeShards(old) if old else None
+    shares, old_shares = Holdings(manifest), Holdings(old) if old else None
     holders: Counter[tuple[int, int]] = Counter()
     nodes = []
     for number, node in enumerate(manifest.nodes):
@@ -138,7 +147,7 @@ def node_shares(
 
 def _sharing_warnings(manifest: Manifest, roots: Sequence[str]) -> list[str]:
     """A node holds every shard that it reads from, so a few large shards cost much more disk than the data takes."""
-    shares, topology = NodeShards(manifest), manifest.topology
+    shares, topology = Holdings(manifest), manifest.topology
     held = [0] * len(roots)
     for node in range(topology.nodes):
         for number, shard in shares.of_node(node):

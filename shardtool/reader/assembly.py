@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardtool.core.allocator import keep_freed_memory
 from shardtool.core.runs import Indices, find_runs, running_totals
@@ -13,7 +12,7 @@ from shardtool.core.samples import DATASET, INDEX, Batch, Columns, Sample
 from shardtool.order import Order
 from shardtool.reader.layouts.base import DecodedRows, Form, LocatedRows
 from shardtool.reader.shelf import FAILURES, Shelf
-from shardtool.schedule.steps import DrawnSamples
+from shardtool.schedule.run import DrawnSamples
 
 # What is decoded at once, unless one batch is larger. Each chunk has a fixed cost, and a large one outgrows the CPU's
 # cache. Columns are worked on as whole arrays, and samples one by one.
@@ -74,10 +73,10 @@ class Assembler:
         shards, rows = self._finder.rows(np.array([sample_id]), self._shelf.group_lengths)
         return self._shelf.path_of(int(shards[0])), int(rows[0])
 
-    def read_steps(self, draws: DrawnSamples, wanted: NDArray[np.bool_], order: Order, epoch: int) -> Iterator[Batch]:
-        """A batch for each step that has a wanted sample."""
-        counts = wanted.sum(axis=1)
-        return self.read(draws.ids[wanted], counts[counts > 0])
+    def read_steps(self, draws: DrawnSamples, order: Order, epoch: int) -> Iterator[Batch]:
+        """A batch for each step that has a sample."""
+        counts = np.diff(draws.bounds)
+        return self.read(draws.ids, counts[counts > 0])
 
     def read(self, ids: Indices, counts: Indices) -> Iterator[Batch]:
         """A batch for each of `counts`, which must be positive and add up to the ids."""

@@ -10,11 +10,11 @@ import numpy as np
 
 from shardtool.core.errors import Error
 from shardtool.core.permutation import derive_key
+from shardtool.core.runs import running_totals
 from shardtool.core.samples import PADDING, Batch, Columns, Sample
-from shardtool.order import PlannedOrder
-from shardtool.reader.cursor import Step
 from shardtool.reader.statistics import Delivery
-from shardtool.schedule.steps import DrawnSamples, Schedule
+from shardtool.schedule.places import Place
+from shardtool.schedule.run import DrawnSamples, Run, Step
 
 if TYPE_CHECKING:
     from shardtool.reader.assembly import Assembler
@@ -34,52 +34,54 @@ _SPARES_PER_GAP = 8  # tried before a batch repeats its own samples
 @dataclass(frozen=True)
 class Batcher:
     assembler: "Assembler"
-    schedule: Schedule
-    order: PlannedOrder  # where spares come from
+    run: Run
+    place: Place
     transform: Transform | None
-    remainder: str
-    rank: int
     must_align: bool  # Other parties count on each sample being in its place.
 
     def batches(self, first: Step, count: int, stride: int) -> Iterator[Delivery]:
         """Of `count` steps that lie `stride` apart."""
-        rows = self.schedule.batch_size * self.assembler.rows_per_sample
+        run = self.run
+        rows = run.batch_size * self.assembler.rows_per_sample
         ahead, share = (_LARGE_ROWS_AHEAD, 1) if rows >= _LARGE_BATCH_ROWS else (_ROWS_AHEAD, _AHEAD_SHARE)
-        done, distance = 0, stride * self.schedule.global_batch_size
+        done = 0
         while done < count:
             steps = min(count - done, max(1, ahead // rows), max(_LEAST_ROWS // rows, 1 + done // share))
-            consumed = first.consumed + done * distance
-            draws = self.schedule.draws(first.epoch, consumed, steps, stride)
-            wanted = ~draws.padding if self.remainder == "keep" else np.ones_like(draws.padding)
-            counts = zip(wanted.sum(axis=1).tolist(), (wanted & draws.padding).sum(axis=1).tolist(), strict=True)
-            batches = self.assembler.read_steps(draws, wanted, self.schedule.order, first.epoch)
-            for number, (size, padding) in enumerate(counts):
+            draws = run.draws(self.place, run.after(first, done * stride), steps, stride)
+            sizes, paddings = np.diff(draws.bounds), np.diff(running_totals(draws.padding)[draws.bounds])
+            batches = self.assembler.read_steps(draws, run.order(first), first.epoch)
+            for number, (size, padding) in enumerate(zip(sizes.tolist(), paddings.tolist(), strict=True)):
                 batch, skipped = next(batches) if size else None, 0
-                if batch is not None and (self.transform is not None or self.remainder == "mask"):
-                    own = DrawnSamples._make(array[number][wanted[number]] for array in draws)
-                    batch, skipped = self._finished(batch, own, Step(first.epoch, consumed + number * distance))
-                    # A skipped sample leaves a gap with "keep", and is otherwise replaced by padding.
-                    size, padding = (size - skipped, 0) if self.remainder == "keep" else (size, padding + skipped)
+                if batch is not None and (self.transform is not None or run.remainder == "mask"):
+                    step = run.after(first, (done + number) * stride)
+                    batch, size, padding, skipped = self._finished(batch, draws.of_steps(number, number + 1), step)
                 yield Delivery(batch, size, padding, skipped, self.assembler.newly_fetched())
             done += steps
 
-    def _finished(self, batch: Batch, draws: DrawnSamples, step: Step) -> tuple[Batch | None, int]:
-        """Also returns how many samples the transform has skipped, not counting padding."""
+    def _finished(self, batch: Batch, draws: DrawnSamples, step: Step) -> tuple[Batch | None, int, int, int]:
+        """Also returns its samples, the padding among them, and how many real ones the transform has skipped."""
+        remainder, padding, skipped = self.run.remainder, draws.padding.tolist(), 0
         if isinstance(batch, dict):
             columns = batch if self.transform is None else self._transformed_columns(batch, len(draws.ids), step)
-            return {**columns, PADDING: draws.padding} if self.remainder == "mask" else columns, 0
-        padding, skipped = draws.padding.tolist(), 0
+            return (
+                {**columns, PADDING: draws.padding} if remainder == "mask" else columns,
+                len(padding),
+                sum(padding),
+                0,
+            )
         if self.transform is not None:
             batch = list(map(self._transformed, batch, draws.ids.tolist()))
             gaps = [place for place, sample in enumerate(batch) if sample is None]
             skipped = sum(not padding[place] for place in gaps)
             if gaps and self.must_align:
                 raise self._unaligned(int(draws.ids[gaps[0]]))
-            if self.remainder == "keep":
-                return [sample for sample in batch if sample is not None] or None, skipped
+            if remainder == "keep" or (remainder == "even" and skipped < len(batch)):
+                return [sample for sample in batch if sample is not None] or None, len(batch) - skipped, 0, skipped
+            if remainder == "even":  # A rank without a batch would hang the others, so one sample is repeated.
+                batch, padding, gaps = batch[:1], padding[:1], gaps[:1]
             for place, spare in zip(gaps, self._spares(step, draws, batch, len(gaps)), strict=False):
                 batch[place], padding[place] = spare, True
-        return list(map(_marked, batch, padding)) if self.remainder == "mask" else batch, skipped
+        return list(map(_marked, batch, padding)) if remainder == "mask" else batch, len(batch), sum(padding), skipped
 
     def _unaligned(self, sample_id: int) -> Error:
         shard, row = self.assembler.origin(sample_id)
@@ -95,7 +97,7 @@ class Batcher:
             return self.transform(sample)
         except Exception as error:
             shard, row = self.assembler.origin(sample_id)
-            _annotate(error, f"in transform, on row {row} of {shard}, rank {self.rank}")
+            _annotate(error, f"in transform, on row {row} of {shard}, rank {self.place.rank}")
             raise
 
     def _transformed_columns(self, batch: Columns, length: int, step: Step) -> Columns:
@@ -103,8 +105,8 @@ class Batcher:
         try:
             columns = self.transform(batch)
         except Exception as error:
-            number = step.consumed // self.schedule.global_batch_size
-            _annotate(error, f"in transform, on step {number} of epoch {step.epoch}, rank {self.rank}")
+            number = self.run.number(step)
+            _annotate(error, f"in transform, on step {number} of epoch {step.epoch}, rank {self.place.rank}")
             raise
         if not isinstance(columns, Mapping):
             raise Error(
@@ -131,14 +133,14 @@ class Batcher:
             if kept and tried >= _SPARES_PER_GAP * count:
                 break
         if not kept:
-            raise all_skipped(self.rank)
+            raise all_skipped(self.place.rank)
         yield from map(copy.copy, itertools.cycle(kept))
 
     def _candidates(self, step: Step, draws: DrawnSamples) -> Iterator[Any]:
-        key = derive_key("spare", step.epoch, step.consumed, self.rank)
+        key = derive_key("spare", step.epoch, step.consumed, self.place.rank)
         for partition in dict.fromkeys(draws.partitions.tolist()):
             own = draws.ids[draws.partitions == partition]
-            for ids in self.order.spares(partition, step.epoch, key, own, _SPARES_AT_ONCE):
+            for ids in self.run.ordinary.spares(partition, step.epoch, key, own, _SPARES_AT_ONCE):
                 samples: Any = itertools.chain.from_iterable(self.assembler.read(ids, np.ones_like(ids)))
                 yield from map(self._transformed, samples, ids.tolist())
 

@@ -5,19 +5,16 @@ from collections.abc import Iterator
 from typing import NamedTuple, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardtool.cache.node import NodeCache
 from shardtool.core.runs import Indices, distinct, find_runs
 from shardtool.core.samples import Batch
 from shardtool.documents.staged_shards import LocalShare
-from shardtool.order import Order
-from shardtool.order.blocks import BlockOrder
-from shardtool.order.timeline import ShardOutlook
+from shardtool.order import CachedOrder, Order, ShardOutlook
 from shardtool.reader.assembly import Assembler, Chunk, chunk_cuts
 from shardtool.reader.layouts.base import DecodedRows, Form
 from shardtool.reader.shelf import FAILURES, Shelf
-from shardtool.schedule.steps import DrawnSamples
+from shardtool.schedule.run import DrawnSamples
 from shardtool.storage import Storage
 
 
@@ -42,28 +39,26 @@ class BlockAssembler(Assembler):
     def newly_fetched(self) -> int:
         return self._cache.newly_fetched()
 
-    def read_steps(self, draws: DrawnSamples, wanted: NDArray[np.bool_], order: Order, epoch: int) -> Iterator[Batch]:
+    def read_steps(self, draws: DrawnSamples, order: Order, epoch: int) -> Iterator[Batch]:
         """Steps are read no further ahead than to the end of a block, and the cache hears of each new block."""
-        step, counts = 0, wanted.sum(axis=1)
-        while step < len(counts):
-            partitions, positions = draws.partitions[step:], draws.positions[step:]
-            own = {each: positions[0][partitions[0] == each] for each in distinct(partitions[0]).tolist()}
+        while len(draws.ids):
+            step = draws.of_steps(0, 1)
+            own = {each: step.positions[step.partitions == each] for each in distinct(step.partitions).tolist()}
             before = [self._outlook(order, each, epoch, int(own[each].min())) for each in own]
             if not all(self._expected.issuperset(outlook.now) for outlook in before):
                 self._expect(before)
             # These differ from those before if the step straddles two blocks.
             after = [self._outlook(order, each, epoch, int(own[each].max())) for each in own]
-            is_within = np.zeros(partitions.shape, np.bool_)
+            is_within = np.zeros(len(draws.ids) + 1, np.bool_)
             for partition, outlook in zip(own, after, strict=True):
-                is_within |= (partitions == partition) & (positions < outlook.until)
-            steps = slice(step, step + max(1, int(np.append(is_within.all(axis=1), False).argmin())))
-            sizes = counts[steps][counts[steps] > 0]
-            batches = self.read(draws.ids[steps][wanted[steps]], sizes) if len(sizes) else iter(())
+                is_within[:-1] |= (draws.partitions == partition) & (draws.positions < outlook.until)
+            count = max(1, int(draws.bounds.searchsorted(is_within.argmin(), side="right")) - 1)
+            batches = super().read_steps(draws.of_steps(0, count), order, epoch) if own else iter(())
             # New fetches would slow the read by taking Python's lock, so they start once the first batch is ready.
             first = list(itertools.islice(batches, 1))
             self._expect(after)
             yield from itertools.chain(first, batches)
-            step = steps.stop
+            draws = draws.of_steps(count, len(draws.bounds))
 
     def _outlook(self, order: Order, partition: int, epoch: int, position: int) -> ShardOutlook:
         """It is worked out once for each block."""
@@ -73,7 +68,7 @@ class BlockAssembler(Assembler):
             or (known.order, known.epoch) != (order, epoch)
             or not known.since <= position < known.outlook.until
         ):
-            outlook = cast(BlockOrder, order).outlook(partition, epoch, position)
+            outlook = cast(CachedOrder, order).outlook(partition, epoch, position)
             known = self._outlooks[partition] = _KnownOutlook(order, epoch, position, outlook)
         return known.outlook
 

@@ -5,7 +5,7 @@ import functools
 import inspect
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, get_args
 
 from shardtool.core import urls
 from shardtool.core.arguments import Location, counted, one_of, whole_number
@@ -15,16 +15,13 @@ from shardtool.documents.codec import fingerprint
 from shardtool.documents.loading import load_manifest
 from shardtool.documents.manifest import length
 from shardtool.documents.staged import StagedFolder
-from shardtool.documents.state import BatchGeometry
-from shardtool.order import PlannedOrder
+from shardtool.documents.state import Remainder
 from shardtool.reader.batching import Batcher, Transform, all_skipped
-from shardtool.reader.cursor import Cursor, Step
+from shardtool.reader.cursor import Cursor
 from shardtool.reader.statistics import Delivery, Statistics
 from shardtool.schedule.launchers import Launch, dataloader_worker, process_group
-from shardtool.schedule.orders import order_of, rest_of_epoch
 from shardtool.schedule.places import Place, Placer, RankArguments
-from shardtool.schedule.states import layout_of
-from shardtool.schedule.steps import Schedule, check_fit
+from shardtool.schedule.run import Run, Step, default_remainder
 
 if TYPE_CHECKING:
     from shardtool.reader.assembly import Assembler
@@ -48,7 +45,7 @@ class Reader:
         local: Location,
         batch_size: int,
         shuffle: bool = True,
-        remainder: str = "pad",
+        remainder: Remainder | None = None,
         transform: Transform | None = None,
         batch_format: str = "samples",
         lists: str = "python",
@@ -61,7 +58,8 @@ class Reader:
         accept: str | Sequence[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        one_of("remainder", remainder, ("pad", "mask", "drop", "keep"))
+        if remainder is not None:
+            one_of("remainder", remainder, get_args(Remainder))
         one_of("batch_format", batch_format, ("samples", "numpy"))
         one_of("lists", lists, ("python", "numpy"))
         if transform is not None and not callable(transform):
@@ -69,7 +67,6 @@ class Reader:
             raise UsageError(f"transform must be a function of one {unit}, not {transform!r:.60}.")
         self.batch_size = whole_number("batch_size", batch_size)
         self.shuffle = bool(shuffle)
-        self.remainder = remainder
         self.transform = transform
         self.batch_format = batch_format
         self._lists = lists
@@ -87,12 +84,13 @@ class Reader:
             from shardtool.storage import Storage
 
             self._storage = Storage(storage_options).patient()
+        self.remainder = remainder or default_remainder(self.manifest)
         self.cursor = Cursor(self.manifest, self._name, self.shuffle)
         self.statistics = Statistics()
         self._assembler: Assembler | None = None
         self._place: Place | None = None
         self._group: Launch | None = None  # the process group at the time when the place was found
-        self._schedules: dict[bool, Schedule] = {}
+        self._latest_run: Run | None = None
         self.worker_epochs: Any = None  # A stream sets this, to learn what DataLoader workers have read.
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -105,10 +103,14 @@ class Reader:
 
     @property
     def epoch(self) -> int:
-        return self.cursor.state.epoch
+        return self.cursor.epoch
 
     def set_epoch(self, epoch: int) -> None:
         self.cursor.set_epoch(epoch)
+
+    def seek(self, epoch: int, step: int) -> None:
+        """The next iteration starts at that step."""
+        self.cursor.move_to(self._run.state_at(self._find_step(epoch, step)))
 
     def state_dict(self) -> dict[str, Any]:
         if self.worker_epochs and self.worker_epochs.have_read_from(self.cursor):
@@ -126,12 +128,11 @@ class Reader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.cursor.load(state)
-        if self.cursor.loaded_pace:
-            try:
-                self._find_place()
-            except Error:
-                return  # the launcher may not have started yet, and the first iteration checks again
-            self._check_pace()
+        try:
+            place = self._place or self._find_place()
+        except Error:
+            return  # the launcher may not have started yet, and the first iteration checks again
+        self.cursor.step(self._run_for(place))
 
     def stats(self) -> dict[str, Any]:
         """What all iterations so far have delivered and fetched, and how much of their time the loop has waited."""
@@ -139,7 +140,7 @@ class Reader:
         return self.statistics.to_dict()
 
     def __len__(self) -> int:
-        return self._steps_from(Step(0, 0))
+        return self._run.steps_left(Step(0, 0), self.place)
 
     def __iter__(self) -> Iterator[Any]:
         if dataloader_worker():
@@ -155,10 +156,10 @@ class Reader:
 
     def batch(self, epoch: int, step: int) -> Any:
         """Any batch, without moving the reader."""
-        epoch, step = whole_number("The epoch", epoch, least=0), whole_number("The step", step, least=0)
-        if step >= len(self):
-            raise UsageError(f"There is no step {step}: an epoch has {len(self)} steps, counted from 0.")
-        return next(self.read(Step(epoch, step * self._global_batch_size), 1)).batch or []
+        found = self._find_step(epoch, step)
+        if not self._run.steps_left(found, self.place):
+            raise UsageError(f'There is no step {step}: with remainder="keep", this rank has run out before it.')
+        return next(self.read(found, 1)).batch or []
 
     # What follows, up to the private methods, serves Loader and the adapters.
 
@@ -170,7 +171,7 @@ class Reader:
             place = self._find_place()
             if place != self._place:
                 self._refuse_split_parties(place)
-                self._assembler, self._schedules = self._new_assembler(place.node), {}  # which checks the node's files
+                self._assembler = self._new_assembler(place.node)  # which checks the node's files
             self._place, self._group = place, group
         return self._place
 
@@ -186,7 +187,8 @@ class Reader:
 
     @functools.cached_property
     def identity(self) -> str:
-        return StagedFolder.identity(self.manifest)
+        """Readers agree on it if their manifests give the same order on the same nodes."""
+        return fingerprint([StagedFolder.identity(self.manifest), self.manifest.lineage])
 
     batch_sampler = None  # Lightning expects one of whatever has a sampler
 
@@ -195,14 +197,14 @@ class Reader:
         """Where Lightning looks for `set_epoch`."""
         return self
 
-    def variant(self, *, batch_size: int, remainder: str, transform: Transform | None) -> "Reader":
+    def variant(self, *, batch_size: int, remainder: Remainder, transform: Transform | None) -> "Reader":
         """A reader of the same samples, with a position of its own."""
         other = copy.copy(self)
         vars(other).update(batch_size=batch_size, remainder=remainder, transform=transform, worker_epochs=None)
         other.cursor, other.statistics = Cursor(self.manifest, self._name, self.shuffle), Statistics()
-        other._assembler, other._schedules = self._assembler, {}
+        other._assembler, other._latest_run = self._assembler, None
         if self._place:
-            check_fit(self.manifest, self._name, self._place, batch_size, remainder)
+            other._run_for(self._place)
         return other
 
     def at(self, cursor: Cursor) -> "Reader":
@@ -214,40 +216,38 @@ class Reader:
 
     def steps_done(self) -> int:
         """Of this epoch, at today's batch size and topology, whichever the position was reached with."""
-        return max(0, len(self) - self._steps_from(self.cursor.step))
+        return max(0, len(self) - self._run.steps_left(self.cursor.step(self._run), self.place))
 
     def next_step(self) -> Step:
         """Where an iteration would begin now."""
-        return self.cursor.start(self._steps_from(self.cursor.step))
+        return self.cursor.start(self._run)
+
+    def batch_sizes(self, step: Step) -> list[int]:
+        """Those of all ranks, padding included."""
+        return self._run.batch_sizes(step)
 
     def iterate(self, fetch: Callable[[Step, int], Iterable[Delivery]]) -> Iterator[Any]:
         """One iteration. `fetch(first, count)` gives the batches of that many steps."""
-        cursor = self.cursor
-        start = self.next_step()
-        self._check_pace()
-        iteration = cursor.begin(start)
-        first, count, pace = cursor.step, self._steps_from(cursor.step), self._pace
-        if not count:
-            cursor.advance(iteration, first, pace, finished=True)
-            return
-        delivered = False
-        for number, batch in enumerate(self.statistics.counting(fetch(first, count)), 1):
-            cursor.advance(iteration, self.step_after(first, number), pace, finished=number == count)
+        cursor, run, first = self.cursor, self._run, self.next_step()
+        iteration, count, delivered = cursor.begin(first), run.steps_left(first, self.place), False
+        for number, batch in enumerate(self.statistics.counting(fetch(first, count)) if count else (), 1):
+            cursor.advance(iteration, run, run.after(first, number), finished=number == count)
             if batch is not None:
                 delivered = True
                 yield batch
-        if not delivered and not first.consumed and not first.carried:
+        if count and not delivered and not first.consumed and not first.carried:
             raise all_skipped(self.place.rank)
+        # With "keep", a rank that has run out ends where the others will.
+        if not count or count < run.steps_left(first):
+            left = run.steps_left(first)
+            cursor.advance(iteration, run, run.after(first, left) if left else None, finished=True)
 
     def step_after(self, step: Step, count: int) -> Step:
-        return Step(step.epoch, step.consumed + count * self._global_batch_size, step.carried)
+        return self._run_for(self._place or self.place).after(step, count)
 
     def read(self, first: Step, count: int, stride: int = 1) -> Iterator[Delivery]:
         """The batches of `count` steps that lie `stride` apart."""
-        assembler, schedule = self._opened_assembler(), self._schedule_of(first)
-        batcher = Batcher(
-            assembler, schedule, self._order, self.transform, self.remainder, self.place.rank, self._must_align
-        )
+        batcher = Batcher(self._opened_assembler(), self._run, self.place, self.transform, self._must_align)
         return batcher.batches(first, count, stride)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -267,20 +267,26 @@ class Reader:
         share = LocalShare(self.manifest, self._url, self._name, self._folder, node)
         return new_assembler(share, self._storage, self.batch_format, self._lists, self._with_index)
 
-    def _steps_from(self, step: Step) -> int:
-        return self._schedule_of(step).steps(step.consumed)
+    def _find_step(self, epoch: int, step: int) -> Step:
+        return self._run.find(whole_number("The epoch", epoch, least=0), whole_number("The step", step, least=0))
 
-    def _schedule_of(self, step: Step) -> Schedule:
-        place = self.place
-        if step.carried not in self._schedules:
-            order = rest_of_epoch(self.manifest) if step.carried else self._order
-            self._schedules[step.carried] = Schedule(self.manifest, order, place, self.batch_size, self.remainder)
-        return self._schedules[step.carried]
+    @property
+    def _run(self) -> Run:
+        return self._run_for(self.place)
+
+    def _run_for(self, place: Place) -> Run:
+        if self._latest_run is None or self._latest_run.world_size != place.world_size:
+            run = Run(self.manifest, self._name, self.shuffle, place.world_size, self.batch_size, self.remainder)
+            run.check_fit()
+            self._latest_run = run
+        return self._latest_run
 
     def _find_place(self) -> Place:
-        placer = Placer(self.manifest.topology, self._name, lambda: self._folder.staged_nodes(self.identity))
-        place = placer.place(self.given)
-        check_fit(self.manifest, self._name, place, self.batch_size, self.remainder)
+        def staged_nodes() -> list[int]:
+            return self._folder.staged_nodes(StagedFolder.identity(self.manifest))
+
+        place = Placer(self.manifest.topology, self._name, staged_nodes).place(self.given)
+        self._run_for(place)
         return place
 
     @property
@@ -295,25 +301,6 @@ class Reader:
                 f"among {place.world_size}. If those processes are different parties, their rows would not line up. "
                 "Pass rank= and world_size= to the Reader, counting only the ranks of its own party."
             )
-
-    @property
-    def _global_batch_size(self) -> int:
-        return (self._place or self.place).world_size * self.batch_size
-
-    def _check_pace(self) -> None:
-        if self.cursor.loaded_pace:
-            interrupted = self.manifest.interrupted
-            lengths = interrupted.remaining if interrupted and self.cursor.step.carried else self._order.lengths
-            self.cursor.check_pace(self._pace, len(lengths) * int(max(lengths)))
-
-    @property
-    def _pace(self) -> BatchGeometry:
-        place = self._place or self._find_place()
-        return BatchGeometry(self.batch_size, place.world_size * self.batch_size, layout_of(self.manifest))
-
-    @functools.cached_property
-    def _order(self) -> PlannedOrder:
-        return order_of(self.manifest, self.shuffle)
 
 
 _SETTINGS = frozenset(inspect.signature(Reader).parameters)

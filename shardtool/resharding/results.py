@@ -48,7 +48,7 @@ def manifest_of(index: Index, options: Options) -> Manifest:
     partitions = deal([index.dataset], options.topology.world_size, options.seed)
     nodes = planned_nodes(options.topology)
     return Manifest(
-        order="feistel-1", seed=options.seed, nodes=nodes, partitions=partitions, datasets=[index.described()]
+        order="lanes-1", seed=options.seed, nodes=nodes, partitions=partitions, datasets=[index.described()]
     )
 
 

@@ -1,70 +1,56 @@
-"""Which order a manifest reads each epoch in. The orders that only some manifests need are imported on demand."""
+"""Which order a manifest has. Those of earlier releases are imported on demand."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
-from shardtool.documents.history import Carryover, PassProgress
+import numpy as np
+
+from shardtool.documents.history import Start
+from shardtool.documents.holdings import Holdings
 from shardtool.documents.manifest import Manifest
-from shardtool.order import Order, PlannedOrder
-from shardtool.order.feistel import FeistelOrder
-
-if TYPE_CHECKING:
-    from shardtool.order.blocks import BlockOrder
-    from shardtool.order.strands import Filter
+from shardtool.order import CachedOrder, Order, PlannedOrder
+from shardtool.order.streams import LaneOrder
 
 
 def order_of(manifest: Manifest, shuffle: bool) -> PlannedOrder:
-    """The order of whole epochs. With weights it carries on from earlier plans, because passes span epochs."""
-    progress = manifest.progress
-    if progress and manifest.weights and progress.shuffle == shuffle:
-        return _continued(manifest, progress, is_rest=False)
-    return _ordinary(manifest, shuffle)
+    """The order of whole epochs."""
+    if manifest.has_lanes:
+        return LaneOrder(Holdings(manifest), shuffle)
+    from shardtool.legacy import orders
+
+    return orders.order_of(manifest, shuffle)
 
 
 def rest_of_epoch(manifest: Manifest) -> Order:
     """The order of what was left of the epoch that `plan --from --resume` interrupted."""
-    if manifest.progress:
-        return _continued(manifest, manifest.progress, is_rest=True)
-    from shardtool.legacy.carryover import CarriedOrder
+    if manifest.rest:
+        return LaneOrder(Holdings(manifest), manifest.rest.shuffle, is_rest=True)
+    from shardtool.legacy import orders
 
-    return CarriedOrder(manifest)
-
-
-def unread_filter(manifest: Manifest, carryover: Carryover | None) -> "Filter | None":
-    """What tells the samples of a pass that release 0.1.0 began, if one is still under way."""
-    if carryover is None:
-        return None
-    from shardtool.legacy.carryover import Unread
-
-    return Unread(manifest, carryover)
+    return orders.rest_of_epoch(manifest)
 
 
-def first_shards(manifest: Manifest) -> Callable[[int], list[int]]:
-    """What a node with a cache needs for its first step, which is in epoch 0 or at the place of the latest change."""
-    progress = manifest.progress
-    if progress and any(progress.remaining):
-        order, epoch = rest_of_epoch(manifest), progress.epoch
+def start_of(manifest: Manifest) -> Start | None:
+    if manifest.has_lanes:
+        return manifest.start
+    from shardtool.legacy import orders
+
+    return orders.start_of(manifest)
+
+
+def first_shards(manifest: Manifest, nodes: range) -> list[list[int]]:
+    """What these nodes' caches need for their first step, which is in epoch 0 or at the place of the latest change."""
+    start, count = start_of(manifest), len(manifest.partitions)
+    shuffle, epoch, position = (start.shuffle, start.epoch, start.consumed // count) if start else (True, 0, 0)
+    order = rest_of_epoch(manifest) if start and start.is_carried else order_of(manifest, shuffle)
+    if position >= order.lengths.max():
+        order, epoch, position = order_of(manifest, shuffle), epoch + 1, 0
+    partitions = [manifest.nodes[node].partitions for node in nodes]
+    if isinstance(order, LaneOrder):
+        holdings, lanes = Holdings(manifest), order.first_lanes(epoch, position)
+        ranges = np.concatenate([[lanes.partition, lanes.start, lanes.stop], holdings.lent(range(count))], axis=1)
+        shards = dict(enumerate(holdings.by_partition(ranges)))
     else:
-        order, epoch = order_of(manifest, progress.shuffle if progress else True), progress.epoch + 1 if progress else 0
-
-    def of_node(node: int) -> list[int]:
-        outlooks = (cast("BlockOrder", order).outlook(each, epoch, 0) for each in manifest.nodes[node].partitions)
-        return list(dict.fromkeys(shard for outlook in outlooks for shard in outlook.now))
-
-    return of_node
-
-
-def _ordinary(manifest: Manifest, shuffle: bool) -> PlannedOrder:
-    """The order that the manifest names, ignoring any earlier plans."""
-    if manifest.order == "feistel-1":
-        return FeistelOrder(manifest, shuffle)
-    from shardtool.order.blocks import BlockOrder
-
-    return BlockOrder(manifest, shuffle)
-
-
-def _continued(manifest: Manifest, progress: PassProgress, *, is_rest: bool) -> PlannedOrder:
-    from shardtool.order.continued import ContinuedOrder
-
-    ordinary, unread = _ordinary(manifest, progress.shuffle), unread_filter(manifest, progress.carryover)
-    return ContinuedOrder(manifest, progress, ordinary, unread, is_rest=is_rest)
+        shards = {
+            each: cast(CachedOrder, order).outlook(each, epoch, position).now for own in partitions for each in own
+        }
+    return [list(dict.fromkeys(shard for each in own for shard in shards[each])) for own in partitions]

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from shardtool.core.errors import BadInput
-from shardtool.documents.codec import fingerprint, too_new
-from shardtool.documents.manifest import Manifest
-from shardtool.documents.state import VERSION, BatchGeometry, State
+from shardtool.documents.codec import too_new
+from shardtool.documents.history import EarlierPlan, Start
+from shardtool.documents.state import VERSION, Pace, State
 
 
 def parse_state(fields: Any, name: str = "The state") -> State:
@@ -18,25 +18,29 @@ def parse_state(fields: Any, name: str = "The state") -> State:
     try:
         if version not in range(1, VERSION + 1):
             raise ValueError("it has no format version")
-        if version != VERSION:
-            from shardtool.legacy.states import upgraded
+        if version == VERSION:
+            pace = None if fields.get("pace") is None else Pace.from_text(fields["pace"])
+        else:
+            from shardtool.legacy.states import pace_of
 
-            fields = upgraded(fields)
-        pace = None if fields.get("pace") is None else BatchGeometry.from_text(fields["pace"])
+            pace = pace_of(fields)
         return msgspec.convert({**fields, "pace": pace}, State)
     except (msgspec.ValidationError, ValueError) as error:
         raise BadInput(f"{name} is damaged or is not a reader's ({error}). Pass what state_dict() returned.") from None
 
 
-def layout_of(manifest: Manifest) -> str:
-    """Which partitions share a node, however the nodes are numbered."""
-    return fingerprint(sorted(node.partitions for node in manifest.nodes))[:16]
+def first_state(plan: EarlierPlan, start: Start) -> State:
+    """What the state that the plan was made with stands for."""
+    return State(
+        data=plan.data,
+        plan=plan.plan,
+        shuffle=start.shuffle,
+        epoch=start.epoch,
+        consumed=start.consumed,
+        pace=start.pace,
+        carryover=plan.carryover if start.is_carried else None,
+    )
 
 
-def carried_into(manifest: Manifest, state: State) -> State:
-    """The state that the manifest was planned with stands for the start of the rest of its epoch."""
-    interrupted = manifest.interrupted
-    if not interrupted or state.identity != interrupted.state:
-        return state
-    identities = {"data": manifest.data_identity(), "plan": manifest.plan_identity(), "carryover": interrupted.name}
-    return msgspec.structs.replace(state, consumed=0, pace=None, **identities)
+def carried_into(plan: EarlierPlan, start: Start | None, state: State) -> State:
+    return first_state(plan, start) if start and state.identity == start.given else state

@@ -1,91 +1,134 @@
-"""Cutting a node's partitions into steps, and each step into one batch for each rank."""
+"""Cutting an epoch into steps: how many samples each partition has given before each."""
 
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardtool.core.arguments import Topology
-from shardtool.core.errors import Error, UsageError
-from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
-from shardtool.documents.manifest import Manifest, length
-from shardtool.order import Order
-from shardtool.schedule.places import Place
+from shardtool.core.runs import Indices, running_totals, widened
+from shardtool.documents.manifest import Node
 
 
-class DrawnSamples(NamedTuple):
-    """One rank's samples for some steps. Each array has a row for each step."""
+def given_at(consumed: int, lengths: Indices, remainder: str) -> Indices:
+    """What each partition has given at a position that is not bound to its pace."""
+    longest = int(lengths.max())
+    position = min(consumed // len(lengths), longest)
+    if remainder != "even":
+        return np.minimum(position, lengths)
+    given: Indices = -(-position * widened(lengths, longest) // max(1, longest))
+    return given.astype(np.int64)
 
-    ids: Indices
-    padding: NDArray[np.bool_]
+
+class Steps:
+    """The steps of an epoch from the position `since` on, in which each node draws from its partitions in turn."""
+
+    def __init__(self, nodes: list[Node], lengths: Indices, step_size: int, since: int, drops: bool) -> None:
+        self._nodes, self._lengths, self._step_size, self._since = nodes, lengths, step_size, since
+        end = len(lengths) * int(lengths.min() if drops else lengths.max())
+        self.count = max(0, (end - since) // step_size if drops else -((since - end) // step_size))
+        self.depend_on_nodes = step_size % len(lengths) != 0 or since % len(lengths) != 0
+
+    def given(self, node: int, steps: Indices) -> Indices:
+        """For each step, what each of a node's partitions has given before it. Padding counts."""
+        count = len(self._nodes[node].partitions)
+        turns = (self._since + steps * self._step_size) * count // len(self._lengths)
+        return -((np.arange(count) - turns[:, None]) // count)
+
+    def all_given(self, step: int) -> Indices:
+        """What every partition has given before a step, without padding."""
+        given = np.empty_like(self._lengths)
+        for number, node in enumerate(self._nodes):
+            given[node.partitions] = self.given(number, np.array([step]))[0]
+        return np.minimum(given, self._lengths)
+
+    def position(self, step: int) -> tuple[int, bool]:
+        """A state's `consumed` before a step, and whether anything else makes it bound."""
+        return self._since + step * self._step_size, False
+
+
+class _Units(NamedTuple):
+    """Partitions or nodes, each of which gives between `least` and `most` samples in every step."""
+
+    left: Indices
     partitions: Indices
-    positions: Indices
+    least: Indices
+    most: Indices
 
 
-class Schedule:
-    """Positions in an epoch are counted in samples consumed by all ranks together."""
+class EvenSteps(Steps):
+    """Steps without padding. Shorter partitions give less in each, and the last two steps share what is left.
 
-    def __init__(self, manifest: Manifest, order: Order, place: Place, batch_size: int, remainder: str) -> None:
-        self.order = order
-        self.global_batch_size = place.world_size * batch_size
-        self._partitions = np.array(manifest.nodes[place.node].partitions)
-        self._place = place
-        self.batch_size = batch_size
-        self._remainder = remainder
+    Where it can, each partition keeps a pace of its own, so that a step holds the same samples on any nodes.
+    Otherwise each node does.
+    """
 
-    def steps(self, consumed: int = 0) -> int:
-        """How many steps of the epoch are left."""
-        lengths = self.order.lengths
-        if self._remainder == "drop":
-            return max(0, (len(lengths) * int(lengths.min()) - consumed) // self.global_batch_size)
-        if self._remainder == "keep":
-            partitions, positions = self._positions(consumed, 1)
-            return max(0, int((-((positions - lengths[partitions]) // (self.global_batch_size // len(lengths)))).max()))
-        return max(0, -((consumed - len(lengths) * int(lengths.max())) // self.global_batch_size))
+    def __init__(self, nodes: list[Node], lengths: Indices, step_size: int, since: int, batch_size: int) -> None:
+        super().__init__(nodes, lengths, step_size, since, drops=False)
+        self._first = given_at(since, lengths, "even")
+        self._left = lengths - self._first
+        if not self.depend_on_nodes:
+            self._pace(self._left, np.ones_like(lengths), batch_size)
+            self.depend_on_nodes = not self.are_half_full
+        if self.depend_on_nodes:
+            counts = np.array([len(node.partitions) for node in nodes])
+            left = running_totals(self._left[np.concatenate([node.partitions for node in nodes])])
+            self._pace(np.diff(left[running_totals(counts)]), counts, batch_size)
 
-    def _positions(self, consumed: int, steps: int, stride: int = 1) -> tuple[Indices, Indices]:
-        """The partition of each of this rank's samples, and its position in that partition's order."""
-        count, per_step = len(self._partitions), self._place.ranks_per_node * self.batch_size
-        turns = consumed * count // len(self.order.lengths) + np.arange(steps)[:, None] * stride * per_step
-        mine = self._place.local_rank * self.batch_size + np.arange(self.batch_size)
-        if count == 1:
-            return np.full(steps * self.batch_size, self._partitions[0]), (turns + mine).ravel()
-        # The node draws from its partitions in turn, so after t turns the j-th has given ceil((t - j) / count).
-        before, after = (-((np.arange(count) - t) // count) for t in (turns, turns + per_step))  # [steps, count]
-        wanted = np.arange(steps)[:, None] * per_step + mine
-        cells, places = find_runs(running_totals((after - before).ravel()), wanted.ravel())
-        return self._partitions[cells % count], before.ravel()[cells] + places
+    def _pace(self, left: Indices, partitions: Indices, batch_size: int) -> None:
+        most = self._step_size * partitions // len(self._lengths)
+        ranks = -(-most // batch_size)
+        self._spans = -(-left * len(self._lengths) // partitions)  # in `consumed`
+        self.count = -(-int(self._spans.max()) // self._step_size)
+        least = np.minimum(np.maximum(ranks, -(-most // 2)), left // max(1, self.count))
+        self._units = _Units(left, partitions, least, most)
+        self.are_not_empty = not self.count or bool((least >= ranks).all())
+        self.are_half_full = self.are_not_empty and (self.count < 2 or bool((least >= most // 2).all()))
 
-    def draws(self, epoch: int, consumed: int, steps: int, stride: int = 1) -> DrawnSamples:
-        """For `steps` steps that lie `stride` apart."""
-        partitions, positions = self._positions(consumed, steps, stride)
-        ids = map_by_value(partitions, lambda partition, some: self.order.ids(partition, epoch, positions[some]))
-        padding = positions >= self.order.lengths[partitions]
-        return DrawnSamples._make(each.reshape(steps, -1) for each in (ids, padding, partitions, positions))
+    def _taken(self, which: list[int] | slice, steps: Indices) -> Indices:
+        """For each step, what each of some units has given before it."""
+        left, partitions, least, most = (each[which] for each in self._units)
+        span, count = max(1, int(self._spans.max())), self.count
 
+        def paced(steps: Indices) -> Indices:
+            # A node whose partitions are each at most one sample short takes whole batches until the end.
+            share = -(-widened(steps * self._step_size, span) * (left + partitions - 1) // span)
+            plain = np.minimum(steps * most, share.astype(np.int64))
+            taken: Indices = plain.clip(left - (count - steps) * most, left - (count - steps) * least)
+            return taken
 
-def check_fit(manifest: Manifest, name: str, place: Place, batch_size: int, remainder: str) -> None:
-    """Refuse ranks and batches that would part data from the rank that it is tied to, or leave no step."""
-    plan, partitions = manifest.topology, len(manifest.partitions)
-    actual = Topology(tuple(ranks * place.world_size // plan.world_size for ranks in plan.ranks))
-    if actual != plan and manifest.is_assigned:
-        raise Error(
-            f"{name} was planned for {plan.flags}, and --rank-by ties its data to those ranks. Launch as planned."
-        )
-    if actual != plan and (manifest.pins or remainder == "keep"):
-        cause = "its pins" if manifest.pins else 'remainder="keep"'
-        raise Error(
-            f"{name} was planned for {plan.flags}, and {cause} ties data to those ranks. Launch as planned, "
-            f"or run: shardtool plan --from {name} -o new-manifest.json {actual.flags}"
-        )
-    if remainder == "keep" and place.world_size * batch_size % partitions:
-        raise UsageError(
-            f'remainder="keep" needs a global batch size that is a multiple of the {partitions} partitions of '
-            f"{name}. Change batch_size, or plan the dataset afresh for {actual.flags}."
-        )
-    per_rank = partitions * min(map(length, manifest.partitions)) // place.world_size
-    if remainder == "drop" and per_rank < batch_size:
-        raise UsageError(
-            f'With remainder="drop" every epoch would be empty: {name} has only {per_rank:,} samples '
-            f'for each rank, and batch_size is {batch_size:,}. Lower batch_size, or use remainder="pad" or "mask".'
-        )
+        steps = np.minimum(steps, count)[:, None]
+        before = paced(np.array([max(0, count - 2)]))
+        # Partitions that differ by one sample stay level until the last step.
+        halfway = before + (left - before + (self._spans[which] < span)) // 2
+        return np.where((steps == count - 1) & (steps > 0), halfway, paced(steps))
+
+    def given(self, node: int, steps: Indices) -> Indices:
+        partitions = self._nodes[node].partitions
+        if not self.depend_on_nodes:
+            return self._first[partitions] + self._taken(partitions, steps)
+        taken, left = self._taken([node], steps)[:, 0], self._left[partitions]
+        # The node goes round those of its partitions that have samples left.
+        levels = np.append(0, np.sort(left))
+        totals = running_totals(np.diff(levels) * np.arange(len(left), 0, -1))
+        ended = totals.searchsorted(taken, side="right") - 1
+        rounds, extra = np.divmod(taken - totals[ended], np.maximum(1, len(left) - ended))
+        rounds = (levels[ended] + rounds)[:, None]
+        has_extra = (left > rounds) & ((left > rounds).cumsum(axis=1) <= extra[:, None])
+        given: Indices = self._first[partitions] + np.minimum(left, rounds) + has_extra
+        return given
+
+    def all_given(self, step: int) -> Indices:
+        if self.depend_on_nodes:
+            return super().all_given(step)
+        given: Indices = self._first + self._taken(slice(None), np.array([step]))[0]
+        return given
+
+    def position(self, step: int) -> tuple[int, bool]:
+        plain, count = self._since + step * self._step_size, len(self._lengths)
+        if step >= self.count:
+            return count * max(-(-plain // count), int(self._lengths.max())), False
+        if plain % count and step < self.count - 1:
+            return plain, True
+        given = self.all_given(step)
+        consumed = count * int(given.max())
+        is_free = (given == given_at(consumed, self._lengths, "even")).all()
+        return (consumed, False) if is_free else (plain, True)

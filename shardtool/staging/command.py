@@ -166,7 +166,8 @@ class _Staging:
     def fill_cache(self, share: LocalShare) -> None:
         """Fetch the shards that the node keeps, and then those of its first steps."""
         cache = NodeCache(share, self.storage)
-        wanted = list(map(cache.needed, dict.fromkeys([*cache.kept, *first_shards(share.manifest)(share.node)])))
+        (first,) = first_shards(share.manifest, range(share.node, share.node + 1))
+        wanted = list(map(cache.needed, dict.fromkeys([*cache.kept, *first])))
         faults = self._faults(_needed(share))
         missing = self._missing(wanted, faults)
         # Each cached shard that is not wanted can make way for a missing one.

@@ -9,17 +9,13 @@ from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import Index
 from shardtool.documents.manifest import Manifest, dataset_starts
-from shardtool.documents.state import BatchGeometry
-from shardtool.reader.cursor import Cursor, Step
-from shardtool.schedule.orders import order_of, rest_of_epoch
-from shardtool.schedule.places import Place
-from shardtool.schedule.states import layout_of
-from shardtool.schedule.steps import Schedule
+from shardtool.reader.cursor import Cursor
+from shardtool.schedule.run import Run
 
 SHARD_BYTES = 100_000
 
 
-def write_index(folder, number, rows):
+def write_index(folder, number, rows, arrangement="shuffled"):
     """Of a dataset whose shards are hollow. `plan` looks only at their sizes."""
     shards = [
         Shard(
@@ -31,7 +27,7 @@ def write_index(folder, number, rows):
         )
         for n, count in enumerate(rows)
     ]
-    index = Index(samples=sum(rows), dataset=Dataset(root=".", format="tar", arrangement="shuffled", shards=shards))
+    index = Index(samples=sum(rows), dataset=Dataset(root=".", format="tar", arrangement=arrangement, shards=shards))
     path = folder / f"data-{number}" / "index.json"
     (path.parent / "shards").mkdir(parents=True)
     for shard in shards:
@@ -42,10 +38,11 @@ def write_index(folder, number, rows):
 
 
 class Simulation:
-    """It steps every rank's schedule with one cursor, as each Reader does with its own."""
+    """It steps all ranks with one cursor, as each Reader does with its own."""
 
-    def __init__(self, folder, shuffle, *datasets, **options):
-        self.path, self.shuffle = folder / "manifest.json", shuffle
+    def __init__(self, folder, shuffle, *datasets, remainder="mask", **options):
+        self.path, self.shuffle, self.remainder = folder / "manifest.json", shuffle, remainder
+        self.log = {}  # each rank's samples, by epoch and step
         self.planned = shardtool.plan(*datasets, output=self.path, **options)
         self._open()
 
@@ -64,28 +61,27 @@ class Simulation:
         self._open()
         self.cursor.load(state)
 
-    def schedules(self, batch_size, is_rest):
-        manifest = self.manifest
-        order = rest_of_epoch(manifest) if is_rest else order_of(manifest, self.shuffle)
-        places = [(node, rank, each.ranks) for node, each in enumerate(manifest.nodes) for rank in range(each.ranks)]
-        return [
-            Schedule(manifest, order, Place(*place, len(places), rank), batch_size, "mask")
-            for rank, place in enumerate(places)
-        ]
+    def run(self, batch_size):
+        ranks = self.manifest.topology.world_size
+        return Run(self.manifest, "manifest.json", self.shuffle, ranks, batch_size, self.remainder)
 
-    def train(self, batch_size, part):
+    def train(self, batch_size, part=None, steps=None):
         """That part of the rest of the epoch, or of the next if it is over. Gives each partition's new samples."""
-        cursor = self.cursor
-        schedules = self.schedules(batch_size, cursor.step.carried)
-        step = cursor.step if schedules[0].steps(cursor.step.consumed) else Step(cursor.step.epoch + 1, 0)
-        schedules = self.schedules(batch_size, step.carried)
-        (left,) = {schedule.steps(step.consumed) for schedule in schedules}  # No hang
-        count, size = round(part * left), schedules[0].global_batch_size
-        pace = BatchGeometry(batch_size, size, layout_of(self.manifest))
-        cursor.advance(cursor.begin(step), step._replace(consumed=step.consumed + count * size), pace, count == left)
-        drawn = []
-        for draws in (schedule.draws(step.epoch, step.consumed, count) for schedule in schedules if count):
-            drawn += zip(*(each[~draws.padding].tolist() for each in draws[::-1] if each.dtype != bool), strict=True)
+        cursor, run = self.cursor, self.run(batch_size)
+        cursor.move_to(cursor.state)
+        first = cursor.start(run)
+        left = run.steps_left(first)
+        count = round(part * left) if steps is None else min(steps, left)
+        cursor.advance(cursor.begin(first), run, run.after(first, count), count == left)
+        drawn, by_rank = [], [run.draws(place, first, count) for place in run.places() if count]
+        for draws in by_rank:
+            real = (each[~draws.padding].tolist() for each in (draws.positions, draws.partitions, draws.ids))
+            drawn += zip(*real, strict=True)
+        for number in range(count):
+            name = first.epoch, run.number(first) + number
+            assert name not in self.log
+            self.log[name] = [draws.of_steps(number, number + 1).ids.tolist() for draws in by_rank]
+            assert all(0 < len(batch) <= batch_size for batch in self.log[name])  # No hang
         by_partition = {}
         for _, partition, sample in sorted(drawn):
             by_partition.setdefault(partition, []).append(sample)

@@ -16,9 +16,9 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from shardtool.order.timeline import NEVER
 
 from shardtool.order import strands
-from shardtool.order.timeline import NEVER
 from tests.history.simulation import SHARD_BYTES, Simulation, write_index
 from tests.support.cases import examples
 

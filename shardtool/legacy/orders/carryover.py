@@ -6,11 +6,11 @@ from numpy.typing import NDArray
 
 from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
-from shardtool.core.spans import size_of
-from shardtool.documents.history import Carryover, PassProgress, Queue, Strand
 from shardtool.documents.manifest import Manifest, dataset_starts
-from shardtool.order.feistel import FeistelOrder
-from shardtool.order.passes import PassFactory
+from shardtool.legacy.orders.feistel import FeistelOrder
+from shardtool.legacy.orders.passes import PassFactory
+from shardtool.legacy.orders.progress import Carryover, PassProgress, Queue, Strand
+from shardtool.legacy.orders.spans import size_of
 
 _SPAN = 65_536  # positions that are scanned at once
 
@@ -36,9 +36,7 @@ class Unread:
 class CarriedOrder:
     """The ordinary order, without the samples that were read under an earlier manifest."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        carryover = manifest.carryover
-        assert carryover
+    def __init__(self, manifest: Manifest, carryover: Carryover) -> None:
         self.lengths = np.array(carryover.remaining)
         self._ordinary = FeistelOrder(manifest, carryover.shuffle)
         self._are_unread = Unread(manifest, carryover)
@@ -78,13 +76,12 @@ class CarriedOrder:
         return self._latest[partition][1]
 
 
-def as_progress(manifest: Manifest, consumed: list[int]) -> PassProgress:
+def as_progress(manifest: Manifest, carryover: Carryover, consumed: list[int]) -> PassProgress:
     """Where each dataset stands once each partition has `consumed` so much of the rest of the epoch.
 
     It serves only to plan the next change. The samples are the right ones, but its datasets take other turns.
     """
-    carryover, order, passes = manifest.carryover, CarriedOrder(manifest), PassFactory(manifest)
-    assert carryover
+    order, passes = CarriedOrder(manifest, carryover), PassFactory(manifest)
     epoch, datasets = carryover.epoch, range(len(manifest.datasets))
     progress = PassProgress(
         name=carryover.name,

@@ -9,7 +9,8 @@ import numpy as np
 from shardtool.core.permutation import Permutations, derive_key
 from shardtool.core.runs import Indices, find_runs, running_totals
 from shardtool.documents.manifest import Manifest, Partition, dataset_starts, length
-from shardtool.order.mixing import Interleaving, Mixer
+from shardtool.legacy.orders.mixing import Interleaving
+from shardtool.order.timetable import Mixer
 
 
 def _by_dataset(ranges: Partition) -> Partition:

@@ -11,25 +11,13 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
-from shardtool.core.spans import size_of
-from shardtool.order.mixing import Interleaving, Mixer
-from shardtool.order.passes import BlockedRun, PassFactory, Run
+from shardtool.legacy.orders.mixing import Interleaving
+from shardtool.legacy.orders.passes import BlockedRun, PassFactory, Run
+from shardtool.legacy.orders.spans import size_of
+from shardtool.order import NEVER, ShardOutlook
+from shardtool.order.timetable import Mixer
 
-NEVER = 2**62
 _RUNS_KEPT = 4
-
-
-class ShardOutlook(NamedTuple):
-    """The shards that a partition needs at some moment, numbered through all datasets."""
-
-    now: list[int]
-    next: list[int]
-    until: int  # the moment from which that changes
-
-    def within(self, first_moment: int, size: int) -> "ShardOutlook":
-        """The same outlook, with `until` as a position in the epoch that begins at `first_moment`."""
-        until = self.until - first_moment
-        return self._replace(until=until if until < size else NEVER)
 
 
 class DatasetTurns:

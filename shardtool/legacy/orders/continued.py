@@ -7,14 +7,14 @@ from typing import cast
 import numpy as np
 
 from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
-from shardtool.documents.history import PassProgress, Strand
 from shardtool.documents.manifest import Manifest
-from shardtool.order import PlannedOrder
-from shardtool.order.blocks import BlockOrder
-from shardtool.order.mixing import Interleaving
-from shardtool.order.passes import PassFactory, Run
-from shardtool.order.strands import Filter, StrandRun
-from shardtool.order.timeline import DatasetStream, DatasetTurns, LeadingRuns, ShardOutlook, Timeline
+from shardtool.legacy.orders.blocks import BlockOrder
+from shardtool.legacy.orders.mixing import Interleaving
+from shardtool.legacy.orders.passes import PassFactory, Run
+from shardtool.legacy.orders.progress import PassProgress, Strand
+from shardtool.legacy.orders.strands import Filter, StrandRun
+from shardtool.legacy.orders.timeline import DatasetStream, DatasetTurns, LeadingRuns, Timeline
+from shardtool.order import PlannedOrder, ShardOutlook
 
 
 class _Stage:

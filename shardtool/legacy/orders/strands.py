@@ -5,17 +5,16 @@ takes one inverse permutation to tell, after any number of changes.
 """
 
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices, by_value, find_runs, map_by_value, running_totals
-from shardtool.core.spans import Span, size_of, without
-from shardtool.documents.history import Shuffle
-from shardtool.order.passes import EXAMINED_TAIL, PassFactory, Pieces, SampleSpans
+from shardtool.legacy.orders.passes import EXAMINED_TAIL, PassFactory, Pieces, SampleSpans
+from shardtool.legacy.orders.progress import Shuffle
+from shardtool.legacy.orders.spans import Span, without
 
 Filter = Callable[[Indices], NDArray[np.bool_]]
 
@@ -47,38 +46,9 @@ class StrandRun:
     def ids(self, turns: Indices) -> Indices:
         return self._pass.ids(self._turns_in_pass(turns))
 
-    def left_in(self, parts: Sequence[list[Span]]) -> list[int]:
-        """How many unread samples each part of the spans has.
-
-        It scans whichever are fewest: the samples outside the largest part, the unread ones, or those already read.
-        """
-        sizes = np.array(list(map(size_of, parts)))
-        places = self._passes.places(self._shuffle.dataset, [span for part in parts for span in part])
-        first_unread, starts = int(self._turns_in_pass(np.array([0]))[0]), running_totals(sizes)
-        unread, largest = range(first_unread, self._pass.samples), int(sizes.argmax())
-
-        def count(chunks: Iterable[Indices]) -> Indices:
-            counts = np.zeros(len(parts), np.int64)
-            for ids in chunks:
-                counts += np.bincount(find_runs(starts, places.places(self._members(ids)))[0], minlength=len(parts))
-            return counts
-
-        if places.samples - sizes[largest] <= min(len(unread), first_unread):
-            others = itertools.chain(_windows(range(starts[largest])), _windows(range(starts[largest + 1], starts[-1])))
-            counts = count(ids[self._pass.turns(ids) >= first_unread] for ids in map(places.ids, others))
-            counts[largest] = self._left - counts.sum()
-        elif len(unread) <= first_unread or self._is_member:
-            counts = count(map(self._pass.ids, _windows(unread)))
-        else:
-            counts = sizes - count(map(self._pass.ids, _windows(range(first_unread))))
-        return [int(each) for each in counts]
-
     def _are_members(self, ids: Indices) -> NDArray[np.bool_]:
         are_held = self._own.hold(ids)
         return are_held & self._is_member(ids) if self._is_member else are_held
-
-    def _members(self, ids: Indices) -> Indices:
-        return ids if self._is_whole else ids[self._are_members(ids)]
 
     def _turns_in_pass(self, turns: Indices) -> Indices:
         if self._is_whole:

@@ -3,7 +3,17 @@
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
 
+from shardtool.documents.manifest import Partition
+
 Span = tuple[int, int]
+
+
+def spans_by_dataset(partition: Partition) -> dict[int, list[Span]]:
+    """The datasets come in order, and the spans of each as they are listed."""
+    found: dict[int, list[Span]] = {}
+    for dataset, start, stop in sorted(partition, key=lambda each: each[0]):
+        found.setdefault(dataset, []).append((start, stop))
+    return found
 
 
 def size_of(spans: Iterable[Span]) -> int:

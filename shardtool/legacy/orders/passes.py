@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from shardtool.core.permutation import Permutation, derive_key
 from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
-from shardtool.core.spans import Span
-from shardtool.documents.history import Shuffle
-from shardtool.documents.manifest import Manifest, NodeShards, spans_by_dataset
+from shardtool.documents.manifest import Manifest, Numbering
+from shardtool.legacy.orders.progress import Shuffle
+from shardtool.legacy.orders.spans import Span, divided, spans_by_dataset
 
 
 class SampleSpans:
@@ -153,8 +153,9 @@ class PassFactory:
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
-        self.shares = NodeShards(manifest)
-        self.first_ids = running_totals([numbering.samples for numbering in self.shares.numberings])
+        numberings = [Numbering(dataset, manifest.window) for dataset in manifest.datasets]
+        self.first_ids = running_totals([numbering.samples for numbering in numberings])
+        self._edges = [numbering.segment_sample_starts.tolist() for numbering in numberings]
         self._first_shards = running_totals([len(dataset.shards) for dataset in manifest.datasets])
 
     @functools.cached_property
@@ -166,7 +167,10 @@ class PassFactory:
         return SampleSpans(spans, self.first_ids[dataset])
 
     def pieces(self, dataset: int, spans: list[Span]) -> Pieces:
-        return Pieces(self.shares.pieces(dataset, spans), self.first_ids[dataset], self._first_shards[dataset])
+        by_shard: dict[int, list[Span]] = {}
+        for shard, span in divided(spans, self._edges[dataset]):
+            by_shard.setdefault(shard, []).append(span)
+        return Pieces(by_shard, self.first_ids[dataset], self._first_shards[dataset])
 
     def block_shards(self, dataset: int, shuffle: bool) -> int:
         """The most shards in a block: 0 without a cache, and 1 without a shuffle, which reads shard after shard."""

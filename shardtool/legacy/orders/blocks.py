@@ -6,10 +6,11 @@ import numpy as np
 
 from shardtool.core.permutation import Permutation, derive_key
 from shardtool.core.runs import Indices
-from shardtool.core.spans import size_of
 from shardtool.documents.manifest import Manifest, length
-from shardtool.order.passes import PassFactory, Pieces
-from shardtool.order.timeline import DatasetStream, DatasetTurns, LeadingRuns, ShardOutlook, Timeline
+from shardtool.legacy.orders.passes import PassFactory, Pieces
+from shardtool.legacy.orders.spans import size_of
+from shardtool.legacy.orders.timeline import DatasetStream, DatasetTurns, LeadingRuns, Timeline
+from shardtool.order import ShardOutlook
 
 
 class BlockOrder:

@@ -1,19 +1,26 @@
 """Where each dataset stands in a reader's state: which passes are under way, and what is left of them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from shardtool.core.errors import BadInput
-from shardtool.core.spans import Span, size_of, without
-from shardtool.documents.history import Carryover, PassProgress, Queue, Shuffle
-from shardtool.documents.manifest import Manifest, length
+from shardtool.core.runs import Indices
+from shardtool.documents.manifest import Manifest, length, range_table
 from shardtool.documents.state import State
-from shardtool.order.continued import first_moment, turns_after
-from shardtool.order.passes import PassFactory
-from shardtool.order.timeline import DatasetTurns
-from shardtool.schedule.states import carried_into, layout_of
+from shardtool.legacy.orders.carryover import Unread, as_progress
+from shardtool.legacy.orders.continued import first_moment, turns_after
+from shardtool.legacy.orders.passes import PassFactory
+from shardtool.legacy.orders.progress import Carryover, PassProgress, Queue, Shuffle, interrupted_epoch
+from shardtool.legacy.orders.spans import Span, divided, size_of, without
+from shardtool.legacy.orders.strands import StrandRun
+from shardtool.legacy.orders.timeline import DatasetTurns
+from shardtool.order.lanes import selected
+from shardtool.order.streams import Resting
+from shardtool.order.streams import Standing as LaneStanding
+
+_AT_ONCE = 2**16
 
 
 class BegunPass(NamedTuple):
@@ -46,47 +53,16 @@ class Standing:
     carryover: Carryover | None = None  # Shuffles with `is_carried` refer to this.
 
 
-def misfit(state: State, manifest: Manifest) -> str | None:
-    """How the manifest that the state was saved with differs from this one."""
-    state, interrupted = carried_into(manifest, state), manifest.interrupted
-    pace = state.binding_pace(len(manifest.partitions))
-    checks = (
-        (state.data == manifest.data_identity(), "other data, weights or windows"),
-        (state.plan == manifest.plan_identity(), "other partitions or another seed"),
-        (state.carryover in (None, interrupted and interrupted.name), "another interrupted epoch"),
-        (pace is None or pace.layout == layout_of(manifest), "other nodes"),
-    )
-    return next((difference for fits, difference in checks if not fits), None)
-
-
-def checked_state(state: State, name: str, old: Manifest, old_name: str) -> State:
-    """The state as a reader of the old manifest would hold it."""
-    if difference := misfit(state, old):
-        earlier = [each.manifest for each in old.history if each.could_have_saved(state)]
-        if earlier:
-            raise BadInput(f"{name} belongs to {earlier[-1]}, an earlier plan of {old_name} that is gone. Restore it.")
-        raise BadInput(
-            f"{name} was saved with {difference} than the manifest given to --from has. Name the manifest that the "
-            "run was using."
-        )
-    state = carried_into(old, state)
-    if state.pace is None and state.consumed % len(old.partitions):
-        raise BadInput(f"{name} is damaged: its position fits no step. Pass what state_dict() returned.")
-    return state
-
-
-def standing_of(manifest: Manifest, state: State) -> Standing:
-    """Work out how far a state has read. This needs only counts."""
-    passes, progress = PassFactory(manifest), _progress_behind(manifest, state)
-    interrupted = manifest.interrupted if state.carryover else None
+def standing_of(manifest: Manifest, state: State, consumed: list[int]) -> Standing:
+    """Work out how far a state has read, from what each partition has `consumed` of its epoch."""
+    passes, recorded = PassFactory(manifest), interrupted_epoch(manifest)
+    changed = recorded if isinstance(recorded, PassProgress) else None
+    progress, interrupted = _progress_behind(manifest, changed, state), recorded if state.carryover else None
     lengths = interrupted.remaining if interrupted else list(map(length, manifest.partitions))
-    consumed = _consumed_by_partition(state, manifest, lengths)
     left_in_epoch = sum(lengths) - sum(consumed)
     if isinstance(interrupted, Carryover):
-        from shardtool.legacy.carryover import as_progress
-
-        progress, consumed = as_progress(manifest, consumed), [0] * len(consumed)
-    read = list(progress.read) if progress else _read_before_ordinary_epochs(manifest, state, passes)
+        progress, consumed = as_progress(manifest, interrupted, consumed), [0] * len(consumed)
+    read = list(progress.read) if progress else _read_before_ordinary_epochs(changed, state, passes)
     standing = Standing(state.epoch, state.shuffle, read, left_in_epoch)
     standing.carryover = progress.carryover if progress else None
     for partition, held in enumerate(passes.held):
@@ -104,35 +80,54 @@ def standing_of(manifest: Manifest, state: State) -> Standing:
     return standing
 
 
-def _progress_behind(manifest: Manifest, state: State) -> PassProgress | None:
+def as_lanes(manifest: Manifest, standing: Standing, edges: Indices) -> LaneStanding:
+    """The same standing in lanes that end at `edges`. It works out every unread sample of the passes under way."""
+    passes, cells = PassFactory(manifest), edges.tolist()
+    unread = Unread(manifest, standing.carryover) if standing.carryover else None
+    ranges = range_table(manifest, range(len(manifest.partitions)))
+    owners, firsts, _ = ranges[:, np.argsort(ranges[1])]
+    result = LaneStanding(standing.read, standing.left_in_epoch, standing.turn, [], [])
+
+    def lanes(dataset: int, spans: list[Span]) -> Iterator[tuple[int, int, int]]:
+        first = int(passes.first_ids[dataset])
+        for _, (start, stop) in divided([(first + start, first + stop) for start, stop in spans], cells):
+            yield int(owners[firsts.searchsorted(start, side="right") - 1]), start, stop
+
+    for dataset, number, spans in standing.waiting:
+        result.resting.extend(Resting(*lane, number) for lane in lanes(dataset, spans))
+    for shuffle, spans, left in standing.begun:
+        run, places = StrandRun(passes, shuffle, spans, left, unread), passes.places(shuffle.dataset, spans)
+        are_unread = np.zeros(places.samples, np.bool_)
+        for first in range(0, left, _AT_ONCE):
+            are_unread[places.places(run.ids(np.arange(first, min(left, first + _AT_ONCE))))] = True
+        place = 0
+        for partition, start, stop in lanes(shuffle.dataset, spans):
+            own, place = are_unread[place : place + stop - start], place + stop - start
+            result.resting.append(Resting(partition, start, stop, shuffle.number + 1))
+            if own.any():
+                result.unread.append(selected(partition, shuffle.number, start + np.flatnonzero(own)))
+    return result
+
+
+def _progress_behind(manifest: Manifest, progress: PassProgress | None, state: State) -> PassProgress | None:
     """The manifest's progress, or None if the state is in an epoch whose order does not depend on it."""
-    progress = manifest.progress
     is_later = progress and manifest.weights and state.epoch > progress.epoch and state.shuffle == progress.shuffle
     return progress if state.carryover or is_later else None
 
 
-def _read_before_ordinary_epochs(manifest: Manifest, state: State, passes: PassFactory) -> list[int]:
+def _read_before_ordinary_epochs(progress: PassProgress | None, state: State, passes: PassFactory) -> list[int]:
     """The correction to each dataset's count of samples read.
 
     Ordinary epochs count their draws as if the manifest had been in use since epoch 0, but a dataset may have been
     added later.
     """
-    progress, sizes = manifest.progress, np.diff(passes.first_ids).tolist()
-    if not progress or manifest.weights or state.epoch <= progress.epoch:
+    sizes = np.diff(passes.first_ids).tolist()
+    if not progress or passes.manifest.weights or state.epoch <= progress.epoch:
         return [0] * len(sizes)
     return [
         read + sum(queues[dataset].samples for queues in progress.queues) - (progress.epoch + 1) * size
         for dataset, (read, size) in enumerate(zip(progress.read, sizes, strict=True))
     ]
-
-
-def _consumed_by_partition(state: State, manifest: Manifest, lengths: list[int]) -> list[int]:
-    consumed = [0] * len(lengths)
-    for node in manifest.nodes:
-        turns = state.consumed * len(node.partitions) // len(lengths)
-        for place, partition in enumerate(node.partitions):
-            consumed[partition] = min(lengths[partition], -((place - turns) // len(node.partitions)))
-    return consumed
 
 
 def _add_stream(

@@ -1,0 +1,155 @@
+"""Lanes, and the blocks in which they are read.
+
+A lane is some consecutive samples of one shard in one pass. Its shuffle depends on neither the partition nor the
+cache, so what is left of it is a range of turns, which any rank can finish.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardtool.core.errors import BadInput
+from shardtool.core.permutation import Words, derive_key, hash_numbers, mix
+from shardtool.core.runs import Indices, find_runs, running_totals
+from shardtool.documents.history import LaneTable
+from shardtool.order.merge import Merge
+
+_ROUNDS = 4
+
+
+class Remnant(NamedTuple):
+    """One row of a LaneTable, with its own bitmap."""
+
+    partition: int
+    stage: int
+    start: int
+    stop: int
+    number: int
+    size: int
+    first: int
+    last: int
+    bitmap: bytes = b""
+
+
+def selected(partition: int, number: int, ids: Indices) -> Remnant:
+    """A lane of just these samples, whose ids must rise."""
+    start, stop = int(ids[0]), int(ids[-1]) + 1
+    bits = np.zeros(stop - start, np.bool_)
+    bits[ids - start] = True
+    return Remnant(
+        partition, 0, start, stop, number, len(ids), 0, len(ids), b"" if bits.all() else bytes(np.packbits(bits))
+    )
+
+
+def tabled(remnants: Sequence[Remnant]) -> tuple[LaneTable, bytes]:
+    """The remnants as a table, and their bitmaps end to end."""
+    columns = np.array([each[:-1] for each in remnants], np.int64).reshape(-1, len(Remnant._fields) - 1).T
+    offsets = running_totals([len(each.bitmap) for each in remnants])[:-1]
+    return LaneTable._make([*columns, offsets]), b"".join(each.bitmap for each in remnants)
+
+
+def remnants_in(table: LaneTable, bitmaps: bytes) -> list[Remnant]:
+    """The inverse of `tabled`."""
+    rows = np.stack([*table, table.bitmap + table.bitmap_bytes], axis=1).tolist()
+    return [Remnant._make([*row[:-2], bitmaps[row[-2] : row[-1]]]) for row in rows]
+
+
+def keys_of(seed: int, purpose: str, passes: Indices, ids: Indices) -> Words:
+    return hash_numbers(hash_numbers(derive_key(seed, purpose), passes), ids)
+
+
+class Lanes:
+    """Tells the sample that any of some lanes gives at any turn. Without a seed they are not shuffled."""
+
+    def __init__(self, table: LaneTable, bitmaps: bytes, seed: int | None) -> None:
+        self.table = table
+        self._bitmaps = bitmaps
+        self._seed = seed
+        self._is_selective = table.size < table.stop - table.start
+
+    def ids(self, lanes: Indices, turns: Indices) -> Indices:
+        places = turns if self._seed is None else self._shuffled(lanes, turns)
+        if self._is_selective.any():
+            places = places.copy()
+            some = np.flatnonzero(self._is_selective[lanes])
+            places[some] = self._set_bits(lanes[some], places[some])
+        ids: Indices = self.table.start.take(lanes) + places
+        return ids
+
+    @functools.cached_property
+    def _grids(self) -> tuple[Words, Words, Words]:
+        """For each lane, a grid that is barely larger than it: its rows, its columns, and the keys of the rounds."""
+        assert self._seed is not None
+        table = self.table
+        columns = np.ceil(np.sqrt(table.size)).astype(np.int64)
+        keys = hash_numbers(keys_of(self._seed, "samples", table.number, table.start), np.arange(_ROUNDS)[:, None])
+        return (-(-table.size // columns)).view(np.uint64), columns.view(np.uint64), keys
+
+    def _shuffled(self, lanes: Indices, turns: Indices) -> Indices:
+        """A Feistel network shuffles the grid. Repeating it for a place outside the lane keeps it a bijection."""
+        rows, columns, keys = self._grids
+        sides = rows.take(lanes), columns.take(lanes)
+        places = list(np.divmod(turns.astype(np.uint64), sides[1]))
+        for number in range(_ROUNDS):
+            side, other = sides[number % 2], places[1 - number % 2]
+            shift = (mix(other ^ keys[number].take(lanes)) >> np.uint64(32)) * side >> np.uint64(32)
+            moved = places[number % 2] + shift
+            places[number % 2] = np.minimum(moved, moved - side)  # Below zero it wraps round, so this is `mod side`.
+        result: Indices = (places[0] * sides[1] + places[1]).view(np.int64)
+        if len(outside := np.flatnonzero(result >= self.table.size.take(lanes))):
+            result[outside] = self._shuffled(lanes[outside], result[outside])
+        return result
+
+    @functools.cached_property
+    def _selections(self) -> tuple[NDArray[np.uint8], Indices, Indices]:
+        """The lanes' bitmaps end to end, the byte at which each begins, and the set bits before every byte."""
+        table = self.table
+        lengths = table.bitmap_bytes
+        parts = (self._bitmaps[first : first + count] for first, count in zip(table.bitmap, lengths, strict=True))
+        data, firsts = np.frombuffer(b"".join(parts), np.uint8), running_totals(lengths)
+        in_byte = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).sum(axis=1, dtype=np.uint8)
+        before = running_totals(in_byte[data])
+        if (np.diff(before[firsts]) != self._is_selective * table.size).any():
+            raise BadInput("The manifest's lanes do not fit their bitmaps. Run `shardtool plan --from` again.")
+        return data, firsts, before
+
+    def _set_bits(self, lanes: Indices, numbers: Indices) -> Indices:
+        """Where in its lane's bitmap the set bit with each number lies."""
+        data, firsts, before = self._selections
+        places, within = find_runs(before, before[firsts[lanes]] + numbers)
+        bits = (np.unpackbits(data[places][:, None], axis=1).cumsum(axis=1) <= within[:, None]).sum(axis=1)
+        found: Indices = (places - firsts[lanes]) * 8 + bits
+        return found
+
+
+class Blocks:
+    """Lanes in the order of reading. Each stage is cut into blocks of at most `most` lanes, which take turns.
+
+    A position counts the samples through all the blocks.
+    """
+
+    def __init__(self, lanes: Lanes, stages: Indices, most: Indices) -> None:
+        """The lanes of a stage are neighbours, and have the same number in `stages`."""
+        firsts = stages.searchsorted(stages)
+        counts = stages.searchsorted(stages, side="right") - firsts
+        blocks = firsts + (np.arange(len(stages)) - firsts) * -(-counts // most) // counts
+        self.lanes = lanes
+        self.cuts = np.append(np.flatnonzero(np.diff(blocks, prepend=-1)), len(stages))  # each block's first lane
+        self.merge = Merge(lanes.table.last - lanes.table.first)
+        self.starts = self.merge.starts[self.cuts]  # each block's first position
+
+    def ids(self, positions: Indices) -> Indices:
+        blocks, within = find_runs(self.starts, positions)
+        lanes, turns = self.merge.items(self.cuts.take(blocks), self.cuts[1:].take(blocks), within)
+        return self.lanes.ids(lanes, self.lanes.table.first.take(lanes) + turns)
+
+    def cursors(self, lanes: Indices, positions: Indices) -> Indices:
+        """The next turn of each of these lanes, at a position."""
+        blocks = find_runs(self.cuts, lanes)[0]
+        within = positions.clip(self.starts[blocks], self.starts[blocks + 1]) - self.starts[blocks]
+        given = self.merge.counts(self.cuts[blocks], self.cuts[blocks + 1], lanes, within)
+        cursors: Indices = self.lanes.table.first[lanes] + given
+        return cursors

@@ -1,0 +1,289 @@
+"""A manifest's run at one pace: its steps, their numbers and states, and the samples that each rank has in them."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardtool.core.arguments import Topology, counted
+from shardtool.core.errors import Error, UsageError
+from shardtool.core.runs import Indices, find_runs, map_by_value, numbers_in_runs, running_totals
+from shardtool.documents.codec import fingerprint
+from shardtool.documents.history import EarlierPlan, Start
+from shardtool.documents.manifest import Manifest
+from shardtool.documents.state import Pace, Remainder, State
+from shardtool.order import Order, PlannedOrder
+from shardtool.schedule.orders import order_of, rest_of_epoch, start_of
+from shardtool.schedule.places import Place
+from shardtool.schedule.states import first_state
+from shardtool.schedule.steps import EvenSteps, Steps, given_at
+
+
+class Step(NamedTuple):
+    """All that a worker process needs to read one batch."""
+
+    epoch: int
+    consumed: int  # before this step, by all ranks together, if every step since `since` had been full
+    carried: bool = False  # in an epoch that was begun under another manifest
+    since: int = 0  # the position from which this pace has held
+    first_number: int = 0  # of the step that began there
+
+
+class DrawnSamples(NamedTuple):
+    """One rank's samples for some steps, end to end."""
+
+    ids: Indices
+    padding: NDArray[np.bool_]
+    partitions: Indices
+    positions: Indices
+    bounds: Indices  # where each step's samples begin, and then where the last one's end
+
+    def of_steps(self, first: int, stop: int) -> "DrawnSamples":
+        bounds = self.bounds[first : stop + 1]
+        return DrawnSamples._make([*(each[bounds[0] : bounds[-1]] for each in self[:-1]), bounds - bounds[0]])
+
+
+class Misfit(Error):
+    """A state that fits the manifest, but not this pace."""
+
+
+def default_remainder(manifest: Manifest) -> Remainder:
+    """A manifest of an earlier release keeps its order, and so its padding."""
+    return "even" if manifest.has_lanes else "pad"
+
+
+def layout_of(manifest: Manifest) -> str:
+    """Which partitions share a node, however the nodes are numbered."""
+    return fingerprint(sorted(node.partitions for node in manifest.nodes))[:16]
+
+
+class Run:
+    def __init__(
+        self, manifest: Manifest, name: str, shuffle: bool, world_size: int, batch_size: int, remainder: Remainder
+    ) -> None:
+        self.manifest, self._name, self._shuffle = manifest, name, shuffle
+        self.world_size, self.batch_size, self.remainder = world_size, batch_size, remainder
+        self.step_size = world_size * batch_size
+        self.ordinary: PlannedOrder = order_of(manifest, shuffle)
+        self._steps: dict[tuple[bool, int], Steps] = {}
+
+    @functools.cached_property
+    def _rest(self) -> Order:
+        return rest_of_epoch(self.manifest)
+
+    @functools.cached_property
+    def _plan(self) -> EarlierPlan:
+        return self.manifest.summary(self._name)
+
+    @functools.cached_property
+    def _start(self) -> Start | None:
+        start = start_of(self.manifest)
+        return start if start and start.shuffle == self._shuffle else None
+
+    @functools.cached_property
+    def layout(self) -> str:
+        return layout_of(self.manifest)
+
+    def order(self, step: Step) -> Order:
+        return self._rest if step.carried else self.ordinary
+
+    def steps(self, step: Step) -> Steps:
+        """Those that a step is one of."""
+        if (step.carried, step.since) not in self._steps:
+            epoch = self.manifest.nodes, self.order(step).lengths, self.step_size, step.since
+            if self.remainder != "even":
+                steps = Steps(*epoch, drops=self.remainder == "drop")
+            else:
+                steps = EvenSteps(*epoch, self.batch_size)
+                # Small batches are better than ending a run that is under way.
+                if not (steps.are_not_empty if step.carried or step.since else steps.are_half_full):
+                    raise self._not_even(step)
+            self._steps[step.carried, step.since] = steps
+        return self._steps[step.carried, step.since]
+
+    def _not_even(self, step: Step) -> UsageError:
+        lengths = self.order(step).lengths
+        left = lengths - given_at(step.since, lengths, "even")
+        epoch = f"The rest of epoch {step.epoch}" if step.carried or step.since else "An epoch"
+        if left.sum() < self.world_size:
+            cause = f"has only {counted(int(left.sum()), 'sample')} for {self.world_size:,} ranks"
+        elif left.min() < left.max():
+            cause = f"has partitions of {left.min():,} to {left.max():,} samples"
+        else:
+            cause = f"has {left.sum():,} samples for {self.world_size:,} ranks"
+        return UsageError(
+            f"{epoch} of {self._name} {cause}, so with batch_size={self.batch_size} the ranks cannot take equal "
+            'steps without repeats, or batches that are empty or under half full. Pass remainder="mask" to mark the '
+            'repeats, "pad" to train on them, "drop" to leave samples out, or "keep" to let the steps differ.'
+        )
+
+    def _place_of(self, step: Step) -> int:
+        """Its place among its `steps`."""
+        return (step.consumed - step.since) // self.step_size
+
+    def number(self, step: Step) -> int:
+        return step.first_number + self._place_of(step)
+
+    def after(self, step: Step, count: int) -> Step:
+        return Step(step.epoch, step.consumed + count * self.step_size, step.carried, step.since, step.first_number)
+
+    def steps_left(self, step: Step, place: Place | None = None) -> int:
+        """With "keep", the rank at `place` may run out before the others."""
+        steps, done = self.steps(step), self._place_of(step)
+        if self.remainder != "keep" or place is None:
+            return max(0, steps.count - done)
+        partitions, positions, _ = self._positions(place, step, 1, 1)
+        each_step = self.step_size // len(self.manifest.partitions)
+        return max(0, int((-((positions - self.order(step).lengths[partitions]) // each_step)).max()))
+
+    def given(self, step: Step) -> Indices:
+        """How many samples each partition has given before a step."""
+        return self.steps(step).all_given(self._place_of(step))
+
+    def _positions(self, place: Place, first: Step, count: int, stride: int) -> tuple[Indices, Indices, Indices]:
+        """The partition of each of a rank's samples, its position in that partition's order, and each step's size."""
+        partitions, steps = np.array(self.manifest.nodes[place.node].partitions), self.steps(first)
+        numbers = self._place_of(first) + np.arange(count) * stride
+        given = steps.given(place.node, np.concatenate([numbers, numbers + 1]))
+        before, sizes = given[:count], given[count:] - given[:count]
+        # A step's samples are listed by partition, and each rank gets an equal run of them.
+        totals = sizes.sum(axis=1)
+        low, high = (totals * rank // place.ranks_per_node for rank in (place.local_rank, place.local_rank + 1))
+        if len(partitions) == 1:
+            positions = numbers_in_runs(before[:, 0] + low, high - low)
+            return np.full_like(positions, partitions[0]), positions, high - low
+        wanted = numbers_in_runs(running_totals(totals)[:-1] + low, high - low)
+        cells, places = find_runs(running_totals(sizes.ravel()), wanted)
+        return partitions[cells % len(partitions)], before.ravel()[cells] + places, high - low
+
+    def draws(self, place: Place, first: Step, count: int, stride: int = 1) -> DrawnSamples:
+        """For `count` steps that lie `stride` apart."""
+        (partitions, positions, sizes), order = self._positions(place, first, count, stride), self.order(first)
+        padding, bounds = positions >= order.lengths[partitions], running_totals(sizes)
+        if self.remainder == "keep":
+            bounds = running_totals(~padding)[bounds]
+            partitions, positions, padding = partitions[~padding], positions[~padding], padding[~padding]
+        ids = map_by_value(partitions, lambda partition, some: order.ids(partition, first.epoch, positions[some]))
+        return DrawnSamples(ids, padding, partitions, positions, bounds)
+
+    def places(self) -> list[Place]:
+        """Those of all ranks."""
+        places: list[Place] = []
+        for number, node in enumerate(self.manifest.nodes):
+            ranks, first = len(node.partitions) * self.world_size // len(self.manifest.partitions), len(places)
+            places += [Place(number, rank, ranks, self.world_size, first + rank) for rank in range(ranks)]
+        return places
+
+    def batch_sizes(self, step: Step) -> list[int]:
+        """Those of all ranks, padding included."""
+        steps, numbers = self.steps(step), self._place_of(step) + np.arange(2)
+        totals = [int(np.diff(steps.given(node, numbers), axis=0).sum()) for node in range(len(self.manifest.nodes))]
+        return [
+            totals[each.node] * (each.local_rank + 1) // each.ranks_per_node
+            - totals[each.node] * each.local_rank // each.ranks_per_node
+            for each in self.places()
+        ]
+
+    def state_at(self, step: Step) -> State:
+        steps, done, plan = self.steps(step), self._place_of(step), self._plan
+        consumed, is_bound = steps.position(done)
+        pace = Pace(
+            step=self.number(step),
+            batch_size=self.batch_size,
+            global_batch_size=self.step_size,
+            remainder=self.remainder,
+            since=step.since,
+            steps_since=done,
+            layout=self.layout if steps.depend_on_nodes else "",
+            is_bound=is_bound,
+        )
+        return State(
+            data=plan.data,
+            plan=plan.plan,
+            shuffle=self._shuffle,
+            epoch=step.epoch,
+            consumed=consumed,
+            pace=pace,
+            carryover=plan.carryover if step.carried else None,
+        )
+
+    def resume(self, state: State) -> Step:
+        """The step that follows a state of this manifest. Raises Misfit if no step at this pace begins there."""
+        pace, carried, consumed = state.pace, state.carryover is not None, state.consumed
+        if pace:
+            number = pace.step
+            same = Step(state.epoch, pace.since, carried, pace.since, number - pace.steps_since)
+            if self._has_pace(pace) and self.steps(same).position(pace.steps_since)[0] == consumed:
+                return self.after(same, pace.steps_since)
+        else:
+            earlier = self._start.rank_samples if carried and self._start else 0
+            number = -(-earlier // self.batch_size) + consumed // self.step_size
+        step = Step(state.epoch, consumed, carried, consumed, number)
+        lengths, remainder = self.order(step).lengths, pace.remainder if pace else "pad"
+        if consumed >= len(lengths) * int(lengths.max()) and not (pace and pace.is_bound):
+            return step
+        if pace and state.is_bound(len(lengths)):
+            raise Misfit(
+                f"The state was saved with batch size {pace.batch_size}, a global batch of {pace.global_batch_size} "
+                f'and remainder="{remainder}", at a step where the {len(lengths)} partitions had not given equal '
+                "parts. So it loads only under the same settings and topology."
+            )
+        if (given_at(consumed, lengths, remainder) != given_at(consumed, lengths, self.remainder)).any():
+            raise Misfit(f'The state was saved with remainder="{remainder}", which paces uneven partitions otherwise.')
+        return step
+
+    def _has_pace(self, pace: Pace) -> bool:
+        is_alike = (pace.global_batch_size, pace.remainder == "even") == (self.step_size, self.remainder == "even")
+        if pace.layout:
+            return is_alike and (pace.layout, pace.batch_size) == (self.layout, self.batch_size)
+        return is_alike and self.step_size % len(self.manifest.partitions) == 0
+
+    def first_step(self) -> Step:
+        """Where the run entered this manifest. It is step 0 of epoch 0 if no change has moved or renumbered any."""
+        if self._start is None:
+            return Step(0, 0)
+        step = self.resume(first_state(self._plan, self._start))
+        is_unmoved = not (self.manifest.lineage or step.carried or step.since or step.first_number)
+        return Step(0, 0) if is_unmoved else step
+
+    def find(self, epoch: int, number: int) -> Step:
+        """The run's step with that number."""
+        first = self.first_step()
+        if (epoch, number) < (first.epoch, self.number(first)):
+            raise UsageError(
+                f"{self._name} carries its run on from step {self.number(first):,} of epoch {first.epoch}, and step "
+                f"{number:,} of epoch {epoch} belongs to an earlier plan. To list its samples, run: shardtool inspect "
+                f"{self._name} --epoch {epoch} --step {number} --batch-size {self.batch_size}"
+            )
+        first = first if epoch == first.epoch else Step(epoch, 0)
+        if number >= (count := self.number(first) + self.steps_left(first)):
+            raise UsageError(f"There is no step {number}: epoch {epoch} has {counted(count, 'step')}, counted from 0.")
+        return self.after(first, number - self.number(first))
+
+    def check_fit(self) -> None:
+        """Refuse ranks and batches that would part data from the rank that it is tied to, or leave no step."""
+        manifest, name, remainder = self.manifest, self._name, self.remainder
+        plan, partitions = manifest.topology, len(manifest.partitions)
+        actual = Topology(tuple(ranks * self.world_size // plan.world_size for ranks in plan.ranks))
+        if actual != plan and manifest.is_assigned:
+            raise Error(
+                f"{name} was planned for {plan.flags}, and --rank-by ties its data to those ranks. Launch as planned."
+            )
+        if actual != plan and (manifest.pins or remainder == "keep"):
+            cause = "its pins" if manifest.pins else 'remainder="keep"'
+            raise Error(
+                f"{name} was planned for {plan.flags}, and {cause} ties data to those ranks. Launch as planned, "
+                f"or run: shardtool plan --from {name} -o new-manifest.json {actual.flags}"
+            )
+        if remainder == "keep" and self.step_size % partitions:
+            raise UsageError(
+                f'remainder="keep" needs a global batch size that is a multiple of the {partitions} partitions of '
+                f"{name}. Change batch_size, or plan the dataset afresh for {actual.flags}."
+            )
+        if not self.steps(Step(0, 0)).count:
+            per_rank = partitions * int(self.ordinary.lengths.min()) // self.world_size
+            raise UsageError(
+                f'With remainder="drop" every epoch would be empty: {name} has only {per_rank:,} samples for each '
+                f'rank, and batch_size is {self.batch_size:,}. Lower batch_size, or use remainder="pad" or "mask".'
+            )
