@@ -8,12 +8,12 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from shardtool.order.blocks import BlockOrder
-from shardtool.order.passes import PassFactory
 
 import shardtool
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.manifest import Cache, Manifest, Node
+from shardtool.legacy.orders.blocks import BlockOrder
+from shardtool.legacy.orders.passes import PassFactory
 from shardtool.partitioning.dealing import deal
 from tests.support import caches
 from tests.support.cases import examples

@@ -5,7 +5,6 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -16,9 +15,8 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from shardtool.order.timeline import NEVER
 
-from shardtool.order import strands
+from shardtool.order import NEVER
 from tests.history.simulation import SHARD_BYTES, Simulation, write_index
 from tests.support.cases import examples
 
@@ -27,13 +25,6 @@ topologies = st.lists(st.integers(1, 2), min_size=1, max_size=4)
 caches = st.sampled_from([45, 120, 400]).map(lambda shards: shards * SHARD_BYTES)
 parts = st.one_of(st.floats(0.05, 0.6), st.sampled_from([0, 1]))
 MOST_DATASETS = 4
-
-
-@pytest.fixture(autouse=True, params=["listed", "scanned"])
-def small_windows(request, monkeypatch):
-    """Tiny strands then go the ways that huge ones do."""
-    monkeypatch.setattr(strands, "_WINDOW", 16)
-    monkeypatch.setattr(strands, "_MOST_LISTED", 2**22 if request.param == "listed" else 0)
 
 
 class ChangingRun(RuleBasedStateMachine):

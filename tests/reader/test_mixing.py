@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from shardtool.order.mixing import Interleaving, Mixer
 
 import shardtool
+from shardtool.legacy.orders.mixing import Interleaving
+from shardtool.order.timetable import Mixer
 from shardtool.planning.choices import parse_weights
 from tests.support.cluster import Cluster, epoch_of, real
 from tests.support.data import flat, id_of, make_source
