@@ -37,8 +37,10 @@ class HubBackend(GenericBackend):
         return own
 
     def _explain(self, url: str, error: Exception) -> Error:
-        from huggingface_hub.errors import OfflineModeIsEnabled
+        from huggingface_hub.errors import EntryNotFoundError, OfflineModeIsEnabled
 
+        if isinstance(error, EntryNotFoundError):  # from older drivers, for a file whose folder is missing too
+            return missing(url)
         if isinstance(error, OfflineModeIsEnabled):
             return Error(f"Cannot use {url} while HF_HUB_OFFLINE is set. Unset it, or download the files first.")
         fault = super()._explain(url, error)
