@@ -1,61 +1,62 @@
-"""Ten changes in one epoch of a billion samples on about a thousand ranks."""
+"""Changes of every kind in one epoch of ten billion samples, in ten datasets on 8,000 ranks."""
 
 import shutil
 from collections.abc import Iterator
 
 from benchmarks.harness.bench import Bench, Contender
-from benchmarks.harness.process import log, program, run, shardtool
-from benchmarks.harness.report import Row, size
-from benchmarks.scale import limit_row, whole_process
+from benchmarks.harness.process import program, run, shardtool
+from benchmarks.harness.report import Row, seconds, size
+from benchmarks.scale import limit_row
 
-SHARDS = {"web": 6144, "code": 3072, "books": 1024, "math": 512}
-ROWS = 97_657  # The first three datasets then have a billion samples.
-STEPS = 8000  # between two changes, which is about 6% of the epoch
+DATASETS, SHARDS, ROWS = 10, 8000, 125_000
+STEPS = 10_000  # between two changes, which is about 6% of the epoch
 
 
 def nodes(count: int, *lost: int) -> list[object]:
     return ["--nodes", count, "--ranks-per-node", 8, *(word for node in lost for word in ("--lost", node))]
 
 
-def ten_changes(bench: Bench) -> Iterator[Row]:
-    folder = bench.scratch
-    for name, count in SHARDS.items():
-        run(program("hollow_dataset", folder / name, count, round(ROWS * bench.scale)))
-    changes = [
-        nodes(127, 5),
-        ["--weights", "0.5,0.3,0.2"],
-        nodes(126, 77),
-        ["--add", folder / "math", "--weights", "0.5,0.3,0.1,0.1"],
-        nodes(123, 0, 40, 41),
-        ["--weights", "0.6,0,0.2,0.2"],
-        nodes(128),
-        ["--weights", "0.3,0.3,0.2,0.2"],
-        nodes(127, 100),
-        nodes(128),
-    ]
-    state = folder / "state.json"
-    datasets = [folder / name for name in list(SHARDS)[:3]]
-    run(shardtool("plan", *datasets, "-o", folder / "0.json", *nodes(128), "--weights", "0.6,0.3,0.1"))
+def weights(count: int) -> list[object]:
+    return ["--weights", ",".join(str(1 + number) for number in range(count))]
 
-    def replan(number: int, *change: object) -> float:
-        run(program("resume_later", folder / f"{number}.json", state, round(STEPS * bench.scale)))
-        files = "--from", folder / f"{number}.json", "-o", folder / f"{number + 1}.json", "--resume", state
-        return run(shardtool("plan", *files, *change)).seconds
 
-    def first_batch(number: int) -> float | None:
+def changes(bench: Bench) -> Iterator[Row]:
+    folder, state = bench.scratch, bench.scratch / "state.json"
+    *datasets, added = (folder / f"data-{number}" for number in range(DATASETS + 1))
+    for dataset in *datasets, added:
+        run(program("hollow_dataset", dataset, SHARDS, round(ROWS * bench.scale)))
+    planned = run(shardtool("plan", *datasets, "-o", folder / "0.json", *nodes(1000)))
+    yield limit_row("`plan`, 10^10 samples, 10 datasets, 8,000 ranks", planned.seconds, 15)
+
+    def starting(number: int, when: str) -> Row:
         manifest, local = folder / f"{number}.json", folder / "local"
         shutil.rmtree(local, ignore_errors=True)
-        run(shardtool("stage", manifest, "--to", local, "--node", 127))
-        return whole_process(*bench.race(Contender("first batch", program("first_batch", manifest, local, 127, state))))
+        run(shardtool("stage", manifest, "--to", local, "--node", 500))
+        (result,) = bench.race(
+            Contender("start", program("first_batch", manifest, local, 500, state if number else ""))
+        )
+        whole = f"; a process's first batch in {seconds(result.seconds)}" if result else ""
+        job = f"`Reader()` {when}, from a manifest of {size(manifest.stat().st_size)}"
+        return limit_row(job, result.figure("started") if result else None, 1, whole)
 
-    times = [replan(number, *change) for number, change in enumerate(changes)]
-    log(f"  plan: {' '.join(f'{each:.1f}' for each in times)} s")
-    yield limit_row("`plan --from --resume`, 10^9 samples, the slowest of ten changes", max(times), 60)
-    yield limit_row("a reader's first batch after them, imports included", first_batch(10), 10)
-    before, after = ((folder / f"{number}.json").stat().st_size for number in (0, 10))
-    yield Row("the manifest before and after them", f"{size(before)}, then {size(after)}")
-    yield limit_row("an eleventh change that adds `--cache`", replan(10, "--cache", "60MB"), 60)
-    yield limit_row("a reader's first batch after that", first_batch(11), 10)
+    yield starting(0, "before any change")
+    kinds = {
+        "losing a node": nodes(999, 5),
+        "losing three more": nodes(996, 0, 40, 41),
+        "setting weights": weights(DATASETS),
+        "adding a dataset": ["--add", added, *weights(DATASETS + 1)],
+        "adding four nodes": nodes(1000),
+        "skipping 500 steps": ["--skip-steps", 500],
+        "adding a cache": ["--cache", "200MB"],
+        "losing a node with that cache": nodes(999, 7),
+    }
+    for number, (kind, flags) in enumerate(kinds.items()):
+        run(program("resume_later", folder / f"{number}.json", state, round(STEPS * bench.scale)))
+        files = "--from", folder / f"{number}.json", "-o", folder / f"{number + 1}.json", "--resume", state
+        yield limit_row(f"`plan --from --resume`, {kind}", run(shardtool("plan", *files, *flags)).seconds, 15)
+        if not number:
+            yield starting(1, "after that")
+    yield starting(len(kinds), "after all of them")
 
 
-JOBS = {"changes": ten_changes}
+JOBS = {"changes": changes}

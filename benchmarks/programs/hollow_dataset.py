@@ -5,6 +5,7 @@ The order of a billion samples can then be planned and read without a billion sa
 
 import os
 import sys
+import zlib
 from pathlib import Path
 
 import msgspec
@@ -19,7 +20,7 @@ from shardtool.documents.index import Index
 
 def main(folder: str, count: str, rows: str) -> None:
     root, source = Path(folder), Path(f"{folder}.parquet")
-    pq.write_table(pa.table({"value": np.full(int(rows), len(folder) + int(count), np.int32)}), source)
+    pq.write_table(pa.table({"value": np.full(int(rows), zlib.crc32(root.name.encode()) >> 1, np.int32)}), source)
     shardtool.reshard(source, root, world_size=1, shards=1)
     index = codec.decode((root / "index.json").read_bytes(), Index, "index.json")
     (first,) = index.dataset.shards

@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 
 from shardtool.core.errors import BadInput
 from shardtool.core.permutation import Words, derive_key, hash_numbers, mix
-from shardtool.core.runs import Indices, find_runs, running_totals
+from shardtool.core.runs import Indices, find_runs, numbers_in_runs, running_totals
 from shardtool.documents.history import LaneTable
 from shardtool.order.merge import Merge
 
 _ROUNDS = 4
+_WORTH_A_LANE = 32  # samples
 
 
 class Remnant(NamedTuple):
@@ -145,6 +146,21 @@ class Blocks:
         blocks, within = find_runs(self.starts, positions)
         lanes, turns = self.merge.items(self.cuts.take(blocks), self.cuts[1:].take(blocks), within)
         return self.lanes.ids(lanes, self.lanes.table.first.take(lanes) + turns)
+
+    def ids_between(self, start: int, stop: int) -> Indices:
+        """As `ids`, for consecutive positions. Going lane by lane, it is twice as quick if there are many."""
+        first, last = find_runs(self.starts, np.array([start, stop - 1]))[0]
+        lanes = np.arange(self.cuts[first], self.cuts[last + 1])
+        if len(lanes) * _WORTH_A_LANE > stop - start:
+            return self.ids(np.arange(start, stop))
+        before, after = self.cursors(lanes, np.array([[start], [stop]]))
+        blocks, counts = find_runs(self.cuts, lanes)[0], after - before
+        given = numbers_in_runs(before - self.lanes.table.first[lanes], counts)
+        within = self.merge.positions(self.cuts[blocks], self.cuts[blocks + 1], lanes, given, counts)
+        ids = np.empty(stop - start, np.int64)
+        turns = given + self.lanes.table.first[lanes].repeat(counts)
+        ids[within + (self.starts[blocks] - start).repeat(counts)] = self.lanes.ids(lanes.repeat(counts), turns)
+        return ids
 
     def cursors(self, lanes: Indices, positions: Indices) -> Indices:
         """The next turn of each of these lanes, at a position."""

@@ -49,15 +49,17 @@ class Merge:
             low, high = np.where(in_first, low, middle), np.where(in_first, middle, high)
         return positions
 
-    def positions(self, low: Indices, high: Indices, lists: Indices, turns: Indices) -> Indices:
-        """The positions at which these lists give their items number `turns`: the inverse of `items`."""
+    def positions(
+        self, low: Indices, high: Indices, lists: Indices, turns: Indices, each: Indices | int = 1
+    ) -> Indices:
+        """The positions at which these lists give their items number `turns`, of which they have `each` in a row."""
         (levels, items), path = self._halvings(low, high), []
         for _ in levels:
             middle, first, total = self._halve(low, high, items)
             in_first = lists < middle
-            path.append((in_first, first, total))
+            offset = np.where(in_first, total - (total >> 1) - 1, total >> 1)
+            path.append((total, offset, np.where(in_first, first, total - first)))
             low, high = np.where(in_first, low, middle), np.where(in_first, middle, high)
-        for in_first, first, total in reversed(path):
-            scaled = np.where(in_first, (turns + 1) * total - (total >> 1) - 1, turns * total + (total >> 1))
-            turns = (scaled // np.where(in_first, first, total - first)).astype(np.int64)
-        return turns
+        for total, offset, own in reversed(path):
+            turns = (turns * total.repeat(each) + offset.repeat(each)) // own.repeat(each)
+        return turns.astype(np.int64, copy=False)

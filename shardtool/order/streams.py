@@ -110,6 +110,10 @@ class Streams:
         return Blocks(lanes, stages, most), firsts
 
     def ids(self, streams: Indices, draws: Indices) -> Indices:
+        if (streams == streams[0]).all() and (np.diff(draws) == 1).all():
+            (lap, last_lap), (start, _) = self.laps(streams[:1], draws[[0, -1]])
+            if lap == last_lap:
+                return self.blocks(streams[:1], np.array([lap]))[0].ids_between(start, start + len(draws))
         laps, positions = self.laps(streams, draws)
         codes = (laps + 1) * len(self.sizes) + streams
         different = np.sort(distinct(codes))

@@ -69,6 +69,7 @@ class _Needs(NamedTuple):
     always: set[int]  # those that it must keep
     working: int
     passing: int
+    least: int
 
 
 class Residencies:
@@ -105,23 +106,30 @@ class Residencies:
         always = {shard for shard, count in readers.items() if count > 1}.union(
             *(self._lent[each] for each in partitions)
         )
-        working = 0
+        working = extra = 0
         for partition in partitions:
+            owned = Counter(holdings.keys[shard][0] for shard in self._owned[partition])
             for dataset, group in itertools.groupby(holdings.needed[partition], lambda shard: holdings.keys[shard][0]):
-                if len(shards := list(group)) <= self._at_once[dataset]:
+                shards, at_once = list(group), self._at_once[dataset]
+                if len(shards) == owned[dataset] <= at_once:
                     always.update(shards)
-                else:
-                    working += self._at_once[dataset] * max(map(sizes.__getitem__, shards))
-        working = min(working, sum(size for shard, size in sizes.items() if shard not in always))
-        return _Needs(sizes, always, working, max(self._bytes(shard)[1] for shard in sizes))
+                    continue
+                # The shards that a change has left to finish are needed only once, so a small cache may wait for them.
+                wanted, largest = min(len(shards), at_once), max(map(sizes.__getitem__, shards))
+                needed = min(wanted, max(owned[dataset], -(-at_once // 2)))
+                working, extra = working + needed * largest, extra + (wanted - needed) * largest
+        others = sum(size for shard, size in sizes.items() if shard not in always)
+        passing = max(self._bytes(shard)[1] for shard in sizes)
+        least = self._overhead + passing + min(working, others) + sum(sizes[shard] for shard in always)
+        working = min(working + min(extra, max(0, self._cache.bytes - least)), others)
+        return _Needs(sizes, always, working, passing, least)
 
     def least(self, node: int) -> int:
         """The smallest cache that a node can work with."""
-        sizes, always, working, passing = self._needs(node)
-        return self._overhead + passing + working + sum(sizes[shard] for shard in always)
+        return self._needs(node).least
 
     def of_node(self, node: int) -> Residency:
-        manifest, keys, (sizes, always, working, passing) = self._manifest, self._holdings.keys, self._needs(node)
+        manifest, keys, (sizes, always, working, passing, _) = self._manifest, self._holdings.keys, self._needs(node)
         partitions, passes = manifest.nodes[node].partitions, dict.fromkeys(sizes, 0.0)  # over a shard in an epoch
         for partition in partitions:
             counts = self._passes_of(partition)
