@@ -35,8 +35,8 @@ def validate(model, loader, device):
     model.eval()
     totals = torch.zeros(2, device=device)
     for batch in loader:
-        real = ~batch["__padding__"].to(device)
-        totals += torch.stack([model(batch["input_ids"].to(device))[real].sum(), real.sum()])
+        losses = model(batch["input_ids"].to(device))
+        totals += torch.stack([losses.sum(), losses.new_tensor(len(losses))])  # Batches may differ in size.
     dist.all_reduce(totals)
     model.train()
     return (totals[0] / totals[1]).item()
@@ -56,7 +56,7 @@ def main():
 
     options = {"local": args.local, "batch_size": args.batch_size, "batch_format": "numpy"}
     loader = shardtool.Loader(shardtool.Reader(args.manifest, **options), num_workers=args.workers)
-    validation = shardtool.Loader(shardtool.Reader(args.validation or args.manifest, remainder="mask", **options))
+    validation = shardtool.Loader(shardtool.Reader(args.validation or args.manifest, **options))
 
     torch.manual_seed(0)
     model = TinyLM().to(device)

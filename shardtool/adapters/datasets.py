@@ -11,6 +11,7 @@ from functools import partialmethod
 from typing import Any, NoReturn
 
 from shardtool.adapters.frameworks import framework
+from shardtool.adapters.rebatching import Batching
 from shardtool.adapters.streams import SampleStream
 from shardtool.core.errors import Error
 from shardtool.reader.reader import Reader, expect_reader
@@ -25,7 +26,7 @@ _NO_EPOCH = -1
 def as_iterable_dataset(reader: Reader) -> Any:
     """Each iteration is one of the reader's. `set_epoch` works on the dataset and on the reader."""
     samples = SampleStream(expect_reader(reader, "as_iterable_dataset"), share_steps=False)
-    return _Dataset(datasets.IterableDataset(_Source(samples)), samples, is_shuffled=False)
+    return _Dataset(datasets.IterableDataset(_Source(samples)), samples, stages=())
 
 
 class _Source(_BaseSource):  # type: ignore[misc]
@@ -92,11 +93,11 @@ class _Decoy(_BaseSource):  # type: ignore[misc]
 class _Dataset(datasets.IterableDataset):  # type: ignore[name-defined, misc]
     """The methods that derive a dataset return one of these. Any that is not listed meets the decoy and is refused."""
 
-    def __init__(self, plain: Any, samples: SampleStream, is_shuffled: bool) -> None:
+    def __init__(self, plain: Any, samples: SampleStream, stages: tuple[str | Batching, ...]) -> None:
         super().__init__(_Decoy(), info=plain.info)
         self._plain = plain
         self._samples = samples
-        self._is_shuffled = is_shuffled
+        self._stages = stages  # what has been applied to the samples
         self._loaded: dict[str, Any] = {}
         self._has_position = False  # whether the state of the plain dataset says where to go on
         self._is_begun = False
@@ -104,10 +105,15 @@ class _Dataset(datasets.IterableDataset):  # type: ignore[name-defined, misc]
 
     def _derive(self, method: str, /, *arguments: Any, **options: Any) -> "_Dataset":
         plain = getattr(self._plain, method)(*arguments, **options)
-        return _Dataset(plain, self._samples, self._is_shuffled or method == "shuffle")
+        return _Dataset(plain, self._samples, (*self._stages, method))
+
+    def batch(self, batch_size: int | None = None, *arguments: Any, **options: Any) -> "_Dataset":
+        batched = self._derive("batch", batch_size, *arguments, **options)
+        if batch_size:
+            batched._stages += (Batching(batch_size, options.get("drop_last_batch", False)),)
+        return batched
 
     add_column = partialmethod(_derive, "add_column")
-    batch = partialmethod(_derive, "batch")
     cast = partialmethod(_derive, "cast")
     cast_column = partialmethod(_derive, "cast_column")
     decode = partialmethod(_derive, "decode")
@@ -145,7 +151,7 @@ class _Dataset(datasets.IterableDataset):  # type: ignore[name-defined, misc]
         return dict(self._loaded) or {"epoch": self.epoch, "readers": [start], "is_begun": False}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._is_shuffled and state_dict.get("is_begun", True):
+        if "shuffle" in self._stages and state_dict.get("is_begun", True):
             raise Error(
                 "A shuffled dataset cannot resume within an epoch, because `datasets` does not save its shuffle buffer "
                 "and those samples would be lost. Leave out `shuffle`: the Reader shuffles each epoch in full."
@@ -159,9 +165,9 @@ class _Dataset(datasets.IterableDataset):  # type: ignore[name-defined, misc]
         return self._one_pass(iter(self._plain))
 
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
-        return self._one_pass(self._plain.iter(batch_size, drop_last_batch))
+        return self._one_pass(self._plain.iter(batch_size, drop_last_batch), Batching(batch_size, drop_last_batch))
 
-    def _one_pass(self, examples: Iterator[Any]) -> Iterator[Any]:
+    def _one_pass(self, examples: Iterator[Any], *batching: Batching) -> Iterator[Any]:
         reader, epoch = self._samples.reader, self._chosen_epoch
         resumed = self._loaded if self._loaded.get("epoch") == self.epoch else {}
         self._samples.catch_up()
@@ -169,6 +175,8 @@ class _Dataset(datasets.IterableDataset):  # type: ignore[name-defined, misc]
             reader.load_state_dict(state)
         if epoch is not None:
             reader.set_epoch(epoch)
+        if not {"repeat", "take"}.intersection(self._stages):  # They set a length of their own.
+            self._samples.check_batching([*(each for each in self._stages if isinstance(each, Batching)), *batching])
         self._plain.load_state_dict(resumed if "examples_iterable" in resumed else {})
         self._has_position = self._is_begun = True
         yield from examples

@@ -55,3 +55,9 @@ def parallelism_config() -> Any:
     if not (state and state.is_initialized()):
         return None
     return getattr(state.AcceleratorState(), "parallelism_config", None)
+
+
+def accelerate_peers() -> int:
+    """How many processes need the same batches under that configuration."""
+    config = parallelism_config()
+    return int(config.tp_size * config.cp_size) if config else 1

@@ -1,11 +1,11 @@
-"""Keeping Lightning's progress counters true to the reader's position, so that every resume is exact.
+"""Keeping Lightning's counters true, so that every resume is exact and every mean is over the right count of samples.
 
 Lightning infers from its counters whether a checkpoint was saved within an epoch. They are wrong after
 `max_steps` has cut an epoch short, and ever after a resume from an epoch's last step. It then repeats or skips
 the rest of an epoch.
 
 Lightning's entry points give the callback to every Trainer, since a program may import shardtool only after it has
-made one. It does nothing unless a Reader supplies the training data.
+made one. It does nothing unless a Reader supplies the data.
 """
 
 import functools
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from shardtool.reader.reader import Reader
 
 _READER_MODULE = "shardtool.reader.reader"  # A program that has no Reader should not pay for importing it.
+_STREAMS_MODULE = "shardtool.adapters.streams"  # A DataLoader does not show that it reads one of those.
 
 
 def lightning_callback() -> Any:
@@ -46,18 +47,24 @@ class _Hooks:
     _between_steps: dict[str, Any] | None = None  # the reader's state, before it delivered the batch in hand
 
     def _note_state(self, trainer: Any, *_: Any, **__: Any) -> None:
-        reader = _training_reader(trainer)
+        reader = _reader_of(trainer.train_dataloader)
         self._between_steps = None if reader is None else reader.state_dict()
 
     on_train_epoch_start = _note_state
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any, **__: Any) -> None:
         self._note_state(trainer)
-        reader, interval = _training_reader(trainer), trainer.log_every_n_steps
+        _count_in_floats(trainer)
+        reader, interval = _reader_of(trainer.train_dataloader), trainer.log_every_n_steps
         if reader is not None and interval and (trainer.global_step == 1 or not trainer.global_step % interval):
             from shardtool.reader.statistics import WAITING_METRIC
 
             module.log(WAITING_METRIC, reader.statistics.recent_waiting(), on_step=True, on_epoch=False, batch_size=1)
+
+    def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        _count_in_floats(trainer)
+
+    on_test_batch_end = on_validation_batch_end
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         """A checkpoint that is saved within a step, as on an exception, must not count the untrained batch."""
@@ -98,7 +105,7 @@ class _Hooks:
         for loader in sys.modules[self.package].utilities.CombinedLoader(trainer.train_dataloader).flattened:
             if hasattr(getattr(loader, "sampler", None), "may_serve_fabric"):
                 loader.sampler.may_serve_fabric = False
-        reader, batches = _training_reader(trainer), trainer.fit_loop.epoch_loop.batch_progress
+        reader, batches = _reader_of(trainer.train_dataloader), trainer.fit_loop.epoch_loop.batch_progress
         if reader is None:
             return
         framework(self.package.removesuffix(".pytorch"))
@@ -116,11 +123,22 @@ def _is_readers_state(state: Any) -> bool:
     return isinstance(state, Mapping) and {"data", "plan", "epoch", "consumed"} <= state.keys()
 
 
-def _training_reader(trainer: Any) -> "Reader | None":
+def _reader_of(loader: Any) -> "Reader | None":
     if _READER_MODULE not in sys.modules:
         return None
-    reader = getattr(trainer.train_dataloader, "reader", trainer.train_dataloader)
+    reader = getattr(loader, "reader", loader)
     return reader if isinstance(reader, sys.modules[_READER_MODULE].Reader) else None
+
+
+def _count_in_floats(trainer: Any) -> None:
+    """For an epoch's mean, Lightning averages the ranks' counts of samples as integers. So 21 and 20 would make 20."""
+    loaders = trainer._active_loop._combined_loader.flattened
+    if trainer.world_size > 1 and (
+        any(_reader_of(each) is not None for each in loaders) or _STREAMS_MODULE in sys.modules
+    ):
+        for metric in trainer._results.values():
+            if hasattr(metric, "cumulated_batch_size"):
+                metric.cumulated_batch_size = metric.cumulated_batch_size.to(metric.value.dtype)
 
 
 def _check_layout(trainer: Any, reader: "Reader") -> None:

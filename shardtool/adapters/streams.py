@@ -2,12 +2,13 @@
 
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardtool.adapters.rebatching import Batching, dataloaders_batching, refuse_unequal_steps
 from shardtool.core.errors import Error
 from shardtool.reader.columns import samples_of
 from shardtool.reader.cursor import Cursor
@@ -25,6 +26,7 @@ class SampleStream:
     def __init__(self, reader: Reader, share_steps: bool) -> None:
         self.reader = reader
         self._share_steps = share_steps
+        self._had_group = False  # in the process that has spawned this worker
         self._epochs = reader.worker_epochs = reader.worker_epochs or WorkerEpochs()
 
     def catch_up(self) -> None:
@@ -37,6 +39,14 @@ class SampleStream:
         if epoch is not None:
             cursor.set_epoch(epoch)
         return cursor.next_state()
+
+    def check_batching(self, stages: Sequence[Batching]) -> None:
+        """Of the next pass. Only the ranks of a process group wait for one another."""
+        if self.reader.remainder == "even" and (self._had_group or process_group()):
+            batchings, worker = [*stages, *dataloaders_batching()], dataloader_worker()
+            if batchings and self.reader.place.world_size > 1:
+                self._refuse_accelerate()
+                refuse_unequal_steps(self.reader, batchings, worker.num_workers if worker and self._share_steps else 1)
 
     def __call__(self) -> Iterator[Any]:
         return itertools.chain.from_iterable(self.by_step())
@@ -51,7 +61,7 @@ class SampleStream:
         self._refuse_accelerate()
         if process_group():
             len(self.reader)  # which finds its rank
-        return self.__dict__
+        return {**self.__dict__, "_had_group": self._had_group or process_group() is not None}
 
     def _own_steps(self, first: Step, count: int) -> Iterator[Any]:
         worker = dataloader_worker()

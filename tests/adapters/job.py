@@ -13,7 +13,7 @@ import shardtool
 from tests.adapters.fork_server import ROOT, TORCH, run_forked, starting_quickly
 from tests.support.data import ids_of, make_source
 
-SAMPLES = 41  # on two ranks with batches of 4, one rank's last batch is all padding
+SAMPLES = 41  # Two ranks have 21 and 20, so in batches of 4 a padded last batch would be all padding.
 BATCH_SIZE = 4
 STEPS = 6  # on two ranks
 STARTS = {"unbroken": 0, "mid-epoch": 2, "epoch end": STEPS, "twice": STEPS + 3}  # the steps taken before each run

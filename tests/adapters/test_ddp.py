@@ -1,6 +1,6 @@
 import pytest
 
-from tests.adapters.job import SAMPLES, STARTS, Job
+from tests.adapters.job import SAMPLES, STARTS, STEPS, Job
 
 pytest.importorskip("torch")
 pytestmark = pytest.mark.frameworks
@@ -15,6 +15,10 @@ def reports(job):
 @pytest.mark.parametrize("run", ["unbroken", "mid-epoch", "epoch end"])
 def test_the_model_sees_the_readers_batches(job, reports, run):
     assert [report[run] for report in reports] == [job.expected(rank)[STARTS[run] :] for rank in range(2)]
+
+
+def test_the_ranks_seek_together(job, reports):
+    assert [report["sought"] for report in reports] == [job.expected(rank)[STEPS + 2 :] for rank in range(2)]
 
 
 def test_every_rank_has_the_same_state(reports):
@@ -33,6 +37,7 @@ def test_tensor_parallel_peers_get_identical_batches_and_augmentations(job, repo
         ("batch size", "disagree on the batch size: rank 0 has 4 and rank 1 has 5"),
         ("remainder", "rank 0 has pad and rank 1 has drop"),
         ("position", "rank 0 has epoch 0, sample 0 and rank 1 has epoch 0, sample 8"),
+        ("sought apart", "rank 0 has epoch 1, sample 0 and rank 1 has epoch 1, sample 8"),
         ("same place", "2 of them read as data rank 0 but 0 as data rank 1"),
         ("unstaged", "Rank 1 cannot read: Node 0 of"),
         ("partial group", "do not cover the manifest evenly"),

@@ -66,7 +66,7 @@ def test_a_checkpoint_holds_the_readers_state(job, reports):
     assert next(iter(reader)) == reader.batch(0, 2)
 
 
-@pytest.mark.parametrize("case", ["pad", "mask", "drop", "keep", "peers", "skipping", "columns"])
+@pytest.mark.parametrize("case", ["even", "pad", "mask", "drop", "keep", "peers", "skipping", "columns"])
 def test_each_sample_is_evaluated_once(reports, case):
     ids = list(range(1, SAMPLES, 2) if case == "skipping" else range(SAMPLES))
     for report in reports:

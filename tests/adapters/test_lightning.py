@@ -226,6 +226,12 @@ class TestFabric:
         loader = set_up()
         assert [ids_in(next(iter(loader))).tolist() for _ in range(3)] == solo.expected(epochs=3)[::3]
 
+    def test_its_count_of_passes_does_not_undo_a_seek(self, solo, set_up):
+        loader = set_up()
+        for _ in range(2):
+            loader.seek(1, 2)
+            assert [ids_in(batch).tolist() for _ in range(2) for batch in loader] == solo.expected(epochs=3)[5:]
+
     @pytest.mark.parametrize("sets_epoch", [False, True])
     @pytest.mark.parametrize("is_new", [False, True])
     @pytest.mark.parametrize("done", range(1, 8))

@@ -67,6 +67,15 @@ def test_persistent_workers_forget_an_abandoned_iteration(solo, unbroken):
     assert run(loader) == unbroken
 
 
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+def test_seeking_gives_the_batches_augmentations_and_states_of_an_unbroken_run(solo, unbroken, options):
+    loader = shardtool.Loader(solo.reader(transform=augment), **options)
+    next(iter(loader))
+    for done in 4, 0, 5, 2:
+        loader.seek(*divmod(done, len(loader)))
+        assert run(loader) == unbroken[done:]
+
+
 def test_augmentations_differ_by_step_epoch_rank_and_generator(job):
     steps = flat(run(shardtool.Loader(job.reader(local_rank=rank, transform=augment))) for rank in range(2))
     noise = flat(flat(noise for (_, noise), _ in steps))

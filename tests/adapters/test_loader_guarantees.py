@@ -61,6 +61,19 @@ def test_no_hang_once_pinned_and_distinct(clusters, plan, way, batch_size, ranks
 
 
 @fewer
+@given(plans, ways, st.integers(2, 20), st.integers(1, 3), st.data())
+def test_by_default_each_sample_comes_once_in_equal_steps_also_after_a_seek(
+    clusters, plan, way, batch_size, ranks, data
+):
+    ranked = loaders(clusters[plan], batch_size, way, [ranks, ranks])
+    epoch = [list(map(ids, loader)) for loader in ranked]
+    assert set(map(len, epoch)) == {len(ranked[0])}
+    assert sorted(flat(flat(epoch))) == list(range(sum(SIZES)))
+    ranked[0].seek(0, step := data.draw(st.integers(0, len(ranked[0]) - 1)))
+    assert list(map(ids, ranked[0])) == epoch[0][step:]
+
+
+@fewer
 @given(plans | st.just("weighted"), ways, ways, st.integers(1, 9), st.sampled_from(["pad", "drop", "keep"]), st.data())
 def test_resumable_at_any_worker_count_and_in_either_format(clusters, plan, before, after, batch_size, remainder, data):
     rank = data.draw(st.integers(0, PARTITIONS - 1))

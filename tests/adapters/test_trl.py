@@ -117,7 +117,7 @@ def test_a_template_from_the_config_is_used(make, raw, tmp_path):
 
 
 @pytest.mark.parametrize(("method", "form"), [("SFT", "answer"), ("DPO", "pair")])
-@pytest.mark.parametrize("remainder", ["pad", "mask", "drop"])
+@pytest.mark.parametrize("remainder", ["even", "pad", "mask", "drop"])
 def test_nothing_counts_in_the_place_of_rows_that_trl_drops(make, raw, method, form, remainder):
     """A third have prompts that fill max_length."""
     reader = whole(raw, transform=FORMS[form], remainder=remainder)
@@ -442,14 +442,16 @@ def test_two_ranks_resume_to_the_same_weights(reports, run):
 
 def test_two_ranks_evaluate_each_pair_once(make, reports):
     stock = make("DPO", datasets.Dataset.from_list(ROWS), trl)
-    assert reports[0]["DPO"]["evaluated"]["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-5)
+    losses = [reports[0]["DPO"][f"{run}, evaluated"] for run in ("whole", "even", "singly")]
+    assert losses == pytest.approx([stock.evaluate()["eval_loss"]] * 3, rel=1e-5)
 
 
 def test_two_ranks_take_the_step_that_trl_takes_on_all_rows(make, reports):
     rows = datasets.Dataset.from_list(list(map(as_chat, ROWS)))
     stock = make("SFT", rows, trl, assistant_only_loss=True, optim="sgd", max_grad_norm=0)
     stock.train()
-    assert reports[0]["SFT"]["whole"] == pytest.approx(weights(stock), abs=1e-7)
+    for run in "whole", "even", "singly":
+        assert reports[0]["SFT"][run] == pytest.approx(weights(stock), abs=1e-7)
 
 
 def test_the_probe_leaves_a_sharded_model_as_it_was(reports):

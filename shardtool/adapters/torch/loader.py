@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import Dataset, DistributedSampler
 
 from shardtool.adapters.torch.collation import ForParent, collate_samples, to_tensors, without_masks
+from shardtool.adapters.torch.gathers import keeping_gathered_rows, prepare_gathers
 from shardtool.adapters.torch.rank_check import check_ranks, refuse_unnamed_peers
 from shardtool.core.errors import Error, UsageError
 from shardtool.core.permutation import derive_key
@@ -72,7 +73,7 @@ class Loader(torch.utils.data.DataLoader[Any]):
         # A DataLoader forbids setting these in the usual way.
         vars(self).update(sampler=sampler, batch_size=reader.batch_size, drop_last=drop_last, collate_fn=collate_fn)
         # Fabric's wrapper copies a loader's attributes, but not the methods of its class.
-        for name in "set_epoch", "state_dict", "load_state_dict", "stats":
+        for name in "set_epoch", "seek", "state_dict", "load_state_dict", "stats":
             if getattr(type(self), name) is getattr(Loader, name):
                 vars(self)[name] = getattr(reader, name)
 
@@ -82,6 +83,9 @@ class Loader(torch.utils.data.DataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         self.reader.set_epoch(epoch)
+
+    def seek(self, epoch: int, step: int) -> None:
+        self.reader.seek(epoch, step)
 
     def state_dict(self) -> dict[str, Any]:
         return self.reader.state_dict()
@@ -106,10 +110,12 @@ class Loader(torch.utils.data.DataLoader[Any]):
         if dataloader_worker():
             raise Error("Every DataLoader worker would repeat this Loader's batches. Give num_workers to the Loader.")
         refuse_unnamed_peers(self.reader)
-        if self.check_ranks and not self._is_checked:
+        if self.check_ranks and (self.reader.cursor.loaded or not self._is_checked):
             self._is_checked = check_ranks(self.reader, self.process_group)
-        for (batch,) in self.reader.iterate(self._fetch):
-            yield batch
+        prepare_gathers(self.reader)
+        with keeping_gathered_rows():
+            for (batch,) in self.reader.iterate(self._fetch):
+                yield batch
 
     def _fetch(self, first: Step, count: int) -> Iterator[Any]:
         self._steps.span = first, count

@@ -1,4 +1,4 @@
-"""Checking once that the ranks of a process group together read every sample equally often.
+"""Checking that the ranks of a process group together read every sample equally often.
 
 It goes through the group's key-value store. A collective cannot time out by itself, and one that a rank
 never joins would be matched with that rank's next gradient exchange.
@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import torch.distributed as dist
 
-from shardtool.adapters.frameworks import parallelism_config
+from shardtool.adapters.frameworks import accelerate_peers
 from shardtool.core.arguments import whole_number
 from shardtool.core.errors import Error
 from shardtool.documents.codec import fingerprint
@@ -176,8 +176,7 @@ def _polling(seconds: float) -> Iterator[float]:
 
 def refuse_unnamed_peers(reader: Reader) -> None:
     """accelerate hands a Loader back unchanged, and so never tells it which processes share a model's work."""
-    config = parallelism_config()
-    peers = config.tp_size * config.cp_size if config else 1
+    peers = accelerate_peers()
     if peers > 1 and not reader.given.counts_ranks and reader.place.world_size > 1:
         raise Error(
             f"accelerate's ParallelismConfig has groups of {peers} processes that need the same batches. Give the "

@@ -22,6 +22,7 @@ _METHODS = (
     "get_train_dataloader",
     "log",
     "num_examples",
+    "prediction_step",
     "set_initial_training_values",
     "training_step",
 )

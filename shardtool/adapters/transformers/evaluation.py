@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from accelerate.utils import operations  # type: ignore[import-untyped]
 
+from shardtool.adapters.torch.gathers import gather_rows
 from shardtool.adapters.torch.loader import Collate, Loader
 from shardtool.core.samples import PADDING, Batch
 from shardtool.reader.batching import Transform
@@ -92,22 +93,27 @@ class Evaluation:
         # Trainer repeats a batch's loss to the full batch size, however few samples it had.
         if not self._real or tensor.shape == (self.reader.batch_size,):
             tensor = tensor[: self._real]
-        return _gather_uneven_rows(tensor)
+        return gather_rows(operations.gather, tensor)
+
+    def weighing_ranks(self, count_items: Callable[..., Any], prediction_step: Callable[..., Any]) -> Any:
+        """A `prediction_step` whose loss is the mean over the tokens of all ranks, as the stock Trainer's is."""
+
+        def step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            items = count_items([inputs], self._accelerator.device)
+            loss, *outputs = prediction_step(model, inputs, *args, **kwargs)
+            if loss is None or items is None:
+                return loss, *outputs
+            items = items.sum().float() * bool(self._real)
+            totals = operations.reduce(torch.stack([torch.where(items > 0, loss * items, 0), items]), "sum")
+            return totals[0] / totals[1], *outputs
+
+        return step
 
 
 def gather_uneven(data: Any) -> Any:
     """As accelerate's `gather`, but ranks may have different numbers of rows."""
-    return operations.recursively_apply(_gather_uneven_rows, data)
-
-
-def _gather_uneven_rows(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor if tensor.ndim else tensor[None]
-    counts = _from_all(len(tensor), tensor.device)
-    padded = tensor.new_zeros((max(1, *counts), *tensor.shape[1:]))
-    padded[: len(tensor)] = tensor
-    parts = operations.gather(padded).split(len(padded))
-    return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+    return operations.recursively_apply(functools.partial(gather_rows, operations.gather), data)
 
 
 def _from_all(number: int, device: Any) -> list[int]:
-    return list(operations.gather(torch.tensor([number], device=device)).tolist())
+    return list(operations.gather(torch.tensor(number, device=device)).reshape(-1).tolist())

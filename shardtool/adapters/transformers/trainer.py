@@ -17,6 +17,7 @@ from shardtool.adapters.transformers.vocabulary import check_tokenizer, embedded
 from shardtool.core.arguments import counted
 from shardtool.core.errors import UsageError
 from shardtool.core.samples import IGNORED, LABELS, LOSS_MASKS, SEQ_LENGTHS
+from shardtool.documents.state import Remainder
 from shardtool.reader.reader import Reader
 from shardtool.reader.statistics import WAITING_METRIC
 
@@ -46,9 +47,21 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         if any(kind.__module__.startswith("trl.") for kind in type(self).__mro__):
             self._init_trl(arguments, options)
         else:
-            super().__init__(*arguments, **options)
+            self._init_stock(arguments, options)
         is_given = any(each is self.data_collator for each in given)
         self._default_collator = None if is_given else self.data_collator
+
+    def _init_stock(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        """It asks for the training set's length, which "even" may refuse before the remainder is settled."""
+        training = options.get("train_dataset", next((each for each in arguments if isinstance(each, Reader)), None))
+        masked = _with_remainder(training, "mask") if isinstance(training, Reader) else training
+        super().__init__(
+            *(masked if each is training else each for each in arguments),
+            **{name: masked if each is training else each for name, each in options.items()},
+        )
+        self.train_dataset, self.eval_dataset = (
+            training if each is masked else each for each in (self.train_dataset, self.eval_dataset)
+        )
 
     def _init_trl(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         """TRL's trainers take only datasets, and prepare them as they start."""
@@ -76,11 +89,11 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         _check_batch_size(reader, self._train_batch_size, "per_device_train_batch_size")
         check_tokenizer(reader, self._text_tokenizer)
         self._follow_layout(reader)
-        reader = self._trl.prepared(reader, args, is_training=True) if self._trl else reader
-        if args.dataloader_drop_last and reader.remainder != "drop":
-            reader = reader.variant(batch_size=reader.batch_size, remainder="drop", transform=reader.transform)
+        remainder = _training_remainder(reader, args)
+        reader = self._trl.prepared(reader, args, remainder, is_training=True) if self._trl else reader
+        reader = _with_remainder(reader, remainder)
         if reader.remainder == "keep" and args.world_size > 1:
-            raise UsageError('With remainder="keep" ranks may differ in steps, and training would hang. Use "pad".')
+            raise UsageError('With remainder="keep" ranks may differ in steps, and training would hang. Leave it out.')
         save_between_steps(self.callback_handler.callbacks)
         collation = self._collation()
         self._separate = Separation(self, collation)
@@ -148,6 +161,12 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         with self._leaving_the_model_unprepared(), contextlib.ExitStack() as replacements:
             if not isinstance(dataloader, Evaluation):
                 return super().evaluation_loop(dataloader, *args, **kwargs)
+            if (
+                self.args.average_tokens_across_devices
+                and 1 < dataloader.reader.place.world_size == self.args.world_size
+            ):
+                step = dataloader.weighing_ranks(super()._get_num_items_in_batch, self.prediction_step)
+                replacements.enter_context(_replacing(self, "prediction_step", step))
             replacements.enter_context(dataloader.serving(self))
             if self._trl:  # TRL gathers metrics of its own, and takes all ranks' batches to be real and of one size.
                 replacements.enter_context(_replacing(self.accelerator, "gather", dataloader.gather))
@@ -216,7 +235,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         check_tokenizer(reader, self._text_tokenizer)
         self._follow_layout(reader)
         collation = self._collation()
-        prepared = self._trl.prepared(reader, args, is_training=False) if self._trl else reader
+        prepared = self._trl.prepared(reader, args, "mask", is_training=False) if self._trl else reader
         loader = evaluation_loader(prepared, args.eval_batch_size, collation, **self._worker_options())
         evaluation = Evaluation(loader, self.accelerator, Separation(self, collation))
         if args.dataloader_persistent_workers:
@@ -234,10 +253,10 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         rank, world_size = self.args.process_index // peers, self.args.world_size // peers
         if not reader.given.counts_ranks:
             reader.assume_rank(rank, world_size)
-        elif reader.place.world_size > world_size:
+        elif (told := _with_remainder(reader, "mask").place.world_size) > world_size:
             raise UsageError(
                 f"Trainer's parallel layout has {counted(world_size, 'data rank')}, but the Reader was told of "
-                f"{reader.place.world_size}. Leave out its arguments for the rank, and Trainer sets them."
+                f"{told}. Leave out its arguments for the rank, and Trainer sets them."
             )
 
     @contextlib.contextmanager
@@ -306,6 +325,23 @@ def _replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         vars(owner).pop(name, None)
+
+
+def _with_remainder(reader: Reader, remainder: Remainder) -> Reader:
+    if reader.remainder == remainder:
+        return reader
+    return reader.variant(batch_size=reader.batch_size, remainder=remainder, transform=reader.transform)
+
+
+def _training_remainder(reader: Reader, args: Any) -> Remainder:
+    if args.dataloader_drop_last:
+        return "drop"
+    if reader.remainder == "even" and reader.batch_size == 1:
+        try:
+            len(reader)
+        except UsageError:  # Some ranks have no sample for the last step. Masked, each is still trained on once.
+            return "mask"
+    return reader.remainder
 
 
 def _check_training_arguments(reader: Reader, args: Any) -> None:

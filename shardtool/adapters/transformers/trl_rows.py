@@ -28,6 +28,7 @@ from shardtool.core.samples import (
     SEQ_LENGTHS,
     Sample,
 )
+from shardtool.documents.state import Remainder
 from shardtool.formats.tables.json_values import holds_json, restore
 from shardtool.formats.tables.schemas import decode_schema
 from shardtool.reader.columns import samples_of
@@ -69,14 +70,13 @@ class Preparations:
         self._stand_ins[value.reader] = value
         return value.reader
 
-    def prepared(self, reader: Reader, args: Any, is_training: bool) -> Reader:
+    def prepared(self, reader: Reader, args: Any, remainder: Remainder, is_training: bool) -> Reader:
         """A Reader that TRL has not seen, as with `predict`, is prepared like another whose rows have its form."""
         if (stand_in := self._stand_ins.get(reader)) is None:
             stand_in = _stand_in(reader, args, is_training)
             alike = (each.edits for each in self._stand_ins.values() if each.form == stand_in.form)
             stand_in.edits = next(alike, stand_in.edits)
-        repeats = is_training and (reader.remainder in ("pad", "drop") or args.dataloader_drop_last)
-        return stand_in.prepared(repeats)
+        return stand_in.prepared(remainder, repeats=is_training and remainder not in ("mask", "keep"))
 
 
 def _stand_in(reader: Reader, args: Any, is_training: bool) -> "_StandIn":
@@ -159,10 +159,10 @@ class _StandIn(datasets.IterableDataset):  # type: ignore[name-defined, misc]
 
     _ex_iterable = _info = property(_refuse)  # Every other method of a dataset begins with one of these.
 
-    def prepared(self, repeats: bool) -> Reader:
+    def prepared(self, remainder: Remainder, repeats: bool) -> Reader:
         """A reader of rows as TRL would have prepared them, which shares the position of the one that was given.
 
-        If it `repeats` a sample in the place of a skipped one, a dropped row becomes padding, which is not trained on.
+        If it `repeats` a sample to fill a batch, a dropped row becomes padding, which is not trained on.
         """
         reader = self.reader
         transform = _Preparation(_AsWritten(reader), self.form, self.edits)
@@ -173,9 +173,7 @@ class _StandIn(datasets.IterableDataset):  # type: ignore[name-defined, misc]
                 "within max_length. Raise max_length, or set it to None."
             )
         transform.dropped = {**kept, PADDING: True} if repeats else None
-        return reader.variant(batch_size=reader.batch_size, remainder=reader.remainder, transform=transform).at(
-            reader.cursor
-        )
+        return reader.variant(batch_size=reader.batch_size, remainder=remainder, transform=transform).at(reader.cursor)
 
 
 class _Packs(_StandIn):
@@ -188,7 +186,7 @@ class _Packs(_StandIn):
 
     map = filter = select_columns = with_format = _unchanged
 
-    def prepared(self, repeats: bool) -> Reader:
+    def prepared(self, remainder: Remainder, repeats: bool) -> Reader:
         return self.reader
 
 

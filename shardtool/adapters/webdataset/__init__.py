@@ -1,5 +1,6 @@
 """A rank's samples as a webdataset pipeline, which refuses a second split and can be resumed."""
 
+import inspect
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import webdataset
 from webdataset import filters
 
+from shardtool.adapters.rebatching import Batching
 from shardtool.adapters.streams import SampleStream
 from shardtool.adapters.webdataset.decoding import ImageHandler, decode_plain
 from shardtool.core.errors import Error
@@ -22,6 +24,14 @@ def as_pipeline(reader: Reader) -> Any:
 def _is_random(stage: Any) -> bool:
     functions = filters.shuffle.f, filters.rsample.f
     return isinstance(stage, filters.detshuffle) or getattr(stage, "f", None) in functions
+
+
+def _batching_of(stage: Any) -> Batching | None:
+    if getattr(stage, "f", None) is not filters.batched.f:
+        return None
+    given = inspect.signature(stage.f).bind(None, *stage.args, **stage.kw)
+    given.apply_defaults()
+    return Batching(given.arguments["batchsize"], not given.arguments["partial"])
 
 
 class _Pipeline(webdataset.FluidWrapper):  # type: ignore[misc]
@@ -58,6 +68,8 @@ class _Pipeline(webdataset.FluidWrapper):  # type: ignore[misc]
         state, self._loaded = self._loaded, None
         if state is None or state["reader"] != self._reader.cursor.next_state():  # `set_epoch` has named another epoch
             state = self._next_pass()
+        if self.repetitions == 1 and self.nsamples < 1:  # `repeat` and `with_epoch` set a length of their own.
+            self._samples.check_batching(list(filter(None, map(_batching_of, self.pipeline))))
         self._pass = state
         for item in itertools.islice(super().__iter__(), state["delivered"], None):
             state["delivered"] += 1

@@ -34,6 +34,13 @@ def checks(job, rank):
         resumed.load_state_dict(resumed.state_dict())
     results["position"] = first_batch(resumed)
 
+    sought = shardtool.Loader(job.reader())
+    next(iter(sought))
+    sought.seek(1, 2)
+    results["sought"] = [batch["id"].tolist() for batch in sought]
+    sought.seek(1, rank)
+    results["sought apart"] = refusal(lambda: next(iter(sought)))
+
     torch.manual_seed(rank)
     peers = shardtool.Loader(job.reader(local_rank=0, ranks_per_node=1, transform=noisy), num_workers=rank)
     results["peers"] = [{name: values.tolist() for name, values in batch.items()} for batch in peers]

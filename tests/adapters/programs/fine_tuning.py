@@ -14,7 +14,7 @@ from tests.adapters.job import Job, refusal
 from tests.adapters.language import arguments, tiny
 from tests.support.tokenizers import bytewise
 
-PAIRS = 9  # On two ranks with batches of 2, the last step has one real sample.
+PAIRS = 9  # On two ranks with batches of 2, the ranks differ in their last steps.
 
 
 def chat(number):
@@ -90,9 +90,12 @@ def with_sigterm(job, output, event, transform=None, is_signalled=True, **option
 def with_trl(job, method, tokenizer, transform=None, **options):
     import shardtool.adapters.trl
 
-    def trainer(name, remainder="pad", **more):
-        reader = job.reader(2, transform=transform, remainder=remainder)
-        output, more = job.folder / method / name, {"batch_size": 2, "per_device_eval_batch_size": 2, **options, **more}
+    def trainer(name, remainder=None, batch_size=2, **more):
+        reader = job.reader(batch_size, transform=transform, remainder=remainder)
+        output, more = (
+            job.folder / method / name,
+            {"batch_size": batch_size, "per_device_eval_batch_size": batch_size, **options, **more},
+        )
         return trl_trainer(shardtool.adapters.trl, method, output, reader, reader, tokenizer, **more)
 
     saving = {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 2}
@@ -101,10 +104,14 @@ def with_trl(job, method, tokenizer, transform=None, **options):
     unbroken.train()
     unbroken.accelerator.wait_for_everyone()
     resumed.train(str(job.folder / method / "unbroken" / "checkpoint-2"))
-    # One step of plain descent over all samples, of which the second rank's last batch has none.
-    whole = trainer("whole", "mask", gradient_accumulation_steps=3, optim="sgd", max_grad_norm=0)
-    whole.train()
-    return {"evaluated": evaluated, "weights": weights(unbroken), "resumed": weights(resumed), "whole": weights(whole)}
+    results = {"evaluated": evaluated, "weights": weights(unbroken), "resumed": weights(resumed)}
+    # One step of plain descent over all samples. Except in "even", the second rank's last batch has none.
+    for name, remainder, size in ("whole", "mask", 2), ("even", None, 2), ("singly", None, 1):
+        whole = trainer(name, remainder, size, gradient_accumulation_steps=5, optim="sgd", max_grad_norm=0)
+        results[f"{name}, evaluated"] = whole.evaluate()["eval_loss"]
+        whole.train()
+        results[name] = weights(whole)
+    return results
 
 
 def with_fsdp(job, is_probed):

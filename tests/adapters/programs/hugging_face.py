@@ -90,7 +90,7 @@ def with_trainer(job):
         "accumulating, resumed": train("sixth", "fifth/checkpoint-1", gradient_accumulation_steps=4),
         "columns": train("seventh", "first/checkpoint-2", columns=True, dataloader_num_workers=1),
         "state": json.loads((job.folder / "first/checkpoint-2/shardtool_state.json").read_text()),
-        "evaluated": {name: evaluate(remainder=name) for name in ("pad", "mask", "drop", "keep")}
+        "evaluated": {name: evaluate(remainder=name) for name in ("even", "pad", "mask", "drop", "keep")}
         | {"peers": evaluate(local_rank=0, ranks_per_node=1), "skipping": evaluate(transform=odd_only)}
         | {"columns": evaluate(**COLUMNS)},
         "keep": refusal(make_trainer(job.folder / "keep", job.reader(remainder="keep")).train),

@@ -1,0 +1,47 @@
+"""Refusing to batch a stream where its ranks would end at different steps, and so hang.
+
+A stream has no bounds between its steps. With remainder="even" the ranks may have different numbers of samples, such as
+21 and 20, of which batches of 4 make 6 and 5.
+"""
+
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardtool.core.errors import Error
+from shardtool.reader.reader import Reader
+
+
+class Batching(NamedTuple):
+    size: int
+    drops_last: bool
+
+
+def dataloaders_batching() -> list[Batching]:
+    """That of the DataLoader that is asking for a sample. It tells its dataset nothing, so only the stack shows it."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "fetch" and getattr(fetcher := frame.f_locals.get("self"), "auto_collation", False):
+            return [Batching(len(frame.f_locals["possibly_batched_index"]), fetcher.drop_last)]
+    return []
+
+
+def refuse_unequal_steps(reader: Reader, batchings: Sequence[Batching], workers: int) -> None:
+    """The batchings are applied in turn, by each of the workers that share the steps."""
+    run, first = reader._run, reader.next_step()
+    count = run.steps_left(first)
+    full = max(0, count - 2)  # Only the last two steps are short, unless the partitions are uneven.
+    is_even = (run.given(run.after(first, full)) - run.given(first)).sum() == full * run.step_size
+    items = np.array([[len(range(turn, full, workers)) * run.batch_size] * run.world_size for turn in range(workers)])
+    for number in range(full, count):
+        items[number % workers] += run.batch_sizes(run.after(first, number))
+    for size, drops_last in batchings:
+        items = items // size if drops_last else -(-items // size)
+    if not is_even or np.ptp(items.sum(axis=0)):
+        raise Error(
+            "The ranks have different numbers of samples, so batching this stream would let some end before the "
+            "others, and training would hang. Use shardtool.Loader(reader), which takes equal steps. Or give the "
+            'Reader remainder="pad", "mask" or "drop", or "keep" if the ranks never wait for one another.'
+        )
