@@ -19,7 +19,7 @@ from shardtool.documents.staged import StagedFolder
 from shardtool.documents.staged_shards import StagedShard
 from shardtool.documents.state import State
 from shardtool.legacy.orders.progress import Carryover, PassProgress, Queue, Shuffle, Strand
-from shardtool.order.lanes import Remnant, tabled
+from shardtool.order.standing import Remnant, tabled
 from shardtool.partitioning.overview import changes_of
 from shardtool.schedule.orders import order_of, rest_of_epoch
 from shardtool.schedule.states import parse_state

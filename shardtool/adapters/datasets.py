@@ -15,7 +15,7 @@ from shardtool.adapters.rebatching import Batching
 from shardtool.adapters.streams import SampleStream
 from shardtool.core.errors import Error
 from shardtool.reader.reader import Reader, expect_reader
-from shardtool.schedule.launchers import dataloader_worker
+from shardtool.schedule.ranks import dataloader_worker
 
 datasets = framework("datasets", "iterable_dataset._BaseExamplesIterable._init_state_dict")
 _BaseSource: Any = datasets.iterable_dataset._BaseExamplesIterable  # what an IterableDataset is made from

@@ -14,7 +14,7 @@ from shardtool.reader.columns import samples_of
 from shardtool.reader.cursor import Cursor
 from shardtool.reader.reader import Reader
 from shardtool.reader.statistics import Delivery
-from shardtool.schedule.launchers import dataloader_worker, process_group
+from shardtool.schedule.ranks import dataloader_worker, process_group
 from shardtool.schedule.run import Step
 
 _MOST_WORKERS = 1024

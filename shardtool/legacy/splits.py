@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtool.core.permutation import Words, derive_key, hash_numbers, mix
+from shardtool.core.hashing import Words, derive_key, hash_numbers, mix
 from shardtool.core.runs import Indices
 
 

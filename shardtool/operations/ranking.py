@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from shardtool.core.permutation import derive_key, hash_numbers, mix
+from shardtool.core.hashing import derive_key, hash_numbers, mix
 from shardtool.core.runs import Indices, by_value
 from shardtool.sources import keys
 from shardtool.sources.samples import Samples

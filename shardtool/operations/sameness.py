@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardtool.core.permutation import Words
+from shardtool.core.hashing import Words
 from shardtool.core.samples import Sample
 from shardtool.formats.media import MEDIA
 from shardtool.sources.content import hash_objects, hash_rows

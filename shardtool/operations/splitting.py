@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtool.core.errors import UsageError
-from shardtool.core.permutation import Words, derive_key, mix
+from shardtool.core.hashing import Words, derive_key, mix
 from shardtool.operations.sameness import content_hashes
 from shardtool.sources import keys
 from shardtool.sources.samples import Samples

@@ -1,7 +1,7 @@
 """The order of each partition in each epoch, as a pure function of position. spec/order.md specifies it.
 
-Read `merge`, `lanes`, `timetable` and `streams` in that order. A sample's id is its number in its dataset, plus the
-samples of all earlier datasets.
+Read `merge`, `lanes`, `timetable`, `streams`, `epochs` and `standing` in that order. A sample's id is its number in its
+dataset, plus the samples of all earlier datasets.
 """
 
 from collections.abc import Iterator

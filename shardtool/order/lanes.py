@@ -5,57 +5,18 @@ cache, so what is left of it is a range of turns, which any rank can finish.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardtool.core.errors import BadInput
-from shardtool.core.permutation import Words, derive_key, hash_numbers, mix
+from shardtool.core.hashing import Words, derive_key, hash_numbers, mix
 from shardtool.core.runs import Indices, find_runs, numbers_in_runs, running_totals
 from shardtool.documents.history import LaneTable
 from shardtool.order.merge import Merge
 
 _ROUNDS = 4
 _WORTH_A_LANE = 32  # samples
-
-
-class Remnant(NamedTuple):
-    """One row of a LaneTable, with its own bitmap."""
-
-    partition: int
-    stage: int
-    start: int
-    stop: int
-    number: int
-    size: int
-    first: int
-    last: int
-    bitmap: bytes = b""
-
-
-def selected(partition: int, number: int, ids: Indices) -> Remnant:
-    """A lane of just these samples, whose ids must rise."""
-    start, stop = int(ids[0]), int(ids[-1]) + 1
-    bits = np.zeros(stop - start, np.bool_)
-    bits[ids - start] = True
-    return Remnant(
-        partition, 0, start, stop, number, len(ids), 0, len(ids), b"" if bits.all() else bytes(np.packbits(bits))
-    )
-
-
-def tabled(remnants: Sequence[Remnant]) -> tuple[LaneTable, bytes]:
-    """The remnants as a table, and their bitmaps end to end."""
-    columns = np.array([each[:-1] for each in remnants], np.int64).reshape(-1, len(Remnant._fields) - 1).T
-    offsets = running_totals([len(each.bitmap) for each in remnants])[:-1]
-    return LaneTable._make([*columns, offsets]), b"".join(each.bitmap for each in remnants)
-
-
-def remnants_in(table: LaneTable, bitmaps: bytes) -> list[Remnant]:
-    """The inverse of `tabled`."""
-    rows = np.stack([*table, table.bitmap + table.bitmap_bytes], axis=1).tolist()
-    return [Remnant._make([*row[:-2], bitmaps[row[-2] : row[-1]]]) for row in rows]
 
 
 def keys_of(seed: int, purpose: str, passes: Indices, ids: Indices) -> Words:

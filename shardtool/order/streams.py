@@ -1,37 +1,18 @@
-"""The order "lanes-1". A stream is a partition's lanes of one dataset: what a change has left, then pass after pass."""
+"""A stream is what a partition reads of one dataset: the lanes that a change has left, and then pass after pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from shardtool.core.permutation import derive_key, hash_numbers
+from shardtool.core.hashing import derive_key, hash_numbers
 from shardtool.core.runs import Indices, distinct, find_runs, numbers_in_runs, running_totals
 from shardtool.documents.history import LaneTable, Rest
 from shardtool.documents.holdings import Holdings
-from shardtool.documents.manifest import length, range_table
-from shardtool.order import NEVER, ShardOutlook
-from shardtool.order.lanes import Blocks, Lanes, Remnant, keys_of, remnants_in
+from shardtool.documents.manifest import range_table
+from shardtool.order import NEVER
+from shardtool.order.lanes import Blocks, Lanes, keys_of
 from shardtool.order.timetable import BySize, ByWeight, periods
-
-
-class Resting(NamedTuple):
-    """A partition's own lane, and the next pass that it would begin."""
-
-    partition: int
-    start: int
-    stop: int
-    next_pass: int
-
-
-class Standing(NamedTuple):
-    """How far a run has read."""
-
-    read: list[int]  # from each dataset, in the whole run
-    left_in_epoch: int
-    turn: int  # where the weighted mix stands within its period
-    unread: list[Remnant]  # of the passes that are under way
-    resting: list[Resting]
 
 
 def own_lanes(holdings: Holdings, partitions: Sequence[int]) -> LaneTable:
@@ -153,110 +134,3 @@ class UnderWay(NamedTuple):
         numbers = np.minimum(find_runs(self.blocks.starts, self.positions)[0], last)
         low = np.maximum(self.blocks.cuts[numbers], self.firsts[:-1])  # A stream that has run dry has no lanes.
         return self.unread(low, self.blocks.cuts[numbers + 1])[0], numbers
-
-
-class LaneOrder:
-    """The rest of the epoch that a change interrupted if `is_rest`, and otherwise whole epochs."""
-
-    def __init__(self, holdings: Holdings, shuffle: bool, *, is_rest: bool = False) -> None:
-        manifest = self._manifest = holdings.manifest
-        self._holdings, self._shuffle, self._is_rest = holdings, shuffle, is_rest
-        self._sizes = np.array(list(map(length, manifest.partitions)))
-        self.lengths = np.array(manifest.rest.lengths) if manifest.rest and is_rest else self._sizes
-        self._streams: dict[tuple[range, bool], Streams] = {}
-
-    def _rest_behind(self, epoch: int) -> Rest | None:
-        """Epochs before the change, which only a reader without the run's state meets, begin with the first pass."""
-        rest = self._manifest.rest
-        return rest if rest and (self._is_rest or (epoch > rest.epoch and rest.shuffle == self._shuffle)) else None
-
-    def _at(self, partitions: range, epoch: int) -> tuple[Streams, Indices]:
-        """The partitions' streams, and the moments at which the epoch begins in them."""
-        rest, sizes = self._rest_behind(epoch), self._sizes[partitions.start : partitions.stop]
-        if (partitions, bool(rest)) not in self._streams:
-            self._streams[partitions, bool(rest)] = Streams(self._holdings, partitions, self._shuffle, rest)
-        if rest and not self._is_rest:
-            firsts = rest.lengths[partitions.start : partitions.stop] + (epoch - rest.epoch - 1) * sizes
-        else:
-            firsts = (0 if rest else epoch) * sizes
-        return self._streams[partitions, bool(rest)], firsts
-
-    def ids(self, partition: int, epoch: int, positions: Indices) -> Indices:
-        streams, (first,) = self._at(range(partition, partition + 1), epoch)
-        holdings, count, size = self._holdings, int(self.lengths[partition]), int(self._sizes[partition])
-        are_padding = positions >= count
-        if are_padding.any() and not size:
-            ids = np.full_like(positions, holdings.borrowed(partition))
-            ids[~are_padding] = self.ids(partition, epoch, positions[~are_padding]) if count else 0
-            return ids
-        if are_padding.any():
-            # Padding is the start of the next epoch. A cache has that at hand, but only about a lane's worth.
-            is_bounded = self._manifest.cache or self._manifest.is_aligned
-            reach = size // len(streams.own.start) if is_bounded else size
-            positions = np.where(are_padding, count + (positions - count) % reach, positions)
-        datasets, draws = streams.timetable(first + positions)
-        if not holdings.are_common.any():
-            return streams.ids(datasets, draws) if len(draws) else draws
-        rest, own = self._rest_behind(epoch), np.flatnonzero(~holdings.are_common[datasets])
-        turns = (np.array(rest.read)[datasets] if rest else 0) + draws * len(self._sizes) + partition
-        ids = holdings.first_ids[datasets] + turns % np.diff(holdings.first_ids)[datasets]
-        ids[own] = streams.ids(datasets[own], draws[own]) if len(own) else 0
-        return ids
-
-    def spares(self, partition: int, epoch: int, key: int, batch: Indices, at_once: int) -> Iterator[Indices]:
-        """With a cache they come from the batch's own shards, because it may hold no others."""
-        edges = self._holdings.lane_edges
-        cells = np.sort(distinct(find_runs(edges, batch)[0]))
-        _, starts, stops = self._holdings.ranges(range(partition, partition + 1))
-        if self._manifest.cache:
-            starts, stops = np.maximum(starts[:, None], edges[cells]), np.minimum(stops[:, None], edges[cells + 1])
-            starts, stops = starts[starts < stops], stops[starts < stops]
-        totals = running_totals(stops - starts)
-        for first in range(0, total := int(totals[-1]), at_once):
-            ranges, within = find_runs(totals, (key % total + np.arange(first, min(total, first + at_once))) % total)
-            yield starts[ranges] + within
-
-    def outlook(self, partition: int, epoch: int, position: int) -> ShardOutlook:
-        streams, firsts = self._at(range(partition, partition + 1), epoch)
-        holdings, count, active = self._holdings, int(self.lengths[partition]), streams.active()
-        draws = streams.timetable.draws_before(firsts + min(position, max(0, count - 1)))[0][active]
-        here = streams.under_way(active, draws)
-        now, numbers = here.current_blocks()
-        are_going = here.firsts[1:] > here.firsts[:-1]
-        ends = draws + here.blocks.starts[numbers + 1] - here.positions
-        until = streams.timetable.moments_of(active[are_going], ends[are_going] - 1).min(initial=NEVER - 1) + 1
-        following = streams.under_way(active, ends).current_blocks()[0]
-        # The shard in which an aligned lap begins is needed again at its end.
-        begun = here.blocks.lanes.table.start[here.firsts[:-1][are_going & holdings.are_aligned[active]]]
-        lent = holdings.lent(range(partition, partition + 1))
-        return ShardOutlook(
-            [*holdings.shards_of(now.start, now.stop)[1].tolist(), *holdings.shards_of(*lent[1:])[1].tolist()],
-            holdings.shards_of(np.append(following.start, begun), np.append(following.stop, begun + 1))[1].tolist(),
-            int(until),
-        ).within(int(firsts[0]), count)
-
-    def first_lanes(self, epoch: int, position: int) -> LaneTable:
-        """The current blocks of all partitions."""
-        streams, firsts = self._at(range(len(self._sizes)), epoch)
-        active, draws = streams.active(), streams.timetable.draws_before(firsts + np.minimum(position, self.lengths))
-        return streams.under_way(active, draws.ravel()[active]).current_blocks()[0]
-
-    def standing(self, epoch: int, given: Indices) -> Standing:
-        """How far the run has read, once each partition has given so many samples of the epoch."""
-        (streams, firsts), rest = self._at(range(len(self._sizes)), epoch), self._rest_behind(epoch)
-        holdings, weights = self._holdings, self._manifest.weights
-        draws = streams.timetable.draws_before(firsts + given)
-        here = streams.under_way(np.arange(draws.size), draws.ravel())
-        is_begun = (here.laps < 0) | (here.positions > here.blocks.merge.starts[here.firsts[:-1]])
-        is_begun &= np.tile(~holdings.are_common, len(draws))
-        unread = here.unread(here.firsts[:-1], np.where(is_begun, here.firsts[1:], here.firsts[:-1]))[0]
-        next_passes = streams.first_passes + (here.laps + is_begun).reshape(draws.shape)
-        own = streams.own
-        passes = next_passes[own.partition, find_runs(holdings.first_ids, own.start)[0]]
-        return Standing(
-            read=(draws.sum(axis=0) + (rest.read if rest else 0)).tolist(),
-            left_in_epoch=int((self.lengths - given).sum()),
-            turn=int(firsts[0] + given[0] + (rest.turn if rest else 0)) % sum(weights) if weights else 0,
-            unread=remnants_in(unread, rest.bitmaps if rest else b""),
-            resting=list(map(Resting._make, np.stack([own.partition, own.start, own.stop, passes], axis=1).tolist())),
-        )

@@ -14,8 +14,9 @@ from shardtool.documents.history import Rest
 from shardtool.documents.holdings import Holdings
 from shardtool.documents.manifest import Manifest, range_table
 from shardtool.documents.state import State
-from shardtool.order.lanes import Lanes, Remnant, selected, tabled
-from shardtool.order.streams import Resting, Standing, own_lanes
+from shardtool.order.lanes import Lanes
+from shardtool.order.standing import Remnant, Resting, Standing, selected, tabled
+from shardtool.order.streams import own_lanes
 from shardtool.partitioning.cuts import even_shares, level
 from shardtool.partitioning.dealing import GroupStarts
 from shardtool.planning.choices import pinned_shards

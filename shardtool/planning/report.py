@@ -12,7 +12,8 @@ from shardtool.partitioning import overview
 from shardtool.partitioning.residency import Residencies
 from shardtool.planning.drafts import Draft
 from shardtool.planning.replanning import survivors
-from shardtool.schedule.orders import first_shards, rest_of_epoch, start_of
+from shardtool.schedule.first_shards import first_shards
+from shardtool.schedule.orders import rest_of_epoch, start_of
 from shardtool.sources.destinations import folder_beside
 
 _WASTEFUL = 1.3  # times a dataset's size, on all nodes together

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from shardtool.core import urls
-from shardtool.core.permutation import hash_numbers
+from shardtool.core.hashing import hash_numbers
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.core.runs import Indices, find_runs
 from shardtool.documents.dataset import Dataset, Shard

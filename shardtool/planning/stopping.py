@@ -12,7 +12,8 @@ from shardtool.documents.history import Start
 from shardtool.documents.holdings import Holdings
 from shardtool.documents.manifest import Manifest
 from shardtool.documents.state import State
-from shardtool.order.streams import LaneOrder, Standing
+from shardtool.order.epochs import LaneOrder
+from shardtool.order.standing import Standing, lanes_standing
 from shardtool.partitioning.ancestry import Ancestry, changes_in
 from shardtool.schedule.orders import order_of, rest_of_epoch, start_of
 from shardtool.schedule.run import Run, Step, layout_of
@@ -84,7 +85,7 @@ class StoppedRun:
     @functools.cached_property
     def _in_lanes(self) -> Standing:
         order = LaneOrder(Holdings(self.manifest), self.state.shuffle, is_rest=bool(self.state.carryover))
-        return order.standing(self.state.epoch, self._given)
+        return lanes_standing(order, self.state.epoch, self._given)
 
     @functools.cached_property
     def read(self) -> list[int]:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardtool.core.errors import Error
-from shardtool.core.permutation import derive_key
+from shardtool.core.hashing import derive_key
 from shardtool.core.runs import running_totals
 from shardtool.core.samples import PADDING, Batch, Columns, Sample
 from shardtool.reader.statistics import Delivery
-from shardtool.schedule.places import Place
+from shardtool.schedule.ranks import Place
 from shardtool.schedule.run import DrawnSamples, Run, Step
 
 if TYPE_CHECKING:

@@ -19,8 +19,7 @@ from shardtool.documents.state import Remainder
 from shardtool.reader.batching import Batcher, Transform, all_skipped
 from shardtool.reader.cursor import Cursor
 from shardtool.reader.statistics import Delivery, Statistics
-from shardtool.schedule.launchers import Launch, dataloader_worker, process_group
-from shardtool.schedule.places import Place, Placer, RankArguments
+from shardtool.schedule.ranks import Launch, Place, RankArguments, dataloader_worker, process_group
 from shardtool.schedule.run import Run, Step, default_remainder
 
 if TYPE_CHECKING:
@@ -282,6 +281,8 @@ class Reader:
         return self._latest_run
 
     def _find_place(self) -> Place:
+        from shardtool.schedule.places import Placer
+
         def staged_nodes() -> list[int]:
             return self._folder.staged_nodes(StagedFolder.identity(self.manifest))
 

@@ -14,7 +14,7 @@ import xxhash
 
 from shardtool.core import arrays
 from shardtool.core.checksums import checksum
-from shardtool.core.permutation import Words
+from shardtool.core.hashing import Words
 from shardtool.core.runs import Indices, running_totals
 from shardtool.documents.dataset import Shard
 from shardtool.documents.groups import encode_group_lengths

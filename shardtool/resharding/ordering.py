@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardtool.core import arrays
-from shardtool.core.permutation import Words, derive_key, hash_numbers, mix
+from shardtool.core.hashing import Words, derive_key, hash_numbers, mix
 from shardtool.core.runs import Indices
 from shardtool.sources.samples import ROW_BITS
 

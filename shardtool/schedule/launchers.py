@@ -4,41 +4,10 @@ import json
 import os
 import re
 import sys
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from shardtool.core.errors import Error
-
-
-@dataclass(frozen=True)
-class Launch:
-    """What one launcher, process group or platform says about this process. Unknown fields are None."""
-
-    name: str = "no launcher"
-    node: int | None = None
-    nodes: int | None = None
-    local_rank: int | None = None
-    ranks_per_node: int | None = None
-    rank: int | None = None
-    world_size: int | None = None
-    shape: tuple[int, ...] = ()  # the ranks of every node
-    machine: int | None = None  # a number for the node that may be wrong, and so counts for less than the rank
-    rival: "Launch | None" = None  # a source that disagrees, where it is unknown which of the two is the inner one
-    is_inherited: bool = False  # the rank is that of a parent process, which may have other children
-
-    @property
-    def claim(self) -> str:
-        rank = "a rank" if self.rank is None else f"rank {self.rank}"
-        return f"{self.name} says that this is {rank}" + (f" of {self.world_size}" if self.world_size else "")
-
-    def is_larger_than(self, other: "Launch") -> bool:
-        return bool(self.world_size and other.world_size and self.world_size > other.world_size)
-
-
-def dataloader_worker() -> Any:
-    """torch's description of this process, if it is a DataLoader's worker."""
-    torch_data = sys.modules.get("torch.utils.data")
-    return torch_data.get_worker_info() if torch_data else None
+from shardtool.schedule.ranks import Launch, dataloader_worker, process_group
 
 
 def _number(*names: str) -> int | None:
@@ -113,13 +82,6 @@ def _slurm() -> Launch | None:
 
 def batch_script_node() -> int | None:
     return _number("SLURM_NODEID")
-
-
-def process_group() -> Launch | None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return Launch("the process group", rank=distributed.get_rank(), world_size=distributed.get_world_size())
-    return None
 
 
 def _bare_ranks() -> Launch | None:

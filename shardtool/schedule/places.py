@@ -5,49 +5,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from shardtool.core.arguments import Topology, counted, whole_number
+from shardtool.core.arguments import Topology, counted
 from shardtool.core.errors import Error, UsageError
-from shardtool.schedule.launchers import Launch, batch_script_node, discover
+from shardtool.schedule.launchers import batch_script_node, discover
+from shardtool.schedule.ranks import Launch, Place, RankArguments
 
 _NAME_THE_RANK = "pass rank= and world_size= to the Reader"
-
-
-@dataclass(frozen=True)
-class Place:
-    node: int
-    local_rank: int
-    ranks_per_node: int
-    world_size: int
-    rank: int
-
-
-@dataclass
-class RankArguments:
-    """What the user, or a framework's parallel layout, says of this process."""
-
-    node: int | str | None = None
-    local_rank: int | None = None
-    ranks_per_node: int | None = None
-    rank: int | None = None
-    world_size: int | None = None
-
-    def __post_init__(self) -> None:
-        for name, least in ("local_rank", 0), ("ranks_per_node", 1), ("rank", 0), ("world_size", 1):
-            if getattr(self, name) is not None:
-                setattr(self, name, whole_number(name, getattr(self, name), least=least))
-        if self.rank is None and self.world_size is None:
-            return
-        if self.rank is None or self.world_size is None:
-            raise UsageError("rank and world_size go together. Give both, or neither to ask the launcher.")
-        if self.local_rank is not None or self.ranks_per_node is not None:
-            raise UsageError("Give either rank and world_size, or local_rank and ranks_per_node, but not both.")
-        if self.rank >= self.world_size:
-            raise UsageError(f"rank must be 0 to {self.world_size - 1} for that world_size, not {self.rank}.")
-
-    @property
-    def counts_ranks(self) -> bool:
-        """Whether it says how many data ranks there are. Only then can processes be peers, with the same batches."""
-        return self.world_size is not None or self.ranks_per_node is not None
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from shardtool.documents.manifest import Manifest
 from shardtool.documents.state import Pace, Remainder, State
 from shardtool.order import Order, PlannedOrder
 from shardtool.schedule.orders import order_of, rest_of_epoch, start_of
-from shardtool.schedule.places import Place
+from shardtool.schedule.ranks import Place
 from shardtool.schedule.states import first_state
 from shardtool.schedule.steps import EvenSteps, Steps, given_at
 

@@ -12,7 +12,7 @@ from pyarrow import types
 from xxhash import xxh3_64_intdigest
 
 from shardtool.core import arrays
-from shardtool.core.permutation import Words, hash_numbers, mix
+from shardtool.core.hashing import Words, hash_numbers, mix
 from shardtool.core.runs import Indices, running_totals
 
 _EXACT_IN_A_FLOAT = 2**53

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from shardtool.core.permutation import hash_numbers
+from shardtool.core.hashing import hash_numbers
 from shardtool.core.runs import Indices
 from shardtool.core.samples import INPUT_IDS, LABELS, parse_json
 from shardtool.formats import KINDS, format_named

@@ -26,8 +26,9 @@ from shardtool.engines import in_threads
 from shardtool.engines.machine import cores
 from shardtool.folder.fetching import NeededShard, Tally, fetch_all
 from shardtool.folder.inventory import Users, holding_off_readers, remove_abandoned, sizes_of, unneeded
-from shardtool.schedule.orders import first_shards
-from shardtool.schedule.places import Placer, RankArguments
+from shardtool.schedule.first_shards import first_shards
+from shardtool.schedule.places import Placer
+from shardtool.schedule.ranks import RankArguments
 from shardtool.staging.space import shards_at_once
 from shardtool.storage import Storage
 from shardtool.storage.local import LocalUpload, opened_folder, partial_path, wait_for_lock

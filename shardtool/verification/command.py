@@ -24,7 +24,8 @@ from shardtool.engines import in_threads, open_engine
 from shardtool.engines.machine import cores
 from shardtool.formats.base import Problem
 from shardtool.formats.csv_options import check_options
-from shardtool.schedule.places import Placer, RankArguments
+from shardtool.schedule.places import Placer
+from shardtool.schedule.ranks import RankArguments
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.finding.classes import relabelled
 from shardtool.sources.listing import Listing, list_files, manifest_at

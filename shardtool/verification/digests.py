@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from shardtool.core import arrays
 from shardtool.core.errors import BadInput
-from shardtool.core.permutation import mix
+from shardtool.core.hashing import mix
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.engines import Engine, Report
 from shardtool.formats.base import DataFile, Findings, Problem

@@ -24,7 +24,7 @@ from datasets.distributed import split_dataset_by_node  # noqa: E402
 
 from shardtool.adapters.datasets import as_iterable_dataset  # noqa: E402
 from shardtool.adapters.webdataset import as_pipeline  # noqa: E402
-from shardtool.schedule.launchers import dataloader_worker  # noqa: E402
+from shardtool.schedule.ranks import dataloader_worker  # noqa: E402
 
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
 JOINS = [datasets.concatenate_datasets, datasets.interleave_datasets, partial(datasets.concatenate_datasets, axis=1)]

@@ -5,7 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from shardtool.core.permutation import Permutation, derive_key
+from shardtool.core.hashing import derive_key
+from shardtool.core.permutation import Permutation
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, *(2**bits + step for bits in (10, 11, 16, 17) for step in (-1, 0, 1))])

@@ -5,7 +5,8 @@ import pytest
 
 import shardtool
 from shardtool.core.arguments import Topology
-from shardtool.schedule.places import Placer, RankArguments
+from shardtool.schedule.places import Placer
+from shardtool.schedule.ranks import RankArguments
 from tests.adapters.job import Job
 from tests.support.cluster import Cluster, real
 from tests.support.command_line import invoke

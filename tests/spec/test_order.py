@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import shardtool
-from shardtool.core.permutation import Permutation, derive_key
+from shardtool.core.hashing import derive_key
+from shardtool.core.permutation import Permutation
 from tests.spec import independent_reader as spec
 from tests.support import caches
 from tests.support.cases import sampled

@@ -14,10 +14,10 @@ from shardtool.adapters.torch.collation import ForParent, collate_samples, to_te
 from shardtool.adapters.torch.gathers import keeping_gathered_rows, prepare_gathers
 from shardtool.adapters.torch.rank_check import check_ranks, refuse_unnamed_peers
 from shardtool.core.errors import Error, UsageError
-from shardtool.core.permutation import derive_key
+from shardtool.core.hashing import derive_key
 from shardtool.reader.reader import Reader, expect_reader
 from shardtool.reader.statistics import Delivery
-from shardtool.schedule.launchers import dataloader_worker
+from shardtool.schedule.ranks import dataloader_worker
 from shardtool.schedule.run import Step
 
 Collate = Callable[[Any], Any]

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shardtool.core.permutation import Permutation, derive_key
+from shardtool.core.hashing import derive_key
+from shardtool.core.permutation import Permutation
 from shardtool.core.runs import Indices
 from shardtool.documents.manifest import Manifest, length
 from shardtool.legacy.orders.passes import PassFactory, Pieces

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardtool.core.permutation import Permutations, derive_key
+from shardtool.core.hashing import derive_key
+from shardtool.core.permutation import Permutations
 from shardtool.core.runs import Indices, find_runs, running_totals
 from shardtool.documents.manifest import Manifest, Partition, dataset_starts, length
 from shardtool.legacy.orders.mixing import Interleaving

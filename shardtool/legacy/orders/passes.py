@@ -7,7 +7,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtool.core.permutation import Permutation, derive_key
+from shardtool.core.hashing import derive_key
+from shardtool.core.permutation import Permutation
 from shardtool.core.runs import Indices, find_runs, map_by_value, running_totals
 from shardtool.documents.manifest import Manifest, Numbering
 from shardtool.legacy.orders.progress import Shuffle

@@ -16,9 +16,8 @@ from shardtool.legacy.orders.progress import Carryover, PassProgress, Queue, Shu
 from shardtool.legacy.orders.spans import Span, divided, size_of, without
 from shardtool.legacy.orders.strands import StrandRun
 from shardtool.legacy.orders.timeline import DatasetTurns
-from shardtool.order.lanes import selected
-from shardtool.order.streams import Resting
-from shardtool.order.streams import Standing as LaneStanding
+from shardtool.order.standing import Resting, selected
+from shardtool.order.standing import Standing as LaneStanding
 
 _AT_ONCE = 2**16
 
