@@ -147,13 +147,11 @@ class Run:
         numbers = self._place_of(first) + np.arange(count) * stride
         given = steps.given(place.node, np.concatenate([numbers, numbers + 1]))
         before, sizes = given[:count], given[count:] - given[:count]
-        # A step's samples are listed by partition, and each rank gets an equal run of them.
-        totals = sizes.sum(axis=1)
-        low, high = (totals * rank // place.ranks_per_node for rank in (place.local_rank, place.local_rank + 1))
+        low, high = steps.rank_cuts(sizes, place.ranks_per_node, place.local_rank + np.arange(2)).T
         if len(partitions) == 1:
             positions = numbers_in_runs(before[:, 0] + low, high - low)
             return np.full_like(positions, partitions[0]), positions, high - low
-        wanted = numbers_in_runs(running_totals(totals)[:-1] + low, high - low)
+        wanted = numbers_in_runs(running_totals(sizes.sum(axis=1))[:-1] + low, high - low)
         cells, places = find_runs(running_totals(sizes.ravel()), wanted)
         return partitions[cells % len(partitions)], before.ravel()[cells] + places, high - low
 
@@ -177,13 +175,11 @@ class Run:
 
     def batch_sizes(self, step: Step) -> list[int]:
         """Those of all ranks, padding included."""
-        steps, numbers = self.steps(step), self._place_of(step) + np.arange(2)
-        totals = [int(np.diff(steps.given(node, numbers), axis=0).sum()) for node in range(len(self.manifest.nodes))]
-        return [
-            totals[each.node] * (each.local_rank + 1) // each.ranks_per_node
-            - totals[each.node] * each.local_rank // each.ranks_per_node
-            for each in self.places()
-        ]
+        steps, numbers, sizes = self.steps(step), self._place_of(step) + np.arange(2), []
+        for node, ranks in {each.node: each.ranks_per_node for each in self.places()}.items():
+            cuts = steps.rank_cuts(np.diff(steps.given(node, numbers), axis=0), ranks, np.arange(ranks + 1))
+            sizes += np.diff(cuts[0]).tolist()
+        return sizes
 
     def state_at(self, step: Step) -> State:
         steps, done, plan = self.steps(step), self._place_of(step), self._plan
@@ -214,7 +210,7 @@ class Run:
         if pace:
             number = pace.step
             same = Step(state.epoch, pace.since, carried, pace.since, number - pace.steps_since)
-            if self._has_pace(pace) and self.steps(same).position(pace.steps_since)[0] == consumed:
+            if self._has_pace(pace, same) and self.steps(same).position(pace.steps_since)[0] == consumed:
                 return self.after(same, pace.steps_since)
         else:
             earlier = self._start.rank_samples if carried and self._start else 0
@@ -233,11 +229,11 @@ class Run:
             raise Misfit(f'The state was saved with remainder="{remainder}", which paces uneven partitions otherwise.')
         return step
 
-    def _has_pace(self, pace: Pace) -> bool:
+    def _has_pace(self, pace: Pace, step: Step) -> bool:
         is_alike = (pace.global_batch_size, pace.remainder == "even") == (self.step_size, self.remainder == "even")
         if pace.layout:
             return is_alike and (pace.layout, pace.batch_size) == (self.layout, self.batch_size)
-        return is_alike and self.step_size % len(self.manifest.partitions) == 0
+        return is_alike and not self.steps(step).depend_on_nodes
 
     def first_step(self) -> Step:
         """Where the run entered this manifest. It is step 0 of epoch 0 if no change has moved or renumbered any."""

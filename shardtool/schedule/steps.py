@@ -33,6 +33,15 @@ class Steps:
         turns = (self._since + steps * self._step_size) * count // len(self._lengths)
         return -((np.arange(count) - turns[:, None]) // count)
 
+    def rank_cuts(self, sizes: Indices, ranks: int, which: Indices) -> Indices:
+        """Where the batches of some of a node's ranks begin, in each step's samples listed by partition."""
+        cuts: Indices
+        if self.depend_on_nodes or sizes.shape[1] % ranks:
+            cuts = sizes.sum(axis=1)[:, None] * which // ranks
+        else:  # Each rank has whole partitions, so pins and groups stay with it.
+            cuts = np.pad(sizes.cumsum(axis=1), ((0, 0), (1, 0)))[:, which * sizes.shape[1] // ranks]
+        return cuts
+
     def all_given(self, step: int) -> Indices:
         """What every partition has given before a step, without padding."""
         given = np.empty_like(self._lengths)
@@ -58,7 +67,7 @@ class EvenSteps(Steps):
     """Steps without padding. Shorter partitions give less in each, and the last two steps share what is left.
 
     Where it can, each partition keeps a pace of its own, so that a step holds the same samples on any nodes.
-    Otherwise each node does.
+    Otherwise each node does, unless every rank has one partition, to which pins and groups may tie it.
     """
 
     def __init__(self, nodes: list[Node], lengths: Indices, step_size: int, since: int, batch_size: int) -> None:
@@ -67,7 +76,7 @@ class EvenSteps(Steps):
         self._left = lengths - self._first
         if not self.depend_on_nodes:
             self._pace(self._left, np.ones_like(lengths), batch_size)
-            self.depend_on_nodes = not self.are_half_full
+            self.depend_on_nodes = not self.are_half_full and step_size != batch_size * len(lengths)
         if self.depend_on_nodes:
             counts = np.array([len(node.partitions) for node in nodes])
             left = running_totals(self._left[np.concatenate([node.partitions for node in nodes])])
