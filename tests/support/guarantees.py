@@ -35,6 +35,29 @@ def has_steps(reader):
     return True
 
 
+def is_even(reader):
+    """With remainder="even", a reader is refused if some batches would be empty or under half full."""
+    try:
+        assert len(reader)
+    except shardtool.Error as error:
+        assert all(f'"{other}"' in str(error) for other in ("mask", "pad", "drop", "keep")), error
+        return False
+    return True
+
+
+def can_be_even(lengths, batch_size):
+    """Whether ranks with so many samples can take equal steps, in batches that are at least half full."""
+    steps = -(-max(lengths) // batch_size)
+    return min(lengths) >= (steps * max(1, batch_size // 2) if steps > 1 else 1)
+
+
+def check_even_sizes(batches_by_rank, batch_size):
+    """The ranks take equal steps, and a batch is under half full only if it is its rank's whole epoch."""
+    (steps,) = set(map(len, batches_by_rank))
+    least = max(1, batch_size // 2) if steps > 1 else 1
+    assert all(least <= len(batch) <= batch_size for batch in flat(batches_by_rank))
+
+
 def spread(counts):
     counts = list(counts)
     return max(counts) - min(counts)
@@ -69,6 +92,14 @@ def check_reading(planned, folder, batch_size, expected, name=id_of):
         assert Counter(after) == Counter(before)
         assert after != before or len(before) < 10
     check_resuming(cluster, batch_size, [one + two for one, two in zip(first, second, strict=True)], remainder="mask")
+
+    readers = cluster.readers(batch_size)
+    assert set(map(is_even, readers)) == {can_be_even(list(map(len, held)), batch_size)}
+    if is_even(readers[0]):
+        even = [list(reader) for reader in readers]
+        check_even_sizes(even, batch_size)
+        assert [list(map(name, flat(batches))) for batches in even] == held
+        check_resuming(cluster, batch_size, [[*own, *reader] for own, reader in zip(even, readers, strict=True)])
 
     counts = iter(map(len, held))
     assert [node.samples for node in planned.nodes] == [sum(next(counts) for _ in range(n)) for n in cluster.ranks]
