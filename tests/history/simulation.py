@@ -1,7 +1,9 @@
 """A run whose manifests exist only in memory, so that thousands of changes take seconds."""
 
 from collections import Counter
+from pathlib import Path
 
+import msgspec
 import numpy as np
 
 import shardtool
@@ -37,6 +39,18 @@ def write_index(folder, number, rows, arrangement="shuffled"):
     return path.parent
 
 
+def manifest_at(path):
+    return codec.decode(Path(path).read_bytes(), Manifest, Path(path).name)
+
+
+def as_released(path):
+    """Gives a fresh manifest the order that earlier releases wrote."""
+    manifest = manifest_at(path)
+    order = "blocks-1" if manifest.cache else "feistel-1"
+    Path(path).write_bytes(codec.encode(msgspec.structs.replace(manifest, order=order)))
+    return path
+
+
 class Simulation:
     """It steps all ranks with one cursor, as each Reader does with its own."""
 
@@ -47,7 +61,7 @@ class Simulation:
         self._open()
 
     def _open(self):
-        self.manifest = codec.decode(self.path.read_bytes(), Manifest, "manifest.json")
+        self.manifest = manifest_at(self.path)
         self.starts = dataset_starts(self.manifest)
         self.cursor = Cursor(self.manifest, "manifest.json", self.shuffle)
 

@@ -1,14 +1,22 @@
 """spec/order.md and spec/formats.md, followed to the letter. It shares no code with shardtool."""
 
+import base64
 import functools
 import itertools
 import json
-from collections import Counter
+import math
+import struct
+import zlib
+from collections import namedtuple
 from pathlib import Path
 
 import xxhash
 
 WORD = 2**64
+
+
+def up(a, b):
+    return -(-a // b)
 
 
 def key(*parts):
@@ -25,31 +33,9 @@ def hash_of(k, i):
     return mix(mix((i + 0x9E3779B97F4A7C15) % WORD) ^ k)
 
 
-def feistel(n, k, x):
-    bits = (n - 1).bit_length()
-    low, high = bits // 2, bits - bits // 2
-    while True:
-        left, right = divmod(x, 2**low)
-        for round_number in range(8):
-            if round_number % 2 == 0:
-                left ^= mix(right ^ hash_of(k, round_number)) % 2**high
-            else:
-                right ^= mix(left ^ hash_of(k, round_number)) % 2**low
-        x = left << low | right
-        if x < n:
-            return x
-
-
-def permuted(items, k):
-    n = len(items)
-    order = sorted(range(n), key=lambda i: hash_of(k, i)) if n <= 1024 else [feistel(n, k, i) for i in range(n)]
-    return [items[i] for i in order]
-
-
 def load(path):
     fields = json.loads(Path(path).read_bytes())
-    order = "blocks-1" if "cache" in fields else "feistel-1"
-    assert (fields.pop("shardtool"), fields["order"]) == ("manifest", order) and fields.pop("version") in (1, 2, 3)
+    assert fields.pop("shardtool") == "manifest" and fields.pop("version") in (1, 2, 3)
     checksum = fields.pop("checksum")
     text = json.dumps(fields, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
     assert xxhash.xxh3_128_hexdigest(text.encode()) == checksum
@@ -73,6 +59,29 @@ def samples_of(dataset, window, folder):
     ]
 
 
+def merge(lists):
+    if len(lists) == 1:
+        return list(lists[0])
+    half = up(len(lists), 2)
+    first, second = merge(lists[:half]), merge(lists[half:])
+    a, n = len(first), len(first) + len(second)
+    return [(first if ((i + 1) * a + n // 2) // n > (i * a + n // 2) // n else second).pop(0) for i in range(n)]
+
+
+def shuffle(n, k, t):
+    columns = math.isqrt(n - 1) + 1
+    side = up(n, columns), columns
+    while True:
+        x = list(divmod(t, side[1]))
+        for round_number in range(4):
+            j = round_number % 2
+            shift = (mix(x[1 - j] ^ hash_of(k, round_number)) >> 32) * side[j] >> 32
+            x[j] = (x[j] + shift) % side[j]
+        t = x[0] * side[1] + x[1]
+        if t < n:
+            return t
+
+
 def schedule(weights):
     """Yields (dataset, its earlier draws) for ever."""
     period, margin = sum(weights), max(2, 2 * sum(w > 0 for w in weights) - 2)
@@ -85,130 +94,268 @@ def schedule(weights):
             c[d] += 1
 
 
-def merged(lists):
-    if len(lists) == 1:
-        return list(lists[0])
-    first, second = merged(lists[: len(lists) // 2]), merged(lists[len(lists) // 2 :])
-    a, n = len(first), len(first) + len(second)
-    return [(first if ((i + 1) * a + n // 2) // n > (i * a + n // 2) // n else second).pop(0) for i in range(n)]
+Lane = namedtuple("Lane", "start ids number first last stage")
 
 
-def pieces_of(items, samples):
-    pieces = {}
-    for d, sample in items:
-        pieces.setdefault((d, samples[d][sample][0][0]), []).append((d, sample))
-    return list(pieces.values())
+class Order:
+    """Which id each position of a partition stands for."""
+
+    def __init__(self, path, is_shuffled=True):
+        self.manifest = manifest = load(path)
+        assert manifest["order"] == "lanes-1"
+        self.is_shuffled, self.seed, self.weights = is_shuffled, manifest.get("seed", 0), manifest.get("weights")
+        self.partitions, self.datasets = manifest["partitions"], range(len(manifest["datasets"]))
+        by_dataset = [samples_of(each, manifest.get("window"), Path(path).parent) for each in manifest["datasets"]]
+        self.samples = list(itertools.chain(*by_dataset))
+        self.sizes = list(map(len, by_dataset))
+        self.firsts = [0, *itertools.accumulate(self.sizes)]
+        self.cells = [self.firsts[d] + cell for d in self.datasets for cell in self._cells(d, by_dataset[d])]
+        rest = manifest.get("rest")
+        self.rest = rest if rest and rest.get("shuffle", False) == is_shuffled else None
+        self.moments = functools.cache(self._moments)
+
+    def is_aligned(self, d):
+        return self.manifest["datasets"][d]["arrangement"] == "aligned"
+
+    def is_common(self, d):
+        return bool(self.weights) and self.sizes[d] < len(self.partitions)
+
+    def _cells(self, d, samples):
+        """For each sample, the first of its cell."""
+        if self.is_aligned(d):
+            size = min(max(len(samples) // len(self.partitions) // 16, 16), 65_536)
+            return [number // size * size for number in range(len(samples))]
+        firsts = {}
+        return [firsts.setdefault(rows[0][0], number) for number, rows in enumerate(samples)]
+
+    def lanes(self, p, d, number):
+        ranges = [range(self.firsts[d] + a, self.firsts[d] + b) for each, a, b in self.partitions[p] if each == d]
+        cut = [list(ids) for whole in ranges for _, ids in itertools.groupby(whole, self.cells.__getitem__)]
+        return [Lane(ids[0], ids, number, 0, len(ids), 0) for ids in cut]
+
+    def carried_lanes(self, p, d):
+        table = zlib.decompress(base64.b64decode(self.rest["lanes"]))
+        values, count = struct.unpack(f"<{len(table) // 8}q", table), len(table) // 72
+        columns = [itertools.accumulate(values[n * count : (n + 1) * count]) for n in range(9)]
+        bits = "".join(f"{byte:08b}" for byte in base64.b64decode(self.rest.get("bitmaps", "")))
+        for partition, stage, start, stop, number, size, first, last, bitmap in zip(*columns, strict=True):
+            if partition == p and self.firsts[d] <= start < self.firsts[d + 1]:
+                ids = [n for n in range(start, stop) if size == stop - start or bits[8 * bitmap + n - start] == "1"]
+                assert len(ids) == size
+                yield Lane(start, ids, number, first, last, stage)
+
+    def turns(self, lane):
+        if not self.is_shuffled:
+            return lane.ids[lane.first : lane.last]
+        k = hash_of(hash_of(key(self.seed, "samples"), lane.number), lane.start)
+        return [lane.ids[shuffle(len(lane.ids), k, t)] for t in range(lane.first, lane.last)]
+
+    def read(self, d, lanes):
+        """A pass, or what a stream begins with after a change."""
+
+        def place(i):
+            if not self.is_shuffled:
+                return i
+            if self.is_aligned(d):
+                return (i + (hash_of(key(self.seed, "rotation"), lanes[i].number) >> 1)) % len(lanes)
+            return hash_of(hash_of(key(self.seed, "lanes"), lanes[i].number), self.cells[lanes[i].start])
+
+        ids, cache = [], self.manifest.get("cache")
+        for stage in sorted({lane.stage for lane in lanes}):
+            ordered = [lanes[i] for i in sorted(range(len(lanes)), key=place) if lanes[i].stage == stage]
+            m = len(ordered)
+            k = 1 if self.is_aligned(d) or not self.is_shuffled else cache["blocks"][d] if cache else m
+            for block in range(up(m, k)):
+                ids += merge([self.turns(lane) for i, lane in enumerate(ordered) if i * up(m, k) // m == block])
+        return ids
+
+    def length(self, p):
+        return sum(stop - start for _, start, stop in self.partitions[p])
+
+    def _moments(self, p, is_continued):
+        """A function that gives the id at each moment."""
+        rest = self.rest if is_continued else {}
+        begun = [self.read(d, list(self.carried_lanes(p, d))) if rest else [] for d in self.datasets]
+
+        def passes(d):
+            for number in itertools.count(rest["passes"][d] if rest else 0):
+                yield self.read(d, self.lanes(p, d, number))
+
+        def stream(d):
+            if self.is_common(d):
+                before = rest["read"][d] if rest else 0
+                for c in itertools.count():
+                    yield self.firsts[d] + (before + c * len(self.partitions) + p) % self.sizes[d]
+            yield from begun[d]
+            for ids in passes(d):
+                assert ids
+                yield from ids
+
+        def timetable():
+            if self.weights:
+                streams = list(map(stream, self.datasets))
+                for d, _ in itertools.islice(schedule(self.weights), rest.get("turn", 0), None):
+                    yield next(streams[d])
+            yield from merge(begun)
+            for epoch in zip(*map(passes, self.datasets), strict=True):
+                yield from merge(epoch)
+
+        known, further = [], timetable()
+
+        def at(moment):
+            known.extend(itertools.islice(further, max(0, moment + 1 - len(known))))
+            return known[moment]
+
+        return at
+
+    def lengths(self, is_carried):
+        return self.rest["lengths"] if is_carried else list(map(self.length, range(len(self.partitions))))
+
+    def id_at(self, p, epoch, i, is_carried):
+        n, own = self.lengths(is_carried)[p], self.length(p)
+        if i >= n:
+            if not own:
+                return p % len(self.samples)
+            is_narrow = "cache" in self.manifest or any(map(self.is_aligned, self.datasets))
+            lanes = sum(len(self.lanes(p, d, 0)) for d in self.datasets)
+            i = n + (i - n) % (own // lanes if is_narrow else own)
+        if is_carried:
+            return self.moments(p, True)(i)
+        if self.rest and epoch > self.rest.get("epoch", 0):
+            return self.moments(p, True)(self.rest["lengths"][p] + (epoch - self.rest.get("epoch", 0) - 1) * own + i)
+        return self.moments(p, False)(epoch * own + i)
 
 
-def shuffled(items, text, *more):
-    return permuted(items, key(text, *more)) if text else items
+class Refused(Exception):
+    pass
 
 
-def in_blocks(items, text, most, samples):
-    """One pass over some items of one dataset."""
-    pieces = shuffled(pieces_of(items, samples), text)
-    m = len(pieces)
-    count = -(-m // most)
-    blocks = ([item for piece in pieces[b * m // count : (b + 1) * m // count] for item in piece] for b in range(count))
-    return [item for b, block in enumerate(blocks) for item in shuffled(block, text, b)]
+def given_with_padding(nodes, n, consumed, global_batch, remainder):
+    """For each step and the end, what each partition has given before it."""
+    count = len(n)
+    steps = up(count * max(n) - consumed, global_batch)
+    if remainder == "drop":
+        steps = (count * min(n) - consumed) // global_batch
+    return [
+        {
+            p: up((consumed + s * global_batch) * len(node) // count - j, len(node))
+            for node in nodes
+            for j, p in enumerate(node)
+        }
+        for s in range(max(0, steps) + 1)
+    ]
 
 
-def items_of(plan, p):
-    return [(d, sample) for d, start, stop in plan["partitions"][p] for sample in range(start, stop)]
+def paced(units, left_in, global_batch, batch_size):
+    """What each unit has given before each step and at the end, and whether all are not empty, and half full."""
+    count, lefts = len(left_in), [sum(left_in[p] for p in unit) for unit in units]
+    spans = [up(left * count, len(unit)) for unit, left in zip(units, lefts, strict=True)]
+    steps = up(max(spans), global_batch)
+    given, not_empty, half_full = [], True, True
+    for unit, left, span in zip(units, lefts, spans, strict=True):
+        most = global_batch * len(unit) // count
+        ranks = up(most, batch_size)
+        least = min(max(ranks, up(most, 2)), left // steps)
+        not_empty &= least >= ranks
+        half_full &= least >= ranks and (steps == 1 or least >= most // 2)
+        before = []
+        for s in range(steps + 1):
+            wanted = min(s * most, up(s * global_batch * (left + len(unit) - 1), max(spans)))
+            before.append(min(max(wanted, left - (steps - s) * most), left - (steps - s) * least))
+        if steps > 1:
+            before[-2] = before[-3] + (left - before[-3] + (span != max(spans))) // 2
+        given.append(before)
+    return given, not_empty, half_full
 
 
-def padding_of(plan, p, epoch, order, ordinary, samples):
-    """What the positions past a partition's end stand for, again and again."""
-    if "cache" not in plan:
-        return order or ordinary
-    (piece,) = [each for each in pieces_of(items_of(plan, p), samples) if (order or ordinary)[-1] in each]
-    return permuted(piece, key(plan["seed"], "padding", epoch, p))
+def given_evenly(nodes, n, consumed, global_batch, batch_size, is_carried):
+    """As `given_with_padding`, and whether the units are nodes."""
+    begun = [up(consumed // len(n) * each, max(n) or 1) for each in n]
+    left_in = [each - done for each, done in zip(n, begun, strict=True)]
+    if not any(left_in):
+        return [dict(enumerate(begun))], False
+    units = [[p] for p in range(len(n))]
+    are_nodes = global_batch % len(n) or consumed % len(n)
+    if not are_nodes and global_batch != batch_size * len(n):
+        are_nodes = not paced(units, left_in, global_batch, batch_size)[2]
+    units = nodes if are_nodes else units
+    totals, not_empty, half_full = paced(units, left_in, global_batch, batch_size)
+    if not (not_empty if is_carried or consumed else half_full):
+        raise Refused
+    given = [dict(enumerate(begun)) for _ in totals[0]]
+    for unit, before in zip(units, totals, strict=True):
+        rounds = [p for turn in range(max(left_in)) for p in unit if turn < left_in[p]]
+        for step, total in zip(given, before, strict=True):
+            for p in rounds[:total]:
+                step[p] += 1
+    return given, are_nodes
 
 
-def whole_pass(plan, p, d, number, samples):
-    items = items_of(plan, p)
-    own = [item for item in items if item[0] == d]
-    if "cache" in plan:
-        return in_blocks(own, f"{plan['seed']}/blocks/{number}/{p}/{d}", plan["cache"]["blocks"][d], samples)
-    if "weights" in plan:
-        return permuted(own, key(plan["seed"], "pass", number, p, d))
-    return permuted(own, key(plan["seed"], "epoch", number, p, *([d] if own != items else [])))
+def batches(order, epoch, ranks, batch_size, remainder, consumed=0, is_carried=False):
+    """For each rank its batches, each a list of (id, is_padding). `ranks` is the number on each node."""
+    nodes, n = [node["partitions"] for node in order.manifest["nodes"]], order.lengths(is_carried)
+    global_batch = sum(ranks) * batch_size
+    if remainder == "even":
+        given, is_pooled = given_evenly(nodes, n, consumed, global_batch, batch_size, is_carried)
+    else:
+        given = given_with_padding(nodes, n, consumed, global_batch, remainder)
+        is_pooled = global_batch % len(n) or consumed % len(n)
+
+    def listed(partitions):
+        return [
+            [(order.id_at(p, epoch, i, is_carried), i >= n[p]) for p in partitions for i in range(before[p], after[p])]
+            for before, after in itertools.pairwise(given)
+        ]
+
+    found = []
+    for node, count in zip(nodes, ranks, strict=True):
+        for r in range(count):
+            if is_pooled or len(node) % count:
+                own = [step[r * len(step) // count : (r + 1) * len(step) // count] for step in listed(node)]
+            else:
+                own = listed(node[r * len(node) // count : (r + 1) * len(node) // count])
+            if remainder == "keep":
+                own = [kept for batch in own if (kept := [each for each in batch if not each[1]])]
+            found.append(own)
+    return found
 
 
-def partition_order(plan, p, epoch, samples=None):
-    """(dataset, sample) at each position. `plan` has a seed and partitions, and perhaps weights."""
-    items = items_of(plan, p)
-    if "weights" not in plan:
-        return merged([whole_pass(plan, p, d, epoch, samples) for d in sorted({d for d, _ in items})])
-    sizes, one_pass = Counter(d for d, _ in items), functools.cache(lambda d, r: whole_pass(plan, p, d, r, samples))
-    draws = itertools.islice(schedule(plan["weights"]), epoch * len(items), (epoch + 1) * len(items))
-    return [one_pass(d, c // sizes[d])[c % sizes[d]] for d, c in draws]
+def position_in(state):
+    """A state in the form of a manifest's `start`."""
+    pairs = (each.split("=") for each in (state["pace"] or "").split())
+    pace = {name: int(value) if value.isdigit() and name != "layout" else value for name, value in pairs}
+    return {**state, "pace": pace, "is_carried": state["carryover"] is not None}
 
 
-def read_before(carryover):
-    orders = (partition_order(carryover, q, carryover["epoch"]) for q in range(len(carryover["partitions"])))
-    return {item for order, count in zip(orders, carryover["consumed"], strict=True) for item in order[:count]}
+def batches_from(order, position, ranks, batch_size, remainder):
+    """Those that follow a position, to the end of its epoch."""
+    pace, consumed, done = position.get("pace", {}), position.get("consumed", 0), 0
+    if pace.get("global_batch_size") == sum(ranks) * batch_size:
+        consumed, done = pace["since"], pace["steps_since"]
+    epoch, is_carried = position["epoch"], position.get("is_carried", False)
+    found = batches(order, epoch, ranks, batch_size, remainder, consumed, is_carried)
+    return [own[done:] for own in found]
 
 
-def strand_order(progress, strand, samples):
-    shuffle = progress["shuffles"][strand["shuffle"]]
-    d, text = shuffle["dataset"], shuffle.get("key")
-    items = [(d, sample) for start, stop in shuffle["spans"] for sample in range(start, stop)]
-    order = in_blocks(items, text, most, samples) if (most := shuffle.get("block_shards")) else shuffled(items, text)
-    own = {(d, sample) for start, stop in strand["spans"] for sample in range(start, stop)}
-    if shuffle.get("is_carried"):
-        own -= read_before(progress["carryover"])
-    return [item for item in order if item in own][-strand["left"] :]
+def feistel(n, k, x):
+    bits = (n - 1).bit_length()
+    low, high = bits // 2, bits - bits // 2
+    while True:
+        left, right = divmod(x, 2**low)
+        for round_number in range(8):
+            if round_number % 2 == 0:
+                left ^= mix(right ^ hash_of(k, round_number)) % 2**high
+            else:
+                right ^= mix(left ^ hash_of(k, round_number)) % 2**low
+        x = left << low | right
+        if x < n:
+            return x
 
 
-def continued_order(plan, p, epoch, samples):
-    """The rest of the interrupted epoch or, with weights, a later one."""
-    progress, items = plan["progress"], items_of(plan, p)
-
-    def queued(d):
-        stages = progress["queues"][p][d].get("stages", [])
-        return [item for stage in stages for item in merged([strand_order(progress, each, samples) for each in stage])]
-
-    def stream(d):
-        yield from queued(d)
-        for number in itertools.count(progress["queues"][p][d].get("next_pass", 0)):
-            yield from whole_pass(plan, p, d, number, samples)
-
-    datasets = sorted({d for d, _ in items})
-    if "weights" not in plan:
-        return merged(list(map(queued, datasets)))
-    streams, remaining, later = list(map(stream, datasets)), progress["remaining"][p], epoch - progress["epoch"]
-    drawn = (next(streams[d]) for d, _ in itertools.islice(schedule(plan["weights"]), progress.get("turn", 0), None))
-    first = remaining + (later - 1) * len(items) if later else 0
-    return list(itertools.islice(drawn, first, first + (len(items) if later else remaining)))
-
-
-def batches(path, epoch, node, local_rank, ranks, batch_size, remainder="pad", consumed=0, carried=False):
-    """Each a list of (rows, is_padding)."""
-    manifest = load(path)
-    samples = [samples_of(dataset, manifest.get("window"), Path(path).parent) for dataset in manifest["datasets"]]
-    ordinary = orders = [partition_order(manifest, p, epoch, samples) for p in range(len(manifest["partitions"]))]
-    if "progress" in manifest and (carried or ("weights" in manifest and epoch > manifest["progress"]["epoch"])):
-        orders = [continued_order(manifest, p, epoch, samples) for p in range(len(orders))]
-    elif carried:
-        read = read_before(manifest["carryover"])
-        orders = [[item for item in order if item not in read] for order in ordinary]
-    if carried:
-        assert list(map(len, orders)) == (manifest.get("progress") or manifest["carryover"])["remaining"]
-    q = manifest["nodes"][node]["partitions"]
-    k, per_step = len(q), ranks * batch_size
-    end = k * max(map(len, orders)) if remainder != "drop" else k * min(map(len, orders)) - per_step + 1
-    for first in range(consumed * k // len(orders), end, per_step):
-        turns = sorted(range(first, first + per_step), key=lambda t: (t % k, t))
-        batch = []
-        for t in turns[local_rank * batch_size :][:batch_size]:
-            p, i = q[t % k], t // k
-            if i >= len(order := orders[p]):
-                i, order = i - len(order), padding_of(manifest, p, epoch, order, ordinary[p], samples)
-            dataset, sample = order[i % len(order)]
-            batch.append((samples[dataset][sample], t // k >= len(orders[q[t % k]])))
-        if batch := [each for each in batch if not (remainder == "keep" and each[1])]:
-            yield batch
+def permuted(items, k):
+    n = len(items)
+    order = sorted(range(n), key=lambda i: hash_of(k, i)) if n <= 1024 else [feistel(n, k, i) for i in range(n)]
+    return [items[i] for i in order]
 
 
 def reshard_order(sizes, seed):
