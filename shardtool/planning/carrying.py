@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -114,9 +114,12 @@ class _Dealer:
         self._loads = [0] * len(manifest.partitions)
         self._node_of = {each: number for number, node in enumerate(manifest.nodes) for each in node.partitions}
         own = own_lanes(holdings, range(len(manifest.partitions)))
-        self._owners: dict[int, list[int]] = defaultdict(list)  # by cell, which is the stretch between two lane edges
-        for cell, partition in zip(self._cells(own.start), own.partition.tolist(), strict=True):
-            self._owners[cell].append(partition)
+        # How much each partition owns of each cell, which is the stretch between two lane edges.
+        self._owners: dict[int, Counter[int]] = defaultdict(Counter)
+        for cell, partition, size in zip(
+            self._cells(own.start), own.partition.tolist(), own.size.tolist(), strict=True
+        ):
+            self._owners[cell][partition] += size
         pins = pinned_shards(manifest.pins, manifest.datasets, len(manifest.partitions))
         self._pins = {int(holdings.first_shards[dataset]) + shard: rank for (dataset, shard), rank in pins.items()}
 
@@ -153,7 +156,7 @@ class _Dealer:
         for node, own in zip(nodes, self._among_nodes(remnants, quotas, cell_of), strict=True):
             claims: dict[int, list[int]] = {partition: [] for partition in node.partitions}
             for number, each in enumerate(own):
-                for partition in claims.keys() & self._owners[cell_of.get(each.start, -1)]:
+                for partition in claims.keys() & self._owners[cell_of.get(each.start, -1)].keys():
                     claims[partition].append(number)
             wanted = shares([loads[each] for each in node.partitions], sum(map(_left, own)))
             taken, spare = claimed(own, list(claims.values()), wanted, _left, self._split)
@@ -171,13 +174,30 @@ class _Dealer:
             if (heir := self._heirs.get(each.partition)) is not None and heir not in owners[number]:
                 claims[heir].append(number)
         taken, spare = claimed(remnants, claims, quotas, _left, self._split)
-        unmoved = list(map(list, taken))
-        for number, each in spare.items():
-            unmoved[owners[number][-1]].append(each)
-        offsets = (abs(sum(map(_left, own)) - quota) for own, quota in zip(unmoved, quotas, strict=True))
-        if all(offset <= quota // _TOLERANCE for offset, quota in zip(offsets, quotas, strict=True)):
-            return list(map(self._joined, unmoved))
+        if spare:
+            owned = self._as_owned(remnants, cell_of)
+            offsets = (abs(sum(map(_left, own)) - quota) for own, quota in zip(owned, quotas, strict=True))
+            if all(offset <= quota // _TOLERANCE for offset, quota in zip(offsets, quotas, strict=True)):
+                return owned
         return self._filled(taken, quotas, spare)
+
+    def _as_owned(self, remnants: list[Remnant], cell_of: dict[int, int]) -> list[list[Remnant]]:
+        """Each node's part of every cell, in proportion to what it owns of that."""
+        result: list[list[Remnant]] = [[] for _ in self._manifest.nodes]
+        for cell, group in itertools.groupby(
+            sorted(remnants, key=lambda each: each.start), lambda each: cell_of[each.start]
+        ):
+            lanes, owned = list(group), Counter[int]()
+            for partition, size in self._owners[cell].items():
+                owned[self._node_of[partition]] += size
+            ends = (
+                sum(map(_left, lanes)) * end // owned.total() for end in itertools.accumulate(owned.values(), initial=0)
+            )
+            quotas = [stop - start for start, stop in itertools.pairwise(ends)]
+            parts = self._filled([[] for _ in owned], quotas, dict(enumerate(lanes))) if len(owned) > 1 else [lanes]
+            for node, part in zip(owned, parts, strict=True):
+                result[node] += part
+        return result
 
     def _filled(self, taken: list[list[Remnant]], quotas: list[int], spare: dict[int, Remnant]) -> list[list[Remnant]]:
         """Deal the spare ones out in a row, to those who are short."""
