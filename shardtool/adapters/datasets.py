@@ -148,7 +148,10 @@ class _Dataset(datasets.IterableDataset):  # type: ignore[name-defined, misc]
         if self._has_position:
             return {**self._plain.state_dict(), "readers": [self._samples.next_state()], "is_begun": self._is_begun}
         start = self._samples.next_state(self._chosen_epoch)
-        return dict(self._loaded) or {"epoch": self.epoch, "readers": [start], "is_begun": False}
+        return {
+            **(self._loaded or {"epoch": self.epoch, "readers": [start], "is_begun": False}),
+            **self._samples.ending(),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "shuffle" in self._stages and state_dict.get("is_begun", True):
@@ -159,10 +162,11 @@ class _Dataset(datasets.IterableDataset):  # type: ignore[name-defined, misc]
         worker = dataloader_worker()
         if self._chosen_epoch is None and state_dict["epoch"] and not (worker and worker.id):  # Only the first reads.
             self.set_epoch(state_dict["epoch"])  # A state counts only in its own epoch.
-        self._loaded, self._has_position = state_dict, False
+        self._loaded = self._samples.restore_ending(state_dict, next(iter(state_dict.get("readers", [])), None))
+        self._has_position = False
 
     def __iter__(self) -> Iterator[Any]:
-        return self._one_pass(iter(self._plain))
+        return self._samples.one_pass(self._one_pass(iter(self._plain)))
 
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
         return self._one_pass(self._plain.iter(batch_size, drop_last_batch), Batching(batch_size, drop_last_batch))

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from shardtool.schedule.ranks import dataloader_worker, process_group
 from shardtool.schedule.run import Step
 
 _MOST_WORKERS = 1024
+_ENDED = "has_ended"
 
 
 class SampleStream:
@@ -27,6 +28,7 @@ class SampleStream:
         self.reader = reader
         self._share_steps = share_steps
         self._had_group = False  # in the process that has spawned this worker
+        self._has_ended = self._is_restored_at_end = False  # of a worker's latest pass
         self._epochs = reader.worker_epochs = reader.worker_epochs or WorkerEpochs()
 
     def catch_up(self) -> None:
@@ -43,10 +45,38 @@ class SampleStream:
     def check_batching(self, stages: Sequence[Batching]) -> None:
         """Of the next pass. Only the ranks of a process group wait for one another."""
         if self.reader.remainder == "even" and (self._had_group or process_group()):
-            batchings, worker = [*stages, *dataloaders_batching()], dataloader_worker()
+            batchings = [*stages, *dataloaders_batching()]
             if batchings and self.reader.place.world_size > 1:
                 self._refuse_accelerate()
-                refuse_unequal_steps(self.reader, batchings, worker.num_workers if worker and self._share_steps else 1)
+                refuse_unequal_steps(self.reader, batchings, workers=self._turn()[1])
+
+    def ending(self) -> dict[str, bool]:
+        """To add to a state. A short last batch ends a worker's pass, while its DataLoader's is still under way."""
+        return {_ENDED: True} if self._has_ended else {}
+
+    def restore_ending(self, state: Mapping[str, Any], reader_state: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Returns the rest of the state. torchdata asks every restored worker for more, which must not start a pass."""
+        worker = dataloader_worker()
+        self._has_ended = self._is_restored_at_end = bool(worker and reader_state and state.get(_ENDED))
+        if reader_state and self._has_ended and (self._share_steps or not worker.id):
+            self.catch_up()
+            self.reader.load_state_dict(reader_state)
+            self._epochs.note(self.reader.next_step().epoch, *self._turn())
+        return {name: value for name, value in state.items() if name != _ENDED}
+
+    def one_pass(self, items: Iterator[Any]) -> Iterator[Any]:
+        """This is no generator, since torchdata takes a state between `iter` and the first `next`."""
+        self._has_ended, self._is_restored_at_end = self._is_restored_at_end, False
+        return iter(()) if self._has_ended else self._noting_the_end(items)
+
+    def _noting_the_end(self, items: Iterator[Any]) -> Iterator[Any]:
+        yield from items
+        self._has_ended = dataloader_worker() is not None
+
+    def _turn(self) -> tuple[int, int]:
+        """This process's place among those that share the steps, and their number."""
+        worker = dataloader_worker()
+        return (worker.id, worker.num_workers) if worker and self._share_steps else (0, 1)
 
     def __call__(self) -> Iterator[Any]:
         return itertools.chain.from_iterable(self.by_step())
@@ -64,8 +94,7 @@ class SampleStream:
         return {**self.__dict__, "_had_group": self._had_group or process_group() is not None}
 
     def _own_steps(self, first: Step, count: int) -> Iterator[Any]:
-        worker = dataloader_worker()
-        turn, workers = (worker.id, worker.num_workers) if self._share_steps else (0, 1)
+        turn, workers = self._turn()
         own = range(turn, count, workers)
         batches = self.reader.read(self.reader.step_after(first, turn), len(own), workers)
         for number in range(count):

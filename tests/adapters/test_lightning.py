@@ -31,7 +31,7 @@ def test_the_model_sees_the_readers_batches(job, reports, run):
 
 def test_the_sanity_check_and_each_validation_see_all_their_batches(job, reports):
     for rank, report in enumerate(reports):
-        batches = job.expected(rank, epochs=1, shuffle=False)
+        batches = job.expected(rank, epochs=1, shuffle=False, remainder="mask")
         assert report["validations"] == [batches[:2], batches, batches, batches, batches]
 
 

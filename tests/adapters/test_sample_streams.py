@@ -47,25 +47,25 @@ def test_workers_neither_repeat_nor_lose_samples(job, adapt, options):
     for epoch in range(2):
         reader.set_epoch(epoch)
         batches += loader
-    assert batches == job.expected(1)[3:]
+    assert flat(batches) == flat(job.expected(1)[3:])
 
 
 @pytest.mark.parametrize("workers", [1, 3])
 def test_new_workers_carry_on_with_the_next_epoch_without_set_epoch(job, adapt, workers):
-    reader = job.reader(local_rank=1)
-    loader = loaded(adapt(reader), num_workers=workers)
-    assert [*loader, *itertools.islice(loader, STEPS), *loader] == job.expected(1, epochs=3)
+    reader = job.reader(local_rank=1, remainder="pad")  # Whole batches let a pass end without asking for more.
+    loader, expected = loaded(adapt(reader), num_workers=workers), job.expected(1, epochs=3, remainder="pad")
+    assert [*loader, *itertools.islice(loader, STEPS), *loader] == expected
     with pytest.raises(shardtool.Error, match="workers have read copies of this Reader"):
         reader.state_dict()
     reader.set_epoch(0)
-    assert reader.state_dict()["epoch"] == 0 and list(loader) == job.expected(1, epochs=1)
+    assert reader.state_dict()["epoch"] == 0 and list(loader) == expected[:STEPS]
 
 
 def test_a_spawned_worker_reads_and_decodes(tmp_path):
     tars = Job.create(tmp_path, world_size=1, format="tar")
     pipeline = as_pipeline(tars.reader(transform=shardtool.decode("rgb8")))
     loader = torch.utils.data.DataLoader(pipeline, BATCH_SIZE, num_workers=1, multiprocessing_context="spawn")
-    assert [batch["id"].tolist() for _ in range(2) for batch in loader] == tars.expected(epochs=2)
+    assert flat(batch["id"].tolist() for _ in range(2) for batch in loader) == flat(tars.expected(epochs=2))
 
 
 class Trap:
@@ -97,8 +97,9 @@ def test_only_a_reader_is_taken(adapt):
 def test_a_pipeline_takes_webdatasets_stages(tmp_path):
     tars = Job.create(tmp_path, format="tar")
     pipeline = as_pipeline(tars.reader(local_rank=0))
-    batches = pipeline.decode().to_tuple("id", "txt").batched(BATCH_SIZE)
-    assert [numbers.tolist() for numbers, _ in batches] == tars.expected(epochs=1)
+    batches, expected = pipeline.decode().to_tuple("id", "txt").batched(BATCH_SIZE), flat(tars.expected(epochs=1))
+    starts = range(0, len(expected), BATCH_SIZE)
+    assert [numbers.tolist() for numbers, _ in batches] == [expected[start : start + BATCH_SIZE] for start in starts]
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 2, "persistent_workers": True}], ids=str)

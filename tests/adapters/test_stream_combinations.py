@@ -225,6 +225,16 @@ def test_a_stateful_dataloader_resumes_in_its_second_pass(job, kind, options, se
         assert run(make, options, sets_epoch, checkpoint)[0] == batches[checkpoint[0] :]
 
 
+@pytest.mark.parametrize("make_maker", [dataset_maker, pipeline_maker])
+@sampled("options", WORKERS[1:], one_in=2, ids=str)
+def test_a_worker_that_had_ended_in_a_short_batch_stays_ended_and_then_moves_on(solo, make_maker, options):
+    make = make_maker(solo)
+    batches, checkpoints = run(make, options, sets_epoch=False)
+    assert len(batches[-1]) < BATCH_SIZE - 1
+    for checkpoint in [each for each in checkpoints if each[1] == 1][-2:]:
+        assert run(make, options, False, checkpoint)[0] == batches[checkpoint[0] :]
+
+
 def test_a_state_brings_its_epoch_and_only_one_worker_sets_it(job, monkeypatch):
     """`datasets` adds to a shared number, so two workers at once would reach a wrong epoch and ignore the state."""
 

@@ -50,7 +50,7 @@ class _Pipeline(webdataset.FluidWrapper):  # type: ignore[misc]
         return super().decode(*own, post=[decode_plain] if post is None else post, **options)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._loaded or self._pass or self._next_pass())
+        return {**(self._loaded or self._pass or self._next_pass()), **self._samples.ending()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["delivered"] and any(map(_is_random, self.pipeline)):
@@ -58,12 +58,16 @@ class _Pipeline(webdataset.FluidWrapper):  # type: ignore[misc]
                 "A pipeline with a random stage, such as `shuffle`, cannot resume within an epoch, because samples "
                 "would be lost and repeated. Leave the stage out: the Reader shuffles each epoch in full."
             )
+        state = self._samples.restore_ending(state, state["reader"])
         self._samples.catch_up()
         self._reader.load_state_dict(state["reader"])
         # It is compared with the reader's own state later, so one from an earlier release is brought up to date.
         self._loaded = {**state, "reader": parse_state(state["reader"]).to_dict()}
 
     def __iter__(self) -> Iterator[Any]:
+        return self._samples.one_pass(self._items())
+
+    def _items(self) -> Iterator[Any]:
         self._refuse_splitting()
         state, self._loaded = self._loaded, None
         if state is None or state["reader"] != self._reader.cursor.next_state():  # `set_epoch` has named another epoch
