@@ -92,10 +92,10 @@ def reshard(
           --split train=0.99,val=0.01 --tokenizer gpt2 --pack 2048
     """
     context.params["shuffle"] = not context.params.pop("no_shuffle")
-    run(context, lambda screen, result: _render(screen, result, locations[-1]))
+    run(context, lambda screen, result: _render(screen, result, locations[-1], shards))
 
 
-def _render(screen: Screen, result: "Resharded", destination: str) -> None:
+def _render(screen: Screen, result: "Resharded", destination: str, shards: int | None) -> None:
     what = (
         f"{counted(result.samples, 'sample')} in {counted(result.shards, f'{result.format} shard')} "
         f"({format_size(result.bytes)})"
@@ -107,10 +107,12 @@ def _render(screen: Screen, result: "Resharded", destination: str) -> None:
     screen.operations(result.steps)
     if result.rounds and result.reused_shards:
         screen.line(f"Kept {counted(result.reused_shards, 'shard')} from an earlier run.")
-    if any(each.padding >= each.world_size for each in result.splits.values() or [result]):
-        cause = "--rank-by leaves" if any(each.name == "rank" for each in result.steps) else "Whole groups leave"
-        screen.line(f"{cause} the ranks uneven, which costs {counted(result.padding, 'sample')} of padding an epoch.")
     for name, each in (result.splits or {"": result}).items():
+        subject = name or "The dataset"
+        if shards and each.shards < shards:
+            screen.line(f"{subject} is too small for {shards:,} shards, since none may be empty.")
+        if advice := _remainder_advice(each):
+            screen.line(f"{subject} {advice}")
         if each.key_digest:
             screen.line(f"Key digest{name and ' of '}{name}: {each.key_digest}")
     if result.renamed_keys:
@@ -126,3 +128,16 @@ def _render(screen: Screen, result: "Resharded", destination: str) -> None:
     screen.next_command(
         f"shardtool stage {quoted(destination, *list(result.splits)[:1], 'manifest.json')} --to DIR", label
     )
+
+
+def _remainder_advice(result: "Resharded") -> str | None:
+    """How to read a dataset that the default remainder would refuse."""
+    fewest, most = result.fewest_per_rank, result.most_per_rank
+    if not fewest:
+        return f'has data for only {result.shards:,} of the ranks. Read it with remainder="mask".'
+    if 2 * fewest < most:
+        return (
+            f"gives a rank {fewest:,} to {most:,} samples, too uneven for equal steps without repeats. "
+            'Read it with remainder="mask", "pad" or "keep".'
+        )
+    return None

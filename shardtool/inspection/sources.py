@@ -130,7 +130,7 @@ class Inspector:
         if source.splits:
             return self._of_splits(source, reading, flags)
         surveyed = self._survey(source, reading)
-        result = self._of_survey(source, surveyed, self.locations[0], flags)
+        result = self._of_survey(source, surveyed, flags)
         self.sampler.of_files(source, surveyed, reading, self.sampler.count)
         if save_to and any(problem.fatal for problem in surveyed.findings.problems):
             result.problems.append(Problem.note(save_to, "The index was not saved, because of the problems above.", ""))
@@ -144,12 +144,8 @@ class Inspector:
         with open_engine(self.engine, jobs) as running:
             return survey(source, reading, running, self.progress)
 
-    def _of_survey(self, source: Source, surveyed: Survey, name: str, flags: Sequence[str]) -> Inspection:
+    def _of_survey(self, source: Source, surveyed: Survey, flags: Sequence[str]) -> Inspection:
         topology, problems = self.topology, _worst_first(surveyed.findings.problems)
-        if topology and 0 < surveyed.rows < topology.world_size:
-            message = f"{name} has only {surveyed.rows:,} samples for {topology.world_size:,} ranks. Use fewer ranks."
-            # A wrong reading would explain a wrong count, so such problems stay in front.
-            problems.insert(sum(each.fatal and each.code != "damaged" for each in problems), Problem(name, message))
         shards = _shards_of(source, surveyed)
         return Inspection.of(
             shards,
@@ -175,7 +171,7 @@ class Inspector:
                 splits[name] = own = self.of_index(index, root, split.listing.problems, root)
             else:
                 surveys[name] = self._survey(split, reading)
-                splits[name] = own = self._of_survey(split, surveys[name], split.pattern, flags)
+                splits[name] = own = self._of_survey(split, surveys[name], flags)
             totals.add(Findings(skipped=own.skipped, ignored=own.ignored, problems=own.problems, fields=own.fields))
             for column, field in own.fields.items():
                 totals.fields[column].type = totals.fields[column].type or field.type

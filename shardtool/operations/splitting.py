@@ -20,6 +20,7 @@ from shardtool.sources.split_names import split_word
 DROPPED = "_"
 _NAME = re.compile(r"\w[\w.-]{0,99}")
 _ROUNDING = Fraction(1, 10**9)  # Three floats of 1/3 need not add up to 1.
+_SURELY_SOME = 12  # A split that can expect so many samples gets none less than once in 100,000 times.
 
 
 def parse_fractions(given: str | Mapping[str, Any]) -> dict[str, Fraction]:
@@ -125,13 +126,12 @@ class Splitter:
             if len(rows := np.flatnonzero(self.holds(name, hashes))):
                 yield name, samples.take(rows)
 
-    def advice(self, short: list[str], needed: int, whole: float) -> str | None:
-        """Fractions under which the `short` splits would get `needed` of the `whole` source's samples or groups."""
-        # A hash gives about as many as the fraction says, so the margin is four standard deviations and more.
-        wanted = (needed + 4 * math.sqrt(needed) + 6) / max(whole, 1)
+    def advice(self, empty: list[str], whole: float) -> str | None:
+        """Fractions under which the `empty` splits would get some of the `whole` source's samples or groups."""
+        wanted = _SURELY_SOME / max(whole, 1)
         scale = Fraction(10) ** (1 - math.floor(math.log10(wanted)))
         enough = math.ceil(wanted * scale) / scale
-        fractions = {name: max(each, enough) if name in short else each for name, each in self.fractions.items()}
+        fractions = {name: max(each, enough) if name in empty else each for name, each in self.fractions.items()}
         largest = max(fractions, key=fractions.__getitem__)
         fractions[largest] -= max(0, sum(fractions.values()) - 1)
         return _as_text(fractions) if fractions[largest] >= enough and fractions != self.fractions else None

@@ -22,7 +22,7 @@ from shardtool.resharding.buckets import Sorter, respill_until_small
 from shardtool.resharding.destination import Destination
 from shardtool.resharding.gather import GatherJob, gather
 from shardtool.resharding.inputs import Input
-from shardtool.resharding.options import Options, TooFew
+from shardtool.resharding.options import Options
 from shardtool.resharding.packs import pack_documents
 from shardtool.resharding.publication import Claim, Publication, WrittenShard
 from shardtool.resharding.results import Resharded, manifest_of, result_of
@@ -33,6 +33,10 @@ from shardtool.sources.indexing import fields_of, schema_text
 from shardtool.sources.keys import key_digest
 from shardtool.sources.meaning import inherited_from
 from shardtool.sources.source import accepted_among
+
+
+class EmptySplit(BadInput):
+    """No sample has fallen into one of the fractions of --split."""
 
 
 @dataclass(frozen=True)
@@ -150,7 +154,7 @@ class DatasetBuilder:
             return missing
         skipped, taken = self._findings.skipped, self._counts["split out"]
         if self.output.split and self.rows_read and not skipped:
-            return TooFew(f"{self._name} has no samples.", "Give it a larger fraction.")
+            return EmptySplit(f"{self._name} has no samples.", "Give it a larger fraction.")
         reason = f" once the bad ones are left out ({skipped[0].file}: {skipped[0].reason})" if skipped else ""
         if taken and self._work.recipe.operations and not skipped:
             return BadInput(
@@ -193,12 +197,13 @@ class DatasetBuilder:
         if options.group_by:
             boundaries = census.group_boundaries(self._sorter, self._buckets, work)
             self.units = len(boundaries) - 1
-            shards = options.shard_count(size, self.units, self._name)
-            return cutting.cuts_between_groups(boundaries, shards, options.topology.world_size)
-        shards = options.shard_count(size, rows, self._name)
+            shards = options.shard_count(size, self.units)
+            return cutting.cuts_between_groups(boundaries, shards, min(shards, options.topology.world_size))
+        shards = options.shard_count(size, rows)
         if work.recipe.ranker is None:
             return even_cuts(rows, shards)
-        cutting.refuse_empty_ranks(rank_rows := self._rank_rows(), work.recipe.ranker, self._name)
+        rank_rows = self._rank_rows()
+        cutting.refuse_empty_ranks(rank_rows, work.recipe.ranker, self._name, bool(self.output.split))
         self._rank_shards = cutting.shards_by_rank(rank_rows, shards)
         return cutting.cuts_within_ranks(rank_rows, self._rank_shards)
 

@@ -141,7 +141,7 @@ def _inputs_of(found: Source | Input, sources: list[Any]) -> list[Input]:
     if not isinstance(found, Source):
         return [found]
     locations = flags.location_list("SRC", sources)
-    # The smallest split goes first, since it is the most likely to have too few samples for the ranks.
+    # The smallest split goes first, since it is the quickest to show a fault that they all have.
     splits = sorted(found.splits.items(), key=lambda item: item[1].bytes)
     return [FileInput(source, locations, split) for split, source in splits or [("", found)]]
 

@@ -11,7 +11,7 @@ from shardtool.partitioning.cuts import balanced_cuts, even_cuts
 
 
 def cuts_between_groups(boundaries: Indices, shards: int, world_size: int) -> list[int]:
-    """Partitions are balanced first, because their differences are what costs padding."""
+    """Partitions are balanced first, because the fullest one sets the steps of every rank."""
     per_rank = shards // world_size
     ranks = balanced_cuts(boundaries, [1] * world_size, least=per_rank)
     cuts = [0]
@@ -21,7 +21,8 @@ def cuts_between_groups(boundaries: Indices, shards: int, world_size: int) -> li
     return cuts
 
 
-def refuse_empty_ranks(rank_rows: Sequence[int], ranker: Ranker, name: str) -> None:
+def refuse_empty_ranks(rank_rows: Sequence[int], ranker: Ranker, name: str, is_split: bool) -> None:
+    """Other datasets may have empty ranks, which read padding. Here that would be the data of another client."""
     if empty := [rank for rank, count in enumerate(rank_rows) if not count]:
         ranks = ", ".join(map(str, empty[:8])) + (f" and {len(empty) - 8:,} more" if len(empty) > 8 else "")
         advice = (
@@ -29,7 +30,8 @@ def refuse_empty_ranks(rank_rows: Sequence[int], ranker: Ranker, name: str) -> N
             if ranker.alpha
             else f"Use fewer ranks, or make a column of the numbers 0 to {len(rank_rows) - 1} with --map."
         )
-        raise BadInput(f"{name}: --rank-by {ranker.column} leaves rank {ranks} empty. {advice}")
+        larger = " A larger fraction for this split may also do." if is_split else ""
+        raise BadInput(f"{name}: --rank-by {ranker.column} leaves rank {ranks} empty. {advice}{larger}")
 
 
 def shards_by_rank(rank_rows: Sequence[int], shards: int) -> list[int]:

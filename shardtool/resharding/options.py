@@ -5,17 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardtool.core import limits
-from shardtool.core.arguments import Topology, counted, one_of, whole_number
+from shardtool.core.arguments import Topology, one_of, whole_number
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.documents.codec import fingerprint
 from shardtool.documents.dataset import Arrangement
 from shardtool.formats import SHARD_FORMATS
 
 DEFAULT_SHARD_SIZE = "256MB"
-
-
-class TooFew(BadInput):
-    """A dataset cannot give every rank or shard something."""
 
 
 @dataclass(frozen=True)
@@ -81,18 +77,14 @@ class Options:
             return "aligned" if self.align_by else "grouped"
         return "shuffled" if self.shuffle else "sequential"
 
-    def shard_count(self, total_bytes: int, units: int, name: str) -> int:
-        """`units` are the samples, or the groups, that cannot be divided."""
+    def shard_count(self, total_bytes: int, units: int) -> int:
+        """Every rank gets as many as the others, or with too few `units` each of those is a shard.
+
+        `units` are the samples, or the groups, that cannot be divided. No shard is without one.
+        """
         world = self.topology.world_size
-        if units < (self.shards or world):
-            found = counted(units, "group" if self.group_by else "sample")
-            advice = " (`plan --window` can still share a long group out)" if self.group_by else ""
-            needed = f"{world:,} ranks" if units < world else f"{self.shards:,} shards"
-            raise TooFew(f"{name} has only {found}, fewer than the {needed}.", f"Ask for at most {units:,}{advice}.")
-        if self.shards:
-            return self.shards
-        assert self.shard_size
-        count = world * max(1, min(-(-total_bytes // (self.shard_size * world)), units // world))
+        wanted = -(-total_bytes // (self.shard_size * world)) if self.shard_size else (self.shards or 0) // world
+        count = min(units, world * max(1, min(wanted, units // world)))
         if count > limits.SHARDS:
             raise BadInput(f"That makes {count:,} shards, over the limit of {limits.SHARDS:,}. Raise --shard-size.")
         return count

@@ -11,7 +11,7 @@ import msgspec
 from shardtool.core import urls
 from shardtool.documents.index import INDEX_NAME, Index, OperationRecord, Skipped
 from shardtool.documents.loading import MANIFEST_NAME
-from shardtool.documents.manifest import Manifest, length
+from shardtool.documents.manifest import Manifest, Numbering, length
 from shardtool.formats.base import Findings
 from shardtool.partitioning.dealing import deal, planned_nodes
 from shardtool.resharding.options import Options
@@ -28,7 +28,9 @@ class Resharded:
     bytes: int
     nodes: int
     world_size: int
-    padding: int  # samples that each epoch repeats because partitions differ
+    fewest_per_rank: int  # samples
+    most_per_rank: int
+    padding: int  # what the smaller partitions lack of the largest. Only the remainders "pad" and "mask" fill it.
     key_digest: str | None
     renamed_keys: int
     skipped: list[Skipped]
@@ -36,7 +38,7 @@ class Resharded:
     reused_shards: int  # finished by an earlier run
     rounds: int  # of spilling; 0 if there was nothing left to do
     warnings: list[str]
-    # If there are splits, the counts are their totals, and the manifest and index are the first one's.
+    # If there are splits, the counts are their totals, and the manifest, index and ranks are the first one's.
     splits: dict[str, "Resharded"] = dataclasses.field(default_factory=dict)
     steps: list[OperationRecord] = dataclasses.field(default_factory=list)
     documents: int | None = None  # These two are given with --tokenizer or --pack.
@@ -45,7 +47,9 @@ class Resharded:
 
 
 def manifest_of(index: Index, options: Options) -> Manifest:
-    partitions = deal([index.dataset], options.topology.world_size, options.seed)
+    # A shard begins with a group, and with fewer shards than ranks it has no other.
+    starts = Numbering(index.dataset, None).row_starts if options.group_by else None
+    partitions = deal([index.dataset], options.topology.world_size, options.seed, group_starts=lambda _: starts)
     nodes = planned_nodes(options.topology)
     return Manifest(
         order="lanes-1", seed=options.seed, nodes=nodes, partitions=partitions, datasets=[index.described()]
@@ -68,6 +72,8 @@ def result_of(index: Index, options: Options, root: str, ignored: Mapping[str, i
         bytes=sum(shard.bytes for shard in index.dataset.shards),
         nodes=options.topology.nodes,
         world_size=len(lengths),
+        fewest_per_rank=min(lengths),
+        most_per_rank=max(lengths),
         padding=max(lengths) * len(lengths) - index.samples,
         key_digest=manifest.key_digest(),
         renamed_keys=made.renamed_keys,

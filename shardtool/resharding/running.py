@@ -11,9 +11,8 @@ from shardtool.documents.codec import fingerprint
 from shardtool.formats import KINDS
 from shardtool.formats.records import Misfit
 from shardtool.operations.recipe import Recipe
-from shardtool.resharding.building import DatasetBuilder, Output
+from shardtool.resharding.building import DatasetBuilder, EmptySplit, Output
 from shardtool.resharding.destination import Destination
-from shardtool.resharding.options import TooFew
 from shardtool.resharding.publication import Claim
 from shardtool.resharding.results import Resharded, result_of
 from shardtool.resharding.scatter import Scattered, scatter
@@ -113,24 +112,23 @@ def _scatter_in_a_fitting_format(outputs: list[Output], work: Work) -> Scattered
 
 
 def _prepare_all(builders: list[DatasetBuilder], recipe: Recipe) -> None:
-    """No split is written while another would be refused, and the advice covers all that are too small."""
-    refusals: dict[str, TooFew] = {}
+    """No split is written while another would be refused, and the advice covers all that are empty."""
+    refusals: dict[str, EmptySplit] = {}
     for each in builders:
         try:
             each.prepare()
-        except TooFew as refusal:
+        except EmptySplit as refusal:
             refusals[each.output.split] = refusal
     if not refusals:
         return
-    first, splitter, options = next(iter(refusals.values())), recipe.splitter, builders[0].output.options
-    if splitter is None:
-        raise first
+    first, splitter = next(iter(refusals.values())), recipe.splitter
+    assert splitter
     whole = sum(each.units for each in builders) / sum(recipe.share(each.output.split) for each in builders)
     if not whole and recipe.operations:
         advice = "Check what the operations leave of the source, or give the splits larger fractions."
         raise BadInput(first.fault, advice)
     whole = whole or max(each.rows_read for each in builders)
-    if fractions := splitter.advice(list(refusals), options.shards or options.topology.world_size, float(whole)):
+    if fractions := splitter.advice(list(refusals), float(whole)):
         together = f"Samples with the same {splitter.key_column or splitter.settings['by']} share a split"
         raise BadInput(first.fault, f"{together}, unless --split-by names another column. Pass --split {fractions}.")
-    raise BadInput(first.fault, "The source is too small for these splits. Ask for fewer ranks or shards.")
+    raise BadInput(first.fault, "The source is too small for these splits. Ask for fewer, or try another --seed.")

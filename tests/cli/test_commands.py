@@ -72,7 +72,6 @@ def test_json_is_one_object_with_the_promised_fields(beside_raw):
     [
         ("reshard nowhere out --nodes 2", 1, "nowhere matches no files"),
         ("reshard empty out --nodes 2", 1, "empty has no samples"),
-        ("reshard raw/part-6.tar out --nodes 5", 1, "part-6.tar has only 4 samples, fewer than the 5 ranks"),
         ("reshard cut out --nodes 2", 1, "cut/part-1.tar cannot be read: it is cut short"),
         ("reshard mixed out --nodes 2", 1, r"mixed formats.*mixed/\*\.parquet"),
         ("reshard raw mixed --nodes 2", 1, "mixed already holds .*, which reshard did not write"),

@@ -151,14 +151,14 @@ def test_a_python_source_that_is_interrupted_while_its_shards_move_in_is_kept(ou
     assert shardtool.verify(out).problems == []
 
 
-@pytest.mark.parametrize("bad", [{"cut": True}, {"world_size": 41}, {"align_by": "absent"}], ids=str)
+@pytest.mark.parametrize("bad", [{"cut": True}, {"rank_by": "id", "world_size": 41}, {"align_by": "absent"}], ids=str)
 def test_bad_input_leaves_nothing_and_harms_no_dataset(source, out, tmp_path, bad):
     reshard(source, out)
     whole, options = tree(out), {name: value for name, value in bad.items() if name != "cut"}
     if "cut" in bad:
         os.truncate(source / "part-2.tar", 5000)
     for target in (out, tmp_path / "new"):
-        with pytest.raises(shardtool.Error, match=r"cut short|only 40 samples|absent"):
+        with pytest.raises(shardtool.Error, match=r"cut short|leaves rank 40 empty|absent"):
             reshard(source, target, overwrite=True, **options)
     assert tree(out) == whole
     assert not (tmp_path / "new").exists()

@@ -90,11 +90,11 @@ def test_two_parties_get_the_same_splits_of_their_agreed_keys(tmp_path):
 
 
 @given(st.integers(150, 1000), st.integers(1, 16), seeds, st.sampled_from([None, "user"]))
-def test_a_split_that_is_too_small_is_refused_with_fractions_that_do(samples, ranks, seed, group_by):
+def test_a_split_without_a_sample_is_refused_with_fractions_that_do(samples, ranks, seed, group_by):
     with fresh_folder() as folder:
         source = write_table(folder / "a.jsonl", {"id": range(samples), "user": [n * 2 // 3 for n in range(samples)]})
         options = {"world_size": ranks, "seed": seed, "group_by": group_by}
-        with pytest.raises(shardtool.Error, match=r"The split val of .* has") as refusal:
+        with pytest.raises(shardtool.Error, match=r"The split val of .* has no samples") as refusal:
             split_ids(source, folder / "out", "train=0.999999,val=0.000001", **options)
         assert not contents(folder / "out")
         (advice,) = re.findall(r"Pass --split (\S+)\.$", str(refusal.value))

@@ -138,8 +138,6 @@ def test_files_may_differ_in_the_width_of_their_columns(tmp_path):
         ({"time": [[1], [2], [3]]}, {}, "'time' holds list.*, which has no order"),
         ({"time": pa.array([(1, 2, 3)] * 3, pa.month_day_nano_interval())}, {}, "which has no order"),
         ({}, {"order_by": "day"}, "no column 'day'. Choose from: user, time"),
-        ({}, {"nodes": 3}, "only 2 groups, fewer than the 3 ranks.*plan --window"),
-        ({}, {"shards": 4}, "only 2 groups, fewer than the 4 shards"),
         ({}, {"group_by": None}, "--order-by .* needs --group-by"),
         ({}, {"shuffle": False}, "Leave out --no-shuffle"),
     ],

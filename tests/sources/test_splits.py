@@ -251,11 +251,6 @@ def test_the_folder_of_the_splits_holds_nothing_else(tmp_path, resharded):
         shardtool.reshard(raw, tree(tmp_path / "used", "notes.txt"), world_size=2)
 
 
-def test_a_split_that_is_too_small_is_named_before_anything_is_written(tmp_path, go, resharded):
-    assert "The split val of" in go.refusal(resharded[0], world_size=8)
-    assert "val has only 4 samples for 8 ranks" in shardtool.inspect(resharded[0], world_size=8).problems[0].message
-
-
 def test_the_commands_show_each_split(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tree(tmp_path / "raw", "train/ant/0.jpg", "train/bee/1.jpg", "val/bee/2.jpg")
