@@ -110,11 +110,8 @@ def _render(screen: Screen, result: "Planned", output: str) -> None:
         screen.line(f"A node holds at most {format_size(result.cache_bytes)}. Shards in a block: {blocks}.")
     if result.shared_bytes:
         screen.line(f"Some shards serve more than one node, so {format_size(result.shared_bytes)} is fetched twice.")
-    if result.padding >= result.partitions:  # less is only rounding
-        screen.line(
-            f"Uneven partitions cost {counted(result.padding, 'sample')} of padding an epoch "
-            f"({result.padding / result.samples:.1%})."
-        )
+    if result.remainder_advice:
+        screen.line(result.remainder_advice)
     if result.short_groups:
         screen.line(f"Left out, as shorter than the window: {counted(result.short_groups, 'group')}.")
     if result.moved_bytes is not None:

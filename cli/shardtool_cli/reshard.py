@@ -108,11 +108,11 @@ def _render(screen: Screen, result: "Resharded", destination: str, shards: int |
     if result.rounds and result.reused_shards:
         screen.line(f"Kept {counted(result.reused_shards, 'shard')} from an earlier run.")
     for name, each in (result.splits or {"": result}).items():
-        subject = name or "The dataset"
+        whose = (name and f"{name}: ", "bold")
         if shards and each.shards < shards:
-            screen.line(f"{subject} is too small for {shards:,} shards, since none may be empty.")
-        if advice := _remainder_advice(each):
-            screen.line(f"{subject} {advice}")
+            screen.line(whose, f"There is too little for {shards:,} shards, since none may be empty.")
+        if each.remainder_advice:
+            screen.line(whose, each.remainder_advice)
         if each.key_digest:
             screen.line(f"Key digest{name and ' of '}{name}: {each.key_digest}")
     if result.renamed_keys:
@@ -128,16 +128,3 @@ def _render(screen: Screen, result: "Resharded", destination: str, shards: int |
     screen.next_command(
         f"shardtool stage {quoted(destination, *list(result.splits)[:1], 'manifest.json')} --to DIR", label
     )
-
-
-def _remainder_advice(result: "Resharded") -> str | None:
-    """How to read a dataset that the default remainder would refuse."""
-    fewest, most = result.fewest_per_rank, result.most_per_rank
-    if not fewest:
-        return f'has data for only {result.shards:,} of the ranks. Read it with remainder="mask".'
-    if 2 * fewest < most:
-        return (
-            f"gives a rank {fewest:,} to {most:,} samples, too uneven for equal steps without repeats. "
-            'Read it with remainder="mask", "pad" or "keep".'
-        )
-    return None

@@ -13,6 +13,7 @@ from shardtool.inspection.sampling import Sampler, portions
 from shardtool.order.numbering import RowFinder
 from shardtool.partitioning import overview
 from shardtool.partitioning.ancestry import Ancestry
+from shardtool.schedule.advice import suits_default
 from shardtool.schedule.orders import start_of
 from shardtool.schedule.run import Run, Step, default_remainder
 from shardtool.storage import Storage
@@ -32,6 +33,16 @@ def _planned_run(manifest: Manifest, url: str, batch_size: int) -> Run:
     except UsageError:
         return Run(manifest, str(url), start.shuffle if start else True, ranks, batch_size, "pad")
     return run
+
+
+def steps_of(manifest: Manifest, url: str, batch_size: int) -> Steps:
+    run = _planned_run(manifest, url, batch_size)
+    count, pads = run.steps_left(Step(0, 0)), run.remainder in ("pad", "mask")
+    padding = count * run.step_size - int(dataset_starts(manifest)[-1]) if pads else 0
+    is_refused = pads and not suits_default(manifest, batch_size)
+    return Steps(
+        batch_size, [count] * run.world_size, hangs=False, planned=True, padding=padding, needs_remainder=is_refused
+    )
 
 
 def _find_step(manifest: Manifest, ancestry: Ancestry, batch_size: int, epoch: int, number: int) -> tuple[Run, Step]:
@@ -117,13 +128,9 @@ def inspect_manifest(
     epoch: int | None,
     step: int | None,
 ) -> Inspection:
-    samples, world = int(dataset_starts(manifest)[-1]), manifest.topology.world_size
     ancestry, steps, listed = Ancestry.of(manifest.history, url, storage), None, None
     if batch_size is not None:
-        run = _planned_run(manifest, url, batch_size)
-        count = run.steps_left(Step(0, 0))
-        padding = count * world * batch_size - samples if run.remainder in ("pad", "mask") else 0
-        steps = Steps(batch_size, [count] * world, hangs=False, planned=True, padding=padding)
+        steps = steps_of(manifest, url, batch_size)
         if step is not None:
             listed = _step_samples(
                 manifest, url, storage, *_find_step(manifest, ancestry, batch_size, epoch or 0, step)
@@ -137,7 +144,7 @@ def inspect_manifest(
         kind="manifest",
         format="+".join(dict.fromkeys(dataset.format for dataset in manifest.datasets)),
         arrangement="+".join(dict.fromkeys(dataset.arrangement for dataset in manifest.datasets)),
-        samples=samples,
+        samples=int(dataset_starts(manifest)[-1]),
         problems=[],
         next_command=command,
         key_digest=manifest.key_digest(),

@@ -51,11 +51,8 @@ class Steps:
     per_rank: list[int]
     hangs: bool  # The ranks differ, so DDP waits for ever once the first has run out.
     planned: bool = False  # read through a manifest, and not as whole files dealt in turn
-    padding: int = 0  # samples that a manifest repeats in each epoch
-
-    @classmethod
-    def padded(cls, steps: int, ranks: int, batch_size: int, samples: int) -> "Steps":
-        return cls(batch_size, [steps] * ranks, hangs=False, planned=True, padding=steps * ranks * batch_size - samples)
+    padding: int = 0  # samples that each epoch repeats, under a remainder that pads
+    needs_remainder: bool = False  # A Reader would refuse its default, so these are the steps with padding.
 
 
 @dataclass(frozen=True)

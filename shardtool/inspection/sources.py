@@ -1,7 +1,6 @@
 """Inspecting files and datasets."""
 
 import dataclasses
-import itertools
 import shlex
 from collections.abc import Sequence
 
@@ -16,9 +15,10 @@ from shardtool.documents.index import Index
 from shardtool.documents.loading import MANIFEST_NAME
 from shardtool.engines import open_engine
 from shardtool.formats.base import Findings, Problem, ReadSettings
+from shardtool.inspection.manifests import steps_of
 from shardtool.inspection.results import Inspection, Steps
 from shardtool.inspection.sampling import Sampler, portions
-from shardtool.partitioning.dealing import check_assignment
+from shardtool.partitioning.dealing import plain_manifest
 from shardtool.sources.destinations import folder_beside
 from shardtool.sources.indexing import check_indexable, fields_of, index_of
 from shardtool.sources.listing import manifest_at
@@ -94,22 +94,20 @@ class Inspector:
             key_digest=msgspec.structs.replace(manifest, datasets=[dataset]).key_digest() if manifest else None,
             skipped=made.skipped if made else [],
             topology=topology and topology.flags,
-            steps=topology and self._steps_of(index, topology.world_size),
+            steps=topology and self._steps_of(index, root, topology),
             made_by=made.steps if made else [],
         )
 
-    def _steps_of(self, index: Index, ranks: int) -> Steps:
-        """A resharded dataset is judged as a manifest would deal it, with a run of shards for each rank."""
-        counts = [shard.rows for shard in index.dataset.shards]
-        if runs := index.dataset.rank_shards:
-            check_assignment(index.dataset, ranks)
-        elif index.resharding and len(counts) % ranks == 0:
-            runs = [len(counts) // ranks] * ranks
-        else:
-            return self._dealt_whole(counts, ranks)
-        edges = itertools.pairwise(itertools.accumulate(runs, initial=0))
-        most = max(sum(counts[start:stop]) for start, stop in edges)
-        return Steps.padded(-(-most // self.batch_size), ranks, self.batch_size, sum(counts))
+    def _steps_of(self, index: Index, root: str, topology: Topology) -> Steps:
+        """A dataset that was resharded to suit these ranks is judged as a manifest would deal it."""
+        dataset, made, ranks = index.dataset, index.resharding, topology.world_size
+        suits = bool(dataset.rank_shards) or len(dataset.shards) % ranks == 0
+        if made and not suits and len(dataset.shards) < ranks:  # It may be too small to have a shard for each.
+            own = manifest_at(self.storage, urls.join(root, MANIFEST_NAME))
+            suits = own is not None and own.topology.world_size == ranks
+        if made and suits:
+            return steps_of(plain_manifest(dataset, topology, made.seed), root, self.batch_size)
+        return self._dealt_whole([shard.rows for shard in dataset.shards], ranks)
 
     def _dealt_whole(self, counts: Sequence[int], ranks: int) -> Steps:
         """The steps of each rank if files are dealt in turn, as webdataset and `datasets` do."""

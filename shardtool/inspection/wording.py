@@ -66,7 +66,8 @@ def verdict(steps: Steps) -> tuple[str, str]:
         first = steps.per_rank.index(fewest)
         return "DDP would hang", f" after step {fewest:,}: rank {first} runs out, and others have up to {most:,}."
     padding = f", with {counted(steps.padding, 'sample')} of padding" if steps.padding else ""
-    return "No hang", f": every rank takes {counted(most, 'step')}{padding}."
+    advice = ' The default remainder would be refused, so pass remainder="mask" or "pad".' * steps.needs_remainder
+    return "No hang", f": every rank takes {counted(most, 'step')}{padding}.{advice}"
 
 
 def origin(sample: ShownSample, result: Inspection) -> str:

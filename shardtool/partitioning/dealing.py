@@ -9,7 +9,7 @@ from shardtool.core.errors import BadInput
 from shardtool.core.permutation import shuffled
 from shardtool.core.runs import Indices
 from shardtool.documents.dataset import Dataset
-from shardtool.documents.manifest import Node, Numbering, Partition, Window, length
+from shardtool.documents.manifest import Manifest, Node, Numbering, Partition, Window, length
 from shardtool.partitioning.cuts import cut, even_cuts, even_shares, level, merged
 
 # The rows at which a dataset's groups start, or None where it may be cut anywhere
@@ -23,6 +23,16 @@ def planned_nodes(topology: Topology) -> list[Node]:
         Node(ranks=ranks, partitions=list(range(first, first + ranks)))
         for ranks, first in zip(topology.ranks, firsts, strict=False)
     ]
+
+
+def plain_manifest(dataset: Dataset, topology: Topology, seed: int) -> Manifest:
+    """The manifest that `reshard` writes. A grouped dataset must have been resharded for so many ranks."""
+    # A shard begins with a group, and with fewer shards than ranks it has no other.
+    starts = Numbering(dataset, None).row_starts if dataset.arrangement == "grouped" else None
+    partitions = deal([dataset], topology.world_size, seed, group_starts=lambda _: starts)
+    return Manifest(
+        order="lanes-1", seed=seed, nodes=planned_nodes(topology), partitions=partitions, datasets=[dataset]
+    )
 
 
 def check_assignment(dataset: Dataset, ranks: int) -> None:

@@ -12,6 +12,7 @@ from shardtool.partitioning import overview
 from shardtool.partitioning.residency import Residencies
 from shardtool.planning.drafts import Draft
 from shardtool.planning.replanning import survivors
+from shardtool.schedule.advice import remainder_advice
 from shardtool.schedule.first_shards import first_shards
 from shardtool.schedule.orders import rest_of_epoch, start_of
 from shardtool.sources.destinations import folder_beside
@@ -44,7 +45,8 @@ class Planned:
     partitions: int
     nodes: list[NodeShare]
     shared_bytes: int  # fetched again by a second node
-    padding: int  # samples that each epoch repeats because partitions differ
+    padding: int  # what the smaller partitions lack of the largest. Only the remainders "pad" and "mask" fill it.
+    remainder_advice: str | None  # where a Reader would refuse its default remainder
     short_groups: int  # too short for one window
     moved_bytes: int | None
     kept_partitions: bool | None
@@ -78,6 +80,7 @@ def report(manifest: Manifest, draft: Draft, url: str) -> Planned:
         nodes=list(_with_cache_use(manifest, nodes)) if manifest.cache else nodes,
         shared_bytes=shared,
         padding=_padding(lengths),
+        remainder_advice=remainder_advice(manifest),
         short_groups=draft.short_groups,
         moved_bytes=sum(node.moved_bytes or 0 for node in nodes) if old else None,
         kept_partitions=_arrangement(old) == _arrangement(manifest) if old else None,

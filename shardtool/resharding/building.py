@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -57,6 +58,11 @@ class Output:
     @property
     def spill(self) -> Spill:
         return Spill(self.destination.storage, self.destination.spill_folder(self.job))
+
+    def finished_as(self, index: Index, ignored: Mapping[str, int]) -> Resharded:
+        """The result if an earlier run has written all of it."""
+        manifest = manifest_of(index, self.options, self.destination.manifest())
+        return result_of(index, manifest, self.destination.root, ignored)
 
 
 class DatasetBuilder:
@@ -134,8 +140,10 @@ class DatasetBuilder:
         return publication
 
     def publish(self, publication: Publication) -> Resharded:
-        publication.publish(manifest_of(self._completed, self._options))
-        result = result_of(self._completed, self._options, self.output.destination.root, self._findings.ignored)
+        destination = self.output.destination
+        manifest = manifest_of(self._completed, self._options, destination.manifest() if publication.repairs else None)
+        publication.publish(manifest)
+        result = result_of(self._completed, manifest, destination.root, self._findings.ignored)
         warnings = list(self._work.resources.warnings)
         return replace(result, reused_shards=len(publication.finished), rounds=self._rounds, warnings=warnings)
 

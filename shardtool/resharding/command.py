@@ -19,7 +19,7 @@ from shardtool.resharding.destination import Destination, refuse_overlap, replac
 from shardtool.resharding.inputs import FileInput, Input
 from shardtool.resharding.key_file import KeyFile
 from shardtool.resharding.options import DEFAULT_SHARD_SIZE, Options
-from shardtool.resharding.results import Resharded, joined, result_of
+from shardtool.resharding.results import Resharded, joined
 from shardtool.resharding.running import Execution
 from shardtool.resharding.work import Resources, Work
 from shardtool.sources.finding import find
@@ -176,7 +176,7 @@ def _finished_earlier(output: Output) -> Resharded | None:
     if index is None:
         return None
     output.destination.clean_up(output.job)
-    return result_of(index, output.options, output.destination.root, ignored={})
+    return output.finished_as(index, ignored={})
 
 
 def _local_resources(

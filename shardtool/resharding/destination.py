@@ -235,6 +235,9 @@ class Destination:
     def _index(self) -> Index | None:
         return self._read(self.storage.stat(urls.join(self.root, INDEX_NAME)), Index)
 
+    def manifest(self) -> Manifest | None:
+        return self._read(self.storage.stat(urls.join(self.root, MANIFEST_NAME)), Manifest)
+
     def forget_doubtful_work(self, job: str) -> None:
         if not self.trusts_work:
             self.remove_work_in(self._work)

@@ -139,6 +139,10 @@ class Publication:
         claim.check()
         self._remove_stale(files, waiting)
 
+    @property
+    def repairs(self) -> bool:
+        return self._repaired is not None
+
     def _files(self) -> Files:
         return files_in(self._storage, self._claim.root)
 

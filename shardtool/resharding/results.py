@@ -11,10 +11,11 @@ import msgspec
 from shardtool.core import urls
 from shardtool.documents.index import INDEX_NAME, Index, OperationRecord, Skipped
 from shardtool.documents.loading import MANIFEST_NAME
-from shardtool.documents.manifest import Manifest, Numbering, length
+from shardtool.documents.manifest import Manifest, length
 from shardtool.formats.base import Findings
-from shardtool.partitioning.dealing import deal, planned_nodes
+from shardtool.partitioning.dealing import plain_manifest
 from shardtool.resharding.options import Options
+from shardtool.schedule.advice import remainder_advice
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,8 @@ class Resharded:
     bytes: int
     nodes: int
     world_size: int
-    fewest_per_rank: int  # samples
-    most_per_rank: int
     padding: int  # what the smaller partitions lack of the largest. Only the remainders "pad" and "mask" fill it.
+    remainder_advice: str | None  # where a Reader would refuse its default remainder
     key_digest: str | None
     renamed_keys: int
     skipped: list[Skipped]
@@ -38,7 +38,7 @@ class Resharded:
     reused_shards: int  # finished by an earlier run
     rounds: int  # of spilling; 0 if there was nothing left to do
     warnings: list[str]
-    # If there are splits, the counts are their totals, and the manifest, index and ranks are the first one's.
+    # If there are splits, the counts are their totals, and the manifest, index and advice are the first one's.
     splits: dict[str, "Resharded"] = dataclasses.field(default_factory=dict)
     steps: list[OperationRecord] = dataclasses.field(default_factory=list)
     documents: int | None = None  # These two are given with --tokenizer or --pack.
@@ -46,21 +46,16 @@ class Resharded:
     fill: float | None = None  # the part of the packs that is not padding
 
 
-def manifest_of(index: Index, options: Options) -> Manifest:
-    # A shard begins with a group, and with fewer shards than ranks it has no other.
-    starts = Numbering(index.dataset, None).row_starts if options.group_by else None
-    partitions = deal([index.dataset], options.topology.world_size, options.seed, group_starts=lambda _: starts)
-    nodes = planned_nodes(options.topology)
-    return Manifest(
-        order="lanes-1", seed=options.seed, nodes=nodes, partitions=partitions, datasets=[index.described()]
-    )
+def manifest_of(index: Index, options: Options, stored: Manifest | None) -> Manifest:
+    """`stored` is the manifest that the same job left. It keeps its order, which may be an earlier release's."""
+    manifest = plain_manifest(index.described(), options.topology, options.seed)
+    return msgspec.structs.replace(manifest, order=stored.order) if stored and not stored.cache else manifest
 
 
-def result_of(index: Index, options: Options, root: str, ignored: Mapping[str, int]) -> Resharded:
-    """The result for a dataset that was finished already."""
+def result_of(index: Index, manifest: Manifest, root: str, ignored: Mapping[str, int]) -> Resharded:
+    """It says that nothing was left to do. A run that wrote shards then replaces those fields."""
     made = index.resharding
     assert made
-    manifest = manifest_of(index, options)
     lengths = list(map(length, manifest.partitions))
     return Resharded(
         dataset=str(root),
@@ -70,11 +65,10 @@ def result_of(index: Index, options: Options, root: str, ignored: Mapping[str, i
         samples=index.samples,
         shards=len(index.dataset.shards),
         bytes=sum(shard.bytes for shard in index.dataset.shards),
-        nodes=options.topology.nodes,
+        nodes=len(manifest.nodes),
         world_size=len(lengths),
-        fewest_per_rank=min(lengths),
-        most_per_rank=max(lengths),
         padding=max(lengths) * len(lengths) - index.samples,
+        remainder_advice=remainder_advice(manifest),
         key_digest=manifest.key_digest(),
         renamed_keys=made.renamed_keys,
         skipped=made.skipped,

@@ -14,7 +14,7 @@ from shardtool.operations.recipe import Recipe
 from shardtool.resharding.building import DatasetBuilder, EmptySplit, Output
 from shardtool.resharding.destination import Destination
 from shardtool.resharding.publication import Claim
-from shardtool.resharding.results import Resharded, result_of
+from shardtool.resharding.results import Resharded
 from shardtool.resharding.scatter import Scattered, scatter
 from shardtool.resharding.spill import SpillLost
 from shardtool.resharding.work import Work
@@ -83,7 +83,7 @@ class Execution:
             # Only now is an iterable known. Another run may also have finished here since the first look.
             job = fingerprint([each.job, opened.content]) if opened.content else each.job
             if index := each.destination.examine(job, each.job, restarted=False):
-                self._finish(each, result_of(index, each.options, each.destination.root, opened.findings.ignored))
+                self._finish(each, each.finished_as(index, opened.findings.ignored))
             else:
                 claim = dataclasses.replace(self._claims[each.name], job=job)
                 builders.append(DatasetBuilder(each, claim, scattered, self._work))

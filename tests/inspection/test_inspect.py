@@ -43,7 +43,7 @@ def test_after_a_reshard_the_hang_is_gone(tmp_path):
 def test_a_dataset_is_judged_by_its_manifest_when_one_sample_would_tip_whole_files(tmp_path):
     shardtool.reshard(make_source(tmp_path / "raw", [33]), tmp_path / "even", world_size=2)
     steps = shardtool.inspect(tmp_path / "even", world_size=2, batch_size=8, strict=True).steps
-    assert (steps.per_rank, steps.hangs, steps.padding) == ([3, 3], False, 15)
+    assert (steps.per_rank, steps.hangs, steps.padding) == ([3, 3], False, 0)
 
 
 def test_strict_fails_on_unequal_steps_and_on_any_problem(tmp_path):

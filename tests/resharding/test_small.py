@@ -28,11 +28,17 @@ def test_fifty_validation_samples_on_64_ranks_reshard_plan_and_read(tmp_path):
     make_source(tmp_path / "raw/val", [50], "jsonl", first=130)
     screen = invoke("reshard", tmp_path / "raw", tmp_path / "even", "--nodes", 2, "--ranks-per-node", 32).stdout
     assert "val: 50 samples in 50 shards" in screen and screen.count("remainder") == 1
-    assert 'val has data for only 50 of the ranks. Read it with remainder="mask".' in screen
+    assert 'val: There are fewer samples than ranks, so read with remainder="mask".' in screen
     assert shardtool.verify(tmp_path / "even", against=tmp_path / "raw").problems == []
     assert shardtool.inspect(tmp_path / "raw", world_size=64).problems == []
-    planned = shardtool.plan(tmp_path / "even/val", output=tmp_path / "plan.json", nodes=4, ranks_per_node=16)
-    for number, manifest in enumerate([tmp_path / "even/val/manifest.json", planned.manifest]):
+    screen = invoke(
+        "plan", tmp_path / "even/val", "-o", tmp_path / "plan.json", "--nodes", 4, "--world-size", 64
+    ).stdout
+    assert 'read with remainder="mask".' in screen
+    for target in ("even/val", "plan.json"):
+        screen = invoke("inspect", tmp_path / target, "--nodes", 4, "--world-size", 64, "--batch-size", 2, "--strict")
+        assert "1 step, with 78 samples of padding. The default remainder would be refused" in screen.stdout
+    for number, manifest in enumerate([tmp_path / "even/val/manifest.json", tmp_path / "plan.json"]):
         assert sorted(flat(ids_by_rank(manifest, tmp_path / str(number)))) == list(range(130, 180))
 
 
@@ -60,8 +66,8 @@ def test_any_few_samples_are_written_and_read_once(format, samples, ranks, per_r
         assert shardtool.verify(made.dataset, against=raw).problems == []
         held = ids_by_rank(made.manifest, folder, batch_size)
         assert sorted(flat(held)) == list(range(samples))
-        counts = min(map(len, held)), max(map(len, held))
-        assert counts == (made.fewest_per_rank, made.most_per_rank) == (samples // world, -(-samples // world))
+        assert (min(map(len, held)), max(map(len, held))) == (samples // world, -(-samples // world))
+        assert bool(made.remainder_advice) == (samples < world)
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(4, 7), seeds)
@@ -105,10 +111,10 @@ def test_many_documents_may_make_fewer_packs_than_ranks(tmp_path):
 @pytest.mark.parametrize(
     ("sizes", "flags", "advice"),
     [
-        ([3, 4], "--world-size 2 --group-by user", None),
-        ([90, 10], "--world-size 2 --group-by user", "gives a rank 10 to 90 samples, too uneven"),
-        ([3, 4], "--world-size 3 --group-by user", 'data for only 2 of the ranks. Read it with remainder="mask".'),
-        ([3, 4], "--world-size 2 --shards 8", "too small for 8 shards"),
+        ([3, 4], "--nodes 2 --group-by user", None),
+        ([90, 10], "--nodes 2 --group-by user", "Partitions of 10 to 90 samples are too uneven"),
+        ([3, 4], "--nodes 3 --group-by user", "Partitions of 0 to 4 samples are too uneven"),
+        ([3, 4], "--nodes 2 --shards 8", "too little for 8 shards"),
     ],
 )
 def test_reshard_says_only_what_the_reader_needs_to_know(tmp_path, sizes, flags, advice):
@@ -116,3 +122,8 @@ def test_reshard_says_only_what_the_reader_needs_to_know(tmp_path, sizes, flags,
     for start in ("Wrote", "Already done"):
         first, *middle, _ = invoke(*command).stdout.splitlines()
         assert first.startswith(start) and [advice in line for line in middle] == [True] * bool(advice)
+    if advice and "uneven" in advice:
+        with pytest.raises(shardtool.Error, match="cannot take equal steps"):
+            list(map(len, Cluster(tmp_path / "even/manifest.json", tmp_path).readers(2)))
+    else:
+        assert len(flat(flat(Cluster(tmp_path / "even/manifest.json", tmp_path).readers(2)))) == sum(sizes)
