@@ -96,24 +96,25 @@ def test_the_suggested_folder_is_one_that_users_may_create(source, suggested):
     assert folder_beside([source]) == suggested
 
 
-@pytest.mark.parametrize("window", [None, 3])
-def test_the_samples_of_a_step_are_those_that_the_readers_get(tmp_path, window):
+@pytest.mark.parametrize(("window", "batch_size", "remainder"), [(None, 4, "even"), (3, 4, "even"), (None, 1, "mask")])
+def test_the_samples_of_a_step_are_those_that_the_readers_get(tmp_path, window, batch_size, remainder):
+    """Batches of one cannot be even here, so `inspect` lists them with padding."""
     sources = make_source(tmp_path / "a", [20, 9]), make_source(tmp_path / "b", [12], "jsonl", first=100)
     manifest = shardtool.plan(*sources, output=tmp_path / "plan.json", ranks_per_node="2,1", window=window).manifest
-    readers = Cluster(manifest, tmp_path).readers(4, remainder="mask")
+    readers = Cluster(manifest, tmp_path).readers(batch_size, remainder=remainder)
     for step in (0, len(readers[0]) - 1):
-        result = shardtool.inspect(manifest, batch_size=4, epoch=2, step=step)
+        result = shardtool.inspect(manifest, batch_size=batch_size, epoch=2, step=step)
         listed = [
             (each.rank, id_of(read_shard(sources[each.dataset] / each.shard)[each.row]), each.padding)
             for each in result.step_samples
         ]
         assert listed == [
-            (rank, sample["id"][0] if window else sample["id"], sample["__padding__"])
+            (rank, sample["id"][0] if window else sample["id"], sample.get("__padding__", False))
             for rank, reader in enumerate(readers)
             for sample in reader.batch(2, step)
         ]
     assert "rank 2\n" in screen_of(result)
-    assert "(padding)" in screen_of(result)
+    assert ("(padding)" in screen_of(result)) == result.steps.needs_remainder == (remainder == "mask")
 
 
 def test_parquet_in_s3_is_inspected_by_its_footers(tmp_path, s3, proxy):

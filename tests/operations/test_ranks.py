@@ -34,6 +34,7 @@ def test_integers_are_ranks_and_the_fullest_rank_gets_the_most_shards(assigned, 
     assert assigned.padding == 3 * 320
     found = shardtool.inspect(assigned.dataset, world_size=4, batch_size=10)
     assert (found.arrangement, found.shard_samples.most, found.steps.per_rank) == ("assigned", 38, [34] * 4)
+    assert found.steps.needs_remainder and "20 to 340 samples" in assigned.remainder_advice
     assert not shardtool.verify(assigned.dataset, against=tmp_path / "a.parquet").problems
 
 

@@ -71,7 +71,8 @@ def test_two_parties_get_the_same_keys_in_the_same_batches(keys, formats, ranks,
                 return str(sample[name])
 
             assert spread(map(len, check_reading(planned, home, batch_size, list(map(str, agreed)), key_of))) <= 1
-            readers = Cluster(planned.manifest if other_topology else made.manifest, home).readers(batch_size)
+            cluster = Cluster(planned.manifest if other_topology else made.manifest, home)
+            readers = cluster.readers(batch_size, remainder="pad") + cluster.readers(batch_size + 1)
             seen.append([[list(map(key_of, b)) for b in epoch_of(r, epoch)] for r in readers for epoch in (0, 5)])
             digests.append(made.key_digest)
     assert seen[0] == seen[1]
@@ -237,23 +238,24 @@ class TestStayingInLine:
         assert Cluster(plans[0].manifest, tmp_path).readers(4)[0].key_digest != readers[0].key_digest
 
     @pytest.mark.parametrize("is_change", [False, True])
-    def test_a_cache_is_refused_once(self, parties, tmp_path, is_change):
+    def test_a_cache_keeps_them_in_line_whatever_their_shards(self, parties, tmp_path, is_change):
         def plan(party, **options):
             named = {"previous": party.manifest} if is_change else {"nodes": 1}
             datasets = [] if is_change else [party.dataset]
             return shardtool.plan(*datasets, output=f"{party.dataset}.json", cache="1MB", **named, **options)
 
-        with pytest.raises(shardtool.Error, match=r"bank: It is aligned.*Leave --cache out.*--accept unaligned"):
-            plan(parties[0])
-        bank, shop = (plan(each, accept=["unaligned"]) for each in parties)
-        assert bank.key_digest != shop.key_digest
-        assert shardtool.plan(previous=bank.manifest, output=bank.manifest, cache="2MB").samples == 200
+        bank, shop = map(plan, parties)
+        assert bank.key_digest == shop.key_digest is not None
+        readers = [shardtool.Reader(each.manifest, local=tmp_path / "cache", batch_size=8) for each in (bank, shop)]
+        for epoch in (0, 1):
+            first, second = ([[sample["key"] for sample in batch] for batch in epoch_of(r, epoch)] for r in readers)
+            assert first == second and sorted(flat(first)) == list(range(200))
 
     def test_its_shards_are_not_taken_for_plain_files(self, parties, tmp_path):
         with pytest.raises(shardtool.Error, match=f"Its samples are aligned.*Plan {parties[0].dataset} to keep"):
             shardtool.plan(tmp_path / "bank/shards", output=tmp_path / "plan.json", nodes=1)
 
-    @pytest.mark.parametrize("remainder", ["pad", "mask", "keep"])
+    @pytest.mark.parametrize("remainder", ["even", "pad", "mask", "keep"])
     def test_a_transform_may_not_skip_samples(self, parties, tmp_path, remainder):
         cluster = Cluster(parties[0].manifest, tmp_path)
         options = {"remainder": remainder, "transform": lambda each: each if each["key"] != 3 else None}

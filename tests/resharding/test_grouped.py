@@ -151,8 +151,8 @@ def test_what_cannot_be_grouped_is_refused(tmp_path, columns, options, message):
 
 def test_plan_will_not_split_a_group_to_fill_a_rank(tmp_path):
     made = shardtool.reshard(write_series(tmp_path / "raw", [20, 30], "jsonl"), tmp_path / "even", nodes=1, **ORDERED)
-    with pytest.raises(shardtool.Error, match="even has only 2 groups for 3 ranks, so a partition would be empty"):
-        shardtool.plan(made.dataset, output=tmp_path / "plan.json", nodes=3)
+    planned = shardtool.plan(made.dataset, output=tmp_path / "three.json", nodes=3)
+    assert sorted(node.samples for node in planned.nodes) == [0, 20, 30] and '"mask"' in planned.remainder_advice
     (tmp_path / "even/groups/shard-00000.json").write_text("[25,25]")
     with pytest.raises(shardtool.Error, match=r"shard-00000\.json is damaged"):
         shardtool.plan(made.dataset, output=tmp_path / "plan.json", nodes=2)

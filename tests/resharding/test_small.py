@@ -112,7 +112,7 @@ def test_many_documents_may_make_fewer_packs_than_ranks(tmp_path):
     ("sizes", "flags", "advice"),
     [
         ([3, 4], "--nodes 2 --group-by user", None),
-        ([90, 10], "--nodes 2 --group-by user", "Partitions of 10 to 90 samples are too uneven"),
+        ([90, 10], "--world-size 2 --group-by user", "Partitions of 10 to 90 samples are too uneven"),
         ([3, 4], "--nodes 3 --group-by user", "Partitions of 0 to 4 samples are too uneven"),
         ([3, 4], "--nodes 2 --shards 8", "too little for 8 shards"),
     ],
