@@ -4,6 +4,8 @@ import contextlib
 import os
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from shardtool.core import urls
 from shardtool.core.checksums import checksum
 from shardtool.core.errors import BadInput
@@ -44,6 +46,9 @@ class ManifestFile:
 
             if is_same_plan(present, manifest):
                 return present
+            # The same plan keeps its order, even if its data has moved or more is now recorded about it.
+            if not manifest.start and _essence(same := replace(manifest, order=present.order)) == _essence(present):
+                manifest = same
         if self.present and not (in_place or overwrite or (present and _essence(present) == _essence(manifest))):
             raise BadInput(
                 f"{self.url} holds another plan, which checkpoints may need. Choose another -o, or pass --overwrite. "

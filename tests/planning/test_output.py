@@ -41,9 +41,14 @@ def test_another_plan_is_replaced_only_with_overwrite_and_the_same_one_always(da
     assert resumed(own / "manifest.json", None)[0] == list(range(1000, 1120))
 
 
-def test_a_manifest_of_an_earlier_release_counts_as_the_same(tmp_path):
+def test_a_manifest_of_an_earlier_release_counts_as_the_same_and_keeps_its_order(tmp_path):
     frozen = shutil.copytree(Path(__file__).parents[1] / "spec/format-1/parquet", tmp_path / "parquet")
+    before = [list(reader) for reader in Cluster(frozen / "manifest.json", tmp_path).readers(4)]
     assert shardtool.plan(frozen, output=frozen / "manifest.json", nodes=2).samples == 23
+    moved = shutil.copytree(frozen, tmp_path / "moved")
+    shutil.rmtree(frozen / "shards")
+    shardtool.plan(moved, output=frozen / "manifest.json", nodes=2)
+    assert [list(reader) for reader in Cluster(frozen / "manifest.json", tmp_path / "new").readers(4)] == before
 
 
 def test_a_change_that_is_written_elsewhere_replaces_nothing_either(data, tmp_path):
