@@ -51,6 +51,10 @@ class State(msgspec.Struct, kw_only=True, frozen=True):
         """Whether the position means anything only at its own pace."""
         return bool(self.pace and (self.pace.is_bound or self.consumed % partitions))
 
+    def fits_a_step(self, partitions: int) -> bool:
+        """Only steps that depend on the nodes can end between two multiples of the partition count."""
+        return self.consumed % partitions == 0 or bool(self.pace and self.pace.layout)
+
     @property
     def identity(self) -> str:
         """Manifests record this hash, so it must stay the same whichever version the state is written in."""

@@ -47,7 +47,7 @@ class StoppedRun:
                 )
         start = start_of(used)
         state = carried_into(used.summary(""), start, given)
-        if state.pace is None and state.consumed % len(used.partitions):
+        if not state.fits_a_step(len(used.partitions)):
             raise BadInput(f"{name} is damaged: its position fits no step. Pass what state_dict() returned.")
         # --skip-steps counts from the state, so running a command twice does not skip twice.
         skipped = start.skipped if start and start.given == given.identity else 0

@@ -91,7 +91,7 @@ class Cursor:
                     "Use the manifest it was saved with, or start without it."
                 )
             raise self._misfit(f"The state was saved with other partitions or another seed than {name} has.")
-        if state.pace is None and state.consumed % len(self._manifest.partitions):
+        if not state.fits_a_step(len(self._manifest.partitions)):
             raise Error("The state is damaged: its position fits no step. Pass what state_dict() returned.")
         self.move_to(state)
 

@@ -81,6 +81,30 @@ def test_each_remaining_sample_comes_once_in_equal_steps(
     assert train(readers) == train(fresh), "the next epoch is an ordinary one"
 
 
+@examples(40)
+@given(kinds, changes(), st.integers(2, 9), st.integers(2, 9), stops, st.booleans(), st.booleans())
+def test_an_even_run_carries_on_without_padding(
+    folder, datasets, kind, change, old_batch, new_batch, stop, shuffle, off_plan
+):
+    before, after, lost = change
+    old, options = Run.start(folder, datasets[kind], before), {"shuffle": shuffle, "remainder": "even"}
+    launched = [before[0] + 1] * len(before) if off_plan and len(set(before)) == 1 else before
+    done, state = interrupt(old.readers(old_batch, ranks=launched, **options), stop)
+    new = old.replan(after, lost=lost, resume=state)
+    masked = finish(new.readers(new_batch, state, shuffle=shuffle, remainder="mask")) if kind == "grouped" else None
+    try:
+        rest = finish(new.readers(new_batch, state, **options))
+    except shardtool.Error as refusal:
+        assert 'remainder="mask"' in str(refusal)
+        if masked:
+            assert min(len(trained([own])) for own in masked) < len(masked[0])
+        else:
+            assert SAMPLES - len(done) < sum(after)
+        rest = finish(new.readers(new_batch, state, shuffle=shuffle, remainder="mask"))
+    assert sorted(done + trained(rest)) == EVERY_ID
+    assert len(set(map(len, rest))) == 1 and all(0 < len(batch) <= new_batch for batch in flat(rest))
+
+
 @given(kinds, batch_sizes, stops, st.sampled_from([[1, 1], [2, 2], [3, 1], [1] * 4]))
 def test_every_remainder_mode_keeps_its_meaning(folder, datasets, kind, batch_size, stop, after):
     old = Run.start(folder, datasets[kind], [1, 1, 1])
@@ -95,7 +119,7 @@ def test_every_remainder_mode_keeps_its_meaning(folder, datasets, kind, batch_si
         assert dropped == kept[: min(len(flat(each)) for each in keep) // 3]
 
 
-@pytest.mark.parametrize("remainder", ["pad", "drop", "keep"])
+@pytest.mark.parametrize("remainder", ["even", "pad", "drop", "keep"])
 def test_a_state_from_any_remainder_mode_is_carried_over(three, remainder):
     done, state = interrupt(three.readers(4, remainder=remainder), 0.6)
     assert sorted(done + trained(finish(three.replan([1, 1], resume=state).readers(4, state)))) == EVERY_ID
@@ -246,3 +270,5 @@ class TestRefusals:
         _, state = interrupt(three.readers(4), 0.5)
         with pytest.raises(shardtool.Error, match="damaged: its position fits no step"):
             three.replan([1, 1], resume={**state, "consumed": 4})
+        with pytest.raises(shardtool.Error, match="damaged: its position fits no step"):
+            three.readers(4, {**state, "consumed": 4})
