@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import shardtool
 from tests.support.cluster import Cluster, epoch_of, real
 from tests.support.data import FORMATS, contents, flat, id_of, ids_of, make_source, read_shard, read_shards
-from tests.support.guarantees import has_steps
+from tests.support.guarantees import check_even_sizes, has_steps, is_even
 
 
 @st.composite
@@ -100,17 +100,21 @@ def test_repeatable_at_any_jobs_and_memory(elsewhere, job, resources):
 
 
 @given(jobs(formats=["tar"]), st.sampled_from(FORMATS[1:]))
-def test_the_order_depends_on_neither_format_nor_shard_count(job, other_format):
-    other = {**job, "format": other_format, "options": {**job["options"], "shards": None}}
-    with cluster_of(job) as first, cluster_of(other) as second:
-        assert [ids_of(reader) for reader in first.readers(3)] == [ids_of(reader) for reader in second.readers(3)]
+def test_no_order_depends_on_the_format_and_the_stored_one_not_on_the_shard_count(job, other_format):
+    def orders(job):
+        with cluster_of(job) as cluster:
+            return [list(map(ids_of, cluster.readers(3, shuffle=shuffle))) for shuffle in (False, True)]
+
+    first, other = orders(job), {**job, "format": other_format}
+    assert orders(other) == first
+    assert orders({**other, "options": {**job["options"], "shards": None}})[0] == first[0]
 
 
 @given(jobs(), st.booleans())
 def test_pinned(job, from_raw):
     job["sizes"] = [*job["sizes"], 200]  # so that two epochs cannot have one order by chance
     with cluster_of(job, from_raw) as cluster:
-        for reader in cluster.readers(5, remainder="keep"):
+        for reader in [*cluster.readers(5, remainder="keep"), *cluster.readers(5, remainder="even")]:
             epochs = [tuple(flat(ids_of(epoch_of(reader, epoch)))) for epoch in range(3)]
             assert len(set(epochs)) == 3
             assert len(set(map(frozenset, epochs))) == 1
@@ -136,6 +140,20 @@ def test_no_hang(job, from_raw, batch_size, remainder, factor):
                 assert list(map(len, reader)) == [batch_size] * steps
 
 
+@given(jobs(), st.booleans(), st.integers(1, 30), st.integers(1, 3))
+def test_no_hang_and_no_padding_by_default(job, from_raw, batch_size, factor):
+    with cluster_of(job, from_raw) as cluster:
+        total, partitions = sum(job["sizes"]), sum(cluster.ranks)
+        readers = cluster.readers(batch_size, [ranks * factor for ranks in cluster.ranks])
+        is_possible = total >= len(readers) and (batch_size > 1 or total % len(readers) == 0)
+        assert set(map(is_even, readers)) == {is_possible}
+        if is_possible:
+            batches = list(map(ids_of, readers))
+            check_even_sizes(batches, batch_size)
+            assert {len(batches[0]), *map(len, readers)} == {math.ceil(total / (partitions * factor * batch_size))}
+            assert sorted(flat(flat(batches))) == list(range(total))
+
+
 @given(jobs(), st.booleans(), st.integers(1, 30), st.integers(0, 1000), st.integers(1, 5))
 def test_once(job, from_raw, batch_size, epoch, ranks_now):
     with cluster_of(job, from_raw) as cluster:
@@ -150,6 +168,10 @@ def test_once(job, from_raw, batch_size, epoch, ranks_now):
         assert sorted(map(id_of, real(masked))) == everything
         assert ids_of(read("pad", ranks)) == ids_of(masked)
         assert sorted(flat(ids_of(read("keep", None)))) == everything
+        if is_even(cluster.readers(batch_size, ranks)[0]):
+            assert sorted(flat(ids_of(read("even", ranks)))) == everything
+        else:
+            assert batch_size == 1 or len(everything) < 2 * sum(ranks or cluster.ranks)
         assert set(Counter(flat(ids_of(read("drop", ranks)))).values()) <= {1}
 
 

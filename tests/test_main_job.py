@@ -82,7 +82,7 @@ def test_two_nodes_of_two_ranks_train_from_s3(tmp_path, s3, proxy):
         ranks = [output[format] for output in outputs]
         assert {len(epoch) for epochs in ranks for epoch in epochs} == {32}
         nodes = [[flat(first + second) for first, second in zip(*pair, strict=True)] for pair in (ranks[:2], ranks[2:])]
-        assert sorted([*set(nodes[0][0]), *set(nodes[1][0])]) == list(range(1003))
+        assert sorted(nodes[0][0] + nodes[1][0]) == list(range(1003))
         for epochs in nodes:
             assert len(set(map(frozenset, epochs))) == 1
             assert len(set(map(tuple, epochs))) == 3

@@ -5,6 +5,7 @@ import pytest
 import shardtool
 from tests.support import caches
 from tests.support.command_line import invoke
+from tests.support.elastic import saved, train, trained
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +39,27 @@ def test_the_advised_cache_has_room_for_the_margins_of_its_files(tmp_path, datas
     monkeypatch.setattr("shardtool.partitioning.residency._LEAST_CACHE_WITH_MARGINS", without_margins)
     advised = caches.least_cache(dataset, **options)
     assert advised > without_margins and shardtool.plan(dataset, cache=advised, **options).block_shards == [1]
+
+
+@pytest.mark.parametrize("weights", [None, [1, 2]], ids=str)
+def test_the_advised_cache_is_accepted_and_kept_to_after_each_change(tmp_path, weights):
+    datasets = caches.resharded(tmp_path, 30, per_shard=6), caches.resharded(tmp_path, 12, per_shard=5, first=180)
+    options = {"output": tmp_path / "0.json", "nodes": 3, "weights": weights}
+    state, read = None, []
+    for number, nodes in enumerate([2, 4, 3, None], 1):
+        size = caches.least_cache(*datasets, **options)
+        with pytest.raises(shardtool.Error, match="Pass --cache"):
+            shardtool.plan(*datasets, cache=int(0.98 * size), **options)
+        plan = shardtool.plan(*datasets, cache=size, **options)
+        readers = caches.readers(plan, tmp_path / str(number), 4)
+        for reader in readers if state else ():
+            reader.load_state_dict(state)
+        with caches.Watch(tmp_path / str(number) / "node-0") as watch:
+            read += trained(train(readers, 3 if nodes else None))
+        assert 0 < watch.peak <= size
+        datasets, state = (), saved(readers)
+        options = {"previous": plan.manifest, "output": tmp_path / f"{number}.json", "nodes": nodes, "resume": state}
+    assert len(read) == 240 and (weights or sorted(read) == list(range(240)))
 
 
 def test_disk_offers_a_cache_and_bounds_it(tmp_path, dataset):

@@ -101,7 +101,7 @@ def test_a_new_version_of_one_kind_leaves_the_others_as_they_are(made, tmp_path,
     assert [json.loads(Path(path).read_text())["version"] for path in (again.manifest, again.index)] == [7, 3]
     reader = shardtool.Reader(made, local=tmp_path / "local", batch_size=4)
     reader.load_state_dict(state)
-    assert (len(list(reader)), reader.state_dict()["version"]) == (3, 2)
+    assert (len(list(reader)), reader.state_dict()["version"]) == (3, 3)
 
 
 def test_no_flipped_bit_gives_another_manifest(made):
@@ -131,7 +131,10 @@ def test_an_index_is_not_taken_for_a_manifest(even, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "from a newer shardtool"),
+        ({"version": 4}, "from a newer shardtool"),
+        ({"version": 3, "pace": "4/8/abc"}, "is damaged"),
+        ({"version": 3, "pace": "step=1 batch_size=4 global_batch_size=4 remainder=wrap"}, "is damaged"),
+        ({"version": 3, "pace": {"batch_size": 4}}, "is damaged"),
         ({"epoch": -1}, "is damaged"),
         ({"pace": {"batch_size": 4}}, "is damaged"),
         ({"version": 2, "pace": "4/8"}, "is damaged"),

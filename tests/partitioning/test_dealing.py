@@ -1,5 +1,6 @@
 """Dealing datasets to ranks, on descriptions alone and so at any size."""
 
+import bisect
 import itertools
 
 import numpy as np
@@ -7,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardtool.documents.dataset import Dataset, Shard
-from shardtool.documents.manifest import Numbering, length
+from shardtool.documents.manifest import length
 from shardtool.partitioning.cuts import even_cuts
 from shardtool.partitioning.dealing import deal
 from tests.support.data import flat
@@ -26,9 +27,13 @@ def resharded(arrangement, samples, shards):
 
 
 def shards_by_node(dataset, partitions, ranks_per_node):
-    numbering = Numbering(dataset, None)
+    edges = list(itertools.accumulate((shard.rows for shard in dataset.shards), initial=0))
     return [
-        {shard for _, *run in flat(partitions[first : first + ranks_per_node]) for shard in numbering.shards_of(*run)}
+        {
+            shard
+            for _, start, stop in flat(partitions[first : first + ranks_per_node])
+            for shard in range(bisect.bisect(edges, start) - 1, bisect.bisect_left(edges, stop))
+        }
         for first in range(0, len(partitions), ranks_per_node)
     ]
 

@@ -123,7 +123,8 @@ def test_it_needs_no_torch_and_runs_no_pickled_code(job, tmp_path):
         "shardtool.plan(previous=sys.argv[1], output='new.json', resume='saved', nodes=1, ranks_per_node=3)"
     )
     subprocess.run([sys.executable, "-c", script, job.manifest], cwd=tmp_path, check=True)
-    assert sorted(os.listdir(tmp_path)) == ["new.json", "saved"]
+    (earlier,) = tmp_path.glob("new.*.json")
+    assert set(os.listdir(tmp_path)) == {"new.json", earlier.name, "saved"}
 
 
 def test_each_refusal_names_its_cause(job, tmp_path):

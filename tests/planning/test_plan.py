@@ -17,7 +17,7 @@ from tests.support.guarantees import batch_sizes, check_reading, formats, fresh_
 
 @given(formats, st.lists(st.integers(0, 40), min_size=1, max_size=5), node_lists, st.booleans(), batch_sizes, seeds)
 def test_any_data_is_shared_among_unequal_nodes_by_their_ranks(format, sizes, ranks, resharded, batch_size, seed):
-    assume(sum(sizes) >= max(6, sum(ranks)))
+    assume(sum(sizes) >= (6 if resharded else 1))
     with fresh_folder() as folder:
         dataset = make_source(folder / "raw", sizes, format)
         if resharded:
@@ -105,11 +105,11 @@ def test_bytes_that_two_nodes_fetch_are_reported(raw, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"nodes": 1004}, "raw has only 1,003 samples for 1,004 ranks, so a partition would be empty"),
         ({}, "--nodes N --ranks-per-node R"),
         ({"nodes": 2, "ranks_per_node": "8,8,4"}, "lists 3 nodes, but --nodes is 2"),
         ({"nodes": 2, "disk": "lots"}, "--disk must be a size"),
         ({"nodes": 2, "lost": [0]}, "Name it with --from"),
+        ({"nodes": 2, "skip_steps": 1}, "--skip-steps counts from the state of a run"),
         ({"nodes": 2, "seed": 1.5}, "--seed must be a whole number"),
     ],
 )

@@ -17,7 +17,7 @@ from shardtool.planning.replanning import replan, survivors
 from shardtool.planning.report import node_shares
 from tests.support import command_line
 from tests.support.cases import examples
-from tests.support.data import flat, make_source, write_table
+from tests.support.data import flat, id_of, make_source, read_shard, write_table
 from tests.support.elastic import GROUP_OF, SAMPLES, Run, changes, make_datasets, train, trained
 
 KINDS = ("raw", "even", "grouped", "aligned", "several")
@@ -31,6 +31,12 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def datasets(folder):
     return make_datasets(folder)
+
+
+def files_of(sources):
+    """The file that holds each sample, by id."""
+    folders = (each / "shards" if (each / "shards").is_dir() else each for each in sources)
+    return {id_of(sample): path for folder in folders for path in folder.iterdir() for sample in read_shard(path)}
 
 
 def partitions_of(run):
@@ -55,9 +61,13 @@ def test_survivors_keep_their_data_and_stage_fetches_what_plan_reported(folder, 
         return
     sizes = list(map(length, partitions_of(new)))
     assert max(sizes) - min(sizes) <= 1
+    files, staying, possible = files_of(datasets[kind]), 0, 0
     for was, ids in zip(alive, has, strict=False):
+        held = set(map(files.get, had[was]))
+        staying += sum(files[number] in held for number in ids)
         # With several datasets, rounding may trade a sample of one for a sample of another for each rank.
-        assert len(had[was] & ids) >= min(len(had[was]), len(ids)) - (3 if kind == "several" else 0)
+        possible += min(len(had[was]), len(ids)) - (3 if kind == "several" else 0)
+    assert staying >= possible
 
 
 @given(changes())
@@ -79,7 +89,7 @@ def imagined(rows, ranks, arrangement, seed):
     ]
     datasets = [Dataset(root=".", format="tar", arrangement=arrangement, shards=shards)]
     nodes, partitions = planned_nodes(Topology(tuple(ranks))), deal(datasets, sum(ranks), seed)
-    return Manifest(order="feistel-1", seed=seed, nodes=nodes, partitions=partitions, datasets=datasets)
+    return Manifest(order="lanes-1", seed=seed, nodes=nodes, partitions=partitions, datasets=datasets)
 
 
 @examples(500)
@@ -134,9 +144,10 @@ def test_a_giant_group_leaves_no_rank_empty_while_there_are_groups_enough(tmp_pa
     write_table(tmp_path / "users.parquet", {"id": range(105), "user": [0] * 100 + [1, 2, 3, 4, 5]})
     shardtool.reshard(tmp_path / "users.parquet", tmp_path / "grouped", world_size=2, group_by="user")
     old = Run.start(tmp_path, [tmp_path / "grouped"], [1, 1])
-    assert trained(train(old.replan([2, 2, 2]).readers(8))) == list(range(105))
-    with pytest.raises(shardtool.Error, match="only 6 groups for 7 ranks"):
-        old.replan([1] * 7)
+    for ranks, expected in ([2, 2, 2], [1] * 5 + [100]), ([1] * 7, [0] + [1] * 5 + [100]):
+        batches = train(old.replan(ranks).readers(8))
+        assert trained(batches) == list(range(105))
+        assert sorted(len(trained([own])) for own in batches) == expected
 
 
 def test_aligned_datasets_with_other_shard_counts_stay_aligned(tmp_path):
@@ -144,7 +155,7 @@ def test_aligned_datasets_with_other_shard_counts_stay_aligned(tmp_path):
     for shards in (3, 12):
         shardtool.reshard(source, tmp_path / str(shards), nodes=3, shards=shards, align_by="id", jobs=1)
         run = Run.start(tmp_path, [tmp_path / str(shards)], [1, 1, 1]).replan([1, 1], lost=1).replan([1] * 5)
-        orders.append(train(run.readers(4)))
+        orders.append([train(run.readers(4, remainder=each)) for each in ("mask", "even")])
     assert orders[0] == orders[1]
 
 
@@ -158,7 +169,9 @@ def test_pinned_shards_stay_with_their_rank_and_the_rest_with_its_node(folder, d
     old = Run.start(folder, datasets["raw"], [1, 1, 1], pin={"part-2*": 1})
     new = old.replan([1, 1], lost=2)
     assert set(range(64, 94)) <= new.ids_by_node()[1]
-    assert all(had <= has for had, has in zip(old.ids_by_node(), new.ids_by_node(), strict=False))
+    files = files_of(datasets["raw"])
+    had, has = ([set(map(files.get, ids)) for ids in run.ids_by_node()] for run in (old, new))
+    assert (has[0] - had[0]) | (has[1] - had[1]) <= had[2], "only the lost node's files are fetched"
     assert set(range(64, 94)) <= old.replan([1, 1], lost=1).ids_by_node()[1]
     assert partitions_of(old.replan([1, 1, 1])) == partitions_of(old)
     with pytest.raises(shardtool.Error, match=r"part-2\*=1 names no rank"):

@@ -1,5 +1,7 @@
 """Several datasets in one manifest, with and without --weights."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
@@ -9,10 +11,12 @@ import shardtool
 from shardtool.legacy.orders.mixing import Interleaving
 from shardtool.order.timetable import Mixer
 from shardtool.planning.choices import parse_weights
+from tests.support import caches
 from tests.support.cluster import Cluster, epoch_of, real
 from tests.support.data import flat, id_of, make_source
 from tests.support.guarantees import (
     batch_sizes,
+    check_even_sizes,
     check_reading,
     check_resuming,
     formats,
@@ -164,9 +168,32 @@ def test_a_dataset_with_one_sample_for_each_rank_is_enough(tmp_path, resharded):
     users = write_series(tmp_path / "series", [50, 1, 1, 1, 2], "jsonl")
     grouped = shardtool.reshard(users, tmp_path / "grouped", nodes=1, group_by="user").dataset
     datasets = [grouped, *write_datasets(tmp_path, [(9, "jsonl", False), (4, "jsonl", resharded)])]
-    readers = planned_cluster(datasets, tmp_path, [1, 1, 1], nodes=4).readers(3)
+    readers = planned_cluster(datasets, tmp_path, [1, 1, 1], nodes=4).readers(3, remainder="keep")
     found = [{n for dataset, n in map(name_of, flat(reader)) if dataset == 2} for reader in readers]
     assert sorted(map(sorted, found)) == [[0], [1], [2], [3]]
+
+
+@pytest.mark.parametrize("is_cached", [False, True], ids=["staged", "cached"])
+@pytest.mark.parametrize("weights", [None, [3, 1]], ids=str)
+def test_a_mix_may_hold_a_dataset_with_fewer_samples_than_ranks(tmp_path, weights, is_cached):
+    datasets = caches.resharded(tmp_path, 25, per_shard=5), make_source(tmp_path / "tiny", [2, 1], "tar", first=125)
+    options = {"output": tmp_path / "plan.json", "ranks_per_node": [2, 2], "weights": weights}
+    size = caches.least_cache(*datasets, **options) if is_cached else None
+    plan = shardtool.plan(*datasets, cache=size, **options)
+    readers = caches.readers(plan, tmp_path, 4) if is_cached else Cluster(plan.manifest, tmp_path).readers(4)
+    with caches.Watch(tmp_path / "node-0") as watch:
+        epochs = [[epoch_of(reader, epoch) for reader in readers] for epoch in range(2)]
+    assert not is_cached or 0 < watch.peak <= size
+    for ranks in epochs:
+        check_even_sizes(ranks, 4)
+        counts = Counter(map(id_of, flat(flat(ranks))))
+        if weights:
+            tiny = [counts.pop(number) for number in (125, 126, 127)]
+            assert (sum(tiny), spread(tiny), counts.total()) == (32, 1, 96)
+            assert all(worst_stretch([sample["__dataset__"] for sample in flat(own)], weights) <= 2 for own in ranks)
+        else:
+            assert counts == Counter(range(128))
+    assert set(map(id_of, flat(flat(flat(epochs))))) == set(range(128))
 
 
 def test_single_files_are_datasets_when_they_have_weights(tmp_path):
@@ -178,8 +205,6 @@ def test_single_files_are_datasets_when_they_have_weights(tmp_path):
 @pytest.mark.parametrize(
     ("weights", "nodes", "message"),
     [
-        ("0.5,0.5", 11, "raw-1 has only 10 samples for 11 ranks"),
-        (None, 11, "raw-1 has only 10 samples for 11 ranks"),
         ("1", 2, "1 value for 2 datasets"),
         *((each, 2, "must be positive numbers") for each in ("1,0", "1,-1", "1,nan", "1,inf", "1,x", "1,", [1, None])),
         ("1,1e-9", 2, "cannot each be kept to a thousandth"),

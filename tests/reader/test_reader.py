@@ -19,8 +19,14 @@ def five_values(tmp_path):
     return Cluster(shardtool.reshard(tmp_path / "raw", tmp_path / "even", world_size=2).manifest, tmp_path)
 
 
-def test_five_values_on_two_ranks_pad_to_two_steps_each(five_values):
+def test_five_values_on_two_ranks_come_once_each_in_two_steps(five_values):
     ranks = [ids_of(reader) for reader in five_values.readers(2)]
+    assert sorted(list(map(len, batches)) for batches in ranks) == [[1, 1], [1, 2]]
+    assert sorted(flat(flat(ranks))) == [1, 2, 3, 4, 5]
+
+
+def test_five_values_on_two_ranks_pad_to_two_steps_each(five_values):
+    ranks = [ids_of(reader) for reader in five_values.readers(2, remainder="pad")]
     assert [list(map(len, batches)) for batches in ranks] == [[2, 2], [2, 2]]
     assert set(flat(flat(ranks))) == {1, 2, 3, 4, 5}
 
@@ -47,7 +53,7 @@ def test_any_batch_can_be_asked_for_directly(five_values):
     reader = five_values.readers(2)[1]
     epochs = [list(reader) for _ in range(3)]
     assert [[reader.batch(epoch, step) for step in (0, 1)] for epoch in range(3)] == epochs
-    with pytest.raises(shardtool.Error, match="no step 2: an epoch has 2 steps"):
+    with pytest.raises(shardtool.Error, match="no step 2: epoch 0 has 2 steps"):
         reader.batch(0, 2)
 
 
@@ -56,7 +62,7 @@ def test_any_batch_can_be_asked_for_directly(five_values):
     [
         ({"batch_size": 0}, "batch_size must be at least 1"),
         ({"batch_size": 2.5}, "batch_size must be a whole number"),
-        ({"batch_size": 2, "remainder": "wrap"}, "pad, mask, drop, keep, not 'wrap'"),
+        ({"batch_size": 2, "remainder": "wrap"}, "even, pad, mask, drop, keep, not 'wrap'"),
         ({"batch_size": 2, "batch_format": "pandas"}, "samples, numpy, not 'pandas'"),
         ({"batch_size": 2, "lists": "torch"}, "python, numpy, not 'torch'"),
     ],

@@ -7,8 +7,8 @@ import pytest
 import shardtool
 from tests.adapters.job import Job
 from tests.spec.freeze import as_text, readers
-from tests.support.cluster import real
-from tests.support.data import id_of, ids_of
+from tests.support.data import id_of, ids_of, make_source
+from tests.support.elastic import Run, saved, train, trained
 
 STEPS = 4
 
@@ -31,7 +31,7 @@ def run(reader, state=None):
     return batches, states
 
 
-@pytest.mark.parametrize("remainder", ["pad", "mask", "drop", "keep"])
+@pytest.mark.parametrize("remainder", ["even", "pad", "mask", "drop", "keep"])
 @pytest.mark.parametrize("shape", [{"local_rank": 1}, {"local_rank": 0, "ranks_per_node": 2, "batch_size": 7}], ids=str)
 def test_resuming_twice_from_any_steps_gives_the_unbroken_run(job, remainder, shape):
     options = {"remainder": remainder, **shape}
@@ -54,6 +54,20 @@ def test_a_loop_without_set_epoch_resumes_too(job, done):
     second.load_state_dict(first.state_dict())
     assert second.state_dict() == first.state_dict()
     assert ids_of(before + list(itertools.islice(endless(second), 3 * STEPS - done))) == job.expected(epochs=3)
+
+
+@pytest.mark.parametrize("sizes", [(10, 100), (100, 10), (8, 9)], ids=str)
+def test_with_keep_the_state_of_rank_0_serves_ranks_that_take_other_numbers_of_steps(tmp_path, sizes):
+    run = Run.start(tmp_path, [make_source(tmp_path / "raw", sizes)], [1, 1], pin={"part-0*": 0, "part-1*": 1})
+    unbroken = run.readers(4, remainder="keep")
+    first = train(unbroken)
+    ended, second = saved(unbroken), train(unbroken)
+    assert train(run.readers(4, ended, remainder="keep")) == second
+    for steps in range(1, min(map(len, first)) + 1):
+        readers = run.readers(4, remainder="keep")
+        train(readers, steps)
+        resumed = run.readers(4, saved(readers), remainder="keep")
+        assert (train(resumed), train(resumed)) == ([batches[steps:] for batches in first], second)
 
 
 def test_nothing_before_the_position_is_read(job):
@@ -137,27 +151,32 @@ def state_after(reader, steps):
 
 
 def as_in_release_1(state):
-    batch_size, global_batch_size, layout = state["pace"].split("/")
-    pace = {"batch_size": int(batch_size), "global_batch_size": int(global_batch_size), "layout": layout}
+    """That release padded, and wrote a pace only where the partitions could not share the global batch."""
+    fields = dict(each.split("=") for each in state["pace"].split())
+    assert fields["layout"] and fields["remainder"] in ("pad", "mask")
+    pace = {name: int(fields[name]) for name in ("batch_size", "global_batch_size")} | {"layout": fields["layout"]}
     return {**state, "version": 1, "pace": pace}
 
 
-@pytest.mark.parametrize("spelled", [dict, as_in_release_1])
+SPELLINGS = [("even", dict), ("mask", dict), ("mask", as_in_release_1)]
+
+
+@pytest.mark.parametrize(("remainder", "spelled"), SPELLINGS)
 @pytest.mark.parametrize("batch_size", [1, 3, 4, 5])
-def test_a_state_at_a_multiple_of_the_partitions_loads_under_any_batch_size(job, batch_size, spelled):
-    first, second = uneven(job, remainder="mask"), uneven(job, batch_size, remainder="mask")
+def test_a_state_at_a_multiple_of_the_partitions_loads_under_any_batch_size(job, batch_size, remainder, spelled):
+    first, second = uneven(job, remainder=remainder), uneven(job, batch_size, remainder=remainder)
     before = list(itertools.islice(first, 2))
     second.load_state_dict(spelled(first.state_dict()))
-    assert sorted(map(id_of, real([*before, *second]))) == list(range(29))
+    assert trained([before, second]) == list(range(29))
 
 
-@pytest.mark.parametrize("spelled", [dict, as_in_release_1])
-def test_a_state_between_such_multiples_loads_only_under_its_batch_size(job, spelled):
-    state, same = spelled(state_after(uneven(job), 1)), uneven(job)
+@pytest.mark.parametrize(("remainder", "spelled"), SPELLINGS)
+def test_a_state_between_such_multiples_loads_only_under_its_batch_size(job, remainder, spelled):
+    state, same = spelled(state_after(uneven(job, remainder=remainder), 1)), uneven(job, remainder=remainder)
     same.load_state_dict(state)
     assert next(iter(same)) == same.batch(0, 1)
     with pytest.raises(shardtool.Error, match="saved with batch size 3"):
-        uneven(job, 4).load_state_dict(state)
+        uneven(job, 4, remainder=remainder).load_state_dict(state)
 
 
 @pytest.mark.frameworks
@@ -169,9 +188,9 @@ class TestDistributedCheckpoint:
 
     @pytest.mark.parametrize(("batch_size", "steps"), [(3, 0), (3, 1), (3, 2), (4, 1)])
     def test_a_fresh_loader_takes_any_state(self, job, dcp, tmp_path, batch_size, steps):
-        saved, fresh = (shardtool.Loader(uneven(job, batch_size), collate_fn=list) for _ in range(2))
-        state_after(saved, steps)
-        dcp.save({"data": saved}, checkpoint_id=tmp_path)
+        first, fresh = (shardtool.Loader(uneven(job, batch_size), collate_fn=list) for _ in range(2))
+        state_after(first, steps)
+        dcp.save({"data": first}, checkpoint_id=tmp_path)
         dcp.load({"data": fresh}, checkpoint_id=tmp_path)
         assert next(iter(fresh)) == fresh.reader.batch(0, steps)
 
@@ -184,8 +203,8 @@ class TestDistributedCheckpoint:
         assert as_text(reader) == resume["batches"][0]
 
     def test_one_with_a_nested_pace_loads_as_the_manual_says(self, job, dcp, tmp_path):
-        dcp.save({"data": as_in_release_1(state_after(uneven(job), 1))}, checkpoint_id=tmp_path)
-        reader = uneven(job)
+        dcp.save({"data": as_in_release_1(state_after(uneven(job, remainder="pad"), 1))}, checkpoint_id=tmp_path)
+        reader = uneven(job, remainder="pad")
         state = reader.state_dict() | {"pace": dict.fromkeys(["batch_size", "global_batch_size", "layout"])}
         dcp.load({"data": state}, checkpoint_id=tmp_path)
         reader.load_state_dict(state)

@@ -34,8 +34,20 @@ def test_skipped_samples_are_replaced_by_padding(job, kept):
     assert sorted(map(id_of, real(flat(epochs)))) == sorted(kept)
 
 
-def test_replacements_repeat_after_a_resume_and_in_batch(job, kept):
-    options = {"local_rank": 0, "transform": keeping(kept)}
+def test_by_default_a_batch_is_shorter_and_only_an_empty_one_gets_a_stand_in(job, kept):
+    for rank in range(2):
+        reader, whole = job.reader(local_rank=rank, transform=keeping(kept)), job.expected(rank, epochs=1)
+        shortened, own = [[n for n in batch if n in kept] for batch in whole], kept.intersection(flat(whole))
+        for batch, expected in zip(ids_of(reader), shortened, strict=True):
+            assert batch == expected if expected else (len(batch) == 1 and batch[0] in own)
+        stand_ins = shortened.count([])
+        counts = [reader.stats()[name] for name in ("samples", "padding", "skipped")]
+        assert counts == [len(own) + stand_ins, stand_ins, len(flat(whole)) - len(own)]
+
+
+@pytest.mark.parametrize("remainder", ["even", "pad"])
+def test_replacements_repeat_after_a_resume_and_in_batch(job, kept, remainder):
+    options = {"local_rank": 0, "transform": keeping(kept), "remainder": remainder}
     reader = job.reader(**options)
     steps = [(batch, reader.state_dict()) for batch in reader]
     batches = [batch for batch, _ in steps]
@@ -52,7 +64,7 @@ def test_keep_leaves_skipped_samples_out(job, kept):
     assert sorted(flat(ids_of(batches))) == sorted(kept)
 
 
-@pytest.mark.parametrize("remainder", ["pad", "mask", "drop", "keep"])
+@pytest.mark.parametrize("remainder", ["even", "pad", "mask", "drop", "keep"])
 def test_skipping_everything_is_an_error(job, remainder):
     with pytest.raises(shardtool.Error, match="returned None for every sample of rank 1"):
         list(job.reader(local_rank=1, remainder=remainder, transform=lambda sample: None))

@@ -50,7 +50,7 @@ def ids_in(window):
 )
 def test_windows_are_samples_like_any_other(arrangement, format, sizes, length, stride, shards, ranks, batch, seed):
     expected = windows_of(sizes, length, stride)
-    assume(len(expected) >= sum(ranks))
+    assume(expected)
     with fresh_folder() as folder:
         shards = min(shards, len(sizes) if arrangement == "grouped" else sum(sizes))
         dataset = prepared(folder, sizes, format, arrangement, shards)
@@ -67,6 +67,11 @@ def test_a_window_crosses_shards_but_never_source_files(tmp_path, format):
     for each in dataset, again:
         shardtool.plan(each, output=tmp_path / "plan.json", nodes=1, window=7, overwrite=True)
         assert list(map(ids_in, read_back(tmp_path / "plan.json", tmp_path))) == windows_of([11, 3, 10], 7)
+
+
+def test_one_window_on_two_ranks_comes_once_when_masked(tmp_path):
+    planned = shardtool.plan(prepared(tmp_path, [9, 8], "jsonl", "raw"), output=tmp_path / "a.json", nodes=2, window=9)
+    assert sorted(map(len, check_reading(planned, tmp_path, 2, [tuple(range(9))], ids_in))) == [0, 1]
 
 
 def test_one_long_series_feeds_every_rank_and_is_stored_once(tmp_path):
@@ -130,7 +135,6 @@ def test_shuffled_rows_make_no_windows_however_they_are_named(tmp_path, options)
     ("options", "message"),
     [
         ({"window": 10}, "No source file of .* has 10 rows, so there are no windows. The longest has 9"),
-        ({"window": 9}, "only 1 window for 2 ranks"),
         ({"window": 0}, "--window must be at least 1"),
         ({"window": 2, "stride": 0}, "--stride must be at least 1"),
         ({"stride": 2}, "needs --window"),

@@ -46,7 +46,7 @@ def test_each_rank_trains_on_its_own_samples(slurm, tmp_path, launch):
     slurm.submit(f"--nodes={nodes}", "--ntasks-per-node=2", "job.sh", tmp_path, disk, cwd=tmp_path)
 
     expected = list(map(ids_of, Cluster(job.manifest, tmp_path / "expected").readers(BATCH_SIZE)))
-    assert set(flat(flat(expected))) == set(range(SAMPLES))
+    assert sorted(flat(flat(expected))) == list(range(SAMPLES))
     reports = job.reports(2 * nodes)
     for node in range(nodes):
         assert [each["seen"] for each in reports if each["host"] == f"n{node}"] == expected[2 * node : 2 * node + 2]
