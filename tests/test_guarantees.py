@@ -24,10 +24,12 @@ from tests.support.guarantees import check_even_sizes, has_steps, is_even
 def jobs(draw, formats=FORMATS):
     ranks = draw(st.lists(st.integers(1, 3), min_size=1, max_size=3))
     shards = sum(ranks) * draw(st.integers(1, 3))
-    sizes = [*draw(st.lists(st.integers(0, 40), max_size=4)), shards + draw(st.integers(0, 40))]
+    format = draw(st.sampled_from(formats))
+    least = int(format == "jsonl")  # An empty one has no bytes, which is taken for a failed download.
+    sizes = [*draw(st.lists(st.integers(least, 40), max_size=4)), shards + draw(st.integers(0, 40))]
     return {
         "sizes": draw(st.permutations(sizes)),
-        "format": draw(st.sampled_from(formats)),
+        "format": format,
         "options": {"ranks_per_node": ranks, "shards": shards, "seed": draw(st.integers(-5, 2**63 - 1))},
     }
 

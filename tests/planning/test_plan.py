@@ -18,6 +18,7 @@ from tests.support.guarantees import batch_sizes, check_reading, formats, fresh_
 @given(formats, st.lists(st.integers(0, 40), min_size=1, max_size=5), node_lists, st.booleans(), batch_sizes, seeds)
 def test_any_data_is_shared_among_unequal_nodes_by_their_ranks(format, sizes, ranks, resharded, batch_size, seed):
     assume(sum(sizes) >= (6 if resharded else 1))
+    assume(all(sizes) or format != "jsonl")  # An empty one has no bytes, which is taken for a failed download.
     with fresh_folder() as folder:
         dataset = make_source(folder / "raw", sizes, format)
         if resharded:
