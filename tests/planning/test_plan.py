@@ -156,5 +156,6 @@ def test_the_command_shows_each_node_and_what_the_plan_costs(tmp_path, monkeypat
     text = " ".join(done.stdout.split())
     assert "Planned 480 samples in 7 shards for 5 ranks on 3 nodes" in text
     assert "node ranks samples shards to fetch on disk 0 2 167" in text and " 2 1 147 1 " in text
-    assert "fetched twice" in text and "255 samples of padding" in text and "2 groups" in text
+    assert "fetched twice" in text and "2 groups" in text
+    assert "padding" not in text and "remainder" not in text  # Partitions of 83 and 147 can take even steps.
     assert "shardtool stage plan.json" in text
