@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+from msgspec.structs import replace
 
 from shardtool.core import limits
 from shardtool.core.arguments import Topology
@@ -93,7 +94,11 @@ class Manifest(Document, kw_only=True):
             return None
         if self.has_lanes:
             blocks: object = self.block_lanes
-            resumed: object = [self.rest, self.start and (self.start.epoch, self.start.consumed)]
+            # Which shards are visited differs between parties, and so may the way that their zlib packs the lanes.
+            rest = self.rest and replace(
+                self.rest, visits="", lanes=np.stack(self.rest.table()).astype("<i8").tobytes()
+            )
+            resumed: object = [rest, self.start and (self.start.epoch, self.start.consumed)]
         else:
             blocks = self.cache and [self.cache.blocks, [[each.rows for each in one.shards] for one in self.datasets]]
             resumed = self.progress and [self.progress.get(name) for name in ("epoch", "read", "remaining")]
