@@ -1,5 +1,6 @@
 """Relating a new manifest to the one that it replaces, and to the state that the run stopped in."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -55,8 +56,10 @@ class PreviousPlan:
 
     def still_lost(self, lost: list[int], topology: Topology) -> list[int]:
         """The lost nodes, or none on a rerun: the first run has renumbered the nodes, so the numbers are stale."""
-        is_rerun = self.repeated and self.repeated.lost == lost and topology == self.manifest.topology
-        return [] if is_rerun else lost
+        plans = (plan for _, plan in sorted(self.ancestry.plans.items(), reverse=True))
+        with_state = itertools.takewhile(lambda plan: self.stop and plan.state == self.stop.given.identity, plans)
+        latest = next((plan.lost for plan in with_state if plan.lost), [])
+        return [] if latest == lost and topology == self.manifest.topology else lost
 
     @property
     def _used(self) -> Manifest:
@@ -72,10 +75,12 @@ class PreviousPlan:
         past = {name: getattr(used, name) for name in ("order", "lineage", "start", "rest", "progress", "carryover")}
         new = replace(new, **past)
         # A position that depends on the pace is restated in lanes, so that it loads under any other.
-        is_restated = stop and stop.is_bound and not (stop.is_moved and new.nodes == used.nodes)
+        is_restated = stop and stop.is_bound and not (stop.has_skip and new.nodes == used.nodes)
         keeps_position = self.keeps_order(new) and not is_restated
         is_same = keeps_position and not lost and used is old and (new.nodes, new.cache) == (old.nodes, old.cache)
-        if is_same and not (stop and (stop.is_moved or not (old.has_lanes or target.is_at(self.url)))):
+        if is_same and not (
+            stop and (stop.is_moved or stop.is_before_start or not (old.has_lanes or target.is_at(self.url)))
+        ):
             return new
         new = replace(new, history=self._history(new, lost, target))
         # An earlier order lasts only while no state is given, since all the run's states must then still load.

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import msgspec
 
-from shardtool.core.arguments import counted
 from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices
 from shardtool.documents.history import Start
@@ -27,10 +26,15 @@ class StoppedRun:
     manifest: Manifest  # that it was reading: the one given to --from, or an earlier plan of that
     state: State  # as a reader of that manifest holds it, after any steps that are skipped
     skipped: int = 0  # since `given`, in all
-    is_moved: bool = False  # This command skips some of them.
+    is_moved: bool = False  # This command skips them.
+    has_skip: bool = False  # It does, or an earlier run of it did.
 
     @classmethod
     def find(cls, given: State, name: str, old: Manifest, ancestry: Ancestry, skip: int) -> "StoppedRun":
+        def gone(number: int) -> BadInput:
+            plan = ancestry.plans[number].manifest if number in ancestry.plans else "a manifest"
+            return BadInput(f"{name} belongs to {plan}, an earlier plan of {ancestry.url} that is gone. Restore it.")
+
         used, difference = old, _misfit(given, old)
         if difference:
             numbers = [number for number, plan in sorted(ancestry.plans.items()) if plan.could_have_saved(given)]
@@ -38,8 +42,7 @@ class StoppedRun:
             if earlier := next(found, None):
                 used = earlier
             elif numbers:
-                gone = ancestry.plans[numbers[-1]].manifest
-                raise BadInput(f"{name} belongs to {gone}, an earlier plan of {ancestry.url} that is gone. Restore it.")
+                raise gone(numbers[-1])
             else:
                 raise BadInput(
                     f"{name} was saved with {difference} than the manifest given to --from has. Name the manifest "
@@ -49,20 +52,26 @@ class StoppedRun:
         state = carried_into(used.summary(""), start, given)
         if not state.fits_a_step(len(used.partitions)):
             raise BadInput(f"{name} is damaged: its position fits no step. Pass what state_dict() returned.")
-        # --skip-steps counts from the state, so running a command twice does not skip twice.
         skipped = start.skipped if start and start.given == given.identity else 0
-        if 0 < skip < skipped:
-            raise BadInput(
-                f"{ancestry.url} skips {counted(skipped, 'step')} after this state already. To skip fewer, give "
-                "--from the manifest that the state was saved with."
-            )
-        if skip <= skipped:
-            return cls(given, used, state, skipped)
-        return cls(given, used, _after_steps(used, state, name, skip - skipped), skip, is_moved=True)
+        if skip in (0, skipped):
+            return cls(given, used, state, skipped, has_skip=skip > 0)
+        # The steps are those that followed the state in its own plan, whatever it has been given to since.
+        while used.start and used.start.given == given.identity:
+            if (earlier := ancestry.manifest(used.start.plan)) is None:
+                raise gone(used.start.plan)
+            used = earlier
+        state = carried_into(used.summary(""), start_of(used), given)
+        return cls(given, used, _after_steps(used, state, name, skip), skip, is_moved=True, has_skip=True)
 
     @property
     def is_bound(self) -> bool:
         return self.state.is_bound(len(self.manifest.partitions))
+
+    @property
+    def is_before_start(self) -> bool:
+        """Whether the run goes back to before it entered the manifest, which then takes those steps too."""
+        start = self.manifest.start
+        return bool(start and (self.state.epoch, self.state.consumed) < (start.epoch, start.consumed))
 
     @functools.cached_property
     def _lengths(self) -> Indices:
