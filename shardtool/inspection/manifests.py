@@ -1,5 +1,6 @@
 """Inspecting a manifest: its steps, and the samples of any one of them."""
 
+import contextlib
 import shlex
 
 import numpy as np
@@ -15,7 +16,7 @@ from shardtool.partitioning import overview
 from shardtool.partitioning.ancestry import Ancestry
 from shardtool.schedule.advice import suits_default
 from shardtool.schedule.orders import start_of
-from shardtool.schedule.run import Run, Step, default_remainder
+from shardtool.schedule.run import Misfit, Run, Step, default_remainder
 from shardtool.storage import Storage
 
 
@@ -29,7 +30,8 @@ def _planned_run(manifest: Manifest, url: str, batch_size: int) -> Run:
     run = Run(manifest, str(url), start.shuffle if start else True, ranks, batch_size, remainder)
     try:
         run.check_fit()
-        run.first_step()
+        with contextlib.suppress(Misfit):  # Only the steps of that epoch need the batch size that it was begun with.
+            run.first_step()
     except UsageError:
         return Run(manifest, str(url), start.shuffle if start else True, ranks, batch_size, "pad")
     return run

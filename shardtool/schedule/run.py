@@ -236,16 +236,16 @@ class Run:
         return is_alike and not self.steps(step).depend_on_nodes
 
     def first_step(self) -> Step:
-        """Where the run entered this manifest. It is step 0 of epoch 0 if no change has moved or renumbered any."""
-        if self._start is None:
+        """Where the run entered this manifest. It is step 0 of epoch 0 if its only change has moved no step."""
+        if (start := self._start) is None:
             return Step(0, 0)
-        step = self.resume(first_state(self._plan, self._start))
-        is_unmoved = not (self.manifest.lineage or step.carried or step.since or step.first_number)
-        return Step(0, 0) if is_unmoved else step
+        step = self.resume(first_state(self._plan, start))
+        is_moved = start.plan or self.manifest.lineage or step.carried or step.since or step.first_number
+        return Step(0, 0) if not is_moved and start.pace and self._has_pace(start.pace, step) else step
 
     def find(self, epoch: int, number: int) -> Step:
         """The run's step with that number."""
-        first = self.first_step()
+        first = Step(epoch, 0) if self._start and epoch > self._start.epoch else self.first_step()
         if (epoch, number) < (first.epoch, self.number(first)):
             raise UsageError(
                 f"{self._name} carries its run on from step {self.number(first):,} of epoch {first.epoch}, and step "
