@@ -51,12 +51,18 @@ def as_released(path):
     return path
 
 
+def marked(draws):
+    """The ids, with those of padding made negative."""
+    return np.where(draws.padding, ~draws.ids, draws.ids).tolist()
+
+
 class Simulation:
     """It steps all ranks with one cursor, as each Reader does with its own."""
 
     def __init__(self, folder, shuffle, *datasets, remainder="mask", **options):
         self.path, self.shuffle, self.remainder = folder / "manifest.json", shuffle, remainder
-        self.log = {}  # each rank's samples, by epoch and step
+        self.log = {}  # each rank's marked samples, by epoch and step
+        self.steps_of_plan = []  # those that were taken with the present manifest
         self.planned = shardtool.plan(*datasets, output=self.path, **options)
         self._open()
 
@@ -69,11 +75,12 @@ class Simulation:
     def state(self):
         return self.cursor.state.to_dict()
 
-    def change(self, **options):
-        state = self.state
+    def change(self, state=None, **options):
+        state, before = state or self.state, self.manifest
         self.planned = shardtool.plan(previous=self.path, output=self.path, resume=state, **options)
         self._open()
         self.cursor.load(state)
+        self.steps_of_plan = [name for name in self.steps_of_plan if name in self.log and self.manifest == before]
 
     def run(self, batch_size):
         ranks = self.manifest.topology.world_size
@@ -94,12 +101,26 @@ class Simulation:
         for number in range(count):
             name = first.epoch, run.number(first) + number
             assert name not in self.log
-            self.log[name] = [draws.of_steps(number, number + 1).ids.tolist() for draws in by_rank]
+            self.steps_of_plan.append(name)
+            self.log[name] = [marked(draws.of_steps(number, number + 1)) for draws in by_rank]
             assert all(0 < len(batch) <= batch_size for batch in self.log[name])  # No hang
         by_partition = {}
         for _, partition, sample in sorted(drawn):
             by_partition.setdefault(partition, []).append(sample)
         return by_partition
+
+    def check_outlooks(self, batch_size):
+        """Through the present epoch, a cache is told of every shard before it is read."""
+        run = self.run(batch_size)
+        step = self.cursor.step(run)
+        order = run.order(step)
+        for partition, length in enumerate(order.lengths):
+            position = 0
+            while position < length:
+                now, _, until = order.outlook(partition, step.epoch, position)
+                ids = order.ids(partition, step.epoch, np.arange(position, min(until, length)))
+                assert until > position and set(self.shards_of(ids)) <= set(now)
+                position = until
 
     def dataset_of(self, sample):
         return int(np.searchsorted(self.starts, sample, side="right")) - 1

@@ -1,0 +1,187 @@
+"""A random run through changes, skips and rollbacks, which keeps account of every sample that it is given."""
+
+import copy
+import random
+from collections import Counter, defaultdict
+
+import shardtool
+from shardtool.documents.manifest import Numbering
+from tests.history.simulation import SHARD_BYTES, Simulation, marked, write_index
+from tests.support.data import flat
+
+CACHES = 150 * SHARD_BYTES, 500 * SHARD_BYTES
+
+
+class CannotBeEven(Exception):
+    """The Reader has rightly refused, which ends the run."""
+
+
+def _real(step):
+    return [sample for sample in flat(step) if sample >= 0]
+
+
+def _position(state):
+    """States at one position are the same to a manifest, so each of them would bring a skip with it."""
+    return {**state, "pace": None}
+
+
+class Journey:
+    """Without `datasets` it makes some up, and may add more, weights and a cache."""
+
+    def __init__(self, folder, seed, *datasets, remainder="even", is_weighted=False, **options):
+        self.folder, self.random, self.is_made_up = folder, random.Random(seed), not datasets
+        datasets = datasets or [self.dataset(number) for number in range(self.random.randint(1, 3))]
+        if self.is_made_up:
+            weights = [self.random.randint(1, 4) for _ in datasets] if is_weighted else None
+            options = {"weights": weights, "cache": self.random.choice([None, None, *CACHES]), **options}
+        options = {"ranks_per_node": self.topology(), "seed": seed, **options}
+        self.run = Simulation(folder, self.random.random() < 0.8, *datasets, remainder=remainder, **options)
+        self.batch_size = self.random.randint(2, 6)
+        self.skipped = defaultdict(list)  # by epoch
+        self.checkpoints = []
+
+    def dataset(self, number):
+        shards = self.random.randint(1, 12)
+        samples = self.random.randint(shards, shards * self.random.choice([2, 20, 40]))
+        rows = [samples * (shard + 1) // shards - samples * shard // shards for shard in range(shards)]
+        return write_index(self.folder, number, rows, self.random.choice(["shuffled", "shuffled", "aligned"]))
+
+    def topology(self):
+        return [self.random.randint(1, 2) for _ in range(self.random.randint(1, 4))]
+
+    def other_nodes(self):
+        lost = self.random.sample(range(len(self.run.manifest.nodes)), self.random.randint(0, 1))
+        if self.run.manifest.is_assigned:
+            return {"ranks_per_node": self.random.choice([[1] * 4, [2, 2], [4], [3, 1]]), "lost": lost}
+        return {"ranks_per_node": self.topology(), "lost": lost}
+
+    def read_in(self, epoch):
+        return flat(_real(step) for (each, _), step in self.run.log.items() if each == epoch)
+
+    def train(self, part):
+        run, known = self.run, set(self.run.log)
+        try:
+            run.run(self.batch_size).check_fit()
+            run.train(self.batch_size, part)
+        except shardtool.Error as error:
+            self.check_refusal(error)
+            raise CannotBeEven from None
+        for epoch, number in sorted(set(run.log) - known):
+            assert number == 0 or (epoch, number - 1) in run.log
+        self.check_once(is_whole=run.cursor.finished and len(run.log) > len(known))
+        if run.log:
+            self.checkpoints.append((run.state, dict(run.log), copy.deepcopy(self.skipped), self.batch_size))
+
+    def check_once(self, is_whole):
+        epoch, total = self.run.cursor.epoch, int(self.run.starts[-1])
+        samples = self.read_in(epoch) + self.skipped[epoch]
+        assert not is_whole or len(samples) == total
+        assert self.run.manifest.weights or len(set(samples)) == len(samples)
+
+    def check_refusal(self, error):
+        """No number of steps may be able to share the samples out."""
+        assert "cannot take equal steps" in str(error), error
+        run, ranks, most = self.run, self.run.manifest.topology.world_size, self.batch_size
+        left, least = int(run.starts[-1]), max(1, most // 2)
+        if str(error).startswith("The rest"):
+            left, least = left - len(self.read_in(run.cursor.epoch) + self.skipped[run.cursor.epoch]), 1
+        steps = -(-left // (ranks * most))
+        assert not self.is_made_up or left < ranks * steps * (least if steps > 1 else 1), error
+
+    def change(self, **options):
+        """Tells whether the plan changed."""
+        before = self.run.path.read_bytes()
+        self.run.change(**options)
+        return self.run.path.read_bytes() != before
+
+    def change_nodes(self):
+        is_changed = self.change(**self.other_nodes())
+        if is_changed and self.random.random() < 0.3:
+            self.batch_size = self.random.randint(2, 6)
+
+    def change_mix(self):
+        count, options = len(self.run.manifest.datasets), {"cache": self.random.choice([None, *CACHES])}
+        if self.random.random() < 0.5:
+            count, options["add"] = count + 1, self.dataset(count)
+        if self.run.manifest.weights:
+            options["weights"] = [self.random.randint(number == 0, 4) for number in range(count)]
+        self.change(**options)
+
+    def skip(self):
+        """Perhaps as a second thought, after the same state was given for another change or for fewer steps."""
+        self.train(self.random.random() / 2)
+        run, count = self.run, self.random.choice([1, 2, 5, 40])
+        if not run.state["pace"] or "steps_since=0" in run.state["pace"]:
+            return
+        unbroken = copy.copy(run)
+        unbroken.cursor, unbroken.log = run.cursor.copy(), {}
+        while len(unbroken.log) < count:
+            unbroken.train(self.batch_size, steps=count - len(unbroken.log))
+        for (epoch, _), step in unbroken.log.items():
+            self.skipped[epoch] += _real(step)
+        state, nodes = run.state, self.random.choice([{}, self.other_nodes()])
+        self.checkpoints = [each for each in self.checkpoints if _position(each[0]) != _position(state)]
+        if self.random.random() < 0.5:
+            run.change(state=state, skip_steps=self.random.choice([None, 1, 3]), **nodes)
+            nodes = nodes if self.random.random() < 0.5 else {}
+        run.change(state=state, skip_steps=count, **nodes)
+        assert not self.change(state=state, skip_steps=count, **nodes)
+
+    def roll_back(self):
+        if self.checkpoints:
+            del self.checkpoints[self.random.randint(1, len(self.checkpoints)) :]
+            state, log, skipped, self.batch_size = self.checkpoints[-1]
+            self.run.log, self.skipped = dict(log), copy.deepcopy(skipped)
+            self.change(state=state, **self.random.choice([{}, self.other_nodes()]))
+
+    def travel(self, changes, check=lambda: None):
+        """It ends with the end of an epoch, unless the Reader refuses."""
+        moves = [self.change_nodes] * 4 + [self.skip, self.roll_back, self.change] + [self.change_mix] * self.is_made_up
+        try:
+            for _ in range(changes):
+                self.train(self.random.choice([0, 1, self.random.random(), self.random.random() / 3]))
+                check()
+                self.random.choice(moves)()
+            self.train(1)
+        except CannotBeEven:
+            return
+        check()
+
+    def check_lookups(self):
+        """What `batch` and `seek` find is what the run delivered, unless they refer to `inspect`."""
+        run, cursor = self.run.run(self.batch_size), self.run.cursor.copy()
+        for name, delivered in self.run.log.items():
+            try:
+                step = run.find(*name)
+            except shardtool.Error as error:
+                assert "belongs to an earlier plan" in str(error) and name not in self.run.steps_of_plan
+                continue
+            cursor.load(run.state_at(step).to_dict())
+            sought = cursor.start(run)
+            assert run.number(sought) == name[1]
+            for each in step, sought:
+                found = [marked(run.draws(place, each, 1)) for place in run.places()]
+                if name in self.run.steps_of_plan:
+                    assert found == delivered
+                else:  # Other nodes have shared the same partitions.
+                    assert Counter(flat(found)) == Counter(flat(delivered))
+
+    def check_inspect(self, most):
+        run, firsts = self.run, {}
+        if not run.manifest.start and not (run.shuffle and run.remainder == "even"):
+            return  # Only a change records those settings.
+        for number, dataset in enumerate(run.manifest.datasets):
+            starts = run.starts[number] + Numbering(dataset, None).shard_starts()
+            firsts |= {(number, shard.path): first for shard, first in zip(dataset.shards, starts, strict=False)}
+        for epoch, step in self.random.sample(sorted(run.log), min(most, len(run.log))):
+            listed = shardtool.inspect(run.path, epoch=epoch, step=step, batch_size=self.batch_size).step_samples
+            found = [(each.rank, (firsts[each.dataset, each.shard] + each.row) ^ -each.padding) for each in listed]
+            assert found == [(rank, sample) for rank, batch in enumerate(run.log[epoch, step]) for sample in batch]
+
+    def owners(self):
+        """For each epoch, the ranks that have read each sample since the latest change."""
+        found = defaultdict(dict)
+        for epoch, number in self.run.steps_of_plan:
+            for rank, batch in enumerate(self.run.log[epoch, number]):
+                found[epoch].update(dict.fromkeys(_real([batch]), rank))
+        return found
