@@ -23,7 +23,7 @@ class Batching(NamedTuple):
 def dataloaders_batching() -> list[Batching]:
     """That of the DataLoader that is asking for a sample. It tells its dataset nothing, so only the stack shows it."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "fetch" and getattr(fetcher := frame.f_locals.get("self"), "auto_collation", False):
+        if "possibly_batched_index" in frame.f_code.co_varnames and (fetcher := frame.f_locals["self"]).auto_collation:
             return [Batching(len(frame.f_locals["possibly_batched_index"]), fetcher.drop_last)]
     return []
 

@@ -32,7 +32,8 @@ def gather_rows(gather: Gather, tensor: torch.Tensor) -> torch.Tensor:
     counts = gather(torch.tensor(len(tensor), device=tensor.device)).reshape(-1).tolist()
     padded = tensor.new_zeros((max(1, *counts), *tensor.shape[1:]))
     padded[: len(tensor)] = tensor
-    return torch.cat([part[:count] for part, count in zip(gather(padded).split(len(padded)), counts, strict=True)])
+    parts = torch.split(gather(padded), len(padded))
+    return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
 
 def prepare_gathers(reader: Reader) -> None:
