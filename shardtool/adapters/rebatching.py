@@ -30,7 +30,7 @@ def dataloaders_batching() -> list[Batching]:
 
 def refuse_unequal_steps(reader: Reader, batchings: Sequence[Batching], workers: int) -> None:
     """The batchings are applied in turn, by each of the workers that share the steps."""
-    run, first = reader._run, reader.next_step()
+    run, first = reader.run, reader.next_step()
     count = run.steps_left(first)
     full = max(0, count - 2)  # Only the last two steps are short, unless the partitions are uneven.
     is_even = (run.given(run.after(first, full)) - run.given(first)).sum() == full * run.step_size

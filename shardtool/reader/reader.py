@@ -109,7 +109,7 @@ class Reader:
 
     def seek(self, epoch: int, step: int) -> None:
         """The next iteration starts at that step."""
-        self.cursor.move_to(self._run.state_at(self._find_step(epoch, step)))
+        self.cursor.move_to(self.run.state_at(self._find_step(epoch, step)))
 
     def state_dict(self) -> dict[str, Any]:
         if self.worker_epochs and self.worker_epochs.have_read_from(self.cursor):
@@ -139,7 +139,7 @@ class Reader:
         return self.statistics.to_dict()
 
     def __len__(self) -> int:
-        return self._run.steps_left(Step(0, 0), self.place)
+        return self.run.steps_left(Step(0, 0), self.place)
 
     def __iter__(self) -> Iterator[Any]:
         if dataloader_worker():
@@ -156,7 +156,7 @@ class Reader:
     def batch(self, epoch: int, step: int) -> Any:
         """Any batch, without moving the reader."""
         found = self._find_step(epoch, step)
-        if not self._run.steps_left(found, self.place):
+        if not self.run.steps_left(found, self.place):
             raise UsageError(f'There is no step {step}: with remainder="keep", this rank has run out before it.')
         return next(self.read(found, 1)).batch or []
 
@@ -173,6 +173,10 @@ class Reader:
                 self._assembler = self._new_assembler(place.node)  # which checks the node's files
             self._place, self._group = place, group
         return self._place
+
+    @property
+    def run(self) -> Run:
+        return self._run_for(self.place)
 
     def assume_rank(self, rank: int, world_size: int) -> None:
         """For a framework that knows its parallel layout. It has the effect of those two arguments."""
@@ -215,19 +219,19 @@ class Reader:
 
     def steps_done(self) -> int:
         """Of this epoch, at today's batch size and topology, whichever the position was reached with."""
-        return max(0, len(self) - self._run.steps_left(self.cursor.step(self._run), self.place))
+        return max(0, len(self) - self.run.steps_left(self.cursor.step(self.run), self.place))
 
     def next_step(self) -> Step:
         """Where an iteration would begin now."""
-        return self.cursor.start(self._run)
+        return self.cursor.start(self.run)
 
     def batch_sizes(self, step: Step) -> list[int]:
         """Those of all ranks, padding included."""
-        return self._run.batch_sizes(step)
+        return self.run.batch_sizes(step)
 
     def iterate(self, fetch: Callable[[Step, int], Iterable[Delivery]]) -> Iterator[Any]:
         """One iteration. `fetch(first, count)` gives the batches of that many steps."""
-        cursor, run, first = self.cursor, self._run, self.next_step()
+        cursor, run, first = self.cursor, self.run, self.next_step()
         iteration, count, delivered = cursor.begin(first), run.steps_left(first, self.place), False
         for number, batch in enumerate(self.statistics.counting(fetch(first, count)) if count else (), 1):
             cursor.advance(iteration, run, run.after(first, number), finished=number == count)
@@ -246,7 +250,7 @@ class Reader:
 
     def read(self, first: Step, count: int, stride: int = 1) -> Iterator[Delivery]:
         """The batches of `count` steps that lie `stride` apart."""
-        batcher = Batcher(self._opened_assembler(), self._run, self.place, self.transform, self._must_align)
+        batcher = Batcher(self._opened_assembler(), self.run, self.place, self.transform, self._must_align)
         return batcher.batches(first, count, stride)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -267,11 +271,7 @@ class Reader:
         return new_assembler(share, self._storage, self.batch_format, self._lists, self._with_index)
 
     def _find_step(self, epoch: int, step: int) -> Step:
-        return self._run.find(whole_number("The epoch", epoch, least=0), whole_number("The step", step, least=0))
-
-    @property
-    def _run(self) -> Run:
-        return self._run_for(self.place)
+        return self.run.find(whole_number("The epoch", epoch, least=0), whole_number("The step", step, least=0))
 
     def _run_for(self, place: Place) -> Run:
         if self._latest_run is None or self._latest_run.world_size != place.world_size:
