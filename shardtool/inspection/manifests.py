@@ -13,7 +13,7 @@ from shardtool.inspection.results import Inspection, Steps, StepSample
 from shardtool.inspection.sampling import Sampler, portions
 from shardtool.order.numbering import RowFinder
 from shardtool.partitioning import overview
-from shardtool.partitioning.ancestry import Ancestry
+from shardtool.partitioning.ancestry import Ancestry, changes_in
 from shardtool.schedule.advice import suits_default
 from shardtool.schedule.orders import start_of
 from shardtool.schedule.run import Misfit, Run, Step, default_remainder
@@ -51,8 +51,10 @@ def _find_step(manifest: Manifest, ancestry: Ancestry, batch_size: int, epoch: i
     """The step in whichever plan the run was reading then, at the pace that the next plan has recorded."""
     run, stopped = _planned_run(manifest, ancestry.url, batch_size), None
     while (start := start_of(run.manifest)) and (epoch, number) < (start.epoch, _first_number(run)):
-        if (earlier := ancestry.manifest(start.plan)) is None:
-            name = ancestry.plans[start.plan].manifest if start.plan in ancestry.plans else "a manifest"
+        # The first releases did not record the plan before a change.
+        plan = ancestry.plans.get(start.plan) if start.plan < changes_in(run.manifest) else None
+        if (earlier := plan and ancestry.manifest(start.plan)) is None:
+            name = plan.manifest if plan else "a manifest"
             raise BadInput(
                 f"Step {number:,} of epoch {epoch} belongs to {name}, an earlier plan that is gone. Restore it."
             )

@@ -112,7 +112,8 @@ class PreviousPlan:
             entry = replace(entry, state=stop.given.identity, epoch=stop.state.epoch, read=read, skipped=skipped)
         history = [*old.history, entry]
         most = max(1, sum(len(dataset.shards) for dataset in new.datasets) // _SHARDS_FOR_EACH_CHANGE)
-        if len(history) <= most + 1:
+        # An earlier order takes its step numbers from the entry of its latest change.
+        if len(history) <= most + 1 or not (new.has_lanes or stop):
             return history
         omitted = sum(each.omitted + 1 for each in history[1:-most]) + history[-most].omitted
         return [history[0], replace(history[-most], omitted=omitted), *history[len(history) - most + 1 :]]
