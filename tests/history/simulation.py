@@ -1,5 +1,6 @@
 """A run whose manifests exist only in memory, so that thousands of changes take seconds."""
 
+import itertools
 from collections import Counter
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from shardtool.documents.index import Index
 from shardtool.documents.manifest import Manifest, dataset_starts
 from shardtool.reader.cursor import Cursor
 from shardtool.schedule.run import Run
+from tests.spec.independent_reader import Order
 
 SHARD_BYTES = 100_000
 
@@ -65,6 +67,17 @@ class Simulation:
         self.steps_of_plan = []  # those that were taken with the present manifest
         self.planned = shardtool.plan(*datasets, output=self.path, **options)
         self._open()
+
+    @classmethod
+    def of(cls, path, state=None, remainder="mask"):
+        """A run of a manifest that exists."""
+        self = cls.__new__(cls)
+        self.path, self.shuffle, self.remainder = path, state["shuffle"] if state else True, remainder
+        self.log, self.steps_of_plan = {}, []
+        self._open()
+        if state:
+            self.cursor.load(state)
+        return self
 
     def _open(self):
         self.manifest = manifest_at(self.path)
@@ -121,6 +134,13 @@ class Simulation:
                 ids = order.ids(partition, step.epoch, np.arange(position, min(until, length)))
                 assert until > position and set(self.shards_of(ids)) <= set(now)
                 position = until
+
+    def levels(self, times):
+        """For each dataset, how often its samples will have been read once the passes that were begun are over."""
+        order = Order(self.path, self.shuffle)
+        streams = itertools.product(range(len(order.partitions)), order.datasets if order.rest else ())
+        times = times + Counter(n for each in streams for lane in order.carried_lanes(*each) for n in order.turns(lane))
+        return [{times[sample] for sample in range(*ends)} for ends in itertools.pairwise(order.firsts)]
 
     def dataset_of(self, sample):
         return int(np.searchsorted(self.starts, sample, side="right")) - 1

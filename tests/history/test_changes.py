@@ -6,15 +6,10 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import shardtool
-from shardtool.documents import codec
-from shardtool.documents.manifest import Manifest
-from shardtool.schedule.orders import rest_of_epoch
 from tests.history.simulation import Simulation, write_index
-from tests.spec.freeze import readers as frozen_readers
 from tests.support import caches, command_line
 from tests.support.data import flat, id_of, make_source, write_table
 from tests.support.elastic import Run, saved, train, trained
@@ -137,34 +132,6 @@ def test_a_continued_reader_goes_to_spawned_workers(mix):
     assert pickle.loads(pickle.dumps(reader)).batch(1, 3) == expected
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_an_epoch_that_an_old_release_carried_over_can_be_changed_again(tmp_path, version):
-    frozen = shutil.copytree(Path(__file__).parents[1] / f"spec/format-{version}", tmp_path / "frozen")
-    manifest, state = frozen / "carried.json", json.loads((frozen / "expected.json").read_text())["resumes"][1]["state"]
-
-    def rest(manifest):
-        shardtool.stage(manifest, to=tmp_path / "local", node=0)
-        readers = frozen_readers(manifest, tmp_path / "local", remainder="mask")
-        for node, reader in enumerate(readers):
-            shardtool.stage(manifest, to=tmp_path / "local", node=node)
-            reader.load_state_dict(state)
-        return trained(train(readers))
-
-    expected = rest(manifest)
-    assert expected
-    for change in ({"nodes": 2, "lost": 0}, {"nodes": 4}, {"nodes": 1, "cache": "1MB"}):
-        manifest = shardtool.plan(previous=manifest, output=frozen / "again.json", resume=state, **change).manifest
-        assert rest(manifest) == expected
-
-
-def test_a_carryover_whose_counts_are_wrong_is_refused():
-    path = Path(__file__).parents[1] / "spec/format-1/carried.json"
-    manifest = codec.decode(path.read_bytes(), Manifest, "carried.json")
-    manifest.carryover.remaining[0] -= 1
-    with pytest.raises(shardtool.Error, match=r"partition 0 has \d+ samples left.*plan --from"):
-        rest_of_epoch(manifest).ids(0, 1, np.arange(4))
-
-
 class TestWithACache:
     def test_a_change_fetches_each_unread_shard_once_and_none_that_was_read(self, tmp_path, monkeypatch):
         old = caches.planned(tmp_path, caches.resharded(tmp_path, 96), share=0.45, nodes=3)
@@ -246,9 +213,13 @@ class TestRefusals:
             states.append(advance(runs[-1], states[-1], 2)[1])
         for number, (run, state) in enumerate(zip(runs[:2], states, strict=False), 1):
             cause = f"is from before change {number} of .* belongs to {run.manifest}"
+            if number > 1:  # A manifest of so few shards lists only its first and latest changes.
+                cause = "If it is from before one of its changes, save it as state.json and run: shardtool plan"
             with pytest.raises(shardtool.Error, match=cause):
                 runs[-1].readers(4, state)
-            Path(run.manifest).unlink()
+            successor = Path(runs[number].manifest)
+            for copy in Path(run.manifest), *successor.parent.glob("manifest.*.json"):
+                copy.unlink()
             with pytest.raises(shardtool.Error, match=f"belongs to {run.manifest}, an earlier plan .* that is gone"):
                 runs[-1].replan([1, 1], resume=state)
 

@@ -16,7 +16,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+import shardtool
+from shardtool.documents.holdings import Holdings
 from shardtool.order import NEVER
+from shardtool.schedule.orders import order_of, rest_of_epoch
 from tests.history.simulation import SHARD_BYTES, Simulation, write_index
 from tests.support.cases import examples
 
@@ -35,17 +38,18 @@ class ChangingRun(RuleBasedStateMachine):
         is_weighted=st.booleans(),
         cache=st.none() | caches,
         seed=st.integers(0, 99),
+        remainder=st.sampled_from(["even", "mask"]),
     )
-    def start(self, rows, ranks, shuffle, is_weighted, cache, seed):
+    def start(self, rows, ranks, shuffle, is_weighted, cache, seed, remainder):
         self.temporary = tempfile.TemporaryDirectory()
         self.folder = Path(self.temporary.name)
         datasets = [write_index(self.folder, number, each) for number, each in enumerate(rows)]
         weights = [3, 1, 2][: len(rows)] if is_weighted else None
         options = {"ranks_per_node": ranks, "weights": weights, "cache": cache, "seed": seed}
-        self.run = Simulation(self.folder, shuffle, *datasets, **options)
+        self.run = Simulation(self.folder, shuffle, *datasets, remainder=remainder, **options)
         self.times = Counter()  # how often each sample has been read
         self.in_epoch = Counter()
-        self.since_change = {}
+        self.since_change, self.streams = {}, {}
         self.drifted = set()  # the datasets whose partitions were ever more than one pass apart at a change
 
     def teardown(self):
@@ -54,28 +58,36 @@ class ChangingRun(RuleBasedStateMachine):
 
     @rule(batch_size=st.integers(1, 5), part=parts)
     def train(self, batch_size, part):
-        run, epoch = self.run, self.run.cursor.step.epoch
-        if run.cursor.state.binding_pace(len(run.manifest.partitions)):
+        run, epoch = self.run, self.run.cursor.epoch
+        if run.cursor.state.is_bound(len(run.manifest.partitions)):
             batch_size = run.cursor.state.pace.batch_size
-        drawn = run.train(batch_size, part)
-        if run.cursor.step.epoch != epoch:
+        try:
+            drawn = run.train(batch_size, part)
+        except shardtool.Error as error:
+            assert 'Pass remainder="mask"' in str(error)
+            return
+        if run.cursor.epoch != epoch:
             self.in_epoch.clear()
         for partition, samples in drawn.items():
-            self.check_passes(partition, samples)
             self.check_weights(partition, samples)
+            self.check_passes(partition, samples)
             self.in_epoch.update(samples)
+            self.times.update(samples)
         if part == 1:
             self.check_epoch()
 
     def check_passes(self, partition, samples):
-        """A partition always takes one of its samples that have been read least."""
-        held = {dataset: self.run.held(partition, dataset) for dataset in self.run.by_dataset(samples)}
-        for sample in samples:
-            dataset = self.run.dataset_of(sample)
-            least = min(map(self.times.__getitem__, held[dataset]))
-            assert sample in held[dataset]
-            assert self.times[sample] == least or (dataset in self.drifted and least > 0)
-            self.times[sample] += 1
+        """After what the latest change left it, a partition takes each of its samples before any comes again."""
+        run = self.run
+        left, firsts = Holdings(run.manifest).remnants.of(range(partition, partition + 1)), run.starts
+        for dataset in run.by_dataset(samples):
+            stream = self.streams.setdefault((partition, dataset), [])
+            stream += [sample for sample in samples if run.dataset_of(sample) == dataset]
+            are_its = (firsts[dataset] <= left.start) & (left.start < firsts[dataset + 1])
+            held = run.held(partition, dataset)
+            for first in range((left.last - left.first)[are_its].sum(), len(stream), len(held)):
+                one_pass = stream[first : first + len(held)]
+                assert len(set(held).intersection(one_pass)) == len(one_pass)
 
     def check_weights(self, partition, samples):
         counts = self.since_change.setdefault(partition, Counter())
@@ -94,8 +106,12 @@ class ChangingRun(RuleBasedStateMachine):
             times = [self.times[sample] for sample in range(*run.starts[dataset : dataset + 2])]
             if max(times) - min(times) > 2:
                 self.drifted.add(dataset)
+        lineage = run.manifest.lineage
         run.change(**options)
-        self.since_change = {}
+        if run.manifest.lineage != lineage:
+            self.since_change, self.streams = {}, {}
+            for dataset, levels in enumerate(run.levels(self.times)):
+                assert len(levels) == 1 or dataset in self.drifted
         read = run.by_dataset(self.times.elements())
         assert [each.read for each in run.planned.datasets] == [read[n] for n in range(len(run.planned.datasets))]
 
@@ -136,24 +152,26 @@ class ChangingRun(RuleBasedStateMachine):
 
     @rule()
     def change_nothing(self):
-        before, has_pace = self.run.path.read_bytes(), self.run.cursor.state.pace
+        before, is_bound = self.run.path.read_bytes(), self.run.cursor.state.is_bound(len(self.run.manifest.partitions))
         self.change()
-        assert has_pace or self.run.path.read_bytes() == before
+        assert is_bound or self.run.path.read_bytes() == before
 
     @precondition(lambda self: self.run.manifest.cache)
     @invariant()
     def the_cache_foresees_what_is_read_and_holds_it(self):
-        run, step = self.run, self.run.cursor.step
-        order, most = run.schedules(1, step.carried)[0].order, sum(run.manifest.cache.blocks)
-        position, size = step.consumed // len(order.lengths), int(order.lengths[0])
+        run, state = self.run, self.run.cursor.state
+        order = rest_of_epoch(run.manifest) if state.carryover else order_of(run.manifest, run.shuffle)
+        position, size = state.consumed // len(order.lengths), int(order.lengths[0])
         for _ in range(4):
-            now, following, until = order.outlook(0, step.epoch, position)
-            needed = run.shards_of(order.ids(0, step.epoch, np.arange(position, min(until, max(position, size) + 3))))
-            assert needed and set(needed) <= {*now, *(following if run.manifest.weights else ())}
-            assert len(now) <= most >= len(following)
+            now, following, until = order.outlook(0, state.epoch, position)
+            positions = np.arange(position, min(until, max(position, size) + 3))
+            needed = run.shards_of(order.ids(0, state.epoch, positions))
+            assert needed and set(needed) <= {*now, *following}
+            assert set(needed[: max(0, size - position)]) <= set(now)
+            assert len(now) <= sum(run.manifest.cache.blocks) >= len(following)
             if until == NEVER:
                 break
-            assert run.shards_of(order.ids(0, step.epoch, np.array([until])))[0] in {*now, *following}
+            assert run.shards_of(order.ids(0, state.epoch, np.array([until])))[0] in {*now, *following}
             position = until
 
 

@@ -42,7 +42,7 @@ one_step("cached.json", later)
 assert shardtool.stage("cached.json", to="local", prune=True).in_use_files
 shardtool.inspect("local")
 assert not legacy(), legacy()
-one_step("three.json", {**later, "version": 1})
+one_step("three.json", {**later, "version": 1, "pace": None})
 assert legacy() == ["shardtool.legacy", "shardtool.legacy.states"]
 """
 
@@ -87,5 +87,5 @@ def test_a_webdataset_pipeline_resumes_within_an_epoch_from_a_state_of_version_1
     first, second = (as_pipeline(Cluster(manifest, tmp_path).readers(4)[0]) for _ in range(2))
     before = list(itertools.islice(samples := iter(first), 5))
     state = first.state_dict()
-    second.load_state_dict({**state, "reader": {**state["reader"], "version": 1}})
+    second.load_state_dict({**state, "reader": {**state["reader"], "version": 1, "pace": None}})
     assert list(map(id_of, second)) == list(map(id_of, samples)) and len(before) == 5
