@@ -18,11 +18,13 @@ from tests.support.trees import tree
 # Documents record where they were written, and this place is the same on every machine.
 ORIGIN = "memory://frozen"
 BATCH_SIZE = 3
+MASKED = "empty.json"  # It has fewer samples than ranks, which the default remainder refuses.
 
 
 def readers(manifest, staged, **options):
     """Every manifest here has one rank a node."""
     options = {"local": staged, "batch_size": BATCH_SIZE, "local_rank": 0, "ranks_per_node": 1, **options}
+    options.setdefault("remainder", "mask" if str(manifest).endswith(MASKED) else None)
     nodes = len(shardtool.Reader(manifest, **options).manifest.nodes)
     return [shardtool.Reader(manifest, node=node, **options) for node in range(nodes)]
 
@@ -104,16 +106,19 @@ def _write_manifests(raw):
         plan("weights", "parquet", "jsonl", weights=[0.7, 0.3]),
         plan("windows", "arrow", window=4, stride=3),
         plan("group-windows", "grouped", window=3, stride=2),
+        plan("empty", "classes", nodes=4),
+        plan("common", "small-shards", "classes", weights=[3, 1], nodes=4),
+        plan("aligned-cache", "parquet", cache="130kB"),
     ]
 
 
-def _stop_and_finish(manifest, staged, state=None):
-    """A state from after one more step, and each rank's batches from there to the end of the epoch."""
+def _stop_and_finish(manifest, staged, state=None, steps=1):
+    """A state from after some more steps, and each rank's batches from there to the end of the epoch."""
     ranks = readers(manifest, staged)
     for reader in ranks:
         reader.load_state_dict(state) if state else reader.set_epoch(1)
     running = list(map(iter, ranks))
-    for batches in running:
+    for batches in running * steps:
         next(batches)
     state = ranks[0].state_dict()
     return {"manifest": manifest.removeprefix(f"{ORIGIN}/"), "state": state, "batches": list(map(as_text, running))}
@@ -142,6 +147,17 @@ def freeze(folder):
         state = changed[-1]["state"]
         latest = stage(shardtool.plan(previous=latest, output=f"{ORIGIN}/{name}.json", resume=state, **change).manifest)
         changed.append(_stop_and_finish(latest, staged, state))
+    further = [_stop_and_finish(f"{ORIGIN}/jsonl/manifest.json", staged, steps=3)]  # between the steps that share
+    changes = {
+        "cut-groups": ("grouped/manifest.json", {"nodes": 3}),
+        "skipped": ("mix.json", {"skip_steps": 2}),
+        "common-grown": ("common.json", {"nodes": 5, "skip_steps": 1}),
+        "aligned-grown": ("aligned-cache.json", {"nodes": 3}),
+    }
+    for name, (earlier, change) in changes.items():
+        state = _stop_and_finish(f"{ORIGIN}/{earlier}", staged)["state"]
+        planned = shardtool.plan(previous=f"{ORIGIN}/{earlier}", output=f"{ORIGIN}/{name}.json", resume=state, **change)
+        further.append(_stop_and_finish(stage(planned.manifest), staged, state, steps=0) | {"state": state})
     expected = {
         "epochs": {manifest.removeprefix(f"{ORIGIN}/"): epochs(manifest, staged) for manifest in [*manifests, latest]},
         "resumes": [
@@ -149,6 +165,7 @@ def freeze(folder):
             _stop_and_finish(manifests[-2], staged, stopped["state"]),
             _stop_and_finish(manifests[-1], staged),
             *changed,
+            *further,
         ],
     }
     fsspec.filesystem("memory").get(f"{ORIGIN}/", f"{folder}/", recursive=True)

@@ -12,6 +12,7 @@ from shardtool.documents import staged_shards, state
 from shardtool.documents.index import Index
 from shardtool.documents.manifest import Manifest
 from tests.spec.freeze import ORIGIN, as_text, epochs, readers
+from tests.spec.independent_reader import Order
 from tests.support.data import contents, flat, read_shards
 
 EXPECTED = {path.parent: json.loads(path.read_text()) for path in Path(__file__).parent.glob("format-*/expected.json")}
@@ -63,6 +64,17 @@ def test_every_format_version_is_frozen():
         "offsets file": staged_shards.VERSION,
     }
     assert frozen == {kind: set(range(1, version + 1)) for kind, version in newest.items()}
+
+
+def test_the_samples_of_lanes_cover_their_rare_parts():
+    folder = Path(__file__).with_name("format-4")
+    orders = {path.stem: Order(path) for path in folder.glob("*.json") if path.stem not in ("expected", "csv-index")}
+    assert orders["cut-groups"].rest["bitmaps"] and orders["skipped"].manifest["start"]["skipped"]
+    assert orders["common"].is_common(1) and orders["common-grown"].is_common(1) and orders["common-grown"].rest
+    assert [] in orders["empty"].partitions
+    assert orders["aligned-grown"].is_aligned(0) and {"cache", "rest"} <= orders["aligned-grown"].manifest.keys()
+    last = next(each for each in EXPECTED[folder]["resumes"] if each["manifest"] == "jsonl/manifest.json")
+    assert "remainder=even" in last["state"]["pace"] and list(map(len, last["batches"])) == [1, 1]
 
 
 @each_manifest
