@@ -53,7 +53,7 @@ def _find_step(manifest: Manifest, ancestry: Ancestry, batch_size: int, epoch: i
     while (start := start_of(run.manifest)) and (epoch, number) < (start.epoch, _first_number(run)):
         # The first releases did not record the plan before a change.
         plan = ancestry.plans.get(start.plan) if start.plan < changes_in(run.manifest) else None
-        if (earlier := plan and ancestry.manifest(start.plan)) is None:
+        if plan is None or (earlier := ancestry.manifest(start.plan)) is None:
             name = plan.manifest if plan else "a manifest"
             raise BadInput(
                 f"Step {number:,} of epoch {epoch} belongs to {name}, an earlier plan that is gone. Restore it."

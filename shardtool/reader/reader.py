@@ -271,7 +271,8 @@ class Reader:
         return new_assembler(share, self._storage, self.batch_format, self._lists, self._with_index)
 
     def _find_step(self, epoch: int, step: int) -> Step:
-        return self.run.find(whole_number("The epoch", epoch, least=0), whole_number("The step", step, least=0))
+        epoch, step = whole_number("The epoch", epoch, least=0), whole_number("The step", step, least=0)
+        return self.run.find(epoch, step, self.cursor.step(self.run))
 
     def _run_for(self, place: Place) -> Run:
         if self._latest_run is None or self._latest_run.world_size != place.world_size:

@@ -243,9 +243,14 @@ class Run:
         is_moved = start.plan or self.manifest.lineage or step.carried or step.since or step.first_number
         return Step(0, 0) if not is_moved and start.pace and self._has_pace(start.pace, step) else step
 
-    def find(self, epoch: int, number: int) -> Step:
-        """The run's step with that number."""
-        first = Step(epoch, 0) if self._start and epoch > self._start.epoch else self.first_step()
+    def find(self, epoch: int, number: int, here: Step | None = None) -> Step:
+        """The run's step with that number. A reader that is `here` may have changed its pace with no change of plan."""
+        start = self._start
+        entered = start.consumed if start and start.epoch == epoch else 0
+        if here and here.epoch == epoch and here.since > entered and number >= here.first_number:
+            first = here._replace(consumed=here.since)
+        else:
+            first = Step(epoch, 0) if start and epoch > start.epoch else self.first_step()
         if (epoch, number) < (first.epoch, self.number(first)):
             raise UsageError(
                 f"{self._name} carries its run on from step {self.number(first):,} of epoch {first.epoch}, and step "

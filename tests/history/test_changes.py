@@ -132,6 +132,22 @@ def test_a_continued_reader_goes_to_spawned_workers(mix):
     assert pickle.loads(pickle.dumps(reader)).batch(1, 3) == expected
 
 
+@pytest.mark.parametrize("change", [None, {}, {"skip_steps": 2}], ids=["no plan", "lost node", "and a skip"])
+@pytest.mark.parametrize("batch_size", [4, 7])
+def test_batch_and_seek_find_the_steps_that_follow_a_state(data, tmp_path, change, batch_size):
+    run = Run.start(tmp_path, [data / "web"], [1, 1, 1])
+    train(readers := run.readers(4, remainder="even"), 5)
+    state = saved(readers)
+    if change is not None:
+        run = run.replan([1] * 5, lost=1, resume=state, **change)
+    reader = run.readers(batch_size, state, remainder="even")[1]
+    first, delivered = reader.batch(0, 5), list(reader)
+    assert first == delivered[0]
+    assert [reader.batch(0, 5 + number) for number in range(len(delivered))] == delivered
+    reader.seek(0, 7)
+    assert list(reader) == delivered[2:]
+
+
 class TestWithACache:
     def test_a_change_fetches_each_unread_shard_once_and_none_that_was_read(self, tmp_path, monkeypatch):
         old = caches.planned(tmp_path, caches.resharded(tmp_path, 96), share=0.45, nodes=3)

@@ -72,7 +72,8 @@ def test_the_flag_counts_from_the_state_however_often_it_is_given(tmp_path):
     invoke(*command, "--skip-steps", 3)
     invoke(*command)
     assert contents(tmp_path) == before and batches(state)[0] == unbroken[5:]
-    assert "skips 3 steps after this state already" in invoke(*command, "--skip-steps", 2, expect=1).stderr
+    invoke(*command, "--skip-steps", 2)
+    assert batches(state)[0] == unbroken[4:]
     invoke(*command, "--skip-steps", 5)
     assert batches(state)[0] == unbroken[7:]
 
