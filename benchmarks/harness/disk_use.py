@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from shardtool.cache.files import LOCKS_NAME, Lock, request_lock
+from shardtool.cache.files import LOCKS_NAME
 
 SAMPLE_SECONDS = 0.05
 
@@ -38,7 +38,7 @@ def _without_evictions(folder: Path) -> Iterator[None]:
     with ExitStack() as held:
         with suppress(FileNotFoundError):  # The folder is removed after each run.
             for path in folder.glob(f"cache/*/{LOCKS_NAME}"):
-                request_lock(held.enter_context(path.open("rb")).fileno(), fcntl.F_OFD_SETLKW, fcntl.F_RDLCK, Lock.ROOM)
+                fcntl.flock(held.enter_context(path.open("rb")), fcntl.LOCK_SH)
         yield
 
 

@@ -1,57 +1,30 @@
-"""The files and the locks of the caches in a staged folder."""
+"""The files of the caches in a staged folder."""
 
-import enum
-import errno
-import fcntl
+import contextlib
 import glob
 import os
 import re
-import struct
-import weakref
 from collections import defaultdict
 
-from shardtool.core.errors import Error
+from shardtool.cache.locks import LockFile, is_held, remove
 from shardtool.documents.staged import StagedFolder
+from shardtool.storage.local import PARTIAL_SUFFIX
 
-LOCKS_NAME = "locks"
-_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
-_NAME_DIGITS = 14
+LOCKS_NAME, TURN_NAME = "locks", "turn"
+_DATA_KINDS = "tar", "jsonl", "rows"
 # A reservation is an empty file whose name tells its size.
-_OWN_NAME = re.compile(r"\.?([0-9a-f]{32}-staged)\.(?:room-(\d+)|(?:tar|jsonl|rows|idx|raw)(\.partial)?)")
-_opened: "weakref.WeakSet[Locks]" = weakref.WeakSet()
-
-
-class Lock(enum.IntEnum):
-    # Of the whole folder:
-    IN_USE = 0  # shared by every reader
-    ROOM = 1  # held while room is counted and made
-    TURN = 2  # held by the one reader that may evict what others want
-    # Of a shard:
-    READING = 3  # shared for the moments in which its files are touched
-    WANTED = 4  # shared by those who will read it soon
-    FETCHING = 5
-
-
-def request_lock(descriptor: int, command: int, kind: int, lock: Lock, name: str = "") -> int:
-    """A shard's name begins with a hash, which picks its byte of the file."""
-    byte = (lock << 4 * _NAME_DIGITS) + int(name[:_NAME_DIGITS] or "0", 16)
-    return int(_FLOCK.unpack(fcntl.fcntl(descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0)))[0])
-
-
-def is_in_use(cache: str) -> bool:
-    """It takes no lock and needs no right to write."""
-    with open(os.path.join(cache, LOCKS_NAME), "rb") as file:
-        return request_lock(file.fileno(), fcntl.F_OFD_GETLK, fcntl.F_WRLCK, Lock.IN_USE) != fcntl.F_UNLCK
+_OWN_NAME = re.compile(r"\.?([0-9a-f]{32}-staged)\.(?:room-(\d+)|fetching|(?:tar|jsonl|rows|idx|raw)(?:\.partial)?)")
 
 
 def caches_in(folder: StagedFolder) -> list[str]:
-    return sorted(map(os.path.dirname, glob.glob(f"{glob.escape(folder.caches)}/{'[0-9a-f]' * 32}/{LOCKS_NAME}")))
+    return sorted(map(os.path.dirname, glob.glob(f"{glob.escape(folder.caches)}/{'[0-9a-f]' * 32}/")))
 
 
 def files_by_shard(cache: str) -> dict[str, list[re.Match[str]]]:
     found = defaultdict(list)
-    for match in filter(None, map(_OWN_NAME.fullmatch, os.listdir(cache))):
-        found[match[1]].append(match)
+    with contextlib.suppress(FileNotFoundError):
+        for match in filter(None, map(_OWN_NAME.fullmatch, os.listdir(cache))):
+            found[match[1]].append(match)
     return found
 
 
@@ -61,55 +34,65 @@ def cached_files(cache: str) -> list[str]:
     return [os.path.join(cache, name) for name in sorted(names, key=lambda name: not name.endswith(".idx"))]
 
 
-class Locks:
-    """Locks on single bytes of one empty file. Any number of them take one descriptor, and they die with their holder.
+class CachedShard:
+    """The files that a shard may have. Readers share a lock on its offsets file while they touch it or its data."""
 
-    Two of these objects exclude each other even within one process.
-    """
+    def __init__(self, cache: str, name: str) -> None:
+        self.stem = f"{cache}/{name}"
+        self.offsets = f"{self.stem}.idx"
+        self.data = [f"{self.stem}.{kind}" for kind in _DATA_KINDS]
+        self.unfinished = [f"{cache}/.{name}.{kind}{PARTIAL_SUFFIX}" for kind in ("idx", "raw", *_DATA_KINDS)]
+        self.paths = [self.offsets, *self.data, *self.unfinished]
+        self.lease = f"{self.stem}.fetching"
 
-    def __init__(self, folder: str) -> None:
-        os.makedirs(folder, exist_ok=True)
-        self._folder = folder
-        self._descriptor = os.open(os.path.join(folder, LOCKS_NAME), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        self.close = weakref.finalize(self, os.close, self._descriptor)
-        self.close.atexit = False
-        _opened.add(self)
+    def reservation(self, size: int) -> str:
+        return f"{self.stem}.room-{size}"
 
-    def _request(self, command: int, kind: int, lock: Lock, name: str) -> int:
+    def pin(self) -> LockFile | None:
+        """Until that is closed, its files are not cut. None if it is missing or is being evicted."""
         try:
-            return request_lock(self._descriptor, command, kind, lock, name)
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL):
-                raise
-            raise Error(
-                f"The file system of {self._folder} has no locks, which a cache needs. Use a folder on a local disk."
-            ) from None
+            file = LockFile(self.offsets)
+        except FileNotFoundError:
+            return None
+        if file.try_lock(shared=True) and file.is_in_place():
+            return file
+        file.close()
+        return None
 
-    def share(self, lock: Lock, name: str = "") -> None:
-        self._request(fcntl.F_OFD_SETLKW, fcntl.F_RDLCK, lock, name)
+    def is_being_read(self) -> bool:
+        with contextlib.suppress(FileNotFoundError), contextlib.closing(self._opened_offsets()) as offsets:
+            return not offsets.try_lock()
+        return False
 
-    def take(self, lock: Lock, name: str = "") -> None:
-        self._request(fcntl.F_OFD_SETLKW, fcntl.F_WRLCK, lock, name)
-
-    def try_take(self, lock: Lock, name: str = "") -> bool:
-        try:
-            self._request(fcntl.F_OFD_SETLK, fcntl.F_WRLCK, lock, name)
-        except (BlockingIOError, PermissionError):
-            return False
+    def remove(self, *, even_if_read: bool) -> bool:
+        """The offsets file goes first, since it says that the shard is whole."""
+        with contextlib.ExitStack() as held:
+            with contextlib.suppress(FileNotFoundError):
+                offsets = held.enter_context(contextlib.closing(self._opened_offsets()))
+                if offsets.try_lock():
+                    self._cut(offsets)
+                elif not even_if_read:
+                    return False
+            for path in self.paths:
+                remove(path)
         return True
 
-    def release(self, lock: Lock, name: str = "") -> None:
-        self._request(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, lock, name)
+    def disown_unfinished(self) -> None:
+        """Take the unfinished files from a job that has lost its lease. It then cannot publish them, offsets first."""
+        present = [path for path in self.unfinished if os.access(path, os.F_OK)]
+        # The next fetch carries on in what a killed one has left, unless that was another user's.
+        if any(not os.access(path, os.R_OK | os.W_OK) or is_held(path) for path in present):
+            for path in self.unfinished:
+                remove(path)
 
-    def is_held(self, lock: Lock, name: str = "") -> bool:
-        """By anyone else."""
-        return self._request(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, lock, name) != fcntl.F_UNLCK
+    def _opened_offsets(self) -> LockFile:
+        # NFS grants an exclusive lock only on a file that is open for writing.
+        return LockFile(self.offsets, os.O_RDWR if os.access(self.offsets, os.W_OK) else os.O_RDONLY)
 
-
-def _close_inherited() -> None:
-    """A child's copy of a descriptor would keep its parent's locks alive."""
-    for each in list(_opened):
-        each.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited)
+    def _cut(self, offsets: LockFile) -> None:
+        """An idle reader may still have the files mapped, which would keep their bytes on the disk."""
+        for path in [self.offsets, *self.data]:
+            # Links are not followed, and another user's files cannot be cut.
+            with contextlib.suppress(OSError), contextlib.closing(LockFile(path, os.O_RDWR | os.O_NOFOLLOW)) as file:
+                if os.fstat(file.descriptor).st_nlink == 1 and offsets.is_in_place():
+                    os.ftruncate(file.descriptor, 0)

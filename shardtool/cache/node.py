@@ -2,14 +2,17 @@
 
 import atexit
 import contextlib
+import multiprocessing.util
 import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
 
-from shardtool.cache.files import Lock, Locks, files_by_shard
+from shardtool.cache.files import files_by_shard
+from shardtool.cache.greeting import greet_stores
 from shardtool.cache.pool import Pool
 from shardtool.cache.prefetch import Prefetcher
+from shardtool.cache.users import User
 from shardtool.core.errors import Error, explaining_os_errors
 from shardtool.core.progress import Meter
 from shardtool.documents.staged_shards import LocalShare
@@ -18,7 +21,7 @@ from shardtool.partitioning.residency import FILES_AT_REST, Residencies, resting
 from shardtool.storage import Storage
 
 _CONNECTIONS = 8
-_FILLED_AT_ONCE = 256
+_MOST_HELD = 256
 
 
 class NodeCache:
@@ -33,14 +36,17 @@ class NodeCache:
         self._residency = Residencies(share.manifest).of_node(share.node)
         self._needed: dict[int, NeededShard] = {}
         self.kept = {numbers[key]: self.needed(numbers[key]) for key in self._residency.kept}
+        self._most_held = min(_MOST_HELD, max(1, os.sysconf("SC_OPEN_MAX") // 8))  # Each takes a descriptor.
         self._process = 0
 
     def enter(self) -> None:
         """Once in each process, since a fork has neither its parent's locks nor its threads."""
         if self._process != os.getpid():
-            with explaining_os_errors(self._share.folder.path):
-                self._in_use = Locks(self._share.folder.shards)
-                self._in_use.share(Lock.IN_USE)
+            with self._explaining():
+                self._user = User(self._share.folder.shards)
+            # Unlike a weakref's finalizer, this also runs when a DataLoader's worker ends.
+            self._leaving = multiprocessing.util.Finalize(self, self._user.leave, exitpriority=0)
+            self._has_greeted = False
             self._mutex = threading.Lock()
             self._prefetcher: Prefetcher | None = None
             self._reported_bytes = 0
@@ -48,10 +54,19 @@ class NodeCache:
 
     def _started(self, meter: Meter | None = None, connections: int = _CONNECTIONS) -> Prefetcher:
         if self._prefetcher is None:
-            folder, kept = self._share.folder.shards, [each.name for each in self.kept.values()]
-            self._pool = Pool(folder, self._residency.room, self._residency.file_margin, kept)
+            if host := self._user.begin():
+                self._leaving()
+                self._process = 0  # Another attempt enters afresh.
+                raise Error(
+                    f"A job on {host} is using that folder too, but its file system keeps each node's locks to itself, "
+                    "so the nodes would evict each other's shards. Give each node a folder of its own."
+                )
+            kept = [each.name for each in self.kept.values()]
+            self._pool = Pool(self._user.leases, self._residency.room, self._residency.file_margin, kept)
             self._pool.trim()
-            self._prefetcher = Prefetcher(folder, self._pool, self._storage, meter or Meter(None, "", 0), connections)
+            meter = meter or Meter(None, "", 0)
+            self._prefetcher = Prefetcher(self._user, self._pool, self._storage, meter, connections)
+            self._leaving.cancel()  # The prefetcher leaves once its fetches have ended.
             weakref.finalize(self, _abandon, self._prefetcher, os.getpid()).atexit = False
             # s3fs closes its connections in a weakref finalizer, which leaves open requests hanging. Exit handlers
             # run in reverse, so this one, being registered after the line above, stops the fetches before that.
@@ -65,12 +80,12 @@ class NodeCache:
 
     def names(self) -> set[str]:
         """The shards that have any file in the cache."""
-        folder = self._share.folder.shards
-        return set(files_by_shard(folder)) if os.path.isdir(folder) else set()
+        return set(files_by_shard(self._share.folder.shards))
 
     def expect(self, shards: Sequence[int]) -> None:
         """These will be read next, in about this order. Call it while `holding`."""
-        self._started().expect(list(map(self.needed, shards)))
+        with self._explaining():
+            self._started().expect(list(map(self.needed, shards)))
 
     def newly_fetched(self) -> int:
         """The bytes that this process has fetched since it last asked."""
@@ -86,7 +101,7 @@ class NodeCache:
         for shard in shards:
             needed = self.needed(shard)
             own = 0 if shard in self.kept else resting_bytes(needed.dataset, needed.shard) + margins
-            if own and size and size + own > self._residency.working // 2:
+            if (own and size and size + own > self._residency.working // 2) or len(portions[-1]) == self._most_held:
                 portions.append([])
                 size = 0
             portions[-1].append(shard)
@@ -94,29 +109,51 @@ class NodeCache:
         return portions
 
     @contextlib.contextmanager
-    def holding(self, shards: Sequence[int]) -> Iterator[list[object]]:
-        """Waits for the shards, and keeps them in place. It gives values that change when a shard's files do."""
+    def holding(self, shards: Sequence[int]) -> Iterator[dict[int, object]]:
+        """Waits for the shards, and keeps them from eviction. Each has a value that changes when its files do.
+
+        Under a busy cleaner it may hold only some of them, but always one.
+        """
         needed, share = list(map(self.needed, shards)), self._share
         self.enter()
         with self._mutex, contextlib.ExitStack() as held:
-            with explaining_os_errors(share.folder.path):
-                try:
-                    held.enter_context(self._started().holding(needed))
-                except Error as error:
-                    message = f"A shard of {share.name} cannot be fetched into {share.folder.path}. {error}"
-                    raise Error(message) from error
-            yield [each.files.version() for each in needed]
+            try:
+                with self._explaining():
+                    names = held.enter_context(self._started().holding(needed))
+            except Error as error:
+                raise Error(f"A shard of {share.name} cannot be fetched into {share.folder.path}. {error}") from error
+            if shards and not self._has_greeted:
+                self._has_greeted = True
+                greet_stores(share, self._storage, self._user.has_left)
+            yield {
+                shard: each.files.version() for shard, each in zip(shards, needed, strict=True) if each.name in names
+            }
 
     def fill(self, shards: list[NeededShard], damaged: Sequence[str], meter: Meter, connections: int) -> Tally:
         """Discard the shards with the `damaged` names, and fetch those of `shards` that are not there."""
         self.enter()
-        with contextlib.closing(self._started(meter, connections)) as prefetcher:
+        with self._explaining(), contextlib.closing(self._started(meter, connections)) as prefetcher:
             for name in damaged:
                 self._pool.discard(name)
-            for first in range(0, len(shards), _FILLED_AT_ONCE):
-                with prefetcher.holding(shards[first : first + _FILLED_AT_ONCE]):
+            for first in range(0, len(shards), self._most_held):
+                with prefetcher.holding(shards[first : first + self._most_held]):
                     pass
         return prefetcher.tally
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        folder = self._share.folder.path
+        try:
+            with explaining_os_errors(folder):
+                yield
+        except Error as error:
+            cause = error.__cause__
+            if not isinstance(cause, PermissionError) or not str(cause.filename).startswith(folder):
+                raise
+            raise Error(
+                f"This user may not use {cause.filename}: {cause.strerror}. Another user's cache may be there. Give "
+                "each user a folder of their own, as the Reader's local= and as `stage --to`."
+            ) from cause
 
 
 def _abandon(prefetcher: Prefetcher, process: int) -> None:

@@ -2,16 +2,21 @@
 
 import contextlib
 import dataclasses
+import itertools
+import math
 import multiprocessing.util
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any
 
-from shardtool.cache.files import Lock, Locks
+from shardtool.cache.files import TURN_NAME
+from shardtool.cache.locks import TAKEOVER_SECONDS, LockFile, is_cleaners_work
 from shardtool.cache.pool import Pool, Urgency
+from shardtool.cache.users import User
 from shardtool.core.arguments import format_size
 from shardtool.core.errors import Error, explaining_os_errors
 from shardtool.core.progress import Meter
@@ -23,6 +28,8 @@ _POLL_SECONDS = 0.02  # Other processes cannot wake this one, so whatever waits 
 _PATIENCE_SECONDS = 2.0  # before a shard that is not needed yet takes the place of a kept one
 _SECONDS_TO_FINISH = 2.0  # DataLoader gives a worker five seconds to end.
 _GROWTH_BYTES = 4096
+_WAITS_FOR_ALL = 3  # After these, a reader takes the shards that are there, or a busy cleaner could starve it.
+_LOSSES_IN_A_ROW = 100  # of one shard's unfinished files
 
 
 class _Daemons(Executor):
@@ -50,14 +57,14 @@ class _Outgrown(Exception):
 
 
 class Prefetcher:
-    def __init__(self, folder: str, pool: Pool, storage: Storage, meter: Meter, connections: int) -> None:
+    def __init__(self, user: User, pool: Pool, storage: Storage, meter: Meter, connections: int) -> None:
         self.tally = Tally()
         self._pool = pool
         self._margins = (FILES_AT_REST + FILES_IN_PASSING) * pool.file_margin  # of a shard that is being fetched
         self._storage = storage
         self._fetcher = Fetcher(storage, _Daemons(connections), meter, thorough=False)
         self._at_once = connections
-        self._locks = Locks(folder)
+        self._user, self._leases = user, user.leases
         self._changed = threading.Condition()
         self._roots: dict[int, str] = {}
         self._expected: dict[str, NeededShard] = {}
@@ -66,8 +73,10 @@ class Prefetcher:
         self._running: set[str] = set()
         self._failures: dict[str, BaseException] = {}
         self._sizes: dict[str, int] = {}  # of shards that have outgrown their estimate
+        self._losses: Counter[str] = Counter()
         self._starved_since: float | None = None
-        self._has_turn = self._is_dispatching = self._is_closed = False
+        self._turn: LockFile | None = None  # held by the one reader that may evict what others want
+        self._is_dispatching = self._is_closed = False
         # Unlike `atexit`, this also runs in a DataLoader's workers.
         self.at_exit = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
 
@@ -75,69 +84,89 @@ class Prefetcher:
         """These are fetched in this order, and are spared from eviction as long as anything else can go."""
         with self._changed:
             before, self._expected = self._expected, {each.name: each for each in shards}
-            for name in before.keys() - self._expected.keys():
-                self._locks.release(Lock.WANTED, name)
-                self._pending.pop(name, None)
-            for name, shard in self._expected.items():
-                if name not in before:
-                    self._locks.share(Lock.WANTED, name)
-                    self._pending[name] = shard
+            self._pending |= {name: shard for name, shard in self._expected.items() if name not in before}
+            self._let_go(before)
             self._wake()
 
+    def _let_go(self, shards: dict[str, NeededShard]) -> None:
+        """Tell the others what is wanted now, and drop those of these shards that no longer are."""
+        self._user.want([*self._expected, *self._demanded])
+        unwanted = [name for name in shards if name not in self._expected]
+        for name in unwanted:
+            self._pending.pop(name, None)
+        self._pool.offer(unwanted)
+
     @contextlib.contextmanager
-    def holding(self, shards: Sequence[NeededShard]) -> Iterator[None]:
+    def holding(self, shards: Sequence[NeededShard]) -> Iterator[Collection[str]]:
         """Wait until the shards are there, and keep them from being evicted during the block.
 
-        To avoid deadlock it locks none of them while it waits, unless it holds the TURN lock.
+        It gives the names of those that it holds. They are fewer only if a cleaner keeps deleting the others.
         """
         named = {each.name: each for each in shards}
+        pins: dict[str, LockFile] = {}
         try:
-            while missing := self._hold(named):
+            self._user.want()
+            for waits in itertools.count():
+                pins |= {name: pin for name, shard in named.items() if name not in pins and (pin := self._pin(shard))}
+                if len(pins) == len(named) or (pins and waits >= _WAITS_FOR_ALL):
+                    break
+                missing = [name for name in named if name not in pins]
+                while pins and not self._turn:  # Two readers that both held some while they waited could deadlock.
+                    pins.popitem()[1].close()
                 self._await(named, missing)
-            yield
+            yield pins.keys()
         finally:
-            for name in named:
-                self._locks.release(Lock.READING, name)
+            for pin in pins.values():
+                pin.close()
             if self._demanded:
                 self._end_demand()
 
-    def _hold(self, shards: dict[str, NeededShard]) -> list[str]:
-        for name in shards:
-            self._locks.share(Lock.READING, name)
-        missing = [name for name, shard in shards.items() if not shard.files.is_whole()]
-        for name in missing if self._has_turn or not missing else shards:
-            self._locks.release(Lock.READING, name)
-        return missing
+    def _pin(self, shard: NeededShard) -> LockFile | None:
+        if (pin := self._pool.shard(shard.name).pin()) and not shard.files.is_whole():
+            pin.close()
+            return None
+        return pin
+
+    def _is_readable(self, shard: NeededShard) -> bool:
+        if pin := self._pin(shard):
+            pin.close()
+        return pin is not None
 
     def _await(self, shards: dict[str, NeededShard], missing: list[str]) -> None:
         with self._changed:
             if self._is_closed:
                 raise Error("This process is ending, so its cache fetches no more shards.")
             self._demanded = shards
-            for name in shards:
-                self._locks.share(Lock.WANTED, name)
+            self._user.want([*self._expected, *shards])
             for name in missing:
                 self._failures.pop(name, None)  # The store may be back since the prefetch failed.
             self._pending = {name: shards[name] for name in missing if name not in self._running} | self._pending
             self._wake()
-            while not (failed := [name for name in missing if name in self._failures]):
-                if not any(name in self._pending or name in self._running for name in missing):
+            while not (failed := [name for name in self._failures if name in missing]):
+                while missing and missing[-1] not in self._pending and missing[-1] not in self._running:
+                    missing.pop()
+                if not missing:
                     return
-                is_starved = self._starved_since is not None and not self._running
                 # Readers that evict each other's shards would never finish, so they take turns.
-                if is_starved and not self._has_turn and self._locks.try_take(Lock.TURN):
-                    self._has_turn = True
+                if self._starved_since is not None and not self._running and not self._turn and self._take_turn():
                     return
                 self._changed.wait(_POLL_SECONDS)
             raise self._failures.pop(failed[0])
 
+    def _take_turn(self) -> bool:
+        try:
+            self._turn = self._leases.try_take(f"{self._leases.folder}/{TURN_NAME}")
+        except OSError as error:
+            if not is_cleaners_work(error):
+                raise
+        return self._turn is not None
+
     def _end_demand(self) -> None:
         with self._changed:
-            for name in self._demanded.keys() - self._expected.keys():
-                self._locks.release(Lock.WANTED, name)
-                self._pending.pop(name, None)
-            self._locks.release(Lock.TURN)
-            self._demanded, self._has_turn = {}, False
+            if self._turn:
+                self._leases.release(self._turn)
+            before, self._demanded, self._turn = self._demanded, {}, None
+            self._let_go(before)
 
     def _wake(self) -> None:
         if self._pending and not self._is_dispatching and not self._is_closed:
@@ -149,7 +178,7 @@ class Prefetcher:
         with self._changed:
             while self._pending and not self._is_closed:
                 is_starved = False
-                for name in sorted(self._pending, key=lambda name: name not in self._demanded):
+                for name in list(self._pending):  # Those that a reader is waiting for come first.
                     if len(self._running) >= self._at_once or (is_starved := not self._try(name)):
                         break
                 self._starved_since = (self._starved_since or time.monotonic()) if is_starved else None
@@ -164,40 +193,57 @@ class Prefetcher:
             with explaining_os_errors():
                 return self._start(name, self._pending[name])
         except Exception as error:
-            self._failures[name] = error
-            self._pending.pop(name, None)
+            self._note_failure(self._pending.pop(name), error)
             return True
 
+    def _note_failure(self, shard: NeededShard, failure: BaseException) -> None:
+        name = shard.name
+        if is_cleaners_work(failure):
+            self._losses[name] += 1
+            if self._losses[name] < _LOSSES_IN_A_ROW:
+                self._pending = {name: shard} | self._pending
+                return
+            del self._losses[name]
+            failure = Error(
+                f"The files of {shard.shard.path} were deleted {_LOSSES_IN_A_ROW} times before they were finished. "
+                "Choose a folder that is cleaned less often."
+            )
+        self._failures[name] = failure
+
     def _start(self, name: str, shard: NeededShard) -> bool:
-        if name in self._running or not self._locks.try_take(Lock.FETCHING, name):
-            return True  # It stays pending, since whoever is fetching it may be killed.
+        files = self._pool.shard(name)
+        if name not in self._running and self._is_readable(shard):
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                os.utime(files.offsets)  # It now counts as lately used.
+            del self._pending[name]
+            return True
+        if name in self._running or not (lease := self._leases.try_take(files.lease)):
+            return True  # It stays pending, since whoever is fetching it may be killed or suspended.
         try:
-            if shard.files.is_whole():
-                with contextlib.suppress(FileNotFoundError, PermissionError):
-                    os.utime(shard.files.offsets)  # It now counts as lately used.
-                del self._pending[name]
-                return True
-            if os.path.lexists(shard.files.offsets):
-                self._pool.discard(name)
+            if os.path.lexists(files.offsets):
+                self._pool.discard(name, unless=lambda: self._is_readable(shard))
+                if os.path.lexists(files.offsets):
+                    return True  # Another process has just finished it.
+            files.disown_unfinished()
             planned = resting_bytes(shard.dataset, shard.shard) + passing_bytes(shard.dataset, shard.shard)
             size = self._sizes.get(name, planned + self._margins)
-            if self._has_turn and name in self._demanded:
+            if self._turn and name in self._demanded:
                 self._refuse_if_too_large(shard, size)
-            if not self._pool.reserve(name, size, self._urgency(name)):
+            if not self._pool.reserve(name, size, self._urgency(name), spared=self._demanded):
                 return False
+            threading.Thread(target=self._fetch, args=(shard, size, lease), name="shardtool-fetch", daemon=True).start()
             del self._pending[name]
             self._running.add(name)
-            threading.Thread(target=self._fetch, args=(name, shard, size), name="shardtool-fetch", daemon=True).start()
             return True
         finally:
             if name not in self._running:
-                self._locks.release(Lock.FETCHING, name)
+                self._leases.release(lease)
 
     def _urgency(self, name: str) -> Urgency:
-        if name in self._demanded:
-            return Urgency.WANTED if self._has_turn else Urgency.KEPT
-        has_waited = self._starved_since is not None and time.monotonic() - self._starved_since > _PATIENCE_SECONDS
-        return Urgency.KEPT if has_waited else Urgency.SPARE
+        starved = time.monotonic() - (self._starved_since or math.inf)
+        if name in self._demanded and self._turn:
+            return Urgency.READ if starved > TAKEOVER_SECONDS else Urgency.WANTED
+        return Urgency.KEPT if name in self._demanded or starved > _PATIENCE_SECONDS else Urgency.SPARE
 
     def _refuse_if_too_large(self, shard: NeededShard, size: int) -> None:
         held = (each.files.open() for each in self._demanded.values() if each.files.is_whole())
@@ -210,8 +256,8 @@ class Prefetcher:
                 f"{format_size(self._pool.room)}. Run `shardtool plan --from` with a larger --cache."
             )
 
-    def _fetch(self, name: str, shard: NeededShard, reserved: int) -> None:
-        used, tally, failure = self._margins, Tally(), None
+    def _fetch(self, shard: NeededShard, reserved: int, lease: LockFile) -> None:
+        name, used, tally, failure = shard.name, self._margins, Tally(), None
 
         def use(count: int) -> None:
             nonlocal used, reserved
@@ -227,17 +273,20 @@ class Prefetcher:
                 try:
                     tally = self._fetcher.fetch_one(self._located(shard), use)
                 finally:
-                    self._pool.settle(name)
+                    self._pool.settle(name, has_lease=lease.is_in_place())
         except BaseException as error:
             failure = error
         with self._changed:
-            self._locks.release(Lock.FETCHING, name)
+            with contextlib.suppress(OSError):  # Nobody waits for a lease that is not locked.
+                self._leases.release(lease)
             self._running.remove(name)
             self.tally += tally
             if isinstance(failure, _Outgrown):
-                self._sizes[name], self._pending[name] = used + used // 8, shard
+                self._sizes[name], self._pending = used + used // 8, {name: shard} | self._pending
             elif failure:
-                self._failures[name] = failure
+                self._note_failure(shard, failure)
+            else:
+                self._losses.pop(name, None)
             self._wake()
 
     def _located(self, shard: NeededShard) -> NeededShard:
@@ -265,3 +314,4 @@ class Prefetcher:
                 self._fetcher.cancel()
                 self._changed.wait_for(lambda: not self._running, _SECONDS_TO_FINISH)
             self.at_exit.cancel()
+            self._user.leave()

@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -60,6 +61,13 @@ class Unreadable(BadInput):
         return Unreadable, (self.url, self.cause)
 
 
+def open_files_advice(number: int) -> str:
+    """For EMFILE or ENFILE. Neither says anything against the file that could not be opened."""
+    if number == errno.ENFILE:
+        return "This machine has reached its limit. Close some, or raise it with sysctl."
+    return f"This process may have {os.sysconf('SC_OPEN_MAX'):,}. Close some, or raise `ulimit -n`."
+
+
 @contextmanager
 def explaining_os_errors(place: str = "") -> Iterator[None]:
     """Turn the operating system's refusals into `Error`s, naming `place` if the system names no file."""
@@ -68,6 +76,8 @@ def explaining_os_errors(place: str = "") -> Iterator[None]:
     except OSError as error:
         if error.errno is None:
             raise
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise Error(f"{error.strerror}. {open_files_advice(error.errno)}") from error
         where = error.filename or place or "a file"
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             advice = "Free some disk space and run the command again; finished shards are kept."

@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from shardtool.cache import files as caches
+from shardtool.cache.users import is_in_use
 from shardtool.core import urls
 from shardtool.documents.index import INDEX_NAME
 from shardtool.documents.manifest import Manifest
@@ -53,11 +54,11 @@ class _Contents:
         self.plans = self._plans()
         self.caches: dict[str, StagedCache] = {}
         for cache in caches.caches_in(folder):
-            sizes, is_in_use = inventory.sizes_of(caches.cached_files(cache)), caches.is_in_use(cache)
+            sizes, is_busy = inventory.sizes_of(caches.cached_files(cache)), is_in_use(cache)
             whole = sum(path.endswith(".idx") for path in sizes)
-            self.caches[cache] = StagedCache(os.path.basename(cache), whole, sum(sizes.values()), is_in_use)
+            self.caches[cache] = StagedCache(os.path.basename(cache), whole, sum(sizes.values()), is_busy)
             self.sizes |= sizes
-            self.in_use.update(sizes if is_in_use else ())
+            self.in_use.update(sizes if is_busy else ())
         self.files: dict[str, list[str]] = defaultdict(list)
         for path in self.sizes:
             self.files[_stem(path)].append(path)

@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from shardtool.cache.node import NodeCache
+from shardtool.core.errors import Error
 from shardtool.core.runs import Indices, distinct, find_runs
 from shardtool.core.samples import Batch
 from shardtool.documents.staged_shards import LocalShare
@@ -92,23 +93,39 @@ class BlockAssembler(Assembler):
             samples = slice(batch_bounds[first], batch_bounds[last])
             parts = []
             # A large batch may lie in more shards than the cache holds at once.
-            for portion in self._cache.portions(list(dict.fromkeys(shards[samples].tolist()))):
-                places = np.flatnonzero(np.isin(shards[samples], portion))
+            portions = self._cache.portions(list(dict.fromkeys(shards[samples].tolist())))
+            while portions:
+                with self._cache.holding(portion := portions.pop(0)) as versions:
+                    places = np.flatnonzero(np.isin(shards[samples], list(versions)))
+                    read = self._read_held(ids[samples][places], versions)
                 rows = (places[:, None] * self.rows_per_sample + np.arange(self.rows_per_sample)).ravel()
-                parts += [(rows[some], part) for some, part in self._read_held(ids[samples][places], portion)]
+                parts += [(rows[some], part) for some, part in read]
+                if not read:  # A cleaner is at work, and has less time to hit a smaller portion.
+                    portions += filter(None, (portion[::2], portion[1::2]))
+                elif len(versions) < len(portion):
+                    portions.append([shard for shard in portion if shard not in versions])
             yield batch_bounds[first : last + 1], Chunk(parts, (samples.stop - samples.start) * self.rows_per_sample)
 
-    def _read_held(self, ids: Indices, portion: list[int]) -> list[tuple[Indices, DecodedRows]]:
-        with self._cache.holding(portion) as versions:
-            for shard, version in zip(portion, versions, strict=True):
-                if self._versions.get(shard) != version:  # It was evicted and fetched again, so its maps are void.
-                    self._shelf.close(shard)
-                    self._versions[shard] = version
-            shards, rows = self._finder.rows(ids, self._shelf.group_lengths)
-            try:
-                located = self._shelf.locate(shards, rows)
-                for places, part in located:
-                    part.prefetch(slice(0, len(places)))
-                return self._decoded(located, 0, len(rows)).parts
-            except FAILURES as failure:
-                raise self._shelf.blame(shards, rows, self._form, failure) from None
+    def _read_held(self, ids: Indices, versions: dict[int, object]) -> list[tuple[Indices, DecodedRows]]:
+        """Nothing, if one of the shards was deleted meanwhile."""
+        for shard, version in versions.items():
+            # If it was evicted and fetched again, its maps are void.
+            if version is None or self._versions.get(shard) != version:
+                self._shelf.close(shard)
+                self._versions[shard] = version
+        try:
+            return self._read_open(ids)
+        except Error:
+            if all(each and each == self._cache.needed(shard).files.version() for shard, each in versions.items()):
+                raise
+            return []
+
+    def _read_open(self, ids: Indices) -> list[tuple[Indices, DecodedRows]]:
+        shards, rows = self._finder.rows(ids, self._shelf.group_lengths)
+        try:
+            located = self._shelf.locate(shards, rows)
+            for places, part in located:
+                part.prefetch(slice(0, len(places)))
+            return self._decoded(located, 0, len(rows)).parts
+        except FAILURES as failure:
+            raise self._shelf.blame(shards, rows, self._form, failure) from None

@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardtool.cache.files import Lock, Locks, cached_files, caches_in
+from shardtool.cache.files import cached_files, caches_in
 from shardtool.cache.node import NodeCache
+from shardtool.cache.users import forget_users, is_in_use
 from shardtool.core import urls
 from shardtool.core.arguments import Location, counted, format_size, whole_number
 from shardtool.core.doubts import Accepted, accepted_codes
@@ -126,11 +127,12 @@ class _Staging:
             busy = set(filter(users.use, spare))
             self.storage.remove([] if result.dry_run else [path for path in spare if path not in busy])
         for cache in set(caches_in(folder)) - {share.folder.shards for share in shares}:
-            with contextlib.closing(Locks(cache)) as locks:
-                is_free, sizes = locks.try_take(Lock.IN_USE), sizes_of(cached_files(cache))
-                spare |= sizes
-                busy.update(() if is_free else sizes)
-                self.storage.remove(list(sizes) if is_free and not result.dry_run else [])
+            spare |= (sizes := sizes_of(cached_files(cache)))
+            if is_in_use(cache):
+                busy.update(sizes)
+            elif not result.dry_run:
+                self.storage.remove(list(sizes))
+                forget_users(cache)
         busy_bytes = sum(spare[path] for path in busy)
         result.pruned_files, result.pruned_bytes = len(spare) - len(busy), sum(spare.values()) - busy_bytes
         if busy:

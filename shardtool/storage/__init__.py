@@ -89,10 +89,11 @@ class Storage:
         return (_stores.get(key) or self._backoff(url).retry(connect)).knowing(self.findings)
 
     def _backoff(self, url: str) -> Backoff:
-        def patience() -> int | None:
-            return self.patience if self.findings.get(self._settings(url)) else None
+        return Backoff(self.attempts, self.cancelled, lambda: self.patience if self.has_reached(url) else None)
 
-        return Backoff(self.attempts, self.cancelled, patience)
+    def has_reached(self, url: str) -> bool:
+        """Whether the store of that URL has answered this run."""
+        return urls.is_local(url) or bool(self.findings.get(self._settings(url)))
 
     def _ask(self, url: str, request: Callable[[Backend], T]) -> T:
         backend = self._backend(url)

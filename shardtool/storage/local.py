@@ -73,6 +73,14 @@ def try_lock(descriptor: int, *, shared: bool = False, if_unsupported: bool = Tr
     return True
 
 
+def is_at(descriptor: int, path: str) -> bool:
+    """Whether an open file still has that name."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
 def wait_for_lock(descriptor: int, while_waiting: Callable[[], object], *, shared: bool = False) -> None:
     # Polling, since a thread blocked in flock could not be cancelled.
     while not try_lock(descriptor, shared=shared):
@@ -164,12 +172,12 @@ class LocalUpload:
                 on_failure.callback(os.close, descriptor)
                 wait_for_lock(descriptor, while_waiting)
                 # The previous holder may have renamed or removed the file that we locked.
-                with contextlib.suppress(FileNotFoundError):
-                    if os.path.samestat(os.fstat(descriptor), os.stat(self.temporary)):
-                        if is_new or resume:
-                            on_failure.pop_all()
-                            return descriptor
-                        # It is never truncated: NFS may have cached this name for a file that is published by now.
+                if is_at(descriptor, self.temporary):
+                    if is_new or resume:
+                        on_failure.pop_all()
+                        return descriptor
+                    # It is never truncated: NFS may have cached this name for a file that is published by now.
+                    with contextlib.suppress(FileNotFoundError):
                         os.unlink(self.temporary)
 
     def _open(self) -> tuple[int, bool]:
@@ -193,6 +201,8 @@ class LocalUpload:
         with explaining_os_errors(self._path):
             if self._durable:
                 os.fsync(self.descriptor)
+            if not is_at(self.descriptor, self.temporary):  # By now the name may be that of another writer's file.
+                raise FileNotFoundError(errno.ENOENT, "It was deleted while it was being written", self.temporary)
             _rename(self.temporary, path or self._path)
             self.close()
             if self._durable:
@@ -201,7 +211,7 @@ class LocalUpload:
     def abort(self) -> None:
         if self.descriptor >= 0:
             with contextlib.suppress(OSError):
-                if os.path.samestat(os.fstat(self.descriptor), os.stat(self.temporary)):
+                if is_at(self.descriptor, self.temporary):
                     os.unlink(self.temporary)
                     os.ftruncate(self.descriptor, 0)  # A process that was forked meanwhile still has it open.
             self.close()

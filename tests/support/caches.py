@@ -1,6 +1,7 @@
 """Plans with a cache, and watching what a cache takes and fetches."""
 
 import contextlib
+import fcntl
 import gc
 import os
 import re
@@ -14,7 +15,6 @@ from pathlib import Path
 import psutil
 
 import shardtool
-from shardtool.cache.files import Lock, Locks
 from shardtool.core.flags import parse_size
 from shardtool.folder.fetching import Fetcher
 from tests.support.data import flat, make_source
@@ -138,10 +138,10 @@ class Watch:
         processes = [os.getpid(), *(child.pid for child in children)]
         for path in self._folder.glob("cache/*/locks"):
             # Without the lock, a shard could be counted along with the one that takes its place.
-            locks = Locks(str(path.parent))
-            locks.take(Lock.ROOM)
-            self.peak = max(self.peak, held_bytes(self._folder, processes, self._size_of))
-            locks.release(Lock.ROOM)
+            with path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH)
+                self.peak = max(self.peak, held_bytes(self._folder, processes, self._size_of))
+                fcntl.flock(file, fcntl.LOCK_UN)  # A worker may have been forked meanwhile.
 
 
 def counting_fetches(monkeypatch, folder):
