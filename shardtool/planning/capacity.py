@@ -105,7 +105,8 @@ def with_cache(
     largest = [max(shard.staged_bytes for shard in dataset.shards) for dataset in manifest.datasets]
     usual = [max(1, block_bytes // max(1, each)) for each in largest]
     old = manifest.cache.blocks if manifest.cache else []
-    choices = [old + usual[len(old) :], usual, [1] * len(largest)]
+    smallest = [1] * len(largest)
+    choices = [old + usual[len(old) :], usual, smallest]
     for blocks in dict.fromkeys(map(tuple, choices)):
         cached = msgspec.structs.replace(manifest, cache=Cache(bytes=size, blocks=list(blocks)))
         if max(blocks) > 1 and _least(msgspec.structs.replace(cached, rest=None)) > size:
@@ -116,7 +117,7 @@ def with_cache(
     advised = size
     while least > advised:
         advised = _rounded_up(least)
-        least = _least(finish(msgspec.structs.replace(manifest, cache=Cache(bytes=advised, blocks=list(blocks)))))
+        least = _least(finish(msgspec.structs.replace(manifest, cache=Cache(bytes=advised, blocks=smallest))))
     raise _too_small(cached, size, advised, partitions)
 
 

@@ -19,15 +19,15 @@ from tests.spec.independent_reader import Order
 SHARD_BYTES = 100_000
 
 
-def write_index(folder, number, rows, arrangement="shuffled"):
+def write_index(folder, number, rows, arrangement="shuffled", shard_bytes=SHARD_BYTES):
     """Of a dataset whose shards are hollow. `plan` looks only at their sizes."""
     shards = [
         Shard(
             path=f"shards/{n}.tar",
-            bytes=SHARD_BYTES,
+            bytes=shard_bytes,
             rows=count,
             hash=f"{number:016x}{n:016x}",
-            staged_bytes=SHARD_BYTES,
+            staged_bytes=shard_bytes,
         )
         for n, count in enumerate(rows)
     ]

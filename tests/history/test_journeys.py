@@ -105,7 +105,6 @@ def test_aligned_parties_stay_aligned_whatever_their_shards_and_caches(data, tmp
 
 @sampled("seed", range(10), one_in=10)
 def test_the_cache_that_is_advised_for_a_changed_mix_is_accepted(tmp_path, seed):
-    """The rest of a mix may leave a partition with shards of a dataset that it has no part of."""
     chance = random.Random(seed)
     datasets = [
         write_index(tmp_path, n, [rows] * shards) for n, (rows, shards) in enumerate([(9, 48), (1, 5), (4, 12)])
@@ -120,6 +119,22 @@ def test_the_cache_that_is_advised_for_a_changed_mix_is_accepted(tmp_path, seed)
         run.change(cache=advised, **change)
         assert run.manifest.cache.bytes == advised
         run.check_outlooks(2)
+
+
+def test_a_changed_mix_whose_cache_is_too_small_for_more_ranks_is_told_the_least(tmp_path):
+    """Its blocks are the smallest already, although the small shards alone would allow larger ones."""
+    datasets = write_index(tmp_path, 0, [9] * 60), write_index(tmp_path, 1, [4] * 600, shard_bytes=1000)
+    cache = caches.least_cache(*datasets, output=tmp_path / "unused.json", nodes=3)
+    run = Simulation(tmp_path, True, *datasets, nodes=3, cache=cache)
+    run.train(2, 0.1)
+    run.change(nodes=2, cache=caches.least_cache(previous=run.path, output=run.path, resume=run.state, nodes=2))
+    run.train(2, 0.1)
+    assert run.manifest.cache.blocks == [1, 1]
+    change = {"nodes": 3, "ranks_per_node": 2}
+    least = caches.least_cache(previous=run.path, output=run.path, resume=run.state, **change)
+    with pytest.raises(shardtool.Error, match=f"Pass --cache {least / 1000:g}kB or more"):
+        run.change(**change)
+    run.change(cache=least, **change)
 
 
 class TestSkipping:
