@@ -47,9 +47,9 @@ class LaneOrder:
             ids[~are_padding] = self.ids(partition, epoch, positions[~are_padding]) if count else 0
             return ids
         if are_padding.any():
-            # Padding is the start of the next epoch. A cache has that at hand, but only about a lane's worth.
-            is_bounded = self._manifest.cache or self._manifest.is_aligned
-            reach = size // len(streams.own.start) if is_bounded else size
+            # Padding is the start of the next epoch. A cache has that at hand, but only until a block ends.
+            is_bounded, end = self._manifest.cache or self._manifest.is_aligned, first + count
+            reach = min(size, self._outlook_at(partition, streams, end).until - end) if is_bounded else size
             positions = np.where(are_padding, count + (positions - count) % reach, positions)
         datasets, draws = streams.timetable(first + positions)
         if not holdings.are_common.any():
@@ -74,9 +74,12 @@ class LaneOrder:
             yield starts[ranges] + within
 
     def outlook(self, partition: int, epoch: int, position: int) -> ShardOutlook:
-        streams, firsts = self.streams(range(partition, partition + 1), epoch)
-        holdings, count, active = self.holdings, int(self.lengths[partition]), streams.active()
-        draws = streams.timetable.draws_before(firsts + min(position, max(0, count - 1)))[0][active]
+        (streams, (first,)), count = self.streams(range(partition, partition + 1), epoch), int(self.lengths[partition])
+        return self._outlook_at(partition, streams, first + min(position, max(0, count - 1))).within(int(first), count)
+
+    def _outlook_at(self, partition: int, streams: Streams, moment: int) -> ShardOutlook:
+        holdings, active = self.holdings, streams.active()
+        draws = streams.timetable.draws_before(np.array([moment]))[0][active]
         here = streams.under_way(active, draws)
         now, numbers = here.current_blocks()
         are_going = here.firsts[1:] > here.firsts[:-1]
@@ -90,7 +93,7 @@ class LaneOrder:
             [*holdings.shards_of(now.start, now.stop)[1].tolist(), *holdings.shards_of(*lent[1:])[1].tolist()],
             holdings.shards_of(np.append(following.start, begun), np.append(following.stop, begun + 1))[1].tolist(),
             int(until),
-        ).within(int(firsts[0]), count)
+        )
 
     def first_lanes(self, epoch: int, position: int) -> LaneTable:
         """The current blocks of all partitions."""

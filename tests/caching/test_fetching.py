@@ -11,7 +11,7 @@ from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest
 from tests.support import caches
 from tests.support.cluster import epoch_of
-from tests.support.data import flat, ids_of, read_shard
+from tests.support.data import flat, ids_of, make_source, read_shard
 from tests.support.waiting import wait_until
 
 
@@ -52,6 +52,15 @@ def test_the_blocks_that_the_disk_allocates_stay_within_the_cache(tmp_path, form
     with caches.Watch(tmp_path / "node-0", caches.allocated) as watch:
         assert sorted(flat(ids_of(caches.readers(plan, tmp_path, 4)[0]))) == list(range(240))
     assert 0.9 * plan.cache_bytes < watch.peak <= plan.cache_bytes
+
+
+def test_padding_fetches_no_shard_again_however_small_some_are(tmp_path, fetches):
+    source = make_source(tmp_path / "raw", [1] * 21 + [200] * 6, "jsonl", width=1000)
+    options = {"output": tmp_path / "plan.json", "nodes": 1, "seed": 2}
+    plan = shardtool.plan(source, cache=caches.least_cache(source, **options), **options)
+    (reader,) = caches.readers(plan, tmp_path, 60, remainder="pad")
+    assert {len(batch) for _ in range(4) for batch in reader} == {60}
+    assert max(fetches.values()) <= 5 and fetches.total() <= 4 * 27 + 1  # The last is fetched for epoch 4.
 
 
 @pytest.mark.parametrize("step", [0, 1023])

@@ -11,10 +11,8 @@ from hypothesis import strategies as st
 
 import shardtool
 from shardtool.documents.dataset import Dataset, Shard
-from shardtool.documents.holdings import Holdings
 from shardtool.documents.manifest import Cache, Manifest, Node
 from shardtool.legacy.orders.passes import PassFactory
-from shardtool.order.streams import own_lanes
 from shardtool.partitioning.dealing import deal
 from shardtool.schedule.orders import order_of
 from tests.support import caches
@@ -99,12 +97,10 @@ def test_the_outlook_names_all_that_is_needed_until_it_changes(name, shuffle, ep
         return set(np.searchsorted(first_ids(manifest), order.ids(0, epoch, np.arange(start, stop)), side="right") - 1)
 
     assert until > position
-    if name == "lanes-1":  # Padding is the start of the next epoch, whose first block has a lane at least.
-        lanes = own_lanes(Holdings(manifest), [0])
-        assert shards(epoch, position, min(until, size)) <= set(now)
-        assert shards(epoch, position, min(until, size + lanes.size.min())) <= {*now, *following}
-    else:
-        assert shards(epoch, position, min(until, size + 20)) <= {*now, *(following if manifest.weights else ())}
+    # Padding is the start of the next epoch, which is fetched ahead.
+    assert shards(epoch, position, min(until, size)) <= set(now)
+    may_follow = name == "lanes-1" or manifest.weights
+    assert shards(epoch, position, min(until, size + 20)) <= {*now, *(following if may_follow else ())}
     assert shards(*((epoch, until, until + 1) if until < size else (epoch + 1, 0, 1))) <= {*now, *following}
     assert len(now) <= sum(manifest.cache.blocks) >= len(following)
 

@@ -42,7 +42,7 @@ def test_the_advised_cache_has_room_for_the_margins_of_its_files(tmp_path, datas
 
 
 @pytest.mark.parametrize("weights", [None, [1, 2]], ids=str)
-def test_the_advised_cache_is_accepted_and_kept_to_after_each_change(tmp_path, weights):
+def test_the_advised_cache_is_accepted_and_kept_to_after_each_change(tmp_path, monkeypatch, weights):
     datasets = caches.resharded(tmp_path, 30, per_shard=6), caches.resharded(tmp_path, 12, per_shard=5, first=180)
     options = {"output": tmp_path / "0.json", "nodes": 3, "weights": weights}
     state, read = None, []
@@ -54,9 +54,12 @@ def test_the_advised_cache_is_accepted_and_kept_to_after_each_change(tmp_path, w
         readers = caches.readers(plan, tmp_path / str(number), 4)
         for reader in readers if state else ():
             reader.load_state_dict(state)
+        fetches = caches.counting_fetches(monkeypatch, tmp_path / str(number) / "node-0")
         with caches.Watch(tmp_path / str(number) / "node-0") as watch:
             read += trained(train(readers, 3 if nodes else None))
         assert 0 < watch.peak <= size
+        # Only the next pass's first shard of each dataset may be fetched again.
+        assert weights or fetches.total() <= len(fetches) + 2 * plan.partitions // len(plan.nodes)
         datasets, state = (), saved(readers)
         options = {"previous": plan.manifest, "output": tmp_path / f"{number}.json", "nodes": nodes, "resume": state}
     assert len(read) == 240 and (weights or sorted(read) == list(range(240)))

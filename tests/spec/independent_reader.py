@@ -97,6 +97,10 @@ def schedule(weights):
 Lane = namedtuple("Lane", "start ids number first last stage")
 
 
+class EndOfBlock(int):
+    """The id of a block's last sample."""
+
+
 class Order:
     """Which id each position of a partition stands for."""
 
@@ -167,6 +171,7 @@ class Order:
             k = 1 if self.is_aligned(d) or not self.is_shuffled else cache["blocks"][d] if cache else m
             for block in range(up(m, k)):
                 ids += merge([self.turns(lane) for i, lane in enumerate(ordered) if i * up(m, k) // m == block])
+                ids[-1] = EndOfBlock(ids[-1])
         return ids
 
     def length(self, p):
@@ -217,8 +222,14 @@ class Order:
             if not own:
                 return p % len(self.samples)
             is_narrow = "cache" in self.manifest or any(map(self.is_aligned, self.datasets))
-            lanes = sum(len(self.lanes(p, d, 0)) for d in self.datasets)
-            i = n + (i - n) % (own // lanes if is_narrow else own)
+            ends = (
+                j + 1 for j in range(own) if isinstance(self._id_of_position(p, epoch, n + j, is_carried), EndOfBlock)
+            )
+            i = n + (i - n) % (next(ends, own) if is_narrow else own)
+        return int(self._id_of_position(p, epoch, i, is_carried))
+
+    def _id_of_position(self, p, epoch, i, is_carried):
+        own = self.length(p)
         if is_carried:
             return self.moments(p, True)(i)
         if self.rest and epoch > self.rest.get("epoch", 0):
