@@ -49,7 +49,7 @@ class NodeCache:
             self._has_greeted = False
             self._mutex = threading.Lock()
             self._prefetcher: Prefetcher | None = None
-            self._reported_bytes = 0
+            self._reported_bytes = self._reported_repairs = 0
             self._process = os.getpid()
 
     def _started(self, meter: Meter | None = None, connections: int = _CONNECTIONS) -> Prefetcher:
@@ -93,6 +93,13 @@ class NodeCache:
         before = self._reported_bytes
         self._reported_bytes = self._prefetcher.tally.fetched_bytes if self._prefetcher else 0
         return self._reported_bytes - before
+
+    def newly_repaired(self) -> int:
+        """The shards that this process has found cut or incomplete since it last asked."""
+        self.enter()
+        before = self._reported_repairs
+        self._reported_repairs = self._prefetcher.repairs if self._prefetcher else 0
+        return self._reported_repairs - before
 
     def portions(self, shards: list[int]) -> list[list[int]]:
         """The shards in groups, each of which can be held at once."""

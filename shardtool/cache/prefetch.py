@@ -20,6 +20,7 @@ from shardtool.cache.users import User
 from shardtool.core.arguments import format_size
 from shardtool.core.errors import Error, explaining_os_errors
 from shardtool.core.progress import Meter
+from shardtool.documents.staged_shards import MOST_COPIES, report_repair
 from shardtool.folder.fetching import Fetcher, NeededShard, Tally
 from shardtool.partitioning.residency import FILES_AT_REST, FILES_IN_PASSING, passing_bytes, resting_bytes
 from shardtool.storage import Storage
@@ -59,6 +60,7 @@ class _Outgrown(Exception):
 class Prefetcher:
     def __init__(self, user: User, pool: Pool, storage: Storage, meter: Meter, connections: int) -> None:
         self.tally = Tally()
+        self.repairs = 0
         self._pool = pool
         self._margins = (FILES_AT_REST + FILES_IN_PASSING) * pool.file_margin  # of a shard that is being fetched
         self._storage = storage
@@ -74,6 +76,7 @@ class Prefetcher:
         self._failures: dict[str, BaseException] = {}
         self._sizes: dict[str, int] = {}  # of shards that have outgrown their estimate
         self._losses: Counter[str] = Counter()
+        self._bad_copies: Counter[str] = Counter()  # of each shard, since it was last whole
         self._starved_since: float | None = None
         self._turn: LockFile | None = None  # held by the one reader that may evict what others want
         self._is_dispatching = self._is_closed = False
@@ -114,6 +117,8 @@ class Prefetcher:
                 while pins and not self._turn:  # Two readers that both held some while they waited could deadlock.
                     pins.popitem()[1].close()
                 self._await(named, missing)
+            for name in pins:
+                self._bad_copies.pop(name, None)
             yield pins.keys()
         finally:
             for pin in pins.values():
@@ -221,7 +226,7 @@ class Prefetcher:
             return True  # It stays pending, since whoever is fetching it may be killed or suspended.
         try:
             if os.path.lexists(files.offsets):
-                self._pool.discard(name, unless=lambda: self._is_readable(shard))
+                self._pool.discard(name, unless=lambda: self._is_sound(shard))
                 if os.path.lexists(files.offsets):
                     return True  # Another process has just finished it.
             files.disown_unfinished()
@@ -238,6 +243,17 @@ class Prefetcher:
         finally:
             if name not in self._running:
                 self._leases.release(lease)
+
+    def _is_sound(self, shard: NeededShard) -> bool:
+        """Like `_is_readable`, for a shard that is discarded otherwise. Unless it was evicted, that is a repair."""
+        if (fault := shard.files.fault()) and os.path.lexists(shard.files.offsets):
+            self._bad_copies[shard.name] += shard.files.version() is not None  # A missing file is a cleaner's work.
+            if self._bad_copies[shard.name] > MOST_COPIES:
+                del self._bad_copies[shard.name]
+                raise Error(f"{fault}. It still failed after {MOST_COPIES} repairs, so check the disk.")
+            self.repairs += 1
+            report_repair(fault, shard.shard.path)
+        return not fault and self._is_readable(shard)
 
     def _urgency(self, name: str) -> Urgency:
         starved = time.monotonic() - (self._starved_since or math.inf)

@@ -51,3 +51,8 @@ class Mapped:
 
         opener = pa.ipc.open_file if self.bytes[:6] == b"ARROW1" else pa.ipc.open_stream
         return opener(pa.py_buffer(self.bytes), options=pa.ipc.IpcReadOptions(use_threads=False))
+
+    def batches(self) -> list[Any]:
+        """All the record batches of an Arrow file or stream. Only their headers are read."""
+        reader = self.open_ipc()
+        return list(map(reader.get_batch, range(reader.num_record_batches)) if hasattr(reader, "get_batch") else reader)

@@ -52,6 +52,11 @@ class Shard(Record, kw_only=True):
     labels: builtins.bytes | None = None  # if unshuffled, a sample of its labels. It is empty if there are none.
 
     @property
+    def disk_bytes(self) -> int:
+        """About what it takes on a node's disk, where each row also has a check of four bytes."""
+        return self.staged_bytes + 4 * self.rows
+
+    @property
     def groups_path(self) -> str:
         return f"groups/{urls.name('/' + self.path).partition('.')[0]}.json"
 

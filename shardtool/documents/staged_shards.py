@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import logging
 import os
 import shlex
 from collections.abc import Iterator, Mapping
@@ -18,7 +19,8 @@ from shardtool.documents.holdings import Holdings
 from shardtool.documents.manifest import Manifest
 from shardtool.documents.staged import StagedFolder
 
-VERSION = 2  # of a shard's offsets
+VERSION = 3  # of a shard's offsets
+MOST_COPIES = 5  # that are fetched for one read, since a disk may damage every copy
 _MAGIC = b"SHRDIDX"
 _START_BYTES = 16  # the magic, the version as one digit, and the head's length
 _HASH_BYTES = 32
@@ -38,12 +40,18 @@ class StagedReceipt(Record, kw_only=True):
     linked_version: str = ""  # the modification time of a file that is used in place
     fields: list[bytes] = []
     schema_hash: str = ""  # of the array "schema", so that shards of one schema are known without reading it
+    groups_hash: str = ""  # of the array "groups", which is read whole
     arrays: dict[str, tuple[Count, Count]] = {}  # offset after the head, and length in bytes
     arrays_hash: str = ""
 
     @property
     def layout(self) -> str:
         return self.name.rpartition(".")[2]
+
+    @property
+    def has_checks(self) -> bool:
+        """Versions 1 and 2 have none."""
+        return "checks" in self.arrays
 
     @property
     def arrays_bytes(self) -> int:
@@ -60,8 +68,8 @@ def encode_offsets(receipt: StagedReceipt, arrays: Arrays) -> Iterator[bytes]:
     offsets = np.cumsum([0] + [_padded(len(block)) for block in blocks]).tolist()
     body = b"".join(block.ljust(_padded(len(block)), b"\0") for block in blocks)
     places = {name: (offset, len(block)) for name, offset, block in zip(arrays, offsets, blocks, strict=False)}
-    schema_hash = checksum(arrays["schema"].tobytes()) if "schema" in arrays else ""
-    receipt = msgspec.structs.replace(receipt, schema_hash=schema_hash, arrays=places, arrays_hash=checksum(body))
+    hashes = {f"{name}_hash": checksum(arrays[name].tobytes()) for name in ("schema", "groups") if name in arrays}
+    receipt = msgspec.structs.replace(receipt, arrays=places, arrays_hash=checksum(body), **hashes)
     head = msgspec.json.encode(receipt)
     head = head.ljust(_padded(len(head)))
     yield _MAGIC + str(VERSION).encode() + len(head).to_bytes(8, "little") + head + checksum(head).encode()
@@ -78,6 +86,10 @@ def open_at_random(path: str) -> int:
 
 class Damage(Exception):
     """A staged file is not as `stage` left it. The message names the file."""
+
+
+def report_repair(fault: str, original: str) -> None:
+    logging.getLogger("shardtool").warning("shardtool is replacing its copy of %s: %s.", original, fault)
 
 
 class StagedFile(NamedTuple):
@@ -107,6 +119,22 @@ class OpenShard(NamedTuple):
         offset, size = self.receipt.arrays[name]
         return self.arrays_start + offset, size
 
+    @property
+    def checks_start(self) -> int:
+        """Where its checks lie in the offsets file, or 0 if it has none."""
+        return self.array("checks")[0] if self.receipt.has_checks else 0
+
+    def read_arrays(self) -> Arrays:
+        with open(self.offsets.path, "rb") as file:
+            body = memoryview(file.read())[self.arrays_start :]
+        if checksum(body) != self.receipt.arrays_hash:
+            raise Damage(f"{self.offsets.path} is damaged")
+        kinds = {"keys": "u1", "schema": "u1", "checks": "<u4"}
+        return {
+            name: np.frombuffer(body[start : start + size], kinds.get(name, "<i8"))
+            for name, (start, size) in self.receipt.arrays.items()
+        }
+
 
 def _read_head(path: str) -> tuple[StagedReceipt, int, bytes | None]:
     """An offsets file's head, where its arrays begin, and all its bytes if they are few."""
@@ -135,6 +163,8 @@ def _read_head(path: str) -> tuple[StagedReceipt, int, bytes | None]:
         receipt = _decode_receipt(head)
     except (msgspec.DecodeError, RecursionError):
         raise Damage(f"{path} is damaged") from None
+    if receipt.has_checks != (int(version) >= 3):  # No hash covers the version.
+        raise Damage(f"{path} is damaged")
     if size != arrays_start + receipt.arrays_bytes:
         raise Damage(f"{path} is cut short")
     if len(start) == size and checksum(start[arrays_start:]) != receipt.arrays_hash:
@@ -191,6 +221,12 @@ class StagedShard(NamedTuple):
                 return os.stat(self.offsets).st_ino, os.stat(path).st_ino
         return None
 
+    def lacks_checks(self) -> bool:
+        """Whether an earlier release staged it."""
+        with contextlib.suppress(Damage, OSError):
+            return not _read_head(self.offsets)[0].has_checks
+        return False
+
     def is_whole(self) -> bool:
         return self.fault() is None
 
@@ -236,8 +272,10 @@ class LocalShare:
         own = self.manifest.datasets[dataset]
         return StagedShard.of(self.folder, own, own.shards[shard])
 
+    def has_links(self) -> bool:
+        return any(os.path.islink(path) for each in self.shards() for path in self.files(*each).data_paths)
+
     def stage_command(self) -> str:
         """It keeps --link, since a plain `stage` would replace every link by a copy."""
-        paths = (path for each in self.shards() for path in self.files(*each).data_paths)
-        link = " --link" if any(map(os.path.islink, paths)) else ""
+        link = " --link" if self.has_links() else ""
         return f"shardtool stage {self.name} --to {shlex.quote(self.folder.path)} --node {self.node}{link}"

@@ -20,10 +20,11 @@ from shardtool.core.errors import BadInput, Error
 from shardtool.core.progress import Meter
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.groups import read_group_lengths
-from shardtool.documents.staged_shards import LocalShare, StagedReceipt, StagedShard, encode_offsets
+from shardtool.documents.staged_shards import Arrays, LocalShare, StagedReceipt, StagedShard, encode_offsets
 from shardtool.engines.machine import cores
+from shardtool.folder.checking import with_checks
 from shardtool.formats import format_named
-from shardtool.formats.base import DataFile, ReadSettings, Seekable
+from shardtool.formats.base import DataFile, ReadSettings
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tar.headers import BLOCK, packing_of
 from shardtool.partitioning.residency import may_serve_unchanged
@@ -33,9 +34,12 @@ from shardtool.storage.local import LocalUpload, mode_within, sync_folder
 from shardtool.storage.transfer import download, unwritten_ranges
 
 SHARDS_AT_ONCE = 16
+_CONNECTIONS_FOR_ONE = 8
 _SECONDS_TO_STOP = 2
 _WAKING_SECONDS = 0.1  # An endless wait would miss a Ctrl-C that came just before it, or to another thread.
 _UNPACKED_AT_ONCE = 8
+# Hashing is much of what these cost to stage, so it is done only afterwards. Arrow never sees bytes that are unhashed.
+_SCANNED = ("tar", "jsonl")
 _WORTH_KEEPING_BYTES = 8 * 2**20  # of a download that is interrupted
 
 
@@ -117,22 +121,21 @@ class _MeteredFile(OpenFile):
         super().spool(file, data, offset)
 
 
-def fetch_all(
-    wanted: Sequence[NeededShard], storage: Storage, connections: int, at_once: int, meter: Meter, thorough: bool
-) -> Tally:
+def fetch_all(wanted: Sequence[NeededShard], storage: Storage, connections: int, at_once: int, meter: Meter) -> Tally:
+    """A shard that another process has put there meanwhile is kept, if every byte of it is sound."""
     shards, requests = ThreadPoolExecutor(min(connections, at_once)), ThreadPoolExecutor(connections)
-    fetcher = Fetcher(storage, requests, meter, thorough)
+    fetcher = Fetcher(storage, requests, meter, thorough=True)
     futures: list[Future[Tally]] = []
     finished: queue.SimpleQueue[Future[Tally]] = queue.SimpleQueue()
     try:
         for each in wanted:
             futures.append(shards.submit(fetcher.fetch_one, each))
             futures[-1].add_done_callback(finished.put)
-        unfinished = len(futures)
-        while unfinished:
+        tallies: list[Tally] = []
+        while len(tallies) < len(futures):
             with contextlib.suppress(queue.Empty):
-                finished.get(timeout=_WAKING_SECONDS).result()
-                unfinished -= 1
+                tallies.append(finished.get(timeout=_WAKING_SECONDS).result())
+        return sum(tallies, Tally())
     finally:
         fetcher.cancel()
         shards.shutdown(wait=False, cancel_futures=True)
@@ -140,7 +143,11 @@ def fetch_all(
         # A task that a thread has just taken is neither queued nor running yet, so each is cancelled itself.
         wait([future for future in futures if not future.cancel()], _SECONDS_TO_STOP)
         requests.shutdown(wait=False)
-    return sum((future.result() for future in futures), Tally())
+        futures.clear()  # A failed one refers back to this call, which would keep its callers' files open.
+
+
+def fetch_again(wanted: NeededShard, storage: Storage) -> Tally:
+    return fetch_all([wanted], storage, _CONNECTIONS_FOR_ONE, 1, Meter(None, "", 0))
 
 
 class Fetcher:
@@ -172,31 +179,34 @@ class Fetcher:
             if wanted.fault(self._thorough) is None:
                 self._meter.advance(wanted.shard.bytes)
                 return Tally()
+            entry = self._source(wanted)  # A damaged copy is worth keeping if the store has none.
             self._storage.remove([files.offsets, *files.data_paths])
             with contextlib.ExitStack() as cleanup:
-                receipt, seekable, fetched = self._place_data(wanted, mode, cleanup, use)
-            arrays = dict(seekable.arrays)
+                receipt, arrays, fetched = self._place_data(wanted, entry, mode, cleanup, use)
             if wanted.shard.groups_hash:
-                arrays["groups"] = read_group_lengths(self._storage, wanted.root, wanted.shard)
+                arrays = {**arrays, "groups": read_group_lengths(self._storage, wanted.root, wanted.shard)}
             for block in encode_offsets(receipt, arrays):
                 use(len(block))
                 offsets.write(block)
             offsets.commit()
         return Tally(linked_shards=1) if receipt.linked_version else Tally(fetched, 1)
 
-    def _place_data(
-        self, wanted: NeededShard, mode: int, cleanup: contextlib.ExitStack, use: Use
-    ) -> tuple[StagedReceipt, Seekable, int]:
-        shard, files = wanted.shard, wanted.files
+    def _source(self, wanted: NeededShard) -> Entry:
         entry = self._storage.stat(wanted.url)
         if entry is None:
             raise BadInput(f"{wanted.url} is missing. Restore it; a manifest finds its shards relative to itself.")
-        if entry.size != shard.bytes:
-            raise _changed(entry, f"it has {entry.size:,} bytes, not {shard.bytes:,}")
+        if entry.size != wanted.shard.bytes:
+            raise _changed(entry, f"it has {entry.size:,} bytes, not {wanted.shard.bytes:,}")
+        return entry
+
+    def _place_data(
+        self, wanted: NeededShard, entry: Entry, mode: int, cleanup: contextlib.ExitStack, use: Use
+    ) -> tuple[StagedReceipt, Arrays, int]:
+        shard, files = wanted.shard, wanted.files
         raw, fetched = None, shard.bytes
         if wanted.is_read_in_place:
             packed = cleanup.enter_context(open(entry.url, "rb", buffering=0))  # noqa: SIM115
-            if file_checksum(packed.fileno()) != shard.hash:
+            if wanted.dataset.format not in _SCANNED and file_checksum(packed.fileno()) != shard.hash:
                 raise _changed(entry, "its checksum differs")
             self._meter.advance(shard.bytes)
         else:
@@ -214,17 +224,29 @@ class Fetcher:
             digest.update(data)
             rewritten().write(data)
 
-        with self._unpacking, self._open(wanted, entry, packed, use) as source:
-            seekable = format_named(wanted.dataset.format).make_seekable(source, write)
-        if seekable.rows != shard.rows:
-            raise _changed(entry, f"it has {seekable.rows:,} samples, not {shard.rows:,}")
-        path = files.data_paths[0 if seekable.rewritten else -1]
-        name = os.path.basename(path)
-        receipt = StagedReceipt(
-            name=name, rows=shard.rows, data_bytes=shard.bytes, data_hash=shard.hash, fields=seekable.fields
-        )
+        try:
+            with self._unpacking, self._open(wanted, entry, packed, use) as source:
+                seekable = format_named(wanted.dataset.format).make_seekable(source, write)
+            if seekable.rows != shard.rows:
+                raise _changed(entry, f"it has {seekable.rows:,} samples, not {shard.rows:,}")
+            path = files.data_paths[0 if seekable.rewritten else -1]
+            name = os.path.basename(path)
+            receipt = StagedReceipt(
+                name=name, rows=shard.rows, data_bytes=shard.bytes, data_hash=shard.hash, fields=seekable.fields
+            )
+            descriptor = rewritten().descriptor if seekable.rewritten else packed.fileno()
+            if seekable.rewritten:
+                receipt.data_bytes, receipt.data_hash = os.fstat(descriptor).st_size, digest.hexdigest()
+            arrays = with_checks(receipt, seekable.arrays, descriptor)
+        finally:
+            # Hashes come last, or the checks would pass any damage that was done after them. A changed shard is also
+            # the true cause of whatever its parser has raised.
+            if not self._cancelled.is_set() and file_checksum(packed.fileno()) != shard.hash:
+                raise _changed(entry, "its checksum differs")
+        self._check()
+        if seekable.rewritten and file_checksum(descriptor) != receipt.data_hash:
+            raise Error(f"{path} was damaged while it was being written. Check the disk, and try again.")
         if seekable.rewritten:
-            receipt.data_bytes, receipt.data_hash = os.fstat(rewritten().descriptor).st_size, digest.hexdigest()
             rewritten().commit()
         elif raw:
             raw.commit(path)
@@ -232,12 +254,12 @@ class Fetcher:
             receipt.linked_version = entry.version
             os.symlink(os.path.realpath(entry.url), path)
             sync_folder(os.path.dirname(path))
-        return receipt, seekable, fetched
+        return receipt, arrays, fetched
 
     def _download(
         self, wanted: NeededShard, entry: Entry, mode: int, cleanup: contextlib.ExitStack
     ) -> tuple[LocalUpload, int]:
-        """The shard's verified bytes, and how many of them had to be fetched."""
+        """The shard's bytes, and how many of them had to be fetched. The caller compares their hash in the end."""
         fetched = 0
         while True:
             raw = LocalUpload(
@@ -252,7 +274,8 @@ class Fetcher:
             self._meter.advance(entry.size - lacking)
             self._fill(raw, entry, ranges)
             fetched += lacking
-            if file_checksum(raw.descriptor) == wanted.shard.hash:
+            is_hashed_later = wanted.dataset.format in _SCANNED and lacking == entry.size
+            if is_hashed_later or file_checksum(raw.descriptor) == wanted.shard.hash:
                 return raw, fetched
             if lacking == entry.size:
                 raise _changed(entry, "its checksum differs")
@@ -278,7 +301,7 @@ class Fetcher:
 
     def _open(self, wanted: NeededShard, entry: Entry, packed: IO[bytes], use: Use) -> OpenFile:
         dataset, schema = wanted.dataset, None
-        if dataset.format not in ("tar", "jsonl"):
+        if dataset.format not in _SCANNED:
             from shardtool.formats.tables.schemas import decode_schema
 
             schema = decode_schema(dataset.schema)

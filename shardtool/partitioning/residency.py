@@ -17,7 +17,7 @@ from shardtool.documents.manifest import Manifest, length, range_table
 ShardKey = tuple[int, int]  # a dataset, and a shard's number in it
 
 _COMPRESSED = re.compile(r"\.(t?gz|t?zstd?|t?xz|t?bz2|lz4)$", re.IGNORECASE)
-_RECEIPT_MARGIN = 128
+_RECEIPT_MARGIN = 256
 _COLUMNS_MARGIN = 0.15  # The size of some columns alone is only estimated.
 _DISK_BLOCK_BYTES = 4096
 _LEAST_CACHE_WITH_MARGINS = 10**7  # A smaller cache cannot fill a disk, and margins would take up much of it.
@@ -50,7 +50,7 @@ def resting_bytes(dataset: Dataset, shard: Shard) -> int:
     """The disk space that is set aside for a shard once it is staged."""
     groups = 8 * shard.rows if shard.groups_hash else 0
     margin = int(_COLUMNS_MARGIN * shard.staged_bytes) if dataset.columns is not None else 0
-    return shard.staged_bytes + groups + margin + _RECEIPT_MARGIN
+    return shard.disk_bytes + groups + margin + _RECEIPT_MARGIN
 
 
 @dataclass(frozen=True)

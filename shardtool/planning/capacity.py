@@ -27,7 +27,7 @@ def check_disk(manifest: Manifest, draft: Draft, room: int) -> None:
     if manifest.cache:
         cache, disk = format_size(manifest.cache.bytes), format_size(room)
         raise BadInput(f"--cache is {cache}, but --disk is only {disk}. Lower --cache.")
-    largest = max(shard.staged_bytes for dataset in manifest.datasets for shard in dataset.shards)
+    largest = max(shard.disk_bytes for dataset in manifest.datasets for shard in dataset.shards)
     if manifest.is_assigned:
         advice = "--rank-by fixes the ranks: put fewer of them on a node"
     elif largest <= room and (topology := _topology_that_fits(manifest, draft, room)):
@@ -55,7 +55,7 @@ def _fullest(manifest: Manifest) -> int:
 def _topology_that_fits(manifest: Manifest, draft: Draft, room: int) -> Topology | None:
     """A larger topology that fits. Each candidate is planned, because shared shards make any estimate too low."""
     ranks = max(manifest.topology.ranks)
-    sizes = [shard.staged_bytes for dataset in manifest.datasets for shard in dataset.shards]
+    sizes = [shard.disk_bytes for dataset in manifest.datasets for shard in dataset.shards]
     first = max(manifest.topology.nodes, -(-sum(sizes) // room))
     most = limits.RANKS // ranks
 
@@ -102,7 +102,7 @@ def with_cache(
             )
     partitions = max(len(node.partitions) for node in manifest.nodes)
     block_bytes = min(_LARGEST_BLOCK_BYTES, size // partitions // _BLOCKS_IN_A_CACHE) // len(manifest.datasets)
-    largest = [max(shard.staged_bytes for shard in dataset.shards) for dataset in manifest.datasets]
+    largest = [max(shard.disk_bytes for shard in dataset.shards) for dataset in manifest.datasets]
     usual = [max(1, block_bytes // max(1, each)) for each in largest]
     old = manifest.cache.blocks if manifest.cache else []
     smallest = [1] * len(largest)

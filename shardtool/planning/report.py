@@ -114,7 +114,7 @@ def _with_cache_use(manifest: Manifest, nodes: list[NodeShare]) -> Iterator[Node
         yield replace(
             node,
             first_step_bytes=sum(shards[each].bytes for each in first_of[node.node]),
-            kept_bytes=sum(datasets[d].shards[s].staged_bytes for d, s in residency.kept),
+            kept_bytes=sum(datasets[d].shards[s].disk_bytes for d, s in residency.kept),
             epoch_bytes=round(
                 sum(datasets[d].shards[s].bytes * times for (d, s), times in residency.refetched.items())
             ),
@@ -141,7 +141,7 @@ def node_shares(
                 sum(length(manifest.partitions[partition]) for partition in node.partitions),
                 len(shards),
                 sum(shard.bytes for shard in shards.values()),
-                sum(shard.staged_bytes for shard in shards.values()),
+                sum(shard.disk_bytes for shard in shards.values()),
                 previous,
                 sum(shard.bytes for key, shard in shards.items() if key not in held) if old else None,
             )

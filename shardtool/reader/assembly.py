@@ -68,6 +68,10 @@ class Assembler:
         """The bytes that have come into a cache since this was last asked."""
         return 0
 
+    def newly_repaired(self) -> int:
+        """The shards that this process has replaced since this was last asked."""
+        return self._shelf.mender.newly_repaired()
+
     def origin(self, sample_id: int) -> tuple[str, int]:
         """The shard and row at which a sample begins."""
         shards, rows = self._finder.rows(np.array([sample_id]), self._shelf.group_lengths)
@@ -119,9 +123,25 @@ class Assembler:
         return samples
 
     def _chunks(self, ids: Indices, batch_bounds: Indices) -> Iterator[tuple[Indices, Chunk]]:
-        """Whole batches with their bounds. The disk fetches each chunk while the one before is being used."""
-        shards, rows = self._finder.rows(ids, self._shelf.group_lengths)
-        row_bounds, at_work, form = batch_bounds * self.rows_per_sample, slice(None), None
+        """Whole batches with their bounds."""
+        generation = -1
+        chunks: Iterator[tuple[Indices, Chunk]] = iter(())
+
+        def next_chunk() -> tuple[Indices, Chunk]:
+            nonlocal generation, chunks, batch_bounds
+            if generation != self._shelf.generation:
+                generation, chunks = self._shelf.generation, self._located_chunks(ids, batch_bounds)
+            bounds, chunk = next(chunks)
+            batch_bounds = batch_bounds[len(bounds) - 1 :]
+            return bounds, chunk
+
+        while len(batch_bounds) > 1:
+            yield self._shelf.mending(next_chunk)
+
+    def _located_chunks(self, ids: Indices, batch_bounds: Indices) -> Iterator[tuple[Indices, Chunk]]:
+        """All are located at once, and the disk fetches each chunk while the one before is being used."""
+        shards, rows = self._finder.rows(ids[batch_bounds[0] :], self._shelf.group_lengths)
+        row_bounds, at_work, form = (batch_bounds - batch_bounds[0]) * self.rows_per_sample, slice(None), None
         failures = FAILURES  # Python may close an unfinished iterator at exit, after it has emptied this module.
         try:
             located = self._shelf.locate(shards, rows)

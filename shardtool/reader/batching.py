@@ -55,7 +55,8 @@ class Batcher:
                 if batch is not None and (self.transform is not None or run.remainder == "mask"):
                     step = run.after(first, (done + number) * stride)
                     batch, size, padding, skipped = self._finished(batch, draws.of_steps(number, number + 1), step)
-                yield Delivery(batch, size, padding, skipped, self.assembler.newly_fetched())
+                fetched, repaired = self.assembler.newly_fetched(), self.assembler.newly_repaired()
+                yield Delivery(batch, size, padding, skipped, fetched, repaired)
             done += steps
 
     def _finished(self, batch: Batch, draws: DrawnSamples, step: Step) -> tuple[Batch | None, int, int, int]:

@@ -1,19 +1,20 @@
 """Reading from a cache, whose shards come and go. A shard is touched only while the cache holds it in place."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from shardtool.cache.node import NodeCache
-from shardtool.core.errors import Error
 from shardtool.core.runs import Indices, distinct, find_runs
 from shardtool.core.samples import Batch
 from shardtool.documents.staged_shards import LocalShare
 from shardtool.order import CachedOrder, Order, ShardOutlook
 from shardtool.reader.assembly import Assembler, Chunk, chunk_cuts
 from shardtool.reader.layouts.base import DecodedRows, Form
+from shardtool.reader.mending import Faults
 from shardtool.reader.shelf import FAILURES, Shelf
 from shardtool.schedule.run import DrawnSamples
 from shardtool.storage import Storage
@@ -28,7 +29,7 @@ class _KnownOutlook(NamedTuple):
 
 class BlockAssembler(Assembler):
     def __init__(self, share: LocalShare, storage: Storage, form: Form, with_numbers: bool) -> None:
-        super().__init__(Shelf(share), form, with_numbers)
+        super().__init__(Shelf(share, storage.options), form, with_numbers)
         self._cache, manifest = NodeCache(share, storage), share.manifest
         self._cache.enter()
         shards = [shard for dataset in manifest.datasets for shard in dataset.shards]
@@ -39,6 +40,9 @@ class BlockAssembler(Assembler):
 
     def newly_fetched(self) -> int:
         return self._cache.newly_fetched()
+
+    def newly_repaired(self) -> int:
+        return super().newly_repaired() + self._cache.newly_repaired()
 
     def read_steps(self, draws: DrawnSamples, order: Order, epoch: int) -> Iterator[Batch]:
         """Steps are read no further ahead than to the end of a block, and the cache hears of each new block."""
@@ -95,16 +99,26 @@ class BlockAssembler(Assembler):
             # A large batch may lie in more shards than the cache holds at once.
             portions = self._cache.portions(list(dict.fromkeys(shards[samples].tolist())))
             while portions:
-                with self._cache.holding(portion := portions.pop(0)) as versions:
-                    places = np.flatnonzero(np.isin(shards[samples], list(versions)))
-                    read = self._read_held(ids[samples][places], versions)
-                rows = (places[:, None] * self.rows_per_sample + np.arange(self.rows_per_sample)).ravel()
-                parts += [(rows[some], part) for some, part in read]
+                portion = portions.pop(0)
+                read, held = self._shelf.mending(
+                    functools.partial(self._read_portion, ids[samples], shards[samples], portion)
+                )
+                parts += read
                 if not read:  # A cleaner is at work, and has less time to hit a smaller portion.
                     portions += filter(None, (portion[::2], portion[1::2]))
-                elif len(versions) < len(portion):
-                    portions.append([shard for shard in portion if shard not in versions])
+                elif len(held) < len(portion):
+                    portions.append([shard for shard in portion if shard not in held])
             yield batch_bounds[first : last + 1], Chunk(parts, (samples.stop - samples.start) * self.rows_per_sample)
+
+    def _read_portion(
+        self, ids: Indices, shards: Indices, portion: list[int]
+    ) -> tuple[list[tuple[Indices, DecodedRows]], Collection[int]]:
+        """The rows of those of its shards that the cache could hold, and which those were."""
+        with self._cache.holding(portion) as versions:
+            places = np.flatnonzero(np.isin(shards, list(versions)))
+            read = self._read_held(ids[places], versions)
+        rows = (places[:, None] * self.rows_per_sample + np.arange(self.rows_per_sample)).ravel()
+        return [(rows[some], part) for some, part in read], versions
 
     def _read_held(self, ids: Indices, versions: dict[int, object]) -> list[tuple[Indices, DecodedRows]]:
         """Nothing, if one of the shards was deleted meanwhile."""
@@ -115,7 +129,7 @@ class BlockAssembler(Assembler):
                 self._versions[shard] = version
         try:
             return self._read_open(ids)
-        except Error:
+        except Faults:
             if all(each and each == self._cache.needed(shard).files.version() for shard, each in versions.items()):
                 raise
             return []

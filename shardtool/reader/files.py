@@ -4,11 +4,12 @@ Ranges are taken straight from the files' maps. `pread` is 4 to 9 times slower, 
 no map, and those whose map cannot be read, for which it reports the cause.
 """
 
+import contextlib
 import functools
+import itertools
 import mmap
 import os
 import resource
-import time
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,8 +26,6 @@ from shardtool.reader.memory import View, address_of, are_readable, can_probe
 _COLD_SHARE = 0.01  # Asking ahead for a page costs about a hundredth of waiting for it.
 _COLD_CHUNKS = 3  # A chunk that was prefetched causes no disk reads of its own, so one is not enough to judge by.
 _LONG_RANGE_BYTES = 2**14  # a system call for each such range costs less than a second copy
-_FILES_ALWAYS_CHECKED = 16
-_LEAST_CHECK_SECONDS, _CHECK_SECONDS_PER_FILE = 0.1, 2.5e-4
 
 
 @dataclass
@@ -94,6 +93,13 @@ class _Held:
             allowance.descriptors += 1
         allowance.copied_bytes += len(self.copies.pop(number, b""))
 
+    def retire(self, number: int, spare: int) -> None:
+        """Hold the file under a spare number from now on, since another thread may be reading from it."""
+        tables: list[dict[int, Any]] = [self.maps, self.descriptors, self.copies]
+        for table in tables:
+            if number in table:
+                table[spare] = table.pop(number)
+
     def release_all(self) -> None:
         for number in {*self.maps, *self.descriptors, *self.copies}:
             self.release(number)
@@ -107,14 +113,17 @@ class Files:
         self._sizes = np.zeros(count, np.int64)
         self._addresses = np.zeros(count, np.int64)  # 0 for a file that is not in memory
         self._to_map = np.zeros(count, np.bool_)  # at its first read, if the allowance lasts
-        self._checked_at = np.zeros(count)
+        self._is_watched = np.zeros(count, np.bool_)
+        self._spare_numbers = itertools.count(count)
         self._held = _Held()
         self._disk_pages, self._cold_chunks = _pages_from_disk(), 0
         weakref.finalize(self, self._held.release_all).atexit = False
 
-    def add(self, number: int, file: StagedFile, copy: bytes | None = None) -> None:
-        """`copy` is the whole file, if the caller has it at hand."""
-        self._files[number], self._sizes[number], self._checked_at[number] = file, file.size, time.monotonic()
+    def add(self, number: int, file: StagedFile, copy: bytes | None = None, *, watched: bool) -> None:
+        """It replaces any file of that number. `copy` is the whole file, if the caller has it at hand."""
+        self._held.retire(number, next(self._spare_numbers))
+        self._files[number], self._sizes[number], self._is_watched[number] = file, file.size, watched
+        self._addresses[number] = self._to_map[number] = 0
         if copy and len(copy) <= allowance.copied_bytes and can_probe():
             allowance.copied_bytes -= len(copy)
             self._held.copies[number] = copy
@@ -195,6 +204,10 @@ class Files:
             return _helper(os.getpid()).submit(self._collect, view, int(ranges.sizes[0]))
         except RuntimeError:  # no thread can be started, as when Python is shutting down
             return None
+
+    def wait_for_background(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            _helper(os.getpid()).submit(lambda: None).result()
 
     def _collect(self, view: View, size: int) -> Any:
         """This is a method so that the queued task holds `self`, which keeps the files mapped until it has run."""
@@ -287,14 +300,6 @@ class Files:
         return pieces
 
     def _check(self, files: Indices) -> None:
-        """Notice a linked file that has changed, and a cut within a page, after which a map shows zeros.
-
-        The more files there are, the less often each is looked at, so that this stays a small part of the time.
-        """
-        now = time.monotonic()
-        count = len(self._files)
-        interval = 0 if count <= _FILES_ALWAYS_CHECKED else max(_LEAST_CHECK_SECONDS, _CHECK_SECONDS_PER_FILE * count)
-        due = files[self._checked_at[files] <= now - interval]
-        for number in due.tolist():
+        """In a shard without checks, only its status shows a changed link, or a cut after which a map has zeros."""
+        for number in files[self._is_watched[files]].tolist():
             self._files[number].check()
-        self._checked_at[due] = now

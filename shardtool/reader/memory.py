@@ -9,12 +9,14 @@ import numpy as np
 
 from shardtool.core.mapping import libc
 from shardtool.core.runs import Indices, numbers_in_runs
+from shardtool.documents import checks
 
 _RANGES_PER_CALL = 1024  # the kernel's limit
 _LONGEST_ITEM = 2**14  # NumPy cannot describe all of memory in longer items
 _SHORT_BYTES = 32
 # All of memory as one buffer, so that one NumPy call serves any number of maps. It starts at 1, since 0 means null.
 _MEMORY: Any = (ctypes.c_char * 2**48).from_address(1)
+_MEMORY_VIEW = memoryview(_MEMORY)  # Its slices are not copies.
 _SINK = ctypes.create_string_buffer(_RANGES_PER_CALL)
 _INTO_SINK = (ctypes.c_size_t * 2)(ctypes.addressof(_SINK), len(_SINK))
 
@@ -56,6 +58,12 @@ class View(NamedTuple):
         View(np.append(self.starts[sizes > 0], stops[sizes > 0] - 1)).items(1)
         bounds = zip((self.starts - 1).tolist(), (stops - 1).tolist(), strict=True)
         return [_MEMORY[start:stop] for start, stop in bounds]
+
+    def hashes(self, sizes: Indices) -> Indices:
+        return checks.hashes_in(_MEMORY_VIEW, self.starts - 1, sizes)
+
+    def sums(self, sizes: Indices) -> Indices:
+        return checks.sums_in(_MEMORY_VIEW, self.starts - 1, sizes)
 
     def items(self, size: int) -> Any:
         """Ranges of one size, end to end."""

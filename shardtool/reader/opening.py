@@ -1,6 +1,7 @@
 """Opening a node's share: the shards that `stage` has put there, or its cache."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from shardtool.documents.staged_shards import LocalShare
 from shardtool.reader.assembly import Assembler
@@ -12,13 +13,18 @@ if TYPE_CHECKING:
 
 
 def new_assembler(
-    share: LocalShare, storage: "Storage | None", batch_format: str, lists: str, with_index: bool
+    share: LocalShare,
+    storage: "Storage | None",
+    storage_options: Mapping[str, Any] | None,
+    batch_format: str,
+    lists: str,
+    with_index: bool,
 ) -> Assembler:
     form = Form.NUMPY if batch_format == "numpy" else Form.LISTS if lists == "numpy" else Form.PYTHON
     if storage and share.manifest.cache:
         from shardtool.reader.blockwise import BlockAssembler  # It loads the parsers and the stores.
 
         return BlockAssembler(share, storage, form, with_index)
-    shelf = Shelf(share)
+    shelf = Shelf(share, storage_options)
     shelf.open_all()
     return Assembler(shelf, form, with_index)

@@ -78,7 +78,7 @@ class Reader:
             self.manifest, self._url = load_manifest(
                 urls.normalize(manifest), self._folder, storage_options, self._accept
             )
-        self._storage = None
+        self._storage, self._storage_options = None, storage_options
         if self.manifest.cache:
             from shardtool.storage import Storage
 
@@ -135,7 +135,9 @@ class Reader:
 
     def stats(self) -> dict[str, Any]:
         """What all iterations so far have delivered and fetched, and how much of their time the loop has waited."""
-        self.statistics.fetched_bytes += self._assembler.newly_fetched() if self._assembler else 0
+        if self._assembler:
+            self.statistics.fetched_bytes += self._assembler.newly_fetched()
+            self.statistics.repaired += self._assembler.newly_repaired()
         return self.statistics.to_dict()
 
     def __len__(self) -> int:
@@ -268,7 +270,9 @@ class Reader:
         from shardtool.reader.opening import new_assembler
 
         share = LocalShare(self.manifest, self._url, self._name, self._folder, node)
-        return new_assembler(share, self._storage, self.batch_format, self._lists, self._with_index)
+        return new_assembler(
+            share, self._storage, self._storage_options, self.batch_format, self._lists, self._with_index
+        )
 
     def _find_step(self, epoch: int, step: int) -> Step:
         epoch, step = whole_number("The epoch", epoch, least=0), whole_number("The step", step, least=0)

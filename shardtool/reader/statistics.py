@@ -15,23 +15,25 @@ class Delivery(NamedTuple):
     padding: int = 0
     skipped: int = 0
     fetched_bytes: int = 0
+    repaired: int = 0
 
 
 class Statistics:
     def __init__(self) -> None:
-        self.samples = self.padding = self.skipped = self.fetched_bytes = 0
+        self.samples = self.padding = self.skipped = self.fetched_bytes = self.repaired = 0
         self.waited_seconds = self.seconds = 0.0
         self._reported = 0.0, 0.0
 
     def counting(self, deliveries: Iterable[Delivery]) -> Iterator[Any]:
         """Their batches. The clock is read at each one, since a loop may stop without ending this generator."""
         asked = time.perf_counter()
-        for batch, samples, padding, skipped, fetched_bytes in deliveries:
+        for batch, samples, padding, skipped, fetched_bytes, repaired in deliveries:
             given = time.perf_counter()
             self.samples += samples
             self.padding += padding
             self.skipped += skipped
             self.fetched_bytes += fetched_bytes
+            self.repaired += repaired
             self.waited_seconds += given - asked
             self.seconds += given - asked
             yield batch

@@ -25,6 +25,7 @@ from shardtool.documents.staged import StagedFolder
 from shardtool.documents.staged_shards import LocalShare
 from shardtool.engines import in_threads
 from shardtool.engines.machine import cores
+from shardtool.folder.checking import add_checks
 from shardtool.folder.fetching import NeededShard, Tally, fetch_all
 from shardtool.folder.inventory import Users, holding_off_readers, remove_abandoned, sizes_of, unneeded
 from shardtool.schedule.first_shards import first_shards
@@ -144,34 +145,42 @@ class _Staging:
 
     def fetch(self, wanted: list[NeededShard], resumable: set[str]) -> None:
         result = self.result
-        has_links = not self.link and any(each.is_link for each in wanted)
-        with holding_off_readers(self.folder) if has_links else contextlib.nullcontext(Users()) as users:
-            if busy := {each.name for each in wanted if users.use(each.files.offsets) and each.is_link}:
-                result.in_use_files += len(busy)
-                result.warnings.append(
-                    f"Left {counted(len(busy), 'link')} in {self.folder.path} that a running job has in use. To "
-                    "get copies, run the command again once it has ended."
-                )
+        links = set() if self.link else {each.name for each in wanted if each.is_link}
+        unchecked = _unchecked(wanted)
+        with holding_off_readers(self.folder) if links or unchecked else contextlib.nullcontext(Users()) as users:
+            busy = self._in_use(links, users, "link", "copies")
             wanted = [dataclasses.replace(each, link=True) if each.name in busy else each for each in wanted]
-            missing = self._located(self._missing(wanted, self._faults(wanted)))
+            # A reader of an earlier release could misread an offsets file that is replaced under it.
+            unchecked -= self._in_use(unchecked - busy, users, "unchecked shard", "checksums") | busy
+            missing = self._located(self._missing(wanted, self._faults(wanted, unchecked)))
             if not result.dry_run:
                 downloads = {partial_path(each.raw_path) for each in missing if not each.is_read_in_place}
                 remove_abandoned(self.folder, keep=downloads & resumable)
             at_once = self._check_space(missing)
             if missing and not result.dry_run:
                 meter = self._meter(missing)
-                self.tally = fetch_all(missing, self.storage, self.connections, at_once, meter, self.verify)
+                self.tally = fetch_all(missing, self.storage, self.connections, at_once, meter)
         if self.link and self.tally.fetched_shards:
             is_remote = not all(each.is_read_in_place for each in missing)
             cause = "they are not on this machine" if is_remote else "they have to be unpacked or rewritten to be read"
             result.warnings.append(f"--link had to copy {counted(self.tally.fetched_shards, 'shard')}, since {cause}.")
+
+    def _in_use(self, names: set[str], users: Users, noun: str, lacking: str) -> set[str]:
+        if busy := set(filter(users.use, names)):
+            self.result.in_use_files += len(busy)
+            self.result.warnings.append(
+                f"Left {counted(len(busy), noun)} in {self.folder.path} that a running job has in use. To "
+                f"get {lacking}, run the command again once it has ended."
+            )
+        return busy
 
     def fill_cache(self, share: LocalShare) -> None:
         """Fetch the shards that the node keeps, and then those of its first steps."""
         cache = NodeCache(share, self.storage)
         (first,) = first_shards(share.manifest, range(share.node, share.node + 1))
         wanted = list(map(cache.needed, dict.fromkeys([*cache.kept, *first])))
-        faults = self._faults(_needed(share))
+        everything = _needed(share)
+        faults = self._faults(everything, _unchecked(everything))
         missing = self._missing(wanted, faults)
         # Each cached shard that is not wanted can make way for a missing one.
         self._check_space(missing[len(cache.names() - {each.name for each in wanted}) :])
@@ -183,19 +192,21 @@ class _Staging:
                 f"--link had to copy the shards of {share.name}, since a cache holds only copies."
             )
 
-    def _faults(self, shards: list[NeededShard]) -> dict[str, str | None]:
-        """What is wrong with each of those that are there, by its name."""
+    def _faults(self, shards: list[NeededShard], unchecked: set[str]) -> dict[str, str | None]:
+        """What is wrong with each of those that are there, by its name. The sound ones among `unchecked` get checks."""
         present = [each for each in shards if os.path.exists(each.files.offsets)]
-        meter = Meter(
-            self.progress if self.verify else None, "Verifying", sum(each.shard.staged_bytes for each in present)
-        )
+        is_slow = self.verify or bool(unchecked)
+        meter = Meter(self.progress if is_slow else None, "Verifying", sum(each.shard.disk_bytes for each in present))
 
         def examine(each: NeededShard) -> str | None:
-            fault = each.fault(self.verify)
-            meter.advance(each.shard.staged_bytes)
+            if each.name in unchecked and not self.result.dry_run:
+                fault = each.fault(thorough=False) or add_checks(each.files, each.mode)
+            else:
+                fault = each.fault(self.verify or each.name in unchecked)
+            meter.advance(each.shard.disk_bytes)
             return fault
 
-        faults = in_threads(examine, present, cores()) if self.verify else list(map(examine, present))
+        faults = in_threads(examine, present, cores()) if is_slow else list(map(examine, present))
         # A shard that a reader has evicted meanwhile is missing, and not damaged.
         pairs = zip(present, faults, strict=True)
         return {each.name: fault for each, fault in pairs if not fault or os.path.exists(each.files.offsets)}
@@ -204,7 +215,7 @@ class _Staging:
         missing = [each for each in wanted if each.name not in faults or faults[each.name]]
         self.result.damaged += filter(None, faults.values())
         self.result.shards += len(wanted)
-        self.result.disk_bytes += sum(each.shard.staged_bytes for each in wanted)
+        self.result.disk_bytes += sum(each.shard.disk_bytes for each in wanted)
         self.result.needed_bytes += sum(each.shard.bytes for each in missing)
         return missing
 
@@ -242,6 +253,10 @@ def _load(
 def _needed(share: LocalShare, link: bool = False) -> list[NeededShard]:
     """Their datasets are not located yet, so this needs no network."""
     return [NeededShard.of(share, dataset, shard, link) for dataset, shard in share.shards()]
+
+
+def _unchecked(shards: list[NeededShard]) -> set[str]:
+    return {each.name for each in shards if each.files.lacks_checks()}
 
 
 def _mark(share: LocalShare, storage: Storage) -> None:

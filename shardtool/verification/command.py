@@ -109,7 +109,7 @@ def _verify_staged(
     shards = [(manifest.datasets[d].shards[s], share.files(d, s)) for d, s in share.shards()]
     if manifest.cache:  # A cache need not hold every shard, so only those that are there are checked.
         shards = [(shard, files) for shard, files in shards if os.path.exists(files.offsets)]
-    meter = Meter(progress, "Verifying", sum(shard.staged_bytes for shard, _ in shards))
+    meter = Meter(progress, "Verifying", sum(shard.disk_bytes for shard, _ in shards))
     repair = f"Run: {share.stage_command()} --verify"
 
     def examine(pair: tuple[Shard, StagedShard]) -> Problem | None:
@@ -117,7 +117,7 @@ def _verify_staged(
         fault = files.fault(thorough=True)
         if manifest.cache and not os.path.exists(files.offsets):
             fault = None  # A reader has evicted it meanwhile.
-        meter.advance(shard.staged_bytes)
+        meter.advance(shard.disk_bytes)
         return Problem(files.data_paths[0], f"{fault}. It holds {shard.path}. {repair}") if fault else None
 
     problems = list(filter(None, in_threads(examine, shards, jobs or cores())))

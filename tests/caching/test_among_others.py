@@ -109,7 +109,9 @@ def test_jobs_outlast_a_cleaner_that_deletes_at_random(plan, expected, tmp_path,
             shutil.rmtree(path) if path.is_dir() else path.unlink()
             deleted += 1
         threading.Event().wait(0.01)
-    assert list(map(finish, jobs)) == [(expected, "")] * 2 and deleted > 5
+    for batches, errors in map(finish, jobs):
+        assert batches == expected and all(line.endswith("is missing.") for line in errors.splitlines())
+    assert deleted > 5
 
 
 def test_a_cleaner_that_lets_no_fetch_finish_is_an_error(plan, tmp_path, monkeypatch):

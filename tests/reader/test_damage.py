@@ -1,4 +1,7 @@
-"""Whatever happens to a staged file, the reader names the true cause. Each case could crash, so each is a process."""
+"""Whatever happens to a staged file that cannot be fetched again, the reader names the true cause.
+
+Each case could crash, so each is a process.
+"""
 
 import errno
 import functools
@@ -70,7 +73,10 @@ def made(request, built):
 @pytest.fixture
 def cluster(made, tmp_path):
     shutil.copytree(made[0], tmp_path, dirs_exist_ok=True)
-    return Cluster(tmp_path / "even/manifest.json", tmp_path, link=made[1] == "arrow")
+    cluster = Cluster(tmp_path / "even/manifest.json", tmp_path, link=made[1] == "arrow")
+    if made[1] != "arrow":  # Damage to a linked file is damage to the original.
+        shutil.rmtree(tmp_path / "even/shards")
+    return cluster
 
 
 def first_shard(cluster):
@@ -87,18 +93,16 @@ def overwrite(path, at, data):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+@pytest.mark.parametrize("made", ["tar", "jsonl", "rows"], indirect=True)
 @sampled("value", [-1, -(2**63), 2**63 - 1, 2**40, 0], one_in=3)
 @pytest.mark.parametrize("batch_size", [8, 1000])
 def test_a_damaged_offset_blames_the_offsets(cluster, value, batch_size):
     shard = first_shard(cluster)
-    if shard.receipt.layout == "arrow":
-        at, size = shard.array("starts")[0], 16
-    else:
-        at, size = shard.array("samples" if shard.receipt.layout == "tar" else "starts")[0] + 16 * 700, 16
-    overwrite(shard.offsets.path, at, value.to_bytes(8, "little", signed=True) * (size // 8))
+    at = shard.array("samples" if shard.receipt.layout == "tar" else "starts")[0] + 16 * 700
+    overwrite(shard.offsets.path, at, value.to_bytes(8, "little", signed=True) * 2)
     message = outcome(lambda: list(cluster.readers(batch_size)[0]))
     assert message.startswith(f"{shard.offsets.path} is damaged. It holds shards/shard-0000"), message
-    assert "Run: shardtool stage" in message
+    assert "Then run: shardtool stage" in message
 
 
 @pytest.mark.parametrize("made", ["tar"], indirect=True)
@@ -137,8 +141,7 @@ def test_a_file_that_is_cut_in_mid_epoch_gives_no_wrong_sample(cluster, batch_si
 @pytest.mark.parametrize("batch_size", [4, 500])
 @pytest.mark.parametrize("made", ["tar", "rows"], indirect=True)
 @pytest.mark.parametrize("name", ["data", "offsets"])
-def test_a_cut_is_no_crash_even_between_two_looks_at_the_files(cluster, monkeypatch, batch_size, name):
-    monkeypatch.setattr(files.Files, "_check", lambda self, numbers: None)
+def test_a_cut_is_no_crash(cluster, batch_size, name):
     victim = getattr(first_shard(cluster), name).path
 
     def read_on():
@@ -151,7 +154,6 @@ def test_a_cut_is_no_crash_even_between_two_looks_at_the_files(cluster, monkeypa
 
 @pytest.mark.parametrize("made", ["tar", "rows", "arrow"], indirect=True)
 def test_a_page_that_cannot_be_read_is_no_crash_while_reads_reach_the_disk(cluster, monkeypatch):
-    monkeypatch.setattr(files.Files, "_check", lambda self, numbers: None)
     monkeypatch.setattr(files, "_pages_from_disk", itertools.count(step=10**6).__next__)
     victim = first_shard(cluster).data
 
@@ -207,6 +209,7 @@ def test_a_file_without_permission_says_so(cluster, name):
     assert f"{victim.name} cannot be read (Permission denied)" in message and message.endswith("Check its permissions.")
 
 
+@pytest.mark.parametrize("made", ["tar", "rows"], indirect=True)
 def test_an_offsets_file_from_a_newer_release_says_so(cluster):
     overwrite(first_shard(cluster).offsets.path, 7, b"9")
     with pytest.raises(shardtool.Error, match="has format version 9, from a newer shardtool"):
@@ -214,19 +217,20 @@ def test_an_offsets_file_from_a_newer_release_says_so(cluster):
 
 
 @sampled("seed", range(12), one_in=4)
-def test_random_damage_to_records_is_an_error_or_another_value_but_no_crash(tmp_path, seed):
+def test_random_damage_to_records_is_an_error_and_no_crash(tmp_path, seed):
     (tmp_path / "raw").mkdir()
     random_source(seed, tmp_path / "raw")
     cluster = Cluster(shardtool.plan(tmp_path / "raw", output=tmp_path / "plan.json", nodes=1).manifest, tmp_path)
     victim, chance = min(cluster.folders[0].glob("shards/*.rows")), random.Random(seed)
     whole = victim.read_bytes()
+    shutil.rmtree(tmp_path / "raw")
     for attempt in range(8):
         victim.write_bytes(whole)
         for _ in range(1 + attempt):
             overwrite(victim, chance.randrange(len(whole)), chance.choice([b"\xff", b"\x7f", b"\x00", b"\x01"]))
         options = {"batch_format": chance.choice(["samples", "numpy"])}
         message = outcome(lambda options=options: list(cluster.readers(300, **options)[0]))
-        assert not message or message.startswith(f"{victim} is damaged")
+        assert victim.read_bytes() == whole or message.startswith(f"{victim} is damaged")
 
 
 def test_a_value_that_python_cannot_hold_names_its_shard_and_column(tmp_path):

@@ -92,7 +92,11 @@ def test_a_staged_folder_verifies_and_nothing_is_fetched_again(frozen, copy, man
     for node in range(len(EXPECTED[frozen]["epochs"][manifest])):
         assert shardtool.verify(copy / manifest, local=copy / "staged", node=node).problems == []
         assert shardtool.stage(copy / manifest, to=copy / "staged", node=node, verify=True).fetched_bytes == 0
-    assert contents(copy / "staged/shards") == stored_contents(frozen / "staged/shards")
+    now, stored = contents(copy / "staged/shards"), stored_contents(frozen / "staged/shards")
+    assert now.keys() == stored.keys()
+    # Only offsets files of earlier versions may change, since they get checks.
+    assert all(name.endswith(".idx") and stored[name][7] < now[name][7] for name in now if now[name] != stored[name])
+    assert epochs(copy / manifest, copy / "staged") == EXPECTED[frozen]["epochs"][manifest]
 
 
 @each_manifest

@@ -107,9 +107,10 @@ def test_the_advice_for_a_linked_folder_keeps_its_links(tmp_path):
     shardtool.stage(manifest, to=local, link=True)
     next(local.glob("shards/*.idx")).unlink()
     assert shardtool.verify(manifest, local=local).problems[0].message.endswith("--link --verify")
-    with pytest.raises(shardtool.Error) as refusal:
-        reading(manifest, local)
-    invoke(*re.search("Run: shardtool (.*)", str(refusal.value))[1].split())
+    invoke(*re.search("Run: shardtool (.*)", shardtool.verify(manifest, local=local).problems[0].message)[1].split())
+    assert list(map(os.path.islink, local.glob("shards/*.tar"))) == [True] * 4
+    next(local.glob("shards/*.tar")).unlink()
+    reading(manifest, local)  # The reader mends it in the same way.
     assert list(map(os.path.islink, local.glob("shards/*.tar"))) == [True] * 4
 
 

@@ -1,5 +1,6 @@
 """What `stage` fetches, keeps, links, mends and removes."""
 
+import contextlib
 import gzip
 import os
 import shutil
@@ -22,6 +23,14 @@ def dataset(tmp_path, format="tar", name="even", first=0, **options):
 def read(manifest, folder, node=0, **options):
     place = {**options, "node": node, "local_rank": 0, "ranks_per_node": 1}
     return sorted(flat(ids_of(shardtool.Reader(manifest, local=folder, batch_size=8, remainder="keep", **place))))
+
+
+@contextlib.contextmanager
+def store_away(tmp_path):
+    """So that the reader cannot mend anything."""
+    (tmp_path / "even/shards").rename(tmp_path / "away")
+    yield
+    (tmp_path / "away").rename(tmp_path / "even/shards")
 
 
 def flip_a_byte(path, at=None):
@@ -170,7 +179,7 @@ def test_damage_is_named_and_only_that_shard_is_fetched_again(tmp_path, local, f
     assert str(victim) in problem.message and "shards/shard-0000" in problem.message
     assert problem.message.endswith("--node 0 --verify")
     if damage != "flipped":
-        with pytest.raises(shardtool.Error, match=f"{victim.name} .* Run: shardtool stage"):
+        with store_away(tmp_path), pytest.raises(shardtool.Error, match=f"{victim.name} .* run: shardtool stage"):
             read(manifest, local)
     assert shardtool.stage(manifest, to=local, verify=damage == "flipped").fetched_shards == 1
     assert contents(local) == whole
@@ -191,7 +200,7 @@ def test_one_shard_cannot_pass_for_another_of_the_same_size(tmp_path, local):
     shardtool.stage(manifest, to=local)
     for suffix in ("tar", "idx"):
         shutil.copy(*sorted(local.glob(f"shards/*.{suffix}"))[:2])
-    with pytest.raises(shardtool.Error, match="belongs to another shard"):
+    with store_away(tmp_path), pytest.raises(shardtool.Error, match="belongs to another shard"):
         read(manifest, local)
 
 
@@ -203,7 +212,7 @@ def test_a_file_that_is_cut_during_training_is_named(tmp_path, local, format):
     assert len(list(reader)) == 15
     victim = min(path for path in local.glob("shards/*") if path.suffix != ".idx")
     os.truncate(victim, 0)
-    with pytest.raises(shardtool.Error, match=f"{victim.name} has 0 bytes"):
+    with store_away(tmp_path), pytest.raises(shardtool.Error, match=f"{victim.name} has 0 bytes"):
         list(reader)
 
 

@@ -1,15 +1,16 @@
 """Tar and JSONL shards, whose samples need not have the same fields."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardtool.core.runs import Indices, running_totals
 from shardtool.core.samples import KEY, Columns, Sample, decode_name, parse_json
+from shardtool.documents.checks import hashes, hashes_in, of_tar_samples
 from shardtool.documents.staged_shards import OpenShard
 from shardtool.reader.files import Files, Ranges
-from shardtool.reader.layouts.base import Form, Rows
+from shardtool.reader.layouts.base import Checks, Form, Rows
 
 _SAMPLE_ENTRY_BYTES, _MEMBER_ENTRY_BYTES = 16, 24
 
@@ -49,20 +50,23 @@ class LineLayout:
 
     def locate(self, files: Files, rows: Rows) -> "_Lines":
         starts, stops = rows.offset_entries(files, rows.notes[:, 0] + 8 * rows.numbers, 2).T
-        return _Lines(files, rows.in_data(starts, stops - starts - 1))
+        return _Lines(files, rows.in_data(starts, stops - starts - 1), rows.checks(files))
 
 
 class _Lines:
-    def __init__(self, files: Files, lines: Ranges) -> None:
+    def __init__(self, files: Files, lines: Ranges, checks: Checks) -> None:
         self.sizes = lines.sizes
         self._files = files
         self._lines = lines
+        self._checks = checks
 
     def prefetch(self, part: slice) -> None:
         self._files.prefetch(self._lines.part(part))
 
     def read(self, part: slice, form: Form) -> _Dicts:
-        samples = list(map(parse_json, self._files.read_each(self._lines.part(part))))
+        lines = self._files.read_each(self._lines.part(part))
+        self._checks.confirm(hashes(lines), part)
+        samples = list(map(parse_json, lines))
         if set(map(type, samples)) != {dict}:
             raise ValueError("a line is not a JSON object")
         return _Dicts(samples, form)
@@ -105,7 +109,7 @@ class TarLayout:
             raise ValueError("a member has no field")
         names = list(map(self._names.__getitem__, (first_name[owners] + fields).tolist()))
         members = Ranges(2 * rows.shards[owners], starts, stops - starts)
-        return _TarSamples(files, _decoded_keys(bytes(files.read(keys)), keys.sizes), owners, names, members)
+        return _TarSamples(files, keys, _Members(owners, fields, names, members), rows.checks(files))
 
 
 def _decoded_keys(data: bytes, sizes: Indices) -> list[Any]:
@@ -116,29 +120,37 @@ def _decoded_keys(data: bytes, sizes: Indices) -> list[Any]:
     return [text[start:stop] for start, stop in bounds]
 
 
+class _Members(NamedTuple):
+    owners: Indices
+    fields: Indices
+    names: list[str]
+    payloads: Ranges
+
+
 class _TarSamples:
-    def __init__(self, files: Files, keys: list[str], owners: Indices, names: list[str], members: Ranges) -> None:
-        self._first_members = np.searchsorted(owners, np.arange(len(keys) + 1))
-        self.sizes = np.diff(running_totals(members.sizes)[self._first_members])
+    def __init__(self, files: Files, keys: Ranges, members: _Members, checks: Checks) -> None:
+        self._first_members = np.searchsorted(members.owners, np.arange(len(keys.sizes) + 1))
+        self.sizes = np.diff(running_totals(members.payloads.sizes)[self._first_members])
         self._files = files
-        self._keys = keys
-        self._owners = owners
-        self._names = names
+        key_bytes = bytes(files.read(keys))
+        self._keys = _decoded_keys(key_bytes, keys.sizes)
+        self._key_hashes = hashes_in(key_bytes, running_totals(keys.sizes)[:-1], keys.sizes)
         self._members = members
+        self._checks = checks
 
     def _members_of(self, part: slice) -> slice:
         return slice(self._first_members[part.start], self._first_members[part.stop])
 
     def prefetch(self, part: slice) -> None:
-        self._files.prefetch(self._members.part(self._members_of(part)))
+        self._files.prefetch(self._members.payloads.part(self._members_of(part)))
 
     def read(self, part: slice, form: Form) -> _Dicts:
-        members = self._members_of(part)
+        members, own = self._members, self._members_of(part)
+        values = self._files.read_each(members.payloads.part(own))
+        firsts = self._first_members[part.start : part.stop + 1] - own.start
+        self._checks.confirm(of_tar_samples(self._key_hashes[part], firsts, members.fields[own], hashes(values)), part)
         samples: list[Sample] = [{KEY: key} for key in self._keys[part]]
-        owners, values = (
-            (self._owners[members] - part.start).tolist(),
-            self._files.read_each(self._members.part(members)),
-        )
-        for owner, name, value in zip(owners, self._names[members], values, strict=True):
+        owners = (members.owners[own] - part.start).tolist()
+        for owner, name, value in zip(owners, members.names[own], values, strict=True):
             samples[owner][name] = value
         return _Dicts(samples, Form.PYTHON)  # bytes are the same in every form

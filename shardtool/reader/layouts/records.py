@@ -12,12 +12,13 @@ from shardtool.core import arrays
 from shardtool.core.checksums import checksum
 from shardtool.core.runs import Indices, numbers_in_runs, running_totals
 from shardtool.core.samples import Columns
+from shardtool.documents.checks import of_records, sums
 from shardtool.documents.records import RecordLayout, storage_type
 from shardtool.documents.staged_shards import OpenShard
 from shardtool.reader.files import Files, Ranges
-from shardtool.reader.layouts.base import Form, Rows
+from shardtool.reader.layouts.base import Checks, Form, Rows
 from shardtool.reader.layouts.tables import Flags, Items, LocatedTable, column_in, read_column
-from shardtool.reader.memory import View
+from shardtool.reader.memory import View, address_of
 
 _WORTH_A_THREAD_BYTES = 2**20
 
@@ -45,19 +46,20 @@ class RecordsLayout:
         starts_at, sizes = rows.notes[:, 0], rows.notes[:, 1].copy()
         starts, flagged = rows.numbers * sizes, np.zeros(len(sizes), np.bool_)
         if len(listed := np.flatnonzero(starts_at)):
-            some = Rows(rows.shards[listed], rows.numbers[listed], rows.notes)
+            some = rows._replace(shards=rows.shards[listed], numbers=rows.numbers[listed])
             own, following = some.offset_entries(files, starts_at[listed] + 8 * some.numbers, 2).T
             starts[listed], sizes[listed], flagged[listed] = own >> 1, (following >> 1) - (own >> 1), own & 1
-        return _Records(self._layout, files, rows.in_data(starts, sizes), flagged)
+        return _Records(self._layout, files, rows.in_data(starts, sizes), flagged, rows.checks(files))
 
 
 class _Records(LocatedTable):
-    def __init__(self, layout: RecordLayout, files: Files, records: Ranges, flagged: Flags) -> None:
+    def __init__(self, layout: RecordLayout, files: Files, records: Ranges, flagged: Flags, checks: Checks) -> None:
         self.sizes = records.sizes
         self._layout = layout
         self._files = files
         self._records = records
         self._flagged = flagged
+        self._checks = checks
         self._ahead: dict[tuple[int, int, int], Future[Any] | None] = {}  # by process, since a fork has no helper
 
     def prefetch(self, part: slice) -> None:
@@ -71,17 +73,32 @@ class _Records(LocatedTable):
             self._ahead[os.getpid(), part.start, part.stop] = self._files.in_background(numbers)
 
     def _decode(self, part: slice, form: Form) -> Columns:
-        layout, count = self._layout, part.stop - part.start
+        layout, count, flagged = self._layout, part.stop - part.start, self._flagged[part]
         ahead = self._ahead.pop((os.getpid(), part.start, part.stop), None)
-        is_all_read = ahead and not layout.others and not self._flagged[part].any()
-        view = View(np.zeros(count, np.int64)) if is_all_read else self._files.view(self._records.part(part))
+        numbers: Any = ahead and ahead.result()
+        sizes = self.sizes[part]
+        if layout.number_bytes and not layout.others and not flagged.any() and (sizes == layout.number_bytes).all():
+            # The numbers are the whole records, so one copy serves both the check and the columns.
+            numbers = numbers if ahead else self._files.read(self._records.part(part))
+            view = View(address_of(numbers) + layout.number_bytes * np.arange(count), numbers)
+            self._checks.confirm(sums(np.frombuffer(numbers, np.uint8).reshape(count, -1)), part)
+            return self._columns(view, part, form, numbers)
+        view = self._files.view(self._records.part(part))
+        try:
+            return self._columns(view, part, form, numbers)
+        finally:  # Damage is also the true cause of whatever the decoding has raised.
+            self._checks.confirm(of_records(view.hashes(sizes) if layout.varies else view.sums(sizes), flagged), part)
+
+    def _columns(self, view: View, part: slice, form: Form, collected: Any) -> Columns:
+        """`collected` holds the numbers of the records, if they have been copied already."""
+        layout, count = self._layout, part.stop - part.start
         buffers = _RecordBuffers(view, self.sizes[part])
         buffers.take_flags(self._flagged[part], layout.flag_bytes)
         top = Items(np.zeros(count, np.int64), np.ones(count, np.int64), nested=False)
         columns: Columns = dict.fromkeys(layout.names)
         numbers = buffers.skip(layout.number_bytes)
         if layout.number_bytes:
-            data = ahead.result() if ahead else numbers.items(layout.number_bytes)
+            data = numbers.items(layout.number_bytes) if collected is None else collected
             columns.update(zip(layout.number_names, _number_columns(layout, data, count), strict=True))
         for place, nulls in buffers.nulls_of_columns(len(layout.number_names)).items():
             name = layout.number_names[place]

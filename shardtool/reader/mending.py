@@ -1,0 +1,135 @@
+"""What the reader does when a shard cannot be read: it fetches a new copy, or else says why that cannot help."""
+
+import contextlib
+import dataclasses
+import errno
+import functools
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from shardtool.core.errors import Error, explaining_os_errors
+from shardtool.documents.staged_shards import MOST_COPIES, LocalShare, StagedShard, report_repair
+from shardtool.order.numbering import RowFinder
+from shardtool.reader.layouts.base import Unrepresentable
+
+T = TypeVar("T")
+
+# Failures that say nothing against the file.
+_ADVICE = {
+    errno.EMFILE: "This process has too many files open. Close some, or raise `ulimit -n`.",
+    errno.ENFILE: "This machine has too many files open. Close some, or raise fs.file-max.",
+    errno.ENOMEM: "This process is out of memory or of memory maps. Free some, or raise vm.max_map_count.",
+    errno.EACCES: "Check its permissions.",
+    errno.EPERM: "Check its permissions.",
+}
+
+
+class Faults(Exception):
+    """These shards could not be read. `Mender.persist` catches it."""
+
+    def __init__(self, by_shard: dict[int, Exception]) -> None:
+        # Tracebacks would keep the reader, and so its lock on the folder, until Python collects cycles.
+        self.by_shard = {shard: failure.with_traceback(None) for shard, failure in by_shard.items()}
+
+
+class Mender:
+    """Other processes may be mending the same shards, and only the first fetches each."""
+
+    def __init__(self, share: LocalShare, finder: RowFinder, storage_options: Mapping[str, Any] | None) -> None:
+        self._share = share
+        self._finder = finder
+        self._storage_options = storage_options
+        self._repairs: Counter[int] = Counter()  # by process, so that a forked worker does not report its parent's
+
+    def newly_repaired(self) -> int:
+        return self._repairs.pop(os.getpid(), 0)
+
+    def persist(self, read: Callable[[], T], forget: Callable[[int], None]) -> T:
+        """What `read` returns. Whenever it raises Faults, those shards are mended and forgotten, and it is repeated."""
+        failed: list[int] = []
+        discarded = None  # what was wrong with a shard that the cache is to fetch again
+        while True:
+            try:
+                return read()
+            except Faults as faults:
+                failures = faults.by_shard
+            except Error as error:
+                if not discarded:
+                    raise
+                raise self._unmended(discarded, error) from error
+            for shard, failure in failures.items():
+                found = self._mend(shard, failure, may_retry=failed.count(shard) < MOST_COPIES)
+                discarded = found if self._share.manifest.cache else None
+                failed.append(shard)
+                forget(shard)
+
+    def _mend(self, shard: int, failure: Exception, *, may_retry: bool) -> str | None:
+        """Returns what it has found wrong. If the files are sound by now, it is enough to open them again."""
+        dataset, number = self._finder.in_dataset(shard)
+        files, original = self._share.files(dataset, number), self._share.manifest.datasets[dataset].shards[number].path
+        try:
+            version, fault = files.version(), files.fault(thorough=True)
+        except OSError as error:
+            raise self._explained(files, original, None, error) from None
+        if not may_retry or (not fault and getattr(failure, "errno", 0) in _ADVICE):
+            raise self._explained(files, original, fault, failure)
+        if not fault:
+            return None
+        found, is_cached = f"{fault}. It holds {original}.", bool(self._share.manifest.cache)
+        if not is_cached and not self._was_staged(files):
+            raise Error(f"{found} Run: {self._share.stage_command()}")
+        try:
+            with explaining_os_errors(self._share.folder.path):
+                is_first = _discard(files, version) if is_cached else self._fetch(dataset, number)
+        except Error as error:
+            raise self._unmended(found, error) from error
+        if is_first:
+            self._repairs[os.getpid()] += 1
+            report_repair(fault, original)
+        return found
+
+    def _was_staged(self, files: StagedShard) -> bool:
+        """Manifests that stage different files may share a marker. If it is empty or gone, it rules nothing out."""
+        folder, names = self._share.folder, []
+        marker = folder.marker_path(folder.identity(self._share.manifest), self._share.node)
+        with contextlib.suppress(OSError), open(marker, errors="replace") as file:
+            names = file.read().split()
+        return not names or os.path.basename(files.stem) in names
+
+    def _fetch(self, dataset: int, shard: int) -> bool:
+        """False if another process was first."""
+        from shardtool.folder.fetching import NeededShard, Tally, fetch_again  # It loads the parsers and the stores.
+        from shardtool.storage import Storage
+
+        storage = Storage(self._storage_options).patient()
+        needed = NeededShard.of(self._share, dataset, shard, link=self._has_links)
+        located = dataclasses.replace(needed, root=needed.dataset.locate(storage, needed.manifest_url))
+        return fetch_again(located, storage) != Tally()
+
+    @functools.cached_property
+    def _has_links(self) -> bool:
+        return self._share.has_links()
+
+    def _unmended(self, found: str, error: Error) -> Error:
+        return Error(f"{found} Fetching it again failed: {error} Then run: {self._share.stage_command()} --verify")
+
+    def _explained(self, files: StagedShard, original: str, fault: str | None, failure: Exception) -> Error:
+        if isinstance(failure, Unrepresentable) and not fault:
+            return Error(f"{original}: {failure}. Leave it out with `plan --columns`.")
+        if fault:
+            advice = f"It still failed after {MOST_COPIES} repairs, so check the disk."
+            return Error(f"{fault}. It holds {original}. {advice} Then run: {self._share.stage_command()} --verify")
+        path = getattr(failure, "filename", None) or next(filter(os.path.exists, files.data_paths), files.offsets)
+        cause, advice = getattr(failure, "strerror", None) or failure, _ADVICE.get(getattr(failure, "errno", 0))
+        return Error(f"{path} cannot be read ({cause}). It holds {original}. {advice or 'Check the disk.'}")
+
+
+def _discard(files: StagedShard, version: object) -> bool:
+    """Without its offsets file, a cache fetches the shard again. False if it was evicted or replaced meanwhile."""
+    with contextlib.suppress(FileNotFoundError):
+        if files.version() == version:
+            os.unlink(files.offsets)
+            return True
+    return False
