@@ -61,11 +61,17 @@ class Unreadable(BadInput):
         return Unreadable, (self.url, self.cause)
 
 
-def open_files_advice(number: int) -> str:
-    """For EMFILE or ENFILE. Neither says anything against the file that could not be opened."""
-    if number == errno.ENFILE:
-        return "This machine has reached its limit. Close some, or raise it with sysctl."
-    return f"This process may have {os.sysconf('SC_OPEN_MAX'):,}. Close some, or raise `ulimit -n`."
+def refuse_if_out_of_files(error: BaseException | None) -> None:
+    """That says nothing against the file or the server that could not be opened. A library may have wrapped it."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno == errno.EMFILE:
+            limit = os.sysconf("SC_OPEN_MAX")
+            raise Error(
+                f"Too many open files. This process may have {limit:,}. Close some, or raise `ulimit -n`."
+            ) from None
+        if isinstance(error, OSError) and error.errno == errno.ENFILE:
+            raise Error("Too many open files on this machine. Close some, or raise its limit with sysctl.") from None
+        error = error.__context__
 
 
 @contextmanager
@@ -76,8 +82,7 @@ def explaining_os_errors(place: str = "") -> Iterator[None]:
     except OSError as error:
         if error.errno is None:
             raise
-        if error.errno in (errno.EMFILE, errno.ENFILE):
-            raise Error(f"{error.strerror}. {open_files_advice(error.errno)}") from error
+        refuse_if_out_of_files(error)
         where = error.filename or place or "a file"
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             advice = "Free some disk space and run the command again; finished shards are kept."

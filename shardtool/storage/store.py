@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardtool.core import urls
-from shardtool.core.errors import Error
+from shardtool.core.errors import Error, refuse_if_out_of_files
 from shardtool.core.urls import Entry
 from shardtool.storage.backend import Backend, Denied, Fence, Transient, Unreachable, Write, missing
 from shardtool.storage.findings import Findings
@@ -45,6 +45,7 @@ class Store(Backend):
         except Error:
             raise
         except Exception as error:
+            refuse_if_out_of_files(error)
             raise Error(
                 f"Cannot open {url}: {self._describe(error)}. Check the URL and each --storage-option."
             ) from None
@@ -100,6 +101,7 @@ class Store(Backend):
         except Error:
             raise
         except Exception as error:
+            refuse_if_out_of_files(error)
             # The driver's own exception may quote a secret, so it is not chained.
             raise self._explain(url, error) from None
 

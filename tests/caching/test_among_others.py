@@ -7,6 +7,7 @@ import json
 import os
 import random
 import re
+import resource
 import shutil
 import signal
 import subprocess
@@ -22,6 +23,7 @@ import shardtool
 from shardtool.cache import locks
 from shardtool.folder.fetching import Fetcher
 from shardtool.reader.shelf import Shelf
+from shardtool.storage import Storage
 from shardtool.storage.local import LocalUpload
 from tests.support import caches
 from tests.support.cases import sampled
@@ -231,6 +233,21 @@ def test_a_second_user_gets_advice_that_works_and_may_share_an_open_folder(start
 def test_too_many_open_files_names_the_limit(plan, tmp_path, start, spare):
     message = finish(start(plan, tmp_path, spare_files=spare))[1]
     assert re.search(r"Too many open files.*may have \d+\..*ulimit -n", message) and "Check the path" not in message
+
+
+def test_too_many_open_files_is_not_blamed_on_the_store(s3):
+    url, limits = f"{s3.new_bucket()}/absent", resource.getrlimit(resource.RLIMIT_NOFILE)
+    with Gate(s3.endpoint) as gate:
+        gate.open()
+        storage = Storage({"endpoint_url": gate.endpoint}, attempts=2)
+        assert storage.stat(url) is None
+        gate.shut()  # The next request needs a new connection.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        try:
+            with pytest.raises(shardtool.Error, match=r"Too many open files.*may have 3\."):
+                storage.stat(url)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_a_cache_that_an_earlier_release_filled_is_used(tmp_path):
