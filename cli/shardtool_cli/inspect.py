@@ -75,6 +75,8 @@ def render(screen: Screen, result: "Inspection") -> None:
         screen.line()
         _problems(screen, result)
     else:
+        if result.steps and result.step_batch_size != result.steps.batch_size:
+            screen.line(f"This step is from before a change, when the batch size was {result.step_batch_size}.")
         _step_samples(screen, result.step_samples if result.shown is None else [])
         _shown(screen, result)
         screen.some(("Problem: ", "red"), [problem.message for problem in result.problems])

@@ -132,13 +132,12 @@ def inspect_manifest(
     epoch: int | None,
     step: int | None,
 ) -> Inspection:
-    ancestry, steps, listed = Ancestry.of(manifest.history, url, storage), None, None
+    ancestry, steps, listed, step_batch_size = Ancestry.of(manifest.history, url, storage), None, None, None
     if batch_size is not None:
         steps = steps_of(manifest, url, batch_size)
         if step is not None:
-            listed = _step_samples(
-                manifest, url, storage, *_find_step(manifest, ancestry, batch_size, epoch or 0, step)
-            )
+            run, found = _find_step(manifest, ancestry, batch_size, epoch or 0, step)
+            listed, step_batch_size = _step_samples(manifest, url, storage, run, found), run.batch_size
     names = overview.dataset_names([dataset.named_from(url) for dataset in manifest.datasets])
     command = f"shardtool stage {shlex.quote(str(location))} --to DIR"
     if manifest.cache:  # The reader fetches its own shards.
@@ -155,6 +154,7 @@ def inspect_manifest(
         topology=manifest.topology.flags,
         steps=steps,
         step_samples=listed,
+        step_batch_size=step_batch_size,
         datasets=overview.dataset_shares(manifest, names),
         history=overview.changes_of(manifest, ancestry.plans, names),
         cache_bytes=manifest.cache.bytes if manifest.cache else None,

@@ -131,6 +131,7 @@ class Inspection:
     topology: str | None = None
     steps: Steps | None = None
     step_samples: list[StepSample] | None = None
+    step_batch_size: int | None = None  # Before a change, it is the one that the run stopped with.
     saved_index: str | None = None
     read_as: str = ""  # how files are read, in one line
     # If the source has splits, the counts above are their totals, and the steps are the first one's.

@@ -78,9 +78,9 @@ class PreviousPlan:
         is_restated = stop and stop.is_bound and not (stop.has_skip and new.nodes == used.nodes)
         keeps_position = self.keeps_order(new) and not is_restated
         is_same = keeps_position and not lost and used is old and (new.nodes, new.cache) == (old.nodes, old.cache)
-        if is_same and not (
-            stop and (stop.is_moved or stop.is_before_start or not (old.has_lanes or target.is_at(self.url)))
-        ):
+        # Only a restart in place may leave a state unrecorded. Its step's number is needed if the batch size changes.
+        is_recorded = stop and (stop.is_moved or stop.is_before_start or not target.is_at(self.url))
+        if is_same and not is_recorded:
             return new
         new = replace(new, history=self._history(new, lost, target))
         # An earlier order lasts only while no state is given, since all the run's states must then still load.

@@ -70,7 +70,7 @@ def parse_pins(given: Pins | None) -> dict[str, int]:
 def check_pinned_ranks(pins: Mapping[str, int], ranks: int) -> None:
     for pattern, rank in pins.items():
         if rank >= ranks:
-            raise UsageError(f"--pin {pattern}={rank} names no rank. Choose from 0 to {ranks - 1}.")
+            raise UsageError(f"--pin {pattern}={rank} names no rank. Choose from 0 to {ranks - 1}, and give every pin.")
 
 
 def pinned_shards(pins: Mapping[str, int], datasets: Sequence[Dataset], ranks: int) -> dict[tuple[int, int], int]:

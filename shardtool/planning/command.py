@@ -73,10 +73,11 @@ def plan(
         draft = drafts.fresh(locations, choices, inputs)
     else:
         past = PreviousPlan.read(previous, resume, skip, storage)
-        if any(datasets) or choices.columns or choices.pins or choices.window or seed not in (None, past.manifest.seed):
+        is_other = choices.columns or choices.window or seed not in (None, past.manifest.seed)
+        if any(datasets) or is_other or (choices.pins and not past.manifest.pins):
             raise UsageError(
-                "--from keeps the old datasets, seed, columns, pins and windows. Name further datasets with --add. To "
-                "change the rest, plan afresh."
+                "--from keeps the old datasets, seed, columns and windows, and takes --pin only in place of old pins. "
+                "Name further datasets with --add. To change the rest, plan afresh."
             )
         topology = topology or past.manifest.topology
         draft = drafts.from_previous(past, past.still_lost(gone, topology), added, choices, inputs)

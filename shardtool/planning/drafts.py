@@ -47,7 +47,8 @@ class Draft:
     def build(self, topology: Topology) -> Manifest:
         base, chosen, planned = self.base, [each.dataset for each in self.located], planned_nodes(topology)
         if self.old:
-            base = replanning.replan(base, topology, replanning.survivors(base, topology, self.lost), self.group_starts)
+            kept, has_new_pins = replanning.survivors(base, topology, self.lost), base.pins != self.old.pins
+            base = replanning.replan(base, topology, kept, self.group_starts, has_new_pins=has_new_pins)
         nodes, partitions = base.nodes or planned, base.partitions
         if any(each.dataset.rank_shards for each in self._new) and nodes != planned:
             raise BadInput("An added dataset is assigned to ranks, but the old partitions no longer are. Plan afresh.")
@@ -112,7 +113,8 @@ def from_previous(past: PreviousPlan, lost: list[int], added: list[str], choices
         for each in new:
             keep_same_columns(each, columns)
     located += _not_yet_added(new, located, past)
-    return Draft(old, located, _new_weights(old, choices.weights, located), past, lost)
+    base = msgspec.structs.replace(old, pins=choices.pins or old.pins)
+    return Draft(base, located, _new_weights(old, choices.weights, located), past, lost)
 
 
 def _not_yet_added(

@@ -26,17 +26,21 @@ def survivors(old: Manifest, topology: Topology, lost: Sequence[int]) -> list[in
     return [node for node in range(len(old.nodes)) if node not in lost][: topology.nodes]
 
 
-def replan(old: Manifest, topology: Topology, kept: list[int], group_starts: GroupStarts) -> Manifest:
+def replan(
+    old: Manifest, topology: Topology, kept: list[int], group_starts: GroupStarts, *, has_new_pins: bool = False
+) -> Manifest:
     count, world = len(old.partitions), topology.world_size
     if old.is_assigned:  # Each partition stays with its rank's number, on whichever node that now is.
         for dataset in old.datasets:
             check_assignment(dataset, world)
         return msgspec.structs.replace(old, nodes=planned_nodes(topology))
     pins = pinned_shards(old.pins, old.datasets, world)
-    if pins and topology == old.topology and kept == list(range(topology.nodes)):
+    if pins and not has_new_pins and topology == old.topology and kept == list(range(topology.nodes)):
         return old
     # A pin names a rank, so its partition can neither be shared nor follow a node that is renumbered.
-    if not pins and all(count * ranks % world == 0 for ranks in topology.ranks):
+    can_share = not pins and all(count * ranks % world == 0 for ranks in topology.ranks)
+    # Ranks that shared a partition would split its groups.
+    if can_share and not (old.has_groups and count % world and max(topology.ranks) > 1):
         return msgspec.structs.replace(old, nodes=_share_partitions(old, topology, kept))
     nodes = planned_nodes(topology)
     partitions = _recut(old, nodes, kept, pins, group_starts)

@@ -38,7 +38,12 @@ class StoppedRun:
         used, difference = old, _misfit(given, old)
         if difference:
             numbers = [number for number, plan in sorted(ancestry.plans.items()) if plan.could_have_saved(given)]
-            found = (each for each in map(ancestry.manifest, reversed(numbers)) if each and not _misfit(given, each))
+            # A plan that has skipped steps after this state comes first, or going back would meet them again.
+            skipping = [
+                n + 1 for n, plan in sorted(ancestry.plans.items()) if plan.skipped and plan.state == given.identity
+            ]
+            plans = map(ancestry.manifest, reversed(numbers + skipping))
+            found = (each for each in plans if each and not _misfit(given, each))
             if earlier := next(found, None):
                 used = earlier
             elif numbers:

@@ -282,7 +282,18 @@ class Run:
                 f'remainder="keep" needs a global batch size that is a multiple of the {partitions} partitions of '
                 f"{name}. Change batch_size, or plan the dataset afresh for {actual.flags}."
             )
-        if not self.steps(Step(0, 0)).count:
+        steps, shares = self.steps(Step(0, 0)), zip(manifest.nodes, actual.ranks, strict=True)
+        are_whole = all(
+            ranks == 1 or not (steps.depend_on_nodes or len(node.partitions) % ranks) for node, ranks in shares
+        )
+        if manifest.has_lanes and manifest.has_groups and not are_whole:
+            raise Error(
+                f"{name} has {partitions} partitions, so {self.world_size} ranks with batch_size={self.batch_size} "
+                "would split its groups. Use a global batch size that is a multiple of the partitions, on ranks that "
+                f"each get whole ones. For other ranks, run: shardtool plan --from {name} -o new-manifest.json "
+                f"{actual.flags}"
+            )
+        if not steps.count:
             per_rank = partitions * int(self.ordinary.lengths.min()) // self.world_size
             raise UsageError(
                 f'With remainder="drop" every epoch would be empty: {name} has only {per_rank:,} samples for each '
