@@ -1,11 +1,13 @@
 """What a sample is, for those who store it and those who read it."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
 Sample = dict[str, Any]
+Transform = Callable[[Any], Any]
 Column = Any
 Columns = dict[str, Column]
 Batch = list[Any] | Columns

@@ -74,11 +74,6 @@ class Manifest(Document, kw_only=True):
         return any(dataset.rank_shards for dataset in self.datasets)
 
     @property
-    def has_groups(self) -> bool:
-        """Whether some samples belong on one rank. Each window stands by itself."""
-        return not self.window and any(dataset.arrangement == "grouped" for dataset in self.datasets)
-
-    @property
     def is_aligned(self) -> bool:
         return any(dataset.arrangement == "aligned" for dataset in self.datasets)
 

@@ -47,8 +47,8 @@ class Draft:
     def build(self, topology: Topology) -> Manifest:
         base, chosen, planned = self.base, [each.dataset for each in self.located], planned_nodes(topology)
         if self.old:
-            kept, has_new_pins = replanning.survivors(base, topology, self.lost), base.pins != self.old.pins
-            base = replanning.replan(base, topology, kept, self.group_starts, has_new_pins=has_new_pins)
+            kept, must_recut = replanning.survivors(base, topology, self.lost), self._must_recut(topology)
+            base = replanning.replan(base, topology, kept, self.group_starts, must_recut=must_recut)
         nodes, partitions = base.nodes or planned, base.partitions
         if any(each.dataset.rank_shards for each in self._new) and nodes != planned:
             raise BadInput("An added dataset is assigned to ranks, but the old partitions no longer are. Plan afresh.")
@@ -59,6 +59,14 @@ class Draft:
             )
             partitions = deal(chosen, count, base.seed, base.window, pinned, self.group_starts, partitions)
         return msgspec.structs.replace(base, datasets=chosen, nodes=nodes, partitions=partitions, weights=self.weights)
+
+    def _must_recut(self, topology: Topology) -> bool:
+        """For new pins, and for groups that ranks would split by sharing partitions, unless all states must load."""
+        assert self.past
+        base, is_shared = self.base, len(self.base.partitions) != topology.world_size and max(topology.ranks) > 1
+        has_groups = not base.window and any(each.arrangement == "grouped" for each in base.datasets)
+        is_resumed_elsewhere = bool(self.past.stop) and topology != base.topology
+        return base.pins != self.past.manifest.pins or (has_groups and is_shared and is_resumed_elsewhere)
 
     def group_starts(self, number: int) -> Indices | None:
         each = self.located[number]

@@ -27,7 +27,7 @@ def survivors(old: Manifest, topology: Topology, lost: Sequence[int]) -> list[in
 
 
 def replan(
-    old: Manifest, topology: Topology, kept: list[int], group_starts: GroupStarts, *, has_new_pins: bool = False
+    old: Manifest, topology: Topology, kept: list[int], group_starts: GroupStarts, *, must_recut: bool = False
 ) -> Manifest:
     count, world = len(old.partitions), topology.world_size
     if old.is_assigned:  # Each partition stays with its rank's number, on whichever node that now is.
@@ -35,12 +35,10 @@ def replan(
             check_assignment(dataset, world)
         return msgspec.structs.replace(old, nodes=planned_nodes(topology))
     pins = pinned_shards(old.pins, old.datasets, world)
-    if pins and not has_new_pins and topology == old.topology and kept == list(range(topology.nodes)):
+    if pins and not must_recut and topology == old.topology and kept == list(range(topology.nodes)):
         return old
     # A pin names a rank, so its partition can neither be shared nor follow a node that is renumbered.
-    can_share = not pins and all(count * ranks % world == 0 for ranks in topology.ranks)
-    # Ranks that shared a partition would split its groups.
-    if can_share and not (old.has_groups and count % world and max(topology.ranks) > 1):
+    if not (pins or must_recut) and all(count * ranks % world == 0 for ranks in topology.ranks):
         return msgspec.structs.replace(old, nodes=_share_partitions(old, topology, kept))
     nodes = planned_nodes(topology)
     partitions = _recut(old, nodes, kept, pins, group_starts)

@@ -2,24 +2,20 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from shardtool.core.errors import Error
 from shardtool.core.hashing import derive_key
 from shardtool.core.runs import running_totals
-from shardtool.core.samples import PADDING, Batch, Columns, Sample
-from shardtool.reader.statistics import Delivery
+from shardtool.core.samples import PADDING, Batch, Columns, Sample, Transform
+from shardtool.reader.assembly import Assembler
+from shardtool.reader.statistics import Delivery, all_skipped
 from shardtool.schedule.ranks import Place
 from shardtool.schedule.run import DrawnSamples, Run, Step
-
-if TYPE_CHECKING:
-    from shardtool.reader.assembly import Assembler
-
-Transform = Callable[[Any], Any]
 
 # The order and the offsets are cheap only when looked up for thousands of rows at once.
 _ROWS_AHEAD = 32_768
@@ -33,7 +29,7 @@ _SPARES_PER_GAP = 8  # tried before a batch repeats its own samples
 
 @dataclass(frozen=True)
 class Batcher:
-    assembler: "Assembler"
+    assembler: Assembler
     run: Run
     place: Place
     transform: Transform | None
@@ -144,10 +140,6 @@ class Batcher:
             for ids in self.run.ordinary.spares(partition, step.epoch, key, own, _SPARES_AT_ONCE):
                 samples: Any = itertools.chain.from_iterable(self.assembler.read(ids, np.ones_like(ids)))
                 yield from map(self._transformed, samples, ids.tolist())
-
-
-def all_skipped(rank: int) -> Error:
-    return Error(f"The transform returned None for every sample of rank {rank}. It must return those to keep.")
 
 
 def _marked(sample: Any, padding: bool) -> dict[str, Any]:

@@ -11,14 +11,14 @@ from shardtool.core import urls
 from shardtool.core.arguments import Location, counted, one_of, whole_number
 from shardtool.core.doubts import accepted_codes
 from shardtool.core.errors import Error, UsageError, explaining_os_errors
+from shardtool.core.samples import Transform
 from shardtool.documents.codec import fingerprint
 from shardtool.documents.loading import load_manifest
 from shardtool.documents.manifest import length
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.state import Remainder
-from shardtool.reader.batching import Batcher, Transform, all_skipped
 from shardtool.reader.cursor import Cursor
-from shardtool.reader.statistics import Delivery, Statistics
+from shardtool.reader.statistics import Delivery, Statistics, all_skipped
 from shardtool.schedule.ranks import Launch, Place, RankArguments, dataloader_worker, process_group
 from shardtool.schedule.run import Run, Step, default_remainder
 
@@ -252,6 +252,8 @@ class Reader:
 
     def read(self, first: Step, count: int, stride: int = 1) -> Iterator[Delivery]:
         """The batches of `count` steps that lie `stride` apart."""
+        from shardtool.reader.batching import Batcher
+
         batcher = Batcher(self._opened_assembler(), self.run, self.place, self.transform, self._must_align)
         return batcher.batches(first, count, stride)
 

@@ -4,6 +4,8 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from shardtool.core.errors import Error
+
 WAITING_METRIC = "shardtool/waiting"
 
 
@@ -16,6 +18,10 @@ class Delivery(NamedTuple):
     skipped: int = 0
     fetched_bytes: int = 0
     repaired: int = 0
+
+
+def all_skipped(rank: int) -> Error:
+    return Error(f"The transform returned None for every sample of rank {rank}. It must return those to keep.")
 
 
 class Statistics:

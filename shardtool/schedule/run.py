@@ -246,7 +246,8 @@ class Run:
     def find(self, epoch: int, number: int, here: Step | None = None) -> Step:
         """The run's step with that number. A reader that is `here` may have changed its pace with no change of plan."""
         start = self._start
-        entered = start.consumed if start and start.epoch == epoch else 0
+        # Without a lineage, states from before the change load too.
+        entered = start.consumed if start and start.epoch == epoch and self.manifest.lineage else 0
         if here and here.epoch == epoch and here.since > entered and number >= here.first_number:
             first = here._replace(consumed=here.since)
         else:
@@ -282,18 +283,7 @@ class Run:
                 f'remainder="keep" needs a global batch size that is a multiple of the {partitions} partitions of '
                 f"{name}. Change batch_size, or plan the dataset afresh for {actual.flags}."
             )
-        steps, shares = self.steps(Step(0, 0)), zip(manifest.nodes, actual.ranks, strict=True)
-        are_whole = all(
-            ranks == 1 or not (steps.depend_on_nodes or len(node.partitions) % ranks) for node, ranks in shares
-        )
-        if manifest.has_lanes and manifest.has_groups and not are_whole:
-            raise Error(
-                f"{name} has {partitions} partitions, so {self.world_size} ranks with batch_size={self.batch_size} "
-                "would split its groups. Use a global batch size that is a multiple of the partitions, on ranks that "
-                f"each get whole ones. For other ranks, run: shardtool plan --from {name} -o new-manifest.json "
-                f"{actual.flags}"
-            )
-        if not steps.count:
+        if not self.steps(Step(0, 0)).count:
             per_rank = partitions * int(self.ordinary.lengths.min()) // self.world_size
             raise UsageError(
                 f'With remainder="drop" every epoch would be empty: {name} has only {per_rank:,} samples for each '

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import shardtool
 from tests.support.cluster import Cluster
 from tests.support.data import flat, id_of, make_source, read_shards
+from tests.support.elastic import Run, saved, train, trained
 from tests.support.guarantees import batch_sizes, check_reading, formats, fresh_folder, node_lists, seeds
 
 
@@ -88,3 +89,14 @@ def test_pins_may_not_break_alignment_or_windows(regions, tmp_path, resharding, 
     made = shardtool.reshard(regions, tmp_path / "even", nodes=2, **resharding)
     with pytest.raises(shardtool.Error, match=message):
         shardtool.plan(made.dataset, output=tmp_path / "plan.json", nodes=2, window=window, pin={"*0.*": 0})
+
+
+def test_pins_can_be_given_again_when_their_rank_is_gone(regions, tmp_path):
+    old = Run.start(tmp_path, [regions], [1, 1, 1], pin={"eu/south/*": 2})
+    readers = old.readers(2)
+    done, state = trained(train(readers, 1)), saved(readers)
+    with pytest.raises(shardtool.Error, match="Choose from 0 to 1, and give every pin"):
+        old.replan([1, 1], lost=0, resume=state)
+    rest = train(old.replan([1, 1], lost=0, resume=state, pin={"eu/south/*": 1}).readers(2, state))
+    assert sorted(done + trained(rest)) == list(range(24))
+    assert not set(trained(rest[:1])) & set(range(10, 15))

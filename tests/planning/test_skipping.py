@@ -83,3 +83,13 @@ def test_what_cannot_be_counted_is_refused(run):
         run.replan([2, 1], resume=state_after(run, 3), skip_steps=-1)
     with pytest.raises(shardtool.Error, match="does not record its batch size, which --skip-steps needs"):
         run.replan([2, 1], resume=saved(run.readers(4)), skip_steps=1)
+
+
+def test_going_back_to_a_checkpoint_keeps_its_skip(run):
+    state, unbroken = state_after(run, 3), train(run.readers(4, remainder="even"))
+    skipping = run.replan([2, 1], resume=state, skip_steps=2)
+    readers = skipping.readers(4, state, remainder="even")
+    train(readers, 1)
+    back = skipping.replan([2], resume=saved(readers)).replan([2], resume=state)
+    rest = flat(ids_of(flat(train(back.readers(4, state, remainder="even")))))
+    assert sorted(rest) == sorted(flat(ids_of(flat(batches[5:] for batches in unbroken))))

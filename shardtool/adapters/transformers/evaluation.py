@@ -14,8 +14,7 @@ from accelerate.utils import operations  # type: ignore[import-untyped]
 
 from shardtool.adapters.torch.gathers import gather_rows
 from shardtool.adapters.torch.loader import Collate, Loader
-from shardtool.core.samples import PADDING, Batch
-from shardtool.reader.batching import Transform
+from shardtool.core.samples import PADDING, Batch, Transform
 from shardtool.reader.columns import samples_of
 from shardtool.reader.reader import Reader
 

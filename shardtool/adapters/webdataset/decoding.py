@@ -10,7 +10,7 @@ from webdataset import autodecode
 
 from shardtool.core.arguments import one_of
 from shardtool.core.errors import BadInput, UsageError, require
-from shardtool.reader.batching import Transform
+from shardtool.core.samples import Transform
 from shardtool.reader.columns import column_of, settled
 
 Handler = Callable[[str, bytes], Any]
