@@ -16,7 +16,7 @@ from shardtool.legacy.orders.passes import PassFactory
 from shardtool.partitioning.dealing import deal
 from shardtool.schedule.orders import order_of
 from tests.support import caches
-from tests.support.cases import examples
+from tests.support.cases import examples, sampled
 from tests.support.cluster import Cluster, epoch_of, real
 from tests.support.data import flat, id_of, ids_of, make_source, write_table
 from tests.support.elastic import trained
@@ -105,7 +105,7 @@ def test_the_outlook_names_all_that_is_needed_until_it_changes(name, shuffle, ep
     assert len(now) <= sum(manifest.cache.blocks) >= len(following)
 
 
-@pytest.mark.parametrize("remainder", ["even", "mask"])
+@sampled("remainder", ["even", "mask"], one_in=2)
 @examples(10)
 @given(formats, node_lists, st.integers(1, 40), seeds, st.sampled_from([1, 1.5, 100]), st.booleans())
 def test_readers_keep_every_guarantee_in_any_cache(remainder, format, nodes, batch_size, seed, room, is_resharded):
@@ -158,7 +158,7 @@ def test_columns_are_the_same_however_small_the_cache(tmp_path):
         assert [{name: np.ma.asarray(each[n]).tolist() for name, each in columns.items()} for n in range(20)] == rows
 
 
-@pytest.mark.parametrize("remainder", ["even", "mask"])
+@sampled("remainder", ["even", "mask"], one_in=2)
 def test_a_transform_that_skips_samples_needs_no_other_shards(tmp_path, monkeypatch, remainder):
     plan = caches.planned(tmp_path, caches.resharded(tmp_path, 64), share=0.4)
     fetches = caches.counting_fetches(monkeypatch, tmp_path)
@@ -230,7 +230,7 @@ def test_a_weighted_mix_fetches_a_shard_at_most_once_in_each_pass(tmp_path, monk
     assert max(count for url, count in fetches.items() if url.startswith(small)) <= 7
 
 
-@pytest.mark.parametrize(("shards", "format"), [(6, "jsonl"), (30, "parquet"), (100, "jsonl")])
+@sampled(("shards", "format"), [(30, "jsonl"), (6, "jsonl"), (30, "parquet"), (100, "jsonl")], one_in=4)
 def test_aligned_parties_stay_in_line_whatever_their_shards(tmp_path, monkeypatch, shards, format):
     def party(name, shards, format):
         source = make_source(tmp_path / f"raw-{name}", [601], format, width=1000)

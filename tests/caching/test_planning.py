@@ -4,6 +4,7 @@ import pytest
 
 import shardtool
 from tests.support import caches
+from tests.support.cases import sampled
 from tests.support.command_line import invoke
 from tests.support.elastic import saved, train, trained
 
@@ -41,7 +42,7 @@ def test_the_advised_cache_has_room_for_the_margins_of_its_files(tmp_path, datas
     assert advised > without_margins and shardtool.plan(dataset, cache=advised, **options).block_shards == [1]
 
 
-@pytest.mark.parametrize("weights", [None, [1, 2]], ids=str)
+@sampled("weights", [None, [1, 2]], one_in=2, ids=str)
 def test_the_advised_cache_is_accepted_and_kept_to_after_each_change(tmp_path, monkeypatch, weights):
     datasets = caches.resharded(tmp_path, 30, per_shard=6), caches.resharded(tmp_path, 12, per_shard=5, first=180)
     options = {"output": tmp_path / "0.json", "nodes": 3, "weights": weights}

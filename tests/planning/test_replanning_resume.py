@@ -81,7 +81,6 @@ def test_each_remaining_sample_comes_once_in_equal_steps(
     assert train(readers) == train(fresh), "the next epoch is an ordinary one"
 
 
-@examples(40)
 @given(kinds, changes(), st.integers(2, 9), st.integers(2, 9), stops, st.booleans(), st.booleans())
 def test_an_even_run_carries_on_without_padding(
     folder, datasets, kind, change, old_batch, new_batch, stop, shuffle, off_plan

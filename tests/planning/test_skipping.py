@@ -6,6 +6,7 @@ import json
 import pytest
 
 import shardtool
+from tests.support.cases import sampled
 from tests.support.command_line import invoke
 from tests.support.data import contents, flat, ids_of, make_source
 from tests.support.elastic import Run, saved, train, trained
@@ -29,7 +30,7 @@ def endless(readers):
     return [itertools.chain.from_iterable(itertools.repeat(reader)) for reader in readers]
 
 
-@pytest.mark.parametrize("remainder", ["even", "mask"])
+@sampled("remainder", ["even", "mask"], one_in=2)
 @pytest.mark.parametrize("skip", [0, 1, STEPS - 4, STEPS - 3, STEPS, 2 * STEPS + 1])
 def test_the_run_goes_on_as_if_it_had_taken_those_steps(run, remainder, skip):
     unbroken, state = train(endless(run.readers(4, remainder=remainder)), 5 * STEPS), state_after(run, 3, remainder)

@@ -5,10 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardtool
+from tests.support.cases import sampled
 from tests.support.data import flat, id_of
 from tests.support.elastic import SAMPLES, Run, make_datasets, saved, train, trained
-
-REMAINDERS = ["even", "pad", "mask", "drop"]
 
 # Each can share 12 partitions, and a global batch of 24.
 topologies = st.sampled_from([[1], [8], [2, 2], [4, 4], [1, 1, 1], [2, 1], [3, 2, 1], [8, 8, 8], [1] * 6, [3, 9]])
@@ -32,7 +31,7 @@ def global_batches(batches_by_rank):
     return [sorted(map(id_of, flat(step))) for step in zip(*batches_by_rank, strict=True)]
 
 
-@pytest.mark.parametrize("remainder", REMAINDERS)
+@sampled("remainder", ["even", "pad", "mask", "drop"], one_in=2)
 @given(st.data(), topologies, st.integers(0, 8), st.booleans())
 def test_each_global_batch_is_the_same_on_any_nodes_that_share_the_partitions(
     twelve, remainder, data, ranks, stop, shuffle

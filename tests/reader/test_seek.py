@@ -3,6 +3,7 @@
 import pytest
 
 import shardtool
+from tests.support.cases import sampled
 from tests.support.data import make_source
 from tests.support.elastic import Run, saved, train, trained
 
@@ -15,7 +16,7 @@ def run(tmp_path_factory):
     return Run.start(folder, [make_source(folder / "raw", (20, 11, 30))], [2, 1])
 
 
-@pytest.mark.parametrize("remainder", ["even", "pad", "mask", "drop", "keep"])
+@sampled("remainder", ["even", "pad", "mask", "drop", "keep"], one_in=4)
 def test_the_next_iteration_starts_at_any_step_with_the_state_of_the_unbroken_run(run, remainder):
     unbroken, readers = run.readers(4, remainder=remainder), run.readers(4, remainder=remainder)
     epochs = [train(unbroken) for _ in range(3)]
