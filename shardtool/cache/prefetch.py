@@ -21,7 +21,7 @@ from shardtool.core.arguments import format_size
 from shardtool.core.errors import Error, explaining_os_errors
 from shardtool.core.progress import Meter
 from shardtool.documents.staged_shards import MOST_COPIES, report_repair
-from shardtool.folder.fetching import Fetcher, NeededShard, Tally
+from shardtool.folder.fetching import BadCopy, Fetcher, NeededShard, Tally
 from shardtool.partitioning.residency import FILES_AT_REST, FILES_IN_PASSING, passing_bytes, resting_bytes
 from shardtool.storage import Storage
 
@@ -203,6 +203,10 @@ class Prefetcher:
 
     def _note_failure(self, shard: NeededShard, failure: BaseException) -> None:
         name = shard.name
+        if isinstance(failure, BadCopy) and self._bad_copies[name] < MOST_COPIES - 1:
+            self._bad_copies[name] += 1
+            self._pending = {name: shard} | self._pending
+            return
         if is_cleaners_work(failure):
             self._losses[name] += 1
             if self._losses[name] < _LOSSES_IN_A_ROW:

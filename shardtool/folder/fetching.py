@@ -20,7 +20,13 @@ from shardtool.core.errors import BadInput, Error
 from shardtool.core.progress import Meter
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.groups import read_group_lengths
-from shardtool.documents.staged_shards import Arrays, LocalShare, StagedReceipt, StagedShard, encode_offsets
+from shardtool.documents.staged_shards import (
+    Arrays,
+    LocalShare,
+    StagedReceipt,
+    StagedShard,
+    encode_offsets,
+)
 from shardtool.engines.machine import cores
 from shardtool.folder.checking import with_checks
 from shardtool.formats import format_named
@@ -34,7 +40,6 @@ from shardtool.storage.local import LocalUpload, mode_within, sync_folder
 from shardtool.storage.transfer import download, unwritten_ranges
 
 SHARDS_AT_ONCE = 16
-_CONNECTIONS_FOR_ONE = 8
 _SECONDS_TO_STOP = 2
 _WAKING_SECONDS = 0.1  # An endless wait would miss a Ctrl-C that came just before it, or to another thread.
 _UNPACKED_AT_ONCE = 8
@@ -106,6 +111,10 @@ class Tally:
         return Tally(*map(operator.add, dataclasses.astuple(self), dataclasses.astuple(other)))
 
 
+class BadCopy(BadInput):
+    """A hash differs. The bytes may have been damaged on their way, so training tries again."""
+
+
 class _Cancelled(Error):
     pass
 
@@ -144,10 +153,6 @@ def fetch_all(wanted: Sequence[NeededShard], storage: Storage, connections: int,
         wait([future for future in futures if not future.cancel()], _SECONDS_TO_STOP)
         requests.shutdown(wait=False)
         futures.clear()  # A failed one refers back to this call, which would keep its callers' files open.
-
-
-def fetch_again(wanted: NeededShard, storage: Storage) -> Tally:
-    return fetch_all([wanted], storage, _CONNECTIONS_FOR_ONE, 1, Meter(None, "", 0))
 
 
 class Fetcher:
@@ -207,7 +212,7 @@ class Fetcher:
         if wanted.is_read_in_place:
             packed = cleanup.enter_context(open(entry.url, "rb", buffering=0))  # noqa: SIM115
             if wanted.dataset.format not in _SCANNED and file_checksum(packed.fileno()) != shard.hash:
-                raise _changed(entry, "its checksum differs")
+                raise _changed(entry, "its checksum differs", BadCopy)
             self._meter.advance(shard.bytes)
         else:
             use(shard.bytes)
@@ -242,10 +247,10 @@ class Fetcher:
             # Hashes come last, or the checks would pass any damage that was done after them. A changed shard is also
             # the true cause of whatever its parser has raised.
             if not self._cancelled.is_set() and file_checksum(packed.fileno()) != shard.hash:
-                raise _changed(entry, "its checksum differs")
+                raise _changed(entry, "its checksum differs", BadCopy)
         self._check()
         if seekable.rewritten and file_checksum(descriptor) != receipt.data_hash:
-            raise Error(f"{path} was damaged while it was being written. Check the disk, and try again.")
+            raise BadCopy(f"{path} was damaged while it was being written. Check the disk, and try again.")
         if seekable.rewritten:
             rewritten().commit()
         elif raw:
@@ -278,7 +283,7 @@ class Fetcher:
             if is_hashed_later or file_checksum(raw.descriptor) == wanted.shard.hash:
                 return raw, fetched
             if lacking == entry.size:
-                raise _changed(entry, "its checksum differs")
+                raise _changed(entry, "its checksum differs", BadCopy)
             self._meter.advance(-entry.size)
             # The part that was kept from an earlier download is damaged, as after a power cut. Start again.
             raw.abort()
@@ -320,5 +325,5 @@ class Fetcher:
         return source
 
 
-def _changed(entry: Entry, how: str) -> BadInput:
-    return BadInput(f"{entry.url} has changed or been damaged since it was planned: {how}. Restore it, or plan again.")
+def _changed(entry: Entry, how: str, kind: type[BadInput] = BadInput) -> BadInput:
+    return kind(f"{entry.url} has changed or been damaged since it was planned: {how}. Restore it, or plan again.")

@@ -16,6 +16,7 @@ from shardtool.reader.layouts.base import Unrepresentable
 
 T = TypeVar("T")
 
+_CONNECTIONS = 8
 # Failures that say nothing against the file.
 _ADVICE = {
     errno.EMFILE: "This process has too many files open. Close some, or raise `ulimit -n`.",
@@ -100,13 +101,22 @@ class Mender:
 
     def _fetch(self, dataset: int, shard: int) -> bool:
         """False if another process was first."""
-        from shardtool.folder.fetching import NeededShard, Tally, fetch_again  # It loads the parsers and the stores.
+        from shardtool.cache.locks import is_cleaners_work
+        from shardtool.core.progress import Meter
+        from shardtool.folder.fetching import BadCopy, NeededShard, Tally, fetch_all  # It loads the parsers.
         from shardtool.storage import Storage
 
         storage = Storage(self._storage_options).patient()
         needed = NeededShard.of(self._share, dataset, shard, link=self._has_links)
         located = dataclasses.replace(needed, root=needed.dataset.locate(storage, needed.manifest_url))
-        return fetch_again(located, storage) != Tally()
+        fetch = functools.partial(fetch_all, [located], storage, _CONNECTIONS, 1, Meter(None, "", 0))
+        for _ in range(MOST_COPIES - 1):
+            try:
+                return fetch() != Tally()
+            except (Error, OSError) as error:
+                if not isinstance(error, BadCopy) and not is_cleaners_work(error):
+                    raise
+        return fetch() != Tally()
 
     @functools.cached_property
     def _has_links(self) -> bool:
@@ -122,8 +132,9 @@ class Mender:
             advice = f"It still failed after {MOST_COPIES} repairs, so check the disk."
             return Error(f"{fault}. It holds {original}. {advice} Then run: {self._share.stage_command()} --verify")
         path = getattr(failure, "filename", None) or next(filter(os.path.exists, files.data_paths), files.offsets)
-        cause, advice = getattr(failure, "strerror", None) or failure, _ADVICE.get(getattr(failure, "errno", 0))
-        return Error(f"{path} cannot be read ({cause}). It holds {original}. {advice or 'Check the disk.'}")
+        cause = getattr(failure, "strerror", None) or failure
+        advice = _ADVICE.get(getattr(failure, "errno", 0), "Check the disk.")
+        return Error(f"{path} cannot be read ({cause}). It holds {original}. {advice}")
 
 
 def _discard(files: StagedShard, version: object) -> bool:

@@ -276,6 +276,20 @@ def test_a_disk_that_damages_every_copy_ends_in_an_error(job, tmp_path, monkeypa
     assert len(copies) == MOST_COPIES
 
 
+def test_a_download_that_is_damaged_on_its_way_is_repeated(job, tmp_path, monkeypatch):
+    expected, fill, downloads = list(map(list, job())), Fetcher._fill, []
+
+    def over_a_bad_cable(fetcher, raw, *arguments):
+        fill(fetcher, raw, *arguments)
+        downloads.append(raw.temporary)
+        if len(downloads) < MOST_COPIES:
+            spoil(raw.temporary)
+
+    spoil(data_files(tmp_path)[0])
+    monkeypatch.setattr(Fetcher, "_fill", over_a_bad_cable)
+    assert (list(map(list, job())), len(downloads)) == (expected, MOST_COPIES)
+
+
 def test_damage_while_a_table_is_written_gets_no_checks(tmp_path, monkeypatch):
     manifest = shardtool.plan(make_source(tmp_path / "raw", [9]), output=tmp_path / "plan.json", nodes=1).manifest
     write = LocalUpload.write
