@@ -7,7 +7,7 @@ import pytest
 
 import shardtool
 from tests.failures.stops import KILL, Forked, signal_before_publishing
-from tests.support.data import FORMATS, make_source
+from tests.support.data import FORMATS, files_in, make_source
 from tests.support.trees import tree, zipped
 
 
@@ -18,12 +18,10 @@ def usual_umask():
     os.umask(before)
 
 
-def files_in(folder):
-    return [path for path in folder.rglob("*") if path.is_file()]
-
-
 def modes(folder):
-    return {stat.S_IMODE(path.stat().st_mode) for path in files_in(folder) if path.stat().st_size}
+    """Of the files that hold data. A cache's `locks` holds only the count of its bytes, which all its users share."""
+    files = (path for path in files_in(folder) if path.name != "locks" and "users" not in path.parts)
+    return {stat.S_IMODE(path.stat().st_mode) for path in files if path.stat().st_size}
 
 
 def restrict(folder, mode=0o600):

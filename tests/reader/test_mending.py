@@ -22,7 +22,7 @@ from shardtool.storage.local import LocalUpload
 from tests.spec import freeze
 from tests.support import caches
 from tests.support.cases import sampled
-from tests.support.data import contents, flat, make_source, text_of, write_table
+from tests.support.data import contents, files_in, flat, make_source, text_of, write_table
 from tests.support.series import write_series
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -186,7 +186,7 @@ def job(request, tmp_path):
 
 
 def data_files(tmp_path):
-    return sorted(tmp_path.glob("node-0/**/*.jsonl"))
+    return [path for path in files_in(tmp_path / "node-0") if path.suffix == ".jsonl"]
 
 
 @pytest.mark.parametrize("harm", HARMS)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import tarfile
 from pathlib import Path
 
@@ -67,6 +68,11 @@ def ids_of(batches):
 
 def flat(lists):
     return [item for each in lists for item in each]
+
+
+def files_in(folder):
+    """Unlike a glob, it is not upset by a cache's readers, whose folders come and go."""
+    return sorted(Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
 
 
 def contents(folder):
