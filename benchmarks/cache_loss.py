@@ -1,4 +1,4 @@
-"""What the block order does to a model's final loss, on data that is sorted by label."""
+"""What the order does to a model's final loss, on data that is sorted by label."""
 
 import json
 import statistics

@@ -6,6 +6,7 @@ It prints the final loss on held-out data for each order and seed. A seed fixes 
 import json
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -28,10 +29,23 @@ def draw(count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     return points.astype(np.float32), labels
 
 
-def final_loss(manifest: str, local: Path, seed: int) -> float:
+class FullShuffle:
+    """Every epoch is a random permutation of all the samples, in memory."""
+
+    def __init__(self, points: np.ndarray, labels: np.ndarray, seed: int) -> None:
+        self._points, self._labels, self._random = points, labels, np.random.default_rng(seed)
+
+    def __len__(self) -> int:
+        return -(-len(self._labels) // BATCH_SIZE)
+
+    def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
+        for rows in np.array_split(self._random.permutation(len(self._labels)), len(self)):
+            yield {"x": torch.from_numpy(self._points[rows]), "label": torch.from_numpy(self._labels[rows])}
+
+
+def final_loss(loader: FullShuffle | shardtool.Loader, seed: int) -> float:
     torch.manual_seed(seed)
     model = torch.nn.Sequential(torch.nn.Linear(FEATURES, 128), torch.nn.ReLU(), torch.nn.Linear(128, CLASSES))
-    loader = shardtool.Loader(shardtool.Reader(manifest, local=local, batch_size=BATCH_SIZE, batch_format="numpy"))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, EPOCHS * len(loader))
     for _ in range(EPOCHS):
@@ -48,17 +62,20 @@ def losses(source: Path, folder: Path, seed: int) -> dict[str, float]:
     options = {"world_size": 1, "shards": SHARDS, "seed": seed, "jobs": 1}
     shuffled = shardtool.reshard(source, folder / "shuffled", **options).dataset
     unshuffled = shardtool.reshard(source, folder / "unshuffled", shuffle=False, **options).dataset
-    full = shardtool.plan(shuffled, output=folder / "full.json", world_size=1, seed=seed)
-    shardtool.stage(full.manifest, to=folder / "disk")
-    cached = {"world_size": 1, "seed": seed, "cache": full.nodes[0].disk_bytes // 2}
-    manifests = {
-        "full shuffle": full,
-        "blocks": shardtool.plan(shuffled, output=folder / "blocks.json", **cached),
-        "blocks of data that was never shuffled": shardtool.plan(
-            unshuffled, output=folder / "sorted.json", accept="skewed", **cached
-        ),
-    }
-    return {order: final_loss(planned.manifest, folder / "disk", seed) for order, planned in manifests.items()}
+    measured = {}
+    for data, dataset in ("", shuffled), (", never shuffled", unshuffled):
+        planning = {"world_size": 1, "seed": seed, "accept": "skewed", "overwrite": True}
+        whole = shardtool.plan(dataset, output=folder / "whole.json", **planning)
+        shardtool.stage(whole.manifest, to=folder / "disk")
+        cached = shardtool.plan(
+            dataset, output=folder / "cached.json", cache=whole.nodes[0].disk_bytes // 2, **planning
+        )
+        for order, planned in ("without a cache", whole), ("with a cache", cached):
+            reader = shardtool.Reader(
+                planned.manifest, local=folder / "disk", batch_size=BATCH_SIZE, batch_format="numpy"
+            )
+            measured[order + data] = final_loss(shardtool.Loader(reader), seed)
+    return measured
 
 
 def main(samples: str, seeds: str, folder: str) -> None:
@@ -69,7 +86,13 @@ def main(samples: str, seeds: str, folder: str) -> None:
     pq.write_table(
         pa.table({"x": pa.FixedSizeListArray.from_arrays(points.ravel(), FEATURES), "label": labels}), source
     )
-    by_seed = [losses(source, Path(folder, str(seed)), seed) for seed in range(int(seeds))]
+    by_seed = [
+        {
+            "full shuffle": final_loss(FullShuffle(points, labels, seed), seed),
+            **losses(source, Path(folder, str(seed)), seed),
+        }
+        for seed in range(int(seeds))
+    ]
     print(json.dumps({order: [each[order] for each in by_seed] for order in by_seed[0]}))
 
 
