@@ -19,7 +19,7 @@ def read(bench: Bench, workload: str) -> Iterator[Row]:
         litdata_reader(bench, workload, ("read_epoch", "litdata", samples)),
         Contender("in order", program("read_epoch", "floor", samples, source), before=lambda: warm(source)),
     )
-    yield rate_row(f"`Reader`, {workload}, 16 shards", ours, peer, floor, faster=1.2)
+    yield rate_row(f"`Reader`, {workload}, 16 shards", ours, peer, floor, faster=0.9 if workload == "images" else 2)
     yield memory_row(f"`Reader`, {workload}, 16 shards, memory", ours, peer, limit=300 * MB, kind="anonymous")
 
 

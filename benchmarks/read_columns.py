@@ -18,7 +18,7 @@ def wide(bench: Bench) -> Iterator[Row]:
         bench.peer(Contender("pyarrow", program("read_columns", "pyarrow", samples, batch_size, source))),
     )
     job = "`Loader`, wide, batch 4,096, to tensors"
-    yield rate_row(f"{job}, 16 shards", few, peer, None, faster=1)
+    yield rate_row(f"{job}, 16 shards", few, peer, None, faster=1.2)
     yield rate_row(f"{job}, 256 shards", many, peer, None, faster=1)
     yield rate_row(f"{job}, 256 shards, 2 workers", workers, peer, None, faster=None)
 

@@ -21,7 +21,7 @@ def many_shards(bench: Bench, workload: str) -> Iterator[Row]:
             for count in counts
         )
     )
-    yield rate_row(f"`Loader`, {workload}, {counts[0]:,} shards", *results, None, faster=0.5)
+    yield rate_row(f"`Loader`, {workload}, {counts[0]:,} shards", *results, None, faster=0.6)
 
 
 def mixed(bench: Bench, even: Path) -> tuple[Path, Path]:

@@ -237,7 +237,7 @@ class Prefetcher:
             planned = resting_bytes(shard.dataset, shard.shard) + passing_bytes(shard.dataset, shard.shard)
             size = self._sizes.get(name, planned + self._margins)
             if self._turn and name in self._demanded:
-                self._refuse_if_too_large(shard, size)
+                size = self._fitted(shard, size)
             if not self._pool.reserve(name, size, self._urgency(name), spared=self._demanded):
                 return False
             threading.Thread(target=self._fetch, args=(shard, size, lease), name="shardtool-fetch", daemon=True).start()
@@ -265,16 +265,16 @@ class Prefetcher:
             return Urgency.READ if starved > TAKEOVER_SECONDS else Urgency.WANTED
         return Urgency.KEPT if name in self._demanded or starved > _PATIENCE_SECONDS else Urgency.SPARE
 
-    def _refuse_if_too_large(self, shard: NeededShard, size: int) -> None:
+    def _fitted(self, shard: NeededShard, size: int) -> int:
+        """The room to reserve beside the shards that are held. An estimate has margins, so it is not refused."""
         held = (each.files.open() for each in self._demanded.values() if each.files.is_whole())
-        needed = size + sum(
-            each.data.size + each.offsets.size + FILES_AT_REST * self._pool.file_margin for each in held
-        )
-        if needed > self._pool.room:
+        taken = sum(each.data.size + each.offsets.size + FILES_AT_REST * self._pool.file_margin for each in held)
+        if size + taken > self._pool.room and (shard.name in self._sizes or taken >= self._pool.room):
             raise Error(
-                f"Staging {shard.shard.path} takes {format_size(needed)}, more than was planned and than the cache's "
-                f"{format_size(self._pool.room)}. Run `shardtool plan --from` with a larger --cache."
+                f"Staging {shard.shard.path} takes {format_size(size + taken)}, more than was planned and than the "
+                f"cache's {format_size(self._pool.room)}. Run `shardtool plan --from` with a larger --cache."
             )
+        return min(size, self._pool.room - taken)
 
     def _fetch(self, shard: NeededShard, reserved: int, lease: LockFile) -> None:
         name, used, tally, failure = shard.name, self._margins, Tally(), None
