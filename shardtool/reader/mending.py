@@ -17,6 +17,7 @@ from shardtool.reader.layouts.base import Unrepresentable
 T = TypeVar("T")
 
 _CONNECTIONS = 8
+_MOST_REOPENINGS = 100  # for one read, after a file went missing that is back by now
 # Failures that say nothing against the file.
 _ADVICE = {
     errno.EMFILE: "This process has too many files open. Close some, or raise `ulimit -n`.",
@@ -49,7 +50,7 @@ class Mender:
 
     def persist(self, read: Callable[[], T], forget: Callable[[int], None]) -> T:
         """What `read` returns. Whenever it raises Faults, those shards are mended and forgotten, and it is repeated."""
-        failed: list[int] = []
+        rounds: Counter[tuple[int, str]] = Counter()  # of each shard, by what came of them
         discarded = None  # what was wrong with a shard that the cache is to fetch again
         while True:
             try:
@@ -61,12 +62,11 @@ class Mender:
                     raise
                 raise self._unmended(discarded, error) from error
             for shard, failure in failures.items():
-                found = self._mend(shard, failure, may_retry=failed.count(shard) < MOST_COPIES)
+                found = self._mend(shard, failure, rounds)
                 discarded = found if self._share.manifest.cache else None
-                failed.append(shard)
                 forget(shard)
 
-    def _mend(self, shard: int, failure: Exception, *, may_retry: bool) -> str | None:
+    def _mend(self, shard: int, failure: Exception, rounds: Counter[tuple[int, str]]) -> str | None:
         """Returns what it has found wrong. If the files are sound by now, it is enough to open them again."""
         dataset, number = self._finder.in_dataset(shard)
         files, original = self._share.files(dataset, number), self._share.manifest.datasets[dataset].shards[number].path
@@ -74,7 +74,11 @@ class Mender:
             version, fault = files.version(), files.fault(thorough=True)
         except OSError as error:
             raise self._explained(files, original, None, error) from None
-        if not may_retry or (not fault and getattr(failure, "errno", 0) in _ADVICE):
+        # Another process may have mended the shard since this one failed, and that must not use up its repairs.
+        kind = "repaired" if fault else "back" if isinstance(failure, FileNotFoundError) else "unexplained"
+        rounds[shard, kind] += 1
+        is_over = rounds[shard, kind] > (_MOST_REOPENINGS if kind == "back" else MOST_COPIES)
+        if is_over or (not fault and getattr(failure, "errno", 0) in _ADVICE):
             raise self._explained(files, original, fault, failure)
         if not fault:
             return None
@@ -128,12 +132,14 @@ class Mender:
     def _explained(self, files: StagedShard, original: str, fault: str | None, failure: Exception) -> Error:
         if isinstance(failure, Unrepresentable) and not fault:
             return Error(f"{original}: {failure}. Leave it out with `plan --columns`.")
+        is_missing = fault.endswith(" is missing") if fault else isinstance(failure, FileNotFoundError)
+        suspects = "the disk, and whether a cleaner deletes files there" if is_missing else "the disk"
+        check = f"{suspects}. Then run: {self._share.stage_command()} --verify"
         if fault:
-            advice = f"It still failed after {MOST_COPIES} repairs, so check the disk."
-            return Error(f"{fault}. It holds {original}. {advice} Then run: {self._share.stage_command()} --verify")
+            return Error(f"{fault}. It holds {original}. It still failed after {MOST_COPIES} repairs, so check {check}")
         path = getattr(failure, "filename", None) or next(filter(os.path.exists, files.data_paths), files.offsets)
         cause = getattr(failure, "strerror", None) or failure
-        advice = _ADVICE.get(getattr(failure, "errno", 0), "Check the disk.")
+        advice = _ADVICE.get(getattr(failure, "errno", 0), f"Check {check}")
         return Error(f"{path} cannot be read ({cause}). It holds {original}. {advice}")
 
 

@@ -18,6 +18,7 @@ import pytest
 import shardtool
 from shardtool.documents.staged_shards import MOST_COPIES, StagedShard
 from shardtool.folder.fetching import Fetcher
+from shardtool.reader.shelf import Shelf
 from shardtool.storage.local import LocalUpload
 from tests.spec import freeze
 from tests.support import caches
@@ -288,6 +289,39 @@ def test_a_download_that_is_damaged_on_its_way_is_repeated(job, tmp_path, monkey
     spoil(data_files(tmp_path)[0])
     monkeypatch.setattr(Fetcher, "_fill", over_a_bad_cable)
     assert (list(map(list, job())), len(downloads)) == (expected, MOST_COPIES)
+
+
+def test_a_cleaner_that_deletes_every_copy_is_named(tmp_path, monkeypatch):
+    new_reader, fetch_one = staged(tmp_path, "jsonl"), Fetcher.fetch_one
+    (victim,) = tmp_path.glob("local/shards/*.jsonl")
+    victim.unlink()
+    monkeypatch.setattr(Fetcher, "fetch_one", lambda *arguments: (fetch_one(*arguments), victim.unlink())[0])
+    with pytest.raises(shardtool.Error, match=f"{victim} is missing.*a cleaner.*shardtool stage .* --verify"):
+        list(new_reader())
+
+
+@pytest.mark.parametrize("losses", [4 * MOST_COPIES, 1000])
+def test_files_that_others_have_put_back_use_up_no_repairs(tmp_path, monkeypatch, losses):
+    new_reader, open_shard, opened = staged(tmp_path, "jsonl"), Shelf._open, itertools.count()
+    expected, (victim,) = list(new_reader()), tmp_path.glob("local/shards/*.jsonl")
+
+    def while_it_is_away(shelf, number):
+        if (count := next(opened)) > losses:
+            return open_shard(shelf, number)
+        victim.rename(tmp_path / "away")
+        try:
+            return open_shard(shelf, number)
+        finally:
+            if count < losses:
+                (tmp_path / "away").rename(victim)
+
+    monkeypatch.setattr(Shelf, "_open", while_it_is_away)
+    if losses == 1000:
+        with pytest.raises(shardtool.Error, match=f"{victim} cannot be read.*a cleaner.*shardtool stage .* --verify"):
+            list(new_reader())
+    else:
+        reader = new_reader()
+        assert (list(reader), reader.stats()["repaired"]) == (expected, 1)
 
 
 def test_damage_while_a_table_is_written_gets_no_checks(tmp_path, monkeypatch):
