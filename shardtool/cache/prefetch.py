@@ -24,6 +24,7 @@ from shardtool.documents.staged_shards import MOST_COPIES, report_repair
 from shardtool.folder.fetching import BadCopy, Fetcher, NeededShard, Tally
 from shardtool.partitioning.residency import FILES_AT_REST, FILES_IN_PASSING, passing_bytes, resting_bytes
 from shardtool.storage import Storage
+from shardtool.storage.retries import usual_delay
 
 _POLL_SECONDS = 0.02  # Other processes cannot wake this one, so whatever waits for them polls.
 _PATIENCE_SECONDS = 2.0  # before a shard that is not needed yet takes the place of a kept one
@@ -296,6 +297,8 @@ class Prefetcher:
                     self._pool.settle(name, has_lease=lease.is_in_place())
         except BaseException as error:
             failure = error
+        if isinstance(failure, BadCopy) and self._bad_copies[name] < MOST_COPIES - 1:
+            time.sleep(usual_delay(self._bad_copies[name]))
         with self._changed:
             with contextlib.suppress(OSError):  # Nobody waits for a lease that is not locked.
                 self._leases.release(lease)

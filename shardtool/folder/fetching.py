@@ -7,7 +7,7 @@ import operator
 import os
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import IO
@@ -112,7 +112,15 @@ class Tally:
 
 
 class BadCopy(BadInput):
-    """A hash differs. The bytes may have been damaged on their way, so training tries again."""
+    """A hash, length or version differs. A cable or a proxy may be to blame, so training tries again."""
+
+
+@contextlib.contextmanager
+def _in_transit() -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        raise BadCopy(str(error)) from error
 
 
 class _Cancelled(Error):
@@ -189,7 +197,8 @@ class Fetcher:
             with contextlib.ExitStack() as cleanup:
                 receipt, arrays, fetched = self._place_data(wanted, entry, mode, cleanup, use)
             if wanted.shard.groups_hash:
-                arrays = {**arrays, "groups": read_group_lengths(self._storage, wanted.root, wanted.shard)}
+                with _in_transit():
+                    arrays = {**arrays, "groups": read_group_lengths(self._storage, wanted.root, wanted.shard)}
             for block in encode_offsets(receipt, arrays):
                 use(len(block))
                 offsets.write(block)
@@ -201,7 +210,7 @@ class Fetcher:
         if entry is None:
             raise BadInput(f"{wanted.url} is missing. Restore it; a manifest finds its shards relative to itself.")
         if entry.size != wanted.shard.bytes:
-            raise _changed(entry, f"it has {entry.size:,} bytes, not {wanted.shard.bytes:,}")
+            raise _changed(entry, f"it has {entry.size:,} bytes, not {wanted.shard.bytes:,}", BadCopy)
         return entry
 
     def _place_data(
@@ -298,7 +307,8 @@ class Fetcher:
             written += len(piece)
 
         try:
-            download(self._storage, entry, write, self._connections, ranges, self._meter.advance)
+            with _in_transit():
+                download(self._storage, entry, write, self._connections, ranges, self._meter.advance)
         except (_Cancelled, GaveUp):
             if entry.size - sum(stop - start for start, stop in ranges) + written >= _WORTH_KEEPING_BYTES:
                 raw.close()

@@ -5,6 +5,7 @@ import dataclasses
 import errno
 import functools
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -109,16 +110,19 @@ class Mender:
         from shardtool.core.progress import Meter
         from shardtool.folder.fetching import BadCopy, NeededShard, Tally, fetch_all  # It loads the parsers.
         from shardtool.storage import Storage
+        from shardtool.storage.retries import usual_delay
 
         storage = Storage(self._storage_options).patient()
         needed = NeededShard.of(self._share, dataset, shard, link=self._has_links)
         located = dataclasses.replace(needed, root=needed.dataset.locate(storage, needed.manifest_url))
         fetch = functools.partial(fetch_all, [located], storage, _CONNECTIONS, 1, Meter(None, "", 0))
-        for _ in range(MOST_COPIES - 1):
+        for failures in range(MOST_COPIES - 1):
             try:
                 return fetch() != Tally()
             except (Error, OSError) as error:
-                if not isinstance(error, BadCopy) and not is_cleaners_work(error):
+                if isinstance(error, BadCopy):
+                    time.sleep(usual_delay(failures))
+                elif not is_cleaners_work(error):
                     raise
         return fetch() != Tally()
 

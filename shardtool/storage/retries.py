@@ -27,6 +27,10 @@ def patience_seconds() -> int:
     return int(configured)
 
 
+def usual_delay(earlier_failures: int) -> float:
+    return min(_LONGEST_DELAY, _FIRST_DELAY * 2.0 ** min(earlier_failures, 20)) * _jitter.uniform(0.5, 1)
+
+
 class Backoff:
     """Waits between the attempts at one request, with jitter because every node stages at the same moment."""
 
@@ -45,8 +49,7 @@ class Backoff:
         self.failures = 0
 
     def wait(self, fault: Transient) -> None:
-        usual = min(_LONGEST_DELAY, _FIRST_DELAY * 2.0 ** min(self.failures, 20)) * _jitter.uniform(0.5, 1)
-        delay = max(usual, min(fault.retry_after, _LONGEST_ASKED_DELAY))
+        delay = max(usual_delay(self.failures), min(fault.retry_after, _LONGEST_ASKED_DELAY))
         if not self.failures:
             self._failing_since = time.monotonic()
         self.failures += 1

@@ -19,6 +19,7 @@ import shardtool
 from shardtool.documents.staged_shards import MOST_COPIES, StagedShard
 from shardtool.folder.fetching import Fetcher
 from shardtool.reader.shelf import Shelf
+from shardtool.storage import Storage
 from shardtool.storage.local import LocalUpload
 from tests.spec import freeze
 from tests.support import caches
@@ -55,7 +56,8 @@ KINDS = [
 
 
 @pytest.fixture(autouse=True)
-def _no_waiting_for_the_disk(monkeypatch):
+def _no_waiting(monkeypatch):
+    monkeypatch.setattr("shardtool.storage.retries._FIRST_DELAY", 0.001)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
@@ -322,6 +324,26 @@ def test_files_that_others_have_put_back_use_up_no_repairs(tmp_path, monkeypatch
     else:
         reader = new_reader()
         assert (list(reader), reader.stats()["repaired"]) == (expected, 1)
+
+
+@pytest.mark.parametrize("request_name", ["stat", "receive"])
+def test_an_answer_of_the_wrong_length_is_asked_for_again(job, tmp_path, monkeypatch, request_name):
+    expected, ask, answers = list(map(list, job())), getattr(Storage, request_name), []
+
+    def during_maintenance(storage, target, *arguments, **options):
+        path = Path(getattr(target, "url", target))
+        if not path.match("shard-*.jsonl") or len(answers) == MOST_COPIES - 1:
+            return ask(storage, target, *arguments, **options)
+        answers.append(path.rename(tmp_path / "away"))
+        path.write_text("maintenance")
+        try:
+            return ask(storage, target, *arguments, **options)
+        finally:
+            answers[-1].replace(path)
+
+    spoil(data_files(tmp_path)[0])
+    monkeypatch.setattr(Storage, request_name, during_maintenance)
+    assert (list(map(list, job())), len(answers)) == (expected, MOST_COPIES - 1)
 
 
 def test_damage_while_a_table_is_written_gets_no_checks(tmp_path, monkeypatch):
