@@ -7,15 +7,13 @@ may depend on them.
 import contextlib
 import errno
 import fcntl
-import logging
 import os
 import time
 import weakref
 
+from shardtool.folder.turns import BEAT_SECONDS, TAKEOVER_SECONDS, report_takeover
 from shardtool.storage.local import is_at, try_lock
 
-BEAT_SECONDS = 0.5
-TAKEOVER_SECONDS = 10.0
 _opened: "weakref.WeakSet[LockFile]" = weakref.WeakSet()
 
 
@@ -130,8 +128,6 @@ class Leases:
             self._watched[file.path] = beat, now
         elif now - since > TAKEOVER_SECONDS and status.st_mtime > self._suspended_at:
             self._suspended_at = status.st_mtime + 2 * BEAT_SECONDS  # Its other leases are not waited for anew.
-            logging.getLogger("shardtool").warning(
-                "shardtool takes over in %s from a job that has stood still for %d s.", self.folder, TAKEOVER_SECONDS
-            )
+            report_takeover(self.folder, TAKEOVER_SECONDS)
         elif status.st_mtime <= self._suspended_at and file.is_in_place():
             remove(file.path)

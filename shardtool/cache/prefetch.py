@@ -14,7 +14,7 @@ from concurrent.futures import Executor, Future
 from typing import Any
 
 from shardtool.cache.files import TURN_NAME
-from shardtool.cache.locks import TAKEOVER_SECONDS, LockFile, is_cleaners_work
+from shardtool.cache.locks import LockFile, is_cleaners_work
 from shardtool.cache.pool import Pool, Urgency
 from shardtool.cache.users import User
 from shardtool.core.arguments import format_size
@@ -22,6 +22,7 @@ from shardtool.core.errors import Error, explaining_os_errors
 from shardtool.core.progress import Meter
 from shardtool.documents.staged_shards import MOST_COPIES, report_repair
 from shardtool.folder.fetching import BadCopy, Fetcher, NeededShard, Tally
+from shardtool.folder.turns import TAKEOVER_SECONDS
 from shardtool.partitioning.residency import FILES_AT_REST, FILES_IN_PASSING, passing_bytes, resting_bytes
 from shardtool.storage import Storage
 from shardtool.storage.retries import usual_delay

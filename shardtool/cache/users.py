@@ -13,8 +13,9 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
-from shardtool.cache.locks import BEAT_SECONDS, Leases, LockFile, is_cleaners_work, is_held, remove
+from shardtool.cache.locks import Leases, LockFile, is_cleaners_work, is_held, remove
 from shardtool.core.errors import Error
+from shardtool.folder.turns import BEAT_SECONDS
 
 _USERS, _ALIVE = "users", "alive"
 _ATTEMPTS_TO_JOIN = 100

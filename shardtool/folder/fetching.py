@@ -29,6 +29,7 @@ from shardtool.documents.staged_shards import (
 )
 from shardtool.engines.machine import cores
 from shardtool.folder.checking import with_checks
+from shardtool.folder.turns import check_turn, turn_at
 from shardtool.formats import format_named
 from shardtool.formats.base import DataFile, ReadSettings
 from shardtool.formats.opening import OpenFile
@@ -186,13 +187,12 @@ class Fetcher:
 
     def fetch_one(self, wanted: NeededShard, use: Use = lambda _: None) -> Tally:
         files, mode = wanted.files, wanted.mode
-        with contextlib.ExitStack() as holding:
-            # The unfinished offsets file is locked while it is open, and that serves as the lock on the whole shard.
-            offsets = self._upload(holding, files.offsets, mode)
+        with turn_at(files, wanted.raw_path, mode, self._check) as offsets:
             if wanted.fault(self._thorough) is None:
                 self._meter.advance(wanted.shard.bytes)
                 return Tally()
             entry = self._source(wanted)  # A damaged copy is worth keeping if the store has none.
+            check_turn(offsets)
             self._storage.remove([files.offsets, *files.data_paths])
             with contextlib.ExitStack() as cleanup:
                 receipt, arrays, fetched = self._place_data(wanted, entry, mode, cleanup, use)

@@ -7,8 +7,10 @@ import os
 import pickle
 import random
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -344,6 +346,39 @@ def test_an_answer_of_the_wrong_length_is_asked_for_again(job, tmp_path, monkeyp
     spoil(data_files(tmp_path)[0])
     monkeypatch.setattr(Storage, request_name, during_maintenance)
     assert (list(map(list, job())), len(answers)) == (expected, MOST_COPIES - 1)
+
+
+@pytest.mark.parametrize("step", ["_source", "_fill"])
+@pytest.mark.parametrize("is_suspended", [True, False])
+def test_only_a_suspended_repair_is_taken_over(tmp_path, monkeypatch, caplog, step, is_suspended):
+    new_reader, context = staged(tmp_path, "jsonl"), multiprocessing.get_context("fork")
+    expected, whole, has_begun = list(new_reader()), contents(tmp_path / "local"), context.Event()
+    (victim,) = tmp_path.glob("local/shards/*.jsonl")
+    spoil(victim)
+    monkeypatch.setattr("shardtool.folder.turns.BEAT_SECONDS", 0.01)
+    monkeypatch.setattr("shardtool.folder.turns.TAKEOVER_SECONDS", 0.5)
+
+    def first_job():
+        proceed = getattr(Fetcher, step)
+
+        def held_up(*arguments):
+            setattr(Fetcher, step, proceed)
+            has_begun.set()
+            os.kill(os.getpid(), signal.SIGSTOP) if is_suspended else time.sleep(1)
+            return proceed(*arguments)
+
+        setattr(Fetcher, step, held_up)
+        assert list(new_reader()) == expected
+
+    (first := context.Process(target=first_job, daemon=True)).start()
+    try:
+        assert has_begun.wait(60) and list(new_reader()) == expected
+        os.link(victim, tmp_path / "mended")
+    finally:
+        os.kill(first.pid, signal.SIGCONT)
+        first.join(60)
+    assert first.exitcode == 0 and ("takes over" in caplog.text) == is_suspended
+    assert victim.samefile(tmp_path / "mended") and contents(tmp_path / "local") == whole
 
 
 def test_damage_while_a_table_is_written_gets_no_checks(tmp_path, monkeypatch):
