@@ -31,6 +31,8 @@ from tests.support.data import ids_of
 from tests.support.outages import Gate
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def smallest_plan(folder):
     dataset, options = caches.resharded(folder, 12), {"output": Path(folder) / "plan.json", "nodes": 1}

@@ -25,6 +25,8 @@ from tests.support.waiting import wait_until
 NOTICE = "shardtool is waiting for the store, for up to"
 PROGRAM = Path(__file__).parents[1] / "support/programs/epochs_on_request.py"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def dataset(tmp_path, s3):

@@ -12,6 +12,8 @@ from tests.support.cases import sampled
 from tests.support.data import flat, make_source, read_shards, write_table
 from tests.support.elastic import GROUP_OF, SAMPLES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):

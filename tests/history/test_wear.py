@@ -9,6 +9,8 @@ from shardtool.core.flags import parse_size
 from shardtool.documents.holdings import Holdings
 from tests.history.simulation import SHARD_BYTES, Simulation, write_index
 
+pytestmark = pytest.mark.slow
+
 
 def smallest_cache(run):
     change = {"previous": run.path, "output": run.path.with_name("tried.json"), "resume": run.state, "overwrite": True}
