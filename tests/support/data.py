@@ -77,7 +77,9 @@ def files_in(folder):
 
 def contents(folder):
     """Every file below a folder, by relative path."""
-    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    """Without the marks of a cache's readers."""
+    names = (path.relative_to(folder) for path in files_in(folder) if path.is_file())
+    return {str(name): Path(folder, name).read_bytes() for name in names if not {"cache", "users"} <= set(name.parts)}
 
 
 def read_shard(path):
