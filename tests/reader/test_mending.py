@@ -364,7 +364,7 @@ def test_only_a_suspended_repair_is_taken_over(tmp_path, monkeypatch, caplog, st
         def held_up(*arguments):
             setattr(Fetcher, step, proceed)
             has_begun.set()
-            os.kill(os.getpid(), signal.SIGSTOP) if is_suspended else time.sleep(1)
+            signal.raise_signal(signal.SIGSTOP) if is_suspended else time.sleep(1)
             return proceed(*arguments)
 
         setattr(Fetcher, step, held_up)
