@@ -47,7 +47,7 @@ def changes(bench: Bench) -> Iterator[Row]:
         "adding a dataset": ["--add", added, *weights(DATASETS + 1)],
         "adding four nodes": nodes(1000),
         "skipping 500 steps": ["--skip-steps", 500],
-        "adding a cache": ["--cache", "200MB"],
+        "adding a cache": ["--cache", "250MB"],
         "losing a node with that cache": nodes(999, 7),
     }
     for number, (kind, flags) in enumerate(kinds.items()):

@@ -29,7 +29,20 @@ def reshard(bench: Bench, workload: str, **target: float) -> Iterator[Row]:
     yield memory_row(f"reshard {workload}, memory", ours, peer, limit=DEFAULT_MEMORY + 300 * MB)
 
 
+def origins(bench: Bench) -> Iterator[Row]:
+    out = bench.scratch / "out"
+    for workload in "text", "captions", "images":
+        source = bench.workload(workload)
+        arguments, before = ("reshard", source, out, "--world-size", 8), partial(warm, source)
+        ours, without = bench.race(
+            Contender("shardtool", shardtool(*arguments), output=out, before=before),
+            Contender("without origins", program("reshard_without_origins", *arguments), output=out, before=before),
+        )
+        yield time_row(f"reshard {workload} with origins", ours, without, None, within=1.1)
+
+
 JOBS = {
+    "reshard-origins": origins,
     "reshard-images": partial(reshard, workload="images", within=1.3),
     "reshard-captions": partial(reshard, workload="captions", faster=25),
     "reshard-text": partial(reshard, workload="text", faster=1.1),

@@ -6,7 +6,7 @@ from benchmarks.harness.bench import Bench, Contender, Result
 from benchmarks.harness.process import program, run, shardtool
 from benchmarks.harness.report import Row, seconds, size
 
-SHARDS = 100_000
+SHARDS, DATASETS = 100_000, 100
 TOPOLOGY = ("--nodes", 1024, "--ranks-per-node", 8)
 
 
@@ -32,6 +32,20 @@ def many_shards(bench: Bench) -> Iterator[Row]:
     yield limit_row("a reader's first batch from that manifest, imports included", whole_process(read), 1)
 
 
+def many_phases(bench: Bench) -> Iterator[Row]:
+    count = round(DATASETS * max(bench.scale, 0.1))
+    source = bench.cached(f"token-corpora-{count}", lambda out: program("token_corpora", count, out))
+    names, manifest = [f"corpus-{n}" for n in range(count)], bench.scratch / "run.json"
+    phases = [
+        f"--phase={5 * phase}%:" + ",".join(f"{name}={1 + (n + phase) % 7}" for n, name in enumerate(names))
+        for phase in range(20)
+    ]
+    options = "--nodes", 1000, "--ranks-per-node", 8, "--tokens", "300B", *phases
+    command = shardtool("plan", *(source / name for name in names), "-o", manifest, *options)
+    (planned,) = bench.race(Contender("plan", command))
+    yield limit_row(f"`plan --tokens`, {count:,} datasets, 20 phases, 8,000 ranks", whole_process(planned), 15)
+
+
 def long_partition(bench: Bench) -> Iterator[Row]:
     (result,) = bench.race(Contender("positions", program("step_positions", 10**9)))
     remark = f", in {size(result.figure('bytes'))}" if result else ""
@@ -39,4 +53,4 @@ def long_partition(bench: Bench) -> Iterator[Row]:
     yield limit_row(job, result.figure("slowest") if result else None, 0.01, remark)
 
 
-JOBS = {"scale-shards": many_shards, "scale-partition": long_partition}
+JOBS = {"scale-shards": many_shards, "scale-phases": many_phases, "scale-partition": long_partition}

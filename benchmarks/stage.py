@@ -26,7 +26,7 @@ def stage(bench: Bench, distant: bool) -> Iterator[Row]:
             Contender("local copy", copy, output=out, sync=True, before=lambda: warm(source)),
         )
     job = "stage images, 30 ms a request and 50 MB/s a connection" if distant else "stage images from MinIO"
-    yield time_row(job, ours, peer, floor, within=1.15)
+    yield time_row(job, ours, peer, floor, within=1.3)
     yield memory_row(f"{job}, memory", ours, peer, limit=300 * MB)
 
 

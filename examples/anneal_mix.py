@@ -1,4 +1,4 @@
-"""Trains on a mix under DDP, loses a node twice, and anneals on new data, without repeating a sample.
+"""Plans a run in tokens that ends by annealing. Under DDP it loses a node twice and is lengthened, with no repeat.
 
     python examples/anneal_mix.py
 
@@ -22,17 +22,18 @@ from tiny_lm import TinyLM
 import shardtool
 
 SIZES = {"web": 1800, "code": 900, "math": 600}
-BATCH_SIZE, SAVE_EVERY = 8, 5
+LENGTH, BATCH_SIZE, SAVE_EVERY = 16, 8, 5
+PHASES = ["0:web=0.75,code=0.25", "75%:code=0.25,math=0.75"]
 
 
 def write_datasets():
     random = np.random.default_rng(0)
     for stride, (name, size) in enumerate(SIZES.items(), 1):
-        rows = ({"input_ids": ((random.integers(64) + stride * np.arange(16)) % 64).tolist()} for _ in range(size))
+        rows = ({"input_ids": ((random.integers(64) + stride * np.arange(LENGTH)) % 64).tolist()} for _ in range(size))
         shardtool.reshard(rows, name, nodes=4, shards=12, format="parquet")
 
 
-def train(variables, disk, last_step, dies_at):
+def train(variables, disk, dies_at):
     os.environ.update(variables)
     os.dup2(os.open("errors.log", os.O_WRONLY | os.O_APPEND), sys.stderr.fileno())
     reader = shardtool.Reader("mix.json", local=disk, batch_size=BATCH_SIZE, batch_format="numpy", with_index=True)
@@ -56,6 +57,7 @@ def train(variables, disk, last_step, dies_at):
         loss.backward()
         optimizer.step()
         step += 1
+        # This only serves to show at the end that nothing was repeated.
         own = torch.stack([batch["__dataset__"].long(), batch["__index__"]], dim=1)
         dist.all_gather(everyones := [torch.empty_like(own) for _ in range(dist.get_world_size())], own)
         seen += torch.cat(everyones).tolist()
@@ -65,13 +67,11 @@ def train(variables, disk, last_step, dies_at):
             saved = {name: part.state_dict() for name, part in parts.items()}
             torch.save({"step": step, "seen": seen, **saved}, "checkpoint.pt")
             print(f"  step {step}: loss {loss.item():.3f}", flush=True)
-        if step == last_step:
-            break
     del parallel_model
     dist.destroy_process_group()
 
 
-def launch(disks, last_step, victim=None, dies_at=0):
+def launch(disks, victim=None, dies_at=0):
     """The others fail when a node dies, as they do in a real job. Their complaints go to a log."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1]), "WORLD_SIZE": str(len(disks))}
@@ -80,7 +80,7 @@ def launch(disks, last_step, victim=None, dies_at=0):
     for node, disk in enumerate(disks):
         shardtool.stage("mix.json", to=disk, node=node)
         place = {"RANK": str(node), "GROUP_RANK": str(node), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-        arguments = job | place, disk, last_step, dies_at if node == victim else 0
+        arguments = job | place, disk, dies_at if node == victim else 0
         nodes.append(multiprocessing.Process(target=train, args=arguments))
         nodes[-1].start()
     for process in nodes:
@@ -97,12 +97,12 @@ def restart(**changes):
 
 def main():
     write_datasets()
-    shardtool.plan("web", "code", output="mix.json", nodes=4, weights=[0.75, 0.25])
-    launch(["a", "b", "c", "d"], 60, victim=1, dies_at=17)
+    shardtool.plan(*SIZES, output="mix.json", nodes=4, tokens="20k", phase=PHASES, max_passes=1)
+    launch(["a", "b", "c", "d"], victim=1, dies_at=17)
     restart(nodes=3, lost=1)
-    launch(["a", "c", "d"], 60, victim=2, dies_at=33)
-    restart(nodes=2, lost=2, add="math", weights=[0, 0.5, 0.5])
-    launch(["a", "c"], 60)
+    launch(["a", "c", "d"], victim=2, dies_at=33)
+    restart(nodes=2, lost=2, tokens=26_240, phase=PHASES)  # The anneal moves to the end of the longer run.
+    launch(["a", "c"])
 
     times = Counter(map(tuple, torch.load("checkpoint.pt")["seen"]))
     for number, name in enumerate(SIZES):

@@ -15,6 +15,7 @@ from shardtool.documents.history import Rest, Start
 from shardtool.documents.holdings import Holdings
 from shardtool.documents.index import Index
 from shardtool.documents.manifest import Manifest, Node, Window
+from shardtool.documents.shard_files import ShardFile
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.staged_shards import StagedShard
 from shardtool.documents.state import State
@@ -106,7 +107,7 @@ def _use(document):
             for root in ("/data", "s3://bucket/data"):
                 assert urls.join(root, shard.path).startswith(root + "/")
                 assert urls.join(root, shard.groups_path).startswith(root + "/")
-            for path in StagedShard.of(FOLDER, dataset, shard).data_paths:
+            for path in StagedShard.of(FOLDER, ShardFile(dataset, shard, 0)).data_paths:
                 assert FOLDER.OWN_NAME.fullmatch(path.removeprefix(FOLDER.shards + "/"))
     if isinstance(document, Manifest):
         FOLDER.identity(document)

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 from shardtool.core.errors import Error
 
 if TYPE_CHECKING:
+    from shardtool.adapters.arrays import packed_arrays
     from shardtool.adapters.torch import Loader
     from shardtool.adapters.torch.packs import collate_packed, packed_collator
     from shardtool.adapters.webdataset.decoding import decode
+    from shardtool.annotating import annotate
     from shardtool.inspection.command import inspect
     from shardtool.planning import plan
     from shardtool.reader.reader import Reader
@@ -21,9 +23,11 @@ __all__ = [
     "Error",
     "Loader",
     "Reader",
+    "annotate",
     "collate_packed",
     "decode",
     "inspect",
+    "packed_arrays",
     "packed_collator",
     "plan",
     "reshard",
@@ -35,9 +39,11 @@ __all__ = [
 _HOMES = {
     "Loader": "shardtool.adapters.torch",
     "Reader": "shardtool.reader.reader",
+    "annotate": "shardtool.annotating",
     "collate_packed": "shardtool.adapters.torch.packs",
     "decode": "shardtool.adapters.webdataset.decoding",
     "inspect": "shardtool.inspection.command",
+    "packed_arrays": "shardtool.adapters.arrays",
     "packed_collator": "shardtool.adapters.torch.packs",
     "plan": "shardtool.planning",
     "reshard": "shardtool.resharding",

@@ -36,6 +36,11 @@ def blocks(page, *languages):
     return [(language, code) for language, code in found if language in languages]
 
 
+def is_slow(page):
+    commands = str(blocks(page, "sh"))
+    return "torchrun" in commands or commands.count("shardtool") > 3
+
+
 def grey_png(shade):
     def chunk(kind, data):
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
@@ -76,7 +81,7 @@ def workspace(prepared, monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] if "torchrun" in str(blocks(page, "sh")) else [])
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] if is_slow(page) else [])
         for page in PAGES
         if blocks(page, "sh", "python")
     ],
@@ -90,7 +95,7 @@ def test_snippets_run(page, workspace):
             Path(script[1]).write_text(code)
         else:
             steps.append(code)
-    done = subprocess.run([sys.executable, "-c", "\n".join(steps)], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-u", "-c", "\n".join(steps)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     printed = iter(done.stdout.splitlines())  # `in` consumes it, so the lines must come in the page's order.
     for _, shown in blocks(page, "text"):

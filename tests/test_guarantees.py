@@ -16,7 +16,17 @@ from hypothesis import strategies as st
 
 import shardtool
 from tests.support.cluster import Cluster, epoch_of, real
-from tests.support.data import FORMATS, contents, flat, id_of, ids_of, make_source, read_shard, read_shards
+from tests.support.data import (
+    FORMATS,
+    contents,
+    fetchable_bytes,
+    flat,
+    id_of,
+    ids_of,
+    make_source,
+    read_shard,
+    read_shards,
+)
 from tests.support.guarantees import check_even_sizes, has_steps, is_even
 
 
@@ -121,8 +131,7 @@ def test_pinned(job, from_raw):
             assert len(set(epochs)) == 3
             assert len(set(map(frozenset, epochs))) == 1
         if not from_raw:
-            shards = Path(cluster.manifest).parent.glob("shards/*")
-            assert sum(node.fetched_bytes for node in cluster.staged) == sum(path.stat().st_size for path in shards)
+            assert sum(node.fetched_bytes for node in cluster.staged) == fetchable_bytes(Path(cluster.manifest).parent)
         assert shardtool.stage(cluster.manifest, to=cluster.folders[0], node=0).fetched_bytes == 0
 
 

@@ -70,8 +70,9 @@ def test_two_nodes_of_two_ranks_train_from_s3(tmp_path, s3, proxy):
                 "stage", written["manifest"], "--to", tmp_path / f"node-{node}", env=torchrun_variables(2 * node)
             )
             sent = sum(request.response_bytes for request in proxy.requests if "/shards/" in request.path)
-            assert 0.45 < staged["fetched_bytes"] / written["bytes"] < 0.55
-            assert sent == staged["fetched_bytes"]
+            origins = sum(request.response_bytes for request in proxy.requests if "/origins/" in request.path)
+            assert 0.45 < sent / written["bytes"] < 0.55
+            assert sent + origins == staged["fetched_bytes"]
 
     proxy.requests.clear()
     arguments = json.dumps([manifests, list(map(torchrun_variables, range(4)))])

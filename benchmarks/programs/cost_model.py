@@ -15,7 +15,7 @@ from pathlib import Path
 
 import shardtool
 from shardtool.core.arguments import format_size
-from shardtool.resharding.budget import Budget
+from shardtool.engines.budget import Budget
 from tests.support.data import write_tar
 from tests.support.proxy import Proxy, Request
 from tests.support.s3 import S3Server, minio_server
@@ -54,6 +54,7 @@ def predict(size: int, sources: int, shards: int, memory: int, jobs: int) -> Cos
     # Neighbouring tasks of the last phase both read the bucket that they share.
     shared = (min(shards, max(jobs, buckets // 8)) - 1) / buckets
     requests += round(shared * pieces[-1]) + shards * (_uploads(size / shards) + 2)  # a receipt and an ownership check
+    requests += 2 * shards  # the file of origins, and its own check
     held = max(pieces[0] + sum(pieces[max(1, last - 1) : last + 1]) for last in range(len(pieces)))
     return Cost(
         rounds=len(pieces),

@@ -12,7 +12,7 @@ from shardtool_cli.output import Screen
 from shardtool_cli.running import fail, run
 
 if TYPE_CHECKING:
-    from shardtool.inspection.results import Inspection, Staging, Steps, StepSample
+    from shardtool.inspection.results import FoundSample, Inspection, Staging, Steps, StepSample
 
 _WIDTH = 80
 _BAR = 36
@@ -22,6 +22,10 @@ _PROBLEM_LINES = 18
 _SPLITS_SHOWN = 8
 _FIELD_CHARACTERS = 6 * _WIDTH
 _STAGED_SHOWN = 12
+_FOUND_SHOWN = 100
+_COUNTS_SHOWN = 10
+_CLASSES_SHOWN = 5
+_ANNOTATIONS_SHOWN = 12
 
 
 def inspect(
@@ -31,6 +35,9 @@ def inspect(
     ranks_per_node: options.RanksPerNode = None,
     world_size: options.WorldSize = None,
     batch_size: Annotated[int | None, typer.Option(metavar="B", help="Samples a step on each rank.")] = None,
+    batch_budget: Annotated[
+        float | None, typer.Option(metavar="N", help="A Reader's batch_budget, for a manifest with --length.")
+    ] = None,
     read_as: options.ReadAs = None,
     embed: options.Embed = None,
     classes: options.Classes = None,
@@ -38,8 +45,9 @@ def inspect(
         str | None, typer.Option(metavar="FILE", help="Keep the counts and hashes, for `plan`.")
     ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 on any problem or unequal steps.")] = False,
-    epoch: Annotated[int | None, typer.Option(metavar="E", help="The epoch of --step. Default: 0.")] = None,
+    epoch: Annotated[int | None, typer.Option(metavar="E", help="The epoch of --step or --find. Default: 0.")] = None,
     step: Annotated[int | None, typer.Option(metavar="K", help="List the samples of this step of a manifest.")] = None,
+    find: Annotated[str | None, typer.Option(metavar="SQL", help="List the steps that read such samples.")] = None,
     show: Annotated[int | None, typer.Option(metavar="N", help="Print this many samples, shortened.")] = None,
     html: Annotated[str | None, typer.Option(metavar="FILE", help="Write a page with charts and samples.")] = None,
     jobs: options.Jobs = None,
@@ -59,6 +67,7 @@ def inspect(
       shardtool inspect s3://b/raw --nodes 4 --ranks-per-node 8 --batch-size 32
       shardtool inspect raw --show 5 --html raw.html
       shardtool inspect manifest.json --batch-size 32 --epoch 2 --step 1500
+      shardtool inspect manifest.json --batch-size 32 --find "id = 7"
     """
     result = run(context, render, strict=False)  # The report is printed even if --strict then fails.
     if strict and result.objection:
@@ -69,22 +78,28 @@ def render(screen: Screen, result: "Inspection") -> None:
     """The height of the report does not depend on the number of shards or ranks."""
     if result.staging:
         _staging(screen, result, result.staging)
-    elif result.step_samples is None:
+    elif not result.is_traced:
         _summary(screen, result)
         _shown(screen, result)
         screen.line()
         _problems(screen, result)
     else:
-        if result.steps and result.step_batch_size != result.steps.batch_size:
-            screen.line(f"This step is from before a change, when the batch size was {result.step_batch_size}.")
-        _step_samples(screen, result.step_samples if result.shown is None else [])
+        if result.found is not None:
+            _found(screen, result, result.found)
+        elif steps := result.steps:
+            size, budget = result.step_batch_size, result.step_batch_budget
+            if (size, budget) != (steps.batch_size, steps.batch_budget):
+                then = f"the batch size was {size}" if not budget else f"the run had {wording.pace(size, budget)}"
+                screen.line(f"This step is from before a change, when {then}.")
+        _step_samples(screen, result, (result.step_samples or []) if result.shown is None else [])
         _shown(screen, result)
-        screen.some(("Problem: ", "red"), [problem.message for problem in result.problems])
+        if result.problems:
+            _problems(screen, result)
     if result.saved_index:
         screen.line(f"Saved the index as {result.saved_index}")
     if result.html:
         screen.line(f"Wrote the page {result.html}")
-    if result.step_samples is None and (result.next_command or not result.staging):
+    if not result.is_traced and (result.next_command or not result.staging):
         label = "Next, in Python" if result.cache_bytes and result.next_command else "Next"
         screen.next_command(
             result.next_command or "mend the problems above or pass the flags that they name, and inspect again", label
@@ -100,7 +115,8 @@ def _summary(screen: Screen, result: "Inspection") -> None:
     _reading(screen, result)
     _facts(screen, result)
     screen.operations(result.made_by)
-    screen.mix(result.datasets, result.history)
+    screen.mix(result)
+    _annotations(screen, result)
     _histogram(screen, result)
     if result.steps:
         _steps(screen, result, result.steps)
@@ -111,7 +127,7 @@ def _shown(screen: Screen, result: "Inspection") -> None:
         if number or result.step_samples is None:
             screen.line()
         screen.line((wording.origin(sample, result), "bold"))
-        for name, text in sample.fields.items():
+        for name, text in wording.shown_fields(sample):
             screen.line((f"  {name}: ", "dim"), text)
 
 
@@ -150,10 +166,17 @@ def _facts(screen: Screen, result: "Inspection") -> None:
     widths = itertools.accumulate(len(each) + 2 for each in fields)
     fitting = max(1, sum(width <= _FIELD_CHARACTERS for width in widths))
     more = f" and {len(fields) - fitting:,} more, which --json lists" if fitting < len(fields) else ""
-    heading = "Columns" if any(field.type for field in result.fields.values()) else "Fields"
+    heading = (
+        "Columns"
+        if any(field.type for name, field in result.fields.items() if name not in result.annotations)
+        else "Fields"
+    )
     facts = {
         heading: ", ".join(fields[:fitting]) + more,
-        "Classes": f"{len(result.classes):,}" if result.classes else "",
+        "Classes": f"{len(result.classes):,} ({wording.class_names(result.classes, _CLASSES_SHOWN)})"
+        if result.classes
+        else "",
+        **{title: words for title, (words, _) in wording.class_samples(result, _COUNTS_SHOWN).items()},
         "Key digest": result.key_digest,
         "Left out by --skip-bad": f"{len(result.skipped):,}, listed in the index" if result.skipped else "",
         "Skipped": "; ".join(f"{kind}: {count:,}" for kind, count in result.ignored.items()),
@@ -167,6 +190,21 @@ def _facts(screen: Screen, result: "Inspection") -> None:
 
 def _bar(screen: Screen, length: float, faint: bool = False) -> str:
     return (("█░" if screen.has_blocks else "#.")[faint]) * round(length)
+
+
+def _annotations(screen: Screen, result: "Inspection") -> None:
+    if not (shown := list(result.annotations.items())[:_ANNOTATIONS_SHOWN]):
+        return
+    screen.line()
+    screen.line(("Annotations", "bold"))
+    levels, width = " ▁▂▃▄▅▆▇█" if screen.has_blocks else " ..::||##", max(len(name) for name, _ in shown)
+    for name, column in shown:
+        if spread := column.spread:
+            bars = "".join(levels[-(-8 * count // max(spread.counts))] for count in spread.counts)
+            screen.line(f"  {name:{width}}  ", (f"{bars:12}", "blue"), f"  {wording.values(spread, result.samples)}")
+        else:
+            screen.line(f"  {name:{width}}  ", (column.type, "dim"))
+    screen.rest(len(result.annotations), _ANNOTATIONS_SHOWN, "annotations")
 
 
 def _histogram(screen: Screen, result: "Inspection") -> None:
@@ -189,7 +227,7 @@ def _steps(screen: Screen, result: "Inspection", steps: "Steps") -> None:
         ranks = [ranks[n * (len(ranks) - 1) // (_RANKS_SAMPLED - 1)] for n in range(_RANKS_SAMPLED)]
         how += f" ({_RANKS_SAMPLED} of {len(per_rank):,} ranks)"
     screen.line()
-    screen.line((f"{subject} at batch size {steps.batch_size}", "bold"), f" {how}")
+    screen.line((f"{subject} at {wording.pace(steps.batch_size, steps.batch_budget)}", "bold"), f" {how}")
     # Any difference hangs the job, so it always gets at least one cell.
     reached = min(_BAR - steps.hangs, round(_BAR * fewest / max(1, most)))
     width = len(str(max(ranks)))
@@ -202,13 +240,33 @@ def _steps(screen: Screen, result: "Inspection", steps: "Steps") -> None:
     screen.line((verdict, "bold red" if steps.hangs else "bold green"), reason)
 
 
-def _step_samples(screen: Screen, samples: "list[StepSample]") -> None:
-    several = any(sample.dataset for sample in samples)
+def _step_samples(screen: Screen, result: "Inspection", samples: "list[StepSample]") -> None:
     for rank, own in itertools.groupby(samples, lambda sample: sample.rank):
         screen.line((f"rank {rank}", "bold"))
         for sample in own:
-            dataset = f"dataset {sample.dataset}, " if several else ""
-            screen.line(f"  {dataset}{sample.shard} row {sample.row}", (" (padding)" if sample.padding else "", "dim"))
+            _traced(screen, result, "  ", sample)
+
+
+def _found(screen: Screen, result: "Inspection", found: "list[FoundSample]") -> None:
+    for sample in found[:_FOUND_SHOWN]:
+        _traced(screen, result, f"step {sample.step}, rank {sample.rank}: ", sample)
+    screen.rest(len(found), _FOUND_SHOWN)
+    if not result.matches:
+        screen.line(("Nothing matches.", "bold"))
+        return
+    matches = f"{result.matches:,} {'match' if result.matches == 1 else 'matches'}"
+    unread = f" Never read in it: {result.unread:,}." if result.unread else ""
+    screen.line((f"{matches}, read {counted(len(found), 'time')} in this epoch.", "bold"), unread)
+
+
+def _traced(screen: Screen, result: "Inspection", label: str, sample: "StepSample") -> None:
+    """A raw file is its own origin."""
+    dataset = f"dataset {sample.dataset}, " if len(result.datasets) > 1 else ""
+    notes = " (padding)" * sample.padding + " (origin unknown)" * (sample.origins is None)
+    screen.line(f"{label}{dataset}{sample.shard} row {sample.row}", (notes, "dim"))
+    for origin in sample.origins or ():
+        if (origin.file, origin.row) != (sample.shard, sample.row):
+            screen.line(f"    {wording.source(origin)}")
 
 
 def _staging(screen: Screen, result: "Inspection", staging: "Staging") -> None:

@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 import shardtool
-from shardtool_cli import inspect, plan, reshard, stage, verify
+from shardtool_cli import annotate, inspect, plan, reshard, stage, verify
 
 
 class _Command(TyperCommand):
@@ -26,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (inspect.inspect, reshard.reshard, plan.plan, stage.stage, verify.verify):
+for command in (inspect.inspect, reshard.reshard, annotate.annotate, plan.plan, stage.stage, verify.verify):
     app.command(cls=_Command, no_args_is_help=True)(command)
 
 

@@ -14,6 +14,10 @@ RanksPerNode = Annotated[
 ]
 WorldSize = Annotated[int | None, typer.Option(metavar="W", help="Processes in all. Alone, it means one node.")]
 Jobs = Annotated[int | None, typer.Option(metavar="J", help="Worker processes. Default: one for each core.")]
+Memory = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="For all workers together; with Ray, for each. Default: fits the machine."),
+]
 Engine = Annotated[str, typer.Option(metavar="local|ray", help="Where the work runs.")]
 Node = Annotated[str | None, typer.Option(metavar="I|staged", help="This machine's node. Default: ask the launcher.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]

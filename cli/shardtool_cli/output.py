@@ -12,12 +12,15 @@ from shardtool.inspection import wording
 
 if TYPE_CHECKING:
     from shardtool.documents.index import OperationRecord
-    from shardtool.partitioning.overview import Change, DatasetShare
+    from shardtool.inspection.results import Inspection
+    from shardtool.partitioning.overview import BucketShares
+    from shardtool.planning import Planned
 
 Span = str | tuple[str, str]  # text, or text and a rich style
 
 _COMMAND = re.compile(r": shardtool[ .]")
 _DATASETS_SHOWN = 20
+_PHASE_ROWS_SHOWN = 40
 _CHANGES_SHOWN = 10
 
 
@@ -79,12 +82,23 @@ class Screen:
         for name, outcome in wording.operations(records).rows:
             self.line((f"{name}: ", "dim"), outcome)
 
-    def mix(self, datasets: "Sequence[DatasetShare]", history: "Sequence[Change]") -> None:
+    def mix(self, result: "Planned | Inspection") -> None:
         """A manifest's datasets and its latest changes. One dataset that has no past needs no table."""
+        datasets, history = result.datasets, result.history
         if len(datasets) > 1 or any(each.read is not None for each in datasets):
             _, header, rows = wording.datasets(datasets)
             self.table(header, rows[:_DATASETS_SHOWN])
             self.rest(len(rows), _DATASETS_SHOWN, "datasets")
+        if result.phases:
+            _, header, rows = wording.phases(result.phases)
+            self.table(header, rows[:_PHASE_ROWS_SHOWN])
+            self.rest(len(rows), _PHASE_ROWS_SHOWN, "rows")
+        for line in wording.selections(datasets)[:_DATASETS_SHOWN]:
+            self.line(line)
+        if result.buckets and result.buckets.lengths:
+            self.line(wording.length_buckets(result.buckets.lengths))
+        if result.buckets and result.buckets.values:
+            self.line(wording.value_buckets(result.buckets.values))
         if len(history) > _CHANGES_SHOWN:
             self.line((f"{counted(len(history) - _CHANGES_SHOWN, 'earlier change')}, which --json lists.", "dim"))
         for number, when, what in wording.history(history).rows[-_CHANGES_SHOWN:]:
@@ -93,6 +107,5 @@ class Screen:
     def next_command(self, command: str, label: str = "Next") -> None:
         self.line((f"{label}: ", "bold"), (command, "cyan"))
 
-    def next_reader(self, manifest: str, local: str) -> None:
-        call = f"shardtool.Reader({urls.location(manifest)!r}, local={local!r}, batch_size=32)"
-        self.next_command(call, "Next, in Python")
+    def next_reader(self, manifest: str, local: str, buckets: "BucketShares | None" = None, when: str = "Next") -> None:
+        self.next_command(wording.reader_call(str(urls.location(manifest)), local, buckets), f"{when}, in Python")

@@ -33,7 +33,17 @@ def plan(
     columns: Annotated[str | None, typer.Option(metavar="A,B", help="Stage only these columns or fields.")] = None,
     weights: Annotated[
         str | None,
-        typer.Option(metavar="0.7,0.3", help="Mix the datasets in these proportions. With --from, 0 pauses one."),
+        typer.Option(metavar="NAME=W,...", help="Mix the datasets so, by name or in order. With --from, 0 pauses one."),
+    ] = None,
+    tokens: Annotated[
+        str | None, typer.Option(metavar="N", help="Make the run one epoch of N tokens, such as 300B.")
+    ] = None,
+    samples: Annotated[str | None, typer.Option(metavar="N", help="Make the run one epoch of N samples.")] = None,
+    phase: Annotated[
+        list[str] | None, typer.Option(metavar="AT:NAME=W,...", help="The mix from AT on, such as 90%. Repeatable.")
+    ] = None,
+    max_passes: Annotated[
+        str | None, typer.Option(metavar="NAME=N,...", help="Refuse a run that reads a dataset more often.")
     ] = None,
     pin: Annotated[
         list[str] | None, typer.Option(metavar="GLOB=RANK", help="Send matching shards to a rank. Repeatable.")
@@ -42,6 +52,20 @@ def plan(
     stride: Annotated[
         int | None, typer.Option(metavar="S", help="Rows from one window to the next. Default: 1.")
     ] = None,
+    where: Annotated[str | None, typer.Option(metavar="SQL", help="Keep only the samples that match.")] = None,
+    repeat: Annotated[
+        str | None, typer.Option(metavar="SQL", help="How often to read each sample in a pass. It may be a fraction.")
+    ] = None,
+    balance_by: Annotated[
+        str | None, typer.Option(metavar="SQL", help="Make every value equally frequent, in an epoch as long.")
+    ] = None,
+    exclude: Annotated[
+        str | None, typer.Option(metavar="SQL", help="Take samples or packed documents out, and move no others.")
+    ] = None,
+    length: Annotated[
+        str | None, typer.Option(metavar="SQL", help="Put samples of similar length in a batch, such as __tokens__.")
+    ] = None,
+    bucket_by: Annotated[str | None, typer.Option(metavar="SQL", help="Make every batch hold one value.")] = None,
     previous: Annotated[
         str | None, typer.Option("--from", metavar="OLD", help="Change the nodes or the mix of this manifest.")
     ] = None,
@@ -71,6 +95,9 @@ def plan(
     \b
     Examples:
       shardtool plan s3://b/even -o plan.json --nodes 8 --ranks-per-node 4
+      shardtool plan photos -o good.json --nodes 2 --where "score > 0.3"
+      shardtool plan web math -o run.json --nodes 8 --tokens 300B \\
+          --phase 0:web=1 --phase 90%:web=0.6,math=0.4 --max-passes math=4
       shardtool plan --from plan.json -o new.json --nodes 7 --ranks-per-node 4 \\
           --lost 2 --resume state.json
       shardtool plan --from mix.json -o anneal.json --resume state.json \\
@@ -104,12 +131,16 @@ def _render(screen: Screen, result: "Planned", output: str) -> None:
         fullest = format_size(min(max(node.disk_bytes for node in result.nodes), result.cache_bytes or 2**62))
         more = len(result.nodes) - _NODES_SHOWN
         screen.line((f"... and {more:,} more, which --json lists. The fullest holds {fullest}.", "dim"))
-    screen.mix(result.datasets, result.history)
+    screen.mix(result)
     if result.cache_bytes:
         blocks = " and ".join(f"{count:,}" for count in result.block_shards or ())
         screen.line(f"A node holds at most {format_size(result.cache_bytes)}. Shards in a block: {blocks}.")
     if result.shared_bytes:
         screen.line(f"Some shards serve more than one node, so {format_size(result.shared_bytes)} is fetched twice.")
+    if result.exclude_matches == 0:
+        screen.line(("--exclude matches nothing.", "yellow"))
+    for name in result.replaced_annotations:
+        screen.line(f"`annotate` has replaced {name}. This plan chooses by the new values, and delivers them.")
     if result.remainder_advice:
         screen.line(result.remainder_advice)
     if result.short_groups:
@@ -129,9 +160,8 @@ def _render(screen: Screen, result: "Planned", output: str) -> None:
         screen.line(f"Key digest: {result.key_digest}")
     if result.remaining_samples is not None:
         screen.line(f"The interrupted epoch has {counted(result.remaining_samples, 'sample')} left.")
-    if result.cache_bytes:
-        screen.next_reader(output, "DIR")
-        return
-    screen.next_command(
-        f"shardtool stage {quoted(output)} --to DIR", "Next, on each node" if len(result.nodes) > 1 else "Next"
-    )
+    if not result.cache_bytes:
+        label = "Next, on each node" if len(result.nodes) > 1 else "Next"
+        screen.next_command(f"shardtool stage {quoted(output)} --to DIR", label)
+    if result.cache_bytes or (result.buckets and result.buckets.lengths):
+        screen.next_reader(output, "DIR", result.buckets, "Next" if result.cache_bytes else "Then")

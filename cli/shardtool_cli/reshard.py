@@ -56,6 +56,9 @@ def reshard(
         str, typer.Option(metavar="COL", help="The text or chat to tokenize, or prompt,completion.")
     ] = "text",
     pack: Annotated[int | None, typer.Option(metavar="L", help="Pack the documents into rows of L tokens.")] = None,
+    keep: Annotated[
+        str | None, typer.Option(metavar="COL,...", help="Store these with each document's origin, as in id,json.url.")
+    ] = None,
     rank_by: Annotated[
         str | None, typer.Option(metavar="COL", help="Give each sample to the rank that this names.")
     ] = None,
@@ -66,10 +69,7 @@ def reshard(
         bool, typer.Option("--skip-bad", help="Leave unreadable samples and files out, and list them.")
     ] = False,
     jobs: options.Jobs = None,
-    memory: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="For all workers together; with Ray, for each. Default: fits the machine."),
-    ] = None,
+    memory: options.Memory = None,
     spill: Annotated[str | None, typer.Option(metavar="DIR", help="For temporary data. Default: DST/.spill.")] = None,
     engine: options.Engine = "local",
     overwrite: Annotated[
@@ -115,6 +115,8 @@ def _render(screen: Screen, result: "Resharded", destination: str, shards: int |
             screen.line(whose, each.remainder_advice)
         if each.key_digest:
             screen.line(f"Key digest{name and ' of '}{name}: {each.key_digest}")
+    if result.dropped_annotations:
+        screen.line(f"The old dataset's annotations went with it: {', '.join(result.dropped_annotations)}.")
     if result.renamed_keys:
         screen.line(f"Renamed {counted(result.renamed_keys, 'key')} that collided within a shard.")
     for kind, count in result.ignored.items():

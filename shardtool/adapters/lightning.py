@@ -59,7 +59,9 @@ class _Hooks:
         if reader is not None and interval and (trainer.global_step == 1 or not trainer.global_step % interval):
             from shardtool.reader.statistics import WAITING_METRIC
 
-            module.log(WAITING_METRIC, reader.statistics.recent_waiting(), on_step=True, on_epoch=False, batch_size=1)
+            counts = {name: float(count) for name, count in reader.statistics.metrics().items()}
+            metrics = {WAITING_METRIC: reader.statistics.recent_waiting(), **counts}
+            module.log_dict(metrics, on_step=True, on_epoch=False, batch_size=1)
 
     def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         _count_in_floats(trainer)
@@ -71,7 +73,9 @@ class _Hooks:
         if self._between_steps is None:
             return
         loop = checkpoint["loops"]["fit_loop"]
-        batches = loop["epoch_loop.batch_progress"]
+        batches, reader = loop["epoch_loop.batch_progress"], _reader_of(trainer.train_dataloader)
+        if reader is not None and reader.manifest.budget:  # Its one epoch may yet be lengthened.
+            batches["is_last_batch"] = False
         if batches["current"]["ready"] > batches["current"]["processed"]:
             loop["state_dict"]["combined_loader"] = [self._between_steps]
             batches["is_last_batch"] = False
@@ -110,8 +114,11 @@ class _Hooks:
             return
         framework(self.package.removesuffix(".pytorch"))
         _check_layout(trainer, reader)
+        _check_end(trainer, reader)
         if trainer.fit_loop.restarting and batches.current.ready and not batches.is_last_batch:
             shift = reader.steps_done() - batches.current.processed
+            if reader.manifest.budget and trainer.limit_train_batches == 1:
+                shift -= len(reader) - trainer.num_training_batches  # It took the length before it loaded the state.
             for name, count in batches.current.state_dict().items():
                 setattr(batches.current, name, count + shift)
 
@@ -139,6 +146,14 @@ def _count_in_floats(trainer: Any) -> None:
         for metric in trainer._results.values():
             if hasattr(metric, "cumulated_batch_size"):
                 metric.cumulated_batch_size = metric.cumulated_batch_size.to(metric.value.dtype)
+
+
+def _check_end(trainer: Any, reader: "Reader") -> None:
+    """Stopping in time would not do, since the learning rate's schedule is made for the epochs that were asked for."""
+    if reader.manifest.budget and trainer.max_epochs != 1:
+        left = -((reader.steps_done() - len(reader)) // trainer.accumulate_grad_batches)
+        if not 0 <= trainer.max_steps <= trainer.global_step + left:
+            raise reader.past_the_run("Lightning would go past its end: pass max_epochs=1.")
 
 
 def _check_layout(trainer: Any, reader: "Reader") -> None:

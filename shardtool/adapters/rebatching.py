@@ -12,7 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shardtool.core.errors import Error
+from shardtool.core.runs import Indices
 from shardtool.reader.reader import Reader
+from shardtool.schedule.run import Run, Step
 
 
 class Batching(NamedTuple):
@@ -28,20 +30,39 @@ def dataloaders_batching() -> list[Batching]:
     return []
 
 
+def may_be_unequal(reader: Reader) -> bool:
+    """Whether the ranks' batches of one step may differ in size. With "keep", the user has seen to that."""
+    return reader.remainder == "even" or (reader.remainder != "keep" and not reader.run.knows_batch_sizes)
+
+
 def refuse_unequal_steps(reader: Reader, batchings: Sequence[Batching], workers: int) -> None:
     """The batchings are applied in turn, by each of the workers that share the steps."""
-    run, first = reader.run, reader.next_step()
+    run = reader.run
+    items = _samples(run, reader.next_step(), workers)
+    if items is not None:
+        for size, drops_last in batchings:
+            items = items // size if drops_last else -(-items // size)
+        if not np.ptp(items.sum(axis=0)):
+            return
+    equal = '"pad", "mask" or "drop"' if run.knows_batch_sizes else '"mask" and no batch_budget'
+    raise Error(
+        "The ranks may have different numbers of samples, so batching this stream would let some end before the "
+        "others, and training would hang. Use shardtool.Loader(reader), which takes equal steps. Or give the "
+        f'Reader remainder={equal}, or "keep" if the ranks never wait for one another.'
+    )
+
+
+def _samples(run: Run, first: Step, workers: int) -> Indices | None:
+    """How many each worker of each rank has left, as a row for each worker. None if one rank cannot know that."""
     count = run.steps_left(first)
+    if not run.knows_batch_sizes:
+        # Buckets hide how the other ranks' samples fall into steps, but not how many an epoch has.
+        is_whole = workers == 1 and not first.consumed and not run.exclusions and run.remainder == "even"
+        return run.order(first).lengths[None] if is_whole else None
     full = max(0, count - 2)  # Only the last two steps are short, unless the partitions are uneven.
-    is_even = (run.given(run.after(first, full)) - run.given(first)).sum() == full * run.step_size
+    if (run.given(run.after(first, full)) - run.given(first)).sum() != full * run.step_size:
+        return None
     items = np.array([[len(range(turn, full, workers)) * run.batch_size] * run.world_size for turn in range(workers)])
     for number in range(full, count):
         items[number % workers] += run.batch_sizes(run.after(first, number))
-    for size, drops_last in batchings:
-        items = items // size if drops_last else -(-items // size)
-    if not is_even or np.ptp(items.sum(axis=0)):
-        raise Error(
-            "The ranks have different numbers of samples, so batching this stream would let some end before the "
-            "others, and training would hang. Use shardtool.Loader(reader), which takes equal steps. Or give the "
-            'Reader remainder="pad", "mask" or "drop", or "keep" if the ranks never wait for one another.'
-        )
+    return items

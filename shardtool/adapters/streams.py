@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtool.adapters.rebatching import Batching, dataloaders_batching, refuse_unequal_steps
+from shardtool.adapters.rebatching import Batching, dataloaders_batching, may_be_unequal, refuse_unequal_steps
 from shardtool.core.errors import Error
 from shardtool.reader.columns import samples_of
 from shardtool.reader.cursor import Cursor
@@ -44,7 +44,7 @@ class SampleStream:
 
     def check_batching(self, stages: Sequence[Batching]) -> None:
         """Of the next pass. Only the ranks of a process group wait for one another."""
-        if self.reader.remainder == "even" and (self._had_group or process_group()):
+        if (self._had_group or process_group()) and may_be_unequal(self.reader):
             batchings = [*stages, *dataloaders_batching()]
             if batchings and self.reader.place.world_size > 1:
                 self._refuse_accelerate()

@@ -6,7 +6,7 @@ import multiprocessing.util
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from shardtool.cache.files import files_by_shard
 from shardtool.cache.greeting import greet_stores
@@ -25,7 +25,10 @@ _MOST_HELD = 256
 
 
 class NodeCache:
-    """Shards are numbered through all of the manifest's datasets. Nothing is fetched before the first read."""
+    """Shards are numbered through all of the manifest's datasets, and each comes with its annotations.
+
+    Nothing is fetched before the first read.
+    """
 
     def __init__(self, share: LocalShare, storage: Storage) -> None:
         self._share = share
@@ -34,9 +37,9 @@ class NodeCache:
         self._keys = [(d, s) for d, dataset in enumerate(datasets) for s in range(len(dataset.shards))]
         numbers = {key: number for number, key in enumerate(self._keys)}
         self._residency = Residencies(share.manifest).of_node(share.node)
-        self._needed: dict[int, NeededShard] = {}
-        self.kept = {numbers[key]: self.needed(numbers[key]) for key in self._residency.kept}
-        self._most_held = min(_MOST_HELD, max(1, os.sysconf("SC_OPEN_MAX") // 8))  # Each takes a descriptor.
+        self._needed: dict[int, list[NeededShard]] = {}
+        self.kept = dict.fromkeys(numbers[key] for key in self._residency.kept)
+        self._most_held = min(_MOST_HELD, max(1, os.sysconf("SC_OPEN_MAX") // 8))  # Each file takes a descriptor.
         self._process = 0
 
     def enter(self) -> None:
@@ -61,7 +64,7 @@ class NodeCache:
                     f"A job on {host} is using that folder too, but its file system keeps each node's locks to itself, "
                     "so the nodes would evict each other's shards. Give each node a folder of its own."
                 )
-            kept = [each.name for each in self.kept.values()]
+            kept = [each.name for each in self.needed(self.kept)]
             self._pool = Pool(self._user.leases, self._residency.room, self._residency.file_margin, kept)
             self._pool.trim()
             meter = meter or Meter(None, "", 0)
@@ -73,10 +76,19 @@ class NodeCache:
             atexit.register(self._prefetcher.at_exit)
         return self._prefetcher
 
-    def needed(self, number: int) -> NeededShard:
-        if number not in self._needed:
-            self._needed[number] = NeededShard.of(self._share, *self._keys[number])
-        return self._needed[number]
+    def needed(self, shards: Iterable[int]) -> list[NeededShard]:
+        """All their files."""
+        files = []
+        for number in shards:
+            if number not in self._needed:
+                self._needed[number] = NeededShard.of(self._share, *self._keys[number])
+            files += self._needed[number]
+        return files
+
+    def version(self, shard: int) -> object:
+        """A value that changes when the shard's files do, or None if one is missing."""
+        versions = [each.files.version() for each in self.needed([shard])]
+        return versions if all(versions) else None
 
     def names(self) -> set[str]:
         """The shards that have any file in the cache."""
@@ -85,7 +97,7 @@ class NodeCache:
     def expect(self, shards: Sequence[int]) -> None:
         """These will be read next, in about this order. Call it while `holding`."""
         with self._explaining():
-            self._started().expect(list(map(self.needed, shards)))
+            self._started().expect(self.needed(shards))
 
     def newly_fetched(self) -> int:
         """The bytes that this process has fetched since it last asked."""
@@ -104,24 +116,24 @@ class NodeCache:
     def portions(self, shards: list[int]) -> list[list[int]]:
         """The shards in groups, each of which can be held at once."""
         portions: list[list[int]] = [[]]
-        size, margins = 0, FILES_AT_REST * self._residency.file_margin
+        size, count, margins = 0, 0, FILES_AT_REST * self._residency.file_margin
         for shard in shards:
-            needed = self.needed(shard)
-            own = 0 if shard in self.kept else resting_bytes(needed.dataset, needed.shard) + margins
-            if (own and size and size + own > self._residency.working // 2) or len(portions[-1]) == self._most_held:
+            files = self.needed([shard])
+            own = 0 if shard in self.kept else sum(resting_bytes(each.stored) + margins for each in files)
+            if (own and size and size + own > self._residency.working // 2) or count >= self._most_held:
                 portions.append([])
-                size = 0
+                size = count = 0
             portions[-1].append(shard)
-            size += own
+            size, count = size + own, count + len(files)
         return portions
 
     @contextlib.contextmanager
     def holding(self, shards: Sequence[int]) -> Iterator[dict[int, object]]:
-        """Waits for the shards, and keeps them from eviction. Each has a value that changes when its files do.
+        """Waits for the shards, and keeps them from eviction. It gives the `version` of each.
 
-        Under a busy cleaner it may hold only some of them, but always one.
+        Under a busy cleaner it may hold only some of them, or none.
         """
-        needed, share = list(map(self.needed, shards)), self._share
+        needed, share = self.needed(shards), self._share
         self.enter()
         with self._mutex, contextlib.ExitStack() as held:
             try:
@@ -132,9 +144,8 @@ class NodeCache:
             if shards and not self._has_greeted:
                 self._has_greeted = True
                 greet_stores(share, self._storage, self._user.has_left)
-            yield {
-                shard: each.files.version() for shard, each in zip(shards, needed, strict=True) if each.name in names
-            }
+            whole = (shard for shard in shards if all(each.name in names for each in self._needed[shard]))
+            yield {shard: self.version(shard) for shard in whole}
 
     def fill(self, shards: list[NeededShard], damaged: Sequence[str], meter: Meter, connections: int) -> Tally:
         """Discard the shards with the `damaged` names, and fetch those of `shards` that are not there."""

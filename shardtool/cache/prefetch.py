@@ -1,7 +1,6 @@
 """One process's fetching, in the background. Processes that want the same shard leave it to the first."""
 
 import contextlib
-import dataclasses
 import itertools
 import math
 import multiprocessing.util
@@ -236,7 +235,7 @@ class Prefetcher:
                 if os.path.lexists(files.offsets):
                     return True  # Another process has just finished it.
             files.disown_unfinished()
-            planned = resting_bytes(shard.dataset, shard.shard) + passing_bytes(shard.dataset, shard.shard)
+            planned = resting_bytes(shard.stored) + passing_bytes(shard.dataset, shard.shard)
             size = self._sizes.get(name, planned + self._margins)
             if self._turn and name in self._demanded:
                 size = self._fitted(shard, size)
@@ -293,7 +292,8 @@ class Prefetcher:
         try:
             with explaining_os_errors():
                 try:
-                    tally = self._fetcher.fetch_one(self._located(shard), use)
+                    # The dataset is located only now, so that a reader with all its shards needs no network.
+                    tally = self._fetcher.fetch_one(shard.located(self._storage, self._roots), use)
                 finally:
                     self._pool.settle(name, has_lease=lease.is_in_place())
         except BaseException as error:
@@ -312,12 +312,6 @@ class Prefetcher:
             else:
                 self._losses.pop(name, None)
             self._wake()
-
-    def _located(self, shard: NeededShard) -> NeededShard:
-        """Locate the shard's dataset. This is put off so that a reader with all its shards needs no network."""
-        if id(shard.dataset) not in self._roots:
-            self._roots[id(shard.dataset)] = shard.dataset.locate(self._storage, shard.manifest_url)
-        return dataclasses.replace(shard, root=self._roots[id(shard.dataset)])
 
     def abandon(self) -> None:
         """Close in the background. This does not wait, so the garbage collector may call it."""

@@ -1,8 +1,9 @@
 """Checking the arguments of the commands and the reader, and wording numbers for their messages."""
 
+import numbers
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,13 +43,21 @@ def whole_number(name: str, value: Any, *, least: int = 1, most: int = 2**63 - 1
     return number
 
 
+def positive_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < 1e30:
+        raise UsageError(f"{name} must be a positive number, not {value!r}.")
+    return float(value)
+
+
 def one_of(name: str, value: str, choices: Iterable[str]) -> None:
     if value not in choices:
         raise UsageError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 def comma_list(value: Any) -> list[Any]:
-    """`"a,b"`, `["a", "b"]` or a single value, as a list."""
+    """`"a,b"`, `["a", "b"]` or a single value, as a list. `{"a": "b"}` stands for `"a=b"`, so no value is lost."""
+    if isinstance(value, Mapping):
+        return [f"{name}={each}" for name, each in value.items()]
     if isinstance(value, str):
         return [part.strip() for part in value.split(",")]
     return list(value) if isinstance(value, Iterable) else [value]

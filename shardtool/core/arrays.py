@@ -80,6 +80,10 @@ def from_bytes(values: list[bytes]) -> pa.Array:
     return binary(running_totals(np.fromiter(map(len, values), np.int64, len(values))), b"".join(values))
 
 
+def from_texts(values: list[str]) -> pa.Array:
+    return from_bytes(list(map(str.encode, values))).cast(_arrow().string())
+
+
 def value_offsets(array: pa.Array) -> Indices:
     """Where each value of a binary, string, list or map array starts, and where the last one ends."""
     if not len(array):
@@ -117,6 +121,12 @@ def is_byteslike(kind: pa.DataType) -> bool:
 
 def record_batch(columns: Mapping[str, pa.Array]) -> pa.RecordBatch:
     return _arrow().RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+
+
+def columns_of(rows: pa.RecordBatch | pa.StructArray) -> dict[str, pa.Array]:
+    if isinstance(rows, _arrow().RecordBatch):
+        return dict(zip(rows.schema.names, rows.columns, strict=True))
+    return {field.name: column for field, column in zip(rows.type, rows.flatten(), strict=True)}
 
 
 def value_sizes(array: pa.Array) -> Indices:

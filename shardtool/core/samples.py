@@ -17,6 +17,7 @@ KEY = "__key__"
 DATASET = "__dataset__"
 INDEX = "__index__"
 PADDING = "__padding__"
+FILE, ROW, TOKENS = "__file__", "__row__", "__tokens__"
 
 # The columns that --tokenizer and --pack write.
 INPUT_IDS, LOSS_MASK, SEQ_LENGTHS = "input_ids", "loss_mask", "seq_lengths"

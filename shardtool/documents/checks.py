@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from shardtool.core.runs import Indices, map_by_value, running_totals
 
@@ -19,7 +19,7 @@ _LOW_BITS = 2**32 - 1
 
 
 def hashes(pieces: Iterable[Any]) -> Indices:
-    return np.fromiter(map(xxh3_64_intdigest, pieces), np.uint64).view(np.int64) & _LOW_BITS
+    return np.frombuffer(b"".join(map(xxh3_64_digest, pieces)), ">u4")[1::2].astype(np.int64)
 
 
 def hashes_in(buffer: Any, starts: Indices, sizes: Indices) -> Indices:

@@ -20,6 +20,14 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
     """Defaults are left out, so that a field added later does not change an old document's checksum."""
 
 
+class Part(Record, kw_only=True):
+    """Names a file beside a manifest, which `parts.py` reads."""
+
+    hash: str  # of its pieces
+    sizes: list[Count]  # of each piece, as stored
+    data: bytes = b""  # the file's bytes, if it is so small that there is none
+
+
 class Document(Record, kw_only=True):
     KIND: ClassVar[str]
     VERSION: ClassVar[int]  # each kind has its own, so that a change to one leaves the others as they are
@@ -72,10 +80,6 @@ def decode(data: bytes, kind: type[D], url: str) -> D:
             f"{url} is damaged or is not a shardtool {kind.KIND} ({error!s:.200}). Restore it or write it again."
         ) from None
     return document
-
-
-def version_of(data: bytes) -> int:
-    return msgspec.json.decode(data, type=_Envelope).version
 
 
 def too_new(name: str, part: str) -> BadInput:

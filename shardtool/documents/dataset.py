@@ -2,12 +2,15 @@
 
 import builtins
 import re
+from collections import Counter
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import msgspec
 
 from shardtool.core import limits, urls
-from shardtool.documents.codec import Count, Positive, Readable, Record
+from shardtool.core.samples import FILE, ROW, TOKENS
+from shardtool.documents.codec import Count, Part, Positive, Readable, Record
 
 FormatName = Literal["tar", "parquet", "arrow", "jsonl", "csv"]
 # "source" was never resharded, and "sequential" was resharded without a shuffle. "assigned" is from --rank-by.
@@ -61,6 +64,66 @@ class Shard(Record, kw_only=True):
         return f"groups/{urls.name('/' + self.path).partition('.')[0]}.json"
 
 
+class Annotation(Record, kw_only=True):
+    """Columns beside a dataset's shards. Each shard has one Parquet file of them, row for row."""
+
+    folder: str  # relative to the dataset's root, or a URL or an absolute path if it is in another store
+    schema: str  # Arrow IPC in base64
+    columns: list[str]  # those in use. A later annotation may have replaced the others.
+    hashes: list[str]  # These three have an item for each file.
+    sizes: list[Count]
+    staged_sizes: list[Count]
+
+    @staticmethod
+    def file_name(shard: int) -> str:
+        """It does not end in .parquet, so that no pattern for the shards takes it for one."""
+        return f"{shard:05}.annotation"
+
+    def located(self, dataset_root: str) -> str:
+        is_elsewhere = urls.scheme(self.folder) or self.folder.startswith("/")
+        return urls.location(self.folder) if is_elsewhere else urls.join(dataset_root, self.folder)
+
+    def check(self, shards: int) -> None:
+        _check_locations(self.folder)
+        is_whole = len(self.hashes) == len(self.sizes) == len(self.staged_sizes) == shards
+        if not is_whole or not all(map(_HASH.fullmatch, self.hashes)):
+            raise ValueError(f"the annotation in {self.folder!r} does not fit the shards")
+
+
+def dataset_names(roots: Sequence[str]) -> list[str]:
+    """The last part of each root, unless two share it."""
+    names = [urls.name(root) for root in roots]
+    counts = Counter(names)
+    return [name if name and counts[name] == 1 else str(root) for name, root in zip(names, roots, strict=True)]
+
+
+def _check_locations(*locations: str) -> None:
+    if odd := [each for each in locations if "\0" in each or _ACTIVE_DRIVER.fullmatch(urls.scheme(each))]:
+        raise ValueError(f"the root {odd[0]!r} is not a plain path or URL")
+
+
+class Selected(Record, kw_only=True):
+    """What --where, --repeat and --balance-by have made of a dataset."""
+
+    samples: Count  # that are read at all
+    least: float  # These two bound how often such a sample is read in a pass, on average.
+    most: float
+    has_fractions: bool = False
+    digest: str = ""  # if aligned, a hash that does not depend on the shards
+    entries: list[Count]  # of each shard
+    part: Part
+
+
+class Excluded(Record, kw_only=True):
+    """What --exclude has taken out of a dataset."""
+
+    samples: Count = 0
+    documents: Count = 0  # of the packs that remain
+    padding_id: Count = 0  # that takes their place
+    digest: str = ""  # as that of a selection
+    part: Part
+
+
 class Dataset(Record, kw_only=True):
     root: str  # relative to the document's folder where both are in one store
     absolute_root: str = ""  # This is tried if `root` fails, as when the document was moved without its data.
@@ -72,20 +135,39 @@ class Dataset(Record, kw_only=True):
     sequences: list[Positive] = []  # rows of each source file, if "sequential"
     rank_shards: list[Positive] = []  # how many consecutive shards each rank has, if "assigned"
     alignment: str = ""  # a hash of the keys and of the seed that placed them. Only a manifest has it.
+    origins: Annotation | None = None  # where `reshard` took each sample from
+    annotations: list[Annotation] = []
+    saved_index: str = ""  # the file that its annotations are from, written as their folders are
+    selection: Selected | None = None  # Only a manifest has these three.
+    excluded: Excluded | None = None
+    kinds: Part | None = None  # each sample's value and length, for buckets
     shards: list[Shard]
+
+    @property
+    def parts(self) -> list[Part]:
+        """Each has a piece for each shard."""
+        return [each.part for each in (self.selection, self.excluded) if each] + ([self.kinds] if self.kinds else [])
 
     @property
     def rows(self) -> int:
         return sum(shard.rows for shard in self.shards)
+
+    @property
+    def origin_columns(self) -> list[str]:
+        """What `with_origin` adds to a sample."""
+        return [name for name in self.origins.columns if name != TOKENS] if self.origins else [FILE, ROW]
 
     def check(self) -> None:
         if len(self.shards) > limits.SHARDS:
             raise ValueError(f"a dataset has {len(self.shards):,} shards, over the limit of {limits.SHARDS:,}")
         if not 0 < self.rows < 2**62:
             raise ValueError(f"a dataset has {len(self.shards):,} shards and {self.rows:,} rows")
-        for root in (self.root, self.absolute_root):
-            if "\0" in root or _ACTIVE_DRIVER.fullmatch(urls.scheme(root)):
-                raise ValueError(f"the root {root!r} is not a plain path or URL")
+        _check_locations(self.root, self.absolute_root, self.saved_index)
+        for annotation in filter(None, [self.origins, *self.annotations]):
+            annotation.check(len(self.shards))
+        by_shard = [part.sizes for part in self.parts] + ([self.selection.entries] if self.selection else [])
+        if any(len(each) != len(self.shards) for each in by_shard):
+            raise ValueError("the selection does not fit the shards")
         if self.sequences and sum(self.sequences) != self.rows:
             raise ValueError("the sequences do not add up to the rows")
         if sum(self.rank_shards) != (len(self.shards) if self.arrangement == "assigned" else 0):

@@ -8,7 +8,8 @@ import numpy as np
 
 from shardtool.core import limits
 from shardtool.core.runs import Indices
-from shardtool.documents.codec import Count, Positive, Record
+from shardtool.documents.budget import Quotas
+from shardtool.documents.codec import Count, Part, Positive, Record
 from shardtool.documents.state import Pace, State
 
 
@@ -25,7 +26,12 @@ class EarlierPlan(Record, kw_only=True):
     world_size: Positive
     datasets: Positive
     weights: list[Count] | None = None
+    budget: str = ""  # its total and its unit
+    phases: str = ""  # a hash of those and of the limits on passes
     cache: Positive | None = None
+    selection: str = ""  # These two are its flags, shortened.
+    buckets: str = ""
+    exclusions: Count = 0  # how many expressions --exclude had been given
     lost: list[Count] = []
     state: str | None = None  # the fingerprint of the state that it stopped in, if that was given
     epoch: Count = 0
@@ -69,12 +75,7 @@ class LaneTable(NamedTuple):
     size: Indices  # its samples, which are fewer than its ids if it has a bitmap
     first: Indices  # These two bound the turns that are left.
     last: Indices
-    bitmap: Indices  # the byte at which that begins
-
-    @property
-    def bitmap_bytes(self) -> Indices:
-        counts: Indices = (self.size < self.stop - self.start) * ((self.stop - self.start + 7) // 8)
-        return counts
+    bitmap: Indices  # the number of that piece
 
     def take(self, rows: Any) -> "LaneTable":
         return LaneTable._make(column[rows] for column in self)
@@ -94,11 +95,14 @@ class Rest(Record, kw_only=True):
     shuffle: bool
     lengths: list[Count]  # the positions that each partition has in the rest of that epoch
     turn: Count = 0  # where the weighted mix carries on within its period
+    quotas: Quotas | None = None  # what the phases have left
     passes: list[Count]  # for each dataset, the number of its next whole pass
     read: list[Count]  # from each dataset, in the whole run
     visits: str = ""  # a hash of the shards that partitions need only for these lanes, if there are any
     lanes: bytes
-    bitmaps: bytes = b""
+    bitmaps: Part | None = None
+    # For each dataset, how much more often its latest pass has each sample than the selection now wants.
+    overread: list[Part | None] = []
 
     def table(self) -> LaneTable:
         differences = np.frombuffer(zlib.decompressobj().decompress(self.lanes, limits.DOCUMENT_BYTES), "<i8")
@@ -117,11 +121,13 @@ class Rest(Record, kw_only=True):
             np.diff(table.partition, append=partitions - 1) >= 0,
             (table.start < table.stop) & (table.stop <= dataset_ends),
             (table.first < table.last) & (table.last <= table.size) & (table.size <= table.stop - table.start),
-            table.bitmap <= len(self.bitmaps) - table.bitmap_bytes,
+            (table.size == table.stop - table.start) | (table.bitmap < len(self.bitmaps.sizes if self.bitmaps else ())),
         )
         if not all(each.all() for each in conditions):
             raise ValueError("a lane does not fit its dataset")
         left = np.zeros(partitions, np.int64)
         np.add.at(left, table.partition, table.last - table.first)
+        if self.quotas:
+            left = self.quotas.by_partition().sum(axis=1)
         if not is_weighted and left.tolist() != self.lengths:
             raise ValueError("the samples that are left do not add up")

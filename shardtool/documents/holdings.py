@@ -1,4 +1,4 @@
-"""Which samples and shards a manifest's partitions need. Both are numbered through all of its datasets."""
+"""Which entries and shards a manifest's partitions need. Both are numbered through all of its datasets."""
 
 import functools
 import itertools
@@ -6,8 +6,9 @@ import itertools
 import numpy as np
 
 from shardtool.core.runs import Indices, by_value, find_runs, numbers_in_runs, running_totals
+from shardtool.documents.codec import Part
 from shardtool.documents.history import LaneTable
-from shardtool.documents.manifest import Manifest, Numbering, range_table
+from shardtool.documents.manifest import Manifest, Numbering, entry_starts, range_table
 
 _ALIGNED_LANES = 16  # in a partition, so that a cache needs about an eighth of it
 _ALIGNED_LANE_SAMPLES = 16, 65_536
@@ -17,24 +18,33 @@ class Holdings:
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
         self._numberings = [Numbering(dataset, manifest.window) for dataset in manifest.datasets]
-        self.first_ids = running_totals([each.samples for each in self._numberings])
+        self._entries = [entry_starts(dataset, manifest.window) for dataset in manifest.datasets]
+        self.first_ids = running_totals([int(each[-1]) for each in self._entries])
         self.first_shards = running_totals([len(dataset.shards) for dataset in manifest.datasets])
         self.are_aligned = np.array([dataset.arrangement == "aligned" for dataset in manifest.datasets])
+        sizes = np.diff(self.first_ids)
         # A weighted dataset that is too small for every partition to have a sample is common to all of them.
-        self.are_common = (np.diff(self.first_ids) < len(manifest.partitions)) & bool(manifest.weights)
-        self._shard_starts = self._joined([each.shard_starts() for each in self._numberings])
+        self.are_common = (sizes > 0) & (sizes < len(manifest.partitions)) & manifest.is_weighted
+        if manifest.budget:  # Only a sample's one owner can tell how often it has been read.
+            self.are_common &= np.array([most is None for most in manifest.budget.max_passes])
+        self.entry_starts = self._joined(self._entries)  # of each shard
 
     def _joined(self, starts: list[Indices]) -> Indices:
         firsts = (first + each[:-1] for first, each in zip(self.first_ids, starts, strict=False))
         return np.concatenate([*firsts, self.first_ids[-1:]])
 
     @functools.cached_property
+    def sample_starts(self) -> Indices:
+        """The id of each shard's first sample. It is that of its first entry unless there is a selection."""
+        return running_totals(np.concatenate([np.diff(each.shard_starts()) for each in self._numberings]))
+
+    @functools.cached_property
     def lane_edges(self) -> Indices:
         """The ids at which lanes end. Aligned parties have different shards, so theirs are cut by number."""
         edges = []
-        for numbering, is_aligned in zip(self._numberings, self.are_aligned, strict=True):
-            size = np.clip(numbering.samples // len(self.manifest.partitions) // _ALIGNED_LANES, *_ALIGNED_LANE_SAMPLES)
-            edges.append(np.arange(0, numbering.samples + size, size) if is_aligned else numbering.shard_starts())
+        for starts, is_aligned in zip(self._entries, self.are_aligned, strict=True):
+            size = np.clip(starts[-1] // len(self.manifest.partitions) // _ALIGNED_LANES, *_ALIGNED_LANE_SAMPLES)
+            edges.append(np.arange(0, starts[-1] + size, size) if is_aligned else starts)
         return np.unique(self._joined(edges))
 
     @functools.cached_property
@@ -63,17 +73,29 @@ class Holdings:
 
     def shards_of(self, starts: Indices, stops: Indices) -> tuple[Indices, Indices]:
         """The shards that hold these ranges of ids. It returns the number of the range beside each shard."""
-        firsts, lasts = find_runs(self._shard_starts, starts)[0], np.empty_like(starts)
+        firsts, lasts = (find_runs(self.entry_starts, each)[0] for each in (starts, stops - 1))
+        are_needed = np.ones(self.first_shards[-1], np.bool_)
         datasets, numbers = find_runs(self.first_ids, stops - 1)
         for dataset, some in by_value(datasets):
-            lasts[some] = self.first_shards[dataset] + self._numberings[dataset].last_shards(numbers[some])
-        return np.repeat(np.arange(len(starts)), lasts + 1 - firsts), numbers_in_runs(firsts, lasts + 1 - firsts)
+            numbering, first = self._numberings[dataset], self.first_shards[dataset]
+            if not (selection := self.manifest.datasets[dataset].selection):
+                lasts[some] = first + numbering.last_shards(numbers[some])
+            elif numbering.spans_shards:  # The last entry may be any window that begins in its shard.
+                lasts[some] = first + numbering.last_shards(numbering.shard_starts()[lasts[some] - first + 1] - 1)
+            else:
+                are_needed[first : first + len(selection.entries)] = selection.entries
+        which, shards = (
+            np.repeat(np.arange(len(starts)), lasts + 1 - firsts),
+            numbers_in_runs(firsts, lasts + 1 - firsts),
+        )
+        return which[are_needed[shards]], shards[are_needed[shards]]
 
     def by_partition(self, ranges: Indices) -> list[list[int]]:
         """Each partition's shards in rising order, from a table like `range_table`."""
         which, shards = self.shards_of(ranges[1], ranges[2])
         count = self.first_shards[-1]
-        partitions, shards = np.divmod(np.unique(ranges[0][which] * count + shards), count)
+        codes = np.sort(ranges[0][which] * count + shards)  # np.unique is many times slower.
+        partitions, shards = np.divmod(codes[np.diff(codes, prepend=-1) > 0], count)
         cuts, listed = partitions.searchsorted(np.arange(len(self.manifest.partitions) + 1)).tolist(), shards.tolist()
         return [listed[start:stop] for start, stop in itertools.pairwise(cuts)]
 
@@ -86,6 +108,23 @@ class Holdings:
     def keys(self) -> list[tuple[int, int]]:
         """Each shard's dataset, and its number there."""
         return [(d, s) for d, dataset in enumerate(self.manifest.datasets) for s in range(len(dataset.shards))]
+
+    def key_of(self, shard: int) -> tuple[int, int]:
+        dataset = int(self.first_shards.searchsorted(shard, side="right")) - 1
+        return dataset, shard - int(self.first_shards[dataset])
+
+    def pieces_of_node(self, node: int) -> list[tuple[Part, list[int]]]:
+        """The numbers of the pieces that a node reads of each part."""
+        manifest, keys, lanes = self.manifest, self.of_node(node), self.remnants
+        wanted = [
+            (part, [shard for each, shard in keys if each == number])
+            for number, dataset in enumerate(manifest.datasets)
+            for part in dataset.parts
+        ]
+        if manifest.rest and manifest.rest.bitmaps:
+            own = np.isin(lanes.partition, manifest.nodes[node].partitions) & (lanes.size < lanes.stop - lanes.start)
+            wanted.append((manifest.rest.bitmaps, lanes.bitmap[own].tolist()))
+        return wanted + [(part, [0]) for part in manifest.tallies]
 
     def of_node(self, node: int) -> list[tuple[int, int]]:
         """The keys of the shards that a node reads, in order."""

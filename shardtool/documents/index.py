@@ -55,6 +55,7 @@ class Resharding(Record, kw_only=True):
     skipped: list[Skipped] = []
     read_as: str = ""
     embed: list[str] = []
+    keep: list[str] = []  # The origins have those that the shards lack.
     split: str = ""  # its name, if the source had several
     classes_given: bool = False  # by --classes or by the other splits
     steps: list[OperationRecord] = []
@@ -83,6 +84,7 @@ class Index(Document, kw_only=True):
     samples: Count
     fields: dict[str, Field] = {}
     classes: list[str] = []
+    labels: dict[str, dict[str, Count]] = {}  # for columns of classes, the samples that have each value
     accepted: list[str] = []  # the codes of the doubts that were accepted
     inherited: Meaning | None = None  # from the datasets that it was made of
     resharding: Resharding | None = None
@@ -93,6 +95,9 @@ class Index(Document, kw_only=True):
         made = self.resharding
         alignment = fingerprint([made.key_digest, made.seed]) if made and made.key_digest else ""
         return msgspec.structs.replace(self.dataset, alignment=alignment)
+
+    def has_shards_of(self, dataset: Dataset) -> bool:
+        return [shard.hash for shard in self.dataset.shards] == [shard.hash for shard in dataset.shards]
 
     def check(self) -> None:
         self.dataset.check()

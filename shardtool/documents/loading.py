@@ -40,16 +40,19 @@ def find_manifest(store: codec.Readable, url: str) -> Entry:
     raise Error(f"There is no manifest at {url}. Check the path; `shardtool reshard` or `plan` writes one.")
 
 
+def store_of(url: str, storage_options: Mapping[str, Any] | None) -> codec.Readable:
+    if urls.is_local(url):
+        return _LocalFiles()
+    from shardtool.storage import Storage
+
+    return Storage(storage_options)
+
+
 def load_manifest(
     url: str, folder: StagedFolder, storage_options: Mapping[str, Any] | None, accept: Accepted
 ) -> tuple[Manifest, str]:
     """The manifest at `url` and its own URL. The folder's copy stands in for it only if that is accepted."""
-    local = _LocalFiles()
-    store: codec.Readable = local
-    if not urls.is_local(url):
-        from shardtool.storage import Storage
-
-        store = Storage(storage_options)
+    local, store = _LocalFiles(), store_of(url, storage_options)
     try:
         with explaining_os_errors():
             entry = find_manifest(store, url)

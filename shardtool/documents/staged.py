@@ -14,7 +14,7 @@ class StagedFolder:
     """Shards are named by content, so manifests and nodes can share a folder."""
 
     # Users name files by hashes too, and --prune must never take one of theirs for one of these.
-    OWN_NAME = re.compile(r"\.?[0-9a-f]{32}-staged\.(tar|jsonl|arrow|rows|idx|raw|json|node-\d+)(\.partial)?")
+    OWN_NAME = re.compile(r"\.?[0-9a-f]{32}-staged\.(tar|jsonl|arrow|rows|idx|raw|json|node-\d+|parts-\d+)(\.partial)?")
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = urls.normalize(path)
@@ -39,12 +39,18 @@ class StagedFolder:
 
         Stored markers are named by it, so it cannot take in the rest of what names a staged shard, such as CSV options.
         """
-        recipes = [(dataset.schema, dataset.columns) for dataset in manifest.datasets]
+        recipes = [
+            (dataset.schema, dataset.columns, *((each.hashes, each.columns) for each in dataset.annotations))
+            for dataset in manifest.datasets
+        ]
         visits = [manifest.rest.visits] if manifest.rest and manifest.rest.visits else []
         return fingerprint([manifest.data_identity(), manifest.partitions_identity(), manifest.nodes, recipes, *visits])
 
     def marker_path(self, identity: str, node: int) -> str:
         return f"{self.manifests}/{identity}-staged.node-{node}"
+
+    def parts_path(self, identity: str, node: int) -> str:
+        return f"{self.manifests}/{identity}-staged.parts-{node}"
 
     def staged_nodes(self, identity: str) -> list[int]:
         names = os.listdir(self.manifests) if os.path.isdir(self.manifests) else []

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from shardtool.core.checksums import checksum, file_checksum
 from shardtool.documents.codec import Count, Record, fingerprint
-from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.holdings import Holdings
 from shardtool.documents.manifest import Manifest
+from shardtool.documents.shard_files import ShardFile, files_of
 from shardtool.documents.staged import StagedFolder
 
 VERSION = 3  # of a shard's offsets
@@ -129,7 +129,7 @@ class OpenShard(NamedTuple):
             body = memoryview(file.read())[self.arrays_start :]
         if checksum(body) != self.receipt.arrays_hash:
             raise Damage(f"{self.offsets.path} is damaged")
-        kinds = {"keys": "u1", "schema": "u1", "checks": "<u4"}
+        kinds = {"keys": "u1", "schema": "u1", "origins": "u1", "checks": "<u4"}
         return {
             name: np.frombuffer(body[start : start + size], kinds.get(name, "<i8"))
             for name, (start, size) in self.receipt.arrays.items()
@@ -183,10 +183,12 @@ class StagedShard(NamedTuple):
     rows: int
 
     @classmethod
-    def of(cls, folder: StagedFolder, dataset: Dataset, shard: Shard) -> "StagedShard":
+    def of(cls, folder: StagedFolder, file: ShardFile) -> "StagedShard":
+        dataset, shard = file.dataset, file.shard
         reading = [dataset.format, dataset.schema, dataset.csv_options, dataset.columns]
-        dialect = [shard.dialect] if shard.dialect else []  # A shard without one keeps the name that it always had.
-        recipe = [shard.hash, shard.rows, shard.constants, shard.groups_hash, *reading, *dialect]
+        # A shard without these keeps the name that it always had.
+        later = filter(None, [shard.dialect, dataset.origins and dataset.origins.hashes[file.number]])
+        recipe = [shard.hash, shard.rows, shard.constants, shard.groups_hash, *reading, *later]
         layouts = (dataset.format,) if dataset.format in ("tar", "jsonl") else ("rows", "arrow")
         return cls(f"{folder.shards}/{fingerprint(recipe)}-staged", layouts, shard.rows)
 
@@ -268,12 +270,15 @@ class LocalShare:
         """Each as its dataset, and its number there."""
         return Holdings(self.manifest).of_node(self.node)
 
-    def files(self, dataset: int, shard: int) -> StagedShard:
-        own = self.manifest.datasets[dataset]
-        return StagedShard.of(self.folder, own, own.shards[shard])
+    def files(self, dataset: int, shard: int) -> list[tuple[ShardFile, StagedShard]]:
+        """Each of a shard's files in the store, and the names that it is staged under."""
+        return [(each, StagedShard.of(self.folder, each)) for each in files_of(self.manifest.datasets[dataset], shard)]
+
+    def all_files(self) -> list[tuple[ShardFile, StagedShard]]:
+        return [pair for key in self.shards() for pair in self.files(*key)]
 
     def has_links(self) -> bool:
-        return any(os.path.islink(path) for each in self.shards() for path in self.files(*each).data_paths)
+        return any(os.path.islink(path) for _, staged in self.all_files() for path in staged.data_paths)
 
     def stage_command(self) -> str:
         """It keeps --link, since a plain `stage` would replace every link by a copy."""

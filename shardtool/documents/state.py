@@ -8,6 +8,7 @@ from shardtool.documents.codec import Count, Positive, fingerprint
 
 VERSION = 3
 STATE_FILE = "shardtool_state.json"  # in a checkpoint of Trainer
+LARGEST_BATCH = 2**16  # with buckets, and so the batch size of a reader that has only a budget
 
 Remainder = Literal["even", "pad", "mask", "drop", "keep"]
 
@@ -23,9 +24,11 @@ class Pace(msgspec.Struct, kw_only=True, frozen=True):
     steps_since: Count = 0
     layout: str = ""  # a hash of which partitions share a node, if the steps depend on that
     is_bound: bool = False  # Partitions have given other parts than `consumed` alone would tell.
+    batch_budget: float = 0.0
 
     def to_text(self) -> str:
-        return " ".join(f"{name}={value}" for name, value in msgspec.structs.asdict(self).items())
+        fields = msgspec.structs.asdict(self)
+        return " ".join(f"{name}={value}" for name, value in fields.items() if value or name != "batch_budget")
 
     @classmethod
     def from_text(cls, text: object) -> "Pace":
@@ -63,4 +66,4 @@ class State(msgspec.Struct, kw_only=True, frozen=True):
             fields["pace"] = {name: getattr(pace, name) for name in ("batch_size", "global_batch_size", "layout")}
         if pace and pace.remainder == "even" and self.consumed:
             fields["even"] = [pace.since, pace.global_batch_size] if pace.is_bound else True
-        return fingerprint(fields)
+        return fingerprint(fields | ({"budget": pace.batch_budget} if pace and pace.batch_budget else {}))

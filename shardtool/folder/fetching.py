@@ -10,16 +10,19 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
+import numpy as np
 import xxhash
 
 from shardtool.core import urls
 from shardtool.core.checksums import file_checksum
 from shardtool.core.errors import BadInput, Error
 from shardtool.core.progress import Meter
+from shardtool.documents.annotations import annotation_bytes
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.groups import read_group_lengths
+from shardtool.documents.shard_files import ShardFile
 from shardtool.documents.staged_shards import (
     Arrays,
     LocalShare,
@@ -51,19 +54,31 @@ _WORTH_KEEPING_BYTES = 8 * 2**20  # of a download that is interrupted
 
 @dataclass(frozen=True)
 class NeededShard:
-    """A shard that the node needs."""
+    """A shard that the node needs, or a shard's file of an annotation."""
 
-    dataset: Dataset
-    shard: Shard
+    stored: ShardFile
     manifest_url: str
     files: StagedShard
     link: bool  # use the source in place if it is seekable as it is
     root: str = ""  # of the dataset. Locating it may take a request, so it is set only before a fetch.
 
     @classmethod
-    def of(cls, share: LocalShare, dataset: int, shard: int, link: bool = False) -> "NeededShard":
-        own = share.manifest.datasets[dataset]
-        return cls(own, own.shards[shard], share.url, share.files(dataset, shard), link)
+    def of(cls, share: LocalShare, dataset: int, shard: int, link: bool = False) -> list["NeededShard"]:
+        return [cls(stored, share.url, files, link) for stored, files in share.files(dataset, shard)]
+
+    def located(self, storage: Storage, roots: dict[int, str]) -> "NeededShard":
+        """With its `root`. `roots` remembers each dataset by its list of shards, which all its files share."""
+        if (key := id(self.dataset.shards)) not in roots:
+            roots[key] = self.dataset.locate(storage, self.manifest_url)
+        return dataclasses.replace(self, root=roots[key])
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.stored.dataset
+
+    @property
+    def shard(self) -> Shard:
+        return self.stored.shard
 
     @property
     def name(self) -> str:
@@ -71,7 +86,7 @@ class NeededShard:
 
     @property
     def url(self) -> str:
-        return urls.join(self.root, self.shard.path)
+        return self.stored.url(self.root)
 
     @property
     def mode(self) -> int:
@@ -86,7 +101,7 @@ class NeededShard:
     @property
     def is_read_in_place(self) -> bool:
         """Ask only once the dataset has been located."""
-        return self.link and urls.is_local(self.root)
+        return self.link and urls.is_local(self.url)
 
     @property
     def may_be_seekable(self) -> bool:
@@ -189,21 +204,40 @@ class Fetcher:
         files, mode = wanted.files, wanted.mode
         with turn_at(files, wanted.raw_path, mode, self._check) as offsets:
             if wanted.fault(self._thorough) is None:
-                self._meter.advance(wanted.shard.bytes)
+                self._meter.advance(wanted.stored.fetched_bytes)
                 return Tally()
             entry = self._source(wanted)  # A damaged copy is worth keeping if the store has none.
             check_turn(offsets)
             self._storage.remove([files.offsets, *files.data_paths])
+            extras = self._extras(wanted)
             with contextlib.ExitStack() as cleanup:
                 receipt, arrays, fetched = self._place_data(wanted, entry, mode, cleanup, use)
-            if wanted.shard.groups_hash:
-                with _in_transit():
-                    arrays = {**arrays, "groups": read_group_lengths(self._storage, wanted.root, wanted.shard)}
+            with _in_transit():
+                arrays = {**arrays, **{name: each() for name, each in extras.items()}}
+            self._meter.advance(wanted.stored.origins_bytes)
             for block in encode_offsets(receipt, arrays):
                 use(len(block))
                 offsets.write(block)
             offsets.commit()
-        return Tally(linked_shards=1) if receipt.linked_version else Tally(fetched, 1)
+        if receipt.linked_version:
+            return Tally(linked_shards=1)
+        return Tally(fetched + wanted.stored.origins_bytes, int(not wanted.stored.annotation))
+
+    def _extras(self, wanted: NeededShard) -> dict[str, Callable[[], Any]]:
+        """What else goes into the offsets file. Few readers ask for origins, so they stay packed as they are stored."""
+        storage, root, number = self._storage, wanted.root, wanted.stored.number
+
+        def started(read: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+            """A store is asked while the shard is on its way, so that the second request adds no wait."""
+            call = functools.partial(read, storage, root, *arguments)
+            return call if urls.is_local(root) else self._connections.submit(call).result
+
+        extras = {}
+        if wanted.shard.groups_hash:
+            extras["groups"] = started(read_group_lengths, wanted.dataset.shards[number])
+        if origins := wanted.dataset.origins:
+            extras["origins"] = started(lambda *at: np.frombuffer(annotation_bytes(*at), np.uint8), origins, number)
+        return extras
 
     def _source(self, wanted: NeededShard) -> Entry:
         entry = self._storage.stat(wanted.url)
@@ -336,4 +370,7 @@ class Fetcher:
 
 
 def _changed(entry: Entry, how: str, kind: type[BadInput] = BadInput) -> BadInput:
-    return kind(f"{entry.url} has changed or been damaged since it was planned: {how}. Restore it, or plan again.")
+    return kind(
+        f"{entry.url} has changed or been damaged since it was planned: {how}. Restore it, or plan again. An index "
+        "still describes the old file, so first write that anew, with `inspect --save-index` or `reshard`."
+    )

@@ -9,6 +9,7 @@ from shardtool.core.errors import Error
 from shardtool.documents import codec
 from shardtool.documents.holdings import Holdings
 from shardtool.documents.manifest import Manifest
+from shardtool.documents.shard_files import files_of
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.staged_shards import StagedShard
 from shardtool.storage import Storage
@@ -42,7 +43,7 @@ def copied_manifest(path: str) -> Manifest | None:
 def shards_of_nodes(folder: StagedFolder, manifest: Manifest, nodes: Iterable[int]) -> list[StagedShard]:
     shares, own, datasets = Holdings(manifest), folder.holding(manifest), manifest.datasets
     keys = sorted({key for node in nodes if node < len(manifest.nodes) for key in shares.of_node(node)})
-    return [StagedShard.of(own, datasets[dataset], datasets[dataset].shards[shard]) for dataset, shard in keys]
+    return [StagedShard.of(own, each) for dataset, shard in keys for each in files_of(datasets[dataset], shard)]
 
 
 def unneeded(
@@ -56,7 +57,7 @@ def unneeded(
     identities = [folder.identity(manifest) for manifest, _ in manifests]
     for (manifest, own_node), identity in zip(manifests, identities, strict=True):
         nodes = {own_node, *([] if other_nodes else folder.staged_nodes(identity))} & set(range(len(manifest.nodes)))
-        needed |= {folder.marker_path(identity, node) for node in nodes}
+        needed |= {path(identity, node) for node in nodes for path in (folder.marker_path, folder.parts_path)}
         for files in shards_of_nodes(folder, manifest, nodes):
             needed |= {*files.data_paths, files.offsets}
 

@@ -13,6 +13,7 @@ from shardtool.core.samples import printable
 from shardtool.documents.dataset import CsvDialect, Shard
 from shardtool.documents.index import Field, Skipped
 from shardtool.documents.staged_shards import Arrays
+from shardtool.formats.labels import LabelCounts, add_labels
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Bytes
 
@@ -45,6 +46,17 @@ class LooseSample:
 
 
 @dataclass(frozen=True)
+class SideFile:
+    """One shard's file of an annotation."""
+
+    url: str
+    hash: str
+    staged_size: int
+    schema: str
+    columns: list[str]
+
+
+@dataclass(frozen=True)
 class DataFile:
     entry: Entry
     format: str
@@ -59,6 +71,8 @@ class DataFile:
     companions: tuple[Entry, ...] = ()  # other files that its samples are read from, or described by
     head_hash: int = 0  # of its first bytes, if they were read
     details: Any = None  # whatever else its format needs to read it
+    origins: tuple[SideFile, ...] = ()  # These two lie beside an indexed shard.
+    annotations: tuple[SideFile, ...] = ()
 
     @property
     def name(self) -> str:
@@ -138,16 +152,19 @@ class Findings:
     ignored: dict[str, int] = field(default_factory=dict)  # things that are not samples, by kind
     problems: list[Problem] = field(default_factory=list)
     fields: dict[str, Field] = field(default_factory=dict)
+    labels: LabelCounts = field(default_factory=dict)
     renamed_keys: int = 0
     path_columns: dict[str, Problem] = field(default_factory=dict)  # those that name media, each with its problem
     kinds: list[RecordKind] = field(default_factory=list)  # of the first files that differ in them
+    gaps: list[int] = field(default_factory=list)  # the rows of one file's bad samples, in order. `add` drops them.
 
-    def bad_sample(self, file: DataFile, place: str, reason: str) -> None:
+    def bad_sample(self, file: DataFile, place: str, reason: str, row: int | None = None) -> None:
         self.bad_place(file.name, place, reason)
+        self.gaps += [] if row is None else [row]
 
-    def bad_place(self, name: str, place: str, reason: str) -> None:
+    def bad_place(self, name: str, place: str, reason: str, advice: str = SKIP_ADVICE) -> None:
         if not self.tolerant:
-            raise BadInput(f"{name}, {place}: {reason}.", SKIP_ADVICE)
+            raise BadInput(f"{name}, {place}: {reason}.", advice)
         if len(self.skipped) >= limits.BAD_SAMPLES:
             raise Unreadable(name, f"over {limits.BAD_SAMPLES:,} of its samples are bad ({place}: {reason})")
         self.skipped.append(Skipped(file=name, place=place, reason=reason))
@@ -186,6 +203,8 @@ class Findings:
                 self.path_columns[column] = problem
         for name, counts in other.fields.items():
             self.count_field(name, counts.samples, counts.bytes)
+        for column, values in other.labels.items():
+            add_labels(self.labels, column, values)
 
 
 @dataclass

@@ -37,6 +37,7 @@ class Bundle:
     columns: Mapping[str, Column]  # by their names in the table
     files: Mapping[str, Entry]  # by the paths that the rows give. A missing file has no entry.
     skipped: tuple[Skipped, ...]  # what was wrong with the table itself
+    beside: Mapping[str, pa.StructArray]  # the origins and annotations of the rows
 
 
 def paths_in(value: Any) -> list[str]:
@@ -114,7 +115,7 @@ def _good_rows(source: OpenFile, faults: Mapping[str, Any], findings: Findings) 
         if not fault and sum(bundle.files[path].size for path in paths) > limits.SAMPLE_BYTES:
             fault = f"its files are over the limit of {limits.SAMPLE_BYTES:,} bytes"
         if fault:
-            findings.bad_sample(source.file, f"row {bundle.first_row + row + 1}", fault)
+            findings.bad_sample(source.file, f"row {bundle.first_row + row + 1}", fault, row)
         else:
             good.append(row)
     return good

@@ -14,6 +14,7 @@ from shardtool.core.samples import printable
 from shardtool.engines import in_threads
 from shardtool.formats import tar
 from shardtool.formats.base import Description, Findings, LooseSample
+from shardtool.formats.labels import LABEL, add_labels
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tar.building import new_member
 from shardtool.formats.tar.headers import BLOCK
@@ -22,8 +23,6 @@ from shardtool.storage.backend import Missing
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-LABEL = "cls"
 
 
 def _sizes(sample: LooseSample) -> list[tuple[str, int]]:
@@ -45,17 +44,20 @@ def _fault(sample: LooseSample) -> str | None:
     return None
 
 
-def _accept(sample: LooseSample, fault: str | None, source: OpenFile, findings: Findings) -> bool:
+def _accept(row: int, fault: str | None, source: OpenFile, findings: Findings) -> bool:
+    sample = source.file.loose[row]
     if fault:
-        findings.bad_sample(source.file, f"sample {urls.name(str(sample.files[0][1].url))}", fault)
+        findings.bad_sample(source.file, f"sample {urls.name(str(sample.files[0][1].url))}", fault, row)
         return False
     for field, size in _sizes(sample):
         findings.count_field(printable(field), 1, size)
+    if sample.label is not None or LABEL not in dict(sample.files):
+        add_labels(findings.labels, LABEL, {sample.label: 1})
     return True
 
 
 def describe(source: OpenFile, findings: Findings) -> Description:
-    good = [sample for sample in source.file.loose if _accept(sample, _fault(sample), source, findings)]
+    good = [each for row, each in enumerate(source.file.loose) if _accept(row, _fault(each), source, findings)]
     return Description(len(good), sum(BLOCK + size + -size % BLOCK for each in good for _, size in _sizes(each)))
 
 
@@ -81,9 +83,9 @@ def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
     samples = source.file.loose
     packed = map(pack, samples) if urls.is_local(source.file.entry.url) else in_threads(pack, samples)
     keys, contents, counts = [], [], []
-    for sample, outcome in zip(samples, packed, strict=True):
+    for row, (sample, outcome) in enumerate(zip(samples, packed, strict=True)):
         fault = outcome if isinstance(outcome, str) else None
-        if _accept(sample, fault, source, findings) and isinstance(outcome, bytes):
+        if _accept(row, fault, source, findings) and isinstance(outcome, bytes):
             keys.append(_encoded(sample.key))
             contents.append(outcome)
             counts.append(len(_sizes(sample)))

@@ -118,7 +118,8 @@ def _texts(
                 for first, last in ranges.intervals(start, stop, ranges.MOST_ROWS):
                     yield line + first, lines[first:last]
                 if stop < len(lines):
-                    findings.bad_sample(file, f"line {line + stop}", f"it is not valid {encoding} ({advice})")
+                    reason = f"it is not valid {encoding} ({advice})"
+                    findings.bad_sample(file, f"line {line + stop}", reason, line + stop - 1)
                 start = stop + 1
             line += len(lines)
     except UnicodeError as error:  # such as UTF-16 without the mark that tells its byte order

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import io
 import itertools
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -196,6 +197,54 @@ def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
         raise Damaged(f"its footer promises {expected:,} rows, but it holds {rows:,}")
 
 
+class _Fetched(io.RawIOBase):
+    """A file of which only the bytes that pyarrow asks for are fetched."""
+
+    def __init__(self, source: OpenFile) -> None:
+        self._source, self._position = source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._source.size())[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._source.read(self._position, self._position + size)
+        self._position += len(data)
+        return data
+
+
+def _leaves(footer: pq.ParquetFile, paths: Collection[tuple[str, ...]]) -> list[int]:
+    """The stored columns at or below the paths, which lead through structs."""
+    stored = enumerate(map(tuple, footer.reader.column_paths))
+    return [number for number, leaf in stored if any(leaf[: len(path)] == path for path in paths)]
+
+
+def column_bytes(source: OpenFile, paths: Collection[tuple[str, ...]]) -> int:
+    footer = _footer(source)
+    groups, leaves = map(footer.metadata.row_group, range(footer.num_row_groups)), _leaves(footer, paths)
+    return sum(group.column(leaf).total_compressed_size for group in groups for leaf in leaves)
+
+
+def column_batches(source: OpenFile, paths: Collection[tuple[str, ...]]) -> Iterator[pa.RecordBatch]:
+    """Some columns or fields of structs, at the cost of only their own bytes."""
+    footer = _footer(source)
+    options = {"buffer_size": BATCH_BYTES, "pre_buffer": False, "page_checksum_verification": True}
+    file, leaves = pq.ParquetFile(_Fetched(source), metadata=footer.metadata, **options), _leaves(footer, paths)
+
+    def decoded(number: int) -> Any:
+        group = file.metadata.row_group(number)
+        size = sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
+        rows = max(1, min(_MOST_ROWS, BATCH_BYTES * group.num_rows // max(1, size)))
+        return file.reader.iter_batches(rows, [number], leaves, use_threads=False)
+
+    stored = itertools.chain.from_iterable(map(decoded, range(file.num_row_groups)))
+    for batch in index_column(source, file).added_to(stored):
+        yield reading.with_constants(source.file, batch)
+
+
 def make_seekable(source: OpenFile, write: Write) -> Seekable:
     return reading.write_staged(source, batches(source, Findings()), write)
 
@@ -206,7 +255,7 @@ def check_writable(schema: pa.Schema) -> None:
             pq.ParquetWriter(pa.BufferOutputStream(), pa.schema([field])).close()
         except (pa.ArrowException, OSError) as error:
             raise BadInput(
-                f"Parquet cannot hold the column {field.name!r}, of type {field.type} ({error}). Use --format arrow."
+                f"Parquet cannot hold the column {field.name!r}, of type {field.type} ({error}).", "Use --format arrow."
             ) from None
 
 
@@ -262,7 +311,10 @@ class Writer(TableWriter):
         # They would also keep several copies of a giant value.
         short = [path for path in paths if path not in long and not f"{path}.".startswith(self._giant_prefixes)]
         sink = pa.OSFile(f"/dev/fd/{self._spool.fileno()}", "wb") if self._spool else self._output
-        return pq.ParquetWriter(sink, self._schema, compression="zstd", use_dictionary=short, write_statistics=short)
+        return pq.ParquetWriter(sink, self._schema, compression="zstd", **self._encodings(short))
+
+    def _encodings(self, short: list[str]) -> dict[str, Any]:
+        return {"use_dictionary": short, "write_statistics": short}
 
     def _write_group(self, batch: pa.RecordBatch) -> None:
         for name, column in zip(batch.schema.names, batch.columns, strict=True):

@@ -11,7 +11,7 @@ from shardtool.core.samples import KEY, Sample
 
 ATOMS = frozenset((str, bytes, int, float, bool, type(None)))
 # What `decode` makes of a tar's fields with these endings.
-_DECODED: dict[str, Any] = {
+DECODED: dict[str, Any] = {
     **dict.fromkeys(("txt", "text", "transcript"), str),
     **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), int),
     **dict.fromkeys(("json", "jsn"), object),
@@ -61,6 +61,6 @@ def check_reads_back(records: Sequence[Sample], name: str) -> None:
     """A tar holds only bytes, so any other value fits it only under an ending that `decode` turns back."""
     for record in records:
         for field, value in record.items():
-            wanted = str if field == KEY else _DECODED.get(str(field).rpartition(".")[2], bytes)
+            wanted = str if field == KEY else DECODED.get(str(field).rpartition(".")[2], bytes)
             if not isinstance(value, (bytes, wanted)) or (wanted is int and isinstance(value, bool)):
                 raise Misfit(f"{name}: the field {field!r} holds {value!r:.40}, which a tar would give back as bytes.")

@@ -21,6 +21,9 @@ _START = '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta nam
 _MOST_PROBLEMS = 30
 _LONGEST = 2000
 _MOST_ROWS = 100
+_MOST_CLASSES = 45
+_MOST_COUNTS = 30
+_MOST_CHARTS = 12
 
 
 class _Markup(str):
@@ -83,9 +86,19 @@ def page_of(result: Inspection, title: str, sampler: Sampler) -> bytes:
         _tag("header", _note("shardtool inspect"), _tag("h1", title), _note(_subtitle(result))),
         _tiles(result),
         _tag("div", _sizes(result), _steps(result), style="row"),
+        _tag("div", *_buckets(result), style="row"),
         _tag("div", _problems(result), _next(result), style="row"),
+        _tag("div", *_annotations(result), style="row thirds"),
+        _section("Classes", _tag("p", wording.class_names(result.classes, _MOST_CLASSES))) if result.classes else "",
+        *(
+            _section(title, _Markup(charts.classes_chart(counts)), _note(words))
+            for title, (words, counts) in wording.class_samples(result, _MOST_COUNTS).items()
+        ),
         *_tables(*wording.staged(result.staging) if result.staging else ()),
-        *_tables(wording.datasets(result.datasets), history._replace(rows=history.rows[::-1])),
+        _section("The mix over the run", _Markup(charts.mix_chart(result.phases))) if result.phases else "",
+        *_tables(wording.datasets(result.datasets), wording.phases(result.phases)),
+        _section("Selection", *map(_note, selections)) if (selections := wording.selections(result.datasets)) else "",
+        *_tables(history._replace(rows=history.rows[::-1])),
         _samples(result, sampler),
         *_tables(*_contents(result)),
     )
@@ -133,14 +146,34 @@ def _sizes(result: Inspection) -> str:
 def _steps(result: Inspection) -> str:
     if not (steps := result.steps):
         flags = "--batch-size" if result.kind == "manifest" else "--nodes, --ranks-per-node and --batch-size"
+        flags += " or --batch-budget" if result.buckets and result.buckets.lengths else ""
         return "" if result.staging else _section("Steps for each rank", _note(f"To see them, pass {flags}."))
     verdict, reason = wording.verdict(steps)
     subject, how = wording.steps_title(result, steps)
     return _section(
-        f"{subject} for each rank at batch size {steps.batch_size:,}, {how}",
+        f"{subject} for each rank at {wording.pace(steps.batch_size, steps.batch_budget)}, {how}",
         _Markup(charts.steps_chart(steps)),
         _tag("p", _tag("b", verdict, style="bad" if steps.hangs else "good"), reason),
     )
+
+
+def _buckets(result: Inspection) -> Iterator[str]:
+    if result.buckets and (lengths := result.buckets.lengths):
+        yield _section(
+            "Buckets by length", _Markup(charts.lengths_chart(lengths)), _note(wording.length_buckets(lengths))
+        )
+    if result.buckets and (values := result.buckets.values):
+        yield _section(
+            "Buckets by value", _Markup(charts.frequencies_chart(values)), _note(wording.value_buckets(values))
+        )
+
+
+def _annotations(result: Inspection) -> list[str]:
+    spreads = [(name, each.spread) for name, each in result.annotations.items() if each.spread]
+    return [
+        _section(name, _Markup(charts.values_chart(spread)), _note(wording.values(spread, result.samples)))
+        for name, spread in spreads[:_MOST_CHARTS]
+    ]
 
 
 def _problems(result: Inspection) -> str:
@@ -176,7 +209,7 @@ def _card(sample: ShownSample, thumbnail: Thumbnail | None, origin: str) -> str:
     if thumbnail:
         data = base64.b64encode(thumbnail.data).decode()
         image = _Markup(f'<img alt="" src="data:image/{thumbnail.subtype};base64,{data}">')
-    fields = [_tag("div", _tag("dt", f"{name} "), _tag("dd", text)) for name, text in sample.fields.items()]
+    fields = [_tag("div", _tag("dt", f"{name} "), _tag("dd", text)) for name, text in wording.shown_fields(sample)]
     return _tag("figure", image, _tag("figcaption", _tag("b", origin), _tag("dl", *fields)))
 
 
@@ -185,7 +218,12 @@ def _contents(result: Inspection) -> list[Table]:
         [name, f"{each.samples:,}", format_size(each.bytes), each.read_as] for name, each in result.splits.items()
     ]
     fields = [
-        [name, each.type, f"{each.samples:,}", format_size(each.bytes) if each.bytes else ""]
+        [
+            name + " (annotation)" * (name in result.annotations),
+            each.type,
+            f"{each.samples:,}",
+            format_size(each.bytes) if each.bytes else "",
+        ]
         for name, each in result.fields.items()
     ]
     left_out = [[kind, f"{count:,}"] for kind, count in result.ignored.items()]

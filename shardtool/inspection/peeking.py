@@ -116,7 +116,7 @@ def _record(row: pa.RecordBatch, file: DataFile) -> Sample:
 def _parquet_rows(source: _Glimpse, rows: list[int]) -> dict[int, Sample]:
     import pyarrow.parquet as pq
 
-    file = pq.ParquetFile(source.ranges(), buffer_size=_LEAST_READ, pre_buffer=False)
+    file = pq.ParquetFile(source.ranges(), buffer_size=_LEAST_READ, pre_buffer=False, page_checksum_verification=True)
     found: dict[int, Sample] = {}
     first = 0
     for group in range(file.num_row_groups):

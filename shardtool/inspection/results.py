@@ -9,7 +9,7 @@ import numpy as np
 from shardtool.core.arguments import counted
 from shardtool.documents.index import Field, OperationRecord, Skipped
 from shardtool.formats.base import Problem
-from shardtool.partitioning.overview import Change, DatasetShare
+from shardtool.partitioning.overview import BucketShares, Change, DatasetShare, PhaseShares
 
 _BINS = 6
 
@@ -46,13 +46,40 @@ class Spread:
 
 
 @dataclass(frozen=True)
+class ValueSpread:
+    samples: int  # those that were looked at. Of a large dataset, they are those of some of its shards.
+    nulls: int  # NaN and the infinities count too.
+    least: float
+    median: float
+    most: float
+    starts: Sequence[float]  # These two have an item for each bin.
+    counts: list[int]
+
+
+@dataclass(frozen=True)
+class AnnotationColumn:
+    type: str
+    spread: ValueSpread | None  # if it holds numbers
+
+
+@dataclass(frozen=True)
 class Steps:
-    batch_size: int
+    batch_size: int | None  # It is None only with a budget.
     per_rank: list[int]
     hangs: bool  # The ranks differ, so DDP waits for ever once the first has run out.
     planned: bool = False  # read through a manifest, and not as whole files dealt in turn
     padding: int = 0  # samples that each epoch repeats, under a remainder that pads
     needs_remainder: bool = False  # A Reader would refuse its default, so these are the steps with padding.
+    batch_budget: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    file: str  # below the sources' common folder
+    row: int
+    document: int | None = None  # its place in the stored pack
+    tokens: int | None = None
+    kept: dict[str, Any] = field(default_factory=dict)  # the columns of `reshard --keep`
 
 
 @dataclass(frozen=True)
@@ -62,6 +89,15 @@ class StepSample:
     shard: str
     row: int
     padding: bool
+    origins: list[Origin] | None  # one for each document of a pack, or None if they are unknown
+
+
+@dataclass(frozen=True)
+class FoundSample(StepSample):
+    """If a document has matched, `origins` has only that one."""
+
+    epoch: int
+    step: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +109,8 @@ class ShownSample:
     rank: int | None = None  # These three are of a manifest.
     dataset: int | None = None
     padding: bool = False
+    origins: list[Origin] | None = None
+    texts: list[str] = field(default_factory=list)  # its tokens, decoded document by document
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,20 +162,29 @@ class Inspection:
     next_command: str | None
     arrangement: str = "source"
     fields: dict[str, Field] = field(default_factory=dict)
+    annotations: dict[str, AnnotationColumn] = field(default_factory=dict)  # These are among the fields too.
     ignored: dict[str, int] = field(default_factory=dict)
     classes: list[str] = field(default_factory=list)
+    class_samples: dict[str, dict[str, int]] = field(default_factory=dict)  # by column and class, the largest first
     key_digest: str | None = None
     skipped: list[Skipped] = field(default_factory=list)
     topology: str | None = None
     steps: Steps | None = None
     step_samples: list[StepSample] | None = None
-    step_batch_size: int | None = None  # Before a change, it is the one that the run stopped with.
+    step_batch_size: int | None = None  # Before a change, these two are those that the run stopped with.
+    step_batch_budget: float | None = None
+    found: list[FoundSample] | None = None  # These three are of `find`.
+    matches: int | None = None
+    unread: int | None = None  # the matches that no step of the epoch holds
+    warnings: list[str] = field(default_factory=list)
     saved_index: str | None = None
     read_as: str = ""  # how files are read, in one line
-    # If the source has splits, the counts above are their totals, and the steps are the first one's.
+    # If the source has splits, the counts above are their totals, but the steps and class_samples are the first one's.
     splits: dict[str, "Inspection"] = field(default_factory=dict)
     made_by: list[OperationRecord] = field(default_factory=list)  # by `reshard`
     datasets: list[DatasetShare] = field(default_factory=list)  # These two are of a manifest.
+    phases: list[PhaseShares] = field(default_factory=list)
+    buckets: BucketShares | None = None
     history: list[Change] = field(default_factory=list)
     cache_bytes: int | None = None  # of a manifest. Its `next_command` is then Python, since nothing has to be staged.
     shown: list[ShownSample] | None = None  # with `show`
@@ -150,6 +197,10 @@ class Inspection:
         counts, sizes = [count for count, _ in shards], [size for _, size in shards]
         facts = {"shards": len(shards), "samples": sum(counts), "bytes": sum(sizes), **facts}
         return cls(shard_samples=Spread.of(counts), shard_bytes=Spread.of(sizes), **facts)
+
+    @property
+    def is_traced(self) -> bool:
+        return self.step_samples is not None or self.found is not None
 
     @property
     def objection(self) -> str | None:

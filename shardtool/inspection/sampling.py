@@ -14,9 +14,12 @@ from shardtool.formats.tar.headers import BLOCK, packing_of
 from shardtool.inspection import media
 from shardtool.inspection.results import ShownSample, StepSample
 from shardtool.inspection.shortening import blobs_in, shortened_fields
+from shardtool.inspection.texts import Decode, decoder_of, texts_of, with_only
+from shardtool.sources.listing import side_files
+from shardtool.sources.meaning import index_in
 from shardtool.sources.source import LOOSE, Source
 from shardtool.sources.survey import Survey
-from shardtool.storage import Storage
+from shardtool.storage import Entry, Storage
 
 MOST_DRAWN = 96
 _MOST_FAILURES = 3
@@ -34,14 +37,16 @@ def portions(count: int, sizes: Sequence[int]) -> list[int]:
 class Sampler:
     """Collects samples in their short form. A file that cannot be read becomes a problem."""
 
-    def __init__(self, count: int, storage: Storage, with_thumbnails: bool) -> None:
+    def __init__(self, count: int, storage: Storage, with_thumbnails: bool, with_texts: bool) -> None:
         self.count = count
         self.found: list[tuple[ShownSample, media.Thumbnail | None]] = []
         self.caption = ""  # says which samples these are
         self.problems: list[Problem] = []
+        self.notes: list[Problem] = []
         self.files: list[DataFile] = []  # those that the samples are from
         self._storage = storage
         self._with_thumbnails = with_thumbnails
+        self._with_texts = with_texts
 
     def of_files(self, source: Source, surveyed: Survey, reading: ReadSettings, count: int, split: str = "") -> None:
         """The first samples. Loose files are taken from all over, since the first would all be of one class."""
@@ -70,12 +75,13 @@ class Sampler:
         self, dataset: Dataset, /, root: str, count: int, classes: Sequence[str] = (), **origin: Any
     ) -> None:
         """The first samples."""
+        decode = self._decoder(dataset, root) if count else None
         for shard in dataset.shards:
             if count <= 0:
                 break
             found = self._read_shard(dataset, root, shard, range(min(count, shard.rows)))
             for row, sample in found.items():
-                self._add(sample, classes, file=shard.path, row=row, **origin)
+                self._add(sample, classes, file=shard.path, row=row, texts=texts_of(sample, decode), **origin)
             count -= len(found)
 
     def of_step(self, datasets: Sequence[Dataset], url: str, samples: Sequence[StepSample]) -> None:
@@ -87,14 +93,27 @@ class Sampler:
         for number in sorted({each.dataset for each in samples}):
             dataset = datasets[number]
             root = dataset.locate(self._storage, url)
+            decode, index = self._decoder(dataset, root), index_in(root, self._storage)
+            # Another shuffle of samples of one size gives shards of the same names and sizes.
+            hashes = {shard.path: shard.hash for shard in index.dataset.shards} if index and index.resharding else {}
             for shard in dataset.shards:
                 own = {place: samples[place] for place in places.get((number, shard.path), ())}
-                read = self._read_shard(dataset, root, shard, [each.row for each in own.values()])
+                is_rewritten = hashes.get(shard.path, shard.hash) != shard.hash
+                read = self._read_shard(dataset, root, shard, [each.row for each in own.values()], is_rewritten)
                 for place, each in own.items():
                     if each.row in read:
-                        origin = {"file": each.shard, "row": each.row, "rank": each.rank, "padding": each.padding}
-                        found[place] = self._shortened(read[each.row], (), place, dataset=number, **origin)
+                        sample = with_only(read[each.row], each.origins)
+                        facts = {name: getattr(each, name) for name in ("row", "rank", "dataset", "padding", "origins")}
+                        facts |= {"file": each.shard, "texts": texts_of(sample, decode)}
+                        found[place] = self._shortened(sample, (), place, **facts)
         self.found += [found[place] for place in sorted(found)]
+
+    def _decoder(self, dataset: Dataset, root: str) -> Decode | None:
+        try:
+            return decoder_of(dataset, root, self._storage) if self._with_texts else None
+        except Error as error:
+            self.notes.append(Problem.note(root, error.fault, "Its tokens are not shown as text."))
+            return None
 
     def _add(self, sample: Sample, classes: Sequence[str], **origin: Any) -> None:
         self.found.append(self._shortened(sample, classes, len(self.found), **origin))
@@ -106,14 +125,16 @@ class Sampler:
         thumbnail = next(filter(None, map(media.thumbnail, blobs)), None)
         return ShownSample(fields=shortened_fields(sample, classes), **origin), thumbnail
 
-    def _read_shard(self, dataset: Dataset, root: str, shard: Shard, rows: Sequence[int]) -> dict[int, Sample]:
+    def _read_shard(
+        self, dataset: Dataset, root: str, shard: Shard, rows: Sequence[int], is_rewritten: bool = False
+    ) -> dict[int, Sample]:
         from shardtool.formats.tables.schemas import decode_schema
 
         if not rows or len(self.problems) >= _MOST_FAILURES:
             return {}
         url = urls.join(root, shard.path)
         entry = self._storage.stat(url)
-        if entry is None or entry.size != shard.bytes:
+        if entry is None or entry.size != shard.bytes or is_rewritten:
             fault = "has changed" if entry else "is missing"
             self.problems.append(Problem(url, f"{url} {fault}.", "Its samples are not shown.", code="missing"))
             return {}
@@ -124,10 +145,14 @@ class Sampler:
         found = self._read(
             file, ReadSettings(self._storage, dataset.csv_options, schema), rows, dataset.arrangement != "source"
         )
-        if dataset.columns is None:
-            return found
-        kept = {*dataset.columns, "__key__"}
-        return {row: {name: each[name] for name in each if name in kept} for row, each in found.items()}
+        if dataset.columns is not None:
+            kept = {*dataset.columns, "__key__"}
+            found = {row: {name: each[name] for name in each if name in kept} for row, each in found.items()}
+        for side in side_files(dataset.annotations, root, dataset.shards.index(shard)):
+            beside = DataFile(self._storage.stat(side.url) or Entry(side.url, 1), "parquet")
+            for row, values in self._read(beside, ReadSettings(self._storage), list(found), True).items():
+                found[row] |= {name: values[name] for name in side.columns}
+        return found
 
     def _read(self, file: DataFile, reading: ReadSettings, rows: Sequence[int], is_regular: bool) -> dict[int, Sample]:
         from shardtool.inspection.peeking import read_rows  # It loads pyarrow, which a plain `inspect` may not need.

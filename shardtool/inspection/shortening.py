@@ -8,7 +8,8 @@ from typing import Any
 
 from shardtool.core.arguments import format_size
 from shardtool.core.samples import Sample
-from shardtool.formats.files import LABEL
+from shardtool.formats.labels import LABEL
+from shardtool.formats.measuring import media_type
 from shardtool.inspection import media
 from shardtool.inspection.wording import cut
 
@@ -70,7 +71,7 @@ def _joined(items: Iterator[str], count: int, noun: str, depth: int) -> str:
 
 def _of_bytes(data: bytes) -> str:
     """A tar holds its text as bytes too."""
-    if kind := media.media_type(data):
+    if kind := media_type(data):
         return media.described(data, kind)
     head = data[: 4 * _LONGEST + 4]
     try:

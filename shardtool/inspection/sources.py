@@ -2,6 +2,7 @@
 
 import dataclasses
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 
 import msgspec
@@ -11,17 +12,20 @@ from shardtool.core.arguments import Topology
 from shardtool.core.errors import BadInput
 from shardtool.core.progress import ProgressCallback
 from shardtool.documents import codec
-from shardtool.documents.index import Index
+from shardtool.documents.index import Field, Index
 from shardtool.documents.loading import MANIFEST_NAME
 from shardtool.engines import open_engine
 from shardtool.formats.base import Findings, Problem, ReadSettings
+from shardtool.formats.labels import LABEL, LabelCounts, complete
 from shardtool.inspection.manifests import steps_of
 from shardtool.inspection.results import Inspection, Steps
 from shardtool.inspection.sampling import Sampler, portions
+from shardtool.inspection.stretches import Timeline
 from shardtool.partitioning.dealing import plain_manifest
 from shardtool.sources.destinations import folder_beside
-from shardtool.sources.indexing import check_indexable, fields_of, index_of
-from shardtool.sources.listing import manifest_at
+from shardtool.sources.indexing import check_indexable, fields_of, index_of, schema_text
+from shardtool.sources.label_samples import with_label_counts
+from shardtool.sources.listing import manifest_at, side_file_problems
 from shardtool.sources.source import LOOSE, Source
 from shardtool.sources.survey import Survey, default_jobs, survey
 from shardtool.storage import Storage
@@ -31,12 +35,18 @@ _ANY_TOPOLOGY = "--nodes N --ranks-per-node R"
 
 def save(index: Index, root: str, url: str, storage: Storage) -> None:
     entry = storage.stat(url)
-    if (
-        entry
-        and entry.size
-        and (codec.kind_of(storage, entry) != "index" or codec.read(storage, entry, Index).resharding)
-    ):
+    earlier = codec.read(storage, entry, Index) if entry and codec.kind_of(storage, entry) == "index" else None
+    if entry and entry.size and (earlier is None or earlier.resharding):
         raise BadInput(f"{url} exists and is not a saved index, so it is not overwritten. Choose another --save-index.")
+    if earlier and (old := earlier.dataset).annotations:
+        shards = [[(each.hash, each.rows) for each in dataset.shards] for dataset in (old, index.dataset)]
+        if (
+            shards[0] != shards[1]
+            or old.locate(storage, url) != root
+            or index.dataset.annotations not in ([], old.annotations)
+        ):
+            raise BadInput(f"{url} has annotations of other files, which would be lost. Choose another --save-index.")
+        index.dataset.annotations = old.annotations
     index.dataset = index.dataset.seen_from(root, url)
     storage.write(url, codec.encode(index))
 
@@ -53,6 +63,23 @@ def _shards_of(source: Source, surveyed: Survey | None) -> list[tuple[int, int]]
         rows, size = shards.get(file.name, (0, 0))
         shards[file.name] = rows + (description.rows if description else 0), size + file.entry.size
     return list(shards.values())
+
+
+def _by_name(labels: LabelCounts, classes: Sequence[str], schema: str) -> LabelCounts:
+    """With the classes' names for their numbers, and the largest first. A class with a name and no samples has 0."""
+    names, found = {LABEL: classes}, {}
+    if labels and schema:
+        from shardtool.formats.tables.labels import features_of, label_lists  # It loads pyarrow.
+        from shardtool.formats.tables.schemas import decode_schema
+
+        names |= {column: own for column, own in label_lists(features_of(decode_schema(schema))) if type(own) is list}
+    for column, counts in labels.items():
+        known = {str(number): str(name) for number, name in enumerate(names.get(column, ()))}
+        totals = Counter(dict.fromkeys(known.values(), 0))
+        for value, count in counts.items():
+            totals[known.get(value, value or "null")] += count
+        found[column] = dict(totals.most_common())
+    return found
 
 
 def _worst_first(problems: Sequence[Problem]) -> list[Problem]:
@@ -72,9 +99,16 @@ class Inspector:
 
     def of_index(self, index: Index, root: str, problems: list[Problem], location: str) -> Inspection:
         dataset, made, topology = index.described(), index.resharding, self.topology
+        problems, annotations = problems + side_file_problems(self.storage, dataset, root), {}
+        if dataset.annotations:
+            from shardtool.inspection.annotations import columns_of  # It loads pyarrow.
+
+            annotations = columns_of(dataset, root, self.storage, [] if problems else problems)
         if problems:
             command = None
-        elif made is None:
+        elif annotations and not topology:  # The dataset's own manifest may be from before them.
+            command = f"shardtool plan {shlex.quote(str(location))} -o annotated.json {_ANY_TOPOLOGY}"
+        elif made is None and not annotations:
             command = self._reshard_command([], [])
         elif topology:
             command = f"shardtool plan {shlex.quote(str(location))} -o manifest.json {topology.flags}"
@@ -89,8 +123,11 @@ class Inspector:
             arrangement=dataset.arrangement,
             problems=problems,
             next_command=command,
-            fields=index.fields,
+            fields=index.fields
+            | {name: Field(type=each.type, samples=index.samples) for name, each in annotations.items()},
+            annotations=annotations,
             classes=index.classes,
+            class_samples=_by_name(index.labels, index.classes, dataset.schema),
             key_digest=msgspec.structs.replace(manifest, datasets=[dataset]).key_digest() if manifest else None,
             skipped=made.skipped if made else [],
             topology=topology and topology.flags,
@@ -106,7 +143,9 @@ class Inspector:
             own = manifest_at(self.storage, urls.join(root, MANIFEST_NAME))
             suits = own is not None and own.topology.world_size == ranks
         if made and suits:
-            return steps_of(plain_manifest(dataset, topology, made.seed), root, self.batch_size)
+            return steps_of(
+                Timeline.of(plain_manifest(dataset, topology, made.seed), root, self.storage, self.batch_size)
+            )
         return self._dealt_whole([shard.rows for shard in dataset.shards], ranks)
 
     def _dealt_whole(self, counts: Sequence[int], ranks: int) -> Steps:
@@ -140,7 +179,8 @@ class Inspector:
     def _survey(self, source: Source, reading: ReadSettings) -> Survey:
         jobs = default_jobs(self.jobs, source.bytes, self.locations) if self.engine == "local" else self.jobs
         with open_engine(self.engine, jobs) as running:
-            return survey(source, reading, running, self.progress)
+            describe = with_label_counts if source.format in ("parquet", "arrow", "csv") else None
+            return survey(source, reading, running, self.progress, describe)
 
     def _of_survey(self, source: Source, surveyed: Survey, flags: Sequence[str]) -> Inspection:
         topology, problems = self.topology, _worst_first(surveyed.findings.problems)
@@ -154,6 +194,9 @@ class Inspector:
             fields=fields_of(surveyed.findings, surveyed.schema, surveyed.rows),
             ignored=surveyed.findings.ignored,
             classes=source.classes,
+            class_samples=_by_name(
+                complete(surveyed.findings.labels, surveyed.rows), source.classes, schema_text(surveyed.schema)
+            ),
             topology=topology and topology.flags,
             steps=topology and self._dealt_whole([rows for rows, _ in shards], topology.world_size),
             read_as=source.summary,
@@ -186,6 +229,7 @@ class Inspector:
             [shard for name, split in source.splits.items() for shard in _shards_of(split, surveys.get(name))],
             **as_first,
             made_by=first.made_by,
+            class_samples=first.class_samples,
             problems=_worst_first(totals.problems),
             next_command=self._reshard_command(totals.problems, flags) if surveys else first.next_command,
             fields=totals.fields,

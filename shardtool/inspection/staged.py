@@ -2,21 +2,22 @@
 
 import os
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from shardtool.cache import files as caches
 from shardtool.cache.users import is_in_use
 from shardtool.core import urls
+from shardtool.documents.dataset import dataset_names
 from shardtool.documents.index import INDEX_NAME
 from shardtool.documents.manifest import Manifest
+from shardtool.documents.shard_files import files_of
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.staged_shards import StagedShard
 from shardtool.folder import inventory
 from shardtool.folder.inventory import holding_off_readers
 from shardtool.formats.base import Problem
 from shardtool.inspection.results import Inspection, StagedCache, StagedManifest, Staging
-from shardtool.partitioning.overview import dataset_names
 from shardtool.storage.local import partial_path
 
 
@@ -35,12 +36,23 @@ class _Plan:
     copies: list[str] = field(default_factory=list)
     markers: dict[int, str] = field(default_factory=dict)  # by node
     staged_at: float = 0
+    owners: dict[str, str] = field(default_factory=dict)  # for the stem of an annotation's file, that of its shard
 
 
 def _stem(path: str) -> str:
     """The part of a path that all the files of one shard share."""
     folder, name = os.path.split(path)
     return os.path.join(folder, name.lstrip(".").partition(".")[0])
+
+
+def _owners(folder: StagedFolder, manifest: Manifest) -> dict[str, str]:
+    owners: dict[str, str] = {}
+    own = folder.holding(manifest)
+    for dataset in manifest.datasets:
+        for number in range(len(dataset.shards)) if dataset.annotations else ():
+            first, *others = (StagedShard.of(own, each).stem for each in files_of(dataset, number))
+            owners |= dict.fromkeys(others, first)
+    return owners
 
 
 class _Contents:
@@ -52,10 +64,11 @@ class _Contents:
         self.sizes = inventory.sizes_of(inventory.own_files(folder))
         self.in_use = set(filter(users.use, self.sizes))
         self.plans = self._plans()
+        self.owners = {stem: owner for plan in self.plans.values() for stem, owner in plan.owners.items()}
         self.caches: dict[str, StagedCache] = {}
         for cache in caches.caches_in(folder):
             sizes, is_busy = inventory.sizes_of(caches.cached_files(cache)), is_in_use(cache)
-            whole = sum(path.endswith(".idx") for path in sizes)
+            whole = sum(path.endswith(".idx") and _stem(path) not in self.owners for path in sizes)
             self.caches[cache] = StagedCache(os.path.basename(cache), whole, sum(sizes.values()), is_busy)
             self.sizes |= sizes
             self.in_use.update(sizes if is_busy else ())
@@ -74,7 +87,7 @@ class _Contents:
                 plans[identity].markers[int(node)] = path
             elif manifest := inventory.copied_manifest(path):
                 identity = self._folder.identity(manifest)
-                plans[identity].manifest = manifest
+                plans[identity].manifest, plans[identity].owners = manifest, _owners(self._folder, manifest)
                 plans[identity].copies.append(path)
             else:
                 continue
@@ -93,7 +106,9 @@ class _Contents:
         shards = inventory.shards_of_nodes(self._folder, manifest, nodes) if manifest else []
         stems = {each.stem for each in shards} if manifest else self._listed_stems(plan)
         files = [path for stem in stems for path in self.files.get(stem, ())]
-        whole = sum(f"{stem}.idx" in self.sizes and len(self.files[stem]) > 1 for stem in stems)
+        whole = {stem for stem in stems if f"{stem}.idx" in self.sizes and len(self.files[stem]) > 1}
+        owners = plan.owners if manifest else self.owners
+        needed, missing = ({owners.get(stem, stem) for stem in own} for own in (stems, stems - whole))
         cache = self.caches.get(self._folder.holding(manifest).shards) if manifest else None
         has_cache = bool(manifest and manifest.cache)
         roots = [_known_root(each.root, each.absolute_root) for each in manifest.datasets] if manifest else []
@@ -101,7 +116,7 @@ class _Contents:
         if manifest and nodes:
             # The folder does not record where a manifest came from, so the command names the staged copy. That
             # works if nothing has to be fetched, or if the copy can find its datasets.
-            can_use_copy = (whole == len(stems) and not has_cache) or all(roots)
+            can_use_copy = not (missing or has_cache) or all(roots)
             copy = os.path.join(location, os.path.relpath(plan.copies[0], self._folder.path))
             words = [copy if can_use_copy else "MANIFEST", "--to", location, "--node", str(nodes[0])]
             words += ["--link"] * any(map(os.path.islink, files))  # Without it, links would become copies.
@@ -115,8 +130,8 @@ class _Contents:
             samples=sum(each.rows for each in manifest.datasets) if manifest else None,
             topology=manifest.topology.flags if manifest else None,
             nodes=nodes,
-            shards=whole,
-            missing_shards=0 if has_cache else len(stems) - whole,
+            shards=len(needed - missing),
+            missing_shards=0 if has_cache else len(missing),
             bytes=sum(self.sizes[path] for path in files),
             cache=cache.name if cache else None,
             in_use=bool(self._markers_in_use & set(plan.markers.values()) or (cache and cache.in_use)),
@@ -154,9 +169,11 @@ def inspect_staged(folder: StagedFolder, location: str) -> Inspection:
         for each in manifests
         if each.missing_shards
     ]
-    stems = [_stem(path) for path in contents.sizes if path.endswith(".idx")]
+    sizes: Counter[str] = Counter()
+    for path, size in contents.sizes.items():
+        sizes[contents.owners.get(_stem(path), _stem(path))] += size
     return Inspection.of(
-        [(0, sum(contents.sizes[path] for path in contents.files[stem])) for stem in stems],
+        [(0, size) for stem, size in sizes.items() if f"{stem}.idx" in contents.sizes],
         kind="staging",
         format="+".join(dict.fromkeys(each.format for each in manifests if each.format)),
         bytes=sum(contents.sizes.values()),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,11 +12,29 @@ from shardtool.core.arguments import counted, format_size
 
 if TYPE_CHECKING:
     from shardtool.documents.index import OperationRecord
-    from shardtool.inspection.results import Inspection, ShownSample, StagedManifest, Staging, Steps
-    from shardtool.partitioning.overview import Change, DatasetShare
+    from shardtool.inspection.results import (
+        Inspection,
+        Origin,
+        ShownSample,
+        StagedManifest,
+        Staging,
+        Steps,
+        ValueSpread,
+    )
+    from shardtool.partitioning.overview import (
+        BucketShares,
+        Change,
+        DatasetShare,
+        LengthBuckets,
+        PhaseShares,
+        ValueBuckets,
+    )
 
+_LABEL_COLUMNS = 3
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _MOST_NODES = 4
+_MOST_VALUES = 6
+_ADVISED_BATCH = 32
 
 
 class Table(NamedTuple):
@@ -53,10 +73,74 @@ def sizes_title(result: Inspection) -> tuple[str, str]:
     return "Shard sizes", "" if result.staging else held
 
 
+def class_names(classes: Sequence[str], most: int) -> str:
+    more = f" and {len(classes) - most:,} more" if len(classes) > most else ""
+    return ", ".join(cut(name, 40) for name in classes[:most]) + more
+
+
+def class_samples(result: Inspection, most: int) -> dict[str, tuple[str, list[int]]]:
+    """Under a title for each column, the largest and the smallest classes in words, and the counts of all."""
+    found, split = {}, f" of {next(iter(result.splits))}" if result.splits else ""
+    for column, counts in itertools.islice(result.class_samples.items(), _LABEL_COLUMNS):
+        words = [f"{cut(name, 40)} ({count:,})" for name, count in counts.items()]
+        if len(words) > most + 1:
+            words[most // 2 : -most // 2] = [f"{len(words) - most:,} others"]
+        found[f"Samples{split} by {cut(column, 40)}"] = ", ".join(words), list(counts.values())
+    return found
+
+
+def number(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def values(spread: ValueSpread, samples: int) -> str:
+    """`samples` are those of the dataset."""
+    nulls = f", {counted(spread.nulls, 'null')}" if spread.nulls else ""
+    part = f" (of {counted(spread.samples, 'sample')})" if spread.samples < samples else ""
+    return f"{span(number(spread.least), number(spread.most))}, median {number(spread.median)}{nulls}{part}"
+
+
 def steps_title(result: Inspection, steps: Steps) -> tuple[str, str]:
     """Whose steps they are, and how the data would be read."""
     subject = f"Steps of {next(iter(result.splits))}" if result.splits else "Steps"
     return subject, "with a manifest" if steps.planned else "if whole files are dealt out"
+
+
+def pace(batch_size: int | None, budget: float | None) -> str:
+    limits = [f"batch size {batch_size:,}"] if batch_size else []
+    return " and ".join([*limits, *([f"a budget of {budget:,.12g}"] if budget else [])])
+
+
+def reader_call(
+    manifest: str,
+    local: str,
+    buckets: BucketShares | None = None,
+    batch_size: int | None = None,
+    budget: float | None = None,
+) -> str:
+    """Unless told otherwise it advises batches of 32, which with lengths are about that many of the usual sample."""
+    if buckets and (lengths := buckets.lengths) and not (batch_size or budget):
+        total = sum(edge * samples for edge, samples in zip(lengths.edges, lengths.samples, strict=True))
+        budget = max(math.ceil(lengths.edges[-1]), float(f"{_ADVISED_BATCH * total / sum(lengths.samples):.1g}"))
+    limits = f", batch_size={batch_size or _ADVISED_BATCH}" if batch_size or not budget else ""
+    limits += f", batch_budget={budget:.17g}" if budget else ""
+    return f"shardtool.Reader({manifest!r}, local={local!r}{limits})"
+
+
+def length_buckets(buckets: LengthBuckets) -> str:
+    return (
+        f"{counted(len(buckets.edges), 'bucket')} by the length {cut(buckets.sql, 60)}, which is at most "
+        f"{number(buckets.edges[-1])}. In batches of 32, {buckets.padding:.1%} is padding, and without buckets "
+        f"{buckets.padding_without:.1%}."
+    )
+
+
+def value_buckets(buckets: ValueBuckets) -> str:
+    pairs = zip(buckets.values[:_MOST_VALUES], buckets.samples, strict=False)
+    listed = ", ".join(f"{cut(value, 30)} ({samples:,})" for value, samples in pairs)
+    more = len(buckets.values) - _MOST_VALUES
+    rarest = f" and {more:,} more, of which the rarest has {counted(buckets.samples[-1], 'sample')}" if more > 0 else ""
+    return f"Each batch has one value of {cut(buckets.sql, 60)}: {listed}{rarest}."
 
 
 def verdict(steps: Steps) -> tuple[str, str]:
@@ -76,6 +160,23 @@ def origin(sample: ShownSample, result: Inspection) -> str:
     parts += [result.datasets[sample.dataset].name] if sample.dataset is not None and len(result.datasets) > 1 else []
     parts.append(sample.file if sample.row is None else f"{sample.file} row {sample.row}")
     return ", ".join(parts) + " (padding)" * sample.padding
+
+
+def source(origin: Origin) -> str:
+    tokens = [] if origin.tokens is None else [counted(origin.tokens, "token")]
+    kept = (f"{name}={cut(str(value), 200)}" for name, value in origin.kept.items())
+    return ", ".join([f"from {origin.file} row {origin.row}", *tokens, *kept])
+
+
+def shown_fields(sample: ShownSample) -> list[tuple[str, str]]:
+    """Its fields, and then the origin and the text of each of its documents."""
+    fields = list(sample.fields.items())
+    origins = [each for each in sample.origins or () if (each.file, each.row) != (sample.file, sample.row)]
+    for place, (origin, text) in enumerate(itertools.zip_longest(origins, sample.texts)):
+        number = origin.document if origin else place if len(sample.texts) > 1 else None
+        fields += [("origin" if number is None else f"document {number}", source(origin))] if origin else []
+        fields += [] if text is None else [("text" if number is None else f"text {number}", text)]
+    return fields
 
 
 def operations(records: Sequence[OperationRecord]) -> Table:
@@ -110,6 +211,35 @@ def datasets(shares: Sequence[DatasetShare]) -> Table:
         rows.append([each.name, weight, f"{each.samples:,}", f"{each.passes:,.2f}", *read])
     header = ["dataset", "weight", "samples", "passes an epoch", *(["read", "passes read"] if has_read else [])]
     return Table("Datasets", header, rows)
+
+
+def phases(shares: Sequence[PhaseShares]) -> Table:
+    has_tokens, rows = any(phase.unit == "tokens" for phase in shares), []
+    for phase in shares:
+        for place, each in enumerate(each for each in phase.datasets if each.samples):
+            tokens = [f"{each.tokens:,}"] if has_tokens else []
+            counts = [f"{100 * each.share:.3g}%", *tokens, f"{each.samples:,}", f"{each.passes:,.2f}"]
+            rows.append(["" if place else f"{phase.start:,}", each.name, *counts])
+    return Table("Phases", ["phase from", "dataset", "share", *["tokens"] * has_tokens, "samples", "passes"], rows)
+
+
+def selections(shares: Sequence[DatasetShare]) -> list[str]:
+    """A sentence for each dataset that has a selection, and one for each that has exclusions."""
+    lines = []
+    for each in shares:
+        (least, most), of = each.repeats, f" of {each.name}" if len(shares) > 1 else ""
+        if each.kept_samples < each.stored_samples or each.repeats != (1, 1):
+            part = f"{each.kept_samples:,} of {each.stored_samples:,}"
+            times = f"{least:,.3g}" if least == most else f"{least:,.3g} to {most:,.3g}"
+            mean = f", {each.samples / max(1, each.kept_samples):,.3g} on average" * (least != most)
+            repeats = (
+                f" Each is read {times} times in a pass{mean}." if each.kept_samples and each.repeats != (1, 1) else ""
+            )
+            lines.append(f"Kept {part} samples{of} ({each.kept_samples / each.stored_samples:.1%}).{repeats}")
+        counts = (each.excluded_samples, "sample"), (each.excluded_documents, "packed document")
+        if gone := " and ".join(counted(*pair) for pair in counts if pair[0]):
+            lines.append(f"Excluded {gone}{of}. The bytes remain in the shards, and on the nodes' disks.")
+    return lines
 
 
 def history(changes: Sequence[Change]) -> Table:

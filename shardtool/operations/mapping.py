@@ -46,10 +46,14 @@ class Map:
         """The function may import its neighbours only once it runs."""
         return _on_path(self._folder) if self._address else contextlib.nullcontext()
 
+    @property
+    def function(self) -> Callable[..., Any]:
+        if self._function is None:  # in a worker
+            return _restored(self._pickled, self._address, self._folder)
+        return self._function
+
     def apply(self, rows: Iterator[Row], log: Log) -> Iterator[Row]:
-        function = self._function
-        if function is None:  # in a worker
-            function = _restored(self._pickled, self._address, self._folder)
+        function = self.function
         for number, sample in rows:
             label = _class_of(sample)  # The function may change the dict that it is given.
             try:
@@ -60,7 +64,7 @@ class Map:
             except MemoryError:
                 raise
             except Exception as error:
-                self._report(log, (number, sample), error)
+                self.report(log, (number, sample), error)
                 continue
             for each in results:
                 if not isinstance(each, Mapping) or not each:
@@ -72,7 +76,7 @@ class Map:
                 log.counts[RELABELLED] += 1
             yield from ((number, each) for each in results)
 
-    def _report(self, log: Log, row: tuple[int, Any], error: Exception) -> None:
+    def report(self, log: Log, row: tuple[int, Any], error: Exception) -> None:
         # The name of the function's file is lost on its way to a worker, so only the line is given.
         frames = traceback.extract_tb(error.__traceback__)
         place = f" at line {frames[1].lineno}" if len(frames) > 1 else ""

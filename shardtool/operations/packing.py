@@ -43,7 +43,7 @@ class Pack:
 
     @property
     def settings(self) -> dict[str, str]:
-        return {"length": str(self.length)}
+        return {"length": str(self.length)} | ({"padding_id": str(self.padding_id)} if self.padding_id else {})
 
     @property
     def identity(self) -> object:
@@ -55,7 +55,7 @@ class Pack:
             try:
                 columns = self._tokens(sample)
             except BadSample as fault:
-                log.bad_sample(row, str(fault))
+                log.bad_sample(row, *fault.args)
                 continue
             log.counts["pack documents"] += len(columns[INPUT_IDS]) > 0
             log.counts["pack tokens"] += len(columns[INPUT_IDS])
@@ -66,7 +66,10 @@ class Pack:
     def _tokens(self, sample: Sample) -> dict[str, NDArray[Any]]:
         """The sample's ids without padding, and one mask that combines its labels and all its masks."""
         if INPUT_IDS not in sample:
-            raise BadSample(f"it has no {INPUT_IDS!r} among {list(sample)!r:.200}, so it needs --tokenizer")
+            raise BadSample(
+                f"it has no {INPUT_IDS!r} among {list(sample)!r:.200}, so it needs --tokenizer",
+                "If other samples have them, --skip-bad leaves this one out.",
+            )
         if (ids := _whole_numbers(sample[INPUT_IDS], 0, 2**31)) is None:
             raise BadSample(f"its {INPUT_IDS!r} is not a list of token ids")
         attended = _mask(sample, ATTENTION_MASK, ids)
@@ -74,7 +77,10 @@ class Pack:
         positions = _whole_numbers(sample.get(_POSITIONS), 0, 2**31)
         restarts = positions is not None and len(positions) == len(ids) and (np.diff(positions[real]) < 0).any()
         if SEQ_LENGTHS in sample or restarts:
-            raise BadSample("it is packed already, and its documents and padding would be taken for one document")
+            raise BadSample(
+                "it is packed already, and its documents and padding would be taken for one document",
+                "Leave out --pack, or pack the source that it was made of.",
+            )
         for name in (name for name in sample if name.endswith(("mask", "masks")) and name not in _KNOWN_MASKS):
             if (other := _whole_numbers(sample[name], 0, 2)) is not None and len(other) == len(ids) and not other.all():
                 raise BadSample(f"a pack would lose its {name!r}, so --map must drop it or name it {LOSS_MASK!r}")
@@ -96,8 +102,8 @@ class Pack:
         records = [{name: each[name] for name in (INPUT_IDS, LOSS_MASK) if name in each} for each in samples.records()]
         return samples.rewritten(samples.rows, samples.parts, records)
 
-    def packs(self, documents: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-        """Rows that hold all of these documents."""
+    def packs(self, documents: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, Indices, Indices]]:
+        """Rows that hold all of these documents, with the numbers of their documents, and where each row's begin."""
         offsets, items = arrays.list_items(documents[INPUT_IDS])
         lengths, tokens = np.diff(offsets), arrays.to_numpy(items)
         masks = _masks(documents[LOSS_MASK], offsets) if LOSS_MASK in documents.schema.names else None
@@ -114,9 +120,8 @@ class Pack:
                 INPUT_IDS: _padded(tokens[origins], is_filled, self.padding_id),
                 SEQ_LENGTHS: _lists(bounds, lengths[members].astype(np.int32)),
             }
-            yield arrays.record_batch(
-                columns | ({} if masks is None else {LOSS_MASK: _padded(masks[origins], is_filled, 0)})
-            )
+            columns |= {} if masks is None else {LOSS_MASK: _padded(masks[origins], is_filled, 0)}
+            yield arrays.record_batch(columns), members, bounds
 
 
 def best_fit(lengths: Indices, room: int) -> list[list[int]]:

@@ -14,10 +14,11 @@ import numpy as np
 from shardtool.core import limits
 from shardtool.core.arguments import whole_number
 from shardtool.core.errors import UsageError
-from shardtool.core.samples import INPUT_IDS, Sample
+from shardtool.core.samples import FILE, INPUT_IDS, ROW, TOKENS, Sample
 from shardtool.documents.index import Index, OperationRecord
-from shardtool.formats.base import batched
+from shardtool.formats.base import Findings, batched
 from shardtool.formats.records import rough_size
+from shardtool.operations.keeping import Keep, names_in, values_of
 from shardtool.operations.log import Log, Row
 from shardtool.operations.mapping import Map
 from shardtool.operations.packing import TOKEN_COLUMNS, Pack
@@ -26,10 +27,11 @@ from shardtool.operations.splitting import Splitter, whole_fractions
 from shardtool.operations.tokenizer import Tokenizer
 from shardtool.operations.tokenizing import Tokenize
 from shardtool.sources.meaning import recorded_key, split_depth
-from shardtool.sources.samples import Samples
+from shardtool.sources.samples import ORIGINS, Samples
 
 Operation = Map | Tokenize | Pack  # those that rewrite samples. Each result depends on its own sample alone.
 _Result = tuple[int, int, Sample]  # a row of the source, the number of a sample that came from it, and that sample
+_ROWS_TRIED = 256  # of a batch, to learn which names --map gives
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Recipe:
     tokenize: Tokenize | None
     pack: Pack | None
     ranker: Ranker | None
+    keep: Keep | None
 
     @property
     def operations(self) -> list[Operation]:
@@ -60,7 +63,7 @@ class Recipe:
             parts.append(("split", split, fractions, self.splitter.settings | {"fractions": ""}))
         if self.ranker:
             parts.append(("rank", self.ranker.column, self.ranker.alpha))
-        return parts
+        return parts + ([("keep", sorted(self.keep.names))] if self.keep else [])
 
     def apply(self, samples: Samples, shared: Log, own: Mapping[str, Log]) -> Iterator[tuple[str, Samples]]:
         """The results for each split in `own`, in batches of bounded size however many one sample gives."""
@@ -70,11 +73,11 @@ class Recipe:
                 continue
             own[split].counts["split out"] += len(part)
             if not self.operations:
-                yield split, part
+                yield split, self._with_kept(part, part, list(self._rows(part, part.records()))) if self.keep else part
                 continue
             records = part.records(() if self.map or self.tokenize else TOKEN_COLUMNS)
-            for group in batched(_through(rest, part, records, own[split]), _size):
-                yield split, _rewritten(samples, group)
+            for group in batched(self._through(rest, part, records, own[split]), _size):
+                yield split, self._rewritten(samples, group, is_final=not self.pack)
 
     def _divided(self, samples: Samples, shared: Log) -> Iterator[tuple[str, Samples]]:
         splitter = self.splitter
@@ -85,12 +88,55 @@ class Recipe:
         records, column = samples.records(), splitter.key_column or ""
         # The keys are taken first, since the function may change the dict that it is given.
         source_keys = {row: each.get(column) for row, each in zip(samples.rows.tolist(), records, strict=True)}
-        mapped = _through([self.map], samples, records, shared)
+        mapped = self._through([self.map], samples, records, shared)
         by_row = (list(own) for _, own in itertools.groupby(mapped, lambda each: each[0]))
         for group in batched(by_row, lambda own: sum(map(_size, own))):
-            results = _rewritten(samples, itertools.chain.from_iterable(group))
+            results = self._rewritten(samples, itertools.chain.from_iterable(group), is_final=False)
             shared.counts["split in"] += len(results)
             yield from splitter.divide(results, splitter.hashes_of_results(results, source_keys))
+
+    def _rows(self, samples: Samples, records: list[Sample]) -> Iterator[Row]:
+        rows = zip(samples.rows.tolist(), records, strict=True)
+        return self.keep.of_source(samples, rows) if self.keep else rows
+
+    def _through(
+        self, operations: Sequence[Operation], samples: Samples, records: list[Sample], log: Log
+    ) -> Iterator[_Result]:
+        """Take the records through the operations, and number the results that come from one row of the source."""
+        rows, log = self._rows(samples, records), replace(log, file=samples.file)
+        for each in operations:
+            rows = _counted(each.apply(_counted(rows, log, f"{each.name} in"), log), log, f"{each.name} out")
+            rows = self.keep.of_results(rows) if self.keep and each is self.map else rows
+        previous, part = -1, 0
+        for number, sample in rows:
+            previous, part = number, part + 1 if number == previous else 0
+            yield number, part, sample
+
+    def _rewritten(self, samples: Samples, results: Iterable[_Result], is_final: bool) -> Samples:
+        rows, parts, records = zip(*results, strict=True)
+        made = samples.rewritten(np.array(rows), np.array(parts), list(records))
+        return self._with_kept(samples, made, list(zip(rows, records, strict=True)), is_final) if self.keep else made
+
+    def _with_kept(self, source: Samples, made: Samples, rows: Sequence[Row], is_final: bool = True) -> Samples:
+        assert self.keep
+        if not source.are_packs:
+            return made.beside_with(ORIGINS, self.keep.columns(source, rows, is_final))
+        for name in sorted(set(self.keep.names) - source.side(ORIGINS).keys()):
+            raise UsageError(f"{source.file} is packed already, so its documents have no {name!r} to keep.")
+        return made
+
+    def unknown_names(self, samples: Samples) -> tuple[set[str], list[str]]:
+        """The names of --keep that none of these samples has, before or after --map, and some that they have."""
+        assert self.keep
+        unknown, known = set(self.keep.names), dict.fromkeys(samples.side(ORIGINS).keys() - {FILE, ROW, TOKENS})
+        for operations in [[], [self.map]] if self.map else [[]]:
+            part = samples[:_ROWS_TRIED] if operations else samples
+            for number, _, sample in self._through(operations, part, part.records(), Log(Findings(tolerant=True))):
+                unknown -= values_of(number).keys()
+                if not unknown:
+                    return unknown, []
+                known |= dict.fromkeys(names_in(sample))
+        return unknown, list(known)
 
     def records(self, counts: Counter[str], split: str, samples: int) -> list[OperationRecord]:
         """What the index says of the operations, for a dataset that has come to that many samples."""
@@ -112,18 +158,6 @@ def _record(name: str, settings: dict[str, str], counts: Counter[str]) -> Operat
     )
 
 
-def _through(operations: Sequence[Operation], samples: Samples, records: list[Sample], log: Log) -> Iterator[_Result]:
-    """Take the records through the operations, and number the results that come from one row of the source."""
-    rows: Iterator[Row] = zip(samples.rows.tolist(), records, strict=True)
-    log = replace(log, file=samples.file)
-    for each in operations:
-        rows = _counted(each.apply(_counted(rows, log, f"{each.name} in"), log), log, f"{each.name} out")
-    previous, part = -1, 0
-    for number, sample in rows:
-        previous, part = number, part + 1 if number == previous else 0
-        yield number, part, sample
-
-
 def _counted(rows: Iterator[Row], log: Log, name: str) -> Iterator[Row]:
     count = 0
     for row in rows:
@@ -134,11 +168,6 @@ def _counted(rows: Iterator[Row], log: Log, name: str) -> Iterator[Row]:
 
 def _size(result: _Result) -> int:
     return rough_size(result[2])
-
-
-def _rewritten(samples: Samples, results: Iterable[_Result]) -> Samples:
-    rows, parts, records = zip(*results, strict=True)
-    return samples.rewritten(np.array(rows), np.array(parts), list(records))
 
 
 @dataclass(frozen=True)
@@ -153,6 +182,7 @@ class Request:
     pack: int | None
     rank_by: str | None
     dirichlet: float | None
+    keep: str | Sequence[str] | None
 
     def __post_init__(self) -> None:
         for flag, column in ("--split-by", self.split_by), ("--rank-by", self.rank_by):
@@ -170,6 +200,7 @@ class Request:
         fractions = None if self.split is None else whole_fractions(self.split)
         length = None if self.pack is None else whole_number("--pack", self.pack, most=limits.PACK_TOKENS)
         ranker = Ranker(self.rank_by, _parse_alpha(self.dirichlet), world_size, seed) if self.rank_by else None
+        keep = Keep.of(self.keep) if self.keep not in (None, [], ()) else None
         mapper = None if self.map is None else Map(self.map)
         tokenize = None if self.tokenizer is None else Tokenize(Tokenizer.load(self.tokenizer), self.text_column)
         pack = Pack(length, tokenize.tokenizer.padding_id if tokenize else 0, self.rank_by) if length else None
@@ -178,7 +209,7 @@ class Request:
             text_columns = tokenize.columns if tokenize else (INPUT_IDS,) if pack else ()
             column = self.split_by or key_column or recorded_key(sources)
             splitter = Splitter(fractions, seed, column, text_columns, split_depth(sources))
-        return Recipe(mapper, splitter, tokenize, pack, ranker)
+        return Recipe(mapper, splitter, tokenize, pack, ranker, keep)
 
 
 def _parse_alpha(given: Any) -> float | None:

@@ -3,6 +3,7 @@
 It errs towards sameness, since two samples that share a split without need do no harm.
 """
 
+import dataclasses
 import re
 from collections.abc import Collection
 from typing import Any
@@ -14,7 +15,7 @@ from shardtool.core.hashing import Words
 from shardtool.core.samples import Sample
 from shardtool.formats.media import MEDIA
 from shardtool.sources.content import hash_objects, hash_rows
-from shardtool.sources.samples import Samples
+from shardtool.sources.samples import ANNOTATIONS, Samples
 
 # Keys and pandas' row numbers differ between copies, and a class gets another number as other classes come and go.
 _NOT_CONTENT = re.compile(r"__\w+__|Unnamed: \d+|cls")
@@ -25,8 +26,10 @@ _GAPS = ("", "NA")
 
 def content_hashes(samples: Samples, text_columns: Collection[str]) -> Words:
     """A hash for each sample: of its `text_columns` if it has any, and otherwise of all its content."""
-    data = samples.data
-    if isinstance(data, list) or samples.kind != "table" or any(map(_holds_objects, data.schema.types)):
+    data, is_annotated = samples.data, not samples.side(ANNOTATIONS).keys().isdisjoint(text_columns)
+    if not is_annotated:  # A sample keeps its split when it gets an annotation.
+        samples = dataclasses.replace(samples, beside={})
+    if is_annotated or isinstance(data, list) or samples.kind != "table" or any(map(_holds_objects, data.schema.types)):
         return hash_objects([_content(each, text_columns, samples.kind == "tar") for each in samples.records()])
     columns = [(name, each) for name in _deciding(data.schema.names, text_columns) for each in _typed(data[name])]
     return hash_rows(pa.RecordBatch.from_arrays([each for _, each in columns], [name for name, _ in columns]))

@@ -64,6 +64,11 @@ class Tokenizer:
             for ids in self.beginnings(trimmed)
         ]
 
+    def decode(self, ids: list[int]) -> str:
+        """Special tokens are written out."""
+        decoder = _core(self.definition) if self.definition else self.whole
+        return str(decoder.decode(ids, skip_special_tokens=False))
+
     def beginnings(self, texts: list[str]) -> Iterator[list[int]]:
         """The ids of each text, with no end token added, and no start token added to a text that has its own."""
         if not texts:

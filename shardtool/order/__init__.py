@@ -1,7 +1,7 @@
 """The order of each partition in each epoch, as a pure function of position. spec/order.md specifies it.
 
-Read `merge`, `lanes`, `timetable`, `streams`, `epochs` and `standing` in that order. A sample's id is its number in its
-dataset, plus the samples of all earlier datasets.
+Read `merge`, `lanes`, `timetable`, `streams` and `epochs` in that order. A plain plan needs no others. A sample's id is
+its number in its dataset, plus the samples of all earlier datasets. Entries have ids in the same way.
 """
 
 from collections.abc import Iterator

@@ -5,6 +5,7 @@ cache, so what is left of it is a range of turns, which any rank can finish.
 """
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,9 +27,16 @@ def keys_of(seed: int, purpose: str, passes: Indices, ids: Indices) -> Words:
 class Lanes:
     """Tells the sample that any of some lanes gives at any turn. Without a seed they are not shuffled."""
 
-    def __init__(self, table: LaneTable, bitmaps: bytes, seed: int | None) -> None:
+    def __init__(
+        self,
+        table: LaneTable,
+        bitmap: Callable[[int], bytes],
+        seed: int | None,
+        samples: Callable[[Indices, Indices], Indices] | None = None,
+    ) -> None:
+        """With a selection, `samples` tells the sample of each entry in its pass."""
         self.table = table
-        self._bitmaps = bitmaps
+        self._bitmap, self._samples = bitmap, samples
         self._seed = seed
         self._is_selective = table.size < table.stop - table.start
 
@@ -39,7 +47,7 @@ class Lanes:
             some = np.flatnonzero(self._is_selective[lanes])
             places[some] = self._set_bits(lanes[some], places[some])
         ids: Indices = self.table.start.take(lanes) + places
-        return ids
+        return self._samples(ids, self.table.number.take(lanes)) if self._samples else ids
 
     @functools.cached_property
     def _grids(self) -> tuple[Words, Words, Words]:
@@ -69,9 +77,8 @@ class Lanes:
     def _selections(self) -> tuple[NDArray[np.uint8], Indices, Indices]:
         """The lanes' bitmaps end to end, the byte at which each begins, and the set bits before every byte."""
         table = self.table
-        lengths = table.bitmap_bytes
-        parts = (self._bitmaps[first : first + count] for first, count in zip(table.bitmap, lengths, strict=True))
-        data, firsts = np.frombuffer(b"".join(parts), np.uint8), running_totals(lengths)
+        bitmaps = [self._bitmap(n) if has else b"" for n, has in zip(table.bitmap, self._is_selective, strict=True)]
+        data, firsts = np.frombuffer(b"".join(bitmaps), np.uint8), running_totals(list(map(len, bitmaps)))
         in_byte = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).sum(axis=1, dtype=np.uint8)
         before = running_totals(in_byte[data])
         if (np.diff(before[firsts]) != self._is_selective * table.size).any():

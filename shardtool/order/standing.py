@@ -1,13 +1,14 @@
 """How far a run has read each lane, which is all that a change of plan needs to know of its past."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from shardtool.core.runs import Indices, find_runs, running_totals
-from shardtool.documents.history import LaneTable
+from shardtool.documents.history import LaneTable, Rest
 from shardtool.order.epochs import LaneOrder
+from shardtool.order.outlooks import UnderWay
 
 
 class Remnant(NamedTuple):
@@ -34,17 +35,17 @@ def selected(partition: int, number: int, ids: Indices) -> Remnant:
     )
 
 
-def tabled(remnants: Sequence[Remnant]) -> tuple[LaneTable, bytes]:
-    """The remnants as a table, and their bitmaps end to end."""
+def tabled(remnants: Sequence[Remnant]) -> tuple[LaneTable, list[bytes]]:
+    """The remnants as a table, and the bitmaps of those that have one."""
     columns = np.array([each[:-1] for each in remnants], np.int64).reshape(-1, len(Remnant._fields) - 1).T
-    offsets = running_totals([len(each.bitmap) for each in remnants])[:-1]
-    return LaneTable._make([*columns, offsets]), b"".join(each.bitmap for each in remnants)
+    numbers = running_totals([bool(each.bitmap) for each in remnants])[:-1]
+    return LaneTable._make([*columns, numbers]), [each.bitmap for each in remnants if each.bitmap]
 
 
-def remnants_in(table: LaneTable, bitmaps: bytes) -> list[Remnant]:
+def remnants_in(table: LaneTable, bitmap: Callable[[int], bytes]) -> list[Remnant]:
     """The inverse of `tabled`."""
-    rows = np.stack([*table, table.bitmap + table.bitmap_bytes], axis=1).tolist()
-    return [Remnant._make([*row[:-2], bitmaps[row[-2] : row[-1]]]) for row in rows]
+    rows = np.stack([*table, table.size < table.stop - table.start], axis=1).tolist()
+    return [Remnant._make([*row[:-2], bitmap(row[-2]) if row[-1] else b""]) for row in rows]
 
 
 class Resting(NamedTuple):
@@ -64,6 +65,7 @@ class Standing(NamedTuple):
     turn: int  # where the weighted mix stands within its period
     unread: list[Remnant]  # of the passes that are under way
     resting: list[Resting]
+    rest: Rest | None = None  # of the latest change, if this follows from it
 
 
 def lanes_standing(order: LaneOrder, epoch: int, given: Indices) -> Standing:
@@ -71,10 +73,10 @@ def lanes_standing(order: LaneOrder, epoch: int, given: Indices) -> Standing:
     (streams, firsts), rest = order.streams(range(len(given)), epoch), order.rest_behind(epoch)
     holdings, weights = order.holdings, order.holdings.manifest.weights
     draws = streams.timetable.draws_before(firsts + given)
-    here = streams.under_way(np.arange(draws.size), draws.ravel())
+    here = UnderWay(streams, np.arange(draws.size), draws.ravel())
     is_begun = (here.laps < 0) | (here.positions > here.blocks.merge.starts[here.firsts[:-1]])
     is_begun &= np.tile(~holdings.are_common, len(draws))
-    unread = here.unread(here.firsts[:-1], np.where(is_begun, here.firsts[1:], here.firsts[:-1]))[0]
+    unread = here.unread(here.firsts[:-1], np.where(is_begun, here.firsts[1:], here.firsts[:-1]))
     next_passes = streams.first_passes + (here.laps + is_begun).reshape(draws.shape)
     own = streams.own
     passes = next_passes[own.partition, find_runs(holdings.first_ids, own.start)[0]]
@@ -82,6 +84,7 @@ def lanes_standing(order: LaneOrder, epoch: int, given: Indices) -> Standing:
         read=(draws.sum(axis=0) + (rest.read if rest else 0)).tolist(),
         left_in_epoch=int((order.lengths - given).sum()),
         turn=int(firsts[0] + given[0] + (rest.turn if rest else 0)) % sum(weights) if weights else 0,
-        unread=remnants_in(unread, rest.bitmaps if rest else b""),
+        unread=remnants_in(unread, order.bitmap),
         resting=list(map(Resting._make, np.stack([own.partition, own.start, own.stop, passes], axis=1).tolist())),
+        rest=rest,
     )

@@ -1,7 +1,7 @@
 """A stream is what a partition reads of one dataset: the lanes that a change has left, and then pass after pass."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,7 +12,12 @@ from shardtool.documents.holdings import Holdings
 from shardtool.documents.manifest import range_table
 from shardtool.order import NEVER
 from shardtool.order.lanes import Blocks, Lanes, keys_of
-from shardtool.order.timetable import BySize, ByWeight, periods
+from shardtool.order.timetable import BySize
+
+if TYPE_CHECKING:
+    from shardtool.order.weights import ByWeight
+
+LanesOf = Callable[[LaneTable], Lanes]
 
 
 def own_lanes(holdings: Holdings, partitions: Sequence[int]) -> LaneTable:
@@ -33,9 +38,11 @@ class Streams:
     A lap is one of a stream's whole passes, counted from the latest change. Lap -1 is what that change left.
     """
 
-    def __init__(self, holdings: Holdings, partitions: range, shuffle: bool, rest: Rest | None) -> None:
+    def __init__(
+        self, holdings: Holdings, partitions: range, shuffle: bool, rest: Rest | None, lanes_of: LanesOf
+    ) -> None:
         manifest, own = holdings.manifest, own_lanes(holdings, partitions)
-        self._holdings, self._shuffle, self._rest = holdings, shuffle, rest
+        self._holdings, self._shuffle, self._lanes_of = holdings, shuffle, lanes_of
         self.datasets = len(manifest.datasets)
         self.own = own
         left = holdings.remnants.of(partitions) if rest else own.take(slice(0))
@@ -49,16 +56,26 @@ class Streams:
         samples = np.diff(running_totals(self._table.last - self._table.first)[self._slot_starts])
         self.left, self.sizes = samples[::2], samples[1::2]
         self.first_passes = np.array(rest.passes if rest else [0] * self.datasets)
-        self.timetable = (
-            ByWeight(manifest.weights, rest.turn if rest else 0)
-            if manifest.weights
-            else BySize(self.left.reshape(-1, self.datasets), self.sizes.reshape(-1, self.datasets))
-        )
+        self.timetable: BySize | ByWeight
+        if manifest.weights:
+            from shardtool.order import weights
+
+            self.timetable = weights.ByWeight(manifest.weights, rest.turn if rest else 0)
+        elif manifest.quotas:
+            from shardtool.order.phases import phase_table
+
+            period = phase_table(manifest.quotas, partitions)
+            lead = phase_table(rest.quotas, partitions) if rest and rest.quotas else period[:, :0]
+            self.timetable = BySize(lead, period)
+        else:
+            self.timetable = BySize(*(each.reshape(-1, 1, self.datasets) for each in (self.left, self.sizes)))
         self._latest: tuple[bytes, tuple[Blocks, Indices]] | None = None
 
     def laps(self, streams: Indices, draws: Indices) -> tuple[Indices, Indices]:
         """The lap of each draw, and its position in that."""
-        return periods(draws, self.left.take(streams), self.sizes.take(streams))
+        left, sizes = self.left.take(streams), np.maximum(1, self.sizes.take(streams))
+        laps = np.maximum(-1, (draws - left) // sizes)
+        return laps, draws - (laps >= 0) * (left + laps * sizes)
 
     def blocks(self, streams: Indices, laps: Indices) -> tuple[Blocks, Indices]:
         """These laps one after another, and the lane at which each begins. The latest serve many batches."""
@@ -87,8 +104,7 @@ class Streams:
             most = np.array([lanes or NEVER for lanes in manifest.block_lanes])[datasets]
         table = table.take(np.lexsort((places, table.stage, which)))
         stages = np.cumsum((np.diff(which, prepend=0) != 0) | (np.diff(table.stage, prepend=0) != 0))
-        lanes = Lanes(table, self._rest.bitmaps if self._rest else b"", manifest.seed if self._shuffle else None)
-        return Blocks(lanes, stages, most), firsts
+        return Blocks(self._lanes_of(table), stages, most), firsts
 
     def ids(self, streams: Indices, draws: Indices) -> Indices:
         if (streams == streams[0]).all() and (np.diff(draws) == 1).all():
@@ -100,37 +116,3 @@ class Streams:
         different = np.sort(distinct(codes))
         blocks, firsts = self.blocks(different % len(self.sizes), different // len(self.sizes) - 1)
         return blocks.ids(blocks.merge.starts[firsts].take(different.searchsorted(codes)) + positions)
-
-    def active(self) -> Indices:
-        """The streams that are drawn from, and that have lanes."""
-        weights, streams = self._holdings.manifest.weights, np.arange(len(self.sizes))
-        are_drawn = (np.array(weights or 1) > 0) & ~self._holdings.are_common
-        active: Indices = streams[are_drawn[streams % self.datasets] & (self.left + self.sizes > 0)]
-        return active
-
-    def under_way(self, streams: Indices, draws: Indices) -> "UnderWay":
-        laps, positions = self.laps(streams, draws)
-        blocks, firsts = self.blocks(streams, laps)
-        return UnderWay(blocks, firsts, laps, blocks.merge.starts[firsts[:-1]] + positions)
-
-
-class UnderWay(NamedTuple):
-    """The lap that each of some streams is in."""
-
-    blocks: Blocks
-    firsts: Indices  # the lane at which each lap begins
-    laps: Indices
-    positions: Indices
-
-    def unread(self, low: Indices, high: Indices) -> tuple[LaneTable, Indices]:
-        """What is left of each lap's lanes from `low` up to `high`, and which of the laps each belongs to."""
-        lanes, which = numbers_in_runs(low, high - low), np.repeat(np.arange(len(low)), high - low)
-        table = self.blocks.lanes.table.take(lanes)._replace(first=self.blocks.cursors(lanes, self.positions[which]))
-        return table.take(table.first < table.last), which[table.first < table.last]
-
-    def current_blocks(self) -> tuple[LaneTable, Indices]:
-        """What is left of the block that each lap is in, and the numbers of those blocks."""
-        last = find_runs(self.blocks.cuts, self.firsts[1:])[0] - 1
-        numbers = np.minimum(find_runs(self.blocks.starts, self.positions)[0], last)
-        low = np.maximum(self.blocks.cuts[numbers], self.firsts[:-1])  # A stream that has run dry has no lanes.
-        return self.unread(low, self.blocks.cuts[numbers + 1])[0], numbers

@@ -3,10 +3,6 @@
 A moment numbers a partition's samples across epochs. A draw numbers those that it takes from one dataset.
 """
 
-import functools
-import heapq
-from collections.abc import Sequence
-
 import numpy as np
 
 from shardtool.core.runs import Indices
@@ -14,126 +10,48 @@ from shardtool.order.merge import Merge
 
 
 class BySize:
-    """A mix without weights. It merges what each stream has left after a change, and then all of it in each epoch."""
+    """A row of segments, each of which merges so many draws from each dataset. A segment is an epoch, or a phase.
 
-    def __init__(self, left: Indices, sizes: Indices) -> None:
-        """Both have a row for each partition, and a column for each dataset."""
-        self._left, self._sizes = left, sizes
-        self._merge = Merge(np.stack([left, sizes], axis=1).ravel())
+    The `lead` finishes the epoch that a change has interrupted. The `period` follows it, and repeats for ever.
+    """
 
-    def _merges(self, rows: Indices | int, epochs: Indices) -> tuple[Indices, Indices]:
-        low = (2 * rows + (epochs >= 0)) * self._sizes.shape[1]
-        return low, low + self._sizes.shape[1]
+    def __init__(self, lead: Indices, period: Indices) -> None:
+        """The axes of both are the partitions, the segments and the datasets."""
+        self._counts, self._lead = np.concatenate([lead, period], axis=1), lead.shape[1]
+        self._merge, self._datasets = Merge(self._counts.ravel()), self._counts.shape[2]
+        self._draws = np.concatenate([np.zeros_like(period[:, :1]), self._counts], axis=1).cumsum(axis=1)
+        self._moments = self._draws.sum(axis=2)  # These two are those before each segment.
+        self._period = period.sum(axis=1)
+
+    def _find(self, numbers: Indices, starts: Indices) -> tuple[Indices, Indices, Indices]:
+        """For each moment or draw: the whole periods before it, its segment, and its place in that."""
+        lead, period = starts[:, self._lead], starts[:, -1] - starts[:, self._lead]
+        repeats = np.maximum(0, (numbers - lead) // np.maximum(1, period))
+        numbers = numbers - repeats * period
+        segments = (starts[:, 1:-1] <= numbers[:, None]).sum(axis=1)
+        return repeats, segments, numbers - starts[np.arange(len(starts)), segments]
 
     def __call__(self, moments: Indices) -> tuple[Indices, Indices]:
         """The dataset at each moment of the first partition, and how many samples it has given before."""
-        if self._sizes.shape[1] == 1:
+        if self._datasets == 1:
             return np.zeros_like(moments), moments
-        epochs, positions = periods(moments, self._left[0].sum(), self._sizes[0].sum())
-        low, high = self._merges(0, epochs)
-        lists, turns = self._merge.items(low, high, positions)
+        repeats, segments, positions = self._find(moments, self._moments[:1])
+        low = segments * self._datasets
+        lists, turns = self._merge.items(low, low + self._datasets, positions)
         datasets = lists - low
-        return datasets, (epochs >= 0) * (self._left[0][datasets] + epochs * self._sizes[0][datasets]) + turns
+        return datasets, repeats * self._period[0][datasets] + self._draws[0].take(lists) + turns
 
     def draws_before(self, moments: Indices) -> Indices:
         """How many samples each dataset has given before a moment, for each partition."""
-        epochs, positions = (each[:, None] for each in periods(moments, self._left.sum(1), self._sizes.sum(1)))
-        low, high = self._merges(np.arange(len(moments))[:, None], epochs)
-        turns = self._merge.counts(low, high, low + np.arange(self._sizes.shape[1]), positions)
-        draws: Indices = (epochs >= 0) * (self._left + epochs * self._sizes) + turns
+        (repeats, segments, positions), rows = self._find(moments, self._moments), np.arange(len(moments))
+        low = (rows * self._counts.shape[1] + segments)[:, None] * self._datasets
+        turns = self._merge.counts(low, low + self._datasets, low + np.arange(self._datasets), positions[:, None])
+        draws: Indices = repeats[:, None] * self._period + self._draws[rows, segments] + turns
         return draws
 
     def moments_of(self, datasets: Indices, draws: Indices) -> Indices:
         """The inverse of a call."""
-        epochs, turns = periods(draws, self._left[0][datasets], self._sizes[0][datasets])
-        low, high = self._merges(0, epochs)
-        earlier = (epochs >= 0) * (self._left[0].sum() + epochs * self._sizes[0].sum())
-        moments: Indices = earlier + self._merge.positions(low, high, low + datasets, turns)
+        repeats, segments, turns = self._find(draws, self._draws[0].T[datasets])
+        low, earlier = segments * self._datasets, repeats * self._period[0].sum() + self._moments[0][segments]
+        moments: Indices = earlier + self._merge.positions(low, low + self._datasets, low + datasets, turns)
         return moments
-
-
-def periods(numbers: Indices, lead: Indices, period: Indices) -> tuple[Indices, Indices]:
-    """Which period each number lies in, and where within it. They follow a lead, which counts as period -1."""
-    period = np.maximum(1, period)
-    whole = np.maximum(-1, (numbers - lead) // period)
-    return whole, numbers - (whole >= 0) * (lead + whole * period)
-
-
-class ByWeight:
-    """A mix with weights, from one of its turns on. It is the same for all partitions, and has BySize's methods."""
-
-    def __init__(self, weights: Sequence[int], turn: int) -> None:
-        self._mixer, self._turn = Mixer(weights), turn
-        self._skipped = self._mixer.counts(turn)
-
-    def __call__(self, moments: Indices) -> tuple[Indices, Indices]:
-        datasets, draws = self._mixer(moments + self._turn)
-        return datasets, draws - self._skipped[datasets]
-
-    def draws_before(self, moments: Indices) -> Indices:
-        different, which = np.unique(moments, return_inverse=True)
-        draws: Indices = np.array([self._mixer.counts(each + self._turn) for each in different.tolist()])
-        return draws[which] - self._skipped
-
-    def moments_of(self, datasets: Indices, draws: Indices) -> Indices:
-        pairs = zip(datasets, draws + self._skipped[datasets], strict=True)
-        return np.array([self._mixer.positions_of(*pair) - self._turn for pair in pairs], np.int64)
-
-
-class Mixer:
-    """Tijdeman's solution to the chairman assignment problem, repeated with the period sum(weights).
-
-    After any number of draws, each dataset is less than one sample from its exact share. Weights may be 0.
-    """
-
-    def __init__(self, weights: Sequence[int]) -> None:
-        self._weights = np.array(weights)
-        choices, self._earlier = _one_period(tuple(filter(None, weights)))
-        self._choices = choices if all(weights) else np.flatnonzero(weights)[choices]
-
-    def __call__(self, positions: Indices) -> tuple[Indices, Indices]:
-        """The dataset at each position, and how many samples it has given before."""
-        periods, places = np.divmod(positions, len(self._choices))
-        datasets = self._choices[places]
-        return datasets, periods * self._weights[datasets] + self._earlier[places]
-
-    def counts(self, position: int) -> Indices:
-        """How many samples each dataset has given before a position."""
-        periods, place = divmod(position, len(self._choices))
-        counts: Indices = periods * self._weights + np.bincount(self._choices[:place], minlength=len(self._weights))
-        return counts
-
-    def positions_of(self, dataset: int, draws: Indices) -> Indices:
-        """The positions at which one dataset makes these draws."""
-        periods, earlier = np.divmod(draws, self._weights[dataset])
-        positions: Indices = periods * len(self._choices) + np.flatnonzero(self._choices == dataset)[earlier]
-        return positions
-
-
-@functools.lru_cache(4)
-def _one_period(weights: tuple[int, ...]) -> tuple[Indices, Indices]:
-    """The dataset of each draw in one period, and how many samples it has given before.
-
-    Among the datasets that are behind their share, each draw takes the one that would soonest be too far behind.
-    """
-    period, margin = sum(weights), max(2, 2 * len(weights) - 2)
-    drawn = [0] * len(weights)
-    choices, earlier = [], []
-
-    def release(dataset: int) -> tuple[int, int]:
-        """The first draw, counting from 1, at which the dataset is 1/margin of a sample behind."""
-        return -(-(drawn[dataset] * margin + 1) * period // (weights[dataset] * margin)), dataset
-
-    waiting = sorted(map(release, range(len(weights))))
-    ready: list[tuple[int, int]] = []
-    for draw in range(1, period + 1):
-        while waiting and waiting[0][0] <= draw:
-            dataset = heapq.heappop(waiting)[1]
-            deadline = ((drawn[dataset] + 1) * margin - 1) * period // (weights[dataset] * margin)
-            heapq.heappush(ready, (deadline, dataset))
-        dataset = heapq.heappop(ready)[1]
-        choices.append(dataset)
-        earlier.append(drawn[dataset])
-        drawn[dataset] += 1
-        heapq.heappush(waiting, release(dataset))
-    return np.array(choices), np.array(earlier)

@@ -1,6 +1,7 @@
 """Finding the plans that came before a manifest."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
 
 from shardtool.core import urls
@@ -8,6 +9,7 @@ from shardtool.core.errors import Error
 from shardtool.documents import codec
 from shardtool.documents.history import EarlierPlan, numbered
 from shardtool.documents.manifest import Manifest
+from shardtool.documents.parts import Parts
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,11 @@ class Ancestry:
             if number in ancestry.plans and number - 1 not in ancestry.plans and (found := ancestry.manifest(number)):
                 ancestry.plans.update(numbered(found.history))
         return ancestry
+
+    @functools.cached_property
+    def parts(self) -> Parts:
+        """Those of any of the plans."""
+        return Parts(self.storage, [self.url, *(urls.normalize(plan.manifest) for plan in self.plans.values())])
 
     def manifest(self, number: int) -> Manifest | None:
         """None if it is gone. The folder may have been moved as a whole, and a file may have been overwritten."""

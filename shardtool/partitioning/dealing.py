@@ -1,15 +1,18 @@
 """Dealing datasets out to ranks."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+
+from msgspec.structs import replace
 
 from shardtool.core.arguments import Topology, counted
 from shardtool.core.errors import BadInput
 from shardtool.core.permutation import shuffled
 from shardtool.core.runs import Indices
 from shardtool.documents.dataset import Dataset
-from shardtool.documents.manifest import Manifest, Node, Numbering, Partition, Window, length
+from shardtool.documents.manifest import Manifest, Node, Numbering, Partition, Window, entry_starts, length
 from shardtool.partitioning.cuts import cut, even_cuts, even_shares, level, merged
 
 # The rows at which a dataset's groups start, or None where it may be cut anywhere
@@ -59,15 +62,20 @@ def deal(
     pins = pins or {}
     for dataset in datasets:
         check_assignment(dataset, ranks)
-    starts = [Numbering(dataset, window).segment_sample_starts.tolist() for dataset in datasets]
+    usual = _usual_orders(datasets, ranks, seed, window) if any(each.selection for each in datasets) else {}
+    starts = [
+        (entry_starts(dataset, window) if usual else Numbering(dataset, window).segment_sample_starts).tolist()
+        for dataset in datasets
+    ]
     partitions: list[Partition] = [list(each) for each in dealt] or [[] for _ in range(ranks)]
     first = max((number + 1 for partition in dealt for number, _, _ in partition), default=0)
     for (number, shard), rank in sorted(pins.items()):
         if number >= first:
             partitions[rank].append((number, starts[number][shard], starts[number][shard + 1]))
+    loads = list(map(length, partitions))
     for number, dataset in list(enumerate(datasets))[first:]:
-        loads = list(map(length, partitions))
-        runs = None if window or pins else _runs(dataset, starts[number], loads, seed, number)
+        is_free = window or pins or (usual and dataset.arrangement != "aligned")
+        runs = None if is_free else _runs(dataset, starts[number], loads, seed, number)
         if dataset.rank_shards:
             edges = [starts[number][shard] for shard in itertools.accumulate(dataset.rank_shards, initial=0)]
             parts = [[(number, start, stop)] for start, stop in itertools.pairwise(edges)]
@@ -77,6 +85,7 @@ def deal(
             count = len(starts[number]) - 1
             # Sequences that share shards stay in order, or every node would fetch every shard.
             order = range(count) if window and dataset.sequences else shuffled(count, seed, "shards", number)
+            order = usual.get(number, order)
             free = merged(
                 [(number, starts[number][n], starts[number][n + 1]) for n in order if (number, n) not in pins]
             )
@@ -85,7 +94,21 @@ def deal(
             parts = cut(free, sizes, None if window else group_starts(number))
         for partition, part in zip(partitions, parts, strict=True):
             partition += part
+        loads = [load + length(part) for load, part in zip(loads, parts, strict=True)]
     return list(map(merged, partitions))
+
+
+def _usual_orders(datasets: Sequence[Dataset], ranks: int, seed: int, window: Window | None) -> dict[int, list[int]]:
+    """Each dataset's shards in the order of the ranks that would have them without a selection.
+
+    Cut evenly in that order, any selection leaves a node its usual shards, apart from those at its two ends.
+    """
+    whole = [replace(dataset, selection=None) for dataset in datasets]
+    edges = [entry_starts(dataset, window).tolist() for dataset in whole]
+    orders: dict[int, list[int]] = {number: [] for number in range(len(datasets))}
+    for number, start, stop in itertools.chain.from_iterable(deal(whole, ranks, seed, window)):
+        orders[number] += range(bisect.bisect(edges[number], start) - 1, bisect.bisect_left(edges[number], stop))
+    return {number: list(dict.fromkeys(order)) for number, order in orders.items()}
 
 
 def _runs(

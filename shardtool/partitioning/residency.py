@@ -13,11 +13,12 @@ from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.holdings import Holdings
 from shardtool.documents.manifest import Manifest, length, range_table
+from shardtool.documents.shard_files import ShardFile, files_of
 
 ShardKey = tuple[int, int]  # a dataset, and a shard's number in it
 
 _COMPRESSED = re.compile(r"\.(t?gz|t?zstd?|t?xz|t?bz2|lz4)$", re.IGNORECASE)
-_RECEIPT_MARGIN = 256
+_RECEIPT_MARGIN, _PIECE_MARGIN = 256, 64
 _COLUMNS_MARGIN = 0.15  # The size of some columns alone is only estimated.
 _DISK_BLOCK_BYTES = 4096
 _LEAST_CACHE_WITH_MARGINS = 10**7  # A smaller cache cannot fill a disk, and margins would take up much of it.
@@ -46,11 +47,12 @@ def passing_bytes(dataset: Dataset, shard: Shard, *, in_place: bool = False) -> 
     return (0 if in_place else shard.bytes) + (shard.staged_bytes if is_spooled else 0)
 
 
-def resting_bytes(dataset: Dataset, shard: Shard) -> int:
-    """The disk space that is set aside for a shard once it is staged."""
+def resting_bytes(file: ShardFile) -> int:
+    """The disk space that is set aside for one of a shard's files once it is staged."""
+    shard, is_estimated = file.shard, file.dataset.columns is not None and not file.annotation
     groups = 8 * shard.rows if shard.groups_hash else 0
-    margin = int(_COLUMNS_MARGIN * shard.staged_bytes) if dataset.columns is not None else 0
-    return shard.disk_bytes + groups + margin + _RECEIPT_MARGIN
+    margin = int(_COLUMNS_MARGIN * shard.staged_bytes) if is_estimated else 0
+    return file.disk_bytes + groups + margin + _RECEIPT_MARGIN
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class _Needs(NamedTuple):
     always: set[int]  # those that it must keep
     working: int
     passing: int
+    overhead: int  # its copies of the manifest and of the parts
     least: int
 
 
@@ -82,21 +85,34 @@ class Residencies:
         self._lent = holdings.by_partition(holdings.lent(everyone))
         self._file_margin = _DISK_BLOCK_BYTES if manifest.cache.bytes >= _LEAST_CACHE_WITH_MARGINS else 0
         self._overhead = len(codec.encode(manifest)) + 2 * self._file_margin  # The node's marker is a file too.
+        self._has_files_of_parts = not all(part.data for part in manifest.parts)
         self._at_once = [2 * most for most in manifest.cache.blocks]  # for each dataset, the shards of two blocks
         for dataset in np.flatnonzero(holdings.are_aligned & manifest.has_lanes):
             # Two lanes, however the shards cut them, and the shard in which the pass began.
             first, end = holdings.first_ids[dataset : dataset + 2]
             edges = holdings.lane_edges[(first <= holdings.lane_edges) & (holdings.lane_edges <= end)]
             self._at_once[dataset] = 2 * int(np.bincount(holdings.shards_of(edges[:-1], edges[1:])[0]).max()) + 1
+        self._dealt = manifest.quotas.by_partition() if manifest.quotas else None
         self._bytes = functools.cache(self._resting_and_passing)
 
     def _resting_and_passing(self, number: int) -> tuple[int, int]:
-        pair, margin = self._at(number), self._file_margin
-        return resting_bytes(*pair) + FILES_AT_REST * margin, passing_bytes(*pair) + FILES_IN_PASSING * margin
+        """A shard's files are all held together, but can be unpacked one at a time."""
+        files, margin = files_of(*self._at(number)), self._file_margin
+        passing = max(passing_bytes(each.dataset, each.shard) for each in files)
+        return sum(resting_bytes(each) + FILES_AT_REST * margin for each in files), passing + FILES_IN_PASSING * margin
 
-    def _at(self, number: int) -> tuple[Dataset, Shard]:
+    def _at(self, number: int) -> tuple[Dataset, int]:
         dataset, shard = self._holdings.keys[number]
-        return self._manifest.datasets[dataset], self._manifest.datasets[dataset].shards[shard]
+        return self._manifest.datasets[dataset], shard
+
+    def _hash(self, number: int) -> str:
+        dataset, shard = self._at(number)
+        return dataset.shards[shard].hash
+
+    def _pieces_bytes(self, node: int) -> int:
+        wanted = self._holdings.pieces_of_node(node) if self._has_files_of_parts else []
+        sizes = [part.sizes[number] + _PIECE_MARGIN for part, numbers in wanted if not part.data for number in numbers]
+        return sum(sizes) + self._file_margin * bool(sizes)
 
     def _needs(self, node: int) -> _Needs:
         partitions, holdings = self._manifest.nodes[node].partitions, self._holdings
@@ -120,16 +136,18 @@ class Residencies:
                 working, extra = working + needed * largest, extra + (wanted - needed) * largest
         others = sum(size for shard, size in sizes.items() if shard not in always)
         passing = max(self._bytes(shard)[1] for shard in sizes)
-        least = self._overhead + passing + min(working, others) + sum(sizes[shard] for shard in always)
+        overhead = self._overhead + self._pieces_bytes(node)
+        least = overhead + passing + min(working, others) + sum(sizes[shard] for shard in always)
         working = min(working + min(extra, max(0, self._cache.bytes - least)), others)
-        return _Needs(sizes, always, working, passing, least)
+        return _Needs(sizes, always, working, passing, overhead, least)
 
     def least(self, node: int) -> int:
         """The smallest cache that a node can work with."""
         return self._needs(node).least
 
     def of_node(self, node: int) -> Residency:
-        manifest, keys, (sizes, always, working, passing, _) = self._manifest, self._holdings.keys, self._needs(node)
+        manifest, keys = self._manifest, self._holdings.keys
+        sizes, always, working, passing, overhead, _ = self._needs(node)
         partitions, passes = manifest.nodes[node].partitions, dict.fromkeys(sizes, 0.0)  # over a shard in an epoch
         for partition in partitions:
             counts = self._passes_of(partition)
@@ -140,9 +158,9 @@ class Residencies:
         twice = self._met_twice(partitions)
         ranked = sorted(
             sizes,
-            key=lambda each: (each not in always, each not in twice, -round(passes[each], 2), self._at(each)[1].hash),
+            key=lambda each: (each not in always, each not in twice, -round(passes[each], 2), self._hash(each)),
         )
-        room, total = self._cache.bytes - self._overhead, sum(sizes.values())
+        room, total = self._cache.bytes - overhead, sum(sizes.values())
         free = total if total + passing <= room else room - passing - working
         kept = []
         for shard in ranked:
@@ -159,6 +177,8 @@ class Residencies:
         sizes: Counter[int] = Counter()
         for dataset, start, stop in ranges:
             sizes[dataset] += stop - start
+        if self._dealt is not None:
+            return {each: self._dealt[partition, each] / size for each, size in sizes.items()}
         total = length(ranges)
         return {each: total * weights[each] / sum(weights) / size if weights else 1.0 for each, size in sizes.items()}
 

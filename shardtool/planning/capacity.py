@@ -9,7 +9,9 @@ import msgspec
 from shardtool.core import limits
 from shardtool.core.arguments import Topology, format_size
 from shardtool.core.errors import BadInput, UsageError
+from shardtool.documents.dataset import Dataset
 from shardtool.documents.manifest import Cache, Manifest
+from shardtool.documents.shard_files import disk_sizes, files_of
 from shardtool.partitioning.residency import Residencies, passing_bytes, resting_bytes
 from shardtool.planning.datasets import LocatedDataset
 from shardtool.planning.drafts import Draft
@@ -27,7 +29,7 @@ def check_disk(manifest: Manifest, draft: Draft, room: int) -> None:
     if manifest.cache:
         cache, disk = format_size(manifest.cache.bytes), format_size(room)
         raise BadInput(f"--cache is {cache}, but --disk is only {disk}. Lower --cache.")
-    largest = max(shard.disk_bytes for dataset in manifest.datasets for shard in dataset.shards)
+    largest = max(max(disk_sizes(dataset)) for dataset in manifest.datasets)
     if manifest.is_assigned:
         advice = "--rank-by fixes the ranks: put fewer of them on a node"
     elif largest <= room and (topology := _topology_that_fits(manifest, draft, room)):
@@ -55,7 +57,7 @@ def _fullest(manifest: Manifest) -> int:
 def _topology_that_fits(manifest: Manifest, draft: Draft, room: int) -> Topology | None:
     """A larger topology that fits. Each candidate is planned, because shared shards make any estimate too low."""
     ranks = max(manifest.topology.ranks)
-    sizes = [shard.disk_bytes for dataset in manifest.datasets for shard in dataset.shards]
+    sizes = [size for dataset in manifest.datasets for size in disk_sizes(dataset)]
     first = max(manifest.topology.nodes, -(-sum(sizes) // room))
     most = limits.RANKS // ranks
 
@@ -102,7 +104,7 @@ def with_cache(
             )
     partitions = max(len(node.partitions) for node in manifest.nodes)
     block_bytes = min(_LARGEST_BLOCK_BYTES, size // partitions // _BLOCKS_IN_A_CACHE) // len(manifest.datasets)
-    largest = [max(shard.disk_bytes for shard in dataset.shards) for dataset in manifest.datasets]
+    largest = list(map(_largest_for_blocks, manifest.datasets))
     usual = [max(1, block_bytes // max(1, each)) for each in largest]
     old = manifest.cache.blocks if manifest.cache else []
     smallest = [1] * len(largest)
@@ -121,6 +123,12 @@ def with_cache(
     raise _too_small(cached, size, advised, partitions)
 
 
+def _largest_for_blocks(dataset: Dataset) -> int:
+    """Blocks decide the order, so only fat annotations count. States then load into a plan with a new thin one."""
+    own, whole = max(shard.disk_bytes for shard in dataset.shards), max(disk_sizes(dataset))
+    return own if own <= whole <= 2 * own else whole
+
+
 def _rounded_up(size: int) -> int:
     digits = max(0, len(str(size)) - 3)
     unit: int = 10**digits
@@ -133,12 +141,15 @@ def _as_option(size: int) -> str:
 
 
 def _too_small(manifest: Manifest, size: int, least: int, partitions: int) -> BadInput:
-    pairs = [(dataset, shard) for dataset in manifest.datasets for shard in dataset.shards]
-    largest = max(shard.bytes for _, shard in pairs)
+    pairs = [(shard, files_of(each, number)) for each in manifest.datasets for number, shard in enumerate(each.shards)]
+    largest = max(shard.bytes for shard, _ in pairs)
     # Half of what would just fit leaves room for the larger manifest, and for shards that come out a little large.
-    unpacking = max((resting_bytes(*pair) + passing_bytes(*pair)) / max(1, pair[1].bytes) for pair in pairs)
+    unpacking = max(
+        sum(resting_bytes(each) + passing_bytes(each.dataset, each.shard) for each in files) / max(1, shard.bytes)
+        for shard, files in pairs
+    )
     shard_size = min(largest, size / unpacking / (2 * partitions * len(manifest.datasets) + 1)) / 2
-    manifest_bytes = 256 * sum(shard.bytes for _, shard in pairs) / max(1, shard_size)
+    manifest_bytes = 256 * sum(shard.bytes for shard, _ in pairs) / max(1, shard_size)
     digits = 10 ** int(math.log10(max(1, shard_size)))
     smaller = f", or reshard with --shard-size {_as_option(int(shard_size) // digits * digits)}"
     return BadInput(

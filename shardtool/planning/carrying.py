@@ -7,11 +7,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from shardtool.core.runs import running_totals
-from shardtool.documents.codec import fingerprint
+from shardtool.core.runs import Indices, running_totals
+from shardtool.documents.codec import Part, fingerprint
 from shardtool.documents.history import LaneTable, Rest
 from shardtool.documents.holdings import Holdings
-from shardtool.documents.manifest import Manifest, range_table
+from shardtool.documents.manifest import Manifest, dataset_starts, range_table
+from shardtool.documents.parts import Parts, PartWriter
 from shardtool.documents.state import State
 from shardtool.order.standing import Remnant, Resting, Standing, tabled
 from shardtool.order.streams import own_lanes
@@ -19,12 +20,23 @@ from shardtool.partitioning.cuts import even_shares
 from shardtool.partitioning.dealing import GroupStarts
 from shardtool.planning.evening import Dealer
 from shardtool.planning.remnants import Cutter, total
+from shardtool.planning.reselecting import Reselector
 
 Lane = TypeVar("Lane", Remnant, Resting)
 
 
+def is_reselected(old: Manifest, new: Manifest) -> bool:
+    return any(before.selection != after.selection for before, after in zip(old.datasets, new.datasets, strict=False))
+
+
 def rest_of(
-    new: Manifest, old: Manifest, state: State, standing: Standing, heirs: dict[int, int], groups: GroupStarts
+    new: Manifest,
+    old: Manifest,
+    state: State,
+    standing: Standing,
+    heirs: dict[int, int],
+    groups: GroupStarts,
+    parts: Parts,
 ) -> Rest:
     """What is left for `new`, which may have added datasets. `heirs` has the new node of an old partition's files."""
     holdings, known, count = Holdings(new), len(old.datasets), len(new.partitions)
@@ -32,17 +44,33 @@ def rest_of(
     added = added.take(added.start >= holdings.first_ids[known])
     # Added datasets join only an unfinished epoch. A finished one would get a tail of nothing but the added data.
     joins = standing.left_in_epoch > 0
-    first_pass = 0 if new.weights else state.epoch + (not joins)
+    first_pass = 0 if new.is_weighted else state.epoch + (not joins)
     lanes = np.stack([added.partition, added.start, added.stop], axis=1).tolist()
-    resting = _by_dataset([*standing.resting, *(Resting._make([*lane, first_pass]) for lane in lanes)], holdings)
-    passes = [max(each.next_pass for each in own) if new.weights else state.epoch + 1 for own in resting]
-
+    old_ids = dataset_starts(old)
+    resting = _by_dataset(standing.resting, old_ids)
+    resting += _by_dataset((Resting._make([*lane, first_pass]) for lane in lanes), holdings.first_ids)[known:]
+    unread = _by_dataset(standing.unread, old_ids) + [[]] * (len(resting) - known)
+    next_passes = [max((each.next_pass for each in own), default=0) for own in resting]
+    passes = next_passes if new.is_weighted else [state.epoch + 1] * len(resting)
+    limits = new.budget.max_passes if new.budget else [None] * len(resting)
     stages = {
-        dataset: _stages(unread, resting[dataset], passes[dataset] - 1)
-        for dataset, unread in enumerate(_by_dataset(standing.unread, holdings))
+        dataset: _stages(unread[dataset], resting[dataset], passes[dataset] - 1, is_limited=bool(limits[dataset]))
+        for dataset in range(len(resting))
         if not holdings.are_common[dataset]
     }
-    if [[each for each in ranges if each[0] < known] for ranges in new.partitions] == old.partitions:
+    overread: list[Part | None] = [None] * len(passes)
+    if before := standing.rest:
+        for dataset, part in enumerate(before.overread):
+            overread[dataset] = part if before.passes[dataset] == passes[dataset] else None
+
+    if is_reselected(old, new):
+        # Other entries mean other ids, and so other shuffles, in all the datasets.
+        reselector = Reselector(Holdings(old), holdings, parts, new.seed if state.shuffle else None)
+        for dataset, own in stages.items():
+            if dataset < known and (any(own) if new.is_weighted else joins):
+                latest, overread[dataset] = reselector.latest(dataset, passes[dataset] - 1, own[1], overread[dataset])
+                own[:] = reselector.earlier(dataset, own[0]), latest
+    if not is_reselected(old, new) and [[r for r in own if r[0] < known] for own in new.partitions] == old.partitions:
         remnants = [
             each._replace(stage=2 * number + each.stage % 2)
             for own in stages.values()
@@ -52,8 +80,9 @@ def rest_of(
     else:
         remnants = list(_dealt_anew(stages, holdings, state.shuffle, heirs, groups))
     table, bitmaps = tabled(sorted(remnants))
-    if new.weights:
-        lengths = even_shares([0] * count, standing.left_in_epoch + joins * int(added.size.sum()))
+    if new.is_weighted:
+        left = standing.left_in_epoch * int(holdings.first_ids[known]) // int(old_ids[-1])
+        lengths = even_shares([0] * count, left + joins * int(added.size.sum()))
     else:
         lengths = np.diff(
             running_totals(table.last - table.first)[table.partition.searchsorted(range(count + 1))]
@@ -67,31 +96,34 @@ def rest_of(
         read=standing.read + [0] * (len(new.datasets) - known),
         visits=_visits(table, holdings),
         lanes=table.packed(),
-        bitmaps=bitmaps,
+        bitmaps=parts.finish(PartWriter(bitmaps)) if bitmaps else None,
+        overread=overread if any(overread) else [],
     )
 
 
-def _by_dataset(lanes: Iterable[Lane], holdings: Holdings) -> list[list[Lane]]:
-    firsts = holdings.first_ids.tolist()
+def _by_dataset(lanes: Iterable[Lane], first_ids: Indices) -> list[list[Lane]]:
+    firsts = first_ids.tolist()
     found: list[list[Lane]] = [[] for _ in firsts[1:]]
     for lane in lanes:
         found[bisect.bisect_right(firsts, lane.start) - 1].append(lane)
     return found
 
 
-def _stages(unread: list[Remnant], resting: list[Resting], latest: int) -> list[list[Remnant]]:
+def _stages(unread: list[Remnant], resting: list[Resting], latest: int, *, is_limited: bool) -> list[list[Remnant]]:
     """What is left of the passes before the latest, and then of that one.
 
     Lanes that have not begun the latest pass get all of it. They catch up by one pass only, and not again while their
     partition is still catching up, or a rank with a tiny dataset could read the same few samples many times in a row.
+    But a dataset under --max-passes has no pass to spare, so its lanes keep them all.
     """
     passes = defaultdict(set)
     for each in unread:
         passes[each.partition].add(each.number)
     behind = [
-        Remnant(partition, 0, start, stop, latest, stop - start, 0, stop - start)
+        Remnant(partition, 0, start, stop, number, stop - start, 0, stop - start)
         for partition, start, stop, next_pass in resting
-        if next_pass <= latest and len(passes[partition]) < 2
+        if is_limited or len(passes[partition]) < 2
+        for number in range(next_pass if is_limited else max(next_pass, latest), latest + 1)
     ]
     stages: list[list[Remnant]] = [[], []]
     for each in unread + behind:
@@ -113,7 +145,7 @@ def _dealt_anew(
         starts = None if manifest.window else groups(dataset)
         starts = None if starts is None else starts + holdings.first_ids[dataset]
         cutter = Cutter(manifest.seed if shuffle else None, holdings.lane_edges, starts)
-        if manifest.weights:  # Each dataset is then drawn from at its own rate.
+        if manifest.is_weighted:  # Each dataset is then drawn from at its own rate.
             loads = [0] * len(loads)
         for number, stage in enumerate(own):
             whole = cutter.joined(

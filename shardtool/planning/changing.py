@@ -33,16 +33,23 @@ class PreviousPlan:
     text: bytes
     ancestry: Ancestry
     stop: StoppedRun | None
+    holds_steps: bool  # The command promises that the coming steps stay as they are, as --skip-steps and --exclude do.
 
     @classmethod
     def read(
-        cls, previous: Location, resume: Location | Mapping[str, Any] | None, skip: int, storage: Storage
+        cls,
+        previous: Location,
+        resume: Location | Mapping[str, Any] | None,
+        skip: int,
+        storage: Storage,
+        *,
+        holds_steps: bool,
     ) -> "PreviousPlan":
         entry = find_manifest(storage, urls.normalize(previous))
         old = codec.read(storage, entry, Manifest)
         ancestry = Ancestry.of(old.history, entry.url, storage)
         stop = None if resume is None else StoppedRun.find(*read_state(storage, resume, old), old, ancestry, skip)
-        return cls(old, storage.read(entry), ancestry, stop)
+        return cls(old, storage.read(entry), ancestry, stop, holds_steps)
 
     @property
     def url(self) -> str:
@@ -73,34 +80,38 @@ class PreviousPlan:
         """`new` with its history, and with the position from which it carries on."""
         old, used, stop = self.manifest, self._used, self.stop
         past = {name: getattr(used, name) for name in ("order", "lineage", "start", "rest", "progress", "carryover")}
-        new = replace(new, **past)
+        new = replace(new, **past, quotas=used.quotas)
         # A position that depends on the pace is restated in lanes, so that it loads under any other.
-        is_restated = stop and stop.is_bound and not (stop.has_skip and new.nodes == used.nodes)
-        keeps_position = self.keeps_order(new) and not is_restated
-        is_same = keeps_position and not lost and used is old and (new.nodes, new.cache) == (old.nodes, old.cache)
+        holds_steps = self.holds_steps and new.nodes == used.nodes
+        keeps_position = self.keeps_order(new) and (holds_steps or not (stop and stop.is_bound))
+        is_same = keeps_position and not lost and used is old and _settings(new) == _settings(old)
+        if stop and keeps_position and holds_steps and not new.has_lanes and not stop.is_moved and used is old:
+            stop = None  # An earlier order cannot record a state, and today's has other steps.
         # Only a restart in place may leave a state unrecorded. Its step's number is needed if the batch size changes.
         is_recorded = stop and (stop.is_moved or stop.is_before_start or not target.is_at(self.url))
         if is_same and not is_recorded:
             return new
-        new = replace(new, history=self._history(new, lost, target))
+        new = replace(new, history=self._history(new, stop, lost, target))
         # An earlier order lasts only while no state is given, since all the run's states must then still load.
         if not keeps_position or (stop and not new.has_lanes):
             new = replace(new, order="lanes-1", lineage="", start=None, rest=None, progress=None, carryover=None)
-            keeps_position = False
+            new, keeps_position = replace(new, quotas=None), False
         if stop is None:
             return new
         new = replace(new, start=stop.start(keeps_position=keeps_position))
         if not keeps_position:
             kept = survivors(old, new.topology, lost) if used is old else []
             heirs = {each: node for node, was in enumerate(kept) for each in old.nodes[was].partitions}
-            new = replace(new, rest=rest_of(new, used, stop.state, stop.standing(new), heirs, groups))
+            new = replace(new, rest=rest_of(new, used, stop.state, stop.standing(new), heirs, groups, stop.parts))
         if keeps_position and not stop.is_moved:
             return new
         return replace(new, lineage=codec.fingerprint([used.plan_identity(), new.start, new.rest]))
 
-    def _history(self, new: Manifest, lost: list[int], target: ManifestFile) -> list[EarlierPlan]:
+    def _history(
+        self, new: Manifest, stop: StoppedRun | None, lost: list[int], target: ManifestFile
+    ) -> list[EarlierPlan]:
         """The first plan, which names the cache, and the latest ones."""
-        old, stop, kept = self.manifest, self.stop, target.kept_url(self.text)
+        old, kept = self.manifest, target.kept_url(self.text)
         entry = (
             old.summary(str(kept))
             if target.is_at(self.url)
@@ -117,3 +128,8 @@ class PreviousPlan:
             return history
         omitted = sum(each.omitted + 1 for each in history[1:-most]) + history[-most].omitted
         return [history[0], replace(history[-most], omitted=omitted), *history[len(history) - most + 1 :]]
+
+
+def _settings(manifest: Manifest) -> object:
+    """What a change may alter while the order stays."""
+    return manifest.nodes, manifest.cache, manifest.sql, manifest.exclusions

@@ -6,16 +6,21 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from shardtool.core.arguments import comma_list, counted, whole_number
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.documents.dataset import Dataset
-from shardtool.documents.manifest import LONGEST_MIX_PERIOD, Window
+from shardtool.documents.manifest import LONGEST_MIX_PERIOD, Expressions, Window
+
+if TYPE_CHECKING:
+    from shardtool.planning.phases import BudgetChoices
 
 Pins = Mapping[str, int] | Sequence[str] | str
+Weights = Mapping[str, float] | Sequence[float] | str
 _WEIGHT_TOLERANCE = 0.001  # of each weight itself
 
 
@@ -23,12 +28,25 @@ _WEIGHT_TOLERANCE = 0.001  # of each weight itself
 class PlanChoices:
     seed: int | None
     columns: list[str] | None
-    weights: str | Sequence[float] | None  # parsed once the datasets are told apart
+    weights: Weights | None  # parsed once the datasets are told apart
     pins: dict[str, int]
     window: Window | None
+    sql: dict[str, str]  # the expressions that were given, by their arguments' names
+    budget: "BudgetChoices"
+
+    @property
+    def has_weights(self) -> bool:
+        return self.weights is not None or bool(self.budget.phases)
+
+    def expressions(self, old: Expressions | None) -> Expressions | None:
+        """Each replaces the old one, except that exclusions add up."""
+        given, old = dict(self.sql), old or Expressions()
+        exclude = list(dict.fromkeys(filter(None, [*old.exclude, given.pop("exclude", "")])))
+        new = replace(old, **given, exclude=exclude)
+        return None if new == Expressions() else new
 
     def __post_init__(self) -> None:
-        if self.pins and self.weights is not None:
+        if self.pins and self.has_weights:
             raise UsageError("--weights gives every rank a part of each dataset, which --pin would undo. Give one.")
 
 
@@ -39,6 +57,13 @@ def parse_columns(given: str | Sequence[str] | None) -> list[str] | None:
     if not names or not all(isinstance(name, str) and name for name in names):
         raise UsageError(f"--columns takes names, such as text,label, not {given!r}.")
     return names
+
+
+def parse_sql(**given: str | None) -> dict[str, str]:
+    for name, text in given.items():
+        if text is not None and not isinstance(text, str):
+            raise UsageError(f"--{name.replace('_', '-')} takes one SQL expression as text, not {text!r:.60}.")
+    return {name: text.strip() for name, text in given.items() if text is not None}
 
 
 def parse_window(length: int | None, stride: int | None) -> Window | None:
@@ -96,25 +121,48 @@ def pinned_shards(pins: Mapping[str, int], datasets: Sequence[Dataset], ranks: i
     return {place: pins[pattern] for place, pattern in owners.items()}
 
 
-def parse_weights(given: str | Sequence[float], count: int, *, may_pause: bool = False) -> list[int]:
-    """Whole numbers in the same proportions: exactly if their sum can stay within the period, else nearly."""
-    parts = comma_list(given)
-    if len(parts) != count:
+def is_named(given: object) -> bool:
+    return isinstance(given, Mapping) or any("=" in str(part) for part in comma_list(given))
+
+
+def by_name(flag: str, given: Weights, names: list[str], default: object) -> list[Any]:
+    """A value for each dataset, from NAME=VALUE pairs."""
+    pairs = given.items() if isinstance(given, Mapping) else [str(n).rpartition("=")[::2] for n in comma_list(given)]
+    values: dict[str, object] = {}
+    for name, value in ((str(name).strip().rstrip("/"), value) for name, value in pairs):
+        if name not in names or name in values:
+            fault = f"names {name} twice" if name in values else f"has {name or value!r}, which names no dataset"
+            raise UsageError(f"{flag} {fault}. Give NAME=NUMBER, with names from: {', '.join(names)}.")
+        values[name] = value
+    return [values.get(name, default) for name in names]
+
+
+def parse_proportions(flag: str, given: Weights, names: list[str], *, may_pause: bool = True) -> list[float]:
+    """They are given in the datasets' order or by name, and then one that is not named has 0."""
+    parts = by_name(flag, given, names, 0) if is_named(given) else comma_list(given)
+    if len(parts) != len(names):
         raise UsageError(
-            f"--weights has {counted(len(parts), 'value')} for {counted(count, 'dataset')}. Give one each."
+            f"{flag} has {counted(len(parts), 'value')} for {counted(len(names), 'dataset')}. Give one each, by name "
+            f"or in this order: {', '.join(names)}."
         )
     try:
-        weights = [Fraction(float(Fraction(part) if "/" in str(part) else part)) for part in parts]
+        weights = [float(Fraction(float(Fraction(part) if "/" in str(part) else part))) for part in parts]
     except (ValueError, TypeError, OverflowError, ZeroDivisionError):
         weights = []
     if may_pause and (not any(weights) or min(weights) < 0):
-        raise UsageError(f"--weights must be positive numbers, or 0 to pause some of the datasets, not {given!r}.")
+        raise UsageError(f"{flag} must be positive numbers, or 0 to pause some of the datasets, not {given!r}.")
     if not may_pause and (not weights or min(weights) <= 0):
         raise UsageError(
-            f"--weights must be positive numbers, not {given!r}. To give a dataset none, leave it out, and bring it "
+            f"{flag} must be positive numbers, not {given!r}. To give a dataset none, leave it out, and bring it "
             "in later with `plan --from --add`."
         )
-    total = sum(weights)
+    return weights
+
+
+def parse_weights(given: Weights, names: list[str], *, may_pause: bool = False) -> list[int]:
+    """Whole numbers in the same proportions: exactly if their sum can stay within the period, else nearly."""
+    weights = list(map(Fraction, parse_proportions("--weights", given, names, may_pause=may_pause)))
+    total, count = sum(weights), len(names)
     shares = np.array([float(weight / total) for weight in weights])
     simple = [(weight / total).limit_denominator(LONGEST_MIX_PERIOD) for weight in weights]
     exact = math.lcm(*(share.denominator for share in simple))

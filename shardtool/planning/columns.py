@@ -9,8 +9,8 @@ from shardtool.core import urls
 from shardtool.core.errors import BadInput
 from shardtool.core.permutation import shuffled
 from shardtool.core.samples import KEY
-from shardtool.documents.dataset import Dataset
-from shardtool.formats import tar
+from shardtool.documents.dataset import Annotation, Dataset
+from shardtool.formats import format_named, tar
 from shardtool.formats.base import DataFile, Findings, ReadSettings
 from shardtool.formats.opening import OpenFile
 from shardtool.planning.datasets import LocatedDataset
@@ -52,14 +52,39 @@ def _narrow(located: LocatedDataset, wanted: set[str]) -> list[str]:
     """Leave the dataset only the wanted columns. Returns the names of all that it had."""
     assert located.given_index
     dataset, shards, fields = located.dataset, located.dataset.shards, located.given_index.fields
+    added = [name for each in dataset.annotations for name in each.columns]
+    kept = [_narrowed(located, each, wanted) for each in dataset.annotations if not wanted.isdisjoint(each.columns)]
+    if added and fields and wanted.issuperset(fields):  # Nodes that hold the whole shards need not fetch them again.
+        located.dataset = msgspec.structs.replace(dataset, annotations=kept)
+        return [*_implicit_fields(dataset), *fields, *added]
+    wanted = wanted.difference(added)
     if not located.is_surveyed:
         # An index lacks the sizes of JSON fields, and even the names if `reshard` converted or filtered the samples.
         has_sizes = dataset.schema or any(field.bytes for field in fields.values())
         measured = _as_indexed(dataset, fields) if has_sizes else _sampled(located, set() if fields else wanted)
         footprint, fields = Footprint(measured, wanted), fields or measured.fields
         shards = [msgspec.structs.replace(s, staged_bytes=footprint.of(s.rows, s.staged_bytes)) for s in shards]
-    located.dataset = msgspec.structs.replace(dataset, columns=sorted(wanted.intersection(fields)), shards=shards)
-    return [*_implicit_fields(dataset), *fields]
+    # With annotations and no columns, the shards are not read at all. So a tar's key is listed if only it is wanted.
+    columns = wanted.intersection(fields) or wanted.intersection(_implicit_fields(dataset) if kept else ())
+    located.dataset = msgspec.structs.replace(dataset, columns=sorted(columns), shards=shards, annotations=kept)
+    return [*_implicit_fields(dataset), *fields, *added]
+
+
+def _narrowed(located: LocatedDataset, annotation: Annotation, wanted: set[str]) -> Annotation:
+    """Its columns are taken to have the same proportions in every file as in the largest."""
+    columns = [name for name in annotation.columns if name in wanted]
+    if columns == annotation.columns:
+        return annotation
+    storage, number = located.storage, annotation.sizes.index(max(annotation.sizes))
+    entry = storage.entry(urls.join(annotation.located(located.root), annotation.file_name(number)))
+    measured, found = MeasuredRows("parquet"), Findings()
+    with OpenFile(DataFile(entry, "parquet"), ReadSettings(storage, thorough=True)) as source:
+        description = format_named("parquet").describe(source, found)
+        measured.schema = description.schema
+        add_file(source, description, found.fields, measured)
+    rows = [shard.rows for shard in located.dataset.shards]
+    sizes = list(map(Footprint(measured, columns).of, rows, annotation.staged_sizes))
+    return msgspec.structs.replace(annotation, columns=columns, staged_sizes=sizes)
 
 
 def _implicit_fields(dataset: Dataset) -> list[str]:

@@ -13,13 +13,26 @@ from shardtool.core.progress import ProgressCallback
 from shardtool.documents.manifest import Manifest
 from shardtool.formats.csv_options import check_options
 from shardtool.planning import doubts, drafts, skew
+from shardtool.planning.budgeting import Budgeter
 from shardtool.planning.capacity import check_disk, with_cache
 from shardtool.planning.changing import PreviousPlan
-from shardtool.planning.choices import Pins, PlanChoices, check_pinned_ranks, parse_columns, parse_pins, parse_window
+from shardtool.planning.choices import (
+    Pins,
+    PlanChoices,
+    Weights,
+    check_pinned_ranks,
+    parse_columns,
+    parse_pins,
+    parse_sql,
+    parse_window,
+)
 from shardtool.planning.datasets import Inputs
 from shardtool.planning.drafts import Draft
 from shardtool.planning.output import ManifestFile
+from shardtool.planning.phases import BudgetChoices, Phases
 from shardtool.planning.report import Planned, report
+from shardtool.planning.tallying import tallied
+from shardtool.schedule.exclusions import refuse_emptied_partitions
 from shardtool.sources.source import SourceChoices, accepted_among, first_of_each_code, refuse_fatal, settled
 from shardtool.storage import Storage
 
@@ -35,10 +48,20 @@ def plan(
     disk: int | str | None = None,
     cache: int | str | None = None,
     columns: str | Sequence[str] | None = None,
-    weights: str | Sequence[float] | None = None,
+    weights: Weights | None = None,
+    tokens: float | str | None = None,
+    samples: float | str | None = None,
+    phase: Phases | None = None,
+    max_passes: Weights | float | None = None,
     pin: Pins | None = None,
     window: int | None = None,
     stride: int | None = None,
+    where: str | None = None,
+    repeat: str | None = None,
+    balance_by: str | None = None,
+    exclude: str | None = None,
+    length: str | None = None,
+    bucket_by: str | None = None,
     previous: Location | None = None,
     add: Locations | None = None,
     lost: int | Sequence[int] | None = None,
@@ -62,7 +85,11 @@ def plan(
         raise UsageError("--skip-steps counts from the state of a run. Give that with --from and --resume.")
     storage = Storage(storage_options)
     target = ManifestFile.at(urls.normalize(output), storage)
-    choices = PlanChoices(seed, parse_columns(columns), weights, parse_pins(pin), parse_window(window, stride))
+    sql = parse_sql(
+        where=where, repeat=repeat, balance_by=balance_by, exclude=exclude, length=length, bucket_by=bucket_by
+    )
+    pins, budget = parse_pins(pin), BudgetChoices.checked(tokens, samples, phase, max_passes)
+    choices = PlanChoices(seed, parse_columns(columns), weights, pins, parse_window(window, stride), sql, budget)
     inputs = Inputs(storage, SourceChoices.checked(None, None, check_options(csv_options), accept), progress)
     if previous is None:
         if gone or added or resume is not None:
@@ -72,7 +99,7 @@ def plan(
         check_pinned_ranks(choices.pins, topology.world_size)  # before any file is read
         draft = drafts.fresh(locations, choices, inputs)
     else:
-        past = PreviousPlan.read(previous, resume, skip, storage)
+        past = PreviousPlan.read(previous, resume, skip, storage, holds_steps=bool(skip or exclude))
         is_other = choices.columns or choices.window or seed not in (None, past.manifest.seed)
         if any(datasets) or is_other or (choices.pins and not past.manifest.pins):
             raise UsageError(
@@ -81,25 +108,33 @@ def plan(
             )
         topology = topology or past.manifest.topology
         draft = drafts.from_previous(past, past.still_lost(gone, topology), added, choices, inputs)
-    manifest = _finished(draft, topology, cache, inputs, target)
+    manifest = _finished(draft, topology, cache, choices, inputs, target)
     if room is not None:
         check_disk(manifest, draft, room)
     manifest.check()
+    refuse_emptied_partitions(manifest, draft.parts)
     is_change = draft.past is not None and manifest.history != draft.past.manifest.history
-    replaced = draft.past.text if draft.past and is_change else None
+    replaced = (draft.past.manifest, draft.past.text) if draft.past and is_change else None
     in_place = draft.past is not None and target.is_at(draft.past.url)
-    return report(target.write(manifest, replaced, in_place=in_place, overwrite=overwrite), draft, target.url)
+    manifest = target.write(manifest, draft.parts, replaced, in_place=in_place, overwrite=overwrite)
+    return report(manifest, draft, target.url)
 
 
-def _finished(draft: Draft, topology: Topology, cache: int | None, inputs: Inputs, target: ManifestFile) -> Manifest:
+def _finished(
+    draft: Draft, topology: Topology, cache: int | None, choices: PlanChoices, inputs: Inputs, target: ManifestFile
+) -> Manifest:
     """The draft as a manifest with its cache and its past, unless there is a doubt that was not accepted."""
     located, past, accept = draft.located, draft.past, inputs.reading.accept
     cache = cache or (draft.base.cache.bytes if draft.base.cache else None)
-    found = doubts.of_datasets(located, draft.old, is_weighted=draft.weights is not None)
+    found = [
+        *doubts.of_datasets(located, draft.old, is_weighted=draft.is_weighted(choices)),
+        *doubts.of_expressions(located, {} if "unaligned" in draft.base.accepted else choices.sql),
+    ]
     problems = settled(first_of_each_code(found), accept)
     refuse_fatal(problems)
     accepted = {*draft.accepted, *accepted_among(problems)}
 
+    draft.evaluate(choices, inputs, topology.world_size)
     manifest = draft.build(topology)
     if fault := draft.shortage(manifest):
         raise BadInput(fault)
@@ -110,11 +145,15 @@ def _finished(draft: Draft, topology: Topology, cache: int | None, inputs: Input
         skew.add_labels(located[number], inputs.progress)
     placed = [each.dataset.seen_from(each.root, target.url) for each in located]
     manifest = msgspec.structs.replace(manifest, datasets=placed, accepted=sorted(accepted))
+    budgeter = Budgeter(draft, choices.budget, inputs.progress) if choices.budget.unit or draft.base.budget else None
+    manifest = budgeter.with_budget(manifest, choices.weights) if budgeter else manifest
 
     def with_past(manifest: Manifest) -> Manifest:
-        if past is None:
-            return manifest
-        return past.continued(manifest, draft.lost, target, draft.group_starts)
+        if past:
+            manifest = past.continued(manifest, draft.lost, target, draft.group_starts)
+        if budgeter:
+            manifest = budgeter.recounted(manifest) if manifest.quotas else budgeter.with_quotas(manifest)
+        return tallied(manifest, draft.parts)
 
     manifest = with_cache(manifest, cache, located, with_past) if cache else with_past(manifest)
     refuse_fatal([each for number in unshuffled for each in skew.problems(manifest, number, located[number].root)])

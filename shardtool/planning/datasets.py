@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
@@ -13,7 +13,7 @@ from shardtool.core.progress import ProgressCallback
 from shardtool.core.runs import Indices
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.groups import read_group_lengths
-from shardtool.documents.index import Index
+from shardtool.documents.index import INDEX_NAME, Index
 from shardtool.documents.manifest import Numbering, Window
 from shardtool.engines import in_threads, open_engine
 from shardtool.formats.base import ReadSettings
@@ -21,7 +21,7 @@ from shardtool.planning.footprint import describe_narrowed
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.indexing import check_indexable, index_of
 from shardtool.sources.listing import list_files
-from shardtool.sources.meaning import index_above, index_in
+from shardtool.sources.meaning import index_above, index_in, own_index
 from shardtool.sources.sniffing import format_by_name
 from shardtool.sources.source import SourceChoices, refuse_fatal, settled
 from shardtool.sources.survey import default_jobs, survey
@@ -37,6 +37,7 @@ class LocatedDataset:
     storage: Storage
     given_index: Index | None = None  # the index that it was named by, or the one that was just made of its files
     is_surveyed: bool = False  # Its files were just read, so its sizes are already those of the chosen columns.
+    replaced: list[str] = field(default_factory=list)  # the annotations whose newer values it has taken up
 
     @functools.cached_property
     def index(self) -> Index | None:
@@ -50,6 +51,33 @@ class LocatedDataset:
     def resharded_parent(self) -> str | None:
         """If these plain files are really the shards of a resharded dataset, the folder of that dataset."""
         return urls.parent(self.root) if self.dataset.arrangement == "source" and self.index else None
+
+    @property
+    def padding_id(self) -> int:
+        """That of its packs, or 0 if it is not known."""
+        operations = self.index.resharding.steps if self.index and self.index.resharding else []
+        return next((int(each.settings.get("padding_id", 0)) for each in operations if each.name == "pack"), 0)
+
+    @functools.cached_property
+    def _present_index(self) -> Index | None:
+        return self.given_index or own_index(self.dataset, self.root, self.storage)
+
+    def with_present_annotations(self) -> Dataset:
+        """With all that its index has now, whichever a manifest delivers."""
+        index = self._present_index
+        return msgspec.structs.replace(self.dataset, annotations=index.dataset.annotations) if index else self.dataset
+
+    def take_up_annotations(self, names: set[str]) -> None:
+        """Deliver the values that an expression has seen, and not those that they have replaced."""
+        present, own = self.with_present_annotations().annotations, self.dataset.annotations
+        delivered = {name: each.folder for each in own for name in each.columns if name in names}
+        stale = {name for each in present for name in each.columns if delivered.get(name, each.folder) != each.folder}
+        self.replaced += sorted(stale)
+        columns = [[name for name in each.columns if name not in stale] for each in own]
+        columns += [[name for name in each.columns if name in stale] for each in present]
+        pairs = zip([*own, *present], columns, strict=True)
+        annotations = [msgspec.structs.replace(each, columns=names) for each, names in pairs if names]
+        self.dataset = msgspec.structs.replace(self.dataset, annotations=annotations)
 
     @functools.cached_property
     def group_lengths(self) -> list[Indices]:
@@ -79,8 +107,11 @@ class Inputs:
         listing = list_files(locations, storage)
         refuse_fatal(settled(listing.problems, reading.accept))
         if indexed := sole_index(listing, locations):
-            index, root = indexed
-            return LocatedDataset(index.described(), root, storage, index)
+            (index, root), url = indexed, urls.normalize(locations[0])
+            # Without annotations, a saved index gives the very manifest that its files would.
+            is_apart = index.dataset.annotations and url != urls.join(root, INDEX_NAME) and storage.stat(url)
+            saved = (urls.reference(url, root) or str(url)) if is_apart else ""
+            return LocatedDataset(msgspec.structs.replace(index.described(), saved_index=saved), root, storage, index)
         source, csv_options = find(locations, storage, listing, reading), dict(reading.csv_options)
         refuse_fatal(source.findings.problems)
         root = check_indexable(source)

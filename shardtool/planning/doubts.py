@@ -1,6 +1,6 @@
 """What would make a plan wrong although each of its datasets is sound."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from shardtool.core import urls
 from shardtool.documents.manifest import Manifest
@@ -23,6 +23,15 @@ def of_datasets(located: Sequence[LocatedDataset], old: Manifest | None, is_weig
     if not is_weighted:  # Weights repeat samples on purpose.
         yield from _copies(located[settled:])  # --add has refused any copy of an old dataset already.
     yield from meaning_problems(list(map(_part, located)), settled)
+
+
+def of_expressions(located: Sequence[LocatedDataset], sql: Mapping[str, str]) -> Iterator[Problem]:
+    for each in located if any(sql.values()) else ():
+        if each.dataset.arrangement == "aligned":
+            message = (
+                "It is aligned, so the other parties must choose the very same keys. The key digest shows if they do."
+            )
+            yield Problem.doubt(each.root, message, "choose among its samples", "unaligned")
 
 
 def _copies(located: Sequence[LocatedDataset]) -> Iterator[Problem]:

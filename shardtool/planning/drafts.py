@@ -1,7 +1,8 @@
 """A plan that lacks only its topology, so that --disk can try others."""
 
-from collections.abc import Sequence
+import functools
 from dataclasses import dataclass, field
+from typing import cast
 
 import msgspec
 import numpy as np
@@ -10,12 +11,15 @@ from shardtool.core import urls
 from shardtool.core.arguments import Topology, comma_list, counted
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.core.runs import Indices, running_totals
-from shardtool.documents.manifest import Manifest, Numbering
+from shardtool.core.samples import TOKENS
+from shardtool.documents.dataset import dataset_names
+from shardtool.documents.manifest import Expressions, Manifest, entry_starts
+from shardtool.documents.parts import Parts
 from shardtool.partitioning.dealing import deal, planned_nodes
-from shardtool.partitioning.overview import dataset_names
 from shardtool.planning import datasets, replanning
+from shardtool.planning.amounts import entries_of_groups
 from shardtool.planning.changing import PreviousPlan
-from shardtool.planning.choices import PlanChoices, parse_weights, pinned_shards
+from shardtool.planning.choices import PlanChoices, Weights, is_named, parse_weights, pinned_shards
 from shardtool.planning.columns import keep_columns, keep_same_columns
 from shardtool.planning.datasets import Inputs, LocatedDataset
 
@@ -33,6 +37,10 @@ class Draft:
     def __post_init__(self) -> None:
         window = self.base.window
         self.old = self.past.manifest if self.past else None
+        self.parts = self.past.ancestry.parts if self.past else Parts()
+        self.warnings: list[str] = []
+        self.exclude_matches: int | None = None
+        self._group_starts: dict[int, Indices] = {}
         self._new = self.located[len(self.base.datasets) :]
         self.short_groups = sum(datasets.count_windows(each, window) for each in self._new) if window else 0
         if self.base.pins:
@@ -44,11 +52,46 @@ class Draft:
         surveyed = (each.given_index for each in self._new if each.is_surveyed and each.given_index)
         return set(self.base.accepted).union(*(index.accepted for index in surveyed))
 
+    def is_weighted(self, choices: PlanChoices) -> bool:
+        return bool(self.weights or self.base.budget or choices.has_weights)
+
+    def evaluate(self, choices: PlanChoices, inputs: Inputs, ranks: int) -> None:
+        """Apply the expressions that were given to all datasets, and the earlier ones to those that are new."""
+        before, known, everything = self.base.sql, len(self.base.datasets), range(len(self.located))
+        self.base = msgspec.structs.replace(self.base, sql=choices.expressions(before))
+        if not (choices.sql or (before and self._new)):
+            return
+        # These load DuckDB.
+        from shardtool.planning.bucketing import chosen_buckets
+        from shardtool.planning.selecting import Selector
+
+        selector = Selector(self.located, self.base.window, self.base.seed, self.parts, inputs, self.warnings)
+        expressions = self.base.sql or Expressions()
+        for sql in before.exclude if before and self._new else ():
+            selector.exclude(sql, everything)
+        if sql := choices.sql.get("exclude", ""):
+            self.exclude_matches = selector.exclude(sql, everything)
+        if numbers := everything if choices.sql.keys() & {"where", "repeat", "balance_by"} else everything[known:]:
+            placed = self.base.datasets if self.base.budget or choices.budget.unit else None
+            selector.select(expressions, numbers, placed, is_weighted=self.is_weighted(choices))
+        if TOKENS in choices.sql.get("length", ""):
+            selector.refuse_padded_rows()
+        if numbers or choices.sql.keys() - {"exclude"}:
+            self.base = msgspec.structs.replace(
+                self.base, buckets=chosen_buckets(selector, expressions, ranks, self.base.buckets)
+            )
+
     def build(self, topology: Topology) -> Manifest:
         base, chosen, planned = self.base, [each.dataset for each in self.located], planned_nodes(topology)
         if self.old:
-            kept, must_recut = replanning.survivors(base, topology, self.lost), self._must_recut(topology)
-            base = replanning.replan(base, topology, kept, self.group_starts, must_recut=must_recut)
+            kept, known = replanning.survivors(base, topology, self.lost), chosen[: len(base.datasets)]
+            replan = functools.partial(replanning.replan, base, known, topology, kept, self.group_starts)
+            is_shared = len(base.partitions) != topology.world_size  # Buckets need a partition for each rank.
+            base = replan(must_recut=base.pins != self.old.pins or bool(base.buckets and is_shared))
+            # Without a state, sharing the old partitions is the only way for the run to go on.
+            is_resumed_elsewhere = self.past and self.past.stop and topology != self.old.topology
+            if is_resumed_elsewhere and base.partitions is self.old.partitions and replanning.shares_badly(base):
+                base = replan(must_recut=True)
         nodes, partitions = base.nodes or planned, base.partitions
         if any(each.dataset.rank_shards for each in self._new) and nodes != planned:
             raise BadInput("An added dataset is assigned to ranks, but the old partitions no longer are. Plan afresh.")
@@ -60,17 +103,15 @@ class Draft:
             partitions = deal(chosen, count, base.seed, base.window, pinned, self.group_starts, partitions)
         return msgspec.structs.replace(base, datasets=chosen, nodes=nodes, partitions=partitions, weights=self.weights)
 
-    def _must_recut(self, topology: Topology) -> bool:
-        """For new pins, and for groups that ranks would split by sharing partitions, unless all states must load."""
-        assert self.past
-        base, is_shared = self.base, len(self.base.partitions) != topology.world_size and max(topology.ranks) > 1
-        has_groups = not base.window and any(each.arrangement == "grouped" for each in base.datasets)
-        is_resumed_elsewhere = bool(self.past.stop) and topology != base.topology
-        return base.pins != self.past.manifest.pins or (has_groups and is_shared and is_resumed_elsewhere)
-
     def group_starts(self, number: int) -> Indices | None:
-        each = self.located[number]
-        return running_totals(np.concatenate(each.group_lengths)) if each.dataset.arrangement == "grouped" else None
+        """As entries."""
+        dataset = self.located[number].dataset
+        if dataset.arrangement == "grouped" and number not in self._group_starts:
+            lengths = self.located[number].group_lengths
+            if dataset.selection and not self.base.window:
+                lengths = [entries_of_groups(dataset, *each, self.parts) for each in enumerate(lengths)]
+            self._group_starts[number] = running_totals(np.concatenate(lengths))
+        return self._group_starts.get(number)
 
     def shortage(self, manifest: Manifest) -> str | None:
         """A message if the pins leave a rank nothing, or if a rank has none of a dataset that its weights draw on."""
@@ -84,26 +125,31 @@ class Draft:
         for number, each in enumerate(self.located if manifest.weights else ()):
             if all(number in held for held in present):
                 continue
+            if not (entries := entry_starts(each.dataset, manifest.window)[-1]):
+                return f"The selection leaves nothing of {each.root}, which --weights draws on. Widen it."
             # A dataset with fewer samples than ranks is read by all of them, but that would split its groups.
             if each.dataset.arrangement == "grouped" and not manifest.window:
-                count = sum(map(len, each.group_lengths))
+                count = len(cast(Indices, self.group_starts(number))) - 1
                 if count < ranks:
                     return (
                         f"{each.root} has only {counted(count, 'group')} for {ranks:,} ranks, so a partition would "
                         f"have none of it. Use at most {counted(count, 'rank')}, or leave --weights out."
                     )
-            if Numbering(each.dataset, manifest.window).samples >= ranks:
+            if entries >= ranks:
                 return f"Recut for these nodes, a partition would have none of {each.root}. Plan afresh."
         return None
 
 
 def fresh(locations: list[str], choices: PlanChoices, inputs: Inputs) -> Draft:
-    named = inputs.grouped(locations, choices.weights is not None)
-    weights = None if choices.weights is None else parse_weights(choices.weights, len(named))
+    choices.budget.check_against(None)
+    named, given = inputs.grouped(locations, choices.has_weights), None if choices.budget.unit else choices.weights
+    if given is not None and not is_named(given):  # before any file is read
+        parse_weights(given, [each[0] for each in named])
     located = [inputs.load(each, choices.columns) for each in named]
+    weights = None if given is None else parse_weights(given, dataset_names([each.root for each in located]))
     if choices.columns:
         keep_columns(located, choices.columns)
-    if weights is None:
+    if not choices.has_weights:
         datasets.refuse_overlap(located)
     seed = _aligned_seed(located) if choices.seed is None else choices.seed
     empty = Manifest(
@@ -114,15 +160,19 @@ def fresh(locations: list[str], choices: PlanChoices, inputs: Inputs) -> Draft:
 
 def from_previous(past: PreviousPlan, lost: list[int], added: list[str], choices: PlanChoices, inputs: Inputs) -> Draft:
     old, storage = past.manifest, inputs.storage
+    choices.budget.check_against(old.budget)
     located = [LocatedDataset(dataset, dataset.locate(storage, past.url), storage) for dataset in old.datasets]
-    columns = sorted({name for dataset in old.datasets for name in dataset.columns or ()})
-    new = [inputs.load(each, columns or None) for each in inputs.grouped(added, choices.weights is not None)]
-    if any(dataset.columns is not None for dataset in old.datasets):
+    narrowed = [dataset for dataset in old.datasets if dataset.columns is not None]
+    own = {name for dataset in narrowed for name in dataset.columns or ()}
+    columns = sorted(own.union(*(each.columns for dataset in narrowed for each in dataset.annotations)))
+    new = [inputs.load(each, columns or None) for each in inputs.grouped(added, choices.has_weights)]
+    if narrowed:
         for each in new:
             keep_same_columns(each, columns)
     located += _not_yet_added(new, located, past)
     base = msgspec.structs.replace(old, pins=choices.pins or old.pins)
-    return Draft(base, located, _new_weights(old, choices.weights, located), past, lost)
+    weights = None if old.budget or choices.budget.unit else _new_weights(old, choices.weights, located)
+    return Draft(base, located, weights, past, lost)
 
 
 def _not_yet_added(
@@ -148,17 +198,17 @@ def _not_yet_added(
     return fresh
 
 
-def _new_weights(old: Manifest, given: str | Sequence[float] | None, located: list[LocatedDataset]) -> list[int] | None:
+def _new_weights(old: Manifest, given: Weights | None, located: list[LocatedDataset]) -> list[int] | None:
     if given is not None and old.pins:
         raise UsageError("--weights gives every rank a part of each dataset, which the old pins undo. Plan afresh.")
     if given is None and not (old.weights and len(located) > len(old.weights)):
         return old.weights
-    if given is None or len(comma_list(given)) != len(located):
-        names = ", ".join(dataset_names([each.root for each in located]))
+    names = dataset_names([each.root for each in located])
+    if given is None or (len(comma_list(given)) != len(located) and not is_named(given)):
         raise UsageError(
-            f"--weights needs one value for each of the {len(located):,} datasets, in this order: {names}."
+            f"--weights needs one value for each of the {len(located):,} datasets, in this order: {', '.join(names)}."
         )
-    return parse_weights(given, len(located), may_pause=True)
+    return parse_weights(given, names, may_pause=True)
 
 
 def _refuse_unpinnable(located: list[LocatedDataset], windowed: bool) -> None:

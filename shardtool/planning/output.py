@@ -11,6 +11,7 @@ from shardtool.core.checksums import checksum
 from shardtool.core.errors import BadInput
 from shardtool.documents import codec
 from shardtool.documents.manifest import Manifest
+from shardtool.documents.parts import Parts, part_url
 from shardtool.documents.staged import StagedFolder
 from shardtool.storage import Storage
 
@@ -36,7 +37,15 @@ class ManifestFile:
         stem, extension = os.path.splitext(urls.name(self.url))
         return urls.join(urls.parent(self.url), f"{stem}.{checksum(text)[:12]}{extension}")
 
-    def write(self, manifest: Manifest, earlier: bytes | None, *, in_place: bool, overwrite: bool) -> Manifest:
+    def write(
+        self,
+        manifest: Manifest,
+        parts: Parts,
+        earlier: tuple[Manifest, bytes] | None,
+        *,
+        in_place: bool,
+        overwrite: bool,
+    ) -> Manifest:
         """Keeps the `earlier` plan too. Returns the manifest that is there afterwards."""
         present = None
         with contextlib.suppress(BadInput):
@@ -54,8 +63,15 @@ class ManifestFile:
                 f"{self.url} holds another plan, which checkpoints may need. Choose another -o, or pass --overwrite. "
                 "To change a run in place and keep its earlier plans, name that file with --from too."
             )
+        beside = self.storage.granting([self.url], urls.parent(self.url))
+        for part in manifest.parts + (earlier[0].parts if earlier else []):
+            url = part_url(part, self.url)
+            if not part.data and any(part.sizes) and getattr(beside.stat(url), "size", 0) != sum(part.sizes):
+                with beside.create(url) as write:
+                    for number in range(len(part.sizes)):
+                        write(parts.stored(part, number))
         if earlier:
-            self.storage.granting([self.url], urls.parent(self.url)).write(self.kept_url(earlier), earlier)
+            beside.write(self.kept_url(earlier[1]), earlier[1])
         if (text := codec.encode(manifest)) != self.present:
             self.storage.write(self.url, text)
         return manifest
@@ -67,6 +83,7 @@ def _essence(manifest: Manifest) -> object:
         StagedFolder.identity(manifest),
         manifest.cache,
         manifest.pins,
+        manifest.exclusions,
         manifest.history,
         manifest.lineage,
         manifest.rest_name,

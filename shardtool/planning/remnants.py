@@ -36,7 +36,7 @@ class Cutter:
             # The end is read last. So it is usually untouched at the next change, and can be joined to its start again.
             middle, stage = remnant.first + size, remnant.stage | (self.seed is not None)
             return remnant._replace(last=middle), remnant._replace(first=middle, stage=stage)
-        ids = self._ids([remnant])
+        ids = entries_of([remnant], self.seed)
         ends = np.append(np.flatnonzero(np.diff(find_runs(self.group_starts, ids)[0], prepend=-1)), len(ids))
         middle = int(ends[abs(ends - size).argmin()])
         if middle in (0, len(ids)):
@@ -55,14 +55,15 @@ class Cutter:
             return joined
         cell_of = dict(zip(joined, self.cells(joined), strict=True))
         parts = (list(own) for _, own in itertools.groupby(joined, lambda each: (each.number, cell_of[each])))
-        return [own[0] if len(own) == 1 else _of_ids(own[0], self._ids(own)) for own in parts]
+        return [own[0] if len(own) == 1 else _of_ids(own[0], entries_of(own, self.seed)) for own in parts]
 
-    def _ids(self, remnants: list[Remnant]) -> Indices:
-        """Their samples in rising order."""
-        table, bitmaps = tabled(remnants)
-        counts = table.last - table.first
-        lanes, turns = np.repeat(np.arange(len(counts)), counts), numbers_in_runs(table.first, counts)
-        return np.sort(Lanes(table, bitmaps, self.seed).ids(lanes, turns))
+
+def entries_of(remnants: list[Remnant], seed: int | None) -> Indices:
+    """Their ids in rising order."""
+    table, bitmaps = tabled(remnants)
+    counts = table.last - table.first
+    lanes, turns = np.repeat(np.arange(len(counts)), counts), numbers_in_runs(table.first, counts)
+    return np.sort(Lanes(table, bitmaps.__getitem__, seed).ids(lanes, turns)) if remnants else turns
 
 
 def _lane(remnant: Remnant) -> tuple[int, int, int, bytes]:

@@ -9,9 +9,12 @@ import msgspec
 from shardtool.core.arguments import Topology
 from shardtool.core.errors import UsageError
 from shardtool.core.runs import Indices
-from shardtool.documents.manifest import Manifest, Node, Numbering, Partition, Range, dataset_sizes, length
+from shardtool.documents.dataset import Dataset
+from shardtool.documents.holdings import Holdings
+from shardtool.documents.manifest import Manifest, Node, Partition, Range, dataset_sizes, entry_starts, length
 from shardtool.partitioning.cuts import cut, even_shares, level, merged
 from shardtool.partitioning.dealing import GroupStarts, check_assignment, deal, planned_nodes
+from shardtool.planning.carrying import is_reselected
 from shardtool.planning.choices import pinned_shards
 from shardtool.planning.claims import claimed
 
@@ -27,13 +30,23 @@ def survivors(old: Manifest, topology: Topology, lost: Sequence[int]) -> list[in
 
 
 def replan(
-    old: Manifest, topology: Topology, kept: list[int], group_starts: GroupStarts, *, must_recut: bool = False
+    old: Manifest,
+    datasets: list[Dataset],
+    topology: Topology,
+    kept: list[int],
+    group_starts: GroupStarts,
+    *,
+    must_recut: bool = False,
 ) -> Manifest:
+    """`datasets` are the old ones, perhaps with other selections."""
     count, world = len(old.partitions), topology.world_size
+    before, old = old, msgspec.structs.replace(old, datasets=datasets)
+    must_recut |= is_reselected(before, old)
     if old.is_assigned:  # Each partition stays with its rank's number, on whichever node that now is.
-        for dataset in old.datasets:
+        for dataset in datasets:
             check_assignment(dataset, world)
-        return msgspec.structs.replace(old, nodes=planned_nodes(topology))
+        partitions = deal(datasets, world, old.seed, old.window, {}, group_starts) if must_recut else old.partitions
+        return msgspec.structs.replace(old, nodes=planned_nodes(topology), partitions=partitions)
     pins = pinned_shards(old.pins, old.datasets, world)
     if pins and not must_recut and topology == old.topology and kept == list(range(topology.nodes)):
         return old
@@ -41,13 +54,29 @@ def replan(
     if not (pins or must_recut) and all(count * ranks % world == 0 for ranks in topology.ranks):
         return msgspec.structs.replace(old, nodes=_share_partitions(old, topology, kept))
     nodes = planned_nodes(topology)
-    partitions = _recut(old, nodes, kept, pins, group_starts)
+    partitions = _recut(before, datasets, nodes, kept, pins, group_starts)
     sizes = dataset_sizes(old)
     needed = {dataset for dataset, size in enumerate(sizes) if size >= world and old.weights}
     # A few large groups can leave a node with fewer groups than ranks.
     if not all(needed <= {each[0] for each in own} and (own or sum(sizes) < world) for own in partitions):
         partitions = deal(old.datasets, world, old.seed, old.window, pins, group_starts)
     return msgspec.structs.replace(old, nodes=nodes, partitions=partitions)
+
+
+def shares_badly(manifest: Manifest) -> bool:
+    """Whether ranks that share its partitions would split groups, or a node needs more shards than a recut gives it."""
+    topology = manifest.topology
+    is_shared = len(manifest.partitions) != topology.world_size
+    if not manifest.window and any(each.arrangement == "grouped" for each in manifest.datasets):
+        return is_shared and max(topology.ranks) > 1
+    if manifest.is_aligned:  # The parties' shards differ, and they must decide alike.
+        return False
+    holdings, sizes = Holdings(manifest), [[shard.bytes for shard in each.shards] for each in manifest.datasets]
+    total, cut_shards = sum(map(sum, sizes)), 2 * sum(map(max, sizes))
+    return any(
+        sum(sizes[d][s] for d, s in holdings.of_node(number)) > total * node.ranks / topology.world_size + cut_shards
+        for number, node in enumerate(manifest.nodes)
+    )
 
 
 def _share_partitions(old: Manifest, topology: Topology, kept: list[int]) -> list[Node]:
@@ -62,25 +91,33 @@ def _share_partitions(old: Manifest, topology: Topology, kept: list[int]) -> lis
 
 
 def _recut(
-    old: Manifest, nodes: list[Node], kept: list[int], pins: dict[tuple[int, int], int], group_starts: GroupStarts
+    old: Manifest,
+    datasets: list[Dataset],
+    nodes: list[Node],
+    kept: list[int],
+    pins: dict[tuple[int, int], int],
+    group_starts: GroupStarts,
 ) -> list[Partition]:
     """Each dataset is shared out by itself, so that every partition keeps the same mix."""
     partitions: list[Partition] = [[] for node in nodes for _ in node.partitions]
     share = level if pins else even_shares
-    edges = [Numbering(dataset, old.window).shard_starts().tolist() for dataset in old.datasets]
+    edges = [entry_starts(dataset, old.window).tolist() for dataset in datasets]
     for (dataset, shard), rank in sorted(pins.items()):
         partitions[rank].append((dataset, edges[dataset][shard], edges[dataset][shard + 1]))
     held: list[list[Partition]] = [[[] for _ in old.nodes] for _ in old.datasets]
     for number, node in enumerate(old.nodes):
         for each in itertools.chain.from_iterable(old.partitions[partition] for partition in node.partitions):
             held[each[0]][number].append(each)
+    loads = list(map(length, partitions))
     for dataset, own in enumerate(held):
         groups = None if old.window else group_starts(dataset)
-        if old.datasets[dataset].arrangement == "aligned":
-            pieces, claims = _runs(own, [2 * node.ranks for node in old.nodes])
+        old_edges = entry_starts(old.datasets[dataset], old.window).tolist()
+        if datasets[dataset].arrangement == "aligned":
+            had, has = max(1, old_edges[-1]), edges[dataset][-1]
+            scaled = [[(dataset, start * has // had, stop * has // had) for _, start, stop in each] for each in own]
+            pieces, claims = _runs(scaled, [2 * node.ranks for node in old.nodes])
         else:
-            pieces, claims = _shards(dataset, own, edges[dataset], pins)
-        loads = list(map(length, partitions))
+            pieces, claims = _shards(dataset, own, old_edges, edges[dataset], pins)
         sizes = share(loads, length(pieces))
         quotas = [sum(sizes[partition] for partition in node.partitions) for node in nodes]
         claims = [claims[node] for node in kept] + [[]] * (len(nodes) - len(kept))
@@ -88,24 +125,24 @@ def _recut(
             shares = share([loads[partition] for partition in node.partitions], length(ranges))
             for partition, part in zip(node.partitions, cut(ranges, shares, groups), strict=True):
                 partitions[partition] += part
+                loads[partition] += length(part)
     return list(map(merged, partitions))
 
 
 def _shards(
-    dataset: int, held: list[Partition], edges: list[int], pins: dict[tuple[int, int], int]
+    dataset: int, held: list[Partition], old_edges: list[int], edges: list[int], pins: dict[tuple[int, int], int]
 ) -> tuple[Partition, list[list[int]]]:
     """The shards that may move, and those that each old node has. A part of a shard means the whole file."""
     free = [
         shard for shard in range(len(edges) - 1) if edges[shard] < edges[shard + 1] and (dataset, shard) not in pins
     ]
-    starts, stops = [edges[shard] for shard in free], [edges[shard + 1] for shard in free]
-    claims = [
-        sorted(
-            {n for _, start, stop in own for n in range(bisect.bisect(stops, start), bisect.bisect_left(starts, stop))}
-        )
-        for own in held
-    ]
-    return [(dataset, start, stop) for start, stop in zip(starts, stops, strict=True)], claims
+    numbers = {shard: number for number, shard in enumerate(free) if old_edges[shard] < old_edges[shard + 1]}
+
+    def shards(start: int, stop: int) -> range:
+        return range(bisect.bisect(old_edges, start) - 1, bisect.bisect_left(old_edges, stop))
+
+    claims = [sorted({numbers[n] for _, *ends in own for n in shards(*ends) if n in numbers}) for own in held]
+    return [(dataset, edges[shard], edges[shard + 1]) for shard in free], claims
 
 
 def _runs(held: list[Partition], most: list[int]) -> tuple[Partition, list[list[int]]]:

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from shardtool.core.arguments import counted
+from shardtool.documents.dataset import dataset_names
 from shardtool.documents.holdings import Holdings
 from shardtool.documents.manifest import Manifest, length
+from shardtool.documents.shard_files import disk_sizes, fetched_sizes
 from shardtool.partitioning import overview
 from shardtool.partitioning.residency import Residencies
 from shardtool.planning.drafts import Draft
@@ -52,12 +54,16 @@ class Planned:
     kept_partitions: bool | None
     remaining_samples: int | None  # of the interrupted epoch
     remaining_padding: int | None
+    exclude_matches: int | None  # the samples or documents that this command's --exclude has matched
+    replaced_annotations: list[str]  # that an expression names, and whose newer values the plan now delivers
     warnings: list[str]
     cache_bytes: int | None
     block_shards: list[int] | None  # for each dataset
     skipped_steps: int  # after the state that was given to --resume
     keeps_order: bool | None  # so that any state of the plan given to --from loads
     datasets: list[overview.DatasetShare]
+    phases: list[overview.PhaseShares]
+    buckets: overview.BucketShares | None
     history: list[overview.Change]
     key_digest: str | None  # for aligned parties to compare
 
@@ -65,12 +71,12 @@ class Planned:
 def report(manifest: Manifest, draft: Draft, url: str) -> Planned:
     old, past, roots = draft.old, draft.past, [each.root for each in draft.located]
     nodes, shared = node_shares(manifest, old, survivors(old, manifest.topology, draft.lost) if old else None)
-    lengths, start, stop = list(map(length, manifest.partitions)), start_of(manifest), past and past.stop
+    lengths, start, stop = manifest.lengths, start_of(manifest), past and past.stop
     remaining = None
     # The run may have moved on since that epoch was carried over.
     if start and start.is_carried and not start.consumed and not (stop and stop.given.identity != start.given):
         remaining = rest_of_epoch(manifest).lengths.tolist()
-    names = overview.dataset_names(roots)
+    names = dataset_names(roots)
     return Planned(
         manifest=str(url),
         samples=sum(lengths),
@@ -86,13 +92,17 @@ def report(manifest: Manifest, draft: Draft, url: str) -> Planned:
         kept_partitions=_arrangement(old) == _arrangement(manifest) if old else None,
         remaining_samples=None if remaining is None else sum(remaining),
         remaining_padding=None if remaining is None else _padding(remaining),
+        exclude_matches=draft.exclude_matches,
+        replaced_annotations=sorted({name for each in draft.located for name in each.replaced}),
         # A run that is under way cannot change to other shards.
-        warnings=_sharing_warnings(manifest, roots) if shared and not old else [],
+        warnings=[*dict.fromkeys(draft.warnings)] + (_sharing_warnings(manifest, roots) if shared and not old else []),
         cache_bytes=manifest.cache.bytes if manifest.cache else None,
         block_shards=manifest.cache.blocks if manifest.cache else None,
         skipped_steps=stop.skipped if stop else 0,
         keeps_order=past.keeps_order(manifest) if past else None,
         datasets=overview.dataset_shares(manifest, names, stop.read if stop else None),
+        phases=overview.phase_shares(manifest, names),
+        buckets=overview.bucket_shares(manifest),
         history=overview.changes_of(manifest, past.ancestry.plans if past else {}, names),
         key_digest=manifest.key_digest(),
     )
@@ -103,21 +113,16 @@ def _arrangement(manifest: Manifest) -> object:
 
 
 def _with_cache_use(manifest: Manifest, nodes: list[NodeShare]) -> Iterator[NodeShare]:
-    residencies, first_of, datasets = (
-        Residencies(manifest),
-        first_shards(manifest, range(len(nodes))),
-        manifest.datasets,
-    )
-    shards = [shard for dataset in datasets for shard in dataset.shards]
+    residencies, first_of = Residencies(manifest), first_shards(manifest, range(len(nodes)))
+    fetched, on_disk = (list(map(sizes, manifest.datasets)) for sizes in (fetched_sizes, disk_sizes))
+    by_number = [size for sizes in fetched for size in sizes]
     for node in nodes:
         residency = residencies.of_node(node.node)
         yield replace(
             node,
-            first_step_bytes=sum(shards[each].bytes for each in first_of[node.node]),
-            kept_bytes=sum(datasets[d].shards[s].disk_bytes for d, s in residency.kept),
-            epoch_bytes=round(
-                sum(datasets[d].shards[s].bytes * times for (d, s), times in residency.refetched.items())
-            ),
+            first_step_bytes=sum(by_number[each] for each in first_of[node.node]),
+            kept_bytes=sum(on_disk[d][s] for d, s in residency.kept),
+            epoch_bytes=round(sum(fetched[d][s] * times for (d, s), times in residency.refetched.items())),
         )
 
 
@@ -127,11 +132,11 @@ def node_shares(
     """Also returns the bytes that are fetched more than once."""
     shares, old_shares = Holdings(manifest), Holdings(old) if old else None
     holders: Counter[tuple[int, int]] = Counter()
+    fetched, on_disk = (list(map(sizes, manifest.datasets)) for sizes in (fetched_sizes, disk_sizes))
     nodes = []
     for number, node in enumerate(manifest.nodes):
         keys = shares.of_node(number)
         holders.update(keys)
-        shards = {(d, s): manifest.datasets[d].shards[s] for d, s in keys}
         previous = kept[number] if kept and number < len(kept) else None
         held = set(old_shares.of_node(previous)) if old_shares and previous is not None else set()
         nodes.append(
@@ -139,14 +144,14 @@ def node_shares(
                 number,
                 node.ranks,
                 sum(length(manifest.partitions[partition]) for partition in node.partitions),
-                len(shards),
-                sum(shard.bytes for shard in shards.values()),
-                sum(shard.disk_bytes for shard in shards.values()),
+                len(keys),
+                sum(fetched[d][s] for d, s in keys),
+                sum(on_disk[d][s] for d, s in keys),
                 previous,
-                sum(shard.bytes for key, shard in shards.items() if key not in held) if old else None,
+                sum(fetched[d][s] for d, s in keys if (d, s) not in held) if old else None,
             )
         )
-    return nodes, sum((count - 1) * manifest.datasets[d].shards[s].bytes for (d, s), count in holders.items())
+    return nodes, sum((count - 1) * fetched[d][s] for (d, s), count in holders.items())
 
 
 def _sharing_warnings(manifest: Manifest, roots: Sequence[str]) -> list[str]:
@@ -161,7 +166,7 @@ def _sharing_warnings(manifest: Manifest, roots: Sequence[str]) -> list[str]:
         return []
     warnings = []
     for dataset, root, size, fetched in zip(manifest.datasets, roots, sizes, held, strict=True):
-        if fetched < _WASTEFUL * size:
+        if fetched < _WASTEFUL * size or dataset.selection:  # No shards are even under every selection.
             continue
         # Only the first command knows the keys and the groups, which a plain reshard would shuffle apart.
         if dataset.arrangement == "shuffled" and not manifest.window:

@@ -10,7 +10,7 @@ from shardtool.core.hashing import hash_numbers
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.core.runs import Indices, find_runs
 from shardtool.documents.dataset import Dataset, Shard
-from shardtool.documents.manifest import Manifest, Numbering, Window
+from shardtool.documents.manifest import Manifest, Numbering, Window, entry_starts
 from shardtool.engines import in_threads
 from shardtool.engines.machine import cores
 from shardtool.formats import KINDS
@@ -72,6 +72,8 @@ def add_labels(located: LocatedDataset, progress: ProgressCallback | None) -> No
 
 def problems(manifest: Manifest, number: int, root: str) -> list[Problem]:
     ids, shards, hashes = _labelled_samples(manifest.datasets[number], manifest.window)
+    if not len(ids):
+        return []
     ranges = sorted((start, p) for p, own in enumerate(manifest.partitions) for d, start, _ in own if d == number)
     starts, owners = np.array(ranges).T
     partitions = owners[starts.searchsorted(ids, side="right") - 1]
@@ -100,6 +102,11 @@ def _labelled_samples(dataset: Dataset, window: Window | None) -> tuple[Indices,
     segments, offsets = find_runs(numbering.segment_row_starts, rows)
     ids = numbering.segment_sample_starts[segments] + offsets // (window.stride if window else 1)
     kept = ids < numbering.segment_sample_starts[segments + 1]  # No window starts in a sequence's last rows.
+    if dataset.selection:  # The selection is not read, so each label stands for the entry as far into its shard.
+        samples, entries = numbering.shard_starts(), entry_starts(dataset, window)
+        counts = np.diff(entries)[numbers]
+        kept &= counts > 0
+        ids = entries[numbers] + (ids - samples[numbers]).clip(0) * counts // np.diff(samples).clip(1)[numbers]
     return ids[kept], numbers[kept], np.concatenate(hashes).astype(np.int64)[kept]
 
 

@@ -4,19 +4,25 @@ import functools
 from dataclasses import dataclass
 
 import msgspec
+import numpy as np
 
 from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices
 from shardtool.documents.history import Start
 from shardtool.documents.holdings import Holdings
 from shardtool.documents.manifest import Manifest
+from shardtool.documents.parts import Parts
 from shardtool.documents.state import State
 from shardtool.order.epochs import LaneOrder
 from shardtool.order.standing import Standing, lanes_standing
 from shardtool.partitioning.ancestry import Ancestry, changes_in
+from shardtool.planning.carrying import is_reselected
+from shardtool.planning.passed_over import EntryOrder, with_unread
+from shardtool.schedule.bucketed import BucketRun
 from shardtool.schedule.orders import order_of, rest_of_epoch, start_of
 from shardtool.schedule.run import Run, Step, layout_of
-from shardtool.schedule.states import carried_into
+from shardtool.schedule.runs import run_at
+from shardtool.schedule.states import carried_into, first_state
 from shardtool.schedule.steps import given_at
 
 
@@ -24,10 +30,10 @@ from shardtool.schedule.steps import given_at
 class StoppedRun:
     given: State
     manifest: Manifest  # that it was reading: the one given to --from, or an earlier plan of that
+    parts: Parts
     state: State  # as a reader of that manifest holds it, after any steps that are skipped
     skipped: int = 0  # since `given`, in all
     is_moved: bool = False  # This command skips them.
-    has_skip: bool = False  # It does, or an earlier run of it did.
 
     @classmethod
     def find(cls, given: State, name: str, old: Manifest, ancestry: Ancestry, skip: int) -> "StoppedRun":
@@ -59,14 +65,33 @@ class StoppedRun:
             raise BadInput(f"{name} is damaged: its position fits no step. Pass what state_dict() returned.")
         skipped = start.skipped if start and start.given == given.identity else 0
         if skip in (0, skipped):
-            return cls(given, used, state, skipped, has_skip=skip > 0)
+            return cls(given, used, ancestry.parts, state, skipped)
         # The steps are those that followed the state in its own plan, whatever it has been given to since.
         while used.start and used.start.given == given.identity:
             if (earlier := ancestry.manifest(used.start.plan)) is None:
                 raise gone(used.start.plan)
             used = earlier
         state = carried_into(used.summary(""), start_of(used), given)
-        return cls(given, used, _after_steps(used, state, name, skip), skip, is_moved=True, has_skip=True)
+        return cls(
+            given, used, ancestry.parts, _after_steps(used, state, name, skip, ancestry.parts), skip, is_moved=True
+        )
+
+    @classmethod
+    def at_start(cls, manifest: Manifest, parts: Parts) -> "StoppedRun":
+        """The latest position that a manifest knows of."""
+        start = manifest.start or Start(given="", plan=0, stopped_epoch=0, shuffle=True, epoch=0)
+        state = first_state(manifest.summary(""), start)
+        return cls(state, manifest, parts, state)
+
+    def in_force(self, ancestry: Ancestry) -> Manifest:
+        """Of the plans that have this order, and may differ in exclusions, the one that the run was in at this step."""
+        plan = self.manifest
+        while plan.start and (self.state.epoch, self.state.consumed) < (plan.start.epoch, plan.start.consumed):
+            earlier = ancestry.manifest(plan.start.plan)
+            if earlier is None or _misfit(self.state, earlier):
+                break
+            plan = earlier
+        return plan
 
     @property
     def is_bound(self) -> bool:
@@ -84,22 +109,31 @@ class StoppedRun:
         return (rest_of_epoch(manifest) if state.carryover else order_of(manifest, state.shuffle)).lengths
 
     @functools.cached_property
-    def _given(self) -> Indices:
-        """How many samples each partition has given in the epoch."""
+    def progress(self) -> tuple[Indices, list[Indices]]:
+        """How far each partition has come in the epoch. With buckets, it has passed over some positions so far."""
         state = self.state
         if not self.is_bound:
-            return given_at(state.consumed, self._lengths, state.pace.remainder if state.pace else "pad")
-        run = _run_of(self.manifest, state, "")
-        return run.given(run.resume(state))
+            return given_at(state.consumed, self._lengths, state.pace.remainder if state.pace else "pad"), []
+        run = _run_of(self.manifest, state, "", self.parts)
+        step = run.resume(state)
+        if not isinstance(run, BucketRun):
+            return run.given(step), []
+        given, passed = zip(*(run.progress(each, step) for each in range(len(self._lengths))), strict=True)
+        return np.array(given), list(passed)
 
-    @property
-    def left_in_epoch(self) -> int:
-        return int((self._lengths - self._given).sum())
+    @functools.cached_property
+    def order(self) -> LaneOrder:
+        return LaneOrder(Holdings(self.manifest), self.state.shuffle, self.parts, is_rest=bool(self.state.carryover))
 
     @functools.cached_property
     def _in_lanes(self) -> Standing:
-        order = LaneOrder(Holdings(self.manifest), self.state.shuffle, is_rest=bool(self.state.carryover))
-        return lanes_standing(order, self.state.epoch, self._given)
+        holdings, shuffle, is_rest = self.order.holdings, self.state.shuffle, bool(self.state.carryover)
+        given, passed = self.progress
+        standing = lanes_standing(self.order, self.state.epoch, given)
+        if not passed:
+            return standing
+        order = EntryOrder(holdings, shuffle, self.parts, is_rest=is_rest)
+        return with_unread(standing, order, self.state.epoch, passed, self.manifest.seed if shuffle else None)
 
     @functools.cached_property
     def read(self) -> list[int]:
@@ -108,15 +142,17 @@ class StoppedRun:
             return self._in_lanes.read
         from shardtool.legacy.orders.standing import standing_of
 
-        return standing_of(self.manifest, self.state, self._given.tolist()).read
+        return standing_of(self.manifest, self.state, self.progress[0].tolist()).read
 
     def standing(self, new: Manifest) -> Standing:
         if self.manifest.has_lanes:
             return self._in_lanes
         from shardtool.legacy.orders.standing import as_lanes, standing_of
 
-        old = standing_of(self.manifest, self.state, self._given.tolist())
-        return as_lanes(self.manifest, old, Holdings(new).lane_edges)
+        old = standing_of(self.manifest, self.state, self.progress[0].tolist())
+        return as_lanes(
+            self.manifest, old, Holdings(self.manifest if is_reselected(self.manifest, new) else new).lane_edges
+        )
 
     def start(self, *, keeps_position: bool) -> Start:
         """The same position in the next plan, or else the beginning of its `rest`."""
@@ -149,7 +185,7 @@ def _misfit(state: State, manifest: Manifest) -> str | None:
     state = carried_into(plan, start_of(manifest), state)
     layout = state.pace.layout if state.pace and state.is_bound(len(manifest.partitions)) else ""
     checks = (
-        (state.data == plan.data, "other data, weights or windows"),
+        (state.data == plan.data, "other data, weights, windows or selections"),
         (state.plan == plan.plan, "other partitions or another seed"),
         (state.carryover in (None, plan.carryover), "another interrupted epoch"),
         (layout in ("", layout_of(manifest)), "other nodes"),
@@ -157,22 +193,23 @@ def _misfit(state: State, manifest: Manifest) -> str | None:
     return next((difference for fits, difference in checks if not fits), None)
 
 
-def _run_of(manifest: Manifest, state: State, name: str) -> Run:
+def _run_of(manifest: Manifest, state: State, name: str, parts: Parts) -> Run:
     if (pace := state.pace) is None:
         raise BadInput(
             f"{name} does not record its batch size, which --skip-steps needs. Load it into a Reader, take a step or "
             "call reader.seek(epoch, step), and save that reader's state."
         )
-    ranks = pace.global_batch_size // pace.batch_size
-    return Run(manifest, "the manifest", state.shuffle, ranks, pace.batch_size, pace.remainder)
+    return run_at(pace, manifest, "the manifest", state.shuffle, parts)
 
 
-def _after_steps(manifest: Manifest, state: State, name: str, count: int) -> State:
+def _after_steps(manifest: Manifest, state: State, name: str, count: int, parts: Parts) -> State:
     """The state after so many more steps. They get no numbers, so that the numbers stay those of the trainer."""
-    run = _run_of(manifest, state, name)
+    run = _run_of(manifest, state, name, parts)
     step = run.resume(state)
     number = run.number(step)
-    if count > (left := run.steps_left(step)):
+    if count > (left := run.steps_left(step)) and manifest.budget:
+        count = left
+    elif count > left:
         epochs, within = divmod(count - left - 1, run.steps_left(Step(0, 0)))
         step, count, number = Step(state.epoch + 1 + epochs, 0), within + 1, 0
     step = run.after(step, count)

@@ -12,12 +12,13 @@ from shardtool.core.samples import DATASET, INDEX, Batch, Columns, Sample
 from shardtool.order import Order
 from shardtool.reader.layouts.base import DecodedRows, Form, LocatedRows
 from shardtool.reader.shelf import FAILURES, Shelf
-from shardtool.schedule.run import DrawnSamples
+from shardtool.schedule.draws import DrawnSamples
 
 # What is decoded at once, unless one batch is larger. Each chunk has a fixed cost, and a large one outgrows the CPU's
 # cache. Columns are worked on as whole arrays, and samples one by one.
-_COLUMN_CHUNK_BYTES = 2**21
+_COLUMN_CHUNK_BYTES = 2**22
 _SAMPLE_CHUNK_BYTES, _CHUNK_SAMPLES = 2**23, 2048
+_FAULTING_BYTES = 2**17  # By default, glibc gives freed blocks of this size back to the kernel.
 
 
 class Chunk:
@@ -165,7 +166,7 @@ class Assembler:
             parts.append((places[first:last] - start, part.read(slice(first, last), self._form)))
             size += int(part.sizes[first:last].sum())
         self._shelf.files.note_chunk(stop - start)
-        if size > _COLUMN_CHUNK_BYTES // 2:
+        if size > _FAULTING_BYTES:
             keep_freed_memory()
         return Chunk(parts, stop - start)
 

@@ -10,12 +10,14 @@ import numpy as np
 
 from shardtool.core.errors import Error
 from shardtool.core.hashing import derive_key
-from shardtool.core.runs import running_totals
+from shardtool.core.runs import Indices, running_totals
 from shardtool.core.samples import PADDING, Batch, Columns, Sample, Transform
 from shardtool.reader.assembly import Assembler
 from shardtool.reader.statistics import Delivery, all_skipped
+from shardtool.reader.tallies import tally
+from shardtool.schedule.draws import DrawnSamples
 from shardtool.schedule.ranks import Place
-from shardtool.schedule.run import DrawnSamples, Run, Step
+from shardtool.schedule.run import Run, Step
 
 # The order and the offsets are cheap only when looked up for thousands of rows at once.
 _ROWS_AHEAD = 32_768
@@ -38,22 +40,36 @@ class Batcher:
     def batches(self, first: Step, count: int, stride: int) -> Iterator[Delivery]:
         """Of `count` steps that lie `stride` apart."""
         run = self.run
-        rows = run.batch_size * self.assembler.rows_per_sample
+        rows = run.usual_batch_size * self.assembler.rows_per_sample
         ahead, share = (_LARGE_ROWS_AHEAD, 1) if rows >= _LARGE_BATCH_ROWS else (_ROWS_AHEAD, _AHEAD_SHARE)
-        done = 0
+        done = drawn_until = 0
         while done < count:
-            steps = min(count - done, max(1, ahead // rows), max(_LEAST_ROWS // rows, 1 + done // share))
-            draws = run.draws(self.place, run.after(first, done * stride), steps, stride)
+            if done == drawn_until:  # The order reads nothing, so it need not begin with a few rows.
+                drawn_from, drawn_until = done, min(count, done + max(1, ahead // rows))
+                drawn = run.draws(self.place, run.after(first, done * stride), drawn_until - done, stride)
+            steps = min(drawn_until - done, max(_LEAST_ROWS // rows, 1 + done // share))
+            draws = drawn.of_steps(done - drawn_from, done - drawn_from + steps)
             sizes, paddings = np.diff(draws.bounds), np.diff(running_totals(draws.padding)[draws.bounds])
             batches = self.assembler.read_steps(draws, run.order(first), first.epoch)
+            batches = self._trimmed(batches, draws.ids, sizes[sizes > 0])
             for number, (size, padding) in enumerate(zip(sizes.tolist(), paddings.tolist(), strict=True)):
                 batch, skipped = next(batches) if size else None, 0
+                marks = draws.of_steps(number, number + 1).padding if padding else None
+                counts = () if batch is None else tally(batch, size, marks, len(run.manifest.datasets) > 1)
                 if batch is not None and (self.transform is not None or run.remainder == "mask"):
                     step = run.after(first, (done + number) * stride)
                     batch, size, padding, skipped = self._finished(batch, draws.of_steps(number, number + 1), step)
                 fetched, repaired = self.assembler.newly_fetched(), self.assembler.newly_repaired()
-                yield Delivery(batch, size, padding, skipped, fetched, repaired)
+                yield Delivery(batch, size, padding, skipped, fetched, repaired, counts)
             done += steps
+
+    def _trimmed(self, batches: Iterator[Batch], ids: Indices, sizes: Indices) -> Iterator[Batch]:
+        """Without the documents that are excluded from their packs."""
+        if not self.run.exclusions:
+            return batches
+        from shardtool.reader.packs import without_documents
+
+        return without_documents(batches, sizes, self.run.exclusions.documents(ids))
 
     def _finished(self, batch: Batch, draws: DrawnSamples, step: Step) -> tuple[Batch | None, int, int, int]:
         """Also returns its samples, the padding among them, and how many real ones the transform has skipped."""
@@ -72,9 +88,17 @@ class Batcher:
             skipped = sum(not padding[place] for place in gaps)
             if gaps and self.must_align:
                 raise self._unaligned(int(draws.ids[gaps[0]]))
-            if remainder == "keep" or (remainder == "even" and skipped < len(batch)):
-                return [sample for sample in batch if sample is not None] or None, len(batch) - skipped, 0, skipped
-            if remainder == "even":  # A rank without a batch would hang the others, so one sample is repeated.
+            may_shrink = remainder == "even" or bool(self.run.batch_budget)
+            if remainder == "keep" or (may_shrink and remainder != "mask" and len(gaps) < len(batch)):
+                return (
+                    [sample for sample in batch if sample is not None] or None,
+                    len(batch) - len(gaps),
+                    sum(padding) + skipped - len(gaps),
+                    skipped,
+                )
+            if may_shrink and len(gaps) == len(
+                batch
+            ):  # A rank without a batch would hang the others, so one sample is repeated.
                 batch, padding, gaps = batch[:1], padding[:1], gaps[:1]
             for place, spare in zip(gaps, self._spares(step, draws, batch, len(gaps)), strict=False):
                 batch[place], padding[place] = spare, True
@@ -123,11 +147,12 @@ class Batcher:
     def _spares(self, step: Step, draws: DrawnSamples, batch: list[Any], count: int) -> Iterator[Any]:
         """Samples from elsewhere in the batch's partitions. The step alone picks them, so a resume repeats them."""
         kept = [sample for sample in batch if sample is not None]
-        for tried, spare in enumerate(self._candidates(step, draws)):
+        is_bucketed = bool(self.run.manifest.buckets)  # Any other sample may be of another kind than those it has.
+        for tried, spare in enumerate(() if kept and is_bucketed else self._candidates(step, draws)):
             if spare is not None:
                 kept.append(spare)
                 yield spare
-            if kept and tried >= _SPARES_PER_GAP * count:
+            if kept and (is_bucketed or tried >= _SPARES_PER_GAP * count):
                 break
         if not kept:
             raise all_skipped(self.place.rank)
@@ -138,7 +163,9 @@ class Batcher:
         for partition in dict.fromkeys(draws.partitions.tolist()):
             own = draws.ids[draws.partitions == partition]
             for ids in self.run.ordinary.spares(partition, step.epoch, key, own, _SPARES_AT_ONCE):
-                samples: Any = itertools.chain.from_iterable(self.assembler.read(ids, np.ones_like(ids)))
+                ids = ids[~self.run.exclusions.are_gone(ids)] if self.run.exclusions else ids
+                ones = np.ones_like(ids)
+                samples: Any = itertools.chain.from_iterable(self._trimmed(self.assembler.read(ids, ones), ids, ones))
                 yield from map(self._transformed, samples, ids.tolist())
 
 

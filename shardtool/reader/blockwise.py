@@ -10,13 +10,14 @@ import numpy as np
 from shardtool.cache.node import NodeCache
 from shardtool.core.runs import Indices, distinct, find_runs
 from shardtool.core.samples import Batch
+from shardtool.documents.shard_files import disk_sizes
 from shardtool.documents.staged_shards import LocalShare
 from shardtool.order import CachedOrder, Order, ShardOutlook
 from shardtool.reader.assembly import Assembler, Chunk, chunk_cuts
 from shardtool.reader.layouts.base import DecodedRows, Form
 from shardtool.reader.mending import Faults
 from shardtool.reader.shelf import FAILURES, Shelf
-from shardtool.schedule.run import DrawnSamples
+from shardtool.schedule.draws import DrawnSamples
 from shardtool.storage import Storage
 
 
@@ -28,12 +29,12 @@ class _KnownOutlook(NamedTuple):
 
 
 class BlockAssembler(Assembler):
-    def __init__(self, share: LocalShare, storage: Storage, form: Form, with_numbers: bool) -> None:
-        super().__init__(Shelf(share, storage.options), form, with_numbers)
+    def __init__(self, shelf: Shelf, share: LocalShare, storage: Storage, form: Form, with_numbers: bool) -> None:
+        super().__init__(shelf, form, with_numbers)
         self._cache, manifest = NodeCache(share, storage), share.manifest
         self._cache.enter()
-        shards = [shard for dataset in manifest.datasets for shard in dataset.shards]
-        self._row_bytes = np.array([shard.staged_bytes // max(1, shard.rows) for shard in shards])
+        sizes = list(map(disk_sizes, manifest.datasets))
+        self._row_bytes = np.concatenate(sizes) // np.maximum(1, np.diff(self._finder.first_rows))
         self._versions: dict[int, object] = {}  # of the shards that are open
         self._expected: set[int] = set()
         self._outlooks: dict[int, _KnownOutlook] = {}  # by partition
@@ -116,7 +117,7 @@ class BlockAssembler(Assembler):
         """The rows of those of its shards that the cache could hold, and which those were."""
         with self._cache.holding(portion) as versions:
             places = np.flatnonzero(np.isin(shards, list(versions)))
-            read = self._read_held(ids[places], versions)
+            read = self._read_held(ids[places], versions) if versions else []
         rows = (places[:, None] * self.rows_per_sample + np.arange(self.rows_per_sample)).ravel()
         return [(rows[some], part) for some, part in read], versions
 
@@ -130,7 +131,7 @@ class BlockAssembler(Assembler):
         try:
             return self._read_open(ids)
         except Faults:
-            if all(each and each == self._cache.needed(shard).files.version() for shard, each in versions.items()):
+            if all(each and each == self._cache.version(shard) for shard, each in versions.items()):
                 raise
             return []
 

@@ -54,7 +54,8 @@ class Cursor:
 
     def next_state(self) -> dict[str, Any]:
         """A state that, once loaded, starts an iteration where this cursor's next one would start."""
-        return (self.state if self.loaded or self.finished else self._rewound(self.epoch)).to_dict()
+        is_kept = self.loaded or (self.finished and not self._manifest.budget)
+        return (self.state if is_kept else self._rewound(self.epoch + self.finished)).to_dict()
 
     def _rewound(self, epoch: int) -> State:
         return msgspec.structs.replace(self._first, epoch=epoch)
@@ -107,8 +108,8 @@ class Cursor:
         )
 
     def start(self, run: Run) -> Step:
-        """Where the next iteration begins."""
-        if self.loaded and (run.steps_left(step := self.step(run)) or self._epoch_is_set):
+        """Where the next iteration begins. A run with a budget that is loaded at its end stays there."""
+        if self.loaded and (run.steps_left(step := self.step(run)) or self._epoch_is_set or self._manifest.budget):
             return step
         return Step(self.epoch + (self.loaded or self.finished), 0)
 

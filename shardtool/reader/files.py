@@ -11,10 +11,10 @@ import mmap
 import os
 import resource
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from shardtool.reader.memory import View, address_of, are_readable, can_probe
 _COLD_SHARE = 0.01  # Asking ahead for a page costs about a hundredth of waiting for it.
 _COLD_CHUNKS = 3  # A chunk that was prefetched causes no disk reads of its own, so one is not enough to judge by.
 _LONG_RANGE_BYTES = 2**14  # a system call for each such range costs less than a second copy
+T = TypeVar("T")
 
 
 @dataclass
@@ -190,18 +191,17 @@ class Files:
         self._check(files)
         return view
 
-    def in_background(self, ranges: Ranges) -> "Future[Any] | None":
-        """Have a helper thread `read` ranges of one size. None unless they are all at hand in memory.
+    def in_background(self, ranges: Ranges, work: Callable[[View], T]) -> "Future[T] | None":
+        """Have a helper thread work on a view of the ranges. None unless they are all at hand in memory.
 
-        The thread makes a single long NumPy call, because between two it would have to wait for Python's lock.
+        The work should be a few long NumPy calls, because after each the thread has to wait for Python's lock.
         """
         files = self._prepare(ranges)
         if self._cold_chunks or not self._addresses[files].all() or not self._may_touch(ranges, files):
             return None
         self._check(files)
-        view = View(self._addresses[ranges.files] + ranges.starts)
         try:
-            return _helper(os.getpid()).submit(self._collect, view, int(ranges.sizes[0]))
+            return _helper(os.getpid()).submit(self._collect, work, View(self._addresses[ranges.files] + ranges.starts))
         except RuntimeError:  # no thread can be started, as when Python is shutting down
             return None
 
@@ -209,9 +209,9 @@ class Files:
         with contextlib.suppress(RuntimeError):
             _helper(os.getpid()).submit(lambda: None).result()
 
-    def _collect(self, view: View, size: int) -> Any:
+    def _collect(self, work: Callable[[View], T], view: View) -> T:
         """This is a method so that the queued task holds `self`, which keeps the files mapped until it has run."""
-        return view.items(size)
+        return work(view)
 
     def _view(self, ranges: Ranges, files: Indices) -> View:
         bases = self._addresses[ranges.files] if self._may_touch(ranges, files) else np.zeros_like(ranges.files)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import struct
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,10 @@ from shardtool.documents import checks
 
 _RANGES_PER_CALL = 1024  # the kernel's limit
 _LONGEST_ITEM = 2**14  # NumPy cannot describe all of memory in longer items
-_SHORT_BYTES = 32
+_TINY_BYTES = 32
+# Ranges are packed if they are this many and, on average, this short. `_cutter` has six digits for a size or a gap.
+_MANY, _SHORT_BYTES, _LONGEST_PACKED = 256, 2048, 400_000
+_LONGEST_BLOCK = 256
 # All of memory as one buffer, so that one NumPy call serves any number of maps. It starts at 1, since 0 means null.
 _MEMORY: Any = (ctypes.c_char * 2**48).from_address(1)
 _MEMORY_VIEW = memoryview(_MEMORY)  # Its slices are not copies.
@@ -46,20 +50,59 @@ def can_probe() -> bool:
     return are_readable(np.array([ctypes.addressof(_SINK)]))
 
 
+def _blocks(size: int, numbers: Indices) -> Any:
+    """A copy of some of the blocks that memory is made of. Block 0 lies at the null address, and cannot be had."""
+    return np.frombuffer(_MEMORY, f"V{size}", len(_MEMORY) // size - 1, size - 1).take(numbers - 1)
+
+
+@functools.cache
+def _format_parts() -> Any:
+    return np.array([pattern % number for pattern in (b" %03d", b"%03dx", b"%03ds") for number in range(1000)])
+
+
+def _cutter(starts: Indices, sizes: Indices) -> struct.Struct:
+    """It skips to each range and takes it, as in " 000017x 001024s". That makes `bytes` twice as fast as slices do."""
+    gaps = starts - np.concatenate([starts[:1], starts[:-1] + sizes[:-1]])
+    parts = np.empty((len(sizes), 2, 2), np.int64)
+    for place, counts in enumerate((gaps, sizes)):
+        thousands = counts // 1000
+        parts[:, place, 0], parts[:, place, 1] = thousands, counts - 1000 * thousands + 1000 * (place + 1)
+    return struct.Struct(_format_parts().take(parts).tobytes())
+
+
 class View(NamedTuple):
     """The addresses at which some ranges start. Only bytes within those ranges may be asked for."""
 
     starts: Indices
-    copied: bytes = b""  # It keeps the ranges that lie in no map from being freed.
+    copied: Any = b""  # It keeps the ranges that lie in no map from being freed.
+    is_packed: bool = False  # They all lie in `copied`, in their order and close together.
+
+    def packed(self, sizes: Indices) -> "View":
+        """A packed copy if the ranges are many and short, and otherwise this view.
+
+        One NumPy call copies them in whole blocks, so the CPU waits for many of its cache misses at once.
+        """
+        if self.is_packed or len(sizes) < _MANY:
+            return self
+        if (mean := int(sizes.sum()) // len(sizes)) > _SHORT_BYTES or sizes.max() > _LONGEST_PACKED:
+            return self
+        block = min(1 << mean.bit_length(), _LONGEST_BLOCK)  # It divides a page, so no further page is touched.
+        within = (self.starts & (block - 1)) * (sizes > 0)  # An empty range may lie beyond a map, and gets no block.
+        counts = (within + sizes + (block - 1)) // block
+        copy = _blocks(block, numbers_in_runs(self.starts // block, counts))
+        return View(address_of(copy) + (counts.cumsum() - counts) * block + within, copy, is_packed=True)
 
     def pieces(self, sizes: Indices) -> list[bytes]:
+        if (view := self.packed(sizes)).is_packed:
+            return list(_cutter(view.starts, sizes).unpack_from(_MEMORY, view.starts[0] - 1))
+        starts, stops = self.starts - 1, self.starts - 1 + sizes
         # Touch both ends of all the ranges in one go, so that the CPU waits for its cache misses together.
-        stops = self.starts + sizes
-        View(np.append(self.starts[sizes > 0], stops[sizes > 0] - 1)).items(1)
-        bounds = zip((self.starts - 1).tolist(), (stops - 1).tolist(), strict=True)
-        return [_MEMORY[start:stop] for start, stop in bounds]
+        np.frombuffer(_MEMORY, np.uint8).take(np.concatenate([starts[sizes > 0], stops[sizes > 0] - 1]))
+        return [_MEMORY[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
 
     def hashes(self, sizes: Indices) -> Indices:
+        if self.is_packed:
+            return checks.hashes(self.pieces(sizes))
         return checks.hashes_in(_MEMORY_VIEW, self.starts - 1, sizes)
 
     def sums(self, sizes: Indices) -> Indices:
@@ -77,6 +120,6 @@ class View(NamedTuple):
             return b""
         if sizes[0] <= _LONGEST_ITEM and (sizes == sizes[0]).all():
             return self.items(int(sizes[0]))
-        if total <= _SHORT_BYTES * len(sizes):
+        if total <= _TINY_BYTES * len(sizes):
             return np.frombuffer(_MEMORY, np.uint8)[numbers_in_runs(self.starts - 1, sizes)]
         return b"".join(self.pieces(sizes))

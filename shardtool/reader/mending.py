@@ -1,7 +1,6 @@
 """What the reader does when a shard cannot be read: it fetches a new copy, or else says why that cannot help."""
 
 import contextlib
-import dataclasses
 import errno
 import functools
 import os
@@ -11,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from shardtool.core.errors import Error, explaining_os_errors
+from shardtool.documents.shard_files import ShardFile
 from shardtool.documents.staged_shards import MOST_COPIES, LocalShare, StagedShard, report_repair
 from shardtool.order.numbering import RowFinder
 from shardtool.reader.layouts.base import Unrepresentable
@@ -47,11 +47,11 @@ class Mender:
         self._repairs: Counter[int] = Counter()  # by process, so that a forked worker does not report its parent's
 
     def newly_repaired(self) -> int:
-        return self._repairs.pop(os.getpid(), 0)
+        return self._repairs.pop(os.getpid(), 0) if self._repairs else 0  # which saves each batch a system call
 
     def persist(self, read: Callable[[], T], forget: Callable[[int], None]) -> T:
         """What `read` returns. Whenever it raises Faults, those shards are mended and forgotten, and it is repeated."""
-        rounds: Counter[tuple[int, str]] = Counter()  # of each shard, by what came of them
+        rounds: Counter[tuple[str, str]] = Counter()  # of each staged file, by what came of them
         discarded = None  # what was wrong with a shard that the cache is to fetch again
         while True:
             try:
@@ -67,18 +67,14 @@ class Mender:
                 discarded = found if self._share.manifest.cache else None
                 forget(shard)
 
-    def _mend(self, shard: int, failure: Exception, rounds: Counter[tuple[int, str]]) -> str | None:
+    def _mend(self, shard: int, failure: Exception, rounds: Counter[tuple[str, str]]) -> str | None:
         """Returns what it has found wrong. If the files are sound by now, it is enough to open them again."""
-        dataset, number = self._finder.in_dataset(shard)
-        files, original = self._share.files(dataset, number), self._share.manifest.datasets[dataset].shards[number].path
-        try:
-            version, fault = files.version(), files.fault(thorough=True)
-        except OSError as error:
-            raise self._explained(files, original, None, error) from None
+        stored, files, version, fault = self._examined(shard)
+        original = stored.shard.path
         # Another process may have mended the shard since this one failed, and that must not use up its repairs.
         kind = "repaired" if fault else "back" if isinstance(failure, FileNotFoundError) else "unexplained"
-        rounds[shard, kind] += 1
-        is_over = rounds[shard, kind] > (_MOST_REOPENINGS if kind == "back" else MOST_COPIES)
+        rounds[files.stem, kind] += 1
+        is_over = rounds[files.stem, kind] > (_MOST_REOPENINGS if kind == "back" else MOST_COPIES)
         if is_over or (not fault and getattr(failure, "errno", 0) in _ADVICE):
             raise self._explained(files, original, fault, failure)
         if not fault:
@@ -88,13 +84,24 @@ class Mender:
             raise Error(f"{found} Run: {self._share.stage_command()}")
         try:
             with explaining_os_errors(self._share.folder.path):
-                is_first = _discard(files, version) if is_cached else self._fetch(dataset, number)
+                is_first = _discard(files, version) if is_cached else self._fetch(stored, files)
         except Error as error:
             raise self._unmended(found, error) from error
         if is_first:
             self._repairs[os.getpid()] += 1
             report_repair(fault, original)
         return found
+
+    def _examined(self, shard: int) -> tuple[ShardFile, StagedShard, object, str | None]:
+        """One of the shard's files that is at fault, with its version and that fault, or else the first of them."""
+        for stored, files in reversed(self._share.files(*self._finder.in_dataset(shard))):
+            try:
+                version, fault = files.version(), files.fault(thorough=True)
+            except OSError as error:
+                raise self._explained(files, stored.shard.path, None, error) from None
+            if fault:
+                break
+        return stored, files, version, fault
 
     def _was_staged(self, files: StagedShard) -> bool:
         """Manifests that stage different files may share a marker. If it is empty or gone, it rules nothing out."""
@@ -104,7 +111,7 @@ class Mender:
             names = file.read().split()
         return not names or os.path.basename(files.stem) in names
 
-    def _fetch(self, dataset: int, shard: int) -> bool:
+    def _fetch(self, stored: ShardFile, files: StagedShard) -> bool:
         """False if another process was first."""
         from shardtool.cache.locks import is_cleaners_work
         from shardtool.core.progress import Meter
@@ -113,8 +120,7 @@ class Mender:
         from shardtool.storage.retries import usual_delay
 
         storage = Storage(self._storage_options).patient()
-        needed = NeededShard.of(self._share, dataset, shard, link=self._has_links)
-        located = dataclasses.replace(needed, root=needed.dataset.locate(storage, needed.manifest_url))
+        located = NeededShard(stored, self._share.url, files, self._has_links).located(storage, {})
         fetch = functools.partial(fetch_all, [located], storage, _CONNECTIONS, 1, Meter(None, "", 0))
         for failures in range(MOST_COPIES - 1):
             try:

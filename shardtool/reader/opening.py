@@ -19,12 +19,21 @@ def new_assembler(
     batch_format: str,
     lists: str,
     with_index: bool,
+    with_origin: bool,
 ) -> Assembler:
     form = Form.NUMPY if batch_format == "numpy" else Form.LISTS if lists == "numpy" else Form.PYTHON
+    shelf = _new_shelf(share, storage_options, with_origin)
     if storage and share.manifest.cache:
         from shardtool.reader.blockwise import BlockAssembler  # It loads the parsers and the stores.
 
-        return BlockAssembler(share, storage, form, with_index)
-    shelf = Shelf(share, storage_options)
+        return BlockAssembler(shelf, share, storage, form, with_index)
     shelf.open_all()
     return Assembler(shelf, form, with_index)
+
+
+def _new_shelf(share: LocalShare, storage_options: Mapping[str, Any] | None, with_origin: bool) -> Shelf:
+    if not with_origin and not any(dataset.annotations for dataset in share.manifest.datasets):
+        return Shelf(share, storage_options)
+    from shardtool.reader.joining import JoiningShelf
+
+    return JoiningShelf(share, storage_options, with_origin)

@@ -8,19 +8,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, get_args
 
 from shardtool.core import urls
-from shardtool.core.arguments import Location, counted, one_of, whole_number
+from shardtool.core.arguments import Location, counted, one_of, positive_number, whole_number
 from shardtool.core.doubts import accepted_codes
 from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.core.samples import Transform
 from shardtool.documents.codec import fingerprint
-from shardtool.documents.loading import load_manifest
-from shardtool.documents.manifest import length
+from shardtool.documents.dataset import dataset_names
+from shardtool.documents.loading import load_manifest, store_of
 from shardtool.documents.staged import StagedFolder
-from shardtool.documents.state import Remainder
+from shardtool.documents.state import LARGEST_BATCH, Remainder
 from shardtool.reader.cursor import Cursor
 from shardtool.reader.statistics import Delivery, Statistics, all_skipped
 from shardtool.schedule.ranks import Launch, Place, RankArguments, dataloader_worker, process_group
 from shardtool.schedule.run import Run, Step, default_remainder
+from shardtool.schedule.runs import new_run
 
 if TYPE_CHECKING:
     from shardtool.reader.assembly import Assembler
@@ -42,13 +43,15 @@ class Reader:
         manifest: Location,
         *,
         local: Location,
-        batch_size: int,
+        batch_size: int | None = None,
+        batch_budget: float | None = None,
         shuffle: bool = True,
         remainder: Remainder | None = None,
         transform: Transform | None = None,
         batch_format: str = "samples",
         lists: str = "python",
         with_index: bool = False,
+        with_origin: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
         node: int | str | None = None,
@@ -64,7 +67,8 @@ class Reader:
         if transform is not None and not callable(transform):
             unit = "batch" if batch_format == "numpy" else "sample"
             raise UsageError(f"transform must be a function of one {unit}, not {transform!r:.60}.")
-        self.batch_size = whole_number("batch_size", batch_size)
+        self.batch_budget = None if batch_budget is None else positive_number("batch_budget", batch_budget)
+        self.batch_size = None if batch_size is None and self.batch_budget else whole_number("batch_size", batch_size)
         self.shuffle = bool(shuffle)
         self.transform = transform
         self.batch_format = batch_format
@@ -73,19 +77,31 @@ class Reader:
         self.given = RankArguments(node, local_rank, ranks_per_node, rank, world_size)
         self._accept = accepted_codes(accept)
         self._folder = StagedFolder(local)
-        self._name = shlex.quote(str(urls.location(manifest)))
+        self.name = shlex.quote(str(urls.location(manifest)))
         with explaining_os_errors():
             self.manifest, self._url = load_manifest(
                 urls.normalize(manifest), self._folder, storage_options, self._accept
+            )
+        origins = (name for each in self.manifest.datasets if with_origin for name in each.origin_columns)
+        self.origin_columns = tuple(dict.fromkeys(origins))  # Collators keep these from the model.
+        if with_origin and any(not each.origins and each.arrangement != "source" for each in self.manifest.datasets):
+            raise UsageError(
+                f"{self.name} has a dataset that an earlier shardtool resharded, which recorded no origins. Reshard "
+                "its source again, or leave with_origin out; with_index=True numbers the samples instead."
             )
         self._storage, self._storage_options = None, storage_options
         if self.manifest.cache:
             from shardtool.storage import Storage
 
             self._storage = Storage(storage_options).patient()
+        self._parts = None
+        if self.manifest.parts:
+            from shardtool.documents.parts import Parts
+
+            self._parts = Parts(store_of(self._url, storage_options), [self._url])
         self.remainder = remainder or default_remainder(self.manifest)
-        self.cursor = Cursor(self.manifest, self._name, self.shuffle)
-        self.statistics = Statistics()
+        self.cursor = Cursor(self.manifest, self.name, self.shuffle)
+        self.statistics = Statistics(dataset_names([each.named_from(self._url) for each in self.manifest.datasets]))
         self._assembler: Assembler | None = None
         self._place: Place | None = None
         self._group: Launch | None = None  # the process group at the time when the place was found
@@ -123,7 +139,8 @@ class Reader:
     def key_digest(self) -> str | None:
         """Aligned parties get the same keys in every batch if this is equal, and they start from the same step."""
         planned = self.manifest.key_digest()
-        return planned and fingerprint([planned, self.batch_size, self.shuffle, self.remainder, self.place.world_size])
+        batches = [self.batch_size, self.batch_budget] if self.batch_budget else self.batch_size
+        return planned and fingerprint([planned, batches, self.shuffle, self.remainder, self.place.world_size])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.cursor.load(state)
@@ -141,7 +158,7 @@ class Reader:
         return self.statistics.to_dict()
 
     def __len__(self) -> int:
-        return self.run.steps_left(Step(0, 0), self.place)
+        return self.run.length(self.cursor.step(self.run) if self.manifest.budget else Step(0, 0), self.place)
 
     def __iter__(self) -> Iterator[Any]:
         if dataloader_worker():
@@ -188,12 +205,12 @@ class Reader:
     @property
     def total_samples(self) -> int:
         """Of all ranks together, without padding."""
-        return sum(map(length, self.manifest.partitions))
+        return sum(self.manifest.lengths)
 
     @functools.cached_property
     def identity(self) -> str:
         """Readers agree on it if their manifests give the same order on the same nodes."""
-        return fingerprint([StagedFolder.identity(self.manifest), self.manifest.lineage])
+        return fingerprint([StagedFolder.identity(self.manifest), self.manifest.lineage, *self.manifest.exclusions])
 
     batch_sampler = None  # Lightning expects one of whatever has a sampler
 
@@ -202,11 +219,14 @@ class Reader:
         """Where Lightning looks for `set_epoch`."""
         return self
 
-    def variant(self, *, batch_size: int, remainder: Remainder, transform: Transform | None) -> "Reader":
+    def variant(self, *, batch_size: int | None, remainder: Remainder, transform: Transform | None) -> "Reader":
         """A reader of the same samples, with a position of its own."""
         other = copy.copy(self)
         vars(other).update(batch_size=batch_size, remainder=remainder, transform=transform, worker_epochs=None)
-        other.cursor, other.statistics = Cursor(self.manifest, self._name, self.shuffle), Statistics()
+        other.cursor, other.statistics = (
+            Cursor(self.manifest, self.name, self.shuffle),
+            Statistics(self.statistics.names),
+        )
         other._assembler, other._latest_run = self._assembler, None
         if self._place:
             other._run_for(self._place)
@@ -220,8 +240,18 @@ class Reader:
         return other
 
     def steps_done(self) -> int:
-        """Of this epoch, at today's batch size and topology, whichever the position was reached with."""
-        return max(0, len(self) - self.run.steps_left(self.cursor.step(self.run), self.place))
+        """Of this epoch, at today's batch size and topology, whichever the position was reached with.
+
+        It is negative if a change of plan has left buckets that need more steps than those of a whole epoch.
+        """
+        return len(self) - self.run.steps_left(self.cursor.step(self.run), self.place)
+
+    def past_the_run(self, cause: str) -> UsageError:
+        assert self.manifest.budget
+        return UsageError(
+            f"{self.name} is a whole run in one epoch. {cause} To train for longer, lengthen the run: shardtool plan "
+            f"--from {self.name} -o {self.name} --resume STATE --{self.manifest.budget.unit} N"
+        )
 
     def next_step(self) -> Step:
         """Where an iteration would begin now."""
@@ -234,6 +264,8 @@ class Reader:
     def iterate(self, fetch: Callable[[Step, int], Iterable[Delivery]]) -> Iterator[Any]:
         """One iteration. `fetch(first, count)` gives the batches of that many steps."""
         cursor, run, first = self.cursor, self.run, self.next_step()
+        if first.epoch and self.manifest.budget and any(self.manifest.budget.max_passes):
+            raise self.past_the_run(f"Epoch {first.epoch} would exceed its --max-passes.")
         iteration, count, delivered = cursor.begin(first), run.steps_left(first, self.place), False
         for number, batch in enumerate(self.statistics.counting(fetch(first, count)) if count else (), 1):
             cursor.advance(iteration, run, run.after(first, number), finished=number == count)
@@ -271,10 +303,9 @@ class Reader:
         from shardtool.documents.staged_shards import LocalShare
         from shardtool.reader.opening import new_assembler
 
-        share = LocalShare(self.manifest, self._url, self._name, self._folder, node)
-        return new_assembler(
-            share, self._storage, self._storage_options, self.batch_format, self._lists, self._with_index
-        )
+        share = LocalShare(self.manifest, self._url, self.name, self._folder, node)
+        options = self.batch_format, self._lists, self._with_index, bool(self.origin_columns)
+        return new_assembler(share, self._storage, self._storage_options, *options)
 
     def _find_step(self, epoch: int, step: int) -> Step:
         epoch, step = whole_number("The epoch", epoch, least=0), whole_number("The step", step, least=0)
@@ -282,7 +313,8 @@ class Reader:
 
     def _run_for(self, place: Place) -> Run:
         if self._latest_run is None or self._latest_run.world_size != place.world_size:
-            run = Run(self.manifest, self._name, self.shuffle, place.world_size, self.batch_size, self.remainder)
+            pace = place.world_size, self.batch_size or LARGEST_BATCH, self.remainder
+            run = new_run(self.manifest, self.name, self.shuffle, *pace, self._parts, self.batch_budget or 0.0)
             run.check_fit()
             self._latest_run = run
         return self._latest_run
@@ -293,7 +325,9 @@ class Reader:
         def staged_nodes() -> list[int]:
             return self._folder.staged_nodes(StagedFolder.identity(self.manifest))
 
-        place = Placer(self.manifest.topology, self._name, staged_nodes).place(self.given)
+        place = Placer(self.manifest.topology, self.name, staged_nodes).place(self.given)
+        if self._parts:
+            self._parts.load_share(self.manifest, self._folder, place.node)
         self._run_for(place)
         return place
 
@@ -305,7 +339,7 @@ class Reader:
         planned = self.manifest.topology.world_size
         if self._must_align and place.world_size > planned and not self.given.counts_ranks:
             raise Error(
-                f"{self._name} is aligned and was planned for {counted(planned, 'rank')}, but the launcher splits it "
+                f"{self.name} is aligned and was planned for {counted(planned, 'rank')}, but the launcher splits it "
                 f"among {place.world_size}. If those processes are different parties, their rows would not line up. "
                 "Pass rank= and world_size= to the Reader, counting only the ranks of its own party."
             )

@@ -15,7 +15,7 @@ from shardtool.core.checksums import checksum
 from shardtool.core.errors import Error
 from shardtool.core.runs import Indices, by_value, distinct
 from shardtool.documents.dataset import Dataset
-from shardtool.documents.staged_shards import Damage, LocalShare, StagedReceipt
+from shardtool.documents.staged_shards import Damage, LocalShare, OpenShard, StagedReceipt
 from shardtool.order.numbering import RowFinder
 from shardtool.reader.files import Files, Ranges
 from shardtool.reader.layouts.base import NOTES, Form, Layout, LocatedRows, Rows, Unrepresentable
@@ -50,12 +50,13 @@ def _decoding(receipt: StagedReceipt, dataset: Dataset) -> Hashable:
 class Shelf:
     """The open shards of one reader. Shards are numbered through all datasets."""
 
-    def __init__(self, share: LocalShare, storage_options: Mapping[str, Any] | None) -> None:
+    def __init__(self, share: LocalShare, storage_options: Mapping[str, Any] | None, depth: int = 1) -> None:
+        """It has room for `depth` files of each shard."""
         self.manifest = share.manifest
         self.finder = RowFinder(share.manifest)
         self._share = share
         self.mender = Mender(share, self.finder, storage_options)
-        count = int(self.finder.first_shards[-1])
+        count = depth * int(self.finder.first_shards[-1])
         self.files = Files(2 * count)
         self._layouts: list[Layout] = []
         self._layout_numbers: dict[Hashable, int] = {}
@@ -96,10 +97,12 @@ class Shelf:
         return os.path.exists(marker)  # It may have been pruned during the wait.
 
     def _open(self, number: int) -> None:
-        dataset, shard = self.finder.in_dataset(number)
-        opened = self._share.files(dataset, shard).open()
+        ((stored, staged),) = self._share.files(*self.finder.in_dataset(number))
+        self._shelve(number, staged.open(), stored.dataset)
+
+    def _shelve(self, number: int, opened: OpenShard, dataset: Dataset) -> None:
         receipt = opened.receipt
-        key = _decoding(receipt, self.manifest.datasets[dataset])
+        key = _decoding(receipt, dataset)
         if key not in self._layout_numbers:
             self._layout_numbers[key] = len(self._layouts)
             self._layouts.append(_new_layout(receipt.layout))

@@ -13,8 +13,8 @@ import pyarrow as pa
 from shardtool.core import arrays
 from shardtool.documents.codec import fingerprint
 from shardtool.engines import Report
+from shardtool.engines.budget import Budget
 from shardtool.resharding import ordering
-from shardtool.resharding.budget import Budget
 from shardtool.resharding.spill import Bucket, Piece, Spill, by_hash, into_buckets, rows_of, size_of
 from shardtool.resharding.work import Work
 from shardtool.sources.survey import in_batches

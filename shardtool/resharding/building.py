@@ -1,6 +1,7 @@
 """From one output's scattered samples to its shards and its index."""
 
 import itertools
+import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,13 +10,17 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from shardtool.core import arrays
 from shardtool.core.errors import BadInput
-from shardtool.core.samples import printable
+from shardtool.core.samples import KEY, printable
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.index import Index, Resharding, Skipped
 from shardtool.formats import KINDS
+from shardtool.formats.annotations import annotation_of
 from shardtool.formats.base import Findings, ShardSchema
+from shardtool.formats.labels import LABEL, complete
 from shardtool.formats.tables import schemas
+from shardtool.formats.tables.labels import label_columns
 from shardtool.operations.mapping import RELABELLED
 from shardtool.partitioning.cuts import even_cuts
 from shardtool.resharding import census, cutting, ordering
@@ -24,8 +29,9 @@ from shardtool.resharding.destination import Destination
 from shardtool.resharding.gather import GatherJob, gather
 from shardtool.resharding.inputs import Input
 from shardtool.resharding.options import Options
+from shardtool.resharding.origins import side_schemas
 from shardtool.resharding.packs import pack_documents
-from shardtool.resharding.publication import Claim, Publication, WrittenShard
+from shardtool.resharding.publication import ORIGINS_FOLDER, Claim, Publication, WrittenShard
 from shardtool.resharding.results import Resharded, manifest_of, result_of
 from shardtool.resharding.scatter import Scattered, ScatterJob, ScatterResult, categories_of, check_writable
 from shardtool.resharding.spill import Spill, into_buckets, merged
@@ -83,6 +89,7 @@ class DatasetBuilder:
         for part in parts:
             self._findings.add(part.findings)
             self._counts.update(part.counts)
+        self._paths = arrays.from_texts(list(self._source.paths))
         self._rounds = 0
         self._rank_shards: list[int] = []
         self.units = 0  # the samples, or the groups, that `prepare` has found
@@ -94,6 +101,10 @@ class DatasetBuilder:
     @property
     def _bytes(self) -> int:
         return sum(part.size for part in self._parts)
+
+    @property
+    def _is_whole_source(self) -> bool:
+        return not (self._options.only_keys or self._work.recipe.operations or self._work.recipe.splitter)
 
     def _rank_rows(self) -> list[int]:
         counts = sum((Counter(part.rank_rows) for part in self._parts), Counter[int]())
@@ -109,6 +120,7 @@ class DatasetBuilder:
             self._sort_into_buckets()
         self._cuts = self._find_cuts()
         self._schema = self._shard_schema()
+        self._beside = self._side_schemas()
 
     def _sort_into_buckets(self) -> None:
         self._sorter = Sorter(self.output.spill, self._spill_schema(), self._opened.budget)
@@ -120,7 +132,8 @@ class DatasetBuilder:
     def _packs(self) -> list[ScatterResult]:
         job = ScatterJob(self._options, self.output.spill, KINDS[self._format], self._opened.budget, self._bytes)
         sections = self._rank_rows() if self._work.recipe.ranker else [self._rows]
-        return pack_documents(self._sorter, self._buckets, sections, self._counts["pack tokens"], job, self._work)
+        tokens = self._counts["pack tokens"]
+        return pack_documents(self._sorter, self._buckets, sections, tokens, self._paths, job, self._work)
 
     def write(self) -> Publication:
         """Write the shards. They are still to be published."""
@@ -132,11 +145,19 @@ class DatasetBuilder:
         giant_columns = frozenset(name for part in self._parts for name in part.giant_columns)
         schema = ShardSchema(self._schema, categories, giant_columns)
         is_grouped = bool(self._options.group_by)
-        job = GatherJob(self._sorter, publication.writing, self._format, schema, is_grouped, self._source.entries)
+        beside = {folder: each for folder, each in self._beside.items() if publication.has(folder)}
+        sources = self._source.entries, self._paths
+        # Taking tars apart is slow. So it is done only for named classes, if the source's counts will not do.
+        are_tars_counted = self._format == "tar" and self._source.classes and not self._is_whole_source
+        labels = label_columns(self._schema) if self._schema else [LABEL] if are_tars_counted else []
+        job = GatherJob(self._sorter, publication.writing, self._format, schema, is_grouped, *sources, beside, labels)
         new = gather(job, self._buckets, paths, self._cuts, publication.finished, self._bytes, self._work)
         by_path = publication.finished | {each.shard.path: each for each in new}
         written = [by_path[path] for path in paths]
-        self._completed = publication.complete(written, self._index(written))
+        self._completed = publication.complete(written, self._index(written, beside))
+        self._dropped = self.output.destination.annotated_columns().difference(
+            *(each.names for each in beside.values())
+        )
         return publication
 
     def publish(self, publication: Publication) -> Resharded:
@@ -144,6 +165,7 @@ class DatasetBuilder:
         manifest = manifest_of(self._completed, self._options, destination.manifest() if publication.repairs else None)
         publication.publish(manifest)
         result = result_of(self._completed, manifest, destination.root, self._findings.ignored)
+        result = replace(result, dropped_annotations=sorted(self._dropped))
         warnings = list(self._work.resources.warnings)
         return replace(result, reused_shards=len(publication.finished), rounds=self._rounds, warnings=warnings)
 
@@ -193,6 +215,18 @@ class DatasetBuilder:
         check_writable(self._format, schema)
         return schema
 
+    def _side_schemas(self) -> dict[str, pa.Schema]:
+        own = {name for part in self._parts for name in part.own_fields}
+        own.update(
+            self._schema.names if self._schema else () if self._work.recipe.operations else self._findings.fields
+        )
+        own.update([KEY] if self._format == "tar" else [])
+        filled = {name for part in self._parts for name in part.filled_beside}
+        found = side_schemas(self._sorter.schema, own, filled, self._name)
+        for schema in found.values():
+            check_writable("parquet", schema)
+        return found
+
     def _find_cuts(self) -> list[int]:
         options, work, source, size = self._options, self._work, self._source, self._bytes
         self.units = rows = self._rows
@@ -215,14 +249,18 @@ class DatasetBuilder:
         self._rank_shards = cutting.shards_by_rank(rank_rows, shards)
         return cutting.cuts_within_ranks(rank_rows, self._rank_shards)
 
-    def _index(self, written: list[WrittenShard]) -> Index:
+    def _index(self, written: list[WrittenShard], beside: Mapping[str, pa.Schema]) -> Index:
         options, source, recipe, format_name = self._options, self._source, self._work.recipe, self._format
         measured = Findings()
         for each in written:
-            measured.add(Findings(fields=each.fields))
-        is_whole_source = not (options.only_keys or recipe.operations or recipe.splitter)
-        if self._schema is None and KINDS.get(source.source_format) == KINDS[format_name] and is_whole_source:
+            measured.add(Findings(fields=each.fields, labels=json.loads(each.labels)))
+        labels = measured.labels or (self._findings.labels if self._is_whole_source else {})
+        if self._schema is None and KINDS.get(source.source_format) == KINDS[format_name] and self._is_whole_source:
             measured = self._findings
+        sides = {
+            folder: annotation_of(folder, schema, [each.beside[folder] for each in written])
+            for folder, schema in beside.items()
+        }
         dataset = Dataset(
             root=".",
             format=format_name,  # type: ignore[arg-type]
@@ -231,6 +269,8 @@ class DatasetBuilder:
             # Neighbours in a split or among packs were no neighbours in the source.
             sequences=[] if options.shuffle or recipe.splitter or recipe.pack else self._sequences(),
             rank_shards=self._rank_shards,
+            origins=sides.pop(ORIGINS_FOLDER, None),
+            annotations=list(sides.values()),
             shards=[each.shard for each in written],
         )
         resharding = Resharding(
@@ -246,6 +286,7 @@ class DatasetBuilder:
             skipped=self._skipped(),
             read_as=options.read_as or "",
             embed=list(options.embed),
+            keep=list(recipe.keep.names) if recipe.keep else [],
             split=source.split,
             classes_given=options.classes is not None,
             steps=recipe.records(self._counts, self.output.split, self._rows),
@@ -254,6 +295,7 @@ class DatasetBuilder:
             samples=self._rows,
             fields=fields_of(measured, self._schema, self._rows),
             classes=[] if self._counts[RELABELLED] else list(source.classes),
+            labels=complete(labels, self._rows),
             accepted=accepted_among(self._findings.problems),
             inherited=inherited_from(source.indexes, source.locations),
             resharding=resharding,

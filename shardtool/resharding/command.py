@@ -11,9 +11,9 @@ from shardtool.core.errors import UsageError, explaining_os_errors
 from shardtool.core.flags import RanksPerNode, parse_size
 from shardtool.core.progress import ProgressCallback
 from shardtool.engines import check_engine, machine, open_engine
+from shardtool.engines.budget import LEAST_DEFAULT_MEMORY, default_memory, jobs_that_fit, memory_per_job
 from shardtool.formats.csv_options import check_options
 from shardtool.operations.recipe import Recipe, Request
-from shardtool.resharding.budget import LEAST_DEFAULT_MEMORY, default_memory, jobs_that_fit, memory_per_job
 from shardtool.resharding.building import Output
 from shardtool.resharding.destination import Destination, refuse_overlap, replaceable_files
 from shardtool.resharding.inputs import FileInput, Input
@@ -22,6 +22,7 @@ from shardtool.resharding.options import DEFAULT_SHARD_SIZE, Options
 from shardtool.resharding.results import Resharded, joined
 from shardtool.resharding.running import Execution
 from shardtool.resharding.work import Resources, Work
+from shardtool.sources.beside import with_datasets_within
 from shardtool.sources.finding import find
 from shardtool.sources.finding.classes import given_classes
 from shardtool.sources.source import Source, SourceChoices, refuse_fatal, split_patterns
@@ -55,6 +56,7 @@ def reshard(
     tokenizer: Any = None,
     text_column: str | Sequence[str] = "text",
     pack: int | None = None,
+    keep: str | Sequence[str] | None = None,
     rank_by: str | None = None,
     dirichlet: float | None = None,
     skip_bad: bool = False,
@@ -114,7 +116,7 @@ def reshard(
     key_file = None if only_keys is None else KeyFile(storage, only_keys)
     if key_file:
         options = dataclasses.replace(options, only_keys=key_file.keys.identity)
-    request = Request(map, split, split_by, tokenizer, text_column, pack, rank_by, dirichlet)
+    request = Request(map, split, split_by, tokenizer, text_column, pack, rank_by, dirichlet, keep)
     _refuse_clashes(request, options)
     recipe = request.recipe(options.topology.world_size, options.seed, options.key_column, inputs[0].indexes)
     read = (entry.holder for file in found.files for entry in file.entries) if isinstance(found, Source) else ()
@@ -213,9 +215,10 @@ def _find(sources: list[Any], choices: SourceChoices, storage: Storage, root: st
         return IterableInput(first)
     locations = flags.location_list("SRC", sources)
     refuse_overlap(root, spill, list(map(urls.normalize, locations)), [])
-    source = find(locations, storage, choices=choices)
+    source = with_datasets_within(find(locations, storage, choices=choices), storage)
     listing = source.listing
-    companions = (entry.url for file in source.files for entry in file.companions)
+    companions = [entry.url for file in source.files for entry in file.companions]
+    companions += [side.url for file in source.files for side in file.origins + file.annotations]
     refuse_overlap(root, spill, listing.folders, [*(file.entry.url for file in listing.files), *companions])
     refuse_fatal(source.problems)
     return source

@@ -24,7 +24,7 @@ from shardtool.resharding.publication import (
     Claim,
     Superseded,
     files_in,
-    is_intact,
+    intact_shards,
     is_published,
     remove_output,
 )
@@ -34,10 +34,10 @@ from shardtool.storage.local import opened_folder, wait_for_lock
 
 _WORK_FILE = re.compile(
     r"[0-9a-f]{32}[\w.-]*\.(run|done|new|copy)"
-    r"|\.([0-9a-f]{32}[\w.-]*|shard-\d+\.\w+|(job|index|manifest)\.json)\.partial"
+    r"|\.([0-9a-f]{32}[\w.-]*|shard-\d+\.\w+|\d+\.annotation|(job|index|manifest)\.json)\.partial"
 )
 _OWN_FILE = re.compile(rf"([^/]+/)?({OUTPUT.pattern}|{re.escape(JOB_NAME)})")
-_OUTPUT_FOLDERS = ("shards", "groups")
+_OUTPUT_FOLDERS = ("shards", "groups", "annotations")
 _LOCK_SECONDS = 3  # the forked workers of a killed run hold its lock for a moment longer
 
 
@@ -193,7 +193,7 @@ class Destination:
             # Receipts are written only once the old index is gone.
             is_new = record and (not record.replacing or any(map(RECEIPT.fullmatch, files)))
             if not self.overwrite or (unfinished and restarted and is_new):
-                return index if _is_whole(index, files) else None
+                return index if self._is_whole(index, files) else None
         has_dataset = self._has_dataset(files, index)
         is_ours = has_dataset or JOB_NAME in files
         for path in sorted(files):
@@ -219,6 +219,10 @@ class Destination:
         else:
             return None
         raise BadInput(f"{self.root} holds {state}. Choose another folder, or pass --overwrite.")
+
+    def _is_whole(self, index: Index, files: dict[str, Entry]) -> bool:
+        intact = intact_shards(self.storage, index.dataset, files)
+        return MANIFEST_NAME in files and len(intact) == len(index.dataset.shards)
 
     def _has_dataset(self, files: dict[str, Entry], index: Index | None) -> bool:
         """Whether DST holds what `reshard` made, even if its index has been damaged."""
@@ -277,6 +281,11 @@ class Destination:
         index = None if self.overwrite else self._index()
         return index if index and index.resharding and index.resharding.job == job else None
 
+    def annotated_columns(self) -> set[str]:
+        """Those of the dataset that --overwrite is to replace."""
+        index = self._index() if self.overwrite else None
+        return {name for each in index.dataset.annotations for name in each.columns} if index else set()
+
     def abandon(self, claim: Claim, *, discard_work: bool) -> None:
         """After a failure. What a rerun can use stays, unless no rerun can succeed with it.
 
@@ -331,10 +340,6 @@ class Destination:
             self.storage.tidy(urls.join(self.root, folder))
         self.storage.remove(list(work & {urls.join(self.root, JOB_NAME)}))
         self.storage.tidy(self._work)
-
-
-def _is_whole(index: Index, files: dict[str, Entry]) -> bool:
-    return MANIFEST_NAME in files and all(is_intact(shard, files) for shard in index.dataset.shards)
 
 
 def refuse_overlap(root: str, spill: str | None, folders: Sequence[str], files: Sequence[str]) -> None:

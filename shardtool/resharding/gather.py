@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import itertools
+import json
 import os
-from collections.abc import Container, Iterator, Sequence
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -20,11 +22,17 @@ from shardtool.documents.dataset import Shard
 from shardtool.documents.groups import encode_group_lengths
 from shardtool.engines import Report
 from shardtool.formats import format_named
+from shardtool.formats.annotations import AnnotationWriter
 from shardtool.formats.base import Findings, ShardSchema
+from shardtool.formats.labels import LABEL, add_labels
+from shardtool.formats.tables.casting import conform
+from shardtool.formats.tables.labels import count_labels
 from shardtool.formats.tar import INLINE
+from shardtool.formats.tar.building import fields_of
 from shardtool.resharding import ordering
 from shardtool.resharding.buckets import Sorter, Stretch, starts_of
-from shardtool.resharding.publication import Claim, WrittenShard
+from shardtool.resharding.origins import side_columns
+from shardtool.resharding.publication import Claim, WrittenShard, side_path
 from shardtool.resharding.spill import Bucket
 from shardtool.resharding.work import Work
 from shardtool.storage import Entry
@@ -43,6 +51,9 @@ class GatherJob:
     shard: ShardSchema
     grouped: bool
     sources: Sequence[Entry]
+    paths: pa.Array  # of the sources, as origins name them
+    beside: Mapping[str, pa.Schema]  # by folder
+    labels: Sequence[str]  # the columns whose classes are to be counted
 
 
 def gather(
@@ -96,7 +107,11 @@ def _write_shard(job: GatherJob, path: str, batches: Iterator[pa.RecordBatch], r
     findings, groups, digest = Findings(), _GroupCounter(), xxhash.xxh3_128()
     columns = ordering.payload(job.sorter.schema) if job.shard.schema is None else job.shard.schema.names
     size = rows = 0
-    with job.claim.create(path) as write:
+    with contextlib.ExitStack() as side_files, job.claim.create(path, before=side_files.close) as write:
+        sides = {
+            folder: AnnotationWriter(side_files.enter_context(job.claim.create(side_path(folder, path))), schema)
+            for folder, schema in job.beside.items()
+        }
 
         def hashing_write(data: Bytes) -> None:
             nonlocal size
@@ -107,7 +122,15 @@ def _write_shard(job: GatherJob, path: str, batches: Iterator[pa.RecordBatch], r
         writer = format_named(job.format).Writer(hashing_write, job.shard, findings)
         with contextlib.closing(_Sources(job.sources)) as sources:
             for batch in batches:
-                writer.write((sources.resolved(batch) if job.format == "tar" else batch).select(columns))
+                writer.write(own := (sources.resolved(batch) if job.format == "tar" else batch).select(columns))
+                if job.format != "tar":
+                    count_labels(findings.labels, own, job.labels)
+                elif job.labels:
+                    labels = (fields_of(each.as_py()).get(LABEL) for each in own["data"])
+                    add_labels(findings.labels, LABEL, Counter(labels))
+                beside = arrays.record_batch(side_columns(batch, job.paths))
+                for folder, side in sides.items():
+                    side.write(conform(beside, job.beside[folder], "The output"))
                 if job.grouped:
                     groups.add(batch)
                 rows += len(batch)
@@ -121,7 +144,8 @@ def _write_shard(job: GatherJob, path: str, batches: Iterator[pa.RecordBatch], r
                 shard, groups_hash=checksum(listed), staged_bytes=staged_bytes + lengths.nbytes
             )
             job.claim.write(shard.groups_path, listed)
-        written = WrittenShard(shard, findings.fields, findings.renamed_keys)
+        finished = {folder: side.finish(shard.hash) for folder, side in sides.items()}
+        written = WrittenShard(shard, findings.fields, findings.renamed_keys, finished, json.dumps(findings.labels))
         job.claim.record(written)
     return written
 

@@ -13,18 +13,21 @@ import msgspec
 import pyarrow as pa
 
 from shardtool.core import arrays, urls
+from shardtool.core.doubts import Accepted
+from shardtool.core.samples import ROW
 from shardtool.documents.codec import fingerprint
 from shardtool.documents.index import Index
 from shardtool.engines import Report, Task
+from shardtool.engines.budget import Budget, jobs_that_fit
 from shardtool.formats import FORMATS, KINDS, Kind
 from shardtool.formats.base import BATCH_BYTES, DataFile, Findings, ReadSettings, batched
 from shardtool.formats.tables.casting import Categories
 from shardtool.resharding import ordering
-from shardtool.resharding.budget import Budget, jobs_that_fit
 from shardtool.resharding.options import Options
-from shardtool.resharding.spill import Piece, Spill, joined, rows_of
+from shardtool.resharding.spill import RECEIPT_VERSION, Piece, Spill, joined, rows_of
 from shardtool.resharding.work import Work
-from shardtool.sources.samples import Samples
+from shardtool.sources.beside import path_within, schema_of
+from shardtool.sources.samples import ANNOTATIONS, ORIGINS, Samples
 from shardtool.sources.source import Source, refuse_fatal, settled
 from shardtool.sources.stream import Stream, open_stream
 from shardtool.sources.survey import Survey, field_problems, in_batches
@@ -74,12 +77,14 @@ class Input(abc.ABC):
     source_format: str
     usual_format: str  # of the output
     names: Sequence[str]  # of its files
+    paths: Sequence[str]  # the same files, as origins name them
     entries: Sequence[Entry] = ()
     locations: Sequence[str] = ()  # as the user named them
     indexes: Sequence[Index] = ()  # of the datasets that it is made of
     split = ""  # its name, if it is one of a source's own splits
     identity: str | None = None  # a hash of its files' names and versions
     bytes = 0
+    accept: Accepted = frozenset()
     classes: Sequence[str] = ()
     classes_given = False
     csv_options: Mapping[str, str] = {}
@@ -101,14 +106,16 @@ class FileInput(Input):
         self.name = f"The split {split} of {locations[0]}" if split else str(locations[0])
         self.source_format, self.usual_format = source.format, FORMATS[source.format].output
         self.names = [file.name for file in source.files]
+        self.paths = [path_within(source.root, file.entry.url) for file in source.files]
         self.entries = [file.entry for file in source.files]
         self.locations = list(map(urls.normalize, locations))
         self.indexes = source.indexes
         self.split = split
-        listed = (entry for file in source.files for entry in file.entries)
-        files = fingerprint([(os.fsencode(str(entry.url)), entry.size, entry.version) for entry in listed])
-        self.identity = fingerprint([files, source.grouping]) if source.grouping else files
-        self.bytes = source.bytes
+        # The tables of embedded media are only in the listing.
+        holders = source.listing.files if source.table_format else source.files
+        sides = [(each.hash, each.columns) for file in holders for each in file.origins + file.annotations]
+        self.identity = fingerprint([source.identity, sides]) if sides else source.identity
+        self.bytes, self.accept = source.bytes, source.accept
         self.classes, self.classes_given = source.classes, source.classes_given
         self.csv_options = source.csv_options
 
@@ -118,7 +125,7 @@ class FileInput(Input):
         if rewrites:  # The user's function may well read the files that a column names.
             source = dataclasses.replace(source, accept=source.accept | {"paths"})
         by_values = options.order_by or options.key_column not in (None, "__key__")
-        reads_values = rewrites or recipe.splitter or recipe.ranker or by_values
+        reads_values = rewrites or recipe.splitter or recipe.ranker or recipe.keep or by_values
         reading = ReadSettings(
             spill.storage,
             options.csv_options,
@@ -127,14 +134,16 @@ class FileInput(Input):
         )
         target = KINDS[source.format] if rewrites else target
         with open_stream(source, reading, target, options.skip_bad, work.engine, work.progress) as (stream, surveyed):
+            files = _with_fitting_origins(source.files, bool(recipe.tokenize or recipe.pack))
             size = self._spill_estimate(reading, surveyed)
+            size += sum(each.staged_size for file in files for each in file.origins + file.annotations)
             budget = work.budget(spill, size)
             problems = [each for each in (surveyed or source).findings.problems if each.code != "paths" or not rewrites]
             findings = Findings()
             findings.add(Findings(problems=problems, ignored=source.findings.ignored))
             # Finished tasks survive a kill, so they are kept short, and more so where operations make them slow.
             most = max(1, min(source.bytes // budget.tasks + 1, (1 if rewrites else 8) * budget.run_bytes))
-            portions = list(file_portions(source.files, None if options.skip_bad else surveyed, most))
+            portions = list(file_portions(files, None if options.skip_bad else surveyed, most))
             # Only one worker can read a portion, but operations are much slower than reading. So a large one is parked
             # in the spill, and dealt out from there. That also lets a killed run carry on within it.
             large = [each for each in portions if rewrites and each.size > 2 * most]
@@ -163,6 +172,17 @@ class FileInput(Input):
         problems = dict.fromkeys([*findings.problems, *field_problems(self._source, findings)])
         findings.problems = settled(problems, self._source.accept)
         refuse_fatal([each for each in findings.problems if each.acceptable])
+
+
+def _with_fitting_origins(files: Sequence[DataFile], makes_documents: bool) -> Sequence[DataFile]:
+    """The origins of packs are lists. They cannot share a column with those of single documents."""
+
+    def holds_packs(file: DataFile) -> bool:
+        return any(arrays.is_listlike(schema_of(each).field(ROW).type) for each in file.origins)
+
+    if not any(map(holds_packs, files)):
+        return files
+    return [dataclasses.replace(file, origins=()) if holds_packs(file) == makes_documents else file for file in files]
 
 
 def _in_turns(tasks: list[Task], surveyed: Survey | None, work: Work) -> list[list[Task]]:
@@ -219,14 +239,17 @@ def _parked(portions: list[Portion], most: int, stream: Stream, spill: Spill, wo
         def slices() -> Iterator[pa.RecordBatch]:
             for samples in portion.samples(Reading(stream, parked.findings, Categories(), report)):
                 parked.file = samples.file
-                tagged = samples.stored(samples.kind).append_column(ordering.HASH, arrays.from_numpy(samples.origins))
+                tagged = samples.stored(samples.kind)
+                for tag, values in {ordering.HASH: arrays.from_numpy(samples.origins), **samples.beside}.items():
+                    tagged = tagged.append_column(tag, values)
                 yield from (tagged[part] for part in arrays.slices_by_size(arrays.row_sizes(tagged), most))
 
         for group in batched(slices(), lambda batch: batch.nbytes, most):
-            parked.pieces += spill.write(f"{name}-{len(parked.pieces)}", joined(group, group[0].schema))
+            # After a bad sample, batches have a column of true rows too, so the last one has all the columns.
+            parked.pieces += spill.write(f"{name}-{len(parked.pieces)}", joined(group, group[-1].schema))
         return parked
 
-    tasks = {fingerprint(["park", most, each.key]): each for each in portions}
+    tasks = {fingerprint(["park", RECEIPT_VERSION, most, each.key]): each for each in portions}
     size = sum(each.size for each in portions)
     results = work.map_once("Dividing large files", size, park, tasks, spill, _Parked)
     return {portion.key: result for portion, result in zip(portions, results, strict=True)}
@@ -245,8 +268,10 @@ def _parts_of(portion: Portion, parked: _Parked | None, spill: Spill) -> Iterato
 
 def _parked_samples(spill: Spill, piece: Piece, file: str, size: int, reading: Reading) -> Iterator[Samples]:
     assert reading.stream
-    batch = spill.read_piece(piece).drop_columns([ordering.HASH])
+    batch = spill.read_piece(piece)
+    beside = {group: batch[group] for group in (ORIGINS, ANNOTATIONS) if group in batch.schema.names}
     source, row = ordering.source_of(piece.least_hash), ordering.row_of(piece.least_hash)
-    for part in arrays.slices_by_size(arrays.row_sizes(batch), BATCH_BYTES):
-        yield Samples.at(file, source, row + part.start, batch[part], reading.stream.kind)
+    samples = Samples.at(file, source, row, batch.drop_columns([ordering.HASH, *beside]), reading.stream.kind)
+    for part in arrays.slices_by_size(arrays.row_sizes(batch.drop_columns([ordering.HASH])), BATCH_BYTES):
+        yield dataclasses.replace(samples, beside=beside)[part]
         reading.report(size * (part.stop - part.start) // len(batch))

@@ -36,7 +36,7 @@ class IterableInput(Input):
     name = NAME
     source_format = "python"
     usual_format = "parquet"
-    names = ("the Python source",)
+    names = paths = ("the Python source",)
 
     def __init__(self, samples: Iterable[Any]) -> None:
         self._samples = samples
@@ -45,7 +45,7 @@ class IterableInput(Input):
     def opened(self, work: Work, options: Options, target: Kind, spill: Spill) -> Iterator[OpenInput]:
         """The driver draws the samples. Any operations are left to the workers, a few batches at a time."""
         budget = work.budget(spill, None)
-        if work.recipe.operations:
+        if work.recipe.operations or work.recipe.keep:
             # These tasks are too small to fill many ranges. If the samples outgrow a few, `respill` makes more.
             opened = OpenInput(budget, spill_bytes=budget.run_bytes)
             opened.waves = _waves(self._samples, opened)

@@ -8,10 +8,11 @@ import pyarrow as pa
 from shardtool.core import arrays
 from shardtool.core.hashing import Words, derive_key, hash_numbers, mix
 from shardtool.core.runs import Indices
-from shardtool.sources.samples import ROW_BITS
+from shardtool.sources.samples import ANNOTATIONS, ORIGINS, ROW_BITS
 
-HASH, SECOND_HASH, ORDER, ORIGIN, PART, KEY, SIZE, RANK = (
-    f"__shardtool_{name}__" for name in ("hash", "second_hash", "order", "origin", "part", "key", "size", "rank")
+HASH, SECOND_HASH, ORDER, ORIGIN, PART, KEY, SIZE, RANK, TOKENS = (
+    f"__shardtool_{name}__"
+    for name in ("hash", "second_hash", "order", "origin", "part", "key", "size", "rank", "tokens")
 )
 SORT_COLUMNS = (HASH, SECOND_HASH, ORDER, ORIGIN, PART)
 
@@ -61,4 +62,4 @@ def key_changes(words: Words) -> Indices:
 
 
 def payload(schema: pa.Schema) -> list[str]:
-    return [name for name in schema.names if name not in (*SORT_COLUMNS, KEY, SIZE, RANK)]
+    return [name for name in schema.names if name not in (*SORT_COLUMNS, KEY, SIZE, RANK, TOKENS, ORIGINS, ANNOTATIONS)]

@@ -12,10 +12,11 @@ from shardtool.engines import Report
 from shardtool.operations.packing import Pack
 from shardtool.resharding import ordering
 from shardtool.resharding.buckets import Sorter, Stretch, files_of, starts_of
+from shardtool.resharding.origins import of_packs, origins_of
 from shardtool.resharding.scatter import Scatterer, ScatterJob, ScatterResult
 from shardtool.resharding.spill import Bucket, joined, size_of
 from shardtool.resharding.work import Work
-from shardtool.sources.samples import Samples
+from shardtool.sources.samples import ORIGINS, Samples
 
 # The documents that are packed together. They decide the packs, so they may not depend on --memory or --jobs.
 _WINDOW_TOKENS = 2**22
@@ -27,7 +28,13 @@ def _window_tokens(pack: Pack) -> int:
 
 
 def pack_documents(
-    sorter: Sorter, buckets: list[Bucket], sections: Sequence[int], tokens: int, job: ScatterJob, work: Work
+    sorter: Sorter,
+    buckets: list[Bucket],
+    sections: Sequence[int],
+    tokens: int,
+    paths: pa.Array,
+    job: ScatterJob,
+    work: Work,
 ) -> list[ScatterResult]:
     """No pack joins documents of two `sections`, which are the counts of each rank's documents or of all."""
     pack = work.recipe.pack
@@ -42,21 +49,25 @@ def pack_documents(
     per_task = max(1, min(4 * len(edges) // len(buckets), len(edges) // sorter.budget.tasks))
     stretches = (Stretch.of(buckets, starts, edges[n : n + per_task + 1]) for n in range(0, len(edges) - 1, per_task))
     tasks = {job.name_of(["pack", each]): each for each in stretches}
-    run, size = functools.partial(_pack, sorter, job, pack), sum(map(size_of, buckets))
+    run, size = functools.partial(_pack, sorter, job, pack, paths), sum(map(size_of, buckets))
     results = work.map_once("Packing", size, run, tasks, job.spill, ScatterResult)
     job.spill.remove(files_of(buckets))
     return results
 
 
-def _pack(sorter: Sorter, job: ScatterJob, pack: Pack, name: str, task: Stretch, report: Report) -> ScatterResult:
+def _pack(
+    sorter: Sorter, job: ScatterJob, pack: Pack, paths: pa.Array, name: str, task: Stretch, report: Report
+) -> ScatterResult:
     scatterer, start = Scatterer(job, name), task.edges[0]
     for section in sorter.sections(task):
         for documents in _windows(section, sorter.schema, 2 * _window_tokens(pack)):
             rank = documents[ordering.RANK][0].as_py() if ordering.RANK in documents.schema.names else None
             # A pack is numbered like a document of its window. There are never more packs than documents.
             position, start = start, start + len(documents)
-            for batch in pack.packs(documents):
+            known = origins_of(documents, paths)
+            for batch, members, bounds in pack.packs(documents):
                 packs = Samples.at("The packs", 0, position, batch, "table")
+                packs = packs.beside_with(ORIGINS, of_packs(known, members, bounds))
                 scatterer.add(packs, None if rank is None else np.full(len(batch), rank))
                 position += len(batch)
             report(documents.nbytes)

@@ -15,6 +15,7 @@ from shardtool.documents.manifest import Manifest, length
 from shardtool.formats.base import Findings
 from shardtool.partitioning.dealing import plain_manifest
 from shardtool.resharding.options import Options
+from shardtool.resharding.publication import INHERITED_FOLDER
 from shardtool.schedule.advice import remainder_advice
 
 
@@ -44,11 +45,14 @@ class Resharded:
     documents: int | None = None  # These two are given with --tokenizer or --pack.
     tokens: int | None = None
     fill: float | None = None  # the part of the packs that is not padding
+    dropped_annotations: list[str] = dataclasses.field(default_factory=list)  # of the dataset that was overwritten
 
 
 def manifest_of(index: Index, options: Options, stored: Manifest | None) -> Manifest:
     """`stored` is the manifest that the same job left. It keeps its order, which may be an earlier release's."""
-    manifest = plain_manifest(index.described(), options.topology, options.seed)
+    dataset = index.described()
+    dataset.annotations = [each for each in dataset.annotations if each.folder == INHERITED_FOLDER]  # as first written
+    manifest = plain_manifest(dataset, options.topology, options.seed)
     return msgspec.structs.replace(manifest, order=stored.order) if stored and not stored.cache else manifest
 
 
@@ -107,6 +111,7 @@ def joined(splits: dict[str, Resharded], root: str, shared: Findings | None) -> 
         ignored=dict(all_ignored),
         rounds=max(each.rounds for each in results),
         warnings=list(dict.fromkeys(warning for each in results for warning in each.warnings)),
+        dropped_annotations=sorted({name for each in results for name in each.dropped_annotations}),
         splits=splits,
         **totals,
         **_of_operations(_summed([each.steps for each in results])),

@@ -1,6 +1,7 @@
 """The first phase: read the input once, take its samples through the operations, and spill them for each output."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -12,11 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from shardtool.core import arrays
-from shardtool.core.errors import BadInput
+from shardtool.core.errors import BadInput, UsageError
 from shardtool.core.progress import Meter
 from shardtool.core.runs import Indices
 from shardtool.documents.codec import fingerprint
 from shardtool.engines import Report
+from shardtool.engines.budget import Budget
 from shardtool.formats import KINDS, Kind
 from shardtool.formats.base import Findings
 from shardtool.formats.records import check_reads_back, rough_size
@@ -26,14 +28,16 @@ from shardtool.formats.tables.writing import ROW_GROUP_BYTES
 from shardtool.operations.log import Log
 from shardtool.operations.recipe import Recipe
 from shardtool.resharding import ordering
-from shardtool.resharding.budget import Budget
 from shardtool.resharding.inputs import Input, OpenInput, Portion, Reading
 from shardtool.resharding.options import Options
-from shardtool.resharding.spill import Piece, Spill, by_hash, joined, merged, serialized
+from shardtool.resharding.origins import token_counts
+from shardtool.resharding.spill import RECEIPT_VERSION, Piece, Spill, by_hash, joined, merged, serialized
 from shardtool.resharding.work import IN_DRIVER, Work
 from shardtool.sources import keys
 from shardtool.sources.samples import Samples
 from shardtool.sources.stream import Stream
+
+_PORTIONS_TRIED = 16
 
 
 class ScatterResult(msgspec.Struct):
@@ -50,6 +54,8 @@ class ScatterResult(msgspec.Struct):
     findings: Findings = msgspec.field(default_factory=Findings)
     counts: dict[str, int] = {}  # of the operations
     rank_rows: dict[int, int] = {}  # with --rank-by
+    own_fields: set[str] = set()  # of the results of operations
+    filled_beside: set[tuple[str, str]] = set()  # the groups and names of the columns beside them that have any value
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,7 @@ class ScatterJob:
 
     def name_of(self, task: object) -> str:
         """A rerun with other --jobs or --memory must not mix its pieces with those of other ranges."""
-        return fingerprint([task, self.target, self.run_bytes, self.fan_out()])
+        return fingerprint([task, RECEIPT_VERSION, self.target, self.run_bytes, self.fan_out()])
 
 
 class Scatterer:
@@ -91,7 +97,8 @@ class Scatterer:
         self._rank_rows = Counter[int]()
 
     def add(self, samples: Samples, ranks: Indices | None = None) -> None:
-        options = self._job.options
+        options, whole = self._job.options, samples
+        samples = samples if self._job.target == "table" else samples.with_annotations_apart()
         # Unless tars were asked for, results go into them only if `decode` would give them back as they are.
         if self._job.target == "tar" and options.format is None and isinstance(samples.data, list):
             check_reads_back(samples.data, samples.file)
@@ -100,9 +107,10 @@ class Scatterer:
         if isinstance(samples.data, list):
             tags[ordering.PART] = samples.parts
         columns = {name: arrays.from_numpy(values) for name, values in tags.items()}
+        columns |= self._beside(samples, batch)
         wanted = None
         if column := options.key_column:
-            texts = keys.as_text(samples.column(column), column, samples.file)
+            texts = keys.as_text(whole.column(column), column, samples.file)
             hashes = keys.hash_keys(texts)
             wanted = self._job.wanted_keys.contains(hashes) if self._job.wanted_keys else None
             self._result.key_sums.append(keys.sum_of(hashes if wanted is None else hashes[wanted]))
@@ -111,7 +119,7 @@ class Scatterer:
             if options.align_by:
                 columns[ordering.KEY] = arrays.from_bytes(texts)
             if order := options.order_by:
-                columns[ordering.ORDER] = keys.as_sortable(samples.column(order), order, samples.file)
+                columns[ordering.ORDER] = keys.as_sortable(whole.column(order), order, samples.file)
         elif not options.shuffle:
             columns[ordering.HASH] = arrays.from_numpy(samples.origins.astype(np.uint64))
         else:
@@ -128,6 +136,14 @@ class Scatterer:
                 )
             batch = batch.append_column(name, values)
         self._hold(batch if wanted is None else batch.filter(arrays.from_numpy(wanted)), samples.source, samples.file)
+
+    def _beside(self, samples: Samples, stored: pa.RecordBatch) -> Mapping[str, pa.Array]:
+        if samples.beside and isinstance(samples.data, list):
+            self._result.own_fields.update(*samples.data)
+        columns = ((group, *item) for group in samples.beside for item in samples.side(group).items())
+        self._result.filled_beside.update((group, name) for group, name, each in columns if each.null_count < len(each))
+        tokens = token_counts(samples, stored if self._job.target == "table" else None)
+        return samples.beside if tokens is None else {**samples.beside, ordering.TOKENS: tokens}
 
     def _hold(self, batch: pa.RecordBatch, source: int, file: str) -> None:
         if not len(batch):
@@ -210,11 +226,35 @@ def scatter(source: Input, options: Options, spills: Mapping[str, Spill], work: 
         engine = IN_DRIVER if opened.stays_in_driver else work.engine
         meter = Meter(work.progress, "Reading", source.bytes or None)
         for wave in opened.waves:
+            if recipe.keep and not results and "missing" not in source.accept:
+                _check_kept_names(source.name, [each for task in wave for each in task], opened.stream, work)
             largest_first = np.argsort([-sum(each.size for each in task) for task in wave], kind="stable")
             done = engine.map(run, [wave[number] for number in largest_first], meter.advance)
             results += [done[place] for place in np.argsort(largest_first)]
         meter.finish()
     return Scattered(format_name, opened, {split: [each[split] for each in results] for split in jobs})
+
+
+def _check_kept_names(name: str, portions: list[Portion], stream: Stream | None, work: Work) -> None:
+    """A wrong name is refused before the work begins, by the first samples of a few portions."""
+
+    def unknown_in(tried: list[Portion], report: Report) -> tuple[set[str], dict[str, None]]:
+        unknown, known = set(recipe.keep.names if recipe.keep else ()), dict[str, None]()
+        reading = Reading(stream, Findings(tolerant=True), Categories(), lambda _: None)
+        for samples in (each for portion in tried for each in itertools.islice(portion.samples(reading), 1)):
+            lacking, names = recipe.unknown_names(samples)
+            unknown, known = unknown & lacking, known | dict.fromkeys(names)
+            if not unknown:
+                break
+        return unknown, known
+
+    recipe, tried = work.recipe, portions[:: len(portions) // _PORTIONS_TRIED + 1]
+    ((unknown, known),) = work.engine.map(unknown_in, [tried], lambda _: None)
+    if unknown and known:
+        raise UsageError(
+            f"{name}: --keep names {min(unknown)!r}, which the first samples do not have. Choose from: "
+            f"{', '.join(known):.1000}. If only later samples have it, pass --accept missing."
+        )
 
 
 def _scatter_once(

@@ -20,11 +20,15 @@ from shardtool.engines import in_threads
 from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import conform
 from shardtool.resharding.ordering import HASH
+from shardtool.sources.samples import ANNOTATIONS, ORIGINS
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Missing
 
 T = TypeVar("T")
 
+RECEIPT_VERSION = (
+    2  # In the names of tasks, so that a killed run of an earlier release leaves no samples without origins.
+)
 _GIANT_READ = 16 * 2**20
 
 
@@ -68,9 +72,8 @@ def merged(first: pa.Schema | None, second: pa.Schema, name: str) -> pa.Schema:
     try:
         return second if first is None else schemas.merge(first, second)
     except schemas.Conflict as error:
-        raise BadInput(
-            f"{name}: {error.column!r} has {error.first} and then {error.second}. Give it one type."
-        ) from None
+        column = error.column.removeprefix(f"{ORIGINS}.").removeprefix(f"{ANNOTATIONS}.")
+        raise BadInput(f"{name}: {column!r} has {error.first} and then {error.second}. Give it one type.") from None
 
 
 def by_hash(batch: pa.RecordBatch, parts: int, least: int = 0, most: int = 2**64 - 1) -> list[Indices]:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.engines import Engine, Report, Result, Task
+from shardtool.engines.budget import Budget
 from shardtool.engines.processes import ProcessEngine
 from shardtool.operations.recipe import Recipe
-from shardtool.resharding.budget import Budget
 from shardtool.resharding.key_file import KeyFile
 from shardtool.resharding.spill import Spill
 from shardtool.sources.survey import default_jobs

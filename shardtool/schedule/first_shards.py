@@ -2,11 +2,10 @@
 
 from typing import cast
 
-import numpy as np
-
 from shardtool.documents.manifest import Manifest
 from shardtool.order import CachedOrder
 from shardtool.order.epochs import LaneOrder
+from shardtool.order.outlooks import current_ranges
 from shardtool.schedule.orders import order_of, rest_of_epoch, start_of
 
 
@@ -19,9 +18,7 @@ def first_shards(manifest: Manifest, nodes: range) -> list[list[int]]:
         order, epoch, position = order_of(manifest, shuffle), epoch + 1, 0
     partitions = [manifest.nodes[node].partitions for node in nodes]
     if isinstance(order, LaneOrder):
-        holdings, lanes = order.holdings, order.first_lanes(epoch, position)
-        ranges = np.concatenate([[lanes.partition, lanes.start, lanes.stop], holdings.lent(range(count))], axis=1)
-        shards = dict(enumerate(holdings.by_partition(ranges)))
+        shards = dict(enumerate(order.holdings.by_partition(current_ranges(order, epoch, position))))
     else:
         shards = {
             each: cast(CachedOrder, order).outlook(each, epoch, position).now for own in partitions for each in own

@@ -1,23 +1,29 @@
 """A manifest's run at one pace: its steps, their numbers and states, and the samples that each rank has in them."""
 
+import contextlib
 import functools
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardtool.core.arguments import Topology, counted
 from shardtool.core.errors import Error, UsageError
 from shardtool.core.runs import Indices, find_runs, map_by_value, numbers_in_runs, running_totals
 from shardtool.documents.codec import fingerprint
 from shardtool.documents.history import EarlierPlan, Start
+from shardtool.documents.holdings import Holdings
 from shardtool.documents.manifest import Manifest
-from shardtool.documents.state import Pace, Remainder, State
+from shardtool.documents.state import LARGEST_BATCH, Pace, Remainder, State
 from shardtool.order import Order, PlannedOrder
+from shardtool.schedule.draws import DrawnSamples
 from shardtool.schedule.orders import order_of, rest_of_epoch, start_of
 from shardtool.schedule.ranks import Place
 from shardtool.schedule.states import first_state
 from shardtool.schedule.steps import EvenSteps, Steps, given_at
+
+if TYPE_CHECKING:
+    from shardtool.documents.parts import Parts
+    from shardtool.schedule.exclusions import Exclusions
 
 
 class Step(NamedTuple):
@@ -28,20 +34,6 @@ class Step(NamedTuple):
     carried: bool = False  # in an epoch that was begun under another manifest
     since: int = 0  # the position from which this pace has held
     first_number: int = 0  # of the step that began there
-
-
-class DrawnSamples(NamedTuple):
-    """One rank's samples for some steps, end to end."""
-
-    ids: Indices
-    padding: NDArray[np.bool_]
-    partitions: Indices
-    positions: Indices
-    bounds: Indices  # where each step's samples begin, and then where the last one's end
-
-    def of_steps(self, first: int, stop: int) -> "DrawnSamples":
-        bounds = self.bounds[first : stop + 1]
-        return DrawnSamples._make([*(each[bounds[0] : bounds[-1]] for each in self[:-1]), bounds - bounds[0]])
 
 
 class Misfit(Error):
@@ -60,17 +52,36 @@ def layout_of(manifest: Manifest) -> str:
 
 class Run:
     def __init__(
-        self, manifest: Manifest, name: str, shuffle: bool, world_size: int, batch_size: int, remainder: Remainder
+        self,
+        manifest: Manifest,
+        name: str,
+        shuffle: bool,
+        world_size: int,
+        batch_size: int,
+        remainder: Remainder,
+        parts: "Parts | None" = None,
+        budget: float = 0.0,
     ) -> None:
-        self.manifest, self._name, self._shuffle = manifest, name, shuffle
+        """`new_run` makes the right kind. Only `draws` and buckets need the manifest's `parts`."""
+        self.batch_budget = budget
+        self.manifest, self._name, self._shuffle, self._parts = manifest, name, shuffle, parts
         self.world_size, self.batch_size, self.remainder = world_size, batch_size, remainder
         self.step_size = world_size * batch_size
-        self.ordinary: PlannedOrder = order_of(manifest, shuffle)
+        self.ordinary: PlannedOrder = order_of(manifest, shuffle, parts)
         self._steps: dict[tuple[bool, int], Steps] = {}
 
     @functools.cached_property
     def _rest(self) -> Order:
-        return rest_of_epoch(self.manifest)
+        return rest_of_epoch(self.manifest, self._parts)
+
+    @functools.cached_property
+    def exclusions(self) -> "Exclusions | None":
+        if not self.manifest.exclusions:
+            return None
+        from shardtool.schedule.exclusions import Exclusions
+
+        assert self._parts
+        return Exclusions(Holdings(self.manifest), self._parts)
 
     @functools.cached_property
     def _plan(self) -> EarlierPlan:
@@ -91,16 +102,18 @@ class Run:
     def steps(self, step: Step) -> Steps:
         """Those that a step is one of."""
         if (step.carried, step.since) not in self._steps:
-            epoch = self.manifest.nodes, self.order(step).lengths, self.step_size, step.since
-            if self.remainder != "even":
-                steps = Steps(*epoch, drops=self.remainder == "drop")
-            else:
-                steps = EvenSteps(*epoch, self.batch_size)
-                # Small batches are better than ending a run that is under way.
-                if not (steps.are_not_empty if step.carried or step.since else steps.are_half_full):
-                    raise self._not_even(step)
-            self._steps[step.carried, step.since] = steps
+            self._steps[step.carried, step.since] = self._new_steps(step)
         return self._steps[step.carried, step.since]
+
+    def _new_steps(self, step: Step) -> Steps:
+        epoch = self.manifest.nodes, self.order(step).lengths, self.step_size, step.since
+        if self.remainder != "even":
+            return Steps(*epoch, drops=self.remainder == "drop")
+        steps = EvenSteps(*epoch, self.batch_size)
+        # Small batches are better than ending a run that is under way.
+        if not (steps.are_not_empty if step.carried or step.since else steps.are_half_full):
+            raise self._not_even(step)
+        return steps
 
     def _not_even(self, step: Step) -> UsageError:
         lengths = self.order(step).lengths
@@ -137,6 +150,15 @@ class Run:
         each_step = self.step_size // len(self.manifest.partitions)
         return max(0, int((-((positions - self.order(step).lengths[partitions]) // each_step)).max()))
 
+    def length(self, here: Step, place: Place | None = None) -> int:
+        """An epoch's steps. With a budget, those before `here` or the latest change count as they were taken."""
+        if not self.manifest.budget:
+            return self.steps_left(Step(0, 0), place)
+        with contextlib.suppress(Misfit):  # Then only a reader that begins afresh can have this pace.
+            if here == Step(here.epoch, 0) and (first := self.first_step()).epoch == here.epoch:
+                here = first
+        return self.number(here) + self.steps_left(here, place)
+
     def given(self, step: Step) -> Indices:
         """How many samples each partition has given before a step."""
         return self.steps(step).all_given(self._place_of(step))
@@ -155,15 +177,28 @@ class Run:
         cells, places = find_runs(running_totals(sizes.ravel()), wanted)
         return partitions[cells % len(partitions)], before.ravel()[cells] + places, high - low
 
+    def partitions_of(self, place: Place, step: Step) -> list[int]:
+        """Those that a rank may draw from, in a step and the later ones of its epoch."""
+        partitions = self.manifest.nodes[place.node].partitions
+        share, extra = divmod(len(partitions), place.ranks_per_node)
+        if extra or self.steps(step).depend_on_nodes:
+            return partitions
+        return partitions[place.local_rank * share : (place.local_rank + 1) * share]
+
+    def _drawn(self, place: Place, first: Step, count: int, stride: int) -> DrawnSamples:
+        (partitions, positions, sizes), order = self._positions(place, first, count, stride), self.order(first)
+        ids = map_by_value(partitions, lambda partition, some: order.ids(partition, first.epoch, positions[some]))
+        return DrawnSamples(ids, positions >= order.lengths[partitions], partitions, positions, running_totals(sizes))
+
     def draws(self, place: Place, first: Step, count: int, stride: int = 1) -> DrawnSamples:
         """For `count` steps that lie `stride` apart."""
-        (partitions, positions, sizes), order = self._positions(place, first, count, stride), self.order(first)
-        padding, bounds = positions >= order.lengths[partitions], running_totals(sizes)
+        draws = self._drawn(place, first, count, stride)
         if self.remainder == "keep":
-            bounds = running_totals(~padding)[bounds]
-            partitions, positions, padding = partitions[~padding], positions[~padding], padding[~padding]
-        ids = map_by_value(partitions, lambda partition, some: order.ids(partition, first.epoch, positions[some]))
-        return DrawnSamples(ids, padding, partitions, positions, bounds)
+            draws = draws.only(~draws.padding)
+        if self.exclusions:
+            remainder = "even" if self.batch_budget and self.remainder == "mask" else self.remainder
+            return self.exclusions.left_of(draws, [self.order(first), self.ordinary], first.epoch, remainder)
+        return draws
 
     def places(self) -> list[Place]:
         """Those of all ranks."""
@@ -172,6 +207,21 @@ class Run:
             ranks, first = len(node.partitions) * self.world_size // len(self.manifest.partitions), len(places)
             places += [Place(number, rank, ranks, self.world_size, first + rank) for rank in range(ranks)]
         return places
+
+    @property
+    def knows_batch_sizes(self) -> bool:
+        """A rank cannot tell what is excluded from the others' batches."""
+        are_shortened = any(each.excluded and each.excluded.samples for each in self.manifest.datasets)
+        return self.remainder == "mask" or not are_shortened
+
+    @property
+    def given_batch_size(self) -> int | None:
+        """A budget may have none."""
+        return None if self.batch_budget and self.batch_size == LARGEST_BATCH else self.batch_size
+
+    @property
+    def usual_batch_size(self) -> int:
+        return self.batch_size
 
     def batch_sizes(self, step: Step) -> list[int]:
         """Those of all ranks, padding included."""
@@ -193,6 +243,7 @@ class Run:
             steps_since=done,
             layout=self.layout if steps.depend_on_nodes else "",
             is_bound=is_bound,
+            batch_budget=self.batch_budget,
         )
         return State(
             data=plan.data,
@@ -219,6 +270,8 @@ class Run:
         lengths, remainder = self.order(step).lengths, pace.remainder if pace else "pad"
         if consumed >= len(lengths) * int(lengths.max()) and not (pace and pace.is_bound):
             return step
+        if pace and pace.is_bound and self.manifest.buckets:
+            raise Misfit("The state was saved within an epoch, with another batch_size, batch_budget or remainder.")
         if pace and state.is_bound(len(lengths)):
             raise Misfit(
                 f"The state was saved with batch size {pace.batch_size}, a global batch of {pace.global_batch_size} "
@@ -231,6 +284,7 @@ class Run:
 
     def _has_pace(self, pace: Pace, step: Step) -> bool:
         is_alike = (pace.global_batch_size, pace.remainder == "even") == (self.step_size, self.remainder == "even")
+        is_alike &= pace.batch_budget == self.batch_budget
         if pace.layout:
             return is_alike and (pace.layout, pace.batch_size) == (self.layout, self.batch_size)
         return is_alike and not self.steps(step).depend_on_nodes
@@ -256,7 +310,9 @@ class Run:
             raise UsageError(
                 f"{self._name} carries its run on from step {self.number(first):,} of epoch {first.epoch}, and step "
                 f"{number:,} of epoch {epoch} belongs to an earlier plan. To list its samples, run: shardtool inspect "
-                f"{self._name} --epoch {epoch} --step {number} --batch-size {self.batch_size}"
+                f"{self._name} --epoch {epoch} --step {number}"
+                + f" --batch-size {self.batch_size}" * bool(self.given_batch_size)
+                + f" --batch-budget {self.batch_budget:.17g}" * bool(self.batch_budget)
             )
         first = first if epoch == first.epoch else Step(epoch, 0)
         if number >= (count := self.number(first) + self.steps_left(first)):

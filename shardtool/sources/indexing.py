@@ -10,6 +10,7 @@ from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import Field, Index
 from shardtool.formats import FORMATS
 from shardtool.formats.base import Findings
+from shardtool.formats.labels import complete
 from shardtool.sources.source import Source, accepted_among, refuse_fatal, split_patterns
 from shardtool.sources.survey import Survey
 
@@ -87,6 +88,7 @@ def index_of(source: Source, surveyed: Survey, csv_options: dict[str, str]) -> I
     return Index(
         samples=dataset.rows,
         fields=fields_of(surveyed.findings, surveyed.schema, dataset.rows),
+        labels=complete(surveyed.findings.labels, dataset.rows),
         accepted=accepted_among(surveyed.findings.problems),
         dataset=dataset,
     )

@@ -9,8 +9,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
+from shardtool.core import arrays
 from shardtool.core.checksums import checksum
 from shardtool.core.errors import BadInput
+from shardtool.formats.tar.building import RENAMED
 
 KeyHashes = NDArray[np.uint64]  # two words for each key
 _WHOLE_HASH = np.dtype("V16")
@@ -39,6 +41,14 @@ def _text(value: Any) -> bytes:
     if type(value) in (str, int):
         return str(value).encode(errors="surrogatepass")
     return str(pa.scalar(value).cast(pa.string()).as_py()).encode()
+
+
+def as_in_source(keys: pa.Array) -> pa.Array:
+    """Values of `__key__` without the suffixes that `reshard` gave those that collided within a shard."""
+    import pyarrow.compute as pc
+
+    has_any = arrays.is_byteslike(keys.type) and pc.match_substring(keys, "~dup").true_count
+    return pc.replace_substring_regex(keys, RENAMED.pattern, "") if has_any else keys
 
 
 def as_sortable(column: "pa.Array | Sequence[Any]", name: str, file: str) -> pa.Array:

@@ -1,4 +1,4 @@
-"""A small sample of each unshuffled shard's labels, from which `plan` sees whether the data is sorted by them."""
+"""The labels of raw files: their counts, and a small sample from which `plan` sees if the data is sorted by them."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 from shardtool.core.hashing import hash_numbers
 from shardtool.core.runs import Indices
 from shardtool.core.samples import INPUT_IDS, LABELS, parse_json
-from shardtool.formats import KINDS, format_named
+from shardtool.formats import FORMATS, KINDS, format_named
 from shardtool.formats.base import Description, Findings
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.protocols import Settling
@@ -42,14 +42,42 @@ def with_labels(
     describe: Callable[[OpenFile, Findings], Description], spacing: float, source: OpenFile, findings: Findings
 ) -> Description:
     """Describe a file for `survey`, and sample its labels while it is at hand."""
-    description, parser = describe(source, findings), format_named(source.file.format)
-    schema = description.schema
+    description = describe(source, findings)
+    schema = _settled(source, description)
+    description.labels = sample_labels(source, schema, description.rows, spacing) if description.rows else b""
+    return description
+
+
+def with_label_counts(source: OpenFile, findings: Findings) -> Description:
+    """Describe a table, and count its classes if that fetches nothing more. Tars and lines count their own."""
+    from shardtool.formats.tables.labels import count_labels, label_columns
+
+    file = source.file
+    description = format_named(file.format).describe(source, findings)
+    is_at_hand = file.entry.is_on_disk or source.reading.thorough or not FORMATS[file.format].is_self_counting
+    if is_at_hand and description.rows and (schema := _settled(source, description)):
+        names = label_columns(schema)
+        for batch in _column_batches(source, schema, names) if names else ():
+            count_labels(findings.labels, batch, names)
+    return description
+
+
+def _column_batches(source: OpenFile, schema: "pa.Schema", names: list[str]) -> Iterator["pa.RecordBatch"]:
+    import pyarrow as pa
+
+    reading = dataclasses.replace(source.reading, schema=pa.schema(map(schema.field, names)), columns=names)
+    with OpenFile(source.file, reading, copy=source.packed()) as narrow:
+        yield from format_named(source.file.format).batches(narrow, Findings(tolerant=True))
+
+
+def _settled(source: OpenFile, description: Description) -> "pa.Schema | None":
+    """The schema with which a file that has just been described is read alone."""
+    schema, parser = description.schema, format_named(source.file.format)
     if schema is not None and isinstance(parser, Settling):
         (schema,) = parser.settle([schema])
     if description.dialect:
         source.reading = dataclasses.replace(source.reading, dialects={source.file.name: description.dialect})
-    description.labels = sample_labels(source, schema, description.rows, spacing) if description.rows else b""
-    return description
+    return schema
 
 
 def sample_labels(source: OpenFile, schema: "pa.Schema | None", rows: int, spacing: float) -> bytes:
@@ -81,24 +109,22 @@ def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _records(source: OpenFile, schema: "pa.Schema | None", wanted: Indices) -> Iterator[dict[str, Any]]:
-    import pyarrow as pa
-
     from shardtool.core import arrays
     from shardtool.formats.conversion import to_records
     from shardtool.formats.tables.labels import features_of, label_lists
 
     kind, first = KINDS[source.file.format], 0
-    with contextlib.ExitStack() as held:
-        if schema is not None:
-            declared = (name for name, _ in label_lists(features_of(schema)) if name in schema.names)
-            if not (name := next(declared, None) or _label_among(schema.names)):
-                return
-            reading = dataclasses.replace(source.reading, schema=pa.schema([schema.field(name)]), columns=[name])
-            source = held.enter_context(OpenFile(source.file, reading, copy=source.packed()))
-        for batch in format_named(source.file.format).batches(source, Findings(tolerant=True)):
-            places = wanted[(first <= wanted) & (wanted < first + len(batch))] - first
-            first += len(batch)
-            if schema is None:
-                yield from to_records(batch.take(arrays.from_numpy(places)), kind)
-            else:
-                yield from ({"label": batch[name][place].as_py()} for place in places.tolist())
+    if schema is None:
+        batches = format_named(source.file.format).batches(source, Findings(tolerant=True))
+    else:
+        declared = (name for name, _ in label_lists(features_of(schema)) if name in schema.names)
+        if not (name := next(declared, None) or _label_among(schema.names)):
+            return
+        batches = _column_batches(source, schema, [name])
+    for batch in batches:
+        places = wanted[(first <= wanted) & (wanted < first + len(batch))] - first
+        first += len(batch)
+        if schema is None:
+            yield from to_records(batch.take(arrays.from_numpy(places)), kind)
+        else:
+            yield from ({"label": batch[name][place].as_py()} for place in places.tolist())

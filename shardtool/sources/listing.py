@@ -13,12 +13,12 @@ from typing import Any
 from shardtool.core import limits, urls
 from shardtool.core.errors import BadInput, Error, UsageError
 from shardtool.documents import codec
-from shardtool.documents.dataset import Dataset, Shard
+from shardtool.documents.dataset import Annotation, Dataset, Shard
 from shardtool.documents.index import INDEX_NAME, JOB_NAME, Index
 from shardtool.documents.loading import MANIFEST_NAME
 from shardtool.documents.manifest import Manifest
 from shardtool.engines import in_threads
-from shardtool.formats.base import Problem
+from shardtool.formats.base import Problem, SideFile
 from shardtool.sources import sniffing
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Denied
@@ -37,6 +37,8 @@ class ListedFile:
     root: str  # the folder that was named, or the last one before a wildcard
     named: bool = False  # The user or an index named this very file, so it is never taken for clutter.
     shard: Shard | None = None  # what an index says of it
+    origins: tuple[SideFile, ...] = ()
+    annotations: tuple[SideFile, ...] = ()
     unpacked: str = ""  # where it would lie, if it is in an archive
     split_height: int = 0  # how many names of its path follow the folder that names its split
     is_wanted: bool = False  # An underscore does not hide it, though it was not named.
@@ -143,6 +145,25 @@ def shard_entries(storage: Storage, dataset: Dataset, root: str, problems: list[
     return entries
 
 
+def side_file_problems(storage: Storage, dataset: Dataset, root: str, *, hashing: bool = False) -> list[Problem]:
+    """The files of origins and annotations that are missing or have another size, or with `hashing` other bytes."""
+
+    def problem_of(file: tuple[str, Entry | None, int, str]) -> Problem | None:
+        url, entry, size, expected = file
+        if entry and entry.size == size and not (hashing and storage.checksum(entry) != expected):
+            return None
+        advice = "Restore it, or run the command that wrote it again."
+        if entry is None:
+            return Problem(url, f"{url} is missing. {advice}", "", code="missing")
+        return Problem(url, f"{url} has changed or been damaged. {advice}", "", code="damaged")
+
+    files: list[tuple[str, Entry | None, int, str]] = []
+    for each in filter(None, [dataset.origins, *dataset.annotations]):
+        names = [urls.join(each.located(root), each.file_name(shard)) for shard in range(len(each.sizes))]
+        files += zip(names, look_up(storage, names), each.sizes, each.hashes, strict=True)
+    return list(filter(None, in_threads(problem_of, files) if hashing else map(problem_of, files)))
+
+
 def manifest_at(storage: Storage, url: str) -> Manifest | None:
     entry = storage.stat(url) if _may_be_document(url) else None
     if entry and (urls.name(url) == MANIFEST_NAME or codec.kind_of(storage, entry) == "manifest"):
@@ -203,9 +224,25 @@ def _add_index(listing: Listing, entry: Entry, storage: Storage) -> None:
     root = index.dataset.locate(storage, entry.url)
     listing.indexes.append((index, root))
     entries = shard_entries(storage, index.dataset, root, listing.problems)
-    for shard, found in zip(index.dataset.shards, entries, strict=True):
+    for number, (shard, found) in enumerate(zip(index.dataset.shards, entries, strict=True)):
         if found:
-            listing.files.append(ListedFile(found, root, named=True, shard=shard))
+            origins = side_files([index.dataset.origins], root, number)
+            annotations = side_files(index.dataset.annotations, root, number)
+            listing.files.append(ListedFile(found, root, True, shard, origins, annotations))
+
+
+def side_files(annotations: Iterable[Annotation | None], root: str, shard: int) -> tuple[SideFile, ...]:
+    return tuple(
+        SideFile(
+            urls.join(each.located(root), each.file_name(shard)),
+            each.hashes[shard],
+            each.staged_sizes[shard],
+            each.schema,
+            each.columns,
+        )
+        for each in annotations
+        if each
+    )
 
 
 def _add_folder(listing: Listing, folder: str, entries: list[Entry], root: str) -> None:

@@ -11,6 +11,7 @@ from shardtool.core import urls
 from shardtool.core.errors import UsageError
 from shardtool.core.samples import INPUT_IDS, KEY, SEQ_LENGTHS
 from shardtool.documents import codec
+from shardtool.documents.dataset import Dataset
 from shardtool.documents.index import INDEX_NAME, Index, Meaning
 from shardtool.formats.base import Problem
 from shardtool.sources.listing import Listing
@@ -36,8 +37,19 @@ class Part(NamedTuple):
 
 
 def index_in(folder: str, storage: Storage) -> Index | None:
-    entry = storage.stat(urls.join(folder, INDEX_NAME))
+    return _index_at(urls.join(folder, INDEX_NAME), storage)
+
+
+def _index_at(url: str, storage: Storage) -> Index | None:
+    entry = storage.stat(url)
     return codec.read(storage, entry, Index) if entry and codec.kind_of(storage, entry) == "index" else None
+
+
+def own_index(dataset: Dataset, root: str, storage: Storage) -> Index | None:
+    """The index that a manifest's dataset was planned from, unless it has come to describe other shards."""
+    path = dataset.saved_index or INDEX_NAME
+    index = _index_at(urls.location(path) if urls.scheme(path) or path[0] == "/" else urls.join(root, path), storage)
+    return index if index and index.has_shards_of(dataset) else None
 
 
 def index_above(folder: str, storage: Storage) -> Index | None:
@@ -77,7 +89,8 @@ def meaning_of(index: Index) -> Meaning:
 
     def lacks(column: str) -> bool:
         """Whether a map or a pack has removed the column. An index that lists no fields does not tell."""
-        return bool(index.fields) and column not in index.fields and (column, index.dataset.format) != (KEY, "tar")
+        is_there = column in index.fields or any(column in each.columns for each in index.dataset.annotations)
+        return bool(index.fields) and not is_there and (column, index.dataset.format) != (KEY, "tar")
 
     if lacks(INPUT_IDS):
         meaning.tokenizer = meaning.tokenizer_hash = meaning.vocabulary = ""

@@ -1,6 +1,7 @@
 """What the user's locations stand for, and the options that say how to read them."""
 
 import dataclasses
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from shardtool.core.arguments import one_of
 from shardtool.core.doubts import Accepted, accepted_codes
 from shardtool.core.errors import BadInput, UsageError
+from shardtool.documents.codec import fingerprint
 from shardtool.documents.index import Index
 from shardtool.formats import FORMATS
 from shardtool.formats.base import DataFile, Findings, Problem
@@ -77,6 +79,13 @@ class Source:
     @property
     def bytes(self) -> int:
         return sum(file.entry.size for file in self.files)
+
+    @property
+    def identity(self) -> str:
+        """A hash of its files' names and versions."""
+        listed = (entry for file in self.files for entry in file.entries)
+        files = fingerprint([(os.fsencode(str(entry.url)), entry.size, entry.version) for entry in listed])
+        return fingerprint([files, self.grouping]) if self.grouping else files
 
     @property
     def csv_options(self) -> dict[str, str]:

@@ -5,8 +5,6 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import pyarrow as pa
-
 from shardtool.core.errors import Unreadable
 from shardtool.core.progress import ProgressCallback
 from shardtool.documents.index import Skipped
@@ -17,6 +15,7 @@ from shardtool.formats.copies import keeping_copies
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables.casting import Categories, conform
 from shardtool.formats.tables.schemas import plain
+from shardtool.sources.beside import with_side_files, with_true_rows
 from shardtool.sources.samples import Samples
 from shardtool.sources.source import Source, refuse_fatal
 from shardtool.sources.survey import Survey, survey
@@ -29,10 +28,18 @@ class Stream:
     target: Kind
     skip_bad: bool
 
-    def batches(
-        self, file: DataFile, findings: Findings, categories: Categories, report: Report
-    ) -> Iterator[pa.RecordBatch]:
-        """The file's batches, still of the source's kind. Tables get the common schema, in plain types."""
+    def samples(
+        self, file: DataFile, number: int, findings: Findings, categories: Categories, report: Report
+    ) -> Iterator[Samples]:
+        """The file's batches, still of the source's kind. Tables get the common schema, in plain types.
+
+        `number` tells this file from all the others of the job.
+        """
+        return with_side_files(self._own(file, number, findings, categories, report), file, self.reading)
+
+    def _own(
+        self, file: DataFile, number: int, findings: Findings, categories: Categories, report: Report
+    ) -> Iterator[Samples]:
         read = format_named(file.format).batches
         schema = plain(self.reading.schema) if self.kind == "table" and self.reading.schema is not None else None
         found = Findings(tolerant=self.skip_bad)
@@ -44,8 +51,10 @@ class Stream:
                 for _ in read(source, Findings(tolerant=True)) if self.skip_bad and self.kind != "tar" else ():
                     pass
                 for batch in filter(len, read(source, found)):
-                    rows += len(batch)
-                    yield batch if schema is None else conform(batch, schema, file.name, categories)
+                    first, rows = file.first_row + rows, rows + len(batch)
+                    batch = batch if schema is None else conform(batch, schema, file.name, categories)
+                    samples = Samples.at(file.name, number, first, batch, self.kind, self.reading.schema)
+                    yield with_true_rows(samples, file, found.gaps)
         except Unreadable as error:
             if rows or not self.skip_bad:
                 raise
@@ -53,15 +62,6 @@ class Stream:
         if self.kind != "table":  # The survey has already compared the columns of tables.
             found.add_kind(file, rows, {name: each.samples for name, each in found.fields.items()})
         findings.add(found)
-
-    def samples(
-        self, file: DataFile, number: int, findings: Findings, categories: Categories, report: Report
-    ) -> Iterator[Samples]:
-        """The batches with their origins. `number` tells this file from all the others of the job."""
-        row = file.first_row
-        for batch in self.batches(file, findings, categories, report):
-            yield Samples.at(file.name, number, row, batch, self.kind, self.reading.schema)
-            row += len(batch)
 
 
 @contextlib.contextmanager

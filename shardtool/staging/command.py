@@ -5,7 +5,7 @@ import dataclasses
 import glob
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,8 +19,10 @@ from shardtool.core.errors import Error, UsageError, explaining_os_errors
 from shardtool.core.flags import Locations, location_list
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
+from shardtool.documents.holdings import Holdings
 from shardtool.documents.index import INDEX_NAME, JOB_NAME
 from shardtool.documents.loading import load_manifest
+from shardtool.documents.parts import Parts
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.staged_shards import LocalShare
 from shardtool.engines import in_threads
@@ -152,7 +154,9 @@ class _Staging:
             wanted = [dataclasses.replace(each, link=True) if each.name in busy else each for each in wanted]
             # A reader of an earlier release could misread an offsets file that is replaced under it.
             unchecked -= self._in_use(unchecked - busy, users, "unchecked shard", "checksums") | busy
-            missing = self._located(self._missing(wanted, self._faults(wanted, unchecked)))
+            roots: dict[int, str] = {}
+            missing = self._missing(wanted, self._faults(wanted, unchecked))
+            missing = [each.located(self.storage, roots) for each in missing]
             if not result.dry_run:
                 downloads = {partial_path(each.raw_path) for each in missing if not each.is_read_in_place}
                 remove_abandoned(self.folder, keep=downloads & resumable)
@@ -161,7 +165,7 @@ class _Staging:
                 meter = self._meter(missing)
                 self.tally = fetch_all(missing, self.storage, self.connections, at_once, meter)
         if self.link and self.tally.fetched_shards:
-            is_remote = not all(each.is_read_in_place for each in missing)
+            is_remote = not all(each.is_read_in_place for each in missing if not each.stored.annotation)
             cause = "they are not on this machine" if is_remote else "they have to be unpacked or rewritten to be read"
             result.warnings.append(f"--link had to copy {counted(self.tally.fetched_shards, 'shard')}, since {cause}.")
 
@@ -178,7 +182,12 @@ class _Staging:
         """Fetch the shards that the node keeps, and then those of its first steps."""
         cache = NodeCache(share, self.storage)
         (first,) = first_shards(share.manifest, range(share.node, share.node + 1))
-        wanted = list(map(cache.needed, dict.fromkeys([*cache.kept, *first])))
+        kept: Iterable[int] = cache.kept
+        if share.manifest.budget:  # The other datasets wait for their phases.
+            keys = Holdings(share.manifest).keys
+            begun = {keys[shard][0] for shard in first}
+            kept = [shard for shard in kept if keys[shard][0] in begun]
+        wanted = cache.needed(dict.fromkeys([*kept, *first]))
         everything = _needed(share)
         faults = self._faults(everything, _unchecked(everything))
         missing = self._missing(wanted, faults)
@@ -196,14 +205,14 @@ class _Staging:
         """What is wrong with each of those that are there, by its name. The sound ones among `unchecked` get checks."""
         present = [each for each in shards if os.path.exists(each.files.offsets)]
         is_slow = self.verify or bool(unchecked)
-        meter = Meter(self.progress if is_slow else None, "Verifying", sum(each.shard.disk_bytes for each in present))
+        meter = Meter(self.progress if is_slow else None, "Verifying", sum(each.stored.disk_bytes for each in present))
 
         def examine(each: NeededShard) -> str | None:
             if each.name in unchecked and not self.result.dry_run:
                 fault = each.fault(thorough=False) or add_checks(each.files, each.mode)
             else:
                 fault = each.fault(self.verify or each.name in unchecked)
-            meter.advance(each.shard.disk_bytes)
+            meter.advance(each.stored.disk_bytes)
             return fault
 
         faults = in_threads(examine, present, cores()) if is_slow else list(map(examine, present))
@@ -214,18 +223,13 @@ class _Staging:
     def _missing(self, wanted: list[NeededShard], faults: dict[str, str | None]) -> list[NeededShard]:
         missing = [each for each in wanted if each.name not in faults or faults[each.name]]
         self.result.damaged += filter(None, faults.values())
-        self.result.shards += len(wanted)
-        self.result.disk_bytes += sum(each.shard.disk_bytes for each in wanted)
-        self.result.needed_bytes += sum(each.shard.bytes for each in missing)
+        self.result.shards += sum(each.stored.is_first for each in wanted)
+        self.result.disk_bytes += sum(each.stored.disk_bytes for each in wanted)
+        self.result.needed_bytes += sum(each.stored.fetched_bytes for each in missing)
         return missing
 
-    def _located(self, shards: list[NeededShard]) -> list[NeededShard]:
-        one_of_each = {id(each.dataset): each for each in shards}
-        roots = {key: each.dataset.locate(self.storage, each.manifest_url) for key, each in one_of_each.items()}
-        return [dataclasses.replace(each, root=roots[id(each.dataset)]) for each in shards]
-
     def _meter(self, missing: list[NeededShard]) -> Meter:
-        return Meter(self.progress, "Fetching", sum(each.shard.bytes for each in missing))
+        return Meter(self.progress, "Fetching", sum(each.stored.fetched_bytes for each in missing))
 
     def _check_space(self, missing: list[NeededShard]) -> int:
         return shards_at_once(self.folder, missing, freed=self.result.pruned_bytes if self.result.dry_run else 0)
@@ -252,7 +256,7 @@ def _load(
 
 def _needed(share: LocalShare, link: bool = False) -> list[NeededShard]:
     """Their datasets are not located yet, so this needs no network."""
-    return [NeededShard.of(share, dataset, shard, link) for dataset, shard in share.shards()]
+    return [each for key in share.shards() for each in NeededShard.of(share, *key, link)]
 
 
 def _unchecked(shards: list[NeededShard]) -> set[str]:
@@ -260,15 +264,20 @@ def _unchecked(shards: list[NeededShard]) -> set[str]:
 
 
 def _mark(share: LocalShare, storage: Storage) -> None:
-    """Save a copy of the manifest, and then the node's marker.
+    """Save a copy of the manifest and of its parts, and then the node's marker.
 
     The marker tells readers that the node is complete, and tells other stagers which shards its readers use.
     """
     folder = share.folder
-    copy, text = folder.copy_path(share.url), codec.encode(share.manifest)
-    entry = storage.stat(copy)
-    if entry is None or storage.read(entry._replace(version="")) != text:
-        storage.granting([share.url], folder.path).write(copy, text)
+    pieces = Parts(storage, [share.url]).load_share(share.manifest, folder, share.node) if share.manifest.parts else b""
+    copies = {
+        folder.parts_path(folder.identity(share.manifest), share.node): pieces,
+        folder.copy_path(share.url): codec.encode(share.manifest),
+    }
+    for path, content in copies.items():
+        entry = storage.stat(path)
+        if content and (entry is None or storage.read(entry._replace(version="")) != content):
+            storage.granting([share.url], folder.path).write(path, content)
     marker = folder.marker_path(folder.identity(share.manifest), share.node)
     names = [] if share.manifest.cache else [each.name for each in _needed(share)]
     if not _extend_marker(marker, names):

@@ -22,7 +22,7 @@ def shards_at_once(folder: StagedFolder, missing: Sequence[NeededShard], freed: 
     ]
     if not copied:
         return SHARDS_AT_ONCE
-    staged = sum(each.shard.disk_bytes for each in copied)
+    staged = sum(each.stored.disk_bytes for each in copied)
     passing = heapq.nlargest(
         SHARDS_AT_ONCE, (passing_bytes(each.dataset, each.shard, in_place=each.is_read_in_place) for each in copied)
     )

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import xxhash
+
 from shardtool.core import urls
 from shardtool.core.checksums import checksum
 from shardtool.core.urls import Entry, exact
@@ -162,6 +164,11 @@ class Storage:
             self.receive(entry, start, stop, pieces.append)
         return b"".join(pieces)
 
+    def checksum(self, entry: Entry) -> str:
+        digest = xxhash.xxh3_128()
+        self.receive(entry, 0, entry.size, digest.update)
+        return digest.hexdigest()
+
     def create(
         self, url: str, *, scratch: str | None = None, durable: bool = True, fence: Fence | None = None
     ) -> AbstractContextManager[Write]:
@@ -211,8 +218,9 @@ def _from_backend(entry: Entry) -> Entry:
 
 def _registered_driver(scheme: str) -> type | None:
     """The user's own driver for a scheme that has a backend of its own here."""
-    registry = sys.modules.get("fsspec.registry")
-    driver = registry.registry.get(scheme) if registry and scheme in ("s3", "s3a", "http", "https", "hf") else None
+    # Another thread may be partway through importing fsspec, which then has no drivers yet.
+    registry = getattr(sys.modules.get("fsspec.registry"), "registry", {})
+    driver = registry.get(scheme) if scheme in ("s3", "s3a", "http", "https", "hf") else None
     usual = "s3fs.", "fsspec.implementations.http", "huggingface_hub."
     return driver if driver and not driver.__module__.startswith(usual) else None
 

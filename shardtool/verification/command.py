@@ -14,10 +14,11 @@ from shardtool.core.errors import BadInput, Error, UsageError, explaining_os_err
 from shardtool.core.flags import Locations, location_list
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.documents import codec
-from shardtool.documents.dataset import Dataset, Shard
+from shardtool.documents.dataset import Dataset
 from shardtool.documents.index import INDEX_NAME, Index, Resharding
 from shardtool.documents.loading import MANIFEST_NAME, load_manifest
 from shardtool.documents.manifest import Manifest, length
+from shardtool.documents.shard_files import ShardFile
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.staged_shards import LocalShare, StagedShard
 from shardtool.engines import in_threads, open_engine
@@ -26,6 +27,7 @@ from shardtool.formats.base import Problem
 from shardtool.formats.csv_options import check_options
 from shardtool.schedule.places import Placer
 from shardtool.schedule.ranks import RankArguments
+from shardtool.sources.beside import with_datasets_within
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.finding.classes import relabelled
 from shardtool.sources.listing import Listing, list_files, manifest_at
@@ -106,25 +108,25 @@ def _verify_staged(
             raise
         node = placer.node(RankArguments(staged[0]))
     share = LocalShare(manifest, url, name, folder, node)
-    shards = [(manifest.datasets[d].shards[s], share.files(d, s)) for d, s in share.shards()]
+    shards = share.all_files()
     if manifest.cache:  # A cache need not hold every shard, so only those that are there are checked.
-        shards = [(shard, files) for shard, files in shards if os.path.exists(files.offsets)]
-    meter = Meter(progress, "Verifying", sum(shard.disk_bytes for shard, _ in shards))
+        shards = [(stored, files) for stored, files in shards if os.path.exists(files.offsets)]
+    meter = Meter(progress, "Verifying", sum(stored.disk_bytes for stored, _ in shards))
     repair = f"Run: {share.stage_command()} --verify"
 
-    def examine(pair: tuple[Shard, StagedShard]) -> Problem | None:
-        shard, files = pair
+    def examine(pair: tuple[ShardFile, StagedShard]) -> Problem | None:
+        stored, files = pair
         fault = files.fault(thorough=True)
         if manifest.cache and not os.path.exists(files.offsets):
             fault = None  # A reader has evicted it meanwhile.
-        meter.advance(shard.disk_bytes)
-        return Problem(files.data_paths[0], f"{fault}. It holds {shard.path}. {repair}") if fault else None
+        meter.advance(stored.disk_bytes)
+        return Problem(files.data_paths[0], f"{fault}. It holds {stored.shard.path}. {repair}") if fault else None
 
     problems = list(filter(None, in_threads(examine, shards, jobs or cores())))
     if node not in staged and not (manifest.cache and shards):
         problems.insert(0, Problem(folder.path, f"Node {node} of {name} is not staged in {folder.path}. {repair}"))
     samples = sum(length(manifest.partitions[partition]) for partition in manifest.nodes[node].partitions)
-    return Verified(str(url), samples, len(shards), problems, node)
+    return Verified(str(url), samples, sum(stored.is_first for stored, _ in shards), problems, node)
 
 
 @dataclass
@@ -198,7 +200,9 @@ class _Verifier:
         csv_options = made.csv_options | self.csv_options
         choices = SourceChoices(made.read_as or None, tuple(made.embed), classes, csv_options, ACCEPTABLE)
         if repr(choices) not in self.found:
-            self.found[repr(choices)] = find(self.sources, self.storage, choices=choices)
+            self.found[repr(choices)] = with_datasets_within(
+                find(self.sources, self.storage, choices=choices), self.storage
+            )
         source = self.found[repr(choices)]
         if source.splits:
             refuse_fatal(source.findings.problems)

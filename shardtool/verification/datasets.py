@@ -1,7 +1,7 @@
 """Checking a dataset's shards against its index, and its samples against its sources."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from shardtool.formats import KINDS
 from shardtool.formats.base import DataFile, Problem, ReadSettings
 from shardtool.formats.tables import schemas
 from shardtool.sources import keys
-from shardtool.sources.listing import shard_entries
+from shardtool.sources.listing import shard_entries, side_file_problems, side_files
 from shardtool.sources.sniffing import sniff
 from shardtool.sources.source import Source, refuse_fatal
 from shardtool.sources.stream import Stream, open_stream
@@ -52,13 +52,17 @@ class DatasetCheck:
         entries = shard_entries(self.storage, dataset, self.root, problems)
         present = [(shard, entry) for shard, entry in zip(dataset.shards, entries, strict=True) if entry]
         is_raw, kind, files = dataset.arrangement == "source", KINDS[dataset.format], []
-        for shard, entry in present:
-            compression = sniff(self.storage, entry).compression if is_raw else ""
-            files.append(DataFile(entry, dataset.format, compression, shard.constants or {}, shard.hash, shard))
+        key_column = self.made.key_column if self.made.only_keys else ""
+        with_key = [each for each in dataset.annotations if key_column in each.columns]
+        for number, (shard, entry) in enumerate(zip(dataset.shards, entries, strict=True)):
+            if entry:
+                compression = sniff(self.storage, entry).compression if is_raw else ""
+                file = DataFile(entry, dataset.format, compression, shard.constants or {}, shard.hash, shard)
+                files.append(replace(file, annotations=side_files(with_key, self.root, number)))
         pack = operation_named(self.made, "pack")
         digester = self._digester(
             Stream(ReadSettings(self.storage, dataset.csv_options, self._schema), kind, kind, skip_bad=False),
-            key_column=self.made.key_column if self.made.only_keys else "",
+            key_column=key_column,
             packed_length=int(pack.settings["length"]) if pack else 0,
         )
         digests = digester.digests(files, "Verifying", self.engine, self.progress)
@@ -67,6 +71,7 @@ class DatasetCheck:
                 problems += self._count_problems(shard, file.name, digest.samples)
         total = summed(digests)
         total.faults += problems + ([] if is_raw else self._strays())
+        total.faults += side_file_problems(self.storage, dataset, self.root, hashing=True)
         if pack and total.tokens != pack.tokens and not total.faults:
             counts = f"{total.tokens:,} tokens, but {pack.tokens:,} went in"
             total.faults.append(Problem(self.root, f"The packs of {self.root} hold {counts}."))
@@ -107,7 +112,11 @@ class DatasetCheck:
         target = KINDS[source.format if rewriting_operations(made) else self.dataset.format]
         with open_stream(source, reading, target, bool(made.skipped), self.engine, self.progress) as (stream, _):
             digester = self._digester(stream, schema=self._schema and schemas.plain(self._schema), **choices)
-            theirs = summed(digester.digests(source.files, "Reading the source", self.engine, self.progress))
+            # Annotations are read only where they may have chosen the samples.
+            files = [
+                replace(each, origins=(), annotations=each.annotations if choices else ()) for each in source.files
+            ]
+            theirs = summed(digester.digests(files, "Reading the source", self.engine, self.progress))
         if not theirs.faults and (difference := self._difference(own, theirs)):
             return [Problem(name, difference)]
         return theirs.faults

@@ -71,7 +71,8 @@ def test_each_sample_is_evaluated_once(reports, case):
     ids = list(range(1, SAMPLES, 2) if case == "skipping" else range(SAMPLES))
     for report in reports:
         metrics = report["trainer"]["evaluated"][case]
-        assert metrics["eval_labels"] == metrics["eval_logits"] == metrics["predicted"] == ids
+        assert metrics["eval_labels"] == metrics["eval_logits"] == sorted(metrics["predicted"]) == ids
+        assert metrics["rows"] == metrics["predicted"], "the model predicts each sample's row in the source"
         assert metrics["eval_loss"] == pytest.approx(sum(number**2 for number in ids) / len(ids))
 
 
@@ -107,6 +108,7 @@ def test_both_halves_of_a_tensor_parallel_model_get_the_same_batches(job, report
     assert [report["tensor parallel"] for report in reports] == [job.expected(epochs=1, ranks_per_node=1)] * 2
 
 
+@pytest.mark.slow
 def test_a_subclass_of_trainer_takes_readers_through_the_mixin(solo, tmp_path):
     class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer): ...
 
@@ -219,6 +221,23 @@ def test_a_checkpoint_carries_on_under_new_weights_and_added_data(tmp_path):
     seen = train(3)
     shardtool.plan(previous=manifest, output=manifest, add=second, weights=[1, 2], resume=tmp_path / "out/checkpoint-3")
     assert sorted(seen + train(12, resume=True)) == [*range(24), *range(100, 124)]
+
+
+def test_each_datasets_samples_are_logged(tmp_path):
+    sources = [make_source(tmp_path / name, [24]) for name in ("web", "math")]
+    shardtool.plan(*sources, output=tmp_path / "run.json", nodes=1, samples=4 * BATCH_SIZE, weights="web=3,math=1")
+    shardtool.stage(tmp_path / "run.json", to=tmp_path / "local")
+    reader = shardtool.Reader(
+        tmp_path / "run.json", local=tmp_path / "local", batch_size=BATCH_SIZE, transform=labelled
+    )
+    trainer = make_trainer(tmp_path / "out", reader, num_train_epochs=1)
+    trainer.train()
+    logs = trainer.state.log_history[-1]
+    assert (logs["step"], logs["shardtool/samples/web"], logs["shardtool/samples/math"]) == (
+        4,
+        3 * BATCH_SIZE,
+        BATCH_SIZE,
+    )
 
 
 def test_the_share_of_waiting_is_logged(solo, tmp_path):

@@ -166,6 +166,7 @@ print(model.seen)
 """
 
 
+@pytest.mark.slow
 def test_a_trainer_made_before_the_import_resumes_exactly_and_others_load_no_reader(solo, tmp_path):
     output = run_all([([sys.executable, "-c", LATE_IMPORT, solo.folder], None)], tmp_path)
     assert str(solo.expected()) in output.splitlines()
@@ -247,6 +248,22 @@ class TestFabric:
         second = set_up() if is_new else first
         second.load_state_dict(first.state_dict())
         assert before + list(itertools.islice(steps(second), 12 - done)) == solo.expected(epochs=4)
+
+
+def test_each_datasets_tokens_are_logged(tmp_path):
+    for name, length in ("web", 2), ("math", 4):
+        shardtool.reshard([{"id": n, "input_ids": [1] * length} for n in range(24)], tmp_path / name, world_size=1)
+    path = tmp_path / "run.json"
+    shardtool.plan(tmp_path / "web", tmp_path / "math", output=path, nodes=1, tokens=64, weights=[1, 1])
+    shardtool.stage(path, to=tmp_path / "local")
+    reader = shardtool.Reader(path, local=tmp_path / "local", batch_size=4, transform=lambda each: {"id": each["id"]})
+    trainer = make_trainer(max_epochs=1, log_every_n_steps=2)
+    trainer.logger = lightning.pytorch.loggers.CSVLogger(tmp_path)
+    trainer.fit(Model(), shardtool.Loader(reader, num_workers=1))
+    with open(f"{trainer.logger.log_dir}/metrics.csv") as file:
+        last = list(csv.DictReader(file))[-1]
+    names = "tokens/web", "tokens/math", "samples/web", "samples/math"
+    assert [float(last[f"shardtool/{name}"]) for name in names] == [32, 32, 16, 8]
 
 
 def test_the_share_of_waiting_is_logged(solo, tmp_path):

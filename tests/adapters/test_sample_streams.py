@@ -61,6 +61,7 @@ def test_new_workers_carry_on_with_the_next_epoch_without_set_epoch(job, adapt, 
     assert reader.state_dict()["epoch"] == 0 and list(loader) == expected[:STEPS]
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_reads_and_decodes(tmp_path):
     tars = Job.create(tmp_path, world_size=1, format="tar")
     pipeline = as_pipeline(tars.reader(transform=shardtool.decode("rgb8")))

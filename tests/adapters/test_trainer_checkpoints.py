@@ -39,6 +39,7 @@ def sixteen(tmp_path_factory):
         ("on_step_end", {"gradient_accumulation_steps": 2, "dataloader_num_workers": 1}, 1),
     ],
 )
+@pytest.mark.slow
 def test_a_checkpoint_on_sigterm_loses_no_step(tokenized, tmp_path, event, options, step):
     handler = signal.getsignal(signal.SIGTERM)
     assert with_sigterm(tokenized, tmp_path, event, **options) == ([f"checkpoint-{step}"], True)

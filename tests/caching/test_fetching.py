@@ -29,6 +29,7 @@ def ids_in(url):
     return {sample["id"] for sample in read_shard(url)}
 
 
+@pytest.mark.slow
 def test_later_epochs_fetch_what_the_plan_says(tmp_path, dataset, fetches):
     plan = caches.planned(tmp_path, dataset)
     (node,), (reader,) = plan.nodes, caches.readers(plan, tmp_path, 4)
@@ -44,6 +45,7 @@ def test_later_epochs_fetch_what_the_plan_says(tmp_path, dataset, fetches):
 
 
 @pytest.mark.parametrize("format", ["jsonl", "parquet"])
+@pytest.mark.slow
 def test_the_blocks_that_the_disk_allocates_stay_within_the_cache(tmp_path, format):
     dataset = caches.resharded(tmp_path, 120, per_shard=2, format=format, width=50_000)
     plan = shardtool.plan(dataset, output=tmp_path / "plan.json", nodes=1, cache="10MB")
@@ -158,6 +160,7 @@ def test_shards_that_are_larger_than_planned_stay_within_the_cache(tmp_path):
         list(caches.readers(tiny, tmp_path / "tiny", 4)[0])
 
 
+@pytest.mark.slow
 def test_idle_readers_hold_up_nobody_and_keep_no_bytes(tmp_path):
     dataset = caches.resharded(tmp_path, 24, width=4000)
     options = {"output": tmp_path / "plan.json", "nodes": 1}

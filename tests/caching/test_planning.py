@@ -6,6 +6,7 @@ import shardtool
 from tests.support import caches
 from tests.support.cases import sampled
 from tests.support.command_line import invoke
+from tests.support.data import files_in
 from tests.support.elastic import saved, train, trained
 
 
@@ -15,7 +16,8 @@ def dataset(tmp_path_factory):
 
 
 def test_a_block_is_a_tenth_of_a_ranks_part_of_the_cache(tmp_path, dataset):
-    shard = shardtool.plan(dataset, output=tmp_path / "a.json", nodes=1).nodes[0].disk_bytes // 8
+    origins = sum(path.stat().st_size for path in files_in(f"{dataset}/annotations"))
+    shard = (shardtool.plan(dataset, output=tmp_path / "a.json", nodes=1).nodes[0].disk_bytes - origins) // 8
     plan = shardtool.plan(dataset, output=tmp_path / "b.json", world_size=2, cache=70 * shard)
     assert plan.block_shards == [3]
     assert shardtool.plan(dataset, output=tmp_path / "c.json", nodes=1, cache="1PB").block_shards[0] * shard <= 2**30

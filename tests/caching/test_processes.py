@@ -43,6 +43,7 @@ def shard_requests(proxy):
     return [request for request in proxy.requests if request.method == "GET" and "/shards/" in request.path]
 
 
+@pytest.mark.slow
 def test_ranks_and_their_peers_share_the_smallest_cache(tmp_path):
     dataset = caches.resharded(tmp_path, 20, format="parquet", world_size=2)
     options = {"output": tmp_path / "plan.json", "world_size": 2}
@@ -69,6 +70,7 @@ def remote(tmp_path, s3, uploaded):
     return planned
 
 
+@pytest.mark.slow
 def test_a_reader_that_is_killed_in_mid_fetch_leaves_nothing_to_clean_up(tmp_path, remote, proxy):
     plan = remote(12)
     expected = two_epochs(plan, tmp_path)[0]
@@ -100,7 +102,7 @@ def test_passing_faults_of_the_store_do_not_reach_the_training_loop(tmp_path, re
 
     proxy.fault = every_first_attempt
     assert sorted(flat(ids_of(caches.readers(plan, tmp_path, 4)[0]))) == list(range(64))
-    assert sum(bool(request.fault) for request in proxy.requests) == 8
+    assert sum(bool(request.fault) for request in proxy.requests) == 2 * 8  # each shard and its origins
 
 
 @pytest.mark.parametrize("fault", [INTERNAL_ERROR, ACCESS_DENIED], ids=repr)

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,6 +16,7 @@ import pyarrow as pa
 import pytest
 
 import shardtool
+from tests.annotating.support import samples
 from tests.support import tokenizers
 from tests.support.command_line import SHARDTOOL, run, run_json
 from tests.support.data import contents, make_source, write_table
@@ -105,6 +107,18 @@ def test_grouped_tables_come_out_the_same_on_a_joined_cluster(head, tmp_path):
     arguments = ("--world-size", 4, "--group-by", "user", "--order-by", "id", "--engine", "ray")
     run("reshard", "raw", "ray", *arguments, env=head.environment, cwd=tmp_path)
     assert contents(tmp_path / "ray") == contents(tmp_path / "local")
+
+
+def test_annotations_come_out_the_same_on_a_joined_cluster(head, tmp_path):
+    shardtool.reshard(make_source(tmp_path / "raw"), tmp_path / "local", world_size=4, jobs=1)
+    shutil.copytree(tmp_path / "local", tmp_path / "ray")
+    write_table(tmp_path / "t.parquet", {"id": range(1003), "a": range(1003)})
+    (tmp_path / "mine.py").write_text("def f(sample): return {'b': -sample['a']}")
+    for engine in ("local", "ray"):
+        arguments = ("--join", "t.parquet", "--on", "id", "--map", "mine:f", "--engine", engine, "--jobs", 2)
+        run("annotate", engine, *arguments, env=head.environment, cwd=tmp_path)
+    assert samples(tmp_path / "ray") == samples(tmp_path / "local")
+    assert all(each["b"] == -each["id"] for each in samples(tmp_path / "ray"))
 
 
 def test_operations_come_out_the_same_on_a_cluster_that_lacks_the_users_files(head, tmp_path):

@@ -1,12 +1,15 @@
 """The examples of alignment, windows, weights and operations."""
 
 import re
+import runpy
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 
+import shardtool
 from tests.adapters.fork_server import starting_quickly
 from tests.support import tokenizers
 
@@ -26,6 +29,7 @@ def figures(text):
     return {label: list(map(float, rest.split())) for label, rest in re.findall(r"(.*): (.*)", text)}
 
 
+@pytest.mark.slow
 def test_two_parties_learn_only_when_their_rows_are_aligned(tmp_path):
     losses = figures(printed_by("vertical_federated.py", tmp_path))
     aligned, unaligned = losses["aligned loss by epoch"], losses["unaligned loss by epoch"]
@@ -45,12 +49,38 @@ def test_a_forecast_from_windows_beats_repeating_the_last_value(tmp_path):
 def test_a_mix_is_annealed_and_loses_two_nodes_without_a_repeat(tmp_path):
     text = printed_by("anneal_mix.py", tmp_path)
     assert re.findall(r"lost node (\d)", text) == ["1", "2"]
-    # 15 steps on four nodes and 15 on three at 3 to 1, and then 30 on two without the first dataset.
-    assert re.findall(r"(\w+): (\d+) samples, \2 different", text) == [("web", "630"), ("code", "450"), ("math", "240")]
+    # The 26,240 tokens are 1,640 samples: 15 steps on four nodes, 15 on three and 50 on two.
+    counts = [int(count) for count in re.findall(r"\w+: (\d+) samples, \1 different", text)]
+    assert counts == pytest.approx([1230 * 0.75, 410, 410 * 0.75], abs=1) and sum(counts) == 1640
     losses = list(map(float, re.findall(r"loss (\S+)", text)))
-    assert len(losses) == 12 and losses[-1] < losses[0] / 2
+    assert len(losses) == 16 and losses[-1] < losses[0] / 2
 
 
+@pytest.mark.slow
+@pytest.mark.frameworks
+def test_jax_learns_from_packs_and_compiles_once(tmp_path):
+    pytest.importorskip("jax")
+    text = printed_by("train_jax.py", tmp_path)
+    losses = list(map(float, re.findall(r"loss (\S+)", text)))
+    assert re.findall("compiling for (.*)", text) == ["(8, 63)"] and min(losses) < losses[0] / 4
+    assert 60_000 <= int(re.search(r"'tokens': (\d+)", text)[1]) < 60_600
+
+
+@pytest.mark.frameworks
+def test_the_functions_for_torchtitan_and_megatron_give_shifted_rows_and_resume(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    shardtool.reshard([{"input_ids": list(range(n, n + 5))} for n in range(1, 40)], "web", world_size=1, pack=16)
+    shardtool.stage(shardtool.plan("web", output="run.json", world_size=1, tokens=300).manifest, to="run-disk")
+    example = runpy.run_path(str(EXAMPLES / "titan_and_megatron.py"))
+    steps = list(example["build_dataloader"](1, 0, None, Namespace(training=Namespace(local_batch_size=3))))
+    later = example["micro_batches"](Namespace(micro_batch_size=3, consumed_train_samples=6), 0, 1)
+    for (inputs, labels), batch in zip(steps[2:], later, strict=True):
+        assert inputs["input"].shape == (3, 15) and inputs["input"].equal(batch["tokens"])
+        assert (labels == inputs["input"] + 1).equal(batch["loss_mask"] > 0) and batch["loss_mask"].any()
+
+
+@pytest.mark.slow
 def test_averaging_beats_a_client_whose_labels_are_skewed(tmp_path):
     found = figures(printed_by("federated_averaging.py", tmp_path))
     by_class = list(zip(*(found[f"client {n}'s labels"] for n in range(5)), strict=True))

@@ -28,6 +28,7 @@ def job(request, tmp_path_factory):
     return source, tree(folder / "whole")
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_with_other_jobs_and_memory_each_time(job, tmp_path):
     (source, whole), out, chance = job, tmp_path / "out", random.Random(0)
     finished, kills = {}, 0
@@ -81,7 +82,7 @@ def test_a_signal_to_the_command_exits_130_and_the_rerun_finishes(tmp_path, numb
     assert process.returncode == 130 and "Run the same command again" in message and "Traceback" not in message
     assert not (out / "index.json").exists()
     shardtool.reshard(source, out, world_size=200)
-    assert sorted(os.listdir(out)) == ["index.json", "manifest.json", "shards"]
+    assert sorted(os.listdir(out)) == ["annotations", "index.json", "manifest.json", "shards"]
     assert shardtool.verify(out, against=source).problems == []
 
 
@@ -120,7 +121,7 @@ def test_a_disk_that_really_fills_up(tmp_path):
         {tool} stage copy --to disk/local 2> stage.txt; echo $?; ls disk/local
     """
     done = subprocess.run([*private, script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout.split() == ["1", "shards", "1"], done.stderr
+    assert done.stdout.split() == ["1", "annotations", "shards", "1"], done.stderr
     assert "No space left on device. Free some disk space" in (tmp_path / "full.txt").read_text()
     assert "of free space, but this node needs 2.1 MB" in (tmp_path / "stage.txt").read_text()
     finished = len((tmp_path / "finished.txt").read_text().split())

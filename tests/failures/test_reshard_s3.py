@@ -82,6 +82,7 @@ def test_a_real_kill_in_a_multipart_upload_leaves_none_open_after_the_rerun(flak
     }
 
 
+@pytest.mark.slow
 def test_ctrl_c_aborts_the_uploads_of_every_worker(flaky, s3, tmp_path):
     bucket = s3.new_bucket()
     source = write_tar(tmp_path / "a.tar", [(f"{n}.bin", bytes([n]) * 1_000_000) for n in range(20)])
@@ -162,6 +163,7 @@ def test_overlap_a_foreign_object_and_a_missing_bucket_are_refused(s3, bucket, t
 
 
 @sampled("can_copy", [True, False], one_in=2)
+@pytest.mark.slow
 def test_an_overwrite_that_is_cut_off_leaves_the_old_dataset_or_all_of_the_new(flaky, s3, bucket, can_copy, thorough):
     reshard(bucket, "new", seed=1)
     new = s3.contents(f"{bucket}/new")

@@ -110,6 +110,27 @@ def test_a_stopped_overwrite_leaves_the_old_dataset_or_every_shard_of_the_new(tm
         assert tree(out) == tree(tmp_path / "new"), step
 
 
+def test_annotations_that_come_along_survive_a_killed_overwrite(tmp_path, thorough):
+    source, out = tmp_path / "first", tmp_path / "out"
+    shardtool.reshard(make_source(tmp_path / "raw", (9,), "jsonl"), source, world_size=1)
+    shardtool.annotate(source, map=lambda sample: {"score": sample["id"]})
+
+    def reshard(to=out, seed=1):
+        return shardtool.reshard(source, to, world_size=1, jobs=1, seed=seed, overwrite=True)
+
+    def restore():
+        shutil.rmtree(out, ignore_errors=True)
+        shutil.copytree(tmp_path / "old", out)
+
+    reshard(tmp_path / "old", seed=0)
+    shardtool.annotate(tmp_path / "old", map=lambda sample: {"later": 1})
+    reshard(tmp_path / "new")
+    for step in at_every_step(reshard, KILL, restore, thorough):
+        is_whole = any(contents(tmp_path / name).items() <= contents(out).items() for name in ("old", "new"))
+        assert reshard().reused_shards == 1 or is_whole, step
+        assert tree(out) == tree(tmp_path / "new"), step
+
+
 def test_a_killed_repair_harms_nothing_that_was_there(tmp_path, thorough):
     source, out = make_source(tmp_path / "raw", (24,), "tar"), tmp_path / "out"
     lost = out / "shards" / "shard-00001.tar"

@@ -160,6 +160,7 @@ def test_nor_in_the_problems_that_inspect_finds(site, tmp_path, names, patterns,
     assert_absent("hunter2", result)
 
 
+@pytest.mark.slow
 def test_s3_keys_are_in_no_file_result_or_refusal(flaky, s3, tmp_path, monkeypatch):
     bucket = s3.new_bucket()
     s3.upload(make_source(tmp_path / "raw", (9,), "tar"), f"{bucket}/raw")

@@ -42,12 +42,13 @@ def disturb(folder, gate, chance):
 @pytest.mark.parametrize(("seed", "format", "is_cached"), [(1, "parquet", True), (2, "jsonl", False)])
 def test_the_batches_are_those_of_an_undisturbed_run(tmp_path, s3, seed, format, is_cached):
     dataset = caches.resharded(tmp_path, 24, format=format, dst=f"{s3.new_bucket()}/even", world_size=2)
+    shardtool.annotate(dataset, map=lambda sample: {"latent": [sample["id"]] * 50}, jobs=1)
     plan, local = caches.planned(tmp_path, dataset, 0.7, nodes=1, ranks_per_node=2), tmp_path / "local"
     if not is_cached:
         plan = shardtool.plan(dataset, output=tmp_path / "whole.json", nodes=1, ranks_per_node=2)
         for folder in local, tmp_path / "node-0":
             shardtool.stage(plan.manifest, to=folder)
-    expected = [[list(reader) for _ in range(EPOCHS)] for reader in caches.readers(plan, tmp_path, 4)]
+    expected = [[list(reader) for _ in range(EPOCHS)] for reader in caches.readers(plan, tmp_path, 4, with_origin=True)]
     outputs, chance = [tmp_path / f"{rank}.out" for rank in range(2)], random.Random(seed)
     with Gate(s3.endpoint) as gate, contextlib.ExitStack() as running:
         gate.open()

@@ -135,6 +135,7 @@ def test_s3_sees_one_download_of_each_shard_and_none_on_a_second_run(flaky, remo
     assert list(Counter(each.path for each in flaky.requests if is_shard_download(each)).values()) == [1] * 4
 
 
+@pytest.mark.slow
 def test_cut_off_from_s3_at_every_request(flaky, remote, tmp_path):
     shardtool.stage(remote, to=tmp_path / "whole", jobs=1)
     for step in range(len(flaky.requests)):
@@ -155,6 +156,7 @@ def test_a_refusal_stops_the_retries_of_other_shards(proxy, remote, tmp_path, mo
     assert not list((tmp_path / "local").rglob("*.partial"))
 
 
+@pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_a_stalled_download(proxy, remote, tmp_path):
     proxy.fault = lambda request: Stall(after=100) if is_shard_download(request) else None
     for_ever = {**os.environ, "SHARDTOOL_ATTEMPTS": "1000000"}

@@ -78,6 +78,7 @@ def test_one_row_group_with_over_two_gigabytes_in_a_column_fits_in_the_memory(tm
 
 @on_linux
 @sampled(("name", "distinct", "options", "allowed"), LOPSIDED_FILES, one_in=5)
+@pytest.mark.slow
 def test_many_tiny_rows_and_then_large_ones_fit_in_the_memory(tmp_path, name, distinct, options, allowed):
     large = [b"%8d" % (number * distinct) * 125_000 for number in range(320)]
     table = pa.table({"id": range(100_320), "data": [b"x"] * 100_000 + large})
@@ -88,6 +89,7 @@ def test_many_tiny_rows_and_then_large_ones_fit_in_the_memory(tmp_path, name, di
 
 @on_linux
 @sampled("name", ["x.arrow", "x.parquet"], one_in=2)
+@pytest.mark.slow
 def test_a_sample_larger_than_the_memory_costs_at_most_three_times_its_size(tmp_path, name):
     size = 100_000_000
     values = [b"x"] * 50 + [np.random.default_rng(0).bytes(size)] + [b"y"] * 50
@@ -184,6 +186,7 @@ def test_row_groups_give_the_same_rows_in_small_portions_as_together(tmp_path, m
     assert rows_of(path, ["id", "media"]) == list(map(repr, table.select(["id", "media"]).to_pylist()))
 
 
+@pytest.mark.slow
 def test_files_of_any_schema_give_the_rows_that_pyarrow_gives(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "_MANY_ROWS", 0)  # Dictionaries are then looked at too.
     for seed in range(60):

@@ -252,6 +252,7 @@ def test_an_unknown_encoding_stays_bytes(go, tmp_path):
     assert "unknown encoding, 'wav'" in problems_of(tmp_path)
 
 
+@pytest.mark.slow
 def test_workers_share_a_remote_shard(go, tmp_path, s3):
     rows = [{"n": n, "text": "é" * (n % 999)} for n in range(1500)]
     write(tmp_path / "1", folder_of(*shard_of(COLUMNS, [(uint32(row["n"]), row["text"].encode()) for row in rows])))

@@ -184,6 +184,7 @@ def test_the_sides_of_a_parallel_corpus_are_not_mixed(go, tmp_path):
     assert documents(go.resharded(patterns_in(go.refusal(tmp_path))[0])) == DOCUMENTS
 
 
+@pytest.mark.slow
 def test_workers_share_a_remote_file(go, tmp_path, s3):
     lengths = [number % 350 for number in range(2000)]
     tokens, url = np.arange(sum(lengths), dtype="<i4"), s3.new_bucket()

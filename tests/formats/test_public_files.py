@@ -42,6 +42,7 @@ def test_tars_give_what_webdataset_gives(public, go):
         assert len(shuffled) == len(expected)
 
 
+@pytest.mark.slow
 def test_parquet_files_give_what_pyarrow_gives(public, go):
     paths = sorted(public.glob("parquet-testing/**/*.parquet"))
     assert paths
@@ -82,6 +83,7 @@ def stands_for(value, cell):
     return cell in ("", "NA") if value is None else str(value) == cell
 
 
+@pytest.mark.slow
 def test_csv_files_give_what_csv_gives(public, go):
     paths = sorted(public.glob("**/*.csv"))
     assert paths

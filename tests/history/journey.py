@@ -3,9 +3,11 @@
 import copy
 import random
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import shardtool
 from shardtool.documents.manifest import Numbering
+from tests.expressions.queries import annotate_index
 from tests.history.simulation import SHARD_BYTES, Simulation, marked, write_index
 from tests.support.data import flat
 
@@ -73,16 +75,16 @@ class Journey:
             self.checkpoints.append((run.state, dict(run.log), copy.deepcopy(self.skipped), self.batch_size))
 
     def check_once(self, is_whole):
-        epoch, total = self.run.cursor.epoch, int(self.run.starts[-1])
+        epoch, total = self.run.cursor.epoch, sum(self.run.manifest.lengths)
         samples = self.read_in(epoch) + self.skipped[epoch]
         assert not is_whole or len(samples) == total
-        assert self.run.manifest.weights or len(set(samples)) == len(samples)
+        assert self.run.manifest.is_weighted or len(set(samples)) == len(samples)
 
     def check_refusal(self, error):
         """No number of steps may be able to share the samples out."""
         assert "cannot take equal steps" in str(error), error
         run, ranks, most = self.run, self.run.manifest.topology.world_size, self.batch_size
-        left, least = int(run.starts[-1]), max(1, most // 2)
+        left, least = sum(run.manifest.lengths), max(1, most // 2)
         if str(error).startswith("The rest"):
             left, least = left - len(self.read_in(run.cursor.epoch) + self.skipped[run.cursor.epoch]), 1
         steps = -(-left // (ranks * most))
@@ -116,6 +118,8 @@ class Journey:
         unbroken = copy.copy(run)
         unbroken.cursor, unbroken.log = run.cursor.copy(), {}
         while len(unbroken.log) < count:
+            if run.manifest.budget and not (paced := run.run(self.batch_size)).steps_left(unbroken.cursor.step(paced)):
+                break  # Skipping stops at the end of such a run.
             unbroken.train(self.batch_size, steps=count - len(unbroken.log))
         for (epoch, _), step in unbroken.log.items():
             self.skipped[epoch] += _real(step)
@@ -177,6 +181,32 @@ class Journey:
             listed = shardtool.inspect(run.path, epoch=epoch, step=step, batch_size=self.batch_size).step_samples
             found = [(each.rank, (firsts[each.dataset, each.shard] + each.row) ^ -each.padding) for each in listed]
             assert found == [(rank, sample) for rank, batch in enumerate(run.log[epoch, step]) for sample in batch]
+
+    def check_find(self, most):
+        """Each dataset gets an annotation with its samples' ids, which none of the run's plans has seen."""
+        run = self.run
+        if not run.manifest.start and not (run.shuffle and run.remainder == "even"):
+            return  # Only a change records those settings.
+        firsts, total = {}, 0
+        for number, dataset in enumerate(run.manifest.datasets):
+            ids = []
+            for shard in dataset.shards:
+                firsts[number, shard.path] = total
+                ids.append({"sample": range(total, total := total + shard.rows)})
+            annotate_index(Path(dataset.named_from(str(run.path))), ids)
+        chosen = set(self.random.sample(range(total), min(most, total)))
+        for epoch in {epoch for epoch, _ in run.log}:
+            steps = {number: step for (each, number), step in run.log.items() if each == epoch}
+            sql = f"sample IN ({', '.join(map(str, chosen))})"
+            result = shardtool.inspect(run.path, epoch=epoch, batch_size=self.batch_size, find=sql)
+            found = [(n.step, n.rank, (firsts[n.dataset, n.shard] + n.row) ^ -n.padding) for n in result.found]
+            read = [(n, rank, each) for n, step in steps.items() for rank, batch in enumerate(step) for each in batch]
+            read = [(n, rank, each) for n, rank, each in read if max(each, ~each) in chosen]
+            if epoch == run.cursor.epoch and not run.cursor.finished:
+                found = [each for each in found if each[0] in steps]
+            else:
+                assert result.unread == len(chosen - {max(each, ~each) for _, _, each in read})
+            assert sorted(found) == sorted(read) and result.matches == len(chosen)
 
     def owners(self):
         """For each epoch, the ranks that have read each sample since the latest change."""

@@ -12,8 +12,10 @@ from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.index import Index
 from shardtool.documents.manifest import Manifest, dataset_starts
+from shardtool.documents.parts import Parts
 from shardtool.reader.cursor import Cursor
-from shardtool.schedule.run import Run
+from shardtool.schedule.runs import new_run
+from shardtool.storage import Storage
 from tests.spec.independent_reader import Order
 
 SHARD_BYTES = 100_000
@@ -81,6 +83,7 @@ class Simulation:
 
     def _open(self):
         self.manifest = manifest_at(self.path)
+        self.parts = Parts(Storage(), [str(self.path)])
         self.starts = dataset_starts(self.manifest)
         self.cursor = Cursor(self.manifest, "manifest.json", self.shuffle)
 
@@ -97,12 +100,14 @@ class Simulation:
 
     def run(self, batch_size):
         ranks = self.manifest.topology.world_size
-        return Run(self.manifest, "manifest.json", self.shuffle, ranks, batch_size, self.remainder)
+        return new_run(self.manifest, "manifest.json", self.shuffle, ranks, batch_size, self.remainder, self.parts)
 
     def train(self, batch_size, part=None, steps=None):
         """That part of the rest of the epoch, or of the next if it is over. Gives each partition's new samples."""
         cursor, run = self.cursor, self.run(batch_size)
         cursor.move_to(cursor.state)
+        if self.manifest.budget and not run.steps_left(cursor.step(run)):
+            cursor.set_epoch(cursor.epoch + 1)
         first = cursor.start(run)
         left = run.steps_left(first)
         count = round(part * left) if steps is None else min(steps, left)

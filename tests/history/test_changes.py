@@ -11,7 +11,7 @@ import pytest
 import shardtool
 from tests.history.simulation import Simulation, write_index
 from tests.support import caches, command_line
-from tests.support.data import flat, id_of, make_source, write_table
+from tests.support.data import fetchable_bytes, flat, id_of, make_source, write_table
 from tests.support.elastic import Run, saved, train, trained
 
 WEB, CODE, MATH = range(240), range(1000, 1120), range(2000, 2060)
@@ -64,7 +64,7 @@ def test_added_data_is_spread_evenly_through_the_rest_of_the_epoch(data, tmp_pat
     rest = train(readers)
     assert sorted(done + trained(rest)) == [*WEB, *MATH]
     assert {sum(id_of(sample) in MATH for sample in batch) for batch in flat(rest)} == {1}
-    assert sum(each.fetched_bytes for each in new.staged) == shardtool.inspect(data / "math").bytes
+    assert sum(each.fetched_bytes for each in new.staged) == fetchable_bytes(data / "math")
     assert trained(train(readers)) == [*WEB, *MATH]
 
 
@@ -149,6 +149,7 @@ def test_batch_and_seek_find_the_steps_that_follow_a_state(data, tmp_path, chang
 
 
 class TestWithACache:
+    @pytest.mark.slow
     def test_a_change_fetches_each_unread_shard_once_and_none_that_was_read(self, tmp_path, monkeypatch):
         old = caches.planned(tmp_path, caches.resharded(tmp_path, 96), share=0.45, nodes=3)
         running = caches.readers(old, tmp_path / "old", 4)
@@ -161,6 +162,7 @@ class TestWithACache:
         assert sorted(done + rest) == list(range(768))
         assert fetches.total() <= 96 // 2 + 3 * old.block_shards[0] + 2 * new.block_shards[0]
 
+    @pytest.mark.slow
     def test_added_data_shares_the_old_cache_and_a_paused_dataset_is_not_fetched(self, tmp_path, monkeypatch):
         first, second, third = (caches.resharded(tmp_path, 32, first=1000 * n) for n in range(3))
         old = shardtool.plan(first, second, weights=[1, 1], output=tmp_path / "old.json", nodes=1, cache="200kB")

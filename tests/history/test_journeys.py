@@ -35,6 +35,7 @@ def test_each_sample_comes_once_and_every_step_can_be_looked_up(tmp_path, seed):
     journey.travel(7)
     journey.check_lookups()
     journey.check_inspect(8)
+    journey.check_find(journey.random.choice([3, 1000]))
 
 
 @sampled("seed", range(12), one_in=12)

@@ -26,6 +26,8 @@ def smallest_cache(run):
     [
         (2, 32, 30 * SHARD_BYTES, None),
         pytest.param(1, 16, None, None, marks=pytest.mark.thorough),
+        pytest.param(8, 64, None, None, marks=pytest.mark.thorough),
+        pytest.param(8, 64, 30 * SHARD_BYTES, None, marks=pytest.mark.thorough),
         pytest.param(8, 256, 100 * SHARD_BYTES, None, marks=pytest.mark.thorough),
         pytest.param(2, 64, 100 * SHARD_BYTES, [2, 1], marks=pytest.mark.thorough),
     ],

@@ -148,6 +148,7 @@ def test_an_index_is_not_saved_over_another_file(tmp_path):
     assert len(read_shard(source / "part-0.jsonl")) == 5
 
 
+@pytest.mark.slow
 def test_the_screen_and_the_page_stay_small_with_100000_shards_and_8192_ranks(tmp_path, monkeypatch):
     shards = [
         Shard(path=f"{n}.tar", bytes=1 + n % 977 * 10**6, rows=1 + n % 977, hash="0" * 32, staged_bytes=1)

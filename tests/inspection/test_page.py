@@ -45,7 +45,7 @@ def test_without_pillow_small_images_are_shown_as_they_are(tmp_path, monkeypatch
     shardtool.inspect(tmp_path / "a.tar", html=tmp_path / "page.html")
     page = Page(tmp_path / "page.html")
     assert [each["src"][:15] for each in page.all("img")] == ["data:image/png;"]
-    assert "BMP image, 300x300" in page.text
+    assert "BMP image, 270.1 kB" in page.text
 
 
 def test_text_stays_text_and_nothing_is_fetched(tmp_path):

@@ -1,4 +1,5 @@
 import gzip
+import importlib.util
 import io
 import json
 import os
@@ -145,7 +146,8 @@ def test_other_values_are_shortened():
     with wave.open(sound, "wb") as file:
         file.setparams((1, 2, 16_000, 0, "NONE", ""))
         file.writeframes(bytes(48_000))
-    assert described(sound.getvalue()) == "WAV audio, 1.5 s at 16 kHz, 48.0 kB"
+    seconds = "1.5 s, " if importlib.util.find_spec("av") else ""
+    assert described(sound.getvalue()) == f"WAV audio, {seconds}48.0 kB"
     assert described("é" * 5000).endswith("é... (5,000 characters)")
     assert described("é".encode() * 5000).endswith("é... (10.0 kB)")
     assert described([{"role": "user", "score": 0.5}, None]) == '[{role: "user", score: 0.5}, null]'
@@ -168,3 +170,14 @@ def test_control_characters_do_not_reach_the_terminal(tmp_path):
 def test_a_wrong_count_is_refused(tmp_path):
     with pytest.raises(shardtool.Error, match="--show must be at least 0, not -1"):
         shardtool.inspect(tmp_path, show=-1)
+
+
+def test_a_step_is_not_shown_from_shards_that_were_rewritten_at_the_same_size(tmp_path):
+    write_tar(tmp_path / "raw/a.tar", [(f"{n:02}.txt", b"%02d" % n) for n in range(20)])
+    shardtool.reshard(tmp_path / "raw", tmp_path / "even", world_size=1, jobs=1)
+    run = shardtool.plan(tmp_path / "even", output=tmp_path / "run.json", world_size=1).manifest
+    assert len(shardtool.inspect(run, step=0, batch_size=2, show=2).shown) == 2
+    shardtool.reshard(tmp_path / "raw", tmp_path / "even", world_size=1, jobs=1, seed=1, overwrite=True)
+    result = shardtool.inspect(run, step=0, batch_size=2, show=2)
+    assert result.shown == []
+    assert any("shard-00000.tar has changed" in each.message for each in result.problems)

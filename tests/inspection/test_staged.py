@@ -7,6 +7,7 @@ import pytest
 import shardtool
 from tests.inspection.screens import screen_of
 from tests.support import caches
+from tests.support.annotations import add_annotation
 from tests.support.command_line import invoke
 from tests.support.data import contents, make_source
 
@@ -108,3 +109,19 @@ def test_a_replaced_manifest_and_a_lost_shard(tmp_path):
     follow(result, local)
     next(Path(local, "shards").glob("*.jsonl")).unlink()
     assert "lacks 1 of the shards" in shardtool.inspect(local).problems[0].message
+
+
+@pytest.mark.parametrize("cache", [None, 10**6])
+def test_a_shard_counts_once_with_its_annotations(tmp_path, cache):
+    dataset, local = caches.resharded(tmp_path, 4, 5, "tar"), tmp_path / "local"
+    files = add_annotation(dataset, lambda sample: {"key": sample["__key__"]})
+    run = shardtool.plan(dataset, output=tmp_path / "run.json", world_size=1, cache=cache).manifest
+    shardtool.stage(run, to=local)
+    result = shardtool.inspect(local)
+    assert [each.shards for each in (result, *result.staging.manifests, *result.staging.caches)] == [4] * (
+        3 if cache else 2
+    )
+    assert len(list(local.rglob("*.rows"))) == len(list(files.iterdir())) == 4
+    next(local.rglob("*.rows")).unlink()
+    (manifest,) = shardtool.inspect(local).staging.manifests
+    assert (manifest.shards, manifest.missing_shards) == (3, 0 if cache else 1)

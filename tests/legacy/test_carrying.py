@@ -118,6 +118,16 @@ def test_inspect_follows_a_run_back_as_far_as_its_plans_can_be_found(copies, rel
         listed(new.path, 0)
 
 
+@pytest.mark.parametrize("release", RELEASED)
+def test_find_names_the_steps_of_an_old_order(copies, release):
+    path, read = copies[release] / "carried.json", Counter()
+    for step in range(shardtool.inspect(path, batch_size=BATCH_SIZE).steps.per_rank[0]):
+        listed = shardtool.inspect(path, epoch=2, step=step, batch_size=BATCH_SIZE).step_samples
+        read.update((step, each.rank, each.shard, each.row) for each in listed)
+    found = shardtool.inspect(path, epoch=2, find="true", batch_size=BATCH_SIZE).found
+    assert read and Counter((each.step, each.rank, each.shard, each.row) for each in found) == read
+
+
 def test_a_carryover_whose_counts_are_wrong_is_refused():
     manifest = manifest_at(RELEASED["format-1"] / "carried.json")
     manifest.carryover["remaining"][0] -= 1

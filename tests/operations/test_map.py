@@ -73,6 +73,7 @@ def test_the_function_sees_the_samples_that_a_reader_would(tmp_path, go, kind):
 
 @sampled("format", FORMATS, one_in=3)
 @pytest.mark.parametrize("sizes", [[900], [301, 7, 150, 4]], ids=["one file", "several"])
+@pytest.mark.slow
 def test_the_bytes_depend_on_neither_jobs_nor_memory(tmp_path, format, sizes):
     source = make_source(tmp_path / "raw", sizes, format, width=100)
 

@@ -109,7 +109,7 @@ def test_a_mask_stays_with_its_tokens_and_a_long_chat_is_a_bad_sample(tmp_path, 
         ({"input_ids": [[1], [2]]}, "not a list of token ids"),
         ({"input_ids": [2**31]}, "not a list of token ids"),
         ({"input_ids": [1, 2], "loss_mask": [1]}, "a 0 or a 1 for each token"),
-        ({"input_ids": [1, 0], "seq_lengths": [1]}, "packed already"),
+        ({"input_ids": [1, 0], "seq_lengths": [1]}, "for one document. Leave out --pack"),
     ],
 )
 def test_what_cannot_be_packed_is_named(go, sample, cause):

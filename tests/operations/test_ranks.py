@@ -60,6 +60,7 @@ def test_a_client_keeps_its_rank_across_splits_and_datasets(tmp_path):
 
 
 @sampled("alpha", [0.1, 1, 100], one_in=3)
+@pytest.mark.slow
 def test_each_value_is_shared_out_by_a_draw_from_the_dirichlet_distribution(tmp_path, alpha):
     source = write_table(tmp_path / "a.arrow", {"id": np.arange(60_000), "label": np.arange(60_000) % 150})
     options = {"world_size": 4, "rank_by": "label", "dirichlet": alpha, "split": "a=0.5,b=0.5"}

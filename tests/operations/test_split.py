@@ -306,6 +306,7 @@ class TestSplitsAreReplacedAsOne:
         assert "train/a.jsonl" in go.refusal(tmp_path / "raw")
 
     @pytest.mark.parametrize("split", ["train=0.5,val=0.5", None])
+    @pytest.mark.slow
     def test_killed_at_any_step_no_new_split_opens_beside_an_old_one(self, tmp_path, split, thorough):
         old, out = tmp_path / "old", tmp_path / "out"
         split_ids(make_source(tmp_path / "earlier", [30], "jsonl"), old, "train=0.4,val=0.3,test=0.3")

@@ -40,6 +40,7 @@ def test_a_finished_run_is_neither_trusted_nor_replaced_unasked(reshard, tmp_pat
 
 
 @pytest.mark.parametrize("options", [{}, {"split": "a=0.5,b=0.5"}], ids=["plain", "split"])
+@pytest.mark.slow
 def test_after_a_kill_and_an_edit_no_old_result_survives(reshard, tmp_path, options, thorough):
     def start_over():
         shutil.rmtree(tmp_path / "out", ignore_errors=True)

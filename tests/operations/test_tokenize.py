@@ -40,6 +40,7 @@ def trained_text(tokenizer, sample):
     )
 
 
+@pytest.mark.slow
 def test_the_real_gpt2_from_the_command_line(tmp_path):
     (tmp_path / "clean.py").write_text("def keep(sample):\n    return sample if sample['id'] % 2 else None\n")
     texts = [f"{TEXTS[n % 4]} {n}" for n in range(400)]
@@ -83,6 +84,7 @@ def test_a_tokenizer_in_plain_python_that_ends_each_text_itself(go):
     assert [each["input_ids"] for each in samples] == tokenizer(TEXTS)["input_ids"]
 
 
+@pytest.mark.slow
 def test_the_bytes_depend_on_neither_the_jobs_nor_the_tokenizers_cores(tmp_path, bytewise):
     source = write_table(tmp_path / "a.jsonl", {"text": [f"{n} " * (n % 30) for n in range(2000)]})
     for jobs in 1, 2:

@@ -40,6 +40,11 @@ def test_a_merge_of_any_size_is_even_and_can_be_undone(sizes, data):
         assert abs(turn * sum(sizes) - position * sizes[number]) <= (len(sizes) - 1).bit_length() * sum(sizes)
 
 
+def lanes_of(remnants, seed):
+    table, bitmaps = tabled(remnants)
+    return Lanes(table, bitmaps.__getitem__, seed)
+
+
 def lane(size, number=0, start=0):
     return Remnant(0, 0, start, start + size, number, size, 0, size)
 
@@ -48,14 +53,14 @@ def lane(size, number=0, start=0):
 def test_a_lane_of_any_size_is_shuffled_as_specified(size):
     turns = np.unique(np.linspace(0, size - 1, 50).astype(np.int64))
     key = spec.hash_of(spec.hash_of(spec.key(-7, "samples"), 3), 2**45)
-    found = Lanes(*tabled([lane(size, 3, 2**45)]), -7).ids(np.zeros_like(turns), turns)
+    found = lanes_of([lane(size, 3, 2**45)], -7).ids(np.zeros_like(turns), turns)
     assert (found - 2**45).tolist() == [spec.shuffle(size, key, turn) for turn in turns.tolist()]
 
 
 def test_every_lane_gives_each_of_its_samples_once():
     sizes = np.arange(1, 200)
     starts = np.cumsum(sizes) - sizes
-    lanes = Lanes(*tabled([lane(size, start=start) for size, start in zip(sizes, starts, strict=True)]), 0)
+    lanes = lanes_of([lane(size, start=start) for size, start in zip(sizes, starts, strict=True)], 0)
     which = np.repeat(np.arange(len(sizes)), sizes)
     assert (np.sort(lanes.ids(which, np.arange(len(which)) - starts[which])) == np.arange(len(which))).all()
 
@@ -63,7 +68,7 @@ def test_every_lane_gives_each_of_its_samples_once():
 @pytest.mark.parametrize("size", [2, 5, 12, 50])
 def test_each_sample_of_a_small_lane_comes_first_about_equally_often(size):
     passes = 400 * size
-    lanes = Lanes(*tabled([lane(size, number) for number in range(passes)]), 0)
+    lanes = lanes_of([lane(size, number) for number in range(passes)], 0)
     counts = Counter(lanes.ids(np.arange(passes), np.zeros(passes, np.int64)).tolist())
     assert len(counts) == size and 300 < min(counts.values()) <= max(counts.values()) < 500
 
@@ -72,7 +77,8 @@ def test_each_sample_of_a_small_lane_comes_first_about_equally_often(size):
 @given(st.lists(st.sets(st.integers(0, 70), min_size=1), min_size=1, max_size=4), st.none() | st.integers(0, 9))
 def test_lanes_with_bitmaps_give_just_their_samples(selections, seed):
     remnants = [selected(0, 0, np.array(sorted(ids))) for ids in selections]
-    assert remnants_in(*tabled(remnants)) == remnants
-    lanes = Lanes(*tabled(remnants), seed)
+    table, bitmaps = tabled(remnants)
+    assert remnants_in(table, bitmaps.__getitem__) == remnants
+    lanes = lanes_of(remnants, seed)
     for number, ids in enumerate(selections):
         assert sorted(lanes.ids(np.full(len(ids), number), np.arange(len(ids)))) == sorted(ids)

@@ -91,6 +91,7 @@ def test_lightnings_file_beside_it_is_read(job, tmp_path):
     assert_carries_on(job, tmp_path / "saved", tmp_path)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_on_a_store_is_read(job, tmp_path, s3):
     url = f"{s3.new_bucket()}/step-2"
     s3.upload(saved(tmp_path / "saved", {"data": loader_after(job, 2)}), url)

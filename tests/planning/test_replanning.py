@@ -106,7 +106,7 @@ def test_a_first_replan_moves_at_most_one_shard_per_partition_over_the_minimum(s
         rows = [(n + 1) * total // count - n * total // count for n in range(count)]
     old, topology = imagined(rows, before, arrangement, seed), Topology(tuple(after))
     kept = survivors(old, topology, lost)
-    new = replan(old, topology, kept, lambda _: None)
+    new = replan(old, old.datasets, topology, kept, lambda _: None)
 
     new.check()
     had, has = node_shares(old)[0], node_shares(new, old, kept)[0]

@@ -13,7 +13,7 @@ import shardtool
 from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import conform
 from shardtool.reader.files import Files
-from shardtool.reader.layouts import tables
+from shardtool.reader.layouts import records, tables
 from tests.support.cases import sampled
 from tests.support.cluster import Cluster, read_back
 from tests.support.columns import as_columns, check_columns_equal_samples, forms, plain
@@ -210,8 +210,8 @@ def test_a_batch_too_large_for_one_arrow_array_is_the_same(tmp_path, monkeypatch
     assert (plain(halved), forms(halved)) == (plain(whole), forms(whole))
 
 
-@sampled("only_numbers", [False, True], one_in=2)
-def test_a_wide_table_is_the_same_when_a_helper_thread_collects_its_numbers(tmp_path, monkeypatch, only_numbers):
+@sampled("only_numbers", [True, False], one_in=2)
+def test_a_wide_table_is_the_same_whether_or_not_a_helper_thread_collects_it(tmp_path, monkeypatch, only_numbers):
     rows, chance = 30_000, np.random.default_rng(0)
     table = pa.table({f"c{n}": chance.integers(100, size=rows).astype(["f4", "i8", "?"][n % 3]) for n in range(100)})
     if not only_numbers:
@@ -224,7 +224,19 @@ def test_a_wide_table_is_the_same_when_a_helper_thread_collects_its_numbers(tmp_
     for batch in cluster.readers(3000, batch_format="numpy", with_index=True)[0]:
         expected = table.take(batch.pop("__index__"))
         assert pa.table(batch).equals(expected)
-    assert set(helped) - {threading.current_thread()}
+    assert bool(set(helped) - {threading.current_thread()}) == only_numbers
+
+
+@pytest.mark.parametrize(("link", "through_arrow"), [(False, True), (False, False), (True, False)])
+def test_many_texts_are_decoded_whatever_lies_between_them(tmp_path, monkeypatch, link, through_arrow):
+    monkeypatch.setattr(records, "_ARROW_LISTS_QUICKLY", through_arrow)
+    texts = [None if n % 7 == 0 else "aé€😀\0"[n % 5 :] * (n % 300) for n in range(700)]
+    stored = pa.array([b"\xff" if text is None else text.encode() for text in texts])
+    covering = pa.Array.from_buffers(pa.string(), 700, [pa.array(texts).buffers()[0], *stored.buffers()[1:]])
+    table = pa.table({"a": covering, "raw": [b"\xfe" * (n % 3) for n in range(700)], "b": texts[::-1]})
+    cluster = planned(tmp_path, write_table(tmp_path / "raw.arrow", table), link=link)
+    (batch,) = cluster.readers(700, with_index=True)[0]
+    assert table.take([sample.pop("__index__") for sample in batch]).to_pylist() == batch
 
 
 def test_rows_and_batches_of_whole_pages_are_the_same(tmp_path):

@@ -71,6 +71,7 @@ def test_fewer_samples_than_ranks_are_refused_and_come_once_when_masked(tmp_path
     assert sorted(map(id_of, real(flat(batches)))) == list(range(5))
 
 
+@pytest.mark.slow
 def test_a_state_of_uneven_partitions_loads_exactly_or_is_refused_with_a_way_that_does(tmp_path):
     run = Run.start(tmp_path, [grouped(tmp_path, [24, 17, 20, 13], [2, 2]).dataset], [2, 2])
     paces = [(4, [2, 2]), (8, [1, 1]), (1, [8, 8]), (2, [4, 4]), (5, [2, 2]), (3, [3, 3])]

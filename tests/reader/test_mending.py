@@ -140,7 +140,8 @@ def test_a_flipped_bit_anywhere_changes_no_batch(tmp_path, kind, seed):
 def test_every_array_of_the_offsets_is_covered(tmp_path, kind):
     """Low bits, because they give offsets that are wrong but possible."""
     new_reader = staged(tmp_path, kind)
-    expected, (offsets,) = plain(new_reader(batch_format="numpy")), tmp_path.glob("local/shards/*.idx")
+    expected = plain(new_reader(batch_format="numpy", with_origin=True))
+    (offsets,) = tmp_path.glob("local/shards/*.idx")
     (data,) = set(offsets.parent.iterdir()) - {offsets}
     rows = ROWS // 2 if kind in ("tar", "jsonl") else ROWS
     shard = StagedShard(str(offsets.with_suffix("")), (data.suffix[1:],), rows).open()
@@ -150,7 +151,7 @@ def test_every_array_of_the_offsets_is_covered(tmp_path, kind):
                 swap_two_lengths(offsets, *shard.array(name))  # They still add up.
             else:
                 flip(offsets, 8 * (shard.array(name)[0] + (0 if name == "schema" else 8 * item)))
-            reader = new_reader(batch_format="numpy")
+            reader = new_reader(batch_format="numpy", with_origin=True)
             assert (plain(reader), reader.stats()["repaired"]) == (expected, 1), name
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import shardtool
 from shardtool.legacy.orders.mixing import Interleaving
-from shardtool.order.timetable import Mixer
+from shardtool.order.weights import Mixer
 from shardtool.planning.choices import parse_weights
 from tests.support import caches
 from tests.support.cluster import Cluster, epoch_of, real
@@ -221,10 +221,10 @@ def test_a_mix_that_cannot_be_kept_is_refused(pair, tmp_path, weights, nodes, me
 @example([0.7, 0.2997, 0.00031234])
 def test_each_weight_is_kept_to_a_thousandth_or_refused_with_weights_that_are(weights):
     try:
-        whole = parse_weights(weights, len(weights))
+        whole = parse_weights(weights, list(map(str, weights)))
     except shardtool.Error as refusal:
         assert min(weights) < 0.005 * sum(weights)
         weights = list(map(int, str(refusal).rpartition("--weights ")[2].rstrip(".").split(",")))
-        whole = parse_weights(weights, len(weights))
+        whole = parse_weights(weights, list(map(str, weights)))
     assert [each / sum(whole) for each in whole] == pytest.approx([each / sum(weights) for each in weights], rel=0.001)
     assert sum(whole) <= 100_000

@@ -145,6 +145,7 @@ def test_a_sandbox_that_forbids_probing_maps_gets_the_same_batches(cluster, expe
 
 
 @sampled(("datasets", "shards"), [(55, 200), (18, 2000)], one_in=2)
+@pytest.mark.slow
 def test_many_datasets_of_many_shards_finish_an_epoch(tmp_path, monkeypatch, datasets, shards):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     source = make_source(tmp_path / "raw", [2] * shards, "jsonl")

@@ -28,6 +28,15 @@ def counts(source):
     return [source.stats()[name] for name in ("samples", "padding", "skipped", "fetched_bytes")]
 
 
+@pytest.mark.parametrize("batch_format", ["samples", "numpy"])
+@pytest.mark.parametrize(("further", "tokens"), [({}, 15), ({"attention_mask": [1, 1, 0]}, 10)])
+def test_a_datasets_counts_leave_all_padding_out(tmp_path, batch_format, further, tokens):
+    rows = [{"input_ids": [n, 1, 0], **further} for n in range(5)]
+    cluster = Cluster(shardtool.reshard(rows, tmp_path / "web", world_size=1).manifest, tmp_path)
+    list(reader := cluster.readers(4, remainder="pad", batch_format=batch_format)[0])
+    assert [reader.stats()[name] for name in ("samples", "samples/web", "tokens/web")] == [8, 5, tokens]
+
+
 def two_in_three(sample):
     return sample if sample["id"] % 3 else None
 

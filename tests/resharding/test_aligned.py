@@ -48,6 +48,7 @@ def keys_in(dataset, column="key"):
     seeds,
     st.booleans(),
 )
+@pytest.mark.slow
 def test_two_parties_get_the_same_keys_in_the_same_batches(keys, formats, ranks, batch_size, seed, other_topology):
     agreed = keys[:-8]
     holdings = [

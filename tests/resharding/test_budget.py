@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import shardtool
 from benchmarks.programs import cost_model
 from benchmarks.programs.cost_model import GB, MB, TB
-from shardtool.resharding.budget import Budget, jobs_that_fit
+from shardtool.engines.budget import Budget, jobs_that_fit
 from shardtool.resharding.scatter import ScatterJob
 from shardtool.resharding.spill import Piece, into_buckets
 from tests.support.data import contents, make_source, write_table

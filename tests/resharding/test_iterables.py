@@ -136,6 +136,7 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_a_generator_far_larger_than_the_memory_fits_in_it(tmp_path):
     peak_kb = int(subprocess.check_output([sys.executable, "-c", LONG_GENERATOR, tmp_path]))
     assert peak_kb * 1024 < 32e6 + 300e6

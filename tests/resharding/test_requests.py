@@ -16,13 +16,15 @@ def reshard_within(s3, folder, files, samples, memory):
 
 
 @sampled("files", [80, 1000], one_in=2)
+@pytest.mark.slow
 def test_many_sources_and_as_many_outputs(s3, proxy, tmp_path, files):
     made, model = reshard_within(s3, tmp_path, files, 3, 10**9)
     assert made.rounds == 1
-    assert len(proxy.requests) <= 2 * files + 3 * files + 60
+    assert len(proxy.requests) <= 2 * files + (3 + 2) * files + 60  # A shard takes 3, and its origins 2.
     assert len(proxy.requests) == pytest.approx(model.requests, rel=0.02)
 
 
+@pytest.mark.slow
 def test_small_memory_adds_a_round_and_not_a_read_for_each_pair(s3, proxy, tmp_path):
     made, model = reshard_within(s3, tmp_path, 60, 40, 3_000_000)
     real = observed(made.rounds, proxy.requests)

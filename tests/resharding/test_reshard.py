@@ -26,11 +26,12 @@ def test_the_output_is_shards_a_manifest_and_an_index(tmp_path):
     )
     assert (result.samples, result.shards, result.format) == (1003, 4, "tar")
     assert sorted(contents(tmp_path / "even")) == [
+        *(f"annotations/origins/0000{n}.annotation" for n in range(4)),
         "index.json",
         "manifest.json",
         *(f"shards/shard-0000{n}.tar" for n in range(4)),
     ]
-    assert sorted(os.listdir(tmp_path / "even")) == ["index.json", "manifest.json", "shards"]
+    assert sorted(os.listdir(tmp_path / "even")) == ["annotations", "index.json", "manifest.json", "shards"]
 
 
 @pytest.mark.parametrize("format", ["tar", "parquet", "jsonl"])
@@ -84,6 +85,7 @@ def test_progress_runs_to_the_total_of_each_phase(tmp_path):
 
 
 @sampled("format", ["tar", "parquet"], one_in=2)
+@pytest.mark.slow
 def test_from_s3_to_s3_each_source_is_read_once_in_few_requests(tmp_path, s3, proxy, format):
     source = tmp_path / "raw"
     incompressible(source, [1200, 200, 600], format)

@@ -114,6 +114,7 @@ def test_any_range_of_any_member_is_read_as_it_was_written(tmp_path_factory, blo
         assert storage.read(entry, start, stop) == written[name][start:stop]
 
 
+@pytest.mark.slow
 def test_a_remote_archive_is_read_by_several_jobs(tmp_path, go, s3):
     zipped(tmp_path / "raw/images.zip", {f"{n % 2}/{n}.jpg": bytes([n]) * 2**18 for n in range(40)}, zipfile.ZIP_STORED)
     s3.upload(tmp_path / "raw", source := s3.new_bucket())

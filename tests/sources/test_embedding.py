@@ -197,6 +197,7 @@ def test_lists_of_paths_that_name_splits(tmp_path, go):
     assert splits == {"train": [{"text": held("images/1.jpg")}], "val": [{"text": held("images/0.jpg")}]}
 
 
+@pytest.mark.slow
 def test_one_large_table_is_shared_among_jobs_and_may_be_remote(tmp_path, go, s3):
     names = [f"{n}.png" for n in range(12)]
     imagefolder(tmp_path / "raw", names=names)

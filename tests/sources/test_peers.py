@@ -65,6 +65,7 @@ exec(problem.message.partition("Python: ")[2], {{"DST": {str(output)!r}, "W": 1}
     return sorted(flat(read_shards(output)), key=lambda sample: sample["id"])
 
 
+@pytest.mark.slow
 def test_labels_are_torchvisions(tmp_path, go):
     classes = ["10", "9", "Zebra", "ant", "ant hill", "ant-eater", "ant_1", "_other", "öl", "train"]
     tree(tmp_path, *(f"{name}/{below}{n}.jpg" for n, name in enumerate(classes) for below in ("", "deep/er/")))
@@ -72,11 +73,13 @@ def test_labels_are_torchvisions(tmp_path, go):
     assert labels(go.resharded(tmp_path)) == json.loads(python(IMAGE_FOLDER, tmp_path, PEERS))
 
 
+@pytest.mark.slow
 def test_the_advice_for_tfrecords_gives_their_examples(tmp_path, go):
     samples = following_the_advice(go, tmp_path, WRITE_TFRECORDS)
     assert samples == [{"id": [number], "text": b"text %d" % number} for number in range(4)]
 
 
+@pytest.mark.slow
 def test_the_advice_for_litdata_gives_its_samples(tmp_path, go):
     samples = following_the_advice(go, tmp_path, WRITE_LITDATA)
     assert samples == [{"id": number, "text": f"text {number}"} for number in range(5)]

@@ -19,12 +19,14 @@ from tests.support.trees import tree
 ORIGIN = "memory://frozen"
 BATCH_SIZE = 3
 MASKED = "empty.json"  # It has fewer samples than ranks, which the default remainder refuses.
+BUDGET = 15  # for the manifests whose names begin with "lengths"
 
 
 def readers(manifest, staged, **options):
     """Every manifest here has one rank a node."""
     options = {"local": staged, "batch_size": BATCH_SIZE, "local_rank": 0, "ranks_per_node": 1, **options}
     options.setdefault("remainder", "mask" if str(manifest).endswith(MASKED) else None)
+    options.setdefault("batch_budget", BUDGET if Path(manifest).name.startswith("lengths") else None)
     nodes = len(shardtool.Reader(manifest, **options).manifest.nodes)
     return [shardtool.Reader(manifest, node=node, **options) for node in range(nodes)]
 
@@ -34,9 +36,13 @@ def as_text(batches):
     return [repr(batch) for batch in batches]
 
 
+def _is_limited(reader):
+    return reader.manifest.budget and any(reader.manifest.budget.max_passes)
+
+
 def epochs(manifest, staged, **options):
-    """For each rank, the batches of two epochs in a row."""
-    return [as_text([*reader, *reader]) for reader in readers(manifest, staged, **options)]
+    """For each rank, the batches of two epochs in a row, or of the one that --max-passes allows."""
+    return [as_text([*each, *(() if _is_limited(each) else each)]) for each in readers(manifest, staged, **options)]
 
 
 def _write_manifests(raw):
@@ -79,6 +85,10 @@ def _write_manifests(raw):
         source = source if "://" in source else raw / source
         return shardtool.reshard(source, f"{ORIGIN}/{name}", nodes=2, seed=5, **options).manifest
 
+    def annotated(manifest):
+        shardtool.annotate(manifest.removesuffix("/manifest.json"), map=lambda sample: {"third": sample["id"] % 3})
+        return manifest
+
     def plan(name, *datasets, **options):
         sources = [f"{ORIGIN}/{dataset}" for dataset in datasets]
         return shardtool.plan(*sources, output=f"{ORIGIN}/{name}.json", **{"nodes": 2, **options}).manifest
@@ -88,7 +98,7 @@ def _write_manifests(raw):
         reshard("tar", "tar"),
         reshard("parquet", "parquet", align_by="id"),
         reshard("arrow", "arrow", shuffle=False),
-        reshard("jsonl", "jsonl", shards=4),
+        annotated(reshard("jsonl", "jsonl", shards=4)),
         reshard("grouped", "users", group_by="user", order_by="id"),
         reshard("kinds", "kinds"),
         reshard("classes", "animals", read_as="files", classes=["ant", "bee", "cow"]),
@@ -109,6 +119,14 @@ def _write_manifests(raw):
         plan("empty", "classes", nodes=4),
         plan("common", "small-shards", "classes", weights=[3, 1], nodes=4),
         plan("aligned-cache", "parquet", cache="130kB"),
+        plan("selected", "jsonl", where="third > 0", repeat="third * 0.7", exclude="id = 304"),
+        plan("phases", "jsonl", "small-shards", samples=51, phase=["0:jsonl=1", "40%:1,3"], max_passes="jsonl=2"),
+        plan("phased-buckets", "jsonl", "small-shards", samples=50, phase="50%:3,1", bucket_by="__row__ % 2"),
+        plan("tokens", "packed", tokens=100),
+        plan("trimmed", "packed", exclude="__row__ % 3 = 0"),
+        plan("lengths", "jsonl", length="1 + id % 7", bucket_by="third", exclude="id = 304"),
+        plan("lengths-mix", "parquet", "jsonl", weights=[2, 1], length="1 + id % 7", accept="unaligned"),
+        plan("values-cache", "small-shards", bucket_by="__row__ % 2", cache="130kB"),
     ]
 
 
@@ -116,7 +134,7 @@ def _stop_and_finish(manifest, staged, state=None, steps=1):
     """A state from after some more steps, and each rank's batches from there to the end of the epoch."""
     ranks = readers(manifest, staged)
     for reader in ranks:
-        reader.load_state_dict(state) if state else reader.set_epoch(1)
+        reader.load_state_dict(state) if state else reader.set_epoch(0 if _is_limited(reader) else 1)
     running = list(map(iter, ranks))
     for batches in running * steps:
         next(batches)
@@ -148,11 +166,15 @@ def freeze(folder):
         latest = stage(shardtool.plan(previous=latest, output=f"{ORIGIN}/{name}.json", resume=state, **change).manifest)
         changed.append(_stop_and_finish(latest, staged, state))
     further = [_stop_and_finish(f"{ORIGIN}/jsonl/manifest.json", staged, steps=3)]  # between the steps that share
+    further.append(_stop_and_finish(f"{ORIGIN}/lengths.json", staged, steps=2))
     changes = {
         "cut-groups": ("grouped/manifest.json", {"nodes": 3}),
         "skipped": ("mix.json", {"skip_steps": 2}),
         "common-grown": ("common.json", {"nodes": 5, "skip_steps": 1}),
         "aligned-grown": ("aligned-cache.json", {"nodes": 3}),
+        "lengthened": ("phases.json", {"nodes": 3, "samples": 60, "weights": "jsonl=1,small-shards=1"}),
+        "reselected": ("selected.json", {"where": "third < 2", "repeat": "1"}),
+        "lengths-grown": ("lengths.json", {"nodes": 3}),
     }
     for name, (earlier, change) in changes.items():
         state = _stop_and_finish(f"{ORIGIN}/{earlier}", staged)["state"]

@@ -7,7 +7,7 @@ import json
 import math
 import struct
 import zlib
-from collections import namedtuple
+from collections import Counter, namedtuple
 from pathlib import Path
 
 import xxhash
@@ -59,6 +59,36 @@ def samples_of(dataset, window, folder):
     ]
 
 
+def piece(part, number, folder):
+    sizes = part["sizes"]
+    name = xxhash.xxh3_128_hexdigest(json.dumps([part["hash"], sizes], separators=(",", ":")).encode())
+    if not sizes[number]:
+        return b""
+    data = base64.b64decode(part["data"]) if "data" in part else (folder / "plan-parts" / f"{name}.part").read_bytes()
+    stored = data[sum(sizes[:number]) :][: sizes[number]]
+    assert stored[:8] == xxhash.xxh3_64_digest(stored[8:])
+    return zlib.decompress(stored[8:])
+
+
+def bits_of(data):
+    return [byte >> 7 - place & 1 for byte in data for place in range(8)]
+
+
+def selected(data, samples, number):
+    """The sample of each of a shard's entries in a pass."""
+    kept = [sample for sample, bit in zip(samples, bits_of(data), strict=False) if bit]
+    if not (data := data[up(len(samples), 8) :]):
+        return kept
+    repeats = struct.unpack_from(f"<{len(kept)}q", data)
+    arcs = (start for (start,) in struct.iter_unpack("<I", data[8 * len(kept) :]))
+    counts = [
+        whole
+        + bool(fraction and (sum((number >> bit & 1) << 31 - bit for bit in range(32)) - next(arcs)) % 2**32 < fraction)
+        for whole, fraction in (divmod(each, 2**32) for each in repeats)
+    ]
+    return [sample for sample, count in zip(kept, counts, strict=True) for _ in range(count)]
+
+
 def merge(lists):
     if len(lists) == 1:
         return list(lists[0])
@@ -101,6 +131,10 @@ class EndOfBlock(int):
     """The id of a block's last sample."""
 
 
+class EndOfPool(EndOfBlock):
+    """The same, where buckets make no batch across it."""
+
+
 class Order:
     """Which id each position of a partition stands for."""
 
@@ -111,26 +145,68 @@ class Order:
         self.partitions, self.datasets = manifest["partitions"], range(len(manifest["datasets"]))
         by_dataset = [samples_of(each, manifest.get("window"), Path(path).parent) for each in manifest["datasets"]]
         self.samples = list(itertools.chain(*by_dataset))
-        self.sizes = list(map(len, by_dataset))
+        self.folder, self.excluded, self.sample_of = Path(path).parent, set(), functools.cache(self._samples_of)
+        self.entries = [[] for _ in self.datasets]  # each as its shard, and its number in that
+        self.in_shard = {}  # the ids of the samples that begin in each
+        self.value_and_grade = {}  # by id
+        for d, dataset in enumerate(manifest["datasets"]):
+            before = sum(map(len, by_dataset[:d]))
+            for s, shard in enumerate(dataset["shards"]):
+                file = self.folder / dataset["root"] / shard["path"]
+                own = self.in_shard[d, s] = [before + n for n, rows in enumerate(by_dataset[d]) if rows[0][0] == file]
+                count = dataset["selection"]["entries"][s] if "selection" in dataset else len(own)
+                self.entries[d] += [((d, s), n) for n in range(count)]
+                if "excluded" in dataset:
+                    pairs = struct.iter_unpack("<2q", piece(dataset["excluded"]["part"], s, self.folder))
+                    self.excluded |= {own[sample] for sample, document in pairs if document == -1}
+                if "kinds" in dataset and count:
+                    numbers = struct.iter_unpack("<I", piece(dataset["kinds"], s, self.folder))
+                    self.value_and_grade |= {n: divmod(each, 2**16) for n, (each,) in zip(own, numbers, strict=True)}
+        self.sizes = list(map(len, self.entries))
         self.firsts = [0, *itertools.accumulate(self.sizes)]
-        self.cells = [self.firsts[d] + cell for d in self.datasets for cell in self._cells(d, by_dataset[d])]
+        self.cells = [self.firsts[d] + cell for d in self.datasets for cell in self._cells(d, self.entries[d])]
+        self.entries = list(itertools.chain(*self.entries))
         rest = manifest.get("rest")
         self.rest = rest if rest and rest.get("shuffle", False) == is_shuffled else None
         self.moments = functools.cache(self._moments)
+
+    def _samples_of(self, shard, number):
+        if not (selection := self.manifest["datasets"][shard[0]].get("selection")):
+            return self.in_shard[shard]
+        data = piece(selection["part"], shard[1], self.folder)
+        return selected(data, self.in_shard[shard], number)
+
+    def sample(self, entry, number):
+        shard, place = self.entries[entry]
+        return self.sample_of(shard, number)[place]
 
     def is_aligned(self, d):
         return self.manifest["datasets"][d]["arrangement"] == "aligned"
 
     def is_common(self, d):
-        return bool(self.weights) and self.sizes[d] < len(self.partitions)
+        budget = self.manifest.get("budget")
+        is_weighted = budget["max_passes"][d] is None if budget else bool(self.weights)
+        return is_weighted and 0 < self.sizes[d] < len(self.partitions)
 
-    def _cells(self, d, samples):
-        """For each sample, the first of its cell."""
+    def phases(self, quotas, p):
+        """For each phase, the dataset of each of a partition's moments."""
+        data, count = zlib.decompress(base64.b64decode(quotas["dealt"])), len(self.datasets)
+        dealt = list(struct.iter_unpack(f"<{count}q", data))
+        ends = [[sum(row[d] for row in dealt[:q]) for q in (p, p + 1, len(dealt))] for d in self.datasets]
+        for samples in quotas["samples"]:
+            lists = []
+            for d, (low, high, left) in enumerate(ends):
+                taken = [(x * samples[d] + left * d // count) // max(1, left) for x in (low, high)]
+                lists.append([d] * (taken[1] - taken[0]))
+                ends[d] = low - taken[0], high - taken[1], left - samples[d]
+            yield merge(lists)
+
+    def _cells(self, d, entries):
+        """For each entry, the first of its cell."""
         if self.is_aligned(d):
-            size = min(max(len(samples) // len(self.partitions) // 16, 16), 65_536)
-            return [number // size * size for number in range(len(samples))]
-        firsts = {}
-        return [firsts.setdefault(rows[0][0], number) for number, rows in enumerate(samples)]
+            size = min(max(len(entries) // len(self.partitions) // 16, 16), 65_536)
+            return [number // size * size for number in range(len(entries))]
+        return [number - place for number, (_, place) in enumerate(entries)]
 
     def lanes(self, p, d, number):
         ranges = [range(self.firsts[d] + a, self.firsts[d] + b) for each, a, b in self.partitions[p] if each == d]
@@ -141,20 +217,19 @@ class Order:
         table = zlib.decompress(base64.b64decode(self.rest["lanes"]))
         values, count = struct.unpack(f"<{len(table) // 8}q", table), len(table) // 72
         columns = [itertools.accumulate(values[n * count : (n + 1) * count]) for n in range(9)]
-        bits = "".join(f"{byte:08b}" for byte in base64.b64decode(self.rest.get("bitmaps", "")))
         for partition, stage, start, stop, number, size, first, last, bitmap in zip(*columns, strict=True):
             if partition == p and self.firsts[d] <= start < self.firsts[d + 1]:
-                ids = [n for n in range(start, stop) if size == stop - start or bits[8 * bitmap + n - start] == "1"]
+                bits = bits_of(piece(self.rest["bitmaps"], bitmap, self.folder)) if size < stop - start else [1] * size
+                ids = [n for n in range(start, stop) if bits[n - start]]
                 assert len(ids) == size
                 yield Lane(start, ids, number, first, last, stage)
 
     def turns(self, lane):
-        if not self.is_shuffled:
-            return lane.ids[lane.first : lane.last]
         k = hash_of(hash_of(key(self.seed, "samples"), lane.number), lane.start)
-        return [lane.ids[shuffle(len(lane.ids), k, t)] for t in range(lane.first, lane.last)]
+        places = (shuffle(len(lane.ids), k, t) if self.is_shuffled else t for t in range(lane.first, lane.last))
+        return [self.sample(lane.ids[place], lane.number) for place in places]
 
-    def read(self, d, lanes):
+    def read(self, d, lanes, is_carried=False):
         """A pass, or what a stream begins with after a change."""
 
         def place(i):
@@ -169,18 +244,22 @@ class Order:
             ordered = [lanes[i] for i in sorted(range(len(lanes)), key=place) if lanes[i].stage == stage]
             m = len(ordered)
             k = 1 if self.is_aligned(d) or not self.is_shuffled else cache["blocks"][d] if cache else m
+            most = 1 if self.is_aligned(d) else cache and cache["blocks"][d]
+            ends_pools = most and (is_carried or m > 2 * most)
             for block in range(up(m, k)):
                 ids += merge([self.turns(lane) for i, lane in enumerate(ordered) if i * up(m, k) // m == block])
-                ids[-1] = EndOfBlock(ids[-1])
+                ids[-1] = (EndOfPool if ends_pools else EndOfBlock)(ids[-1])
         return ids
 
     def length(self, p):
+        if "quotas" in self.manifest:
+            return sum(map(len, self.phases(self.manifest["quotas"], p)))
         return sum(stop - start for _, start, stop in self.partitions[p])
 
     def _moments(self, p, is_continued):
         """A function that gives the id at each moment."""
         rest = self.rest if is_continued else {}
-        begun = [self.read(d, list(self.carried_lanes(p, d))) if rest else [] for d in self.datasets]
+        begun = [self.read(d, list(self.carried_lanes(p, d)), True) if rest else [] for d in self.datasets]
 
         def passes(d):
             for number in itertools.count(rest["passes"][d] if rest else 0):
@@ -190,13 +269,18 @@ class Order:
             if self.is_common(d):
                 before = rest["read"][d] if rest else 0
                 for c in itertools.count():
-                    yield self.firsts[d] + (before + c * len(self.partitions) + p) % self.sizes[d]
+                    number, place = divmod(before + c * len(self.partitions) + p, self.sizes[d])
+                    yield self.sample(self.firsts[d] + place, number)
             yield from begun[d]
             for ids in passes(d):
                 assert ids
                 yield from ids
 
         def timetable():
+            if "quotas" in self.manifest:
+                streams, whole = list(map(stream, self.datasets)), self.phases(self.manifest["quotas"], p)
+                for phase in itertools.chain(self.phases(rest["quotas"], p) if rest else (), itertools.cycle(whole)):
+                    yield from (next(streams[d]) for d in phase)
             if self.weights:
                 streams = list(map(stream, self.datasets))
                 for d, _ in itertools.islice(schedule(self.weights), rest.get("turn", 0), None):
@@ -218,17 +302,27 @@ class Order:
 
     def id_at(self, p, epoch, i, is_carried):
         n, own = self.lengths(is_carried)[p], self.length(p)
-        if i >= n:
+        if i >= n and "quotas" in self.manifest:
+            i = n - 1 - (i - n) % n if n else 0
+        elif i >= n:
             if not own:
-                return p % len(self.samples)
+                return self.sample(p % len(self.entries), 0)
             is_narrow = "cache" in self.manifest or any(map(self.is_aligned, self.datasets))
             ends = (
-                j + 1 for j in range(own) if isinstance(self._id_of_position(p, epoch, n + j, is_carried), EndOfBlock)
+                j + 1 for j in range(own) if isinstance(self.id_of_position(p, epoch, n + j, is_carried), EndOfBlock)
             )
             i = n + (i - n) % (next(ends, own) if is_narrow else own)
-        return int(self._id_of_position(p, epoch, i, is_carried))
+        return int(self.id_of_position(p, epoch, i, is_carried))
 
-    def _id_of_position(self, p, epoch, i, is_carried):
+    def stand_in(self, p, epoch, i, is_carried):
+        for within in is_carried, False:
+            n = max(1, self.lengths(within)[p])
+            for j in range(n):
+                if (sample := self.id_at(p, epoch, (i + j) % n, within)) not in self.excluded:
+                    return sample
+        raise Refused
+
+    def id_of_position(self, p, epoch, i, is_carried):
         own = self.length(p)
         if is_carried:
             return self.moments(p, True)(i)
@@ -302,8 +396,154 @@ def given_evenly(nodes, n, consumed, global_batch, batch_size, is_carried):
     return given, are_nodes
 
 
-def batches(order, epoch, ranks, batch_size, remainder, consumed=0, is_carried=False):
+def cut(items, m):
+    return [items[len(items) * j // m : len(items) * (j + 1) // m] for j in range(m)]
+
+
+def spread(a, rooms):
+    given = [a * together // (sum(rooms) or 1) for together in itertools.accumulate(rooms, initial=0)]
+    return [after - before for before, after in itertools.pairwise(given)]
+
+
+class Buckets:
+    """An epoch of a manifest with buckets."""
+
+    def __init__(self, order, epoch, is_carried, batch_size, budget):
+        self.order, self.epoch, self.is_carried, self.n = order, epoch, is_carried, order.lengths(is_carried)
+        self.fields = order.manifest["buckets"]
+        self.tally = self.fields["rest" if is_carried else "epoch"]
+        self.edges, most = self.fields["edges"][::-1], min(batch_size or 65_536, 65_536)
+        self.sizes = [
+            max((size for size in range(1, most + 1) if size * edge <= budget), default=1) if budget else most
+            for edge in self.edges
+        ]
+        if budget and budget < self.fields.get("longest", 0):
+            raise Refused
+        table = piece(self.tally["part"], 0, order.folder)
+        self.tallied = [Counter() for _ in self.n]
+        for p, kind, count in zip(*cut(struct.unpack(f"<{len(table) // 8}q", table), 3), strict=True):
+            self.tallied[p][divmod(kind, len(self.edges))] += count
+
+    def kind(self, sample):
+        value, grade = self.order.value_and_grade[sample]
+        grades = [int.from_bytes(struct.pack(">f", edge)[:2], "big") for edge in self.edges]
+        return value, max(bucket for bucket, edge in enumerate(grades) if edge >= grade)
+
+    def fill(self, items):
+        """Each item begins with its value and bucket."""
+        filled = []
+        for item in sorted(items, key=lambda item: item[:2]):
+            if not filled or filled[-1][0][0] != item[0] or len(filled[-1]) == self.sizes[filled[-1][0][1]]:
+                filled.append([])
+            filled[-1].append(item)
+        return filled
+
+    def most_needed(self, p):
+        unit, tallied, pools = 2**30, self.tallied[p], self.tally["pools"]
+        costs = [up(unit, size) for size in self.sizes]
+        waste = unit - unit // self.sizes[-1] + sum(unit - unit * a // b for a, b in itertools.pairwise(self.sizes))
+        if not self.tally.get("varies"):
+            if pools == 1:
+                return len(self.fill(tallied.elements()))
+            by_value = itertools.groupby(sorted(tallied.elements()), lambda kind: kind[0])
+            each_value = [[costs[bucket] for _, bucket in kinds] for _, kinds in by_value]
+            return sum(min(len(own), (sum(own) + pools * waste) // unit) for own in each_value)
+        manifest, longest, c = self.order.manifest, max(self.n), self.n[p] * costs[0]
+        arrangements = {each["arrangement"] for each in manifest["datasets"]}
+        is_narrow = "cache" in manifest or ("rest" in manifest and ("weights" in manifest or "budget" in manifest))
+        repeats = [each["selection"].get("most", 1) if "selection" in each else 1 for each in manifest["datasets"]]
+        q = math.ceil(max(repeats)) if is_narrow else 1
+        if self.order.is_shuffled and "aligned" not in arrangements and (not is_narrow or arrangements == {"shuffled"}):
+            x = [costs[bucket] for each in self.tallied for _, bucket in each.elements()]
+            deviation = math.isqrt(
+                q * longest * (len(x) * sum(each**2 for each in x) - sum(x) ** 2) // (len(x) ** 2 or 1)
+            )
+            own = sum(costs[bucket] for _, bucket in tallied.elements())
+            c = min(c, own + 10 * deviation + 20 * min(q, longest) * (costs[0] - costs[-1]))
+        return min(self.n[p], (c + min(pools * len(self.fields["values"]), longest) * waste) // unit)
+
+    def steps(self, remainder):
+        steps = max(map(self.most_needed, range(len(self.n))))
+        if remainder == "even":
+            steps = min(steps, *self.n)
+        if remainder == "drop" or any(len(self.fill(each.elements())) > steps for each in self.tallied):
+            raise Refused
+        return steps
+
+    def pools(self, p, t):
+        """Each a list of (value, bucket, position)."""
+        ids = [self.order.id_of_position(p, self.epoch, i, self.is_carried) for i in range(self.n[p])]
+        items = [(*self.kind(sample), i) for i, sample in enumerate(ids)]
+        quotas = (self.order.rest if self.is_carried else self.order.manifest).get("quotas")
+        ends = itertools.accumulate(map(len, self.order.phases(quotas, p) if quotas else ()), initial=0)
+        ends = sorted({*ends, len(ids), *(i + 1 for i, sample in enumerate(ids) if isinstance(sample, EndOfPool))})
+        pools = [each for a, b in itertools.pairwise(ends) for each in cut(items[a:b], up(b - a, 65_536))]
+        return [list(itertools.chain(*each)) for each in cut(pools, min(len(pools), t))]
+
+    def batches_of(self, pool, steps):
+        batches = []
+        for _, (*own, last) in itertools.groupby(self.fill(pool), lambda batch: batch[0][0]):
+            if own and len(last) < len(own[-1]):
+                both = own.pop() + last
+                own, last = [*own, both[: up(len(both), 2)]], both[up(len(both), 2) :]
+            batches += [*own, last]
+        lacking = steps - len(batches)
+        full = [int(len(batch) == self.sizes[batch[0][1]] > 1) for batch in batches]
+        rooms = full if sum(full) >= lacking else [len(batch) - 1 for batch in batches]
+        cuts = zip(batches, spread(lacking, rooms), strict=True)
+        return sorted((each for batch, more in cuts for each in cut(batch, 1 + more)), key=lambda batch: batch[0][1])
+
+    def positions(self, p, steps):
+        """Those of each step."""
+        t, found = self.tally["pools"], {}
+        while True:
+            pools = self.pools(p, t)
+            needs = [len(self.fill(pool)) for pool in pools]
+            if (spare := min(steps, self.n[p]) - sum(needs)) >= 0:
+                break
+            if not (t := len(pools) // 2):
+                raise Refused
+        rooms = [len(pool) - need for pool, need in zip(pools, needs, strict=True)]
+        k = key(self.order.seed, "steps", self.epoch if self.order.is_shuffled else 0)
+        for pool, need, more in zip(pools, needs, spread(spare, rooms), strict=True):
+            own = sorted(range(len(found), len(found) + need + more), key=lambda s: hash_of(k, s))
+            found |= zip(own, self.batches_of(pool, need + more), strict=True)
+        return [[i for *_, i in found[s]] if s in found else [s] for s in range(steps)]
+
+
+def without_excluded(order, batch, remainder, stand_in):
+    left = [each for each in batch if each[0] not in order.excluded]
+    if remainder == "keep":
+        return [each for each in left if not each[1]]
+    if left and remainder != "mask":
+        return left
+    other = left[0][0] if left else stand_in()
+    return [
+        (other, True) if each[0] in order.excluded else each for each in batch[: None if remainder == "mask" else 1]
+    ]
+
+
+def bucketed_batches(order, epoch, batch_size, budget, remainder, is_carried):
+    buckets = Buckets(order, epoch, is_carried, batch_size, budget)
+    steps = buckets.steps(remainder)
+
+    def read(p, positions):
+        batch = [(order.id_at(p, epoch, i, is_carried), i >= buckets.n[p]) for i in positions]
+        if remainder in ("pad", "mask") and not budget:
+            batch += [(batch[j % len(batch)][0], True) for j in range(batch_size - len(batch))]
+        stand_in = functools.partial(order.stand_in, p, epoch, positions[0], is_carried)
+        return without_excluded(order, batch, "even" if budget and remainder == "mask" else remainder, stand_in)
+
+    partitions = [p for node in order.manifest["nodes"] for p in node["partitions"]]
+    return [list(filter(None, (read(p, each) for each in buckets.positions(p, steps)))) for p in partitions]
+
+
+def batches(order, epoch, ranks, batch_size, remainder, consumed=0, is_carried=False, budget=None):
     """For each rank its batches, each a list of (id, is_padding). `ranks` is the number on each node."""
+    if "buckets" in order.manifest:
+        if consumed or sum(ranks) != len(order.partitions):
+            raise Refused
+        return bucketed_batches(order, epoch, batch_size, budget, remainder, is_carried)
     nodes, n = [node["partitions"] for node in order.manifest["nodes"]], order.lengths(is_carried)
     global_batch = sum(ranks) * batch_size
     if remainder == "even":
@@ -314,9 +554,15 @@ def batches(order, epoch, ranks, batch_size, remainder, consumed=0, is_carried=F
 
     def listed(partitions):
         return [
-            [(order.id_at(p, epoch, i, is_carried), i >= n[p]) for p in partitions for i in range(before[p], after[p])]
+            [(p, i) for p in partitions for i in range(before[p], after[p])]
             for before, after in itertools.pairwise(given)
         ]
+
+    def read(positions):
+        batch = [(order.id_at(p, epoch, i, is_carried), i >= n[p]) for p, i in positions]
+        return without_excluded(
+            order, batch, remainder, lambda: order.stand_in(positions[0][0], epoch, positions[0][1], is_carried)
+        )
 
     found = []
     for node, count in zip(nodes, ranks, strict=True):
@@ -325,9 +571,7 @@ def batches(order, epoch, ranks, batch_size, remainder, consumed=0, is_carried=F
                 own = [step[r * len(step) // count : (r + 1) * len(step) // count] for step in listed(node)]
             else:
                 own = listed(node[r * len(node) // count : (r + 1) * len(node) // count])
-            if remainder == "keep":
-                own = [kept for batch in own if (kept := [each for each in batch if not each[1]])]
-            found.append(own)
+            found.append(list(filter(None, map(read, own))))
     return found
 
 
@@ -338,13 +582,13 @@ def position_in(state):
     return {**state, "pace": pace, "is_carried": state["carryover"] is not None}
 
 
-def batches_from(order, position, ranks, batch_size, remainder):
+def batches_from(order, position, ranks, batch_size, remainder, budget=None):
     """Those that follow a position, to the end of its epoch."""
     pace, consumed, done = position.get("pace", {}), position.get("consumed", 0), 0
-    if pace.get("global_batch_size") == sum(ranks) * batch_size:
+    if pace.get("global_batch_size") == sum(ranks) * (batch_size or 65_536):
         consumed, done = pace["since"], pace["steps_since"]
     epoch, is_carried = position["epoch"], position.get("is_carried", False)
-    found = batches(order, epoch, ranks, batch_size, remainder, consumed, is_carried)
+    found = batches(order, epoch, ranks, batch_size, remainder, consumed, is_carried, budget)
     return [own[done:] for own in found]
 
 

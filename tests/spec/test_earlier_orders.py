@@ -61,9 +61,9 @@ def in_shards(folder):
 
 
 WITH_CACHE = {
-    "blocks": lambda folder: (in_shards(folder)[0], {"cache": "90kB"}),
-    "blocks of several datasets": lambda folder: (in_shards(folder), {"cache": "120kB"}),
-    "blocks with weights": lambda folder: (in_shards(folder), {"cache": "120kB", "weights": [1, 2]}),
+    "blocks": lambda folder: (in_shards(folder)[0], {"cache": "200kB"}),
+    "blocks of several datasets": lambda folder: (in_shards(folder), {"cache": "300kB"}),
+    "blocks with weights": lambda folder: (in_shards(folder), {"cache": "300kB", "weights": [1, 2]}),
     "long blocks": lambda folder: (make_source(folder / "raw", [700] * 20), {"cache": "2.5MB"}),
     "blocks of windows": lambda folder: (grouped(folder), {"cache": "1MB", "window": 4, "stride": 3}),
 }

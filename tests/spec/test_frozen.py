@@ -71,6 +71,11 @@ def test_the_samples_of_lanes_cover_their_rare_parts():
     orders = {path.stem: Order(path) for path in folder.glob("*.json") if path.stem not in ("expected", "csv-index")}
     assert orders["cut-groups"].rest["bitmaps"] and orders["skipped"].manifest["start"]["skipped"]
     assert orders["common"].is_common(1) and orders["common-grown"].is_common(1) and orders["common-grown"].rest
+    assert orders["selected"].excluded and orders["selected"].manifest["datasets"][0]["selection"]["has_fractions"]
+    assert orders["trimmed"].manifest["datasets"][0]["excluded"]["documents"] and orders["reselected"].rest["overread"]
+    buckets = {name: order.manifest.get("buckets") for name, order in orders.items()}
+    assert buckets["lengths-grown"]["rest"] and buckets["lengths-mix"]["epoch"]["varies"]
+    assert buckets["values-cache"]["epoch"]["pools"] > 1
     assert [] in orders["empty"].partitions
     assert orders["aligned-grown"].is_aligned(0) and {"cache", "rest"} <= orders["aligned-grown"].manifest.keys()
     last = next(each for each in EXPECTED[folder]["resumes"] if each["manifest"] == "jsonl/manifest.json")

@@ -10,7 +10,7 @@ import shardtool
 from tests.spec import independent_reader as spec
 from tests.support import caches
 from tests.support.cases import sampled
-from tests.support.data import id_of, make_source, read_shard, write_table
+from tests.support.data import id_of, ids_of, make_source, read_shard, write_table
 
 REMAINDERS = "even", "even", "mask", "pad", "drop", "keep"
 shard = functools.cache(read_shard)
@@ -43,12 +43,15 @@ def data(tmp_path_factory):
 
 
 class Comparison:
-    def __init__(self, data, folder, seed):
+    def __init__(self, data, folder, seed, has_sql=False, has_buckets=False):
+        self.has_sql, self.has_buckets, self.budget = has_sql, has_buckets, None
         self.data, self.folder, self.random = data, folder, random.Random(seed)
         self.local = data["files"].parent / "local"
         self.shuffle, self.remainder = self.random.random() < 0.75, REMAINDERS[seed % len(REMAINDERS)]
         options = self.random.choice([{}, {}, {}, {"window": 3, "stride": 2}])
         self.choices = ["files", "grouped", "in order", "tiny"] if options else sorted(data)
+        if has_sql and seed % 2:  # Their samples cannot have fractions.
+            self.choices = [name for name in self.choices if name not in ("aligned", "grouped")]
         self.names = self.random.sample(self.choices, self.random.choice([1, 1, 2, 3]))
         self.may_cache = not options or seed % 2 == 0
         if options and self.may_cache:  # A cache is refused for windows that span shards.
@@ -69,7 +72,31 @@ class Comparison:
         weights = [self.random.randint(least, 5) for _ in self.names]
         return [weights[0] or 1, *weights[1:]] if self.is_weighted else None
 
+    def expressions(self):
+        """They keep most of every dataset, so that no plan is refused."""
+        number, is_whole = self.random.randint(0, 99), {"aligned", "grouped"} & {*self.choices}
+        choices = [
+            {"where": f"id % 1000 < 3 or hash(id, {number}) % 4 > 0"},
+            {"repeat": f"1 + hash(id, {number}) % 3" if is_whole else f"0.7 + hash(id, {number}) % 20 / 10"},
+            {"exclude": f"id % 1000 > 5 and hash(id, {number}) % 9 = 0"},
+        ]
+        return {name: sql for each in choices if self.random.random() < 0.5 for name, sql in each.items()}
+
+    def buckets(self):
+        number = self.random.randint(0, 99)
+        length = {"length": f"0.5 + pow(hash(id, {number}) % 100, 2) / 1000"}
+        values = {"bucket_by": self.random.choice(["__dataset__", f"hash(id, {number}, 1) % 3", "id % 50 = 0"])}
+        return self.random.choice([length, length, values, length | values])
+
+    def sizes(self):
+        """Sets a budget or none, and gives a batch size to go with it."""
+        has_lengths = "length" in self.order.manifest["sql"]
+        self.budget = self.random.choice([None, 40, 63.5, 200]) if has_lengths else None
+        return None if self.budget and self.random.random() < 0.6 else self.random.randint(2, 12)
+
     def plan(self, *datasets, **options):
+        options |= self.expressions() if self.has_sql else {}
+        options |= self.buckets() if self.has_buckets and (datasets or self.random.random() < 0.3) else {}
         options = {"output": self.path, "accept": ["skewed", "unaligned"], **options}
         has_cache = not datasets and "cache" in self.order.manifest
         if has_cache or (self.may_cache and self.random.random() < 0.25):
@@ -100,6 +127,7 @@ class Comparison:
                 local_rank=rank,
                 ranks_per_node=count,
                 accept="unaligned",
+                batch_budget=self.budget,
                 **options,
             )
             for node, count in enumerate(ranks)
@@ -125,26 +153,51 @@ class Comparison:
             return [[list(map(self.as_read, batch)) for batch in reader] for reader in readers]
 
         try:
-            whole = spec.batches(self.order, 0, ranks, batch_size, self.remainder)
+            whole = spec.batches(self.order, 0, ranks, batch_size, self.remainder, budget=self.budget)
             expected = specified() if any(whole) else None
         except spec.Refused:
             expected = None
-        if self.remainder == "keep" and sum(ranks) * batch_size % len(self.order.partitions):
+        if self.remainder == "keep" and sum(ranks) * (batch_size or 0) % len(self.order.partitions):
             expected = None
         if expected is None:
-            with pytest.raises(shardtool.Error, match=r"cannot take equal|epoch would be empty|needs a global batch"):
+            with pytest.raises(
+                shardtool.Error,
+                match=r"cannot take equal|epoch would be empty|needs a global batch|leave no sample over",
+            ):
                 read()
             return False
         assert read() == [[[self.as_specified(*each) for each in batch] for batch in own] for own in expected]
         return True
 
     def agree_on_epoch(self, epoch, ranks, batch_size):
-        specified = functools.partial(spec.batches, self.order, epoch, ranks, batch_size, self.remainder)
+        specified = functools.partial(
+            spec.batches, self.order, epoch, ranks, batch_size, self.remainder, budget=self.budget
+        )
         return self.agree(ranks, batch_size, lambda reader: reader.set_epoch(epoch), specified)
 
     def agree_after(self, state, position, batch_size):
-        specified = functools.partial(spec.batches_from, self.order, position, self.ranks, batch_size, self.remainder)
+        specified = functools.partial(
+            spec.batches_from, self.order, position, self.ranks, batch_size, self.remainder, self.budget
+        )
         return self.agree(self.ranks, batch_size, lambda reader: reader.load_state_dict(state), specified)
+
+    def agree_through_changes(self, batch_size):
+        state = None
+        goes_on = self.agree_on_epoch(1, self.ranks, batch_size)
+        for _ in range(3 * goes_on):
+            reader = self.readers(self.ranks, batch_size)[0]
+            reader.load_state_dict(state) if state else reader.set_epoch(1)
+            list(itertools.islice(reader, self.random.randint(1, 1 + len(reader) // 3)))
+            state = reader.state_dict()
+            del reader
+            before = self.order.manifest
+            self.change(state)
+            position = spec.position_in(state) if self.order.manifest == before else self.order.manifest["start"]
+            if self.has_buckets and not position.get("consumed") and self.random.random() < 0.5:
+                batch_size = self.sizes()
+            if not self.agree_after(state, position, batch_size):
+                return
+        self.agree_on_epoch(self.random.randint(0, 5), self.ranks, batch_size)
 
 
 @sampled("seed", range(60), one_in=13)
@@ -156,20 +209,25 @@ def test_both_readers_agree_on_any_plan_and_number_of_ranks(data, tmp_path, seed
         run.agree_on_epoch(1, others, run.random.randint(1, 12))
 
 
-@sampled("seed", range(132, 180), one_in=19)
+@sampled("seed", range(132, 220), one_in=57)
 def test_both_readers_agree_through_changes_of_every_kind(data, tmp_path, seed):
-    run = Comparison(data, tmp_path, seed)
-    batch_size, state = run.random.randint(2, 7), None
-    goes_on = run.agree_on_epoch(1, run.ranks, batch_size)
-    for _ in range(3 * goes_on):
-        reader = run.readers(run.ranks, batch_size)[0]
-        reader.load_state_dict(state) if state else reader.set_epoch(1)
-        list(itertools.islice(reader, run.random.randint(1, 1 + len(reader) // 3)))
-        state = reader.state_dict()
-        del reader
-        before = run.order.manifest
-        run.change(state)
-        position = spec.position_in(state) if run.order.manifest == before else run.order.manifest["start"]
-        if not run.agree_after(state, position, batch_size):
-            return
-    run.agree_on_epoch(run.random.randint(0, 5), run.ranks, batch_size)
+    run = Comparison(data, tmp_path, seed, has_sql=seed >= 180)
+    run.agree_through_changes(run.random.randint(2, 7))
+
+
+# "drop" is always refused, so it comes once. Seed 335 would exclude all of a partition.
+@sampled("seed", [seed for seed in range(300, 372) if seed == 304 or (seed % 6 != 4 and seed != 335)], one_in=99)
+def test_both_readers_agree_on_buckets(data, tmp_path, seed):
+    run = Comparison(data, tmp_path, seed, has_sql=seed % 5 < 2, has_buckets=True)
+    run.agree_through_changes(run.sizes())
+
+
+@pytest.mark.slow
+def test_both_readers_agree_on_a_partition_of_several_long_pools(tmp_path):
+    write_table(tmp_path / "raw/a.parquet", {"id": range(66_001)})
+    path = shardtool.plan(tmp_path / "raw", output=tmp_path / "run.json", nodes=1, length="1 + id % 97").manifest
+    reader = shardtool.Reader(path, local=shardtool.stage(path, to=tmp_path / "local").folder, batch_budget=5000)
+    order = spec.Order(path)
+    (specified,) = spec.batches(order, 0, [1], None, "even", budget=5000)
+    assert order.manifest["buckets"]["epoch"]["pools"] == 2
+    assert ids_of(reader) == [[sample for sample, _ in batch] for batch in specified]

@@ -114,6 +114,7 @@ def test_the_advice_for_a_linked_folder_keeps_its_links(tmp_path):
     assert list(map(os.path.islink, local.glob("shards/*.tar"))) == [True] * 4
 
 
+@pytest.mark.slow
 def test_caches_and_whole_shares_live_in_one_folder(tmp_path):
     whole, local = manifest_of(tmp_path, first=1000), tmp_path / "node-0"
     dataset = caches.resharded(tmp_path, 16)

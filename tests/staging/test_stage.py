@@ -10,7 +10,7 @@ import pytest
 
 import shardtool
 from shardtool.folder import fetching
-from tests.support.data import FORMATS, contents, flat, ids_of, make_source
+from tests.support.data import FORMATS, contents, fetchable_bytes, flat, ids_of, make_source
 
 ALL = list(range(60))
 
@@ -51,7 +51,7 @@ def local(tmp_path):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_second_run_fetches_nothing_and_the_source_is_no_longer_needed(tmp_path, local, format):
     manifest = dataset(tmp_path, format)
-    total = sum(map(len, contents(tmp_path / "even" / "shards").values()))
+    total = fetchable_bytes(tmp_path / "even")
     assert shardtool.stage(manifest, to=local).fetched_bytes == total
     assert shardtool.stage(manifest, to=local).fetched_bytes == 0
     shutil.rmtree(tmp_path / "even")
@@ -149,7 +149,7 @@ def test_a_tight_disk_unpacks_one_shard_at_a_time(tmp_path, local, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (flip_a_byte, "has changed or been damaged since it was planned: its checksum differs"),
+        (flip_a_byte, "has changed or been damaged since it was planned: its checksum differs.*--save-index"),
         (lambda path: os.truncate(path, 1024), "has changed or been damaged since it was planned: it has 1,024 bytes"),
         (os.unlink, "is missing"),
     ],

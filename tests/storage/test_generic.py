@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import types
 import uuid
 
 import fsspec
@@ -64,6 +65,8 @@ def test_a_driver_with_real_folders_is_written_by_several_jobs(tmp_path):
     options = {"storage_options": {"path": str(tmp_path / "store"), "target_protocol": "file"}}
     result = shardtool.reshard("dir://data/raw", "dir://data/even", world_size=1, shards=2, jobs=2, **options)
     assert sorted(contents(tmp_path / "store/data/even")) == [
+        "annotations/origins/00000.annotation",
+        "annotations/origins/00001.annotation",
         "index.json",
         "manifest.json",
         "shards/shard-00000.parquet",
@@ -111,3 +114,10 @@ def test_a_missing_driver_names_its_install_command(monkeypatch, scheme, package
 def test_a_scheme_that_cannot_be_used_is_refused(url, cause):
     with pytest.raises(shardtool.Error, match=cause):
         shardtool.inspect(url)
+
+
+def test_a_store_is_reached_while_another_thread_is_importing_fsspec(s3, monkeypatch):
+    storage, bucket = Storage(), s3.new_bucket()
+    storage.write(f"{bucket}/a", b"abc")
+    monkeypatch.setitem(sys.modules, "fsspec.registry", types.ModuleType("fsspec.registry"))
+    assert storage.stat(f"{bucket}/a").size == 3

@@ -17,7 +17,7 @@ from tests.support.proxy import ACCESS_DENIED, Document, S3Error
 from tests.support.tls import https_front, make_certificate
 
 moto_only = pytest.mark.skipif(os.environ.get("SHARDTOOL_TEST_S3") == "minio", reason="MinIO refuses these names")
-PUBLISHED = ["index.json", "manifest.json", "shards/shard-00000.parquet"]
+PUBLISHED = ["annotations/origins/00000.annotation", "index.json", "manifest.json", "shards/shard-00000.parquet"]
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ def test_s3_to_s3_gives_the_bytes_of_a_local_run_and_every_sample(tmp_path, s3, 
 
     assert s3.contents(f"{bucket}/even/shards") == contents(tmp_path / "even" / "shards")
     assert {name.partition("/")[0] for name in s3.contents(f"{bucket}/even")} == {
+        "annotations",
         "shards",
         "manifest.json",
         "index.json",

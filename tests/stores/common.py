@@ -52,6 +52,8 @@ def check_whole_journey(bucket, source, folder, jobs):
     shardtool.reshard(source, folder / "even", nodes=2, shards=2, jobs=1)
     shards = contents(folder / "even/shards")
     assert bucket.names("even/") == [
+        "even/annotations/origins/00000.annotation",
+        "even/annotations/origins/00001.annotation",
         "even/index.json",
         "even/manifest.json",
         *sorted(f"even/shards/{n}" for n in shards),

@@ -75,6 +75,11 @@ def files_in(folder):
     return sorted(Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
 
 
+def fetchable_bytes(dataset):
+    """Of a resharded dataset's shards and the files beside them."""
+    return sum(path.stat().st_size for name in ("shards", "annotations") for path in files_in(Path(dataset, name)))
+
+
 def contents(folder):
     """Every file below a folder, by relative path."""
     """Without the marks of a cache's readers."""

@@ -1,6 +1,6 @@
 """Turning a batch into tensors, with an error that names the field where torch would fail or lose something."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,18 @@ _LEAVES = {int, float, bool, str, bytes}
 _AS_THEY_ARE = "or give the Loader collate_fn=list to get the samples as they are."
 
 
-def without_masks(batch: Columns) -> Columns:
-    """torch would drop a mask in silence, and train on whatever lies under it."""
+def without_masks(batch: Columns, origins: Collection[str]) -> Columns:
+    """torch would drop a mask in silence, and train on whatever lies under it. Nobody trains on `origins`."""
     if set(map(type, batch.values())) == {np.ndarray}:
         return batch
-    return {name: _unmasked(name, column) for name, column in batch.items()}
+    return {name: _as_lists(each) if name in origins else _unmasked(name, each) for name, each in batch.items()}
+
+
+def _as_lists(column: Column) -> Column:
+    """Only what is masked, so that it has None for its nulls."""
+    if isinstance(column, list):
+        return list(map(_as_lists, column))
+    return column.tolist() if is_masked(column) else column
 
 
 def _unmasked(name: str, column: Column) -> Column:
@@ -68,7 +75,22 @@ class ForParent:
         return to_tensors, (self._batch,)
 
 
-def collate_samples(samples: Any) -> Any:
+def collate_samples(samples: Any, origins: Collection[str]) -> Any:
+    """The columns among `origins` that are not plain numbers stay lists. torch would refuse them, or transpose them."""
+    if not origins or not all(type(each) is dict for each in samples):
+        return _collated(samples)
+    found = {name: [each.get(name) for each in samples] for name in origins if any(name in each for each in samples)}
+    listed = {name: values for name, values in found.items() if not _are_numbers(values)}
+    rest = [{name: value for name, value in each.items() if name not in listed} for each in samples]
+    return {**_collated(rest), **listed}
+
+
+def _are_numbers(values: list[Any]) -> bool:
+    kinds = set(map(type, values))
+    return kinds in ({float}, {bool}) or (kinds == {int} and all(value in _INT64 for value in values))
+
+
+def _collated(samples: Any) -> Any:
     try:
         batch = default_collate(samples)
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:

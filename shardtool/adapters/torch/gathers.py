@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from shardtool.adapters.frameworks import accelerate_peers
+from shardtool.adapters.rebatching import may_be_unequal
 from shardtool.core.errors import Error
 from shardtool.reader.reader import Reader
 
@@ -38,7 +39,7 @@ def gather_rows(gather: Gather, tensor: torch.Tensor) -> torch.Tensor:
 
 def prepare_gathers(reader: Reader) -> None:
     """A wrapped gather exchanges sizes first, so all processes must wrap it. All do if each reads a share."""
-    if reader.remainder != "even" or not (dist.is_available() and dist.is_initialized()):
+    if not (dist.is_available() and dist.is_initialized() and may_be_unequal(reader)):
         return
     if not 1 < reader.place.world_size == dist.get_world_size() // accelerate_peers():
         return
@@ -65,7 +66,8 @@ def _stacking(gather: Gather, tensor: torch.Tensor, group: Any = None, **options
         raise Error(
             f"all_gather needs as many rows from each rank, but they have from {min(counts):,} to {max(counts):,}, "
             "since no sample is repeated. Gather sums and counts, or use torchmetrics.CatMetric or "
-            'torch.distributed.all_gather_object. For batches of one size, give the Reader remainder="mask".'
+            'torch.distributed.all_gather_object. For batches of one size, give the Reader remainder="mask" and no '
+            "batch_budget."
         )
     return gather(tensor, group, **options)
 

@@ -68,10 +68,10 @@ class Loader(torch.utils.data.DataLoader[Any]):
     def _look_like_a_dataloader(self, collate_fn: Collate | None, options: dict[str, Any]) -> None:
         reader = self.reader
         sampler, drop_last = _EpochSampler(reader), reader.remainder == "drop"
-        batch_sampler = _BatchSampler(sampler, reader.batch_size, drop_last)
+        batch_sampler = _BatchSampler(sampler, sampler.batch_size, drop_last)
         super().__init__(_AllSamples(reader), batch_sampler=batch_sampler, **options)
         # A DataLoader forbids setting these in the usual way.
-        vars(self).update(sampler=sampler, batch_size=reader.batch_size, drop_last=drop_last, collate_fn=collate_fn)
+        vars(self).update(sampler=sampler, batch_size=sampler.batch_size, drop_last=drop_last, collate_fn=collate_fn)
         # Fabric's wrapper copies a loader's attributes, but not the methods of its class.
         for name in "set_epoch", "seek", "state_dict", "load_state_dict", "stats":
             if getattr(type(self), name) is getattr(Loader, name):
@@ -112,6 +112,7 @@ class Loader(torch.utils.data.DataLoader[Any]):
         refuse_unnamed_peers(self.reader)
         if self.check_ranks and (self.reader.cursor.loaded or not self._is_checked):
             self._is_checked = check_ranks(self.reader, self.process_group)
+        _refuse_false_length(self.reader)
         prepare_gathers(self.reader)
         with keeping_gathered_rows():
             for (batch,) in self.reader.iterate(self._fetch):
@@ -177,11 +178,11 @@ class _Batches:
 
     def _collated(self, batch: Any, in_worker: bool) -> Any:
         if isinstance(batch, dict):
-            batch = without_masks(batch)
+            batch = without_masks(batch, self._reader.origin_columns)
             if self._collate is None:
                 return ForParent(batch) if in_worker else to_tensors(batch)
         if self._collate is None or self._collate is torch.utils.data.default_collate:
-            return collate_samples(batch)
+            return collate_samples(batch, self._reader.origin_columns)
         try:
             return self._collate(batch)
         except StopIteration as error:  # torch would take it for the end of the epoch
@@ -193,6 +194,12 @@ class _Batches:
         random.seed(seed)
         np.random.seed([seed >> 32, seed & 0xFFFFFFFF, 1])  # the extra word keeps it apart from Python's stream
         torch.default_generator.manual_seed(seed)
+
+
+def _refuse_false_length(reader: Reader) -> None:
+    """Frameworks stop at `len`, which for a run with a budget counts the steps before a change as they were taken."""
+    if reader.manifest.budget and not reader.cursor.state.pace and not reader.cursor.loaded and reader.steps_done():
+        raise UsageError(f"{reader.name} carries on a run that is under way. Load that run's state, or plan afresh.")
 
 
 def _unchanged(batch: Any) -> Any:
@@ -238,11 +245,12 @@ class _EpochSampler(DistributedSampler[int]):
 
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
+        self.batch_size = reader.batch_size or 1  # DeepSpeed wants a number even under a budget, for its bookkeeping.
         self.may_serve_fabric = True
         self._last_number = -1
 
     def __len__(self) -> int:
-        return len(self.reader) * self.reader.batch_size
+        return len(self.reader) * self.batch_size
 
     def __iter__(self) -> Iterator[int]:
         _refuse_rebuilding()

@@ -7,21 +7,18 @@ import contextlib
 import functools
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from shardtool.adapters.arrays import Packs, packed_arrays
 from shardtool.adapters.frameworks import is_older, parallelism_config
 from shardtool.adapters.torch.loader import random_states_kept
-from shardtool.adapters.torch.masks import labels_of, padded
 from shardtool.core.errors import Error
-from shardtool.core.runs import running_totals
-from shardtool.core.samples import IGNORED, INPUT_IDS, SEQ_LENGTHS
-from shardtool.reader.columns import samples_of
+from shardtool.core.samples import INPUT_IDS, SEQ_LENGTHS
 
-Packs = Sequence[Mapping[str, Any]] | Mapping[str, Any]  # a list of samples, or a dict of columns
 Layout = Callable[["PackedBatch"], "PackedBatch"]
 Document = list[int]
 Join = Callable[[list[list[Document]]], Mapping[str, Any]]  # from rows of documents to a model's arguments
@@ -71,42 +68,19 @@ def model_arguments(batch: Packs) -> PackedBatch:
     Attention goes by `position_ids`, but only with no `attention_mask` and no cache. FlashAttention and linear
     attention go by the `cu_seq_lens` and `max_length` arguments, and convolutions and state spaces by `seq_idx`.
     """
-    packs = samples_of(batch) if isinstance(batch, Mapping) else batch
-    if any(pack.get(name) is None for pack in packs for name in (INPUT_IDS, SEQ_LENGTHS)):
-        raise Error(
-            f"collate_packed needs {INPUT_IDS!r} and {SEQ_LENGTHS!r}, which `reshard --pack` writes. Keep both in any "
-            "transform, and with the stock Trainer pass remove_unused_columns=False."
-        )
-    input_ids = padded([pack[INPUT_IDS] for pack in packs], 0)
-    shape, sizes = input_ids.shape, np.concatenate([_sizes(pack, input_ids.shape[1]) for pack in packs])
-    starts = running_totals(sizes)
-    documents = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-    positions = (np.arange(starts[-1]) - starts[documents]).reshape(shape)
-    labels = np.where(positions > 0, padded(list(map(labels_of, packs)), IGNORED), IGNORED)
-    bounds = torch.from_numpy(starts.astype(np.int32))
+    arrays = packed_arrays(batch)
+    are_first = arrays["position_ids"] == 0  # A row's padding is one more document.
+    starts = np.append(np.flatnonzero(are_first), are_first.size)
+    sizes, bounds = np.diff(starts), torch.from_numpy(starts.astype(np.int32))
     return PackedBatch(
-        input_ids=torch.from_numpy(input_ids),
-        position_ids=torch.from_numpy(positions),
-        labels=torch.from_numpy(labels),
-        seq_idx=torch.from_numpy(documents.reshape(shape)),
+        {name: torch.from_numpy(arrays[name]) for name in (INPUT_IDS, "position_ids", "labels")},
+        seq_idx=torch.from_numpy(are_first.cumsum(dtype=np.int32).reshape(are_first.shape) - 1),
         cu_seq_lens_q=bounds,
         cu_seq_lens_k=bounds,
         max_length_q=int(sizes.max()),
         max_length_k=int(sizes.max()),
         use_cache=False,
     )
-
-
-def _sizes(pack: Mapping[str, Any], width: int) -> Any:
-    """A row's padding is one more document."""
-    lengths = np.asarray(pack[SEQ_LENGTHS], np.int64)
-    if lengths.sum() > len(pack[INPUT_IDS]):
-        raise Error(
-            f"A pack has {len(pack[INPUT_IDS]):,} {INPUT_IDS}, but its {SEQ_LENGTHS} add up to {lengths.sum():,}. "
-            "Do not cut packs in a transform. For shorter ones, run `reshard` with a smaller --pack."
-        )
-    sizes = np.append(lengths, width - lengths.sum())
-    return sizes[sizes > 0]
 
 
 def refuse_split_sequences(parts: int = 1) -> None:

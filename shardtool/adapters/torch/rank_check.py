@@ -46,6 +46,7 @@ def _view(reader: Reader) -> _View:
     settings = {
         "manifest": (shared_keys or reader.identity)[:12],
         "batch size": str(reader.batch_size),
+        "batch budget": str(reader.batch_budget),
         "remainder": reader.remainder,
         "shuffle": str(reader.shuffle),
         "number of data ranks": str(place.world_size),

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 import transformers
 
-from shardtool.adapters.torch import masks, packs
-from shardtool.adapters.torch.masks import Tokenized, is_pack, padded
+from shardtool.adapters import masks
+from shardtool.adapters.masks import Tokenized, is_pack, padded
+from shardtool.adapters.torch import packs
 from shardtool.adapters.torch.packs import UNPACKED, PackedBatch, model_arguments, refuse_split_sequences
 from shardtool.core.errors import UsageError
 from shardtool.core.samples import (
@@ -47,6 +48,7 @@ class Collation:
 
     collator: Callable[[list[Any]], Any]
     columns: list[str] | None  # that the model takes, or None if all are kept
+    origins: tuple[str, ...]  # columns that are never for the model
     handed_on: frozenset[str]  # masks that the model or a loss of the user's can apply by itself
     is_causal: bool | None  # None for a model that is not from transformers
     collates_tokens: bool  # in place of the collator
@@ -87,7 +89,7 @@ class Collation:
         return marked
 
     def inputs(self, sample: Mapping[str, Any]) -> "_ModelInputs":
-        return _ModelInputs(sample, self.columns)
+        return _ModelInputs(sample, self.columns, (*_BOOKKEEPING, *self.origins))
 
     def _check_ids(self, samples: list[Tokenized]) -> None:
         if self.known_ids is None:
@@ -157,8 +159,8 @@ def _name(collator: Any) -> str:
 class _ModelInputs(dict[str, Any]):
     """Lists only the columns meant for the model, but a collator that asks for another by name gets it."""
 
-    def __init__(self, sample: Any, columns: list[str] | None) -> None:
-        names = [name for name in sample if name not in _BOOKKEEPING and (columns is None or name in columns)]
+    def __init__(self, sample: Any, columns: list[str] | None, hidden: tuple[str, ...]) -> None:
+        names = [name for name in sample if name not in hidden and (columns is None or name in columns)]
         super().__init__((name, sample[name]) for name in names)
         self._sample = sample
         self.asked: set[str] = set()

@@ -14,7 +14,8 @@ import cloudpickle
 import numpy as np
 
 from shardtool.adapters.frameworks import framework
-from shardtool.adapters.torch.masks import attention_of, is_tokenized, labels_of
+from shardtool.adapters.masks import attention_of, is_tokenized, labels_of
+from shardtool.adapters.transformers.arguments import preview
 from shardtool.core.errors import Error, UsageError
 from shardtool.core.samples import (
     COMPLETION_MASK,
@@ -28,6 +29,7 @@ from shardtool.core.samples import (
     SEQ_LENGTHS,
     Sample,
 )
+from shardtool.documents.dataset import Dataset
 from shardtool.documents.state import Remainder
 from shardtool.formats.tables.json_values import holds_json, restore
 from shardtool.formats.tables.schemas import decode_schema
@@ -80,7 +82,7 @@ class Preparations:
 
 
 def _stand_in(reader: Reader, args: Any, is_training: bool) -> "_StandIn":
-    batch = reader.variant(batch_size=reader.batch_size, remainder="pad", transform=_AsWritten(reader)).batch(0, 0)
+    batch = preview(reader, args, _AsWritten(reader)).batch(0, 0)
     first = _plain((samples_of(batch) if isinstance(batch, dict) else batch)[0])
     _check_options(reader, first, args, is_training)
     if SEQ_LENGTHS in first:
@@ -104,13 +106,18 @@ class _AsWritten:
     def __init__(self, reader: Reader) -> None:
         self._transform = reader.transform
         is_by_row = reader.batch_format == "samples" and not reader.manifest.window
-        schemas = (decode_schema(each.schema) if each.schema and is_by_row else () for each in reader.manifest.datasets)
-        self._fields = [list(filter(holds_json, schema)) for schema in schemas]
+        self._fields = [list(_json_fields(each)) if is_by_row else [] for each in reader.manifest.datasets]
 
     def __call__(self, sample: Any) -> Any:
         if any(self._fields):
             sample = restore(sample, self._fields[sample[DATASET] if len(self._fields) > 1 else 0])
         return sample if self._transform is None else self._transform(sample)
+
+
+def _json_fields(dataset: Dataset) -> Iterator[Any]:
+    for each in dataset.annotations:
+        yield from (field for field in decode_schema(each.schema) if field.name in each.columns and holds_json(field))
+    yield from filter(holds_json, decode_schema(dataset.schema) if dataset.schema else ())
 
 
 class _StandIn(datasets.IterableDataset):  # type: ignore[name-defined, misc]

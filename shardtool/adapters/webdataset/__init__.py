@@ -1,5 +1,6 @@
 """A rank's samples as a webdataset pipeline, which refuses a second split and can be resumed."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from shardtool.adapters.rebatching import Batching
 from shardtool.adapters.streams import SampleStream
 from shardtool.adapters.webdataset.decoding import ImageHandler, decode_plain
 from shardtool.core.errors import Error
+from shardtool.core.samples import Sample
 from shardtool.reader.reader import Reader, expect_reader
 from shardtool.schedule.states import parse_state
 
@@ -34,6 +36,12 @@ def _batching_of(stage: Any) -> Batching | None:
     return Batching(given.arguments["batchsize"], not given.arguments["partial"])
 
 
+def _with_bytes_decoded(decoder: Any, sample: Sample) -> Sample:
+    """An annotation has its type already, and webdataset refuses whatever is not bytes."""
+    encoded = {name: value for name, value in sample.items() if isinstance(value, bytes) or name.startswith("__")}
+    return {**sample, **decoder(encoded)}
+
+
 class _Pipeline(webdataset.FluidWrapper):  # type: ignore[misc]
     """Its stages have no state. So it resumes by reading the pass again and leaving out what it had delivered."""
 
@@ -44,10 +52,13 @@ class _Pipeline(webdataset.FluidWrapper):  # type: ignore[misc]
         self._pass: dict[str, Any] | None = None  # the state of the one under way
         self._loaded: dict[str, Any] | None = None
 
-    def decode(self, *handlers: Any, post: Any = None, **options: Any) -> Any:
+    def decode(
+        self, *handlers: Any, post: Any = None, handler: Any = webdataset.reraise_exception, **options: Any
+    ) -> Any:
         """Pickles stay bytes unless a handler takes them, since loading one runs whatever its author chose."""
         own = [ImageHandler(each) if isinstance(each, str) else each for each in handlers]
-        return super().decode(*own, post=[decode_plain] if post is None else post, **options)
+        decoder = webdataset.Decoder(own, post=[decode_plain] if post is None else post, **options)
+        return self.map(functools.partial(_with_bytes_decoded, decoder), handler=handler)
 
     def state_dict(self) -> dict[str, Any]:
         return {**(self._loaded or self._pass or self._next_pass()), **self._samples.ending()}

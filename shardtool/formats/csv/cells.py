@@ -36,6 +36,7 @@ class CsvFile:
         # A name is empty where the header has none.
         self.names: list[str] = next(python_reader([self.records.header], dialect)) or [""] * dialect.width
         self.ragged_rows = 0
+        self._gaps: list[int] = []  # how many of the block's rows come before each of its ragged ones
 
     def batches(self, watch: Callable[[Block], None] = lambda _: None) -> Iterator[Columns]:
         """No batch is empty. `watch` is shown each block."""
@@ -47,6 +48,7 @@ class CsvFile:
                 yield columns
 
     def _batches(self, watch: Callable[[Block], None]) -> Iterator[Columns]:
+        rows = 0
         for block in self.records:
             watch(block)
             columns = self._parsed_by_pyarrow(block) or self._parsed_by_python(block)
@@ -55,7 +57,10 @@ class CsvFile:
                 columns = self._without(columns, _repeated_headers(columns, self.names), "repeated header rows")
             elif columns and not self.dialect.blank_rows and columns[0].null_count:
                 columns = self._without(columns, np.flatnonzero(arrays.to_numpy(columns[0].is_null())), "empty rows")
-            for first in range(0, len(columns[0]) if columns else 0, BATCH_ROWS):
+            self._findings.gaps += [rows + gap + n for n, gap in enumerate(self._gaps)]
+            count = len(columns[0]) if columns else 0
+            rows, self._gaps = rows + count + len(self._gaps), []
+            for first in range(0, count, BATCH_ROWS):
                 yield [cells.slice(first, BATCH_ROWS) for cells in columns]
 
     def _parsed_by_pyarrow(self, block: Block) -> Columns | None:
@@ -98,6 +103,7 @@ class CsvFile:
                 self._findings.ignore("empty rows")
             else:
                 self.ragged_rows += 1
+                self._gaps.append(len(rows))
                 reason = f"it has {len(row)} cells, not {width}, with --csv-option delimiter={self.dialect.delimiter!r}"
                 self._findings.bad_sample(self._source.file, f"line {line}", reason)
         texts = ([row[n].replace(ZERO, "\0").encode() if row else b"" for row in rows] for n in range(width))
@@ -108,6 +114,7 @@ class CsvFile:
         if not len(unwanted):
             return columns
         self._findings.ignore(kind, len(unwanted))
+        self._gaps = (self._gaps - np.searchsorted(unwanted, self._gaps)).tolist()
         wanted = np.ones(len(columns[0]), np.bool_)
         wanted[unwanted] = False
         mask = arrays.from_numpy(wanted)

@@ -17,6 +17,7 @@ from shardtool.core.runs import Indices, running_totals
 from shardtool.core.samples import parse_json, printable
 from shardtool.formats.base import RECEIPT_BYTES, Description, Findings, Seekable, ShardSchema, Write, batched
 from shardtool.formats.jsonl.splitting import RecordFinder, parse_record
+from shardtool.formats.labels import LABEL_NAMES, add_labels
 from shardtool.formats.media import notice_paths
 from shardtool.formats.opening import OpenFile
 
@@ -60,21 +61,28 @@ def records(source: OpenFile, findings: Findings) -> Iterator[tuple[bytes, dict[
     shapes: Counter[tuple[str, ...]] = Counter()
     constants = source.file.constants
     count, splitter = 0, RecordFinder(source.stream())
+    labels: dict[str, list[Any]] = {}
     for lines, numbers in splitter:
         for line, number in zip(lines, numbers, strict=True):
             try:
                 record = parse_record(line)
             except ValueError as error:
-                findings.bad_sample(source.file, f"line {number}", str(error))
+                findings.bad_sample(source.file, f"line {number}", str(error), count + len(findings.gaps))
                 continue
             if constants:
                 line = _with_constants(line, record, constants)
             if not count:
                 notice_paths(source, record, findings)
+                labels = {name: [] for name in LABEL_NAMES if name in record}
+            for name in labels:
+                labels[name].append(record.get(name))
             shapes[tuple(record)] += 1
             count += 1
             yield line, record, number
         _count_fields(shapes, findings)
+        for name, values in labels.items():
+            add_labels(findings.labels, name, Counter(each for each in values if not isinstance(each, list | dict)))
+            values.clear()
     if count == 1 and not splitter.is_array and not source.file.hash and _holds_a_table(record, source.file.name):
         findings.doubt(source.file, _ONE_OBJECT, "take it as one sample", "one-object")
 

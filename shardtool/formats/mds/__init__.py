@@ -71,7 +71,7 @@ class _Table:
                 if self._column(name, columns[name][row : row + 1]) is None:
                     faults.setdefault(number, reason)
         for number in sorted(faults):
-            findings.bad_sample(self._file, f"sample {number} (counting from 0)", faults[number])
+            findings.bad_sample(self._file, f"sample {number} (counting from 0)", faults[number], number)
         if len(faults) > len(cells.broken):
             is_good = arrays.from_numpy(~np.isin(cells.numbers, list(faults)))
             decoded = {name: self._column(name, column.filter(is_good)) for name, column in columns.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from shardtool.core import arrays
 from shardtool.core.runs import Indices, running_totals
 from shardtool.core.samples import printable
 from shardtool.formats.base import BATCH_BYTES, RECEIPT_BYTES, Description, Findings, Seekable, ShardSchema, Write
+from shardtool.formats.labels import LABEL, add_labels
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tar.building import rebuilt_member, unique_variant, with_key
 from shardtool.formats.tar.headers import BLOCK, END_OF_ARCHIVE, ReadAt, members
@@ -65,6 +67,7 @@ def _listings(source: OpenFile, findings: Findings, *, in_parts: bool = False) -
 
 
 def _note(listing: TarContents, source: OpenFile, findings: Findings) -> None:
+    findings.gaps += listing.gaps
     if listing.ignored:
         findings.ignore("tar members that are not samples", listing.ignored)
     for oddity, count in listing.oddities.items():
@@ -80,14 +83,23 @@ def _note(listing: TarContents, source: OpenFile, findings: Findings) -> None:
             findings.count_field(printable(name), count, int(size))
 
 
+def _count_labels(listing: TarContents, source: OpenFile, findings: Findings) -> None:
+    if LABEL in listing.field_names:
+        own = np.flatnonzero(listing.fields == listing.field_names.index(LABEL))
+        labels = map(_reader(source), listing.sizes[own].clip(max=BLOCK).tolist(), listing.offsets[own].tolist())
+        add_labels(findings.labels, LABEL, Counter(labels) + Counter({b"": len(listing) - len(own)}))
+
+
 def describe(source: OpenFile, findings: Findings) -> Description:
     (listing,) = _listings(source, findings)
+    _count_labels(listing, source, findings)
     size = source.size() + offsets_bytes(len(listing), len(listing.fields), len(listing.keys))
     return Description(len(listing), size, key_sketch=listing.key_sketch)
 
 
 def batches(source: OpenFile, findings: Findings) -> Iterator[pa.RecordBatch]:
     for listing in filter(len, _listings(source, findings, in_parts=True)):
+        _count_labels(listing, source, findings)
         yield from _batches(source, listing)
 
 

@@ -12,7 +12,7 @@ from shardtool.formats.tar.samples import field_name
 
 _NAME_BYTES = 100
 _TEMPLATE = tarfile.TarInfo().tobuf(tarfile.USTAR_FORMAT)
-_RENAMED = re.compile(rb"(~dup\d+)+$")
+RENAMED = re.compile(rb"(~dup\d+)+$")
 
 
 def unique_variant(key: bytes, number: int) -> bytes:
@@ -20,7 +20,7 @@ def unique_variant(key: bytes, number: int) -> bytes:
 
 
 def original_key(key: bytes) -> bytes:
-    return _RENAMED.sub(b"", key) if b"~dup" in key else key
+    return RENAMED.sub(b"", key) if b"~dup" in key else key
 
 
 def padded(data: bytes) -> bytes:

@@ -75,6 +75,7 @@ class TarContents:
     _: dataclasses.KW_ONLY
     is_last: bool = False  # of the tar's parts
     ignored: int = 0
+    gaps: list[int] = dataclasses.field(default_factory=list)  # the numbers that its bad samples had
     oddities: Counter[Oddity] = dataclasses.field(default_factory=Counter)
     key_sketch: list[int] = dataclasses.field(default_factory=list)  # the smallest hashes of keys
 
@@ -176,7 +177,8 @@ def _settled(listing: TarContents, read_at: ReadAt, total: int, bad_sample: BadS
     if faults := _faults(listing, dangling):
         for sample, reason in sorted(faults.items()):
             bad_sample(f"sample {show(listing.key(sample))}", reason)
-        listing.keep(~np.isin(listing.owners(), list(faults)))
+        listing.gaps = sorted(faults)
+        listing.keep(~np.isin(listing.owners(), listing.gaps))
     return listing
 
 

@@ -11,7 +11,7 @@ from shardtool.core.permutation import Permutations
 from shardtool.core.runs import Indices, find_runs, running_totals
 from shardtool.documents.manifest import Manifest, Partition, dataset_starts, length
 from shardtool.legacy.orders.mixing import Interleaving
-from shardtool.order.timetable import Mixer
+from shardtool.order.weights import Mixer
 
 
 def _by_dataset(ranges: Partition) -> Partition:

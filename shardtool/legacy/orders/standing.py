@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardtool.core import limits
-from shardtool.core.errors import BadInput
 from shardtool.core.runs import Indices
 from shardtool.documents.manifest import Manifest, length, range_table
 from shardtool.documents.state import State
@@ -22,7 +20,6 @@ from shardtool.order.standing import Resting, selected
 from shardtool.order.standing import Standing as LaneStanding
 
 _AT_ONCE = 2**16
-_MOST_SCATTERED = 5 * limits.DOCUMENT_BYTES  # Each takes a bit, and base64 holds six in a byte.
 
 
 class BegunPass(NamedTuple):
@@ -84,14 +81,6 @@ def standing_of(manifest: Manifest, state: State, consumed: list[int]) -> Standi
 
 def as_lanes(manifest: Manifest, standing: Standing, edges: Indices) -> LaneStanding:
     """The same standing in lanes that end at `edges`. It works out every unread sample of the passes under way."""
-    scattered = sum(
-        size_of(each.spans) for each in standing.begun if each.shuffle.key and not each.shuffle.block_shards
-    )
-    if scattered > _MOST_SCATTERED:
-        raise BadInput(
-            f"This run of an earlier release is partway through {scattered:,} samples, and a manifest can list what is "
-            f"left of at most {_MOST_SCATTERED:,}. Change it with a state from the end of a pass, or without --resume."
-        )
     passes, cells = PassFactory(manifest), edges.tolist()
     unread = Unread(manifest, standing.carryover) if standing.carryover else None
     ranges = range_table(manifest, range(len(manifest.partitions)))

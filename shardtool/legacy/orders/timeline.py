@@ -15,7 +15,7 @@ from shardtool.legacy.orders.mixing import Interleaving
 from shardtool.legacy.orders.passes import BlockedRun, PassFactory, Run
 from shardtool.legacy.orders.spans import size_of
 from shardtool.order import NEVER, ShardOutlook
-from shardtool.order.timetable import Mixer
+from shardtool.order.weights import Mixer
 
 _RUNS_KEPT = 4
 

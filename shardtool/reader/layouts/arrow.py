@@ -149,6 +149,9 @@ class _Buffers:
         pieces: list[bytes] = self._read(next(self._buffer_starts), items.starts, items.counts, apart=True)
         return pieces
 
+    def texts(self, items: Items, sizes: Indices) -> list[str]:
+        return list(map(bytes.decode, self.pieces(items._replace(counts=sizes))))
+
     def _bits(self, buffer: Indices, starts: Indices, counts: Indices) -> Flags:
         sizes = np.where(counts > 0, (starts % 8 + counts + 7) // 8, 0)
         bits = np.unpackbits(np.frombuffer(self._read(buffer, starts // 8, sizes), np.uint8), bitorder="little")

@@ -1,13 +1,14 @@
 """Tar and JSONL shards, whose samples need not have the same fields."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardtool.core.runs import Indices, running_totals
 from shardtool.core.samples import KEY, Columns, Sample, decode_name, parse_json
-from shardtool.documents.checks import hashes, hashes_in, of_tar_samples
+from shardtool.documents.checks import hashes, of_tar_samples
 from shardtool.documents.staged_shards import OpenShard
 from shardtool.reader.files import Files, Ranges
 from shardtool.reader.layouts.base import Checks, Form, Rows
@@ -107,50 +108,48 @@ class TarLayout:
         owners = np.repeat(np.arange(len(counts)), counts)
         if ((fields < 0) | (fields >= field_count[owners])).any():
             raise ValueError("a member has no field")
-        names = list(map(self._names.__getitem__, (first_name[owners] + fields).tolist()))
-        members = Ranges(2 * rows.shards[owners], starts, stops - starts)
-        return _TarSamples(files, keys, _Members(owners, fields, names, members), rows.checks(files))
+        payloads = Ranges(2 * rows.shards[owners], starts, stops - starts)
+        members = _Members(
+            running_totals(counts), fields, np.array(self._names, object)[first_name[owners] + fields], payloads
+        )
+        return _TarSamples(files, files.read_each(keys), members, rows.checks(files))
 
 
-def _decoded_keys(data: bytes, sizes: Indices) -> list[Any]:
-    bounds = itertools.pairwise(running_totals(sizes).tolist())
-    if not data.isascii():
-        return [decode_name(data[start:stop]) for start, stop in bounds]
-    text = data.decode()
-    return [text[start:stop] for start, stop in bounds]
+def _decoded_keys(keys: list[bytes]) -> list[str]:
+    try:
+        return list(map(bytes.decode, keys))  # several times quicker
+    except UnicodeDecodeError:
+        return list(map(decode_name, keys))
 
 
 class _Members(NamedTuple):
-    owners: Indices
+    firsts: Indices  # of each sample, and then the number of members
     fields: Indices
-    names: list[str]
+    names: NDArray[np.object_]
     payloads: Ranges
 
 
 class _TarSamples:
-    def __init__(self, files: Files, keys: Ranges, members: _Members, checks: Checks) -> None:
-        self._first_members = np.searchsorted(members.owners, np.arange(len(keys.sizes) + 1))
-        self.sizes = np.diff(running_totals(members.payloads.sizes)[self._first_members])
+    def __init__(self, files: Files, keys: list[bytes], members: _Members, checks: Checks) -> None:
+        self.sizes = np.diff(running_totals(members.payloads.sizes)[members.firsts])
         self._files = files
-        key_bytes = bytes(files.read(keys))
-        self._keys = _decoded_keys(key_bytes, keys.sizes)
-        self._key_hashes = hashes_in(key_bytes, running_totals(keys.sizes)[:-1], keys.sizes)
+        self._keys = keys
         self._members = members
         self._checks = checks
 
     def _members_of(self, part: slice) -> slice:
-        return slice(self._first_members[part.start], self._first_members[part.stop])
+        return slice(self._members.firsts[part.start], self._members.firsts[part.stop])
 
     def prefetch(self, part: slice) -> None:
         self._files.prefetch(self._members.payloads.part(self._members_of(part)))
 
     def read(self, part: slice, form: Form) -> _Dicts:
-        members, own = self._members, self._members_of(part)
+        members, own, keys = self._members, self._members_of(part), self._keys[part]
         values = self._files.read_each(members.payloads.part(own))
-        firsts = self._first_members[part.start : part.stop + 1] - own.start
-        self._checks.confirm(of_tar_samples(self._key_hashes[part], firsts, members.fields[own], hashes(values)), part)
-        samples: list[Sample] = [{KEY: key} for key in self._keys[part]]
-        owners = (members.owners[own] - part.start).tolist()
-        for owner, name, value in zip(owners, members.names[own], values, strict=True):
-            samples[owner][name] = value
+        firsts = members.firsts[part.start : part.stop + 1] - own.start
+        self._checks.confirm(of_tar_samples(hashes(keys), firsts, members.fields[own], hashes(values)), part)
+        samples: list[Sample] = [{KEY: key} for key in _decoded_keys(keys)]
+        owners = np.fromiter(samples, object, len(samples)).repeat(firsts[1:] - firsts[:-1])
+        for sample, name, value in zip(owners, members.names[own], values, strict=True):
+            sample[name] = value
         return _Dicts(samples, Form.PYTHON)  # bytes are the same in every form

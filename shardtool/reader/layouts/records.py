@@ -1,6 +1,7 @@
 """Tables that were staged with each row as one record. `documents/records.py` has the layout."""
 
 import os
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -21,6 +22,8 @@ from shardtool.reader.layouts.tables import Flags, Items, LocatedTable, column_i
 from shardtool.reader.memory import View, address_of
 
 _WORTH_A_THREAD_BYTES = 2**20
+# An earlier `to_pylist` makes a scalar for each item, which takes a microsecond.
+_ARROW_LISTS_QUICKLY = int(pa.__version__.partition(".")[0]) >= 26
 
 
 class RecordsLayout:
@@ -63,52 +66,59 @@ class _Records(LocatedTable):
         self._ahead: dict[tuple[int, int, int], Future[Any] | None] = {}  # by process, since a fork has no helper
 
     def prefetch(self, part: slice) -> None:
-        layout, records = self._layout, self._records.part(part)
+        records = self._records.part(part)
         self._files.prefetch(records)
-        if layout.number_bytes * len(records.sizes) >= _WORTH_A_THREAD_BYTES:
-            # Collecting numbers is mostly waiting for memory, without Python's lock, so it overlaps with the rest.
-            # Without the helper, this thread takes a third longer over a table of 100 floats.
-            starts = records.starts + self._flagged[part] * layout.flag_bytes
-            numbers = Ranges(records.files, starts, np.full_like(starts, layout.number_bytes))
-            self._ahead[os.getpid(), part.start, part.stop] = self._files.in_background(numbers)
+        if self._layout.number_bytes * len(records.sizes) >= _WORTH_A_THREAD_BYTES and self._are_only_numbers(part):
+            # NumPy copies and checks them without Python's lock, so that overlaps with the rest.
+            self._ahead[os.getpid(), part.start, part.stop] = self._files.in_background(records, self._summed_numbers)
+
+    def _are_only_numbers(self, part: slice) -> bool:
+        size = self._layout.number_bytes
+        return bool(size and not self._layout.others and (self.sizes[part] == size).all())
+
+    def _summed_numbers(self, view: View) -> tuple[Any, Indices]:
+        numbers = view.items(self._layout.number_bytes)
+        return numbers, sums(np.frombuffer(numbers, np.uint8).reshape(len(view.starts), -1))
 
     def _decode(self, part: slice, form: Form) -> Columns:
-        layout, count, flagged = self._layout, part.stop - part.start, self._flagged[part]
+        layout, records, flagged = self._layout, self._records.part(part), self._flagged[part]
         ahead = self._ahead.pop((os.getpid(), part.start, part.stop), None)
-        numbers: Any = ahead and ahead.result()
-        sizes = self.sizes[part]
-        if layout.number_bytes and not layout.others and not flagged.any() and (sizes == layout.number_bytes).all():
-            # The numbers are the whole records, so one copy serves both the check and the columns.
-            numbers = numbers if ahead else self._files.read(self._records.part(part))
-            view = View(address_of(numbers) + layout.number_bytes * np.arange(count), numbers)
-            self._checks.confirm(sums(np.frombuffer(numbers, np.uint8).reshape(count, -1)), part)
-            return self._columns(view, part, form, numbers)
-        view = self._files.view(self._records.part(part))
+        if ahead or self._are_only_numbers(part):  # One copy then serves both the check and the columns.
+            numbers, found = ahead.result() if ahead else self._summed_numbers(self._files.view(records))
+            self._checks.confirm(of_records(found, flagged), part)
+            return self._number_columns(numbers, {}, form)
+        view = self._files.view(records)
+        if layout.varies and (view := view.packed(records.sizes)).is_packed:  # A copy can be checked first.
+            self._checks.confirm(of_records(view.hashes(records.sizes), flagged), part)
+            return self._columns(_RecordBuffers(view, records.sizes), flagged, form)
         try:
-            return self._columns(view, part, form, numbers)
+            return self._columns(_RecordBuffers(view, records.sizes), flagged, form)
         finally:  # Damage is also the true cause of whatever the decoding has raised.
-            self._checks.confirm(of_records(view.hashes(sizes) if layout.varies else view.sums(sizes), flagged), part)
+            found = view.hashes(records.sizes) if layout.varies else view.sums(records.sizes)
+            self._checks.confirm(of_records(found, flagged), part)
 
-    def _columns(self, view: View, part: slice, form: Form, collected: Any) -> Columns:
-        """`collected` holds the numbers of the records, if they have been copied already."""
-        layout, count = self._layout, part.stop - part.start
-        buffers = _RecordBuffers(view, self.sizes[part])
-        buffers.take_flags(self._flagged[part], layout.flag_bytes)
-        top = Items(np.zeros(count, np.int64), np.ones(count, np.int64), nested=False)
+    def _number_columns(self, data: Any, nulls: dict[int, Flags], form: Form) -> Columns:
+        """`data` holds the numbers of the records end to end. The other columns are None, to keep their places."""
+        layout = self._layout
         columns: Columns = dict.fromkeys(layout.names)
-        numbers = buffers.skip(layout.number_bytes)
-        if layout.number_bytes:
-            data = numbers.items(layout.number_bytes) if collected is None else collected
-            columns.update(zip(layout.number_names, _number_columns(layout, data, count), strict=True))
-        for place, nulls in buffers.nulls_of_columns(len(layout.number_names)).items():
+        columns.update(zip(layout.number_names, _transposed_numbers(layout, data), strict=True))
+        for place, mask in nulls.items():
             name = layout.number_names[place]
-            columns[name] = np.ma.MaskedArray(columns[name], nulls)
+            columns[name] = np.ma.MaskedArray(columns[name], mask)
         for name in layout.number_names if form is Form.PYTHON or layout.extended else ():
             if name in layout.extended:
                 field = layout.schema.field(name)
                 columns[name] = column_in(form, field, _extension_array(field.type, columns[name]))
             elif form is Form.PYTHON:
                 columns[name] = columns[name].tolist()
+        return columns
+
+    def _columns(self, buffers: "_RecordBuffers", flagged: Flags, form: Form) -> Columns:
+        layout, count = self._layout, len(flagged)
+        buffers.take_flags(flagged, layout.flag_bytes)
+        numbers = buffers.skip(layout.number_bytes).items(layout.number_bytes) if layout.number_bytes else b""
+        columns = self._number_columns(numbers, buffers.nulls_of_columns(len(layout.number_names)), form)
+        top = Items(np.zeros(count, np.int64), np.ones(count, np.int64), nested=False)
         for name, kind in layout.others:
             if name in layout.opaque:
                 streams = read_column(form, pa.field(name, layout.stored_type(name, kind)), buffers, top)
@@ -119,15 +129,13 @@ class _Records(LocatedTable):
         return columns
 
 
-def _number_columns(layout: RecordLayout, data: Any, count: int) -> list[NDArray[Any]]:
-    """`data` holds the numbers of `count` records end to end."""
-    records, start = np.frombuffer(data, np.uint8).reshape(count, layout.number_bytes), 0
-    columns: list[NDArray[Any]] = []
+def _transposed_numbers(layout: RecordLayout, data: Any) -> Iterator[NDArray[Any]]:
+    start = 0
     for dtype, fields in layout.numbers.items():
         stop = start + len(fields) * dtype.itemsize
-        columns.extend(arrays.transposed(records[:, start:stop].view(dtype)))
+        records = np.frombuffer(data, np.uint8).reshape(-1, layout.number_bytes)
+        yield from arrays.transposed(records[:, start:stop].view(dtype))
         start = stop
-    return columns
 
 
 def _extension_array(kind: pa.DataType, values: NDArray[Any]) -> pa.Array:
@@ -157,12 +165,23 @@ class _RecordBuffers:
     def pieces(self, items: Items) -> list[bytes]:
         return self.skip(items.counts).pieces(items.counts)
 
+    def texts(self, items: Items, sizes: Indices) -> list[str]:
+        view = self.skip(items.counts)
+        if not (view.is_packed and _ARROW_LISTS_QUICKLY):
+            return list(map(bytes.decode, view.pieces(sizes)))
+        # Arrow decodes them where they lie. Every other item of its array is a null, which covers a gap.
+        offsets = (view.starts - address_of(view.copied)).repeat(2)
+        offsets[1::2] += sizes
+        buffers = [pa.py_buffer(each) for each in (b"\x55" * len(sizes), offsets, view.copied)]
+        texts: list[str] = pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers).to_pylist()[::2]
+        return texts
+
     def skip(self, sizes: "Indices | int") -> View:
         """Returns a view of what was skipped."""
         starts, self._at = self._at, self._at + sizes
         if (self._at > self._ends).any():
             raise ValueError("a record is shorter than its values")
-        return View(starts, self._view.copied)
+        return self._view._replace(starts=starts)
 
     def take_flags(self, flagged: Flags, size: int) -> None:
         if flagged.any():

@@ -39,6 +39,9 @@ class Buffers(Protocol):
     def pieces(self, items: Items) -> list[bytes]:
         """The bytes of each row by themselves."""
 
+    def texts(self, items: Items, sizes: Indices) -> list[str]:
+        """As `pieces`, but decoded, and only the first `sizes` bytes of each."""
+
     def lengths(self, items: Items, dtype: "np.dtype[Any]") -> tuple[Indices, Indices]:
         """The length of each item, and for each row the place where its first item's contents start."""
 
@@ -61,13 +64,10 @@ def read_column(form: Form, field: pa.Field, buffers: Buffers, top: Items) -> Co
     # Text and bytes are most of what is read, and an Arrow array would copy them twice more.
     nulls = buffers.nulls(top)
     lengths, starts = buffers.lengths(top, dtype)
-    values: list[Any] = buffers.pieces(Items(starts, _checked(lengths), nested=True))
-    null_rows = [] if nulls is None else np.flatnonzero(nulls).tolist()
-    if str(kind).endswith("string"):
-        for row in null_rows:
-            values[row] = b""  # a null may cover any bytes
-        values = list(map(bytes.decode, values))
-    for row in null_rows:
+    items = Items(starts, _checked(lengths), nested=True)
+    sizes = lengths if nulls is None else lengths * ~nulls  # A null may cover any bytes.
+    values: list[Any] = buffers.texts(items, sizes) if str(kind).endswith("string") else buffers.pieces(items)
+    for row in [] if nulls is None else np.flatnonzero(nulls).tolist():
         values[row] = None
     return values
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 from shardtool.core import arrays, limits, urls
 from shardtool.core.doubts import ACCEPTABLE
 from shardtool.core.errors import BadInput
+from shardtool.core.samples import ROW
 from shardtool.engines import in_threads, open_engine
 from shardtool.formats.base import BATCH_BYTES, LEAST_BUNDLED_BYTES, DataFile, Findings, Problem, ReadSettings
 from shardtool.formats.embedded import Bundle, Column, embedded_type, paths_in, public
@@ -18,7 +19,7 @@ from shardtool.formats.media import media_kind
 from shardtool.formats.tables.casting import Categories, conform
 from shardtool.sources.finding.search import Search
 from shardtool.sources.listing import ListedFile
-from shardtool.sources.samples import Samples
+from shardtool.sources.samples import ORIGINS
 from shardtool.sources.source import Source
 from shardtool.sources.stream import open_stream
 from shardtool.storage import Entry
@@ -33,6 +34,7 @@ class _Table:
     file: DataFile
     batches: list[pa.RecordBatch]
     findings: Findings
+    beside: list[Mapping[str, pa.StructArray]] = dataclasses.field(default_factory=list)  # for each batch
 
 
 def with_media(search: Search, tables: Source, media: Sequence[ListedFile]) -> Source | None:
@@ -74,10 +76,13 @@ def _read(tables: Source, reading: ReadSettings) -> Iterator[_Table]:
         ]
         for file in tables.files:
             table, categories = _Table(file, [], Findings()), Categories()
-            for batch in stream.batches(file, table.findings, categories, lambda _: None):
-                converted = Samples.at(file.name, 0, 0, batch, stream.kind, stream.reading.schema).stored("table")
+            for samples in stream.samples(file, 0, table.findings, categories, lambda _: None):
+                converted, origins = samples.stored("table"), {ROW: arrays.from_numpy(samples.rows)}
+                table.beside.append(samples.beside_with(ORIGINS, origins | samples.side(ORIGINS)).beside)
                 table.batches.append(conform(converted, survey.schema, file.name, categories).cast(survey.schema))
-                if (size := size + converted.nbytes) > limits.EMBEDDING_TABLE_BYTES:
+                if (
+                    size := size + sum(each.nbytes for each in (converted, *samples.beside.values()))
+                ) > limits.EMBEDDING_TABLE_BYTES:
                     raise BadInput(
                         f"{file.name}: tables whose media are embedded are held in memory, and these are over the "
                         f"limit of {limits.EMBEDDING_TABLE_BYTES:,} bytes. Reshard them in parts."
@@ -152,10 +157,10 @@ def _bundles(
 ) -> Iterator[DataFile]:
     file, skipped = table.file, tuple(table.findings.skipped)
     if skipped and not skipped[0].place:
-        yield dataclasses.replace(file, format="embedded", fault=skipped[0].reason)
+        yield dataclasses.replace(file, format="embedded", fault=skipped[0].reason, origins=(), annotations=())
         return
     first_row = 0
-    for batch in table.batches or [empty]:
+    for batch, beside in zip(table.batches or [empty], table.beside or [{}], strict=True):
         entries = finder.find(file, batch, columns)
         cells = zip(*(batch[name].to_pylist() for name in columns), strict=True)
         paths = [[path for path in paths_in(list(row)) if path in entries] for row in cells]
@@ -163,10 +168,11 @@ def _bundles(
         for part in list(arrays.slices_by_size(np.maximum(sizes, LEAST_BUNDLED_BYTES), BATCH_BYTES)) or [slice(0, 0)]:
             own = {path: entries[path] for row in paths[part] for path in row}
             # A slice would carry the whole batch to the worker.
-            rows = batch.take(arrays.from_numpy(np.arange(part.start, part.stop)))
-            bundle = Bundle(rows, first_row + part.start, columns, own, skipped)
+            places = arrays.from_numpy(np.arange(part.start, part.stop))
+            known = {group: each.take(places) for group, each in beside.items()}
+            bundle = Bundle(batch.take(places), first_row + part.start, columns, own, skipped, known)
             entry = Entry(file.entry.url, int(sizes[part].sum()))
             yield DataFile(entry, "embedded", companions=(file.entry, *own.values()), details=bundle)
             skipped = ()
         first_row += len(batch)
-        table.batches = []
+        table.batches, table.beside = [], []

@@ -10,7 +10,7 @@ from shardtool.core.arguments import counted
 from shardtool.core.samples import printable
 from shardtool.documents.codec import fingerprint
 from shardtool.formats.base import LEAST_BUNDLED_BYTES, DataFile, LooseSample, batched
-from shardtool.formats.files import LABEL
+from shardtool.formats.labels import LABEL
 from shardtool.formats.media import MEDIA
 from shardtool.sources.finding import classes, grouping, skipping
 from shardtool.sources.finding.grouping import Piece

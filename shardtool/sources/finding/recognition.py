@@ -112,6 +112,7 @@ def _grouped(search: Search, files: list[ListedFile]) -> dict[str, Group]:
             shard = DataFile(file.entry, found.format, found.compression, fault=found.fault, head_hash=found.head_hash)
             if file.shard:
                 shard = dataclasses.replace(shard, hash=file.shard.hash, shard=None if has_new_options else file.shard)
+                shard = dataclasses.replace(shard, origins=file.origins, annotations=file.annotations)
             groups[found.format].add(file, shard)
     if records := groups.get(_TFRECORD):
         other_tools.refuse_tfrecord(search, records.files[0].entry.url, records.shards[0].compression)

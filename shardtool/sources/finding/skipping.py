@@ -17,7 +17,7 @@ TEXT = frozenset(("txt", "text", "raw", "tokens"))
 _CLUTTER = re.compile(
     r"(^|/)(\.|__MACOSX/|__pycache__/|_temporary/)"
     r"|(^|/)(_SUCCESS|Thumbs\.db|desktop\.ini|dataset_infos?\.json|dataset_dict\.json)$"
-    r"|(^|/)(?i:(README|LICEN[CS]E|NOTICE|CITATION)(\.(md|txt|rst|cff))?)$|_\$folder\$$"
+    r"|(^|/)(?i:(README|LICEN[CS]E|NOTICE|CITATION)(\.(md|txt|rst|cff))?)$|_\$folder\$$|/\d+\.annotation$"
 )
 _NOTES = frozenset("txt md rst log yaml yml toml py sh idx index crc md5 sha1 sha256 lock".split())  # noqa: SIM905
 _HEAD_BYTES = 2**16

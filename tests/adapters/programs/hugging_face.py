@@ -72,9 +72,10 @@ def with_trainer(job):
         return trainer.model.seen
 
     def evaluate(**options):
-        reader = job.reader(**{"transform": labelled} | options)
+        reader = job.reader(**{"transform": labelled, "with_origin": True} | options)
         trainer = make_trainer(job.folder / "eval", evaluate=reader, metrics=seen_by_metrics)
-        return trainer.evaluate() | {"predicted": sorted(trainer.predict(reader).predictions[:, 0].tolist())}
+        predicted = trainer.predict(reader).predictions[:, 0].tolist()
+        return {"predicted": predicted, "rows": [each["__row__"] for each in trainer.origins]} | trainer.evaluate()
 
     def stock(dataset, **arguments):
         return refusal(make_trainer(job.folder / "stock", dataset, kind=transformers.Trainer, **arguments).train)

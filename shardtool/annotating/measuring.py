@@ -1,0 +1,95 @@
+"""`--measure`: the duration, width and height of each sample's media."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from shardtool.annotating.annotator import Pairs, ShardByShard, check_chosen
+from shardtool.annotating.spill import Dealt
+from shardtool.annotating.target import Target
+from shardtool.annotating.work import Work
+from shardtool.core.errors import BadInput
+from shardtool.core.samples import KEY, Sample
+from shardtool.engines import Report
+from shardtool.formats.measuring import MEASURED, QUANTITIES, Unmeasurable, kind_of, measure
+from shardtool.formats.media import media_kind
+
+
+class _File(NamedTuple):
+    data: bytes
+    named: str | None  # its kind by its name
+    seen: str | None  # its kind by its first bytes
+
+
+@dataclass(frozen=True)
+class Measurer:
+    column: str | None
+    columns: Pairs
+    takes_missing: bool
+
+    def identity(self, target: Target) -> Any:
+        return "measure", self.column, self.columns
+
+    def rows(self, target: Target, work: Work) -> Dealt:
+        check_chosen((old for _, old in self.columns), QUANTITIES, "--measure")
+        check_chosen(filter(None, [self.column]), target.names, "The dataset")
+        return ShardByShard("Measuring", self._results, self.columns).rows(target, work)
+
+    def _results(self, target: Target, shard: int, report: Report) -> Iterator[Sample | None]:
+        place, seen = target.starts[shard], defaultdict[str, Counter[str | None]](Counter)
+        is_annotation = any(self.column in each.columns for each in target.dataset.annotations)
+        for samples in target.samples(shard, report, annotated=is_annotation):
+            records = samples.records()
+            files = [_files_in({self.column: each.get(self.column)} if self.column else each) for each in records]
+            for name, file in (pair for each in files for pair in each.items()):
+                seen[name][file.seen] += 1
+            usual = {name: kinds.most_common(1)[0][0] for name, kinds in seen.items()}
+            for record, own in zip(records, files, strict=True):
+                where = target.where(place) + (f" ({record[KEY]!s:.200})" if KEY in record else "")
+                try:
+                    yield _measured(_media_among(own, usual, self.column or ", ".join(record)), where)
+                except Unmeasurable as error:
+                    if not self.takes_missing:
+                        advice = "Mend it, or pass --accept missing to give such samples nulls."
+                        raise BadInput(f"{where}: {error}.", advice) from None
+                    yield None
+                place += 1
+
+
+def _files_in(sample: Sample) -> dict[str, _File]:
+    files = {}
+    for name, value in sample.items():
+        is_struct = isinstance(value, dict) and "bytes" in value  # `datasets` stores media so.
+        data, path = (value["bytes"], str(value.get("path"))) if is_struct else (value, f"_.{name}")
+        if isinstance(data, bytes) and (named := media_kind(path)) in (*MEASURED, None):
+            files[name] = _File(data, named, kind_of(data))
+    return files
+
+
+def _media_among(
+    files: Mapping[str, _File], usual: Mapping[str, str | None], names: str
+) -> dict[str, tuple[bytes, str]]:
+    """The bytes and kind of each. Any bytes may begin like an MP3 by chance, so it counts what their column holds."""
+    expected = {name: kind for name, each in files.items() if (kind := each.named or usual[name])}
+    if not (kinds := expected or {name: each.seen for name, each in files.items() if each.seen}):
+        raise Unmeasurable(f"there is no image, audio or video that can be read in {names:.200}")
+    return {name: (files[name].data, files[name].seen or kind) for name, kind in kinds.items()}
+
+
+def _measured(media: Mapping[str, tuple[bytes, str]], where: str) -> Sample:
+    found: Sample = {}
+    sources: dict[str, str] = {}
+    for name, (data, kind) in media.items():
+        try:
+            measured = measure(data, kind)
+        except Unmeasurable as error:
+            raise Unmeasurable(f"{name!r} cannot be read as {kind} ({error})") from None
+        for quantity, value in measured.items():
+            if found.setdefault(quantity, value) != value:
+                raise BadInput(
+                    f"{where}: {sources[quantity]!r} and {name!r} differ in their {quantity}. Choose one with "
+                    "--media-column."
+                )
+            sources[quantity] = name
+    return found
