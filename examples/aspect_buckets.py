@@ -1,4 +1,4 @@
-"""Trains on JPEG files of many shapes. Each batch has one aspect ratio, so no image is padded or cropped to a square.
+"""Trains on JPEG files of many shapes. Each batch has one aspect ratio, so no image is forced into a square.
 
     python examples/aspect_buckets.py
 

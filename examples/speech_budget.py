@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import shardtool
 
-RANKS, BUDGET = 2, 60  # A batch's clips, padded to the longest, last at most so many seconds.
+RANKS, BUDGET = 2, 60  # A batch's clips, filled up to the longest, last at most so many seconds.
 RATE, FRAME = 8000, 200  # in samples of sound
 FORMANTS = {"a": (750, 1200), "i": (280, 2300), "u": (310, 850)}  # in Hz
 
@@ -48,14 +48,14 @@ def with_spectra(clip):
 
 
 def collate(clips):
-    """The padded spectra, each clip's number of frames, and the labels."""
+    """The spectra, filled up with zeros, each clip's number of frames, and the labels."""
     spectra, vowels = [clip["spectra"] for clip in clips], torch.tensor([clip["vowel"] for clip in clips])
     return torch.nn.utils.rnn.pad_sequence(spectra, batch_first=True), torch.tensor(list(map(len, spectra))), vowels
 
 
 def train(rank, folder):
     torch.manual_seed(0)
-    model = torch.nn.Linear(FRAME // 2 + 1, len(FORMANTS), bias=False)  # So a frame of padding adds nothing.
+    model = torch.nn.Linear(FRAME // 2 + 1, len(FORMANTS), bias=False)  # So a frame of filler adds nothing.
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-2)
     dist.init_process_group("gloo", init_method=(folder / "meeting").as_uri(), rank=rank, world_size=RANKS)
     parallel_model = torch.nn.parallel.DistributedDataParallel(model)
@@ -76,9 +76,9 @@ def train(rank, folder):
             optimizer.step()
             totals += torch.tensor([loss.item(), len(vowels), frames.sum(), len(frames) * frames.max()])
         dist.all_reduce(totals)
-        loss, clips, real, padded = totals.tolist()
+        loss, clips, real, room = totals.tolist()
         if rank == 0:
-            summary = f"{clips:.0f} clips in {len(loader)} steps, {1 - real / padded:.0%} padding"
+            summary = f"{clips:.0f} clips in {len(loader)} steps, {1 - real / room:.0%} filler"
             print(f"epoch {epoch}: {summary}, loss {loss / clips:.4f}", flush=True)
     del parallel_model  # It holds the group, whose threads could abort the program at exit.
     dist.destroy_process_group()

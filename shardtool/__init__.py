@@ -1,4 +1,4 @@
-"""Even, shuffled shards pinned to nodes, for multi-node training."""
+"""Even, shuffled shards assigned to nodes, for multi-node training."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

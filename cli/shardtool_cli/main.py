@@ -42,7 +42,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Prepare data for multi-node training: even, shuffled shards, pinned to nodes.
+    """Prepare data for multi-node training: even, shuffled shards, assigned to nodes.
 
     \b
     Example:

@@ -88,7 +88,7 @@ def plan(
     csv_option: options.CsvOption = None,
     json: options.Json = False,
 ) -> None:
-    """Write a manifest that pins datasets to nodes.
+    """Write a manifest that assigns datasets to nodes.
 
     DATASET is a resharded dataset, a saved index, or a folder or pattern of shards.
 

@@ -17,7 +17,7 @@ Packs = Sequence[Mapping[str, Any]] | Mapping[str, Any]  # a list of samples, or
 def packed_arrays(batch: Packs, shift: bool = False) -> dict[str, Indices]:
     """`input_ids`, `labels`, `position_ids` and `segment_ids`, with a row for each pack.
 
-    A row's documents are the segments 1, 2 and so on, and its padding is 0. A label is -100 where nothing is to be
+    A row's documents are the segments 1, 2 and so on, and its filler is 0. A label is -100 where nothing is to be
     learnt, as on a document's first token. With `shift`, the labels are the next tokens', and rows are one shorter.
     """
     packs = samples_of(batch) if isinstance(batch, Mapping) else batch
@@ -42,7 +42,7 @@ def packed_arrays(batch: Packs, shift: bool = False) -> dict[str, Indices]:
 
 
 def _sizes(pack: Mapping[str, Any], width: int) -> Indices:
-    """Those of its documents, and then that of its padding."""
+    """Those of its documents, and then that of its filler."""
     lengths = np.asarray(pack[SEQ_LENGTHS], np.int64)
     if lengths.sum() > len(pack[INPUT_IDS]):
         raise Error(

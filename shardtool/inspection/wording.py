@@ -130,8 +130,8 @@ def reader_call(
 def length_buckets(buckets: LengthBuckets) -> str:
     return (
         f"{counted(len(buckets.edges), 'bucket')} by the length {cut(buckets.sql, 60)}, which is at most "
-        f"{number(buckets.edges[-1])}. In batches of 32, {buckets.padding:.1%} is padding, and without buckets "
-        f"{buckets.padding_without:.1%}."
+        f"{number(buckets.edges[-1])}. In batches of 32, {buckets.filler:.1%} is filler, and without buckets "
+        f"{buckets.filler_without:.1%}."
     )
 
 

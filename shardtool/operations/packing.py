@@ -78,7 +78,7 @@ class Pack:
         restarts = positions is not None and len(positions) == len(ids) and (np.diff(positions[real]) < 0).any()
         if SEQ_LENGTHS in sample or restarts:
             raise BadSample(
-                "it is packed already, and its documents and padding would be taken for one document",
+                "it is packed already, and its documents and filler would be taken for one document",
                 "Leave out --pack, or pack the source that it was made of.",
             )
         for name in (name for name in sample if name.endswith(("mask", "masks")) and name not in _KNOWN_MASKS):

@@ -47,8 +47,8 @@ class LengthBuckets:
     sql: str
     edges: list[float]  # the longest length in each, rising
     samples: list[int]
-    padding: float  # its part of a batch of 32
-    padding_without: float
+    filler: float  # its part of a batch of 32
+    filler_without: float
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ def plan(
     csv_options: Mapping[str, Any] | None = None,
     progress: ProgressCallback | None = None,
 ) -> Planned:
-    """Write a manifest that pins `datasets` to nodes, or that changes the nodes or the mix of the `previous` one."""
+    """Write a manifest that assigns `datasets` to nodes, or changes the nodes or the mix of the `previous` one."""
     topology = (flags.topology if previous is None else flags.optional_topology)(nodes, ranks_per_node, world_size)
     room = None if disk is None else flags.parse_size("--disk", disk)
     cache = None if cache is None else flags.parse_size("--cache", cache)

@@ -74,8 +74,8 @@ class Selector:
                 padded = Expression("--length", f"len({INPUT_IDS}) > {TOKENS}", "condition")
                 first = next(Query([padded], [queried], self.inputs.storage, None).results())
                 if first.values[0].true_count:
-                    message = f"Its rows are padded beyond their {TOKENS}. Use --length 'len({INPUT_IDS})'."
-                    problems.append(Problem.doubt(each.root, message, "trim the padding yourself", "ambiguous"))
+                    message = f"Its rows hold filler beyond their {TOKENS}. Use --length 'len({INPUT_IDS})'."
+                    problems.append(Problem.doubt(each.root, message, "trim the filler yourself", "ambiguous"))
         refuse_fatal(settled(problems, self.inputs.reading.accept))
 
     def select(

@@ -10,12 +10,12 @@ pytest.importorskip("torch")
 pytestmark = [pytest.mark.slow, pytest.mark.frameworks]
 
 
-def test_two_ranks_learn_from_every_clip_with_little_padding(tmp_path):
+def test_two_ranks_learn_from_every_clip_with_little_filler(tmp_path):
     pytest.importorskip("av")
     text = printed_by("speech_budget.py", tmp_path)
-    epochs = re.findall(r"(\d+) clips in (\d+) steps, (\d+)% padding, loss (\S+)", text)
-    clips, steps, padding, losses = (list(map(float, each)) for each in zip(*epochs, strict=True))
-    assert clips == [300] * 3 and max(padding) < 25 and losses[-1] < 0.2
+    epochs = re.findall(r"(\d+) clips in (\d+) steps, (\d+)% filler, loss (\S+)", text)
+    clips, steps, filler, losses = (list(map(float, each)) for each in zip(*epochs, strict=True))
+    assert clips == [300] * 3 and max(filler) < 25 and losses[-1] < 0.2
     assert max(steps) < 30  # Batches that had room for the longest clip would take 50.
 
 

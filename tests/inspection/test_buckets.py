@@ -30,7 +30,7 @@ def test_plan_and_inspect_report_the_buckets_and_advise_a_budget_that_works(data
     assert lengths["samples"] == np.bincount(places).tolist()
     assert (values["values"][0], values["samples"][0]) == ("'en'", sum(each["lang"] == "en" for each in samples))
     for shown in text, invoke("inspect", path).stdout:
-        assert f"{lengths['padding']:.1%} is padding, and without buckets {lengths['padding_without']:.1%}." in shown
+        assert f"{lengths['filler']:.1%} is filler, and without buckets {lengths['filler_without']:.1%}." in shown
         assert f"one value of lang: 'en' ({values['samples'][0]})" in shown
 
     budget = float(re.search(r"Then, in Python: .*local='DIR', batch_budget=(\d+)\)", text)[1])
@@ -41,7 +41,7 @@ def test_plan_and_inspect_report_the_buckets_and_advise_a_budget_that_works(data
 
 
 @pytest.mark.parametrize("has_cache", [False, True])
-def test_the_reported_padding_is_what_a_reader_gets(data, tmp_path, has_cache):
+def test_the_reported_filler_is_what_a_reader_gets(data, tmp_path, has_cache):
     def measured(**options):
         options |= {"output": tmp_path / f"{len(options)}.json", "nodes": 1}
         planned = shardtool.plan(data, cache=caches.least_cache(data, **options) if has_cache else None, **options)
@@ -50,8 +50,8 @@ def test_the_reported_padding_is_what_a_reader_gets(data, tmp_path, has_cache):
 
     planned, padding = measured(length="duration", bucket_by="lang")
     # With several windows a reader has some steps to spare, and the batches that it cuts for them pad less.
-    assert -0.003 < planned.buckets.lengths.padding - padding < (0.06 if has_cache else 0.003)
-    assert planned.buckets.lengths.padding_without == pytest.approx(measured()[1], abs=0.01)
+    assert -0.003 < planned.buckets.lengths.filler - padding < (0.06 if has_cache else 0.003)
+    assert planned.buckets.lengths.filler_without == pytest.approx(measured()[1], abs=0.01)
 
 
 def test_the_page_draws_the_buckets_and_values_stay_text(data, tmp_path):

@@ -134,7 +134,7 @@ def test_rows_that_are_padded_already_are_not_taken_for_their_tokens(tmp_path):
         mask = [[1] * real + [0] * (8 - real)] * 12
         write_table(tmp_path / name / "a.parquet", {"input_ids": [[5] * 8] * 12, "attention_mask": mask})
     assert plan(tmp_path, tmp_path / "plain", length="__tokens__")
-    with pytest.raises(shardtool.Error, match=r"rows are padded.*len\(input_ids\).*--accept ambiguous"):
+    with pytest.raises(shardtool.Error, match=r"rows hold filler.*len\(input_ids\).*--accept ambiguous"):
         plan(tmp_path, tmp_path / "padded", length="__tokens__", overwrite=True)
     assert plan(tmp_path, tmp_path / "padded", length="__tokens__", overwrite=True, accept="ambiguous")
 

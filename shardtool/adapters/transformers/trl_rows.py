@@ -309,7 +309,7 @@ def _check_pack_options(width: int, args: Any) -> None:
         )
     if isinstance(args.pad_to_multiple_of, int) and width % args.pad_to_multiple_of:
         raise UsageError(
-            f"Packs of {width:,} tokens are not padded to a multiple of {args.pad_to_multiple_of}. Leave "
+            f"Packs of {width:,} tokens are not filled up to a multiple of {args.pad_to_multiple_of}. Leave "
             "pad_to_multiple_of out, or give --pack such a multiple."
         )
     if args.packing_strategy == "wrapped":
