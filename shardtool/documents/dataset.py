@@ -53,11 +53,18 @@ class Shard(Record, kw_only=True):
     groups_hash: str = ""  # of the file that lists the lengths of its groups
     windows: Count = 0  # only in a manifest, and only if grouped
     labels: builtins.bytes | None = None  # if unshuffled, a sample of its labels. It is empty if there are none.
+    # Only a file that was planned unread, from a published count, has one. `hash` then only tells it from other files.
+    version: str = ""
 
     @property
     def disk_bytes(self) -> int:
         """About what it takes on a node's disk, where each row also has a check of four bytes."""
         return self.staged_bytes + 4 * self.rows
+
+    @property
+    def checksum(self) -> str:
+        """The hash of its bytes, or "" if that is not known."""
+        return "" if self.version else self.hash
 
     @property
     def groups_path(self) -> str:

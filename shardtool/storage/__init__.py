@@ -14,7 +14,7 @@ from shardtool.core import urls
 from shardtool.core.checksums import checksum
 from shardtool.core.urls import Entry, exact
 from shardtool.storage import local
-from shardtool.storage.backend import Backend, Bytes, Fence, Sink, T, Transient, Write, missing
+from shardtool.storage.backend import Backend, Bytes, Fence, NameFilter, Sink, T, Transient, Write, missing
 from shardtool.storage.findings import Findings, SharedFindings
 from shardtool.storage.globbing import glob
 from shardtool.storage.retries import Backoff, patience_seconds
@@ -124,6 +124,11 @@ class Storage:
         """The folders that lie directly in a folder, even empty ones."""
         found = self._ask(folder, lambda backend: backend.children(exact(folder), bool))
         return [urls.location(each) for each in found if isinstance(each, str)]
+
+    def files_in(self, folder: str, wanted: NameFilter) -> list[Entry]:
+        """The files that lie directly in a folder and have a wanted name."""
+        found = self._ask(folder, lambda backend: backend.children(exact(folder), wanted))
+        return [_from_backend(each) for each in found if isinstance(each, Entry)]
 
     def glob(self, pattern: str) -> list[Entry | str]:
         matches = self._ask(pattern, lambda backend: glob(backend, exact(pattern)))

@@ -2,26 +2,32 @@
 
 import dataclasses
 import functools
+import heapq
+import itertools
 import re
 from collections.abc import Sequence
 
 import msgspec
 
 from shardtool.core import urls
+from shardtool.engines import in_threads
 from shardtool.formats.media import MEDIA, media_kind
+from shardtool.sources.count_files import ENERGON, JSON_ENDINGS, SIZES, STATS, is_wids_index
 from shardtool.sources.finding.search import Search
 from shardtool.sources.listing import ListedFile
+from shardtool.storage import Storage
 
 TEXT = frozenset(("txt", "text", "raw", "tokens"))
 
 _CLUTTER = re.compile(
     r"(^|/)(\.|__MACOSX/|__pycache__/|_temporary/)"
-    r"|(^|/)(_SUCCESS|Thumbs\.db|desktop\.ini|dataset_infos?\.json|dataset_dict\.json)$"
+    r"|(^|/)(_SUCCESS|__len__|Thumbs\.db|desktop\.ini|dataset_infos?\.json|dataset_dict\.json)$"
     r"|(^|/)(?i:(README|LICEN[CS]E|NOTICE|CITATION)(\.(md|txt|rst|cff))?)$|_\$folder\$$|/\d+\.annotation$"
 )
 _NOTES = frozenset("txt md rst log yaml yml toml py sh idx index crc md5 sha1 sha256 lock".split())  # noqa: SIM905
 _HEAD_BYTES = 2**16
 _LEAST_CORPUS_BYTES = 1024
+_MOST_INDEXES = 64  # Each JSON file among tars takes a request to tell whether it is a wids index.
 
 
 class _SavedFile(msgspec.Struct):
@@ -60,7 +66,7 @@ def count(search: Search, skipped: int) -> None:
 def data_files(search: Search) -> list[ListedFile]:
     """The listed files that may be data, whatever its format turns out to be."""
     files = _without_meta_folder(search, _without_saved_extras(search))
-    logs = set(download_logs(files))
+    logs = {*download_logs(files), *counts_among(files, search.storage)}
     files = _without_repeats(search, [file for file in files if file not in logs and not is_clutter(file)])
     count(search, len(search.listing.files) - len(files))
     return _tables_among(search, files) if search.choices.embed else files
@@ -103,6 +109,22 @@ def download_logs(files: Sequence[ListedFile]) -> list[ListedFile]:
     tables = {file.stem for file in logs if file.extension == "parquet"}  # Without a shard, these hold the samples.
     stems = shards | {f"{stem}_stats" for stem in shards | tables}
     return [file for file in logs if file.stem in stems]
+
+
+def counts_among(files: Sequence[ListedFile], storage: Storage) -> list[ListedFile]:
+    """The files that say how many samples the tars beside them have."""
+    if not (tars := {file.name_path for file in files if file.format_by_name == "tar"}):
+        return []
+    found, others = [], []
+    folders = {tar.rpartition("/")[0] for tar in tars}
+    for file in (file for file in files if not file.named and file.name_path.endswith((*JSON_ENDINGS, *ENERGON))):
+        is_stats = file.name_path.endswith(STATS) and file.folder in folders
+        if is_stats or file.name == SIZES or file.name_path.endswith(ENERGON):
+            found.append(file)
+        elif not is_clutter(file):
+            others.append(file)
+    largest = heapq.nlargest(_MOST_INDEXES, others, key=lambda file: file.entry.size)
+    return found + list(itertools.compress(largest, in_threads(lambda f: is_wids_index(storage, f.entry), largest)))
 
 
 def _without_repeats(search: Search, files: list[ListedFile]) -> list[ListedFile]:
