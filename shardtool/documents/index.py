@@ -89,6 +89,7 @@ class Index(Document, kw_only=True):
     inherited: Meaning | None = None  # from the datasets that it was made of
     resharding: Resharding | None = None
     dataset: Dataset
+    scans: dict[str, bytes] = {}  # what was found in each version of a file, so that saving again need not read it
 
     def described(self) -> Dataset:
         """Its dataset, as a manifest holds it."""

@@ -69,7 +69,7 @@ class DataFile:
     first_row: int = 0
     loose: tuple[LooseSample, ...] = ()  # a bundle of small files that stands in for one shard
     companions: tuple[Entry, ...] = ()  # other files that its samples are read from, or described by
-    head_hash: int = 0  # of its first bytes, if they were read
+    head_hash: int | None = 0  # of its first bytes, if they were read. None if its format is only assumed.
     details: Any = None  # whatever else its format needs to read it
     origins: tuple[SideFile, ...] = ()  # These two lie beside an indexed shard.
     annotations: tuple[SideFile, ...] = ()
@@ -218,6 +218,7 @@ class Description:
     hash: str = ""
     labels: bytes | None = None  # a sample of them, if the reading is thorough
     key_sketch: list[int] = field(default_factory=list)  # a few hashes that equal keys in two files would share
+    scan: bytes = b""  # all that was found in it, for a saved index to keep
 
 
 @dataclass

@@ -20,11 +20,6 @@ from shardtool.planning.datasets import LocatedDataset
 from shardtool.sources import label_samples
 from shardtool.sources.sniffing import sniff
 
-# Pearson's chi-squared for each sample. It is 0.2 if one rank has two labels as 72 to 28, and another as 28 to 72.
-_BADLY_SKEWED = 0.2
-_ENOUGH_OF_A_CLASS = 16
-_DEVIATIONS = 5  # beyond what chance gives, so that a small dataset is not refused for its luck
-
 
 def datasets_at_risk(manifest: Manifest, cache: int | None, old: Manifest | None) -> list[int]:
     """The unshuffled ones. A change that mixes them no worse than before is not questioned, so a restart never is."""
@@ -61,7 +56,8 @@ def add_labels(located: LocatedDataset, progress: ProgressCallback | None) -> No
         entry = storage.entry(urls.join(located.root, shard.path))
         file = DataFile(entry, dataset.format, sniff(storage, entry).compression, shard.constants or {}, shard=shard)
         with OpenFile(file, ReadSettings(storage, dataset.csv_options), meter.advance) as source:
-            return label_samples.sample_labels(source, schema, shard.rows, spacing)
+            pool = label_samples.sample_labels(source, schema, shard.rows, label_samples.pool_size(len(dataset.shards)))
+        return label_samples.thinned(pool, shard.bytes / spacing)
 
     if first := read(dataset.shards[0]):
         found = zip(dataset.shards, [first, *in_threads(read, dataset.shards[1:], cores())], strict=True)
@@ -77,9 +73,9 @@ def problems(manifest: Manifest, number: int, root: str) -> list[Problem]:
     ranges = sorted((start, p) for p, own in enumerate(manifest.partitions) for d, start, _ in own if d == number)
     starts, owners = np.array(ranges).T
     partitions = owners[starts.searchsorted(ids, side="right") - 1]
-    if not manifest.pins and _is_skewed(_readers(manifest)[partitions], hashes):
+    if not manifest.pins and label_samples.is_skewed(_readers(manifest)[partitions], hashes):
         victims = "each rank would see a very different mix of them for the whole run"
-    elif manifest.cache and _is_skewed(_blocks(partitions, shards, manifest.cache.blocks[number]), hashes):
+    elif manifest.cache and label_samples.is_skewed(_blocks(partitions, shards, manifest.cache.blocks[number]), hashes):
         victims = "with this --cache, each stretch of batches would have a very different mix of them"
     else:
         return []
@@ -127,20 +123,3 @@ def _blocks(partitions: Indices, shards: Indices, most: int) -> Indices:
     places = np.lexsort((hash_numbers(0, pieces), owners)).argsort() - firsts
     blocks: Indices = firsts + places * -(-counts // most) // counts
     return blocks[piece_of]
-
-
-def _is_skewed(groups: Indices, hashes: Indices) -> bool:
-    if not len(groups):
-        return False
-    cells, counts = np.unique(groups << 16 | hashes, return_counts=True)
-    in_group, with_label = np.bincount(groups), np.bincount(hashes)
-    total, labels = len(groups), np.flatnonzero(with_label)
-    # For each label, its part of Pearson's chi-squared, less what chance would give.
-    observed = np.bincount(cells & 0xFFFF, counts**2 * total / in_group[cells >> 16])[labels] / with_label[labels]
-    with_label, other_groups = with_label[labels], np.count_nonzero(in_group) - 1
-    excess = observed - with_label - other_groups * (total - with_label) / max(1, total - 1)
-    if excess.sum() <= _DEVIATIONS * math.sqrt(2 * other_groups * (len(labels) - 1)):
-        return False
-    # A rare class counts for little in the sum, although it may be missing from half of the ranks.
-    by_class = (excess / with_label)[with_label >= _ENOUGH_OF_A_CLASS]
-    return bool(max(excess.sum() / total, by_class.sum() / max(1, len(by_class))) > _BADLY_SKEWED)

@@ -11,6 +11,8 @@ from shardtool.documents.index import Field, Index
 from shardtool.formats import FORMATS
 from shardtool.formats.base import Findings
 from shardtool.formats.labels import complete
+from shardtool.sources.label_samples import bytes_for_each_label, thinned
+from shardtool.sources.scans import schema_text
 from shardtool.sources.source import Source, accepted_among, refuse_fatal, split_patterns
 from shardtool.sources.survey import Survey
 
@@ -47,19 +49,11 @@ def fields_of(findings: Findings, schema: "pa.Schema | None", rows: int) -> dict
     }
 
 
-def schema_text(schema: "pa.Schema | None") -> str:
-    if schema is None:
-        return ""
-    from shardtool.formats.tables.schemas import encode_schema
-
-    return encode_schema(schema)
-
-
 def index_of(source: Source, surveyed: Survey, csv_options: dict[str, str]) -> Index:
     """Build the index from a thorough survey. Its dataset's root is absolute."""
     root = check_indexable(source)
     refuse_fatal(surveyed.findings.problems)
-    shards = []
+    shards, spacing = [], bytes_for_each_label(len(source.files), source.bytes)
     for file, description in zip(source.files, surveyed.descriptions, strict=True):
         path = urls.reference(file.entry.url, root) or ""
         if path.encode(errors="replace").decode() != path:
@@ -72,7 +66,7 @@ def index_of(source: Source, surveyed: Survey, csv_options: dict[str, str]) -> I
                     rows=description.rows,
                     hash=description.hash,
                     staged_bytes=description.staged_bytes,
-                    labels=description.labels,
+                    labels=description.labels and thinned(description.labels, file.entry.size / spacing),
                     constants=dict(file.constants) or None,
                     dialect=description.dialect,
                 )

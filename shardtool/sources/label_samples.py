@@ -2,6 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
+import math
+import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -12,10 +15,11 @@ from xxhash import xxh3_64_intdigest
 from shardtool.core.hashing import hash_numbers
 from shardtool.core.runs import Indices
 from shardtool.core.samples import INPUT_IDS, LABELS, parse_json
-from shardtool.formats import FORMATS, KINDS, format_named
+from shardtool.formats import FORMATS, format_named, jsonl
 from shardtool.formats.base import Description, Findings
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.protocols import Settling
+from shardtool.formats.tar.samples import list_samples
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -23,6 +27,11 @@ if TYPE_CHECKING:
 LABEL_HASH = np.dtype("<u2")
 _LABEL_NAME = re.compile(r"(\w+_)?(labels?|cls|class|category|target)(_(id|idx|index|name))?|y", re.IGNORECASE)
 _IN_A_DATASET, _IN_A_SHARD = 2048, 32  # the least labels to take from a dataset, and from an average shard
+_POOLED_FROM_MANY, _MANY_SHARDS = 4 * _IN_A_SHARD, 256
+# Pearson's chi-squared for each sample. It is 0.2 if one rank has two labels as 72 to 28, and another as 28 to 72.
+_BADLY_SKEWED = 0.2
+_ENOUGH_OF_A_CLASS = 16
+_DEVIATIONS = 5  # beyond what chance gives, so that a small dataset is not refused for its luck
 
 
 def bytes_for_each_label(shards: int, total_bytes: int) -> float:
@@ -38,24 +47,38 @@ def sampled_rows(rows: int, count: int) -> Indices:
     return places
 
 
+def pool_size(shards: int) -> int:
+    """How many labels are read of each file, and `thinned` to its sample. A saved index keeps them for later sizes."""
+    return _IN_A_DATASET if shards <= _MANY_SHARDS else _POOLED_FROM_MANY
+
+
+def thinned(labels: bytes, count: float) -> bytes:
+    hashes = np.frombuffer(labels, LABEL_HASH)
+    return hashes[sampled_rows(len(hashes), min(len(hashes), max(1, round(count))))].tobytes() if labels else b""
+
+
 def with_labels(
-    describe: Callable[[OpenFile, Findings], Description], spacing: float, source: OpenFile, findings: Findings
+    describe: Callable[[OpenFile, Findings], Description], count: int, source: OpenFile, findings: Findings
 ) -> Description:
-    """Describe a file for `survey`, and sample its labels while it is at hand."""
+    """Describe a file for `survey`, and take `count` of its labels if that fetches nothing more."""
     description = describe(source, findings)
     schema = _settled(source, description)
-    description.labels = sample_labels(source, schema, description.rows, spacing) if description.rows else b""
+    if not description.rows or _is_at_hand(source) or not (schema is None or _label_column(schema)):
+        description.labels = sample_labels(source, schema, description.rows, count) if description.rows else b""
     return description
+
+
+def _is_at_hand(source: OpenFile) -> bool:
+    file = source.file
+    return file.entry.is_on_disk or source.reading.thorough or not FORMATS[file.format].is_self_counting
 
 
 def with_label_counts(source: OpenFile, findings: Findings) -> Description:
     """Describe a table, and count its classes if that fetches nothing more. Tars and lines count their own."""
     from shardtool.formats.tables.labels import count_labels, label_columns
 
-    file = source.file
-    description = format_named(file.format).describe(source, findings)
-    is_at_hand = file.entry.is_on_disk or source.reading.thorough or not FORMATS[file.format].is_self_counting
-    if is_at_hand and description.rows and (schema := _settled(source, description)):
+    description = format_named(source.file.format).describe(source, findings)
+    if _is_at_hand(source) and description.rows and (schema := _settled(source, description)):
         names = label_columns(schema)
         for batch in _column_batches(source, schema, names) if names else ():
             count_labels(findings.labels, batch, names)
@@ -80,9 +103,10 @@ def _settled(source: OpenFile, description: Description) -> "pa.Schema | None":
     return schema
 
 
-def sample_labels(source: OpenFile, schema: "pa.Schema | None", rows: int, spacing: float) -> bytes:
+def sample_labels(source: OpenFile, schema: "pa.Schema | None", rows: int, count: int) -> bytes:
     """The hashes of the labels of some rows, or nothing if its samples have no label."""
-    wanted = sampled_rows(rows, min(rows, max(1, round(source.file.entry.size / spacing))))
+    pool = sampled_rows(rows, min(rows, _IN_A_DATASET))
+    wanted = pool[sampled_rows(len(pool), min(len(pool), count))]
     hashes, name = [], None
     for record in _records(source, schema, wanted):
         fields = _fields(record)
@@ -108,23 +132,51 @@ def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _records(source: OpenFile, schema: "pa.Schema | None", wanted: Indices) -> Iterator[dict[str, Any]]:
-    from shardtool.core import arrays
-    from shardtool.formats.conversion import to_records
+def _label_column(schema: "pa.Schema") -> str | None:
     from shardtool.formats.tables.labels import features_of, label_lists
 
-    kind, first = KINDS[source.file.format], 0
-    if schema is None:
-        batches = format_named(source.file.format).batches(source, Findings(tolerant=True))
-    else:
-        declared = (name for name, _ in label_lists(features_of(schema)) if name in schema.names)
-        if not (name := next(declared, None) or _label_among(schema.names)):
-            return
-        batches = _column_batches(source, schema, [name])
-    for batch in batches:
-        places = wanted[(first <= wanted) & (wanted < first + len(batch))] - first
-        first += len(batch)
-        if schema is None:
-            yield from to_records(batch.take(arrays.from_numpy(places)), kind)
-        else:
+    declared = (name for name, _ in label_lists(features_of(schema)) if name in schema.names)
+    return next(declared, None) or _label_among(schema.names)
+
+
+def _records(source: OpenFile, schema: "pa.Schema | None", wanted: Indices) -> Iterator[dict[str, Any]]:
+    """The wanted rows, with at least the fields that may hold a label."""
+    if source.file.format == "tar":
+        yield from _tar_records(source, wanted)
+    elif source.file.format == "jsonl":
+        rows, records = set(wanted.tolist()), jsonl.records(source, Findings(tolerant=True))
+        yield from (record for row, (_, record, _) in enumerate(records) if row in rows)
+    elif schema is not None and (name := _label_column(schema)):
+        first = 0
+        for batch in _column_batches(source, schema, [name]):
+            places = wanted[(first <= wanted) & (wanted < first + len(batch))] - first
+            first += len(batch)
             yield from ({"label": batch[name][place].as_py()} for place in places.tolist())
+
+
+def _tar_records(source: OpenFile, wanted: Indices) -> Iterator[dict[str, Any]]:
+    read_at = functools.partial(os.pread, source.seekable().fileno())
+    tar = list_samples(read_at, source.size(), lambda place, reason: None)
+    useful = {number: name for number, name in enumerate(tar.field_names) if name == "json" or _label_among([name])}
+    for row in wanted[wanted < len(tar)].tolist():
+        own = slice(*tar.first_member[row : row + 2])
+        members = zip(tar.fields[own].tolist(), tar.sizes[own].tolist(), tar.offsets[own].tolist(), strict=True)
+        yield {useful[field]: read_at(size, offset) for field, size, offset in members if field in useful}
+
+
+def is_skewed(groups: Indices, hashes: Indices) -> bool:
+    """Whether the groups have very different labels. Both arrays have an item for each sample."""
+    if not len(groups):
+        return False
+    cells, counts = np.unique(groups << 16 | hashes, return_counts=True)
+    in_group, with_label = np.bincount(groups), np.bincount(hashes)
+    total, labels = len(groups), np.flatnonzero(with_label)
+    # For each label, its part of Pearson's chi-squared, less what chance would give.
+    observed = np.bincount(cells & 0xFFFF, counts**2 * total / in_group[cells >> 16])[labels] / with_label[labels]
+    with_label, other_groups = with_label[labels], np.count_nonzero(in_group) - 1
+    excess = observed - with_label - other_groups * (total - with_label) / max(1, total - 1)
+    if excess.sum() <= _DEVIATIONS * math.sqrt(2 * other_groups * (len(labels) - 1)):
+        return False
+    # A rare class counts for little in the sum, although it may be missing from half of the ranks.
+    by_class = (excess / with_label)[with_label >= _ENOUGH_OF_A_CLASS]
+    return bool(max(excess.sum() / total, by_class.sum() / max(1, len(by_class))) > _BADLY_SKEWED)

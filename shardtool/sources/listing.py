@@ -6,6 +6,7 @@ import math
 import os
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,7 @@ _DIGITS = re.compile(r"([0-9]+)")
 _BRACES = re.compile(r"\{[^{}]*(?:,|\.\.)[^{}]*\}")
 _NUMBER_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.(-?\d+))?\}")
 _SINGLE_LOOKUPS = 32  # beyond this, one listing is cheaper than a request for each file
+MANY_FILES = 64  # More than so many remote files cannot each be opened in a moment.
 
 
 @dataclass(eq=False, slots=True)
@@ -42,6 +44,7 @@ class ListedFile:
     unpacked: str = ""  # where it would lie, if it is in an archive
     split_height: int = 0  # how many names of its path follow the folder that names its split
     is_wanted: bool = False  # An underscore does not hide it, though it was not named.
+    sniffed: sniffing.Sniffed | None = None  # Its format is known or assumed, so `find` does not open it.
     # These are computed once, since there may be millions of files.
     name_path: str = field(init=False)  # its location without a signed query: for matching names, not for requests
     extension: str = field(init=False)
@@ -171,13 +174,26 @@ def manifest_at(storage: Storage, url: str) -> Manifest | None:
     return None
 
 
-def list_files(locations: Sequence[str], storage: Storage) -> Listing:
+def assume_formats(listing: Listing, storage: Storage) -> None:
+    """Of many remote tars or JSON files with one ending, open the first, and take the others to be like it."""
+    alike = defaultdict(list)
+    for file in listing.files:
+        if file.format_by_name in ("tar", "jsonl") and file.entry.size and not urls.is_local(file.entry.url):
+            alike[file.extension, file.name.rpartition(".")[2]].append(file)
+    for files in (each for each in alike.values() if len(each) > MANY_FILES):
+        found = sniffing.sniff(storage, files[0].entry)
+        for file in files if found.format == files[0].format_by_name and not found.fault else ():
+            file.sniffed = sniffing.Sniffed(found.format, found.compression, head_hash=None)
+
+
+def list_files(locations: Sequence[str], storage: Storage, ignored_index: str | None = None) -> Listing:
+    """A folder stands for the shards in its index, unless that is `ignored_index`."""
     listing = Listing()
     for location in map(urls.normalize, locations):
         # A bucket behind HTTP answers 403, not 404, to the pattern taken as a name.
         surely_pattern = urls.is_web(location) and _BRACES.search(location.partition("?")[0])
         try:
-            found = not surely_pattern and _add_literal(listing, location, storage)
+            found = not surely_pattern and _add_literal(listing, location, storage, ignored_index)
         except Denied:
             # S3 also answers 403 for a name that does not exist, if the role may not list the bucket.
             if not _BRACES.search(location):
@@ -188,7 +204,7 @@ def list_files(locations: Sequence[str], storage: Storage) -> Listing:
     return listing
 
 
-def _add_literal(listing: Listing, url: str, storage: Storage) -> bool:
+def _add_literal(listing: Listing, url: str, storage: Storage, ignored_index: str | None) -> bool:
     if entry := storage.stat(url):
         kind = codec.kind_of(storage, entry) if _may_be_document(url) else None
         if kind == "manifest":
@@ -198,7 +214,9 @@ def _add_literal(listing: Listing, url: str, storage: Storage) -> bool:
         else:
             listing.files.append(ListedFile(entry, urls.parent(url), named=True))
         return True
-    entry = storage.stat(urls.join(url, INDEX_NAME))
+    index_url = urls.join(url, INDEX_NAME)
+    is_ignored = ignored_index and urls.resolved(ignored_index) == urls.resolved(index_url)
+    entry = None if is_ignored else storage.stat(index_url)
     # A damaged index no longer says what it is, but a manifest beside it does.
     if entry and (codec.kind_of(storage, entry) == "index" or storage.stat(urls.join(url, MANIFEST_NAME))):
         listing.folders.append(url)

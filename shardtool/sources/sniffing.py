@@ -26,7 +26,7 @@ class Sniffed(NamedTuple):
     is_delimited: bool = False  # text whose first line has a comma, tab, semicolon or bar
     fault: str = ""
     head: bytes = b""  # only of a file that its content does not explain
-    head_hash: int = 0
+    head_hash: int | None = 0  # None if the format is only assumed
 
 
 def without_compression(name: str) -> str:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
@@ -21,7 +21,8 @@ from shardtool.formats.base import SKIP_ADVICE, DataFile, Description, Findings,
 from shardtool.formats.media import MEDIA
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.protocols import Settling
-from shardtool.sources.label_samples import bytes_for_each_label, with_labels
+from shardtool.sources import scans
+from shardtool.sources.label_samples import pool_size, with_labels
 from shardtool.sources.source import LOOSE, Source, settled
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Describe = Callable[[OpenFile, Findings], Description]
+Outcome = tuple[list[Description | None], Findings]  # of some neighbouring files
 
 _LISTED_PER_FILE = 3
 _COLUMNS_LISTED = 3
@@ -74,21 +76,31 @@ def survey(
     engine: Engine,
     progress: ProgressCallback | None,
     describe: Describe | None = None,
+    earlier: Mapping[str, bytes] | None = None,
 ) -> Survey:
-    """Never raises for bad data: every fault becomes a problem, so that one run finds them all."""
-    meter = Meter(progress, "Scanning", source.bytes)
-    describe = describe or format_named(source.format).describe
+    """Never raises for bad data: every fault becomes a problem, so that one run finds them all.
+
+    `earlier` has the scans of the files that need not be read, by their names. With it, each description has a scan.
+    """
+    items = [(file, None if earlier is None else earlier.get(file.name, b"")) for file in source.files]
+    sizes = [0 if scan else file.entry.size for file, scan in items]
+    meter = Meter(progress, "Scanning", sum(sizes))
+    describe, pooled = describe or format_named(source.format).describe, pool_size(len(source.files))
     if reading.thorough:
-        describe = functools.partial(with_labels, describe, bytes_for_each_label(len(source.files), source.bytes))
-    describe_files = functools.partial(_describe_files, reading, describe)
+        describe = functools.partial(with_labels, describe, pooled)
+    describe_files = functools.partial(_describe_files, reading, describe, pooled)
     is_packed = any(file.is_packed for file in source.files)
     if FORMATS[source.format].is_self_counting and not reading.thorough and not is_packed:
         threads = 1 if urls.is_local(source.files[0].entry.url) else 16  # Only headers or footers are read.
-        outcomes = in_threads(lambda file: describe_files([file], meter.advance), source.files, threads)
+        outcomes = in_threads(lambda item: describe_files([item], meter.advance), items, threads)
     else:
-        tasks = in_batches(source.files, [file.entry.size for file in source.files], source.bytes // (8 * engine.jobs))
-        outcomes = engine.map(describe_files, tasks, meter.advance)
+        outcomes = engine.map(describe_files, in_batches(items, sizes, sum(sizes) // (8 * engine.jobs)), meter.advance)
     meter.finish()
+    return combined(source, reading, outcomes)
+
+
+def combined(source: Source, reading: ReadSettings, outcomes: Sequence[Outcome]) -> Survey:
+    """Put together what was found in the source's files, and add the problems that span several."""
     descriptions = [description for described, _ in outcomes for description in described]
     findings = Findings()
     findings.add(source.findings)
@@ -103,22 +115,29 @@ def survey(
     return Survey(descriptions, findings, schema, {file.name: each.dialect for file, each in described if each.dialect})
 
 
+def outcome_of(file: DataFile, reading: ReadSettings, describe: Describe) -> Outcome:
+    return _describe_files(reading, describe, 0, [(file, None)], lambda _: None)
+
+
 def _describe_files(
-    reading: ReadSettings, describe: Describe, files: list[DataFile], report: Report
-) -> tuple[list[Description | None], Findings]:
+    reading: ReadSettings, describe: Describe, pooled: int, items: list[tuple[DataFile, bytes | None]], report: Report
+) -> Outcome:
     descriptions: list[Description | None] = []
     findings = Findings()
-    for file in files:
+    for file, scan in items:
         found = Findings(tolerant=True)
         try:
-            with OpenFile(file, reading, report) as source:
-                description = describe(source, found)
-                if reading.thorough and not file.loose:
-                    description.hash = file.hash or file_checksum(source.packed().fileno())
+            if not (description := scans.restored(scan, file, pooled, found) if scan else None):
+                with OpenFile(file, reading, report) as source:
+                    description = describe(source, found)
+                    if reading.thorough and not file.loose:
+                        description.hash = file.hash or file_checksum(source.packed().fileno())
         except BadInput as error:
             findings.problems.append(_problem(file, error))
             descriptions.append(None)
             continue
+        if scan is not None:
+            description.scan = scans.stored(file, description, found)
         for skipped in found.skipped[:_LISTED_PER_FILE]:
             others = (
                 f" The file has {len(found.skipped):,} bad samples." if len(found.skipped) > _LISTED_PER_FILE else ""

@@ -101,6 +101,7 @@ def _grouped(search: Search, files: list[ListedFile]) -> dict[str, Group]:
         return _identified(search, file, file in chosen, is_alone=len(files) == 1)
 
     is_remote = any(not urls.is_local(file.entry.url) for file in files[:1] + files[-1:])
+    is_remote = is_remote and not all(file.sniffed for file in files)
     identified = in_threads(identify, files) if is_remote and unopened is None else map(identify, files)
     # Options that an index was not made with overrule the dialects that it stores.
     given = search.choices.csv_options.items()
@@ -126,7 +127,7 @@ def _grouped(search: Search, files: list[ListedFile]) -> dict[str, Group]:
 def _identified(search: Search, file: ListedFile, is_chosen: bool, is_alone: bool) -> Sniffed:
     choices, url = search.choices, file.entry.url
     try:
-        found = sniff(search.storage, file.entry)
+        found = file.sniffed or sniff(search.storage, file.entry)
     except (Missing, PermissionError, Unreadable) as error:
         fault = getattr(error, "cause", None) or getattr(error, "strerror", None) or "it is gone or is a broken link"
         return Sniffed(choices.format if is_chosen else file.format_by_name, fault=fault)

@@ -116,7 +116,7 @@ def check_copies(search: Search, files: Sequence[DataFile]) -> None:
         search.storage.receive(file.entry, 0, 0 if file.hash else file.entry.size, digest.update)
         return digest.digest()
 
-    sound = [file for file in files if file.entry.size and not file.fault]
+    sound = [file for file in files if file.entry.size and not file.fault and file.head_hash is not None]
     marks = [(file.entry.size, file.hash or file.head_hash, *file.constants.items()) for file in sound]
     for candidates in _equals(sound, marks):
         for likely in _equals(candidates, _tested(middle, candidates)):
