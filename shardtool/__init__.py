@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from shardtool.adapters.torch.packs import collate_packed, packed_collator
     from shardtool.adapters.webdataset.decoding import decode
     from shardtool.annotating import annotate
+    from shardtool.annotating.measuring import check_images
     from shardtool.inspection.command import inspect
     from shardtool.planning import plan
     from shardtool.reader.reader import Reader
@@ -24,6 +25,7 @@ __all__ = [
     "Loader",
     "Reader",
     "annotate",
+    "check_images",
     "collate_packed",
     "decode",
     "inspect",
@@ -40,6 +42,7 @@ _HOMES = {
     "Loader": "shardtool.adapters.torch",
     "Reader": "shardtool.reader.reader",
     "annotate": "shardtool.annotating",
+    "check_images": "shardtool.annotating.measuring",
     "collate_packed": "shardtool.adapters.torch.packs",
     "decode": "shardtool.adapters.webdataset.decoding",
     "inspect": "shardtool.inspection.command",

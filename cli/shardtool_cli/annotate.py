@@ -29,7 +29,7 @@ def annotate(
         str | None, typer.Option(metavar="MODULE:FUNCTION", help="Compute a dict of new columns from each sample.")
     ] = None,
     measure: Annotated[
-        bool, typer.Option("--measure", help="Read duration, width and height from the media's headers.")
+        bool, typer.Option("--measure", help="Add duration, width and height, and find damaged images.")
     ] = False,
     media_column: Annotated[
         str | None, typer.Option(metavar="COL", help="The column or field to measure, if there are several.")

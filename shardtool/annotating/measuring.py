@@ -10,10 +10,12 @@ from shardtool.annotating.spill import Dealt
 from shardtool.annotating.target import Target
 from shardtool.annotating.work import Work
 from shardtool.core.errors import BadInput
-from shardtool.core.samples import KEY, Sample
+from shardtool.core.samples import FILE, KEY, ROW, Sample
 from shardtool.engines import Report
 from shardtool.formats.measuring import MEASURED, QUANTITIES, Unmeasurable, kind_of, measure
 from shardtool.formats.media import media_kind
+
+_NULLS_ADVICE = "Mend it, or pass --accept missing to give such samples nulls, which `plan --where` can leave out."
 
 
 class _File(NamedTuple):
@@ -37,7 +39,7 @@ class Measurer:
         return ShardByShard("Measuring", self._results, self.columns).rows(target, work)
 
     def _results(self, target: Target, shard: int, report: Report) -> Iterator[Sample | None]:
-        place, seen = target.starts[shard], defaultdict[str, Counter[str | None]](Counter)
+        row, seen = 0, defaultdict[str, Counter[str | None]](Counter)
         is_annotation = any(self.column in each.columns for each in target.dataset.annotations)
         for samples in target.samples(shard, report, annotated=is_annotation):
             records = samples.records()
@@ -46,15 +48,31 @@ class Measurer:
                 seen[name][file.seen] += 1
             usual = {name: kinds.most_common(1)[0][0] for name, kinds in seen.items()}
             for record, own in zip(records, files, strict=True):
-                where = target.where(place) + (f" ({record[KEY]!s:.200})" if KEY in record else "")
                 try:
-                    yield _measured(_media_among(own, usual, self.column or ", ".join(record)), where)
+                    yield _measured(_media_among(own, usual, self.column or ", ".join(record)))
                 except Unmeasurable as error:
                     if not self.takes_missing:
-                        advice = "Mend it, or pass --accept missing to give such samples nulls."
-                        raise BadInput(f"{where}: {error}.", advice) from None
+                        raise BadInput(f"{_where(target, shard, row, record)}: {error}.", _NULLS_ADVICE) from None
                     yield None
-                place += 1
+                except BadInput as error:
+                    raise BadInput(f"{_where(target, shard, row, record)}: {error}") from None
+                row += 1
+
+
+def check_images(sample: Sample) -> Sample:
+    """For `reshard --map shardtool:check_images`, which then takes a sample with a damaged image for a bad one."""
+    for name, file in _files_in(sample).items():
+        if (file.named or file.seen) == "image":
+            _measured({name: (file.data, "image")})
+    return sample
+
+
+def _where(target: Target, shard: int, row: int, record: Sample) -> str:
+    where = target.where(target.starts[shard] + row) + (f" ({record[KEY]!s:.200})" if KEY in record else "")
+    if not target.dataset.origins:
+        return where
+    (origin,) = target.columns(shard, [FILE, ROW]).slice(row, 1).to_pylist()
+    return f"{where}, from {origin[FILE]!s:.300} row {origin[ROW]!s:.100}"
 
 
 def _files_in(sample: Sample) -> dict[str, _File]:
@@ -77,7 +95,7 @@ def _media_among(
     return {name: (files[name].data, files[name].seen or kind) for name, kind in kinds.items()}
 
 
-def _measured(media: Mapping[str, tuple[bytes, str]], where: str) -> Sample:
+def _measured(media: Mapping[str, tuple[bytes, str]]) -> Sample:
     found: Sample = {}
     sources: dict[str, str] = {}
     for name, (data, kind) in media.items():
@@ -88,8 +106,7 @@ def _measured(media: Mapping[str, tuple[bytes, str]], where: str) -> Sample:
         for quantity, value in measured.items():
             if found.setdefault(quantity, value) != value:
                 raise BadInput(
-                    f"{where}: {sources[quantity]!r} and {name!r} differ in their {quantity}. Choose one with "
-                    "--media-column."
+                    f"{sources[quantity]!r} and {name!r} differ in their {quantity}. Choose one with --media-column."
                 )
             sources[quantity] = name
     return found

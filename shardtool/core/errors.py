@@ -61,6 +61,12 @@ class Unreadable(BadInput):
         return Unreadable, (self.url, self.cause)
 
 
+class Undecodable(BadInput):
+    """One sample holds a damaged file, and `Reader(skip_bad=True)` could leave it out."""
+
+    row = -1  # of that sample in a batch of columns, if it is known
+
+
 def refuse_if_out_of_files(error: BaseException | None) -> None:
     """That says nothing against the file or the server that could not be opened. A library may have wrapped it."""
     while error is not None:

@@ -104,6 +104,12 @@ def dataset_names(roots: Sequence[str]) -> list[str]:
     return [name if name and counts[name] == 1 else str(root) for name, root in zip(names, roots, strict=True)]
 
 
+def shared_classes(lists: Sequence[list[str]]) -> list[str]:
+    """The longest list of classes if it begins with each of the others, and otherwise none."""
+    longest = max(lists, key=len, default=[])
+    return longest if all(each == longest[: len(each)] for each in lists) else []
+
+
 def _check_locations(*locations: str) -> None:
     if odd := [each for each in locations if "\0" in each or _ACTIVE_DRIVER.fullmatch(urls.scheme(each))]:
         raise ValueError(f"the root {odd[0]!r} is not a plain path or URL")
@@ -142,6 +148,7 @@ class Dataset(Record, kw_only=True):
     sequences: list[Positive] = []  # rows of each source file, if "sequential"
     rank_shards: list[Positive] = []  # how many consecutive shards each rank has, if "assigned"
     alignment: str = ""  # a hash of the keys and of the seed that placed them. Only a manifest has it.
+    classes: list[str] | None = None  # The manifest repeats those of the index, unless an earlier release wrote it.
     origins: Annotation | None = None  # where `reshard` took each sample from
     annotations: list[Annotation] = []
     saved_index: str = ""  # the file that its annotations are from, written as their folders are

@@ -95,7 +95,7 @@ class Index(Document, kw_only=True):
         """Its dataset, as a manifest holds it."""
         made = self.resharding
         alignment = fingerprint([made.key_digest, made.seed]) if made and made.key_digest else ""
-        return msgspec.structs.replace(self.dataset, alignment=alignment)
+        return msgspec.structs.replace(self.dataset, alignment=alignment, classes=self.classes if made else None)
 
     def has_shards_of(self, dataset: Dataset) -> bool:
         return [shard.hash for shard in self.dataset.shards] == [shard.hash for shard in dataset.shards]

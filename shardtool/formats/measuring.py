@@ -39,6 +39,7 @@ _MAGIC = {
     "gzip data": rb"\x1f\x8b\x08",
 }
 HEAD_BYTES = 1024
+_MOST_PIXELS = 180_000_000  # that are decoded. Pillow takes more for an attack on memory.
 _EXTRA = "'shardtool[media]'"
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # of EXIF
 # FFmpeg also reads playlists, which could name other files or URLs.
@@ -70,17 +71,25 @@ def measure(data: bytes, kind: str) -> dict[str, Any]:
     except (MemoryError, Unmeasurable):
         raise
     except Exception as error:  # Decoders complain of damage in many ways.
-        cause = getattr(error, "strerror", None) or str(error).partition(" <_io")[0]
-        raise Unmeasurable(f"{cause:.200}") from None
+        raise Unmeasurable(complaint(error)) from None
+
+
+def complaint(error: Exception) -> str:
+    """A decoder's words, without the address of the buffer that it was given."""
+    return f"{getattr(error, 'strerror', None) or str(error).partition(' <_io')[0]:.200}".rstrip(".")
 
 
 def _of_image(pillow: Any, data: bytes) -> dict[str, Any]:
-    limit, pillow.MAX_IMAGE_PIXELS = pillow.MAX_IMAGE_PIXELS, None  # No pixel is decoded.
+    """Only decoding tells whether an image is whole, since a sound one may go on after its end marker."""
+    limit, pillow.MAX_IMAGE_PIXELS = pillow.MAX_IMAGE_PIXELS, None
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             image = pillow.open(io.BytesIO(data))
             width, height = image.size
+            image.draft(None, (1, 1))  # A JPEG is still read to its end, but gives a 64th of its pixels.
+            if image.width * image.height <= _MOST_PIXELS:
+                image.load()
             if image.format != "TIFF" and _is_sideways(pillow, image):  # Pillow has turned a TIFF already.
                 width, height = height, width
     finally:

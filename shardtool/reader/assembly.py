@@ -78,6 +78,11 @@ class Assembler:
         shards, rows = self._finder.rows(np.array([sample_id]), self._shelf.group_lengths)
         return self._shelf.path_of(int(shards[0])), int(rows[0])
 
+    def source(self, sample_id: int) -> str:
+        """For a message, where `reshard` took a sample from. It is empty if that is not known."""
+        shards, rows = self._finder.rows(np.array([sample_id]), self._shelf.group_lengths)
+        return self._shelf.source_of(int(shards[0]), int(rows[0]))
+
     def read_steps(self, draws: DrawnSamples, order: Order, epoch: int) -> Iterator[Batch]:
         """A batch for each step that has a sample."""
         counts = np.diff(draws.bounds)

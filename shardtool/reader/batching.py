@@ -2,13 +2,14 @@
 
 import copy
 import itertools
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from shardtool.core.errors import Error
+from shardtool.core.errors import Error, Undecodable
 from shardtool.core.hashing import derive_key
 from shardtool.core.runs import Indices, running_totals
 from shardtool.core.samples import PADDING, Batch, Columns, Sample, Transform
@@ -35,6 +36,7 @@ class Batcher:
     run: Run
     place: Place
     transform: Transform | None
+    skip_bad: bool
     must_align: bool  # Other parties count on each sample being in its place.
 
     def batches(self, first: Step, count: int, stride: int) -> Iterator[Delivery]:
@@ -75,7 +77,7 @@ class Batcher:
         """Also returns its samples, the padding among them, and how many real ones the transform has skipped."""
         remainder, padding, skipped = self.run.remainder, draws.padding.tolist(), 0
         if isinstance(batch, dict):
-            columns = batch if self.transform is None else self._transformed_columns(batch, len(draws.ids), step)
+            columns = batch if self.transform is None else self._transformed_columns(batch, draws.ids, step)
             return (
                 {**columns, PADDING: draws.padding} if remainder == "mask" else columns,
                 len(padding),
@@ -117,17 +119,26 @@ class Batcher:
         try:
             return self.transform(sample)
         except Exception as error:
-            shard, row = self.assembler.origin(sample_id)
-            _annotate(error, f"in transform, on row {row} of {shard}, rank {self.place.rank}")
+            if self.skip_bad and isinstance(error, Undecodable):
+                logging.getLogger("shardtool").warning("Skipped %s. %s", self._where(sample_id), error.fault)
+                return None
+            _annotate(error, f"in transform, on {self._where(sample_id)}")
             raise
 
-    def _transformed_columns(self, batch: Columns, length: int, step: Step) -> Columns:
+    def _where(self, sample_id: int) -> str:
+        (shard, row), source = self.assembler.origin(sample_id), self.assembler.source(sample_id)
+        return f"row {row} of {shard}, rank {self.place.rank}" + (f", from {source}" if source else "")
+
+    def _transformed_columns(self, batch: Columns, ids: Indices, step: Step) -> Columns:
         assert self.transform
+        length = len(ids)
         try:
             columns = self.transform(batch)
         except Exception as error:
-            number = self.run.number(step)
-            _annotate(error, f"in transform, on step {number} of epoch {step.epoch}, rank {self.place.rank}")
+            place = f"step {self.run.number(step)} of epoch {step.epoch}, rank {self.place.rank}"
+            if isinstance(error, Undecodable) and error.row in range(length):
+                place = self._where(int(ids[error.row]))
+            _annotate(error, f"in transform, on {place}")
             raise
         if not isinstance(columns, Mapping):
             raise Error(

@@ -81,3 +81,14 @@ class Origins:
                 table = table.set_column(table.schema.get_field_index(FILE), FILE, table[FILE].dictionary_encode())
             self._tables[shard] = table.combine_chunks()
         return self._tables[shard]
+
+
+def described(stored: ShardFile, opened: OpenShard, row: int) -> str:
+    """One sample's file and row, whether or not the reader delivers origins. A pack has those of many documents."""
+    files = Files(2)
+    files.add(1, opened.offsets, opened.small_offsets, watched=False)
+    origins = Origins(files)
+    origins.note(0, stored, opened)
+    (origin,) = origins.locate(np.array([0]), np.array([row])).read(slice(0, 1), Form.PYTHON).samples()
+    files.remove(1)
+    return f"{origin[FILE]} row {origin[ROW]}" if isinstance(origin[FILE], str) else ""

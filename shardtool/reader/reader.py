@@ -47,7 +47,8 @@ class Reader:
         batch_budget: float | None = None,
         shuffle: bool = True,
         remainder: Remainder | None = None,
-        transform: Transform | None = None,
+        transform: Transform | Sequence[Transform] | None = None,
+        skip_bad: bool = False,
         batch_format: str = "samples",
         lists: str = "python",
         with_index: bool = False,
@@ -64,13 +65,13 @@ class Reader:
             one_of("remainder", remainder, get_args(Remainder))
         one_of("batch_format", batch_format, ("samples", "numpy"))
         one_of("lists", lists, ("python", "numpy"))
-        if transform is not None and not callable(transform):
-            unit = "batch" if batch_format == "numpy" else "sample"
-            raise UsageError(f"transform must be a function of one {unit}, not {transform!r:.60}.")
+        if skip_bad and batch_format == "numpy":
+            raise UsageError('skip_bad needs batch_format="samples", since a batch of columns keeps its length.')
         self.batch_budget = None if batch_budget is None else positive_number("batch_budget", batch_budget)
         self.batch_size = None if batch_size is None and self.batch_budget else whole_number("batch_size", batch_size)
         self.shuffle = bool(shuffle)
-        self.transform = transform
+        self.transform = _one_transform(transform, "batch" if batch_format == "numpy" else "sample")
+        self.skip_bad = bool(skip_bad)
         self.batch_format = batch_format
         self._lists = lists
         self._with_index = bool(with_index)
@@ -119,6 +120,14 @@ class Reader:
     @property
     def epoch(self) -> int:
         return self.cursor.epoch
+
+    @functools.cached_property
+    def classes(self) -> list[str]:
+        """The class names in the order of their numbers. It is empty unless the data has one such list."""
+        from shardtool.reader.classes import class_names
+        from shardtool.storage import Storage
+
+        return list(class_names(self.manifest, self._url, Storage(self._storage_options)))
 
     def set_epoch(self, epoch: int) -> None:
         self.cursor.set_epoch(epoch)
@@ -286,7 +295,9 @@ class Reader:
         """The batches of `count` steps that lie `stride` apart."""
         from shardtool.reader.batching import Batcher
 
-        batcher = Batcher(self._opened_assembler(), self.run, self.place, self.transform, self._must_align)
+        batcher = Batcher(
+            self._opened_assembler(), self.run, self.place, self.transform, self.skip_bad, self._must_align
+        )
         return batcher.batches(first, count, stride)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -346,6 +357,21 @@ class Reader:
 
 
 _SETTINGS = frozenset(inspect.signature(Reader).parameters)
+
+
+def _one_transform(given: Any, unit: str) -> Transform | None:
+    transforms = () if given is None else tuple(given) if isinstance(given, list | tuple) else (given,)
+    if odd := [each for each in transforms if not callable(each)]:
+        raise UsageError(f"transform must be a function of one {unit}, or a list of those, not {odd[0]!r:.60}.")
+    return functools.partial(_in_turn, transforms) if len(transforms) > 1 else next(iter(transforms), None)
+
+
+def _in_turn(transforms: Sequence[Transform], value: Any) -> Any:
+    """A sample that one of them skips does not reach the next."""
+    for transform in transforms:
+        if (value := transform(value)) is None:
+            break
+    return value
 
 
 def expect_reader(value: object, taker: str) -> Reader:

@@ -177,6 +177,15 @@ class Shelf:
         dataset, number = self.finder.in_dataset(shard)
         return self.manifest.datasets[dataset].shards[number].path
 
+    def source_of(self, shard: int, row: int) -> str:
+        stored, staged = self._share.files(*self.finder.in_dataset(shard))[0]
+        with contextlib.suppress(*FAILURES):  # A cache may have removed the shard since.
+            if stored.dataset.origins:
+                from shardtool.reader.origins import described
+
+                return described(stored, staged.open(), row)
+        return ""
+
 
 def _failures(action: Callable[[int], None], shards: Iterable[int]) -> dict[int, Exception]:
     failures: dict[int, Exception] = {}

@@ -65,12 +65,6 @@ def indexes_of(listing: Listing, storage: Storage) -> list[tuple[Index, str]]:
     return listing.indexes + [(index, urls.parent(each)) for each in folders if (index := index_above(each, storage))]
 
 
-def shared_classes(indexes: Sequence[Index]) -> list[str]:
-    """The longest list of classes if it begins with each of the others, and otherwise none."""
-    longest = max((index.classes for index in indexes), key=len, default=[])
-    return longest if all(index.classes == longest[: len(index.classes)] for index in indexes) else []
-
-
 def meaning_of(index: Index) -> Meaning:
     """What the dataset inherited from its sources, updated by the operations that made it."""
     meaning, made = msgspec.structs.replace(index.inherited or Meaning()), index.resharding

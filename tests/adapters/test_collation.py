@@ -56,7 +56,13 @@ def test_a_folder_of_jpg_and_png(tmp_path, workers):
     cluster = staged(tmp_path, tmp_path / "raw")
     message = refusal(cluster, num_workers=workers)
     assert message.startswith("The field 'jpg' is in only 1 of a batch's 2 samples, and the rest have 'png'.")
-    assert list(batch_of(cluster, advised(message))["data"]) == [b"a.jpg", b"b.png"]
+    assert 'as with `shardtool.decode("torchrgb", image="jpg;png;jpeg;webp")`' in message
+    assert list(batch_of(cluster, shardtool.decode(image="jpg;png;jpeg;webp"))["image"]) == [b"a.jpg", b"b.png"]
+
+
+def test_other_fields_that_take_turns(tmp_path):
+    cluster = from_json(tmp_path, [{"a": 1}, {"b": 2}])
+    assert batch_of(cluster, advised(refusal(cluster)))["data"].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("reverse", [False, True])

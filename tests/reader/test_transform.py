@@ -105,8 +105,20 @@ def test_mask_needs_a_dict(job):
 
 
 def test_a_transform_must_be_callable(job):
-    with pytest.raises(shardtool.Error, match="transform must be a function of one sample, not 'pil'"):
+    with pytest.raises(
+        shardtool.Error, match="transform must be a function of one sample, or a list of those, not 'pil'"
+    ):
         job.reader(transform="pil")
+    with pytest.raises(shardtool.Error, match="a function of one batch, or a list of those, not None"):
+        job.reader(transform=[dict, None], batch_format="numpy")
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_transforms_are_applied_in_turn_until_one_skips(job, kind):
+    ids = job.expected(1)[0]
+    steps = kind([id_of, lambda number: None if number == ids[0] else number, lambda number: number + 0.5])
+    assert job.reader(local_rank=1, transform=steps).batch(0, 0) == [number + 0.5 for number in ids[1:]]
+    assert job.reader(local_rank=1, transform=kind()).batch(0, 0) == job.reader(local_rank=1).batch(0, 0)
 
 
 @pytest.mark.parametrize("format", ["parquet", "arrow", "jsonl"])

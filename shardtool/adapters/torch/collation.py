@@ -16,6 +16,7 @@ Path = tuple[Any, ...]  # the keys and list positions that lead from a sample to
 
 _INT64 = range(-(2**63), 2**63)
 _LEAVES = {int, float, bool, str, bytes}
+_IMAGES = ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm", "pgm", "jfif")
 _AS_THEY_ARE = "or give the Loader collate_fn=list to get the samples as they are."
 
 
@@ -184,6 +185,9 @@ def _differing_fields(values: Sequence[Mapping[Any, Any]], path: Path, partial: 
         instead, holder = f", and the rest have {_name((*path, other))!r}", _code(path)
         code = f"{holder}['data'] = {holder}.pop({one!r} if {one!r} in {holder} else {other!r})"
     example = "" if _is_in_a_list(path) else f", as with `{code}`"
+    if not path and len(images := [key for key in partial if key in _IMAGES]) > 1:
+        names = ";".join(dict.fromkeys([*images, *_IMAGES[:4]]))  # Later batches may have others.
+        example = f', as with `shardtool.decode("torchrgb", image="{names}")`'
     return (
         f"{_subject((*path, one))} is in only {count:,} of a batch's {len(values):,} samples{instead}. "
         f"Give all samples the same fields in the Reader's transform{example}, {_AS_THEY_ARE}"

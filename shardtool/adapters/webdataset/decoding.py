@@ -1,6 +1,8 @@
 """webdataset's decoders as a transform, for a tar's fields and for the files that a table holds."""
 
+import contextlib
 import io
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +11,10 @@ import numpy as np
 from webdataset import autodecode
 
 from shardtool.core.arguments import one_of
-from shardtool.core.errors import BadInput, UsageError, require
-from shardtool.core.samples import Transform
-from shardtool.reader.columns import column_of, settled
+from shardtool.core.errors import BadInput, Error, Undecodable, UsageError, require
+from shardtool.core.samples import KEY, Transform
+from shardtool.formats.measuring import complaint
+from shardtool.reader.columns import column_of, samples_of, settled
 
 Handler = Callable[[str, bytes], Any]
 
@@ -46,14 +49,17 @@ _SIGNATURES = {
 _SIGNATURE = re.compile(b"|".join(b"(?P<%s>%s)" % (end.encode(), start) for end, start in _SIGNATURES.items()), re.S)
 
 
-def decode(image_spec: str | None = None, *handlers: Handler) -> Transform:
+def decode(image_spec: str | None = None, *handlers: Handler, **renames: str) -> Transform:
     """A transform that decodes each field by its extension, and each `{bytes, path}` value as the file that it is.
 
     `image_spec` is one of webdataset's, such as "pil", "rgb8" or "torchrgb". Without one, images stay as they are, like
     pickles and unknown fields. `handlers` are as in webdataset, and are asked first: each takes a name and bytes, and
     returns None for a file that is not its own.
+
+    `renames` are those of webdataset's `rename`: with `image="jpg;png"`, the field `image` takes the place of both,
+    and holds the first that a sample has.
     """
-    return _Decoder(image_spec, handlers)
+    return _Decoder(image_spec, handlers, renames)
 
 
 class _Unknown(NamedTuple):
@@ -64,23 +70,42 @@ class _Unknown(NamedTuple):
 
 
 class _Decoder:
-    def __init__(self, image_spec: str | None, handlers: Sequence[Handler]) -> None:
+    def __init__(self, image_spec: str | None, handlers: Sequence[Handler], renames: Mapping[str, str]) -> None:
         for handler in handlers:
             if not callable(handler):
                 raise UsageError(
                     f"decode takes one image spec and then handlers, and {handler!r} is no handler. "
                     "Give a function of a field's name and its bytes."
                 )
+        for new, old in renames.items():
+            if not isinstance(old, str):
+                raise UsageError(f'The keywords of decode rename fields, as in image="jpg;png", and not {new}={old!r}.')
+        self._renames = {new: [each.strip() for each in old.split(";")] for new, old in renames.items()}
+        self._renamed = {*renames, *itertools.chain(*self._renames.values())}
         images = [] if image_spec is None else [ImageHandler(image_spec)]
         self._image_extensions = _IMAGE_EXTENSIONS if images else frozenset()
         self._decoder = autodecode.Decoder([*handlers, *images], post=[decode_plain, _Unknown])
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: self._field(name, value) for name, value in sample.items()}
+        decoded = {name: self._field(name, value) for name, value in sample.items() if name not in self._renamed}
+        return decoded | {new: self._first_of(names, sample) for new, names in self._renames.items()}
+
+    def _first_of(self, names: Sequence[str], sample: Mapping[str, Any]) -> Any:
+        """In a table or a batch of columns, the fields that a sample lacks are null."""
+        fields = {name: sample[name] for name in names if name in sample}
+        if not fields:
+            raise BadInput(
+                f"The sample {sample.get(KEY, '')!s:.200} has none of the fields {';'.join(names)}. Give decode one of "
+                f"its own: {', '.join(sample):.200}."
+            )
+        if len(fields) > 1 and all(isinstance(each, list) for each in fields.values()):
+            return settled(column_of(_for_each_row(lambda row: self._first_of(names, row), samples_of(fields))))
+        name = next((name for name, value in fields.items() if value is not None), None)
+        return None if name is None else self._field(name, fields[name])
 
     def _field(self, name: str, value: Any) -> Any:
         if isinstance(value, list) and any(isinstance(each, bytes) for each in value):  # a column, or a window
-            return settled(column_of([self._field(name, each) for each in value]))
+            return settled(column_of(_for_each_row(lambda each: self._field(name, each), value)))
         if not isinstance(value, bytes):
             return self._with_files_decoded(name, value)
         if name.startswith("__"):
@@ -97,7 +122,7 @@ class _Decoder:
             return value if all(fields[key] is each for key, each in value.items()) else fields
         if type(value) is not list or _CONTAINERS.isdisjoint(map(type, value)):
             return value
-        items = [self._with_files_decoded(name, each) for each in value]
+        items = _for_each_row(lambda each: self._with_files_decoded(name, each), value)
         is_unchanged = all(item is each for item, each in zip(items, value, strict=True))
         return value if is_unchanged else settled(column_of(items))
 
@@ -118,11 +143,27 @@ class _Decoder:
     def _decoded(self, field: str, name: str, data: bytes) -> Any:
         try:
             return self._decoder.decode1(name, data)
+        except (MemoryError, ImportError, Error):  # These say nothing against the sample.
+            raise
         except Exception as error:
-            raise BadInput(
-                f"The field {field} cannot be decoded: {str(error).rstrip('.')}. To skip such samples, catch "
-                "shardtool.Error in a transform of your own and return None."
-            ) from error
+            advice = "To skip such samples, pass skip_bad=True to the Reader."
+            if name.rpartition(".")[2] in _IMAGE_EXTENSIONS:
+                advice += (
+                    " To leave them out beforehand, run `shardtool annotate DATASET --measure --accept missing`, and "
+                    'plan with --where "width IS NOT NULL".'
+                )
+            raise Undecodable(f"The field {field} cannot be decoded: {complaint(error)}.", advice) from error
+
+
+def _for_each_row(function: Callable[[Any], Any], rows: list[Any]) -> list[Any]:
+    results = []
+    try:
+        for row in rows:
+            results.append(function(row))
+    except Undecodable as error:
+        error.row = len(results)  # The outermost list, which is the batch's column, has the last word.
+        raise
+    return results
 
 
 def decode_plain(name: str, data: bytes) -> Any:
@@ -144,7 +185,8 @@ class ImageHandler:
             return None
         image = Image.open(io.BytesIO(data))
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+        with contextlib.suppress(Exception):  # Viewers show a picture with damaged EXIF as it is stored.
+            ImageOps.exif_transpose(image, in_place=True)
         container, element, mode = autodecode.imagespecs[self._spec]
         if image.mode[0] in "IF":  # These modes have one channel of 16 or 32 bits.
             if self._spec == "pil":

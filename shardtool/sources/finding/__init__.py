@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from shardtool.core import limits, urls
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.documents import codec
+from shardtool.documents.dataset import shared_classes
 from shardtool.documents.index import INDEX_NAME, Index
 from shardtool.formats import FORMATS, KINDS
 from shardtool.formats.base import Findings
@@ -140,5 +141,5 @@ def _by_format(search: Search, files: list[ListedFile]) -> Source | None:
     located = meaning.indexes_of(search.listing, search.storage)
     search.findings.problems += meaning.meaning_problems([meaning.Part.of(at, index, at) for index, at in located])
     indexes = [index for index, _ in located]
-    summary, names = FORMATS[group.format].summary, meaning.shared_classes(indexes)
+    summary, names = FORMATS[group.format].summary, shared_classes([index.classes for index in indexes])
     return Source(group.format, group.shards, root, search.listing, search.findings, summary, names, indexes=indexes)
