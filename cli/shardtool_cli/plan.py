@@ -135,6 +135,13 @@ def _render(screen: Screen, result: "Planned", output: str) -> None:
     if result.cache_bytes:
         blocks = " and ".join(f"{count:,}" for count in result.block_shards or ())
         screen.line(f"A node holds at most {format_size(result.cache_bytes)}. Shards in a block: {blocks}.")
+    for each in result.wide_blocks:
+        mixed = (
+            "all of its shards"
+            if each.shards == each.rank_shards
+            else f"{each.shards:,} of its {each.rank_shards:,} shards"
+        )
+        screen.line(f"{each.name} was never shuffled, so a rank mixes {mixed} at a time.")
     if result.shared_bytes:
         screen.line(f"Some shards serve more than one node, so {format_size(result.shared_bytes)} is fetched twice.")
     if result.exclude_matches == 0:

@@ -104,6 +104,10 @@ def _verified(data: bytes, kind: type[D], expected: str, url: str) -> D:
 
 
 def read(storage: Readable, entry: Entry, kind: type[D]) -> D:
+    return decode(text_of(storage, entry, kind), kind, entry.url)
+
+
+def text_of(storage: Readable, entry: Entry, kind: type[Document]) -> bytes:
     if entry.size > limits.DOCUMENT_BYTES:
         raise BadInput(
             f"{entry.url} has {entry.size:,} bytes, over the limit of {limits.DOCUMENT_BYTES:,} for a shardtool "
@@ -112,7 +116,7 @@ def read(storage: Readable, entry: Entry, kind: type[D]) -> D:
     # A shard that was named by mistake should not be read whole.
     if entry.size > 256 * _GLANCE_BYTES and not kind_of(storage, entry):
         raise BadInput(f"{entry.url} is damaged or is not a shardtool {kind.KIND}. Check the path.")
-    return decode(storage.read(entry), kind, entry.url)
+    return storage.read(entry)
 
 
 def kind_of(storage: Readable, entry: Entry) -> str | None:

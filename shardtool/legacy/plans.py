@@ -22,7 +22,8 @@ def is_same_plan(old: Manifest, new: Manifest) -> bool:
             for each in manifest.datasets
         ]
         history = [replace(each, copy="") for each in manifest.history] if old.history else []
-        return replace(manifest, order=old.order, datasets=datasets, accepted=[], history=history)
+        cache = manifest.cache and replace(manifest.cache, blocks=[])  # Those releases chose narrower blocks.
+        return replace(manifest, order=old.order, datasets=datasets, accepted=[], history=history, cache=cache)
 
     return bare(old) == bare(new)
 

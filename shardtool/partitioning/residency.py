@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardtool.core.runs import find_runs
 from shardtool.documents import codec
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.holdings import Holdings
 from shardtool.documents.manifest import Manifest, length, range_table
 from shardtool.documents.shard_files import ShardFile, files_of
+from shardtool.order.streams import own_lanes
 
 ShardKey = tuple[int, int]  # a dataset, and a shard's number in it
 
@@ -55,6 +57,15 @@ def resting_bytes(file: ShardFile) -> int:
     return file.disk_bytes + groups + margin + _RECEIPT_MARGIN
 
 
+def most_lanes(manifest: Manifest) -> list[int]:
+    """For each dataset, the most lanes that a partition has. A block of so many mixes all of them."""
+    holdings, count = Holdings(manifest), len(manifest.partitions)
+    own, lanes = own_lanes(holdings, range(count)), np.zeros((count, len(manifest.datasets)), np.int64)
+    np.add.at(lanes, (own.partition, find_runs(holdings.first_ids, own.start)[0]), 1)
+    most: list[int] = lanes.max(axis=0, initial=1).tolist()
+    return most
+
+
 @dataclass(frozen=True)
 class Residency:
     room: int  # for shards: the cache, less the folder's copy of the manifest
@@ -86,12 +97,13 @@ class Residencies:
         self._file_margin = _DISK_BLOCK_BYTES if manifest.cache.bytes >= _LEAST_CACHE_WITH_MARGINS else 0
         self._overhead = len(codec.encode(manifest)) + 2 * self._file_margin  # The node's marker is a file too.
         self._has_files_of_parts = not all(part.data for part in manifest.parts)
-        self._at_once = [2 * most for most in manifest.cache.blocks]  # for each dataset, the shards of two blocks
+        self._aligned_at_once: dict[int, int] = {}
         for dataset in np.flatnonzero(holdings.are_aligned & manifest.has_lanes):
             # Two lanes, however the shards cut them, and the shard in which the pass began.
             first, end = holdings.first_ids[dataset : dataset + 2]
             edges = holdings.lane_edges[(first <= holdings.lane_edges) & (holdings.lane_edges <= end)]
-            self._at_once[dataset] = 2 * int(np.bincount(holdings.shards_of(edges[:-1], edges[1:])[0]).max()) + 1
+            in_a_lane = int(np.bincount(holdings.shards_of(edges[:-1], edges[1:])[0]).max())
+            self._aligned_at_once[int(dataset)] = 2 * in_a_lane + 1
         self._dealt = manifest.quotas.by_partition() if manifest.quotas else None
         self._bytes = functools.cache(self._resting_and_passing)
 
@@ -114,7 +126,7 @@ class Residencies:
         sizes = [part.sizes[number] + _PIECE_MARGIN for part, numbers in wanted if not part.data for number in numbers]
         return sum(sizes) + self._file_margin * bool(sizes)
 
-    def _needs(self, node: int) -> _Needs:
+    def _needs(self, node: int, blocks: list[int]) -> _Needs:
         partitions, holdings = self._manifest.nodes[node].partitions, self._holdings
         sizes = {shard: self._bytes(shard)[0] for each in partitions for shard in holdings.needed[each]}
         # A shard that two partitions read would otherwise be fetched twice in every pass.
@@ -126,7 +138,7 @@ class Residencies:
         for partition in partitions:
             owned = Counter(holdings.keys[shard][0] for shard in self._owned[partition])
             for dataset, group in itertools.groupby(holdings.needed[partition], lambda shard: holdings.keys[shard][0]):
-                shards, at_once = list(group), self._at_once[dataset]
+                shards, at_once = list(group), self._aligned_at_once.get(dataset, 2 * blocks[dataset])
                 if len(shards) == owned[dataset] <= at_once:
                     always.update(shards)
                     continue
@@ -141,13 +153,13 @@ class Residencies:
         working = min(working + min(extra, max(0, self._cache.bytes - least)), others)
         return _Needs(sizes, always, working, passing, overhead, least)
 
-    def least(self, node: int) -> int:
-        """The smallest cache that a node can work with."""
-        return self._needs(node).least
+    def least(self, blocks: list[int]) -> int:
+        """The smallest cache in which every node can work with these blocks."""
+        return max(self._needs(node, blocks).least for node in range(len(self._manifest.nodes)))
 
     def of_node(self, node: int) -> Residency:
         manifest, keys = self._manifest, self._holdings.keys
-        sizes, always, working, passing, overhead, _ = self._needs(node)
+        sizes, always, working, passing, overhead, _ = self._needs(node, self._cache.blocks)
         partitions, passes = manifest.nodes[node].partitions, dict.fromkeys(sizes, 0.0)  # over a shard in an epoch
         for partition in partitions:
             counts = self._passes_of(partition)

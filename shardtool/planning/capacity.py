@@ -12,14 +12,16 @@ from shardtool.core.errors import BadInput, UsageError
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.manifest import Cache, Manifest
 from shardtool.documents.shard_files import disk_sizes, files_of
-from shardtool.partitioning.residency import Residencies, passing_bytes, resting_bytes
+from shardtool.partitioning.residency import Residencies, most_lanes, passing_bytes, resting_bytes
+from shardtool.planning.changing import PreviousPlan
 from shardtool.planning.datasets import LocatedDataset
 from shardtool.planning.drafts import Draft
-from shardtool.planning.report import node_shares
+from shardtool.planning.report import is_unshuffled, node_shares
 
 _TRIED_ONE_BY_ONE = 64  # nodes; larger plans take too long to try them all
 _BLOCKS_IN_A_CACHE = 10
 _LARGEST_BLOCK_BYTES = 2**30
+_WIDENINGS = 2  # The second knows the size of the finished manifest.
 
 
 def check_disk(manifest: Manifest, draft: Draft, room: int) -> None:
@@ -83,14 +85,12 @@ def _ever_wider(first: int, last: int) -> Iterator[int]:
         nodes += 1 if nodes < _TRIED_ONE_BY_ONE else nodes // 4
 
 
-def _least(manifest: Manifest) -> int:
-    """The smallest cache that every node can work with."""
-    residencies = Residencies(manifest)
-    return max(residencies.least(node) for node in range(len(manifest.nodes)))
-
-
 def with_cache(
-    manifest: Manifest, size: int, located: list[LocatedDataset], finish: Callable[[Manifest], Manifest]
+    manifest: Manifest,
+    size: int,
+    located: list[LocatedDataset],
+    past: PreviousPlan | None,
+    finish: Callable[[Manifest], Manifest],
 ) -> Manifest:
     """Add a cache of `size` bytes. Existing blocks are kept if they fit, so that old states still load.
 
@@ -102,31 +102,66 @@ def with_cache(
                 f"The windows of {each.root} span its shards, so --cache would fetch each shard twice. Plan the source "
                 "files, or reshard them with --group-by."
             )
+
+    def cached(blocks: list[int], size: int = size) -> Manifest:
+        return msgspec.structs.replace(manifest, cache=Cache(bytes=size, blocks=blocks))
+
     partitions = max(len(node.partitions) for node in manifest.nodes)
     block_bytes = min(_LARGEST_BLOCK_BYTES, size // partitions // _BLOCKS_IN_A_CACHE) // len(manifest.datasets)
-    largest = list(map(_largest_for_blocks, manifest.datasets))
-    usual = [max(1, block_bytes // max(1, each)) for each in largest]
-    old = manifest.cache.blocks if manifest.cache else []
-    smallest = [1] * len(largest)
-    choices = [old + usual[len(old) :], usual, smallest]
-    for blocks in dict.fromkeys(map(tuple, choices)):
-        cached = msgspec.structs.replace(manifest, cache=Cache(bytes=size, blocks=list(blocks)))
-        if max(blocks) > 1 and _least(msgspec.structs.replace(cached, rest=None)) > size:
+    usual = [max(1, block_bytes // _largest_for_blocks(each)) for each in manifest.datasets]
+    old, smallest = manifest.cache.blocks if manifest.cache else [], [1] * len(usual)
+    bare = Residencies(msgspec.structs.replace(cached(usual), rest=None))
+    unshuffled = [number for number, each in enumerate(located) if is_unshuffled(each)]
+    tried: list[list[int]] = []
+    latest = bare  # Only a finished manifest tells what its past takes.
+
+    def choices() -> Iterator[list[int]]:
+        if old and past and past.should_keep_blocks(manifest, size):
+            yield old
+        for narrow in old + usual[len(old) :], usual, smallest:
+            for _ in range(_WIDENINGS):
+                yield _widened(narrow, unshuffled, manifest, latest, size)
+        yield smallest
+
+    for blocks in choices():
+        if blocks in tried or (blocks != smallest and bare.least(blocks) > size):
             continue  # These blocks cannot fit, so the slow `finish` is skipped.
-        if (least := _least(cached := finish(cached))) <= size:
-            return cached
+        tried.append(blocks)
+        latest = Residencies(finished := finish(cached(blocks)))
+        if latest.least(blocks) <= size:
+            return finished
     # The advice is tried, since a larger cache has a longer manifest and may have margins for its files.
-    advised = size
+    advised, least = size, max(size + 1, latest.least(smallest))
     while least > advised:
         advised = _rounded_up(least)
-        least = _least(finish(msgspec.structs.replace(manifest, cache=Cache(bytes=advised, blocks=smallest))))
-    raise _too_small(cached, size, advised, partitions)
+        least = Residencies(finish(cached(smallest, advised))).least(smallest)
+    raise _too_small(manifest, size, advised, partitions)
+
+
+def _widened(
+    blocks: list[int], unshuffled: list[int], manifest: Manifest, residencies: Residencies, size: int
+) -> list[int]:
+    """The same blocks, but those of the `unshuffled` datasets take equal parts of all the room that is left."""
+    if not unshuffled:
+        return blocks
+    lanes = most_lanes(manifest)
+    largest = {number: max(1, *disk_sizes(manifest.datasets[number])) for number in unshuffled}
+
+    def of_width(width: int) -> list[int]:
+        wide = {number: min(lanes[number], max(1, width // shard)) for number, shard in largest.items()}
+        # A pass is cut into equal blocks. What those leave of the room keeps shards for good.
+        counts = {number: -(-lanes[number] // most) for number, most in wide.items()}
+        return [-(-lanes[number] // counts[number]) if number in wide else most for number, most in enumerate(blocks)]
+
+    widths = sorted({shard * -(-lanes[n] // (k + 1)) for n, shard in largest.items() for k in range(lanes[n])})
+    fitting = bisect.bisect_left(widths, True, key=lambda width: residencies.least(of_width(width)) > size)
+    return of_width(widths[max(0, fitting - 1)])
 
 
 def _largest_for_blocks(dataset: Dataset) -> int:
     """Blocks decide the order, so only fat annotations count. States then load into a plan with a new thin one."""
     own, whole = max(shard.disk_bytes for shard in dataset.shards), max(disk_sizes(dataset))
-    return own if own <= whole <= 2 * own else whole
+    return max(1, own if own <= whole <= 2 * own else whole)
 
 
 def _rounded_up(size: int) -> int:

@@ -46,10 +46,10 @@ class PreviousPlan:
         holds_steps: bool,
     ) -> "PreviousPlan":
         entry = find_manifest(storage, urls.normalize(previous))
-        old = codec.read(storage, entry, Manifest)
+        old = codec.decode(text := codec.text_of(storage, entry, Manifest), Manifest, entry.url)
         ancestry = Ancestry.of(old.history, entry.url, storage)
         stop = None if resume is None else StoppedRun.find(*read_state(storage, resume, old), old, ancestry, skip)
-        return cls(old, storage.read(entry), ancestry, stop, holds_steps)
+        return cls(old, text, ancestry, stop, holds_steps)
 
     @property
     def url(self) -> str:
@@ -76,36 +76,52 @@ class PreviousPlan:
         """Whether the run's states load into `new`."""
         return (new.data_identity(), new.plan_identity()) == (self._used.data_identity(), self._used.plan_identity())
 
+    def should_keep_blocks(self, new: Manifest, cache: int) -> bool:
+        """Whether the old blocks would keep the order, unless a state allows the run to make use of another cache."""
+        is_resized = self.stop and not self.holds_steps and self.manifest.cache and self.manifest.cache.bytes != cache
+        old = self.manifest
+        return (new.data_identity(), new.partitions) == (old.data_identity(), old.partitions) and not is_resized
+
     def continued(self, new: Manifest, lost: list[int], target: ManifestFile, groups: GroupStarts) -> Manifest:
         """`new` with its history, and with the position from which it carries on."""
-        old, used, stop = self.manifest, self._used, self.stop
-        past = {name: getattr(used, name) for name in ("order", "lineage", "start", "rest", "progress", "carryover")}
-        new = replace(new, **past, quotas=used.quotas)
-        # A position that depends on the pace is restated in lanes, so that it loads under any other.
-        holds_steps = self.holds_steps and new.nodes == used.nodes
-        keeps_position = self.keeps_order(new) and (holds_steps or not (stop and stop.is_bound))
-        is_same = keeps_position and not lost and used is old and _settings(new) == _settings(old)
-        if stop and keeps_position and holds_steps and not new.has_lanes and not stop.is_moved and used is old:
-            stop = None  # An earlier order cannot record a state, and today's has other steps.
-        # Only a restart in place may leave a state unrecorded. Its step's number is needed if the batch size changes.
-        is_recorded = stop and (stop.is_moved or stop.is_before_start or not target.is_at(self.url))
-        if is_same and not is_recorded:
-            return new
-        new = replace(new, history=self._history(new, stop, lost, target))
-        # An earlier order lasts only while no state is given, since all the run's states must then still load.
-        if not keeps_position or (stop and not new.has_lanes):
-            new = replace(new, order="lanes-1", lineage="", start=None, rest=None, progress=None, carryover=None)
-            new, keeps_position = replace(new, quotas=None), False
+        past = {name: getattr(self._used, name) for name in ("order", "lineage", "start", "rest", "progress")}
+        in_old_order = replace(new, **past, carryover=self._used.carryover, quotas=self._used.quotas)
+        if kept := self._at_same_position(in_old_order, lost, target):
+            return kept
+        used, stop, history = self._used, self.stop, self._history(in_old_order, self.stop, lost, target)
+        new = replace(new, order="lanes-1", lineage="", start=None, rest=None, history=history)
+        new = replace(new, progress=None, carryover=None, quotas=None)
         if stop is None:
             return new
-        new = replace(new, start=stop.start(keeps_position=keeps_position))
-        if not keeps_position:
-            kept = survivors(old, new.topology, lost) if used is old else []
-            heirs = {each: node for node, was in enumerate(kept) for each in old.nodes[was].partitions}
-            new = replace(new, rest=rest_of(new, used, stop.state, stop.standing(new), heirs, groups, stop.parts))
-        if keeps_position and not stop.is_moved:
+        staying = survivors(used, new.topology, lost) if used is self.manifest else []
+        heirs = {each: node for node, was in enumerate(staying) for each in used.nodes[was].partitions}
+        new = replace(new, start=stop.start(keeps_position=False))
+        rest = rest_of(new, used, stop.state, stop.standing(new), heirs, groups, stop.parts)
+        return self._with_lineage(replace(new, rest=rest))
+
+    def _at_same_position(self, new: Manifest, lost: list[int], target: ManifestFile) -> Manifest | None:
+        """None if the run cannot go on in the old order, which `new` has."""
+        stop, is_latest = self.stop, self._used is self.manifest
+        holds_steps = self.holds_steps and new.nodes == self._used.nodes
+        # A position that depends on the pace is restated in lanes, so that it loads under any other.
+        if not self.keeps_order(new) or (stop and stop.is_bound and not holds_steps):
+            return None
+        if stop and holds_steps and is_latest and not new.has_lanes and not stop.is_moved:
+            stop = None  # An earlier order cannot record a state, and today's has other steps.
+        # Only a restart in place may leave a state unrecorded. Its step's number is needed if the batch size changes.
+        needs_record = stop and (stop.is_moved or stop.is_before_start or not target.is_at(self.url))
+        if is_latest and not lost and not needs_record and _settings(new) == _settings(self.manifest):
             return new
-        return replace(new, lineage=codec.fingerprint([used.plan_identity(), new.start, new.rest]))
+        new = replace(new, history=self._history(new, stop, lost, target))
+        if stop is None:
+            return new
+        if not new.has_lanes:  # An earlier order lasts only while no state is given, since all states must then load.
+            return None
+        new = replace(new, start=stop.start(keeps_position=True))
+        return self._with_lineage(new) if stop.is_moved else new
+
+    def _with_lineage(self, new: Manifest) -> Manifest:
+        return replace(new, lineage=codec.fingerprint([self._used.plan_identity(), new.start, new.rest]))
 
     def _history(
         self, new: Manifest, stop: StoppedRun | None, lost: list[int], target: ManifestFile

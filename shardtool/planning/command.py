@@ -155,6 +155,6 @@ def _finished(
             manifest = budgeter.recounted(manifest) if manifest.quotas else budgeter.with_quotas(manifest)
         return tallied(manifest, draft.parts)
 
-    manifest = with_cache(manifest, cache, located, with_past) if cache else with_past(manifest)
+    manifest = with_cache(manifest, cache, located, past, with_past) if cache else with_past(manifest)
     refuse_fatal([each for number in unshuffled for each in skew.problems(manifest, number, located[number].root)])
     return manifest

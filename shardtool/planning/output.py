@@ -56,7 +56,9 @@ class ManifestFile:
             if is_same_plan(present, manifest):
                 return present
             # The same plan keeps its order, even if its data has moved or more is now recorded about it.
-            if not manifest.start and _essence(same := replace(manifest, order=present.order)) == _essence(present):
+            is_as_large = present.cache and manifest.cache and present.cache.bytes == manifest.cache.bytes
+            same = replace(manifest, order=present.order, cache=present.cache if is_as_large else manifest.cache)
+            if not manifest.start and _essence(same) == _essence(present):
                 manifest = same
         if self.present and not (in_place or overwrite or (present and _essence(present) == _essence(manifest))):
             raise BadInput(

@@ -11,7 +11,8 @@ from shardtool.documents.holdings import Holdings
 from shardtool.documents.manifest import Manifest, length
 from shardtool.documents.shard_files import disk_sizes, fetched_sizes
 from shardtool.partitioning import overview
-from shardtool.partitioning.residency import Residencies
+from shardtool.partitioning.residency import Residencies, most_lanes
+from shardtool.planning.datasets import LocatedDataset
 from shardtool.planning.drafts import Draft
 from shardtool.planning.replanning import survivors
 from shardtool.schedule.advice import remainder_advice
@@ -39,6 +40,15 @@ class NodeShare:
 
 
 @dataclass(frozen=True)
+class WideBlock:
+    """How widely a cache mixes a dataset that was never shuffled."""
+
+    name: str
+    shards: int  # that a rank reads at a time
+    rank_shards: int  # the most that a rank has
+
+
+@dataclass(frozen=True)
 class Planned:
     manifest: str
     samples: int
@@ -59,6 +69,7 @@ class Planned:
     warnings: list[str]
     cache_bytes: int | None
     block_shards: list[int] | None  # for each dataset
+    wide_blocks: list[WideBlock]
     skipped_steps: int  # after the state that was given to --resume
     keeps_order: bool | None  # so that any state of the plan given to --from loads
     datasets: list[overview.DatasetShare]
@@ -98,6 +109,7 @@ def report(manifest: Manifest, draft: Draft, url: str) -> Planned:
         warnings=[*dict.fromkeys(draft.warnings)] + (_sharing_warnings(manifest, roots) if shared and not old else []),
         cache_bytes=manifest.cache.bytes if manifest.cache else None,
         block_shards=manifest.cache.blocks if manifest.cache else None,
+        wide_blocks=_wide_blocks(manifest, draft.located, names) if manifest.cache else [],
         skipped_steps=stop.skipped if stop else 0,
         keeps_order=past.keeps_order(manifest) if past else None,
         datasets=overview.dataset_shares(manifest, names, stop.read if stop else None),
@@ -106,6 +118,17 @@ def report(manifest: Manifest, draft: Draft, url: str) -> Planned:
         history=overview.changes_of(manifest, past.ancestry.plans if past else {}, names),
         key_digest=manifest.key_digest(),
     )
+
+
+def is_unshuffled(located: LocatedDataset) -> bool:
+    """The shards of a resharded dataset are shuffled even if they are named as plain files."""
+    index = located.index if located.dataset.arrangement == "source" else None
+    return (index or located).dataset.arrangement in ("source", "sequential")
+
+
+def _wide_blocks(manifest: Manifest, located: list[LocatedDataset], names: list[str]) -> list[WideBlock]:
+    rows = zip(located, names, manifest.block_lanes, most_lanes(manifest), strict=True)
+    return [WideBlock(name, min(block, lanes), lanes) for each, name, block, lanes in rows if is_unshuffled(each)]
 
 
 def _arrangement(manifest: Manifest) -> object:
