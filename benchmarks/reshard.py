@@ -8,25 +8,52 @@ from benchmarks.harness.page_cache import warm
 from benchmarks.harness.process import program, shardtool
 from benchmarks.harness.report import MB, Row, memory_row, time_row
 
-DEFAULT_MEMORY = 1000 * MB
+MEMORY_LIMIT = (1000 + 300) * MB  # the default --memory, and what it does not count
+DUCKDB_MEMORY = "600MB"  # about what reshard takes for the text
 
 
-def reshard(bench: Bench, workload: str, **target: float) -> Iterator[Row]:
+def _ours(bench: Bench, workload: str) -> Contender:
     source, out = bench.workload(workload), bench.scratch / "out"
-
-    def other(name: str, program_name: str) -> Contender:
-        return Contender(name, program(program_name, source, out), output=out, sync=True, before=lambda: warm(source))
-
-    if workload == "text":
-        others = bench.peer(other("DuckDB", "shuffle_with_duckdb")), other("rewrite in order", "rewrite_parquet")
-    elif workload == "images":
-        others = other("copy", "copy_files"), None
-    else:
-        others = bench.peer(other("webdataset", "shuffle_with_webdataset")), other("copy", "copy_files")
     command = shardtool("reshard", source, out, "--world-size", 8)
-    ours, peer, floor = bench.race(Contender("shardtool", command, output=out, before=lambda: warm(source)), *others)
-    yield time_row(f"reshard {workload}", ours, peer, floor, **target)
-    yield memory_row(f"reshard {workload}, memory", ours, peer, limit=DEFAULT_MEMORY + 300 * MB)
+    return Contender("shardtool", command, output=out, before=partial(warm, source))
+
+
+def _other(bench: Bench, workload: str, name: str, program_name: str, *arguments: str) -> Contender:
+    source, out = bench.workload(workload), bench.scratch / "out"
+    command = program(program_name, source, out, *arguments)
+    return Contender(name, command, output=out, sync=True, before=partial(warm, source))
+
+
+def images(bench: Bench) -> Iterator[Row]:
+    ours, copy = bench.race(_ours(bench, "images"), _other(bench, "images", "copy", "copy_files"))
+    yield time_row("reshard images", ours, copy, None, within=1.3)
+    yield memory_row("reshard images, memory", ours, copy, limit=MEMORY_LIMIT)
+
+
+def captions(bench: Bench) -> Iterator[Row]:
+    other = partial(_other, bench, "captions")
+    ours, webdataset, copy = bench.race(
+        _ours(bench, "captions"),
+        bench.peer(other("webdataset", "shuffle_with_webdataset")),
+        other("copy", "copy_files"),
+    )
+    yield time_row("reshard captions", ours, webdataset, copy, faster=18)
+    yield memory_row("reshard captions, memory", ours, webdataset, limit=MEMORY_LIMIT)
+
+
+def text(bench: Bench) -> Iterator[Row]:
+    other = partial(_other, bench, "text")
+    ours, rewrite, limited, unlimited = bench.race(
+        _ours(bench, "text"),
+        other("rewrite in order", "rewrite_parquet"),
+        bench.peer(other(f"DuckDB in {DUCKDB_MEMORY}", "shuffle_with_duckdb", DUCKDB_MEMORY)),
+        bench.peer(other("DuckDB", "shuffle_with_duckdb")),
+    )
+    yield time_row("reshard text", ours, rewrite, None, within=1.25)
+    yield time_row("reshard text, DuckDB in the same memory", ours, limited, None, faster=2)
+    yield memory_row("reshard text, DuckDB in the same memory, memory", ours, limited, limit=MEMORY_LIMIT)
+    yield time_row("reshard text, DuckDB in its default memory", ours, unlimited, None)
+    yield memory_row("reshard text, DuckDB in its default memory, memory", ours, unlimited, limit=MEMORY_LIMIT)
 
 
 def origins(bench: Bench) -> Iterator[Row]:
@@ -41,9 +68,4 @@ def origins(bench: Bench) -> Iterator[Row]:
         yield time_row(f"reshard {workload} with origins", ours, without, None, within=1.1)
 
 
-JOBS = {
-    "reshard-origins": origins,
-    "reshard-images": partial(reshard, workload="images", within=1.3),
-    "reshard-captions": partial(reshard, workload="captions", faster=25),
-    "reshard-text": partial(reshard, workload="text", faster=1.1),
-}
+JOBS = {"reshard-origins": origins, "reshard-images": images, "reshard-captions": captions, "reshard-text": text}

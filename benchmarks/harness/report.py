@@ -51,8 +51,10 @@ def time_row(
     faster: float | None = None,
     within: float | None = None,
 ) -> Row:
-    """Whole-process times. Give one target: so many times `faster` than the peer, or `within` so many of its time."""
+    """Whole-process times. A target is so many times `faster` than the peer, or `within` so many of its time."""
     shown = cells(lambda result: seconds(result.seconds), ours, peer, floor)
+    if not (faster or within):
+        return Row(job, *shown, peer.seconds / ours.seconds if ours and peer else None)
     target = f"at least {faster:g}x the peer's speed" if faster else f"at most {within:g}x the peer's time"
     if not (ours and peer):
         return Row(job, *shown, target=target)
