@@ -77,9 +77,8 @@ def follow(text, then=""):
         else:
             steps.append(code)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = {**os.environ, "PATH": path, "PET_LOCAL_ADDR": "127.0.0.1"}  # which keeps torchrun on loopback
     program = [sys.executable, "-u", "-c", "\n".join([*steps, then])]
-    done = subprocess.run(program, capture_output=True, text=True, env=environment)
+    done = subprocess.run(program, capture_output=True, text=True, env={**os.environ, "PATH": path})
     assert done.returncode == 0, done.stdout + done.stderr
     printed = iter(done.stdout.splitlines())  # `in` consumes it, so the lines must come in the page's order.
     for _, shown in blocks(text, "text"):
