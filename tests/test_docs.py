@@ -187,7 +187,9 @@ def test_fragments_are_excerpts_from_the_examples(page):
         return "\n".join(line.strip() for line in code.splitlines() if line.strip())
 
     examples = [squeezed(path.read_text()) for path in ROOT.glob("examples/*.py")]
-    strays = [code for _, code in blocks(page.read_text(), "py") if not any(squeezed(code) in example for example in examples)]
+    strays = [
+        code for _, code in blocks(page.read_text(), "py") if not any(squeezed(code) in example for example in examples)
+    ]
     assert strays == []
 
 
