@@ -37,6 +37,7 @@ class StagedReceipt(Record, kw_only=True):
     rows: Count
     data_bytes: Count
     data_hash: str
+    source_hash: str = ""  # of a shard whose manifest has none, so that a repair takes only the same bytes
     linked_version: str = ""  # the modification time of a file that is used in place
     fields: list[bytes] = []
     schema_hash: str = ""  # of the array "schema", so that shards of one schema are known without reading it
@@ -223,11 +224,14 @@ class StagedShard(NamedTuple):
                 return os.stat(self.offsets).st_ino, os.stat(path).st_ino
         return None
 
+    def receipt(self) -> StagedReceipt | None:
+        with contextlib.suppress(Damage, OSError):
+            return _read_head(self.offsets)[0]
+        return None
+
     def lacks_checks(self) -> bool:
         """Whether an earlier release staged it."""
-        with contextlib.suppress(Damage, OSError):
-            return not _read_head(self.offsets)[0].has_checks
-        return False
+        return bool((receipt := self.receipt()) and not receipt.has_checks)
 
     def is_whole(self) -> bool:
         return self.fault() is None

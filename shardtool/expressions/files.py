@@ -30,7 +30,7 @@ def open_shard(
     packing = packing_of(reading.storage.read(entry, 0, BLOCK))
     is_ranged = format == "parquet" and not packing and shard.bytes > _SMALL_SHARD
     with OpenFile(DataFile(entry, format, packing, shard.constants or {}, shard=shard), reading) as source:
-        _check(source, shard.bytes, shard.hash, paths if is_ranged else ())
+        _check(source, shard.bytes, shard.checksum, paths if is_ranged else ())
         yield source
 
 
@@ -55,5 +55,5 @@ def _check(source: OpenFile, size: int, expected: str, paths: Collection[Path]) 
     if source.file.entry.size != size:
         raise changed(source.file.name, "its size")
     is_read_whole = not paths or 4 * parquet.column_bytes(source, paths) >= size
-    if is_read_whole and file_checksum(source.packed().fileno()) != expected:
+    if expected and is_read_whole and file_checksum(source.packed().fileno()) != expected:
         raise changed(source.file.name, "its checksum")

@@ -33,8 +33,8 @@ from shardtool.documents.staged_shards import (
 from shardtool.engines.machine import cores
 from shardtool.folder.checking import with_checks
 from shardtool.folder.turns import check_turn, turn_at
-from shardtool.formats import format_named
-from shardtool.formats.base import DataFile, ReadSettings
+from shardtool.formats import format_named, unread
+from shardtool.formats.base import DataFile, ReadSettings, Seekable, Write
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tar.headers import BLOCK, packing_of
 from shardtool.partitioning.residency import may_serve_unchanged
@@ -208,10 +208,13 @@ class Fetcher:
                 return Tally()
             entry = self._source(wanted)  # A damaged copy is worth keeping if the store has none.
             check_turn(offsets)
-            self._storage.remove([files.offsets, *files.data_paths])
+            # The old offsets of an unread shard hold the only record of its bytes, so they stay until they are replaced.
+            earlier = files.receipt() if wanted.shard.version else None
+            expected = earlier.source_hash if earlier else wanted.shard.checksum
+            self._storage.remove(files.data_paths if earlier else [files.offsets, *files.data_paths])
             extras = self._extras(wanted)
             with contextlib.ExitStack() as cleanup:
-                receipt, arrays, fetched = self._place_data(wanted, entry, mode, cleanup, use)
+                receipt, arrays, fetched = self._place_data(wanted, entry, expected, mode, cleanup, use)
             with _in_transit():
                 arrays = {**arrays, **{name: each() for name, each in extras.items()}}
             self._meter.advance(wanted.stored.origins_bytes)
@@ -244,23 +247,27 @@ class Fetcher:
         if entry is None:
             raise BadInput(f"{wanted.url} is missing. Restore it; a manifest finds its shards relative to itself.")
         if entry.size != wanted.shard.bytes:
-            raise _changed(entry, f"it has {entry.size:,} bytes, not {wanted.shard.bytes:,}", BadCopy)
+            raise _changed(wanted, f"it has {entry.size:,} bytes, not {wanted.shard.bytes:,}")
+        with _in_transit():
+            unread.check_version(self._storage, entry, wanted.shard)
         return entry
 
     def _place_data(
-        self, wanted: NeededShard, entry: Entry, mode: int, cleanup: contextlib.ExitStack, use: Use
+        self, wanted: NeededShard, entry: Entry, expected: str, mode: int, cleanup: contextlib.ExitStack, use: Use
     ) -> tuple[StagedReceipt, Arrays, int]:
+        """`expected` is the hash of the shard's bytes, or "" if they were never seen."""
         shard, files = wanted.shard, wanted.files
         raw, fetched = None, shard.bytes
         if wanted.is_read_in_place:
             packed = cleanup.enter_context(open(entry.url, "rb", buffering=0))  # noqa: SIM115
-            if wanted.dataset.format not in _SCANNED and file_checksum(packed.fileno()) != shard.hash:
-                raise _changed(entry, "its checksum differs", BadCopy)
+            if wanted.dataset.format not in _SCANNED and file_checksum(packed.fileno()) != expected:
+                raise _changed(wanted, "its checksum differs")
             self._meter.advance(shard.bytes)
         else:
             use(shard.bytes)
-            raw, fetched = self._download(wanted, entry, mode, cleanup)
+            raw, fetched = self._download(wanted, entry, expected, mode, cleanup)
             packed = cleanup.enter_context(open(raw.descriptor, "rb", buffering=0, closefd=False))  # noqa: SIM115
+        expected = expected or file_checksum(packed.fileno())
 
         # Many shards serve as they are, so this file is made only once it is needed.
         rewritten = functools.cache(lambda: self._upload(cleanup, files.data_paths[0], mode))
@@ -273,15 +280,13 @@ class Fetcher:
             rewritten().write(data)
 
         try:
-            with self._unpacking, self._open(wanted, entry, packed, use) as source:
-                seekable = format_named(wanted.dataset.format).make_seekable(source, write)
-            if seekable.rows != shard.rows:
-                raise _changed(entry, f"it has {seekable.rows:,} samples, not {shard.rows:,}")
+            seekable = self._made_seekable(wanted, self._open(wanted, entry, packed, use), write)
             path = files.data_paths[0 if seekable.rewritten else -1]
             name = os.path.basename(path)
             receipt = StagedReceipt(
-                name=name, rows=shard.rows, data_bytes=shard.bytes, data_hash=shard.hash, fields=seekable.fields
+                name=name, rows=shard.rows, data_bytes=shard.bytes, data_hash=expected, fields=seekable.fields
             )
+            receipt.source_hash = expected if shard.version else ""
             descriptor = rewritten().descriptor if seekable.rewritten else packed.fileno()
             if seekable.rewritten:
                 receipt.data_bytes, receipt.data_hash = os.fstat(descriptor).st_size, digest.hexdigest()
@@ -289,8 +294,8 @@ class Fetcher:
         finally:
             # Hashes come last, or the checks would pass any damage that was done after them. A changed shard is also
             # the true cause of whatever its parser has raised.
-            if not self._cancelled.is_set() and file_checksum(packed.fileno()) != shard.hash:
-                raise _changed(entry, "its checksum differs", BadCopy)
+            if not self._cancelled.is_set() and file_checksum(packed.fileno()) != expected:
+                raise _changed(wanted, "its checksum differs")
         self._check()
         if seekable.rewritten and file_checksum(descriptor) != receipt.data_hash:
             raise BadCopy(f"{path} was damaged while it was being written. Check the disk, and try again.")
@@ -304,14 +309,30 @@ class Fetcher:
             sync_folder(os.path.dirname(path))
         return receipt, arrays, fetched
 
+    def _made_seekable(self, wanted: NeededShard, source: OpenFile, write: Write) -> Seekable:
+        """This is where a published count is checked, before any of the shard's files is in place."""
+        shard = wanted.shard
+        try:
+            with self._unpacking, source:
+                seekable = format_named(wanted.dataset.format).make_seekable(source, write)
+        except BadInput as error:
+            if shard.version:  # No hash tells whether it was damaged on its way.
+                raise BadCopy(str(unread.damaged(wanted.url, shard, error))) from error
+            raise
+        if seekable.rows != shard.rows and shard.version:
+            raise unread.miscounted(wanted.url, shard, seekable.rows)
+        if seekable.rows != shard.rows:
+            raise _changed(wanted, f"it has {seekable.rows:,} samples, not {shard.rows:,}", BadInput)
+        return seekable
+
     def _download(
-        self, wanted: NeededShard, entry: Entry, mode: int, cleanup: contextlib.ExitStack
+        self, wanted: NeededShard, entry: Entry, expected: str, mode: int, cleanup: contextlib.ExitStack
     ) -> tuple[LocalUpload, int]:
         """The shard's bytes, and how many of them had to be fetched. The caller compares their hash in the end."""
-        fetched = 0
+        fetched, resume = 0, bool(expected)  # Only a hash can tell if what an earlier download has left is sound.
         while True:
             raw = LocalUpload(
-                wanted.raw_path, durable=wanted.may_be_seekable, while_waiting=self._check, resume=True, mode=mode
+                wanted.raw_path, durable=wanted.may_be_seekable, while_waiting=self._check, resume=resume, mode=mode
             )
             cleanup.callback(raw.abort)
             if os.fstat(raw.descriptor).st_size > entry.size:
@@ -323,10 +344,10 @@ class Fetcher:
             self._fill(raw, entry, ranges)
             fetched += lacking
             is_hashed_later = wanted.dataset.format in _SCANNED and lacking == entry.size
-            if is_hashed_later or file_checksum(raw.descriptor) == wanted.shard.hash:
+            if is_hashed_later or file_checksum(raw.descriptor) == expected:
                 return raw, fetched
             if lacking == entry.size:
-                raise _changed(entry, "its checksum differs", BadCopy)
+                raise _changed(wanted, "its checksum differs")
             self._meter.advance(-entry.size)
             # The part that was kept from an earlier download is damaged, as after a power cut. Start again.
             raw.abort()
@@ -369,8 +390,10 @@ class Fetcher:
         return source
 
 
-def _changed(entry: Entry, how: str, kind: type[BadInput] = BadInput) -> BadInput:
+def _changed(wanted: NeededShard, how: str, kind: type[BadInput] = BadCopy) -> BadInput:
+    if wanted.shard.version:
+        return kind(str(unread.changed(wanted.url, wanted.shard, how)))
     return kind(
-        f"{entry.url} has changed or been damaged since it was planned: {how}. Restore it, or plan again. An index "
+        f"{wanted.url} has changed or been damaged since it was planned: {how}. Restore it, or plan again. An index "
         "still describes the old file, so first write that anew, with `inspect --save-index` or `reshard`."
     )

@@ -16,6 +16,7 @@ from shardtool.core.errors import BadInput, Unreadable, explaining_os_errors
 from shardtool.engines import Report
 from shardtool.formats.base import Damaged, DataFile, ReadSettings
 from shardtool.formats.compression import DECODING_ERRORS, BoundedReader, decompressing
+from shardtool.formats.unread import check_version
 from shardtool.storage.backend import PIECE_BYTES, Bytes
 from shardtool.storage.local import check_unchanged, write_at
 from shardtool.storage.transfer import download
@@ -41,6 +42,8 @@ class OpenFile:
     def __enter__(self) -> "OpenFile":
         if self.file.fault:
             raise Unreadable(self.file.name, self.file.fault)
+        if self.file.shard and self._packed is None:
+            check_version(self.reading.storage, self.file.entry, self.file.shard)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

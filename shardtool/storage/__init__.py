@@ -23,6 +23,7 @@ from shardtool.storage.store import Store
 __all__ = ["Entry", "Storage"]
 
 _LOCAL = local.LocalBackend()
+_HEAD_BYTES = 4096
 _CLIENT_VARIABLES = ("AWS_", "SSL_CERT_")  # read when a client is made
 # A client inherited over fork is useless, so each process has its own. Keeping the
 # parent's here stops their finalisers from closing its connections in a child.
@@ -168,6 +169,11 @@ class Storage:
         else:
             self.receive(entry, start, stop, pieces.append)
         return b"".join(pieces)
+
+    def version(self, entry: Entry) -> str:
+        """What changes when the file does. If its store tells nothing of the kind, its first bytes must do."""
+        # A proxy may make an ETag weak, and a listing may leave out its quotation marks.
+        return entry.version.removeprefix("W/").strip('"') or f"head:{checksum(self.read(entry, 0, _HEAD_BYTES))}"
 
     def checksum(self, entry: Entry) -> str:
         digest = xxhash.xxh3_128()

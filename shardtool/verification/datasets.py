@@ -14,7 +14,7 @@ from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.index import Resharding
 from shardtool.engines import Engine
-from shardtool.formats import KINDS
+from shardtool.formats import KINDS, unread
 from shardtool.formats.base import DataFile, Problem, ReadSettings
 from shardtool.formats.tables import schemas
 from shardtool.sources import keys
@@ -57,7 +57,7 @@ class DatasetCheck:
         for number, (shard, entry) in enumerate(zip(dataset.shards, entries, strict=True)):
             if entry:
                 compression = sniff(self.storage, entry).compression if is_raw else ""
-                file = DataFile(entry, dataset.format, compression, shard.constants or {}, shard.hash, shard)
+                file = DataFile(entry, dataset.format, compression, shard.constants or {}, shard.checksum, shard)
                 files.append(replace(file, annotations=side_files(with_key, self.root, number)))
         pack = operation_named(self.made, "pack")
         digester = self._digester(
@@ -78,6 +78,8 @@ class DatasetCheck:
         return total
 
     def _count_problems(self, shard: Shard, name: str, rows: int) -> list[Problem]:
+        if rows != shard.rows and shard.version:
+            return [Problem(name, str(unread.miscounted(name, shard, rows)))]
         if rows != shard.rows:
             return [Problem(name, f"{name} has {rows:,} samples, but the index says {shard.rows:,}.")]
         try:

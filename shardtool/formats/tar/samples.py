@@ -130,6 +130,11 @@ def split_name(name: bytes) -> tuple[bytes, bytes] | None:
     return name[:dot], name[dot + 1 :]
 
 
+def is_unclaimed(name: bytes, size: int) -> bool:
+    """Whether a file may be data, although it belongs to no sample."""
+    return bool(size) and not (split_name(name) or _METADATA.match(name) or _NOTICE.search(name))
+
+
 def field_name(field: bytes) -> str:
     return decode_name(field).lower()
 
@@ -246,7 +251,7 @@ class _Runs:
             self.ignored += 1
             if kind == FILE and name.rpartition(b"/")[2].startswith(b"."):
                 self.oddities[Oddity.HIDDEN] += 1
-            elif kind == FILE and size and not _METADATA.match(name) and not _NOTICE.search(name):
+            elif kind == FILE and is_unclaimed(name, size):
                 self.oddities[Oddity.NO_EXTENSION] += 1
             return None
         (key, field), full_part = parts, None
