@@ -34,6 +34,8 @@ def showing_progress() -> Iterator[ProgressCallback]:
     tasks: dict[str, Any] = {}
 
     def update(progress: Progress) -> None:
+        if progress.notice:
+            bars.console.print(progress.notice, markup=False, highlight=False, soft_wrap=True)
         if progress.phase not in tasks:
             tasks[progress.phase] = bars.add_task(progress.phase, total=progress.total)
         bars.update(tasks[progress.phase], completed=progress.done, total=progress.total)
@@ -50,9 +52,9 @@ class _LogLines:
     def __call__(self, progress: Progress) -> None:
         now = time.monotonic()
         total = "" if progress.total is None else format_size(progress.total)
-        if progress.phase != self._phase:
+        if progress.notice or progress.phase != self._phase:
             self._phase, self._began = progress.phase, now
-            line = f"{progress.phase} {total}".strip()
+            line = progress.notice or f"{progress.phase} {total}".strip()
         elif now - self._printed > _LOG_SECONDS and progress.done:
             rate = progress.done / (now - self._began)
             of_total = f" of {total}" if total else ""

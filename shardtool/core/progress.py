@@ -12,6 +12,7 @@ class Progress:
     phase: str
     done: int
     total: int | None
+    notice: str = ""  # what the user should know before a costly phase. Only its first report has one.
 
 
 ProgressCallback = Callable[[Progress], None]

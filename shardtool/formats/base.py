@@ -216,6 +216,7 @@ class Description:
     held_bytes: int = 0  # about what reading it holds in memory besides a batch
     dialect: CsvDialect | None = None
     hash: str = ""
+    version: str = ""  # only if it was not read, as in `Shard`
     labels: bytes | None = None  # a sample of them, if the reading is thorough
     key_sketch: list[int] = field(default_factory=list)  # a few hashes that equal keys in two files would share
     scan: bytes = b""  # all that was found in it, for a saved index to keep

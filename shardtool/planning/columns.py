@@ -26,9 +26,10 @@ def keep_columns(located: Sequence[LocatedDataset], columns: list[str]) -> None:
     known = [_narrow(each, set(columns)) for each in located]
     choices = dict.fromkeys(itertools.chain(*known))
     if missing := [name for name in columns if name not in choices]:
+        hint = " Only some samples were looked at; --counts none scans all." if any(map(_has_unread, located)) else ""
         raise BadInput(
             f"There is no column {missing[0]!r} in {' or '.join(str(each.root) for each in located)}. "
-            f"Choose from: {', '.join(itertools.islice(choices, _NAMES_SHOWN))}."
+            f"Choose from: {', '.join(itertools.islice(choices, _NAMES_SHOWN))}.{hint}"
         )
     for each, names in zip(located, known, strict=True):
         if set(columns).isdisjoint(names):
@@ -66,8 +67,14 @@ def _narrow(located: LocatedDataset, wanted: set[str]) -> list[str]:
         shards = [msgspec.structs.replace(s, staged_bytes=footprint.of(s.rows, s.staged_bytes)) for s in shards]
     # With annotations and no columns, the shards are not read at all. So a tar's key is listed if only it is wanted.
     columns = wanted.intersection(fields) or wanted.intersection(_implicit_fields(dataset) if kept else ())
+    if _has_unread(located):  # It may have fields that were not seen.
+        columns = wanted.difference(_implicit_fields(dataset))
     located.dataset = msgspec.structs.replace(dataset, columns=sorted(columns), shards=shards, annotations=kept)
     return [*_implicit_fields(dataset), *fields, *added]
+
+
+def _has_unread(located: LocatedDataset) -> bool:
+    return any(shard.version for shard in located.dataset.shards)
 
 
 def _narrowed(located: LocatedDataset, annotation: Annotation, wanted: set[str]) -> Annotation:

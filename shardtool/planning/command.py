@@ -67,6 +67,9 @@ def plan(
     lost: int | Sequence[int] | None = None,
     resume: Location | Mapping[str, Any] | None = None,
     skip_steps: int | None = None,
+    counts: Locations | None = None,
+    jobs: int | None = None,
+    engine: str = "local",
     accept: str | Sequence[str] | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -90,7 +93,9 @@ def plan(
     )
     pins, budget = parse_pins(pin), BudgetChoices.checked(tokens, samples, phase, max_passes)
     choices = PlanChoices(seed, parse_columns(columns), weights, pins, parse_window(window, stride), sql, budget)
-    inputs = Inputs(storage, SourceChoices.checked(None, None, check_options(csv_options), accept), progress)
+    named = flags.location_list("DATASET, or an old manifest with --from", datasets) if previous is None else added
+    reading = SourceChoices.checked(None, None, check_options(csv_options), accept)
+    inputs = Inputs(storage, reading, progress, CountFinder(counts, storage, named), engine, jobs)
     if previous is None:
         if gone or added or resume is not None:
             raise UsageError("--add, --lost and --resume change an existing plan. Name it with --from.")

@@ -2,29 +2,32 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 import numpy as np
 
 from shardtool.core import urls
+from shardtool.core.arguments import counted, format_size
 from shardtool.core.errors import BadInput
-from shardtool.core.progress import ProgressCallback
+from shardtool.core.progress import Progress, ProgressCallback
 from shardtool.core.runs import Indices
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.index import INDEX_NAME, Index
 from shardtool.documents.manifest import Numbering, Window
 from shardtool.engines import in_threads, open_engine
-from shardtool.formats.base import ReadSettings
+from shardtool.formats.base import Description, Findings, ReadSettings
+from shardtool.planning import unread
 from shardtool.planning.footprint import describe_narrowed
+from shardtool.sources.counts import CountFinder
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.indexing import check_indexable, index_of
-from shardtool.sources.listing import list_files
+from shardtool.sources.listing import Listing, list_files
 from shardtool.sources.meaning import index_above, index_in, own_index
 from shardtool.sources.sniffing import format_by_name
-from shardtool.sources.source import SourceChoices, refuse_fatal, settled
-from shardtool.sources.survey import default_jobs, survey
+from shardtool.sources.source import Source, SourceChoices, refuse_fatal, settled
+from shardtool.sources.survey import Outcome, combined, default_jobs, outcomes_of
 from shardtool.storage import Storage
 
 
@@ -92,6 +95,9 @@ class Inputs:
     storage: Storage
     reading: SourceChoices
     progress: ProgressCallback | None
+    counts: CountFinder
+    engine: str
+    jobs: int | None
 
     def grouped(self, locations: list[str], weighted: bool) -> list[list[str]]:
         """Each location is a dataset, except the files that a shell's wildcard has expanded to."""
@@ -102,7 +108,7 @@ class Inputs:
         return [[location] for location in locations]
 
     def load(self, locations: list[str], columns: list[str] | None) -> LocatedDataset:
-        """Load one dataset. Without an index every file is read once, because a manifest needs each shard's hash."""
+        """Load one dataset, from its index if it has one."""
         storage, reading = self.storage, self.reading
         listing = list_files(locations, storage)
         refuse_fatal(settled(listing.problems, reading.accept))
@@ -112,14 +118,50 @@ class Inputs:
             is_apart = index.dataset.annotations and url != urls.join(root, INDEX_NAME) and storage.stat(url)
             saved = (urls.reference(url, root) or str(url)) if is_apart else ""
             return LocatedDataset(msgspec.structs.replace(index.described(), saved_index=saved), root, storage, index)
-        source, csv_options = find(locations, storage, listing, reading), dict(reading.csv_options)
+        source = self.find(locations, listing)
+        index = self.index_of(source, columns)
+        return LocatedDataset(index.dataset, check_indexable(source), storage, index, is_surveyed=True)
+
+    def find(self, locations: list[str], listing: Listing | None = None) -> Source:
+        """The files of a dataset without an index, and their published counts."""
+        listing = listing or list_files(locations, self.storage)
+        counts = self.counts.of(listing)
+        listing.problems += counts.problems
+        source = find(locations, self.storage, listing, self.reading)
         refuse_fatal(source.findings.problems)
-        root = check_indexable(source)
+        check_indexable(source)
+        return replace(source, counts=counts.of_tars if source.format == "tar" else {}, unused_counts=counts.set_aside)
+
+    def index_of(self, source: Source, columns: list[str] | None) -> Index:
+        """The files that have no published count are scanned."""
+        csv_options, findings = dict(self.reading.csv_options), Findings()
+        settings = ReadSettings(self.storage, csv_options, thorough=True)
+        tars = [file for file in source.files if file.entry.url in source.counts]
+        known: dict[str, Description | None] = {**unread.described(source, tars, self.storage, columns, findings)}
+        refuse_fatal(settled(findings.problems, source.accept))
+        rest = replace(source, files=[file for file in source.files if file.entry.url not in known])
+        outcomes = self._scanned(rest, len(tars), settings, columns) if rest.files else []
+        known |= zip((file.entry.url for file in rest.files), (e for own, _ in outcomes for e in own), strict=True)
+        for _, found in outcomes:
+            findings.add(found)
+        descriptions = [known[file.entry.url] for file in source.files]
+        return index_of(source, combined(source, settings, [(descriptions, findings)]), csv_options)
+
+    def _scanned(self, source: Source, others: int, settings: ReadSettings, columns: list[str] | None) -> list[Outcome]:
+        if self.progress:
+            self.progress(Progress("Scanning", 0, source.bytes, self._scan_notice(source, others)))
         describe = functools.partial(describe_narrowed, columns) if columns else None
-        with open_engine("local", default_jobs(None, source.bytes, locations)) as engine:
-            settings = ReadSettings(storage, csv_options, thorough=True)
-            index = index_of(source, survey(source, settings, engine, self.progress, describe), csv_options)
-        return LocatedDataset(index.dataset, root, storage, index, is_surveyed=True)
+        with open_engine(self.engine, default_jobs(self.jobs, source.bytes, [source.root or ""])) as engine:
+            return outcomes_of(source, settings, engine, self.progress, describe)
+
+    def _scan_notice(self, source: Source, others: int) -> str:
+        reason = f" The other {others:,} have published counts." if others else ""
+        reason += "".join(f" {each}" for each in source.unused_counts[:1])
+        advice = "To do that only once, plan the index that `shardtool inspect --save-index FILE` writes."
+        if source.format == "tar" and not self.counts.is_off:
+            advice = f"If their counts are published, name them with --counts. {'' if others else advice}"
+        files = counted(len(source.files), "file")
+        return f"Reading {format_size(source.bytes)} to count the samples of {files} in {source.root}.{reason} {advice}".strip()
 
 
 def refuse_overlap(located: Sequence[LocatedDataset]) -> None:

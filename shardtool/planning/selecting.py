@@ -49,7 +49,8 @@ class Selector:
         datasets = [Queried(located[n].with_present_annotations(), located[n].root, n, names[n]) for n in numbers]
         kinds: Any = _KINDS
         expressions = [Expression(flag, sql, kinds[flag]) for flag, sql in given.items()]
-        return Query(expressions, datasets, self.inputs.storage, self.inputs.progress)
+        inputs = self.inputs
+        return Query(expressions, datasets, inputs.storage, inputs.progress, inputs.engine, inputs.jobs)
 
     def query_of_samples(self, given: dict[str, str], numbers: Sequence[int]) -> Query:
         query = self._query(given, numbers)

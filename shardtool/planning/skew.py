@@ -17,6 +17,7 @@ from shardtool.formats import KINDS
 from shardtool.formats.base import DataFile, Problem, ReadSettings
 from shardtool.formats.opening import OpenFile
 from shardtool.planning.datasets import LocatedDataset
+from shardtool.planning.unread import Labels
 from shardtool.sources import label_samples
 from shardtool.sources.sniffing import sniff
 
@@ -41,6 +42,7 @@ def _ranks(manifest: Manifest) -> int:
 
 def add_labels(located: LocatedDataset, progress: ProgressCallback | None) -> None:
     """Read the labels that its index lacks. The manifest then keeps them."""
+    _add_unread_labels(located)
     dataset, storage, schema = located.dataset, located.storage, None
     if all(shard.labels is not None for shard in dataset.shards):
         return
@@ -53,6 +55,8 @@ def add_labels(located: LocatedDataset, progress: ProgressCallback | None) -> No
     spacing = label_samples.bytes_for_each_label(len(dataset.shards), total)
 
     def read(shard: Shard) -> bytes:
+        if shard.version:
+            return shard.labels or b""
         entry = storage.entry(urls.join(located.root, shard.path))
         file = DataFile(entry, dataset.format, sniff(storage, entry).compression, shard.constants or {}, shard=shard)
         with OpenFile(file, ReadSettings(storage, dataset.csv_options), meter.advance) as source:
@@ -64,6 +68,14 @@ def add_labels(located: LocatedDataset, progress: ProgressCallback | None) -> No
         shards = [msgspec.structs.replace(shard, labels=each) for shard, each in found]
         located.dataset = msgspec.structs.replace(dataset, shards=shards)
     meter.finish()
+
+
+def _add_unread_labels(located: LocatedDataset) -> None:
+    dataset = located.dataset
+    if unread := [shard for shard in dataset.shards if shard.version and shard.labels is None]:
+        found = dict(zip((each.path for each in unread), Labels(unread, located.root, located.storage).of_shards(), strict=True))
+        shards = [msgspec.structs.replace(each, labels=found.get(each.path, each.labels)) for each in dataset.shards]
+        located.dataset = msgspec.structs.replace(dataset, shards=shards)
 
 
 def problems(manifest: Manifest, number: int, root: str) -> list[Problem]:

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from xxhash import xxh3_64_intdigest
+
 from shardtool.core import urls
 from shardtool.core.errors import BadInput, Error, UsageError
 from shardtool.core.flags import Locations, location_list
@@ -25,6 +27,7 @@ from shardtool.sources.count_files import (
 )
 from shardtool.sources.finding.skipping import counts_among, is_clutter, is_hidden
 from shardtool.sources.listing import ListedFile, Listing, look_up, shared_depth
+from shardtool.sources.sniffing import Sniffed
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import GaveUp
 
@@ -57,7 +60,7 @@ class CountFinder:
         self._owners: dict[Count, str] = {}
 
     def of(self, listing: Listing) -> Counts:
-        """The counts of one dataset. It asks for nothing that the listing has told already."""
+        """The counts of one dataset. `find` will then not open the remote tars that have one."""
         tars = [file for file in listing.files if _may_be_counted(file)]
         if self.is_off or not tars:
             return Counts()
@@ -77,6 +80,8 @@ class CountFinder:
                 counts.problems.append(Problem(name, f"{message}{stale.size:,}. {advice}"))
             elif count.samples:  # No node would fetch a tar of no samples, so nothing would check that count.
                 counts.of_tars[name] = count
+                if not urls.is_local(name):  # Copies within a store usually have one version.
+                    tar.sniffed = tar.sniffed or Sniffed("tar", head_hash=xxh3_64_intdigest(tar.entry.version.encode()))
         return counts
 
     def refuse_unused(self) -> None:

@@ -65,6 +65,7 @@ def index_of(source: Source, surveyed: Survey, csv_options: dict[str, str]) -> I
                     bytes=file.entry.size,
                     rows=description.rows,
                     hash=description.hash,
+                    version=description.version,
                     staged_bytes=description.staged_bytes,
                     labels=description.labels and thinned(description.labels, file.entry.size / spacing),
                     constants=dict(file.constants) or None,

@@ -6,7 +6,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -107,8 +107,16 @@ def sample_labels(source: OpenFile, schema: "pa.Schema | None", rows: int, count
     """The hashes of the labels of some rows, or nothing if its samples have no label."""
     pool = sampled_rows(rows, min(rows, _IN_A_DATASET))
     wanted = pool[sampled_rows(len(pool), min(len(pool), count))]
+    return hashed_labels(_records(source, schema, wanted))
+
+
+def may_hold_label(field: str) -> bool:
+    return field == "json" or bool(_LABEL_NAME.fullmatch(field))
+
+
+def hashed_labels(records: Iterable[Mapping[str, Any]]) -> bytes:
     hashes, name = [], None
-    for record in _records(source, schema, wanted):
+    for record in records:
         fields = _fields(record)
         if not (name := name or _label_among(fields)):
             return b""

@@ -13,6 +13,7 @@ from shardtool.documents.codec import fingerprint
 from shardtool.documents.index import Index
 from shardtool.formats import FORMATS
 from shardtool.formats.base import DataFile, Findings, Problem
+from shardtool.sources.count_files import Count
 from shardtool.sources.listing import Listing
 
 LOOSE = "files"  # the format of loose files
@@ -75,6 +76,8 @@ class Source:
     grouping: str = ""  # a hash of the keys, fields and labels of loose files, unless their paths alone decide those
     indexes: list[Index] = field(default_factory=list)  # of the datasets that its files are the shards of
     accept: Accepted = frozenset()  # in this command, or when the dataset was made
+    counts: Mapping[str, Count] = field(default_factory=dict)  # the published ones, by the URLs of their tars
+    unused_counts: Sequence[str] = ()  # sentences that say why
 
     @property
     def bytes(self) -> int:

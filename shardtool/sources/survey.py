@@ -82,6 +82,17 @@ def survey(
 
     `earlier` has the scans of the files that need not be read, by their names. With it, each description has a scan.
     """
+    return combined(source, reading, outcomes_of(source, reading, engine, progress, describe, earlier))
+
+
+def outcomes_of(
+    source: Source,
+    reading: ReadSettings,
+    engine: Engine,
+    progress: ProgressCallback | None,
+    describe: Describe | None,
+    earlier: Mapping[str, bytes] | None = None,
+) -> list[Outcome]:
     items = [(file, None if earlier is None else earlier.get(file.name, b"")) for file in source.files]
     sizes = [0 if scan else file.entry.size for file, scan in items]
     meter = Meter(progress, "Scanning", sum(sizes))
@@ -96,7 +107,7 @@ def survey(
     else:
         outcomes = engine.map(describe_files, in_batches(items, sizes, sum(sizes) // (8 * engine.jobs)), meter.advance)
     meter.finish()
-    return combined(source, reading, outcomes)
+    return outcomes
 
 
 def combined(source: Source, reading: ReadSettings, outcomes: Sequence[Outcome]) -> Survey:

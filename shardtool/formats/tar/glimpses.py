@@ -14,7 +14,7 @@ from shardtool.storage import Entry, Storage
 
 _PAGE_BYTES = 4096
 _LARGEST_VALUE = 2**16
-_FARTHEST_HEADER = 2**20  # Samples that are larger than this are taken from the start of the tar.
+_FARTHEST_HEADER = 2**20  # Larger samples are taken from the start of the tar, as those of a compressed one are.
 _MOST_UNPACKED = 2**24
 _MEMBERS_IN_A_SAMPLE = 64  # at most, on average. It ends the walk through a tar that has no samples.
 
@@ -23,6 +23,7 @@ _MEMBERS_IN_A_SAMPLE = 64  # at most, on average. It ends the walk through a tar
 class Glimpse:
     sizes: list[dict[str, int]] = field(default_factory=list)  # of each sample's fields
     values: list[dict[str, bytes]] = field(default_factory=list)  # of those that were asked for
+    start: int = 0  # where the walk began
     key_bytes: int = 0
     tar_bytes: int = 0  # that these samples take, with their headers
     unclaimed: int = 0  # files without an extension
@@ -30,12 +31,14 @@ class Glimpse:
 
 
 def glimpse(
-    storage: Storage, entry: Entry, rows: int, count: int, row: int = 0, is_wanted: Callable[[str], object] = bool
+    storage: Storage, entry: Entry, rows: int, count: int, row: int = 0, is_wanted: Callable[[str], bool] | None = None
 ) -> Glimpse:
     """At most `count` samples from about `row` of the tar's `rows`, or else from its start. Damage only ends it."""
     pages, found, spacing = _Pages(storage, entry), Glimpse(), entry.size // rows
     read_at: ReadAt = pages.read_at
-    start = _header_after(pages, min(row, rows - count - 2) * spacing) if row and spacing < _FARTHEST_HEADER else 0
+    row = min(row, rows - count - 2)
+    start = _header_after(pages, row * spacing) if row > 0 and spacing < _FARTHEST_HEADER else 0
+    found.start = start
     if not start and (compression := packing_of(read_at(_PAGE_BYTES, 0)[:BLOCK])):
         head, found.unpacking = _unpacked_head(pages, compression, (count + 2) * spacing)
 
@@ -57,7 +60,7 @@ def glimpse(
         for _, name, header, offset, size in own:
             sizes[name] = size
             found.tar_bytes += offset - header + size + -size % BLOCK
-            if size <= _LARGEST_VALUE and is_wanted(name):
+            if size <= _LARGEST_VALUE and is_wanted and is_wanted(name):
                 values[name] = read_at(size, offset)
         found.sizes.append(sizes)
         found.values.append(values)
@@ -83,7 +86,7 @@ class _Pages:
 def _header_after(pages: _Pages, offset: int) -> int:
     """Where the next header lies, or 0 if none is near."""
     offset, size = offset - offset % BLOCK, _PAGE_BYTES
-    while offset > 0 and size < _FARTHEST_HEADER and (window := pages.read_at(size, offset)):
+    while size < _FARTHEST_HEADER and (window := pages.read_at(size, offset)):
         for at in range(0, len(window), BLOCK):
             if window[at + 257 : at + 262] == b"ustar" and is_header(window[at : at + BLOCK]):
                 return offset + at

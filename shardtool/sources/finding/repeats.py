@@ -1,10 +1,11 @@
 """Shards that seem to be missing, or to be there twice."""
 
 import contextlib
+import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import xxhash
 
@@ -23,7 +24,7 @@ _LAST_NUMBER = re.compile(r"(.*?)(\d+)()(\D*(?:\.bz2|\.lz4)?)")
 _DATE = re.compile(r"(?<!\d)(19|20)\d\d([-_.]?[01]\d([-_.]?[0-3]\d)?)?$")
 _UPLOAD_HASH = re.compile(r"-of-\d+-[0-9a-f]{16}\.")  # `datasets` used to put one after the total.
 _GAPS_LOOKED_UP = 32
-_PROBE_BYTES = 2**16
+_HEAD_BYTES, _PROBE_BYTES = 2**11, 2**16
 
 
 def check_names(search: Search, files: Sequence[ListedFile], format: str) -> None:
@@ -107,6 +108,9 @@ def _check_twins(search: Search, files: Sequence[ListedFile]) -> None:
 def check_copies(search: Search, files: Sequence[DataFile]) -> None:
     """Doubt shards with the same bytes. Files are compared by their heads, then their middles, and only then whole."""
 
+    def head(file: DataFile) -> Hashable:
+        return file.hash or search.storage.read(file.entry, 0, _HEAD_BYTES)
+
     def middle(file: DataFile) -> Hashable:
         start = max(0, file.entry.size - _PROBE_BYTES) // 2
         return file.hash or xxhash.xxh3_128_digest(search.storage.read(file.entry, start, start + _PROBE_BYTES))
@@ -118,19 +122,20 @@ def check_copies(search: Search, files: Sequence[DataFile]) -> None:
 
     sound = [file for file in files if file.entry.size and not file.fault and file.head_hash is not None]
     marks = [(file.entry.size, file.hash or file.head_hash, *file.constants.items()) for file in sound]
-    for candidates in _equals(sound, marks):
-        for likely in _equals(candidates, _tested(middle, candidates)):
-            for first, *others in _equals(likely, _tested(whole, likely)):
-                # Equal shards within one indexed dataset only mean that it has equal samples.
-                copies = [file for file in others if not file.hash or urls.parent(file.name) != urls.parent(first.name)]
-                if copies and _is_worth_doubting(search, first):
-                    message = f"It is a copy of {first.name}, which would repeat its samples. Remove one."
-                    search.doubt(copies[0].name, message, "read both", "repeated")
-                    return
+    groups: Iterable[list[DataFile]] = _equals(sound, marks)
+    for test in head, middle, whole:
+        groups = itertools.chain.from_iterable(map(functools.partial(_alike_in, test), groups))
+    for first, *others in groups:
+        # Equal shards within one indexed dataset only mean that it has equal samples.
+        copies = [file for file in others if not file.hash or urls.parent(file.name) != urls.parent(first.name)]
+        if copies and _is_worth_doubting(search, first):
+            message = f"It is a copy of {first.name}, which would repeat its samples. Remove one."
+            search.doubt(copies[0].name, message, "read both", "repeated")
+            return
 
 
-def _tested(test: Callable[[DataFile], Hashable], files: Sequence[DataFile]) -> list[Hashable]:
-    return list(map(test, files)) if files[0].entry.is_on_disk else in_threads(test, files)
+def _alike_in(test: Callable[[DataFile], Hashable], files: Sequence[DataFile]) -> list[list[DataFile]]:
+    return _equals(files, list(map(test, files)) if files[0].entry.is_on_disk else in_threads(test, files))
 
 
 def _equals(files: Sequence[DataFile], marks: Sequence[Hashable]) -> list[list[DataFile]]:
