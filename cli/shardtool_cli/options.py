@@ -18,6 +18,10 @@ Memory = Annotated[
     str | None,
     typer.Option(metavar="SIZE", help="For all workers together; with Ray, for each. Default: fits the machine."),
 ]
+Counts = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FILE", help="The tars' published counts, or none. Default: those beside them. Repeatable."),
+]
 Engine = Annotated[str, typer.Option(metavar="local|ray", help="Where the work runs.")]
 Node = Annotated[str | None, typer.Option(metavar="I|staged", help="This machine's node. Default: ask the launcher.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]

@@ -82,6 +82,9 @@ def plan(
     skip_steps: Annotated[
         int | None, typer.Option(metavar="N", help="Leave out the N steps after STATE, as for a loss spike.")
     ] = None,
+    counts: options.Counts = None,
+    jobs: options.Jobs = None,
+    engine: options.Engine = "local",
     accept: options.Accept = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another manifest at -o.")] = False,
     storage_option: options.StorageOption = None,

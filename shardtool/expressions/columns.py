@@ -23,7 +23,7 @@ from shardtool.engines import Engine, Report
 from shardtool.expressions import fields
 from shardtool.expressions.files import changed, open_shard, read_beside
 from shardtool.expressions.syntax import Path, written
-from shardtool.formats import format_named, parquet
+from shardtool.formats import format_named, parquet, unread
 from shardtool.formats.base import Findings, ReadSettings
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables.casting import conform
@@ -226,6 +226,8 @@ class Columns:
         entry, named = self._dataset.shards[shard], {path[0] for path, _ in self._leaves}
         beside = [self._read_beside(annotation, schema, shard) for annotation, schema in self._beside]
         first, misfit = 0, changed(urls.join(self.queried.root, entry.path), "its number of samples")
+        if entry.version:
+            misfit = unread.miscounted(urls.join(self.queried.root, entry.path), entry, None)
         for count, found in self._own_batches(shard, samples) if self._own.names else [(entry.rows, {})]:
             if first + count > entry.rows:
                 raise misfit

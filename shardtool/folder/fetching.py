@@ -208,7 +208,7 @@ class Fetcher:
                 return Tally()
             entry = self._source(wanted)  # A damaged copy is worth keeping if the store has none.
             check_turn(offsets)
-            # The old offsets of an unread shard hold the only record of its bytes, so they stay until they are replaced.
+            # The old offsets of an unread shard are the only record of its bytes, so they stay until replaced.
             earlier = files.receipt() if wanted.shard.version else None
             expected = earlier.source_hash if earlier else wanted.shard.checksum
             self._storage.remove(files.data_paths if earlier else [files.offsets, *files.data_paths])

@@ -17,9 +17,11 @@ def changed(url: str, shard: Shard, how: str) -> BadInput:
     return BadInput(f"{url} has changed since it was planned: {how}.", _advice(url, shard, remedy))
 
 
-def miscounted(url: str, shard: Shard, rows: int) -> BadInput:
-    remedy = f'Plan again with --counts FILE, where FILE holds {{"{shard.path}": {rows}}}, or with --counts none.'
-    fault = f"{url} has {rows:,} samples, but was planned with the published count of {shard.rows:,}."
+def miscounted(url: str, shard: Shard, rows: int | None) -> BadInput:
+    """`rows` is None if the file was not read to its end."""
+    found, number = ("another number of", "COUNT") if rows is None else (f"{rows:,}", rows)
+    remedy = f'Plan again with --counts FILE, where FILE holds {{"{shard.path}": {number}}}, or with --counts none.'
+    fault = f"{url} has {found} samples, but was planned with the published count of {shard.rows:,}."
     return BadInput(fault, _advice(url, shard, remedy))
 
 

@@ -11,6 +11,7 @@ from shardtool.core.errors import BadInput, UsageError, explaining_os_errors
 from shardtool.core.flags import Locations, RanksPerNode
 from shardtool.core.progress import ProgressCallback
 from shardtool.documents.manifest import Manifest
+from shardtool.engines import check_engine
 from shardtool.formats.csv_options import check_options
 from shardtool.planning import doubts, drafts, skew
 from shardtool.planning.budgeting import Budgeter
@@ -33,6 +34,7 @@ from shardtool.planning.phases import BudgetChoices, Phases
 from shardtool.planning.report import Planned, report
 from shardtool.planning.tallying import tallied
 from shardtool.schedule.exclusions import refuse_emptied_partitions
+from shardtool.sources.counts import CountFinder
 from shardtool.sources.source import SourceChoices, accepted_among, first_of_each_code, refuse_fatal, settled
 from shardtool.storage import Storage
 
@@ -86,6 +88,8 @@ def plan(
     skip = 0 if skip_steps is None else whole_number("--skip-steps", skip_steps, least=0, most=2**40)
     if skip_steps is not None and resume is None:
         raise UsageError("--skip-steps counts from the state of a run. Give that with --from and --resume.")
+    jobs = None if jobs is None else whole_number("--jobs", jobs)
+    check_engine(engine)
     storage = Storage(storage_options)
     target = ManifestFile.at(urls.normalize(output), storage)
     sql = parse_sql(
@@ -93,16 +97,16 @@ def plan(
     )
     pins, budget = parse_pins(pin), BudgetChoices.checked(tokens, samples, phase, max_passes)
     choices = PlanChoices(seed, parse_columns(columns), weights, pins, parse_window(window, stride), sql, budget)
+    if previous is None and (gone or added or resume is not None):
+        raise UsageError("--add, --lost and --resume change an existing plan. Name it with --from.")
     named = flags.location_list("DATASET, or an old manifest with --from", datasets) if previous is None else added
     reading = SourceChoices.checked(None, None, check_options(csv_options), accept)
-    inputs = Inputs(storage, reading, progress, CountFinder(counts, storage, named), engine, jobs)
+    finder = CountFinder(counts, storage, named, set() if overwrite or counts else target.scanned_tars())
+    inputs = Inputs(storage, reading, progress, finder, engine, jobs)
     if previous is None:
-        if gone or added or resume is not None:
-            raise UsageError("--add, --lost and --resume change an existing plan. Name it with --from.")
-        locations = flags.location_list("DATASET, or an old manifest with --from", datasets)
         assert topology
         check_pinned_ranks(choices.pins, topology.world_size)  # before any file is read
-        draft = drafts.fresh(locations, choices, inputs)
+        draft = drafts.fresh(named, choices, inputs)
     else:
         past = PreviousPlan.read(previous, resume, skip, storage, holds_steps=bool(skip or exclude))
         is_other = choices.columns or choices.window or seed not in (None, past.manifest.seed)
@@ -113,6 +117,7 @@ def plan(
             )
         topology = topology or past.manifest.topology
         draft = drafts.from_previous(past, past.still_lost(gone, topology), added, choices, inputs)
+    finder.refuse_unused()
     manifest = _finished(draft, topology, cache, choices, inputs, target)
     if room is not None:
         check_disk(manifest, draft, room)

@@ -155,13 +155,14 @@ class Inputs:
             return outcomes_of(source, settings, engine, self.progress, describe)
 
     def _scan_notice(self, source: Source, others: int) -> str:
-        reason = f" The other {others:,} have published counts." if others else ""
-        reason += "".join(f" {each}" for each in source.unused_counts[:1])
-        advice = "To do that only once, plan the index that `shardtool inspect --save-index FILE` writes."
-        if source.format == "tar" and not self.counts.is_off:
-            advice = f"If their counts are published, name them with --counts. {'' if others else advice}"
-        files = counted(len(source.files), "file")
-        return f"Reading {format_size(source.bytes)} to count the samples of {files} in {source.root}.{reason} {advice}".strip()
+        size, files = format_size(source.bytes), counted(len(source.files), "file")
+        sentences = [f"Scanning {size}, to count the samples of {files} in {source.root}.", *source.unused_counts[:1]]
+        if others:
+            sentences.append(f"Published counts cover the other {others:,}.")
+        elif source.format == "tar" and not self.counts.is_off:
+            sentences.append("Published counts save that: name them with --counts.")
+        once = "To scan only once, change this plan with `plan --from`, or plan what `inspect --save-index` writes."
+        return " ".join([*sentences, once])
 
 
 def refuse_overlap(located: Sequence[LocatedDataset]) -> None:

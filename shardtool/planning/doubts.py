@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from shardtool.core import urls
+from shardtool.documents.dataset import Shard
 from shardtool.documents.manifest import Manifest
 from shardtool.formats.base import Problem
 from shardtool.planning.datasets import LocatedDataset
 from shardtool.sources.meaning import Part, meaning_problems
 from shardtool.sources.split_names import is_plain_split
+
+_PROBE_BYTES, _MOST_PROBES = 2**14, 8
 
 
 def of_datasets(located: Sequence[LocatedDataset], old: Manifest | None, is_weighted: bool) -> Iterator[Problem]:
@@ -22,6 +25,7 @@ def of_datasets(located: Sequence[LocatedDataset], old: Manifest | None, is_weig
         return
     if not is_weighted:  # Weights repeat samples on purpose.
         yield from _copies(located[settled:])  # --add has refused any copy of an old dataset already.
+    yield from _unread_copies(located, settled, is_weighted)
     yield from meaning_problems(list(map(_part, located)), settled)
 
 
@@ -39,8 +43,36 @@ def _copies(located: Sequence[LocatedDataset]) -> Iterator[Problem]:
     for each in located:
         for shard in each.dataset.shards:
             if (owner := owners.setdefault(shard.hash, each)) is not each:
-                message = f"It is a copy of a shard of {owner.root}, which would repeat its samples. Name only one."
-                yield Problem.doubt(urls.join(each.root, shard.path), message, "read both", "repeated")
+                yield _copy(urls.join(each.root, shard.path), owner)
+
+
+def _unread_copies(located: Sequence[LocatedDataset], settled: int, is_weighted: bool) -> Iterator[Problem]:
+    """An unread shard has no hash to compare. So a few with one name, size and count are compared in their middles."""
+
+    def middle(dataset: LocatedDataset, shard: Shard) -> bytes | None:
+        entry, start = (
+            dataset.storage.stat(urls.join(dataset.root, shard.path)),
+            max(0, shard.bytes - _PROBE_BYTES) // 2,
+        )
+        return entry and dataset.storage.read(entry, start, start + _PROBE_BYTES)
+
+    firsts: dict[tuple[str, int, int], tuple[int, Shard]] = {}
+    suspects = []
+    for number, each in enumerate(located):
+        for shard in each.dataset.shards:
+            owner, first = firsts.setdefault((shard.path.rpartition("/")[2], shard.bytes, shard.rows), (number, shard))
+            is_asked = owner < settled <= number or (settled <= owner < number and not is_weighted)
+            if is_asked and (shard.version or first.version):
+                suspects.append((located[owner], first, each, shard))
+    for other, first, each, shard in suspects[:: len(suspects) // _MOST_PROBES + 1]:
+        if middle(each, shard) == middle(other, first):
+            yield _copy(urls.join(each.root, shard.path), other)
+            return
+
+
+def _copy(url: str, owner: LocatedDataset) -> Problem:
+    message = f"It is a copy of a shard of {owner.root}, which would repeat its samples. Name only one."
+    return Problem.doubt(url, message, "read both", "repeated")
 
 
 def _part(located: LocatedDataset) -> Part:

@@ -29,6 +29,14 @@ class ManifestFile:
             raise BadInput(f"{url} exists and is not a manifest, so it is not overwritten. Choose another -o.")
         return cls(url, storage, storage.read(entry) if entry else b"")
 
+    def scanned_tars(self) -> set[tuple[str, int]]:
+        """The names and sizes of the tars that the present manifest has hashes of."""
+        with contextlib.suppress(BadInput):
+            datasets = codec.decode(self.present, Manifest, self.url).datasets
+            shards = (shard for each in datasets if each.format == "tar" for shard in each.shards)
+            return {(shard.path.rpartition("/")[2], shard.bytes) for shard in shards if shard.checksum}
+        return set()
+
     def is_at(self, url: str) -> bool:
         return urls.resolved(url) == urls.resolved(self.url)
 

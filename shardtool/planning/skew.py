@@ -73,7 +73,8 @@ def add_labels(located: LocatedDataset, progress: ProgressCallback | None) -> No
 def _add_unread_labels(located: LocatedDataset) -> None:
     dataset = located.dataset
     if unread := [shard for shard in dataset.shards if shard.version and shard.labels is None]:
-        found = dict(zip((each.path for each in unread), Labels(unread, located.root, located.storage).of_shards(), strict=True))
+        labels = Labels(unread, located.root, located.storage).of_shards()
+        found = dict(zip((each.path for each in unread), labels, strict=True))
         shards = [msgspec.structs.replace(each, labels=found.get(each.path, each.labels)) for each in dataset.shards]
         located.dataset = msgspec.structs.replace(dataset, shards=shards)
 

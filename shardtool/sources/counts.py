@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from xxhash import xxh3_64_intdigest
@@ -48,8 +48,18 @@ class Counts:
 class CountFinder:
     """One command's --counts. What it names overrules what lies beside the tars, so it can correct single counts."""
 
-    def __init__(self, given: Locations | None, storage: Storage, locations: Sequence[str] = ()) -> None:
-        """`locations` are those of all the command's datasets."""
+    def __init__(
+        self,
+        given: Locations | None,
+        storage: Storage,
+        locations: Sequence[str] = (),
+        scanned: Container[tuple[str, int]] = (),
+    ) -> None:
+        """`locations` are those of all the command's datasets.
+
+        `scanned` has the names and sizes of tars that get no count, so that a repeated command makes the same plan.
+        """
+        self._scanned = scanned
         named = location_list("--counts", [given]) if given else []
         self.is_off = NO_COUNTS in named
         if self.is_off and len(named) > 1:
@@ -61,7 +71,8 @@ class CountFinder:
 
     def of(self, listing: Listing) -> Counts:
         """The counts of one dataset. `find` will then not open the remote tars that have one."""
-        tars = [file for file in listing.files if _may_be_counted(file)]
+        tars = list(filter(_may_be_counted, listing.files))
+        tars = [tar for tar in tars if (urls.name(tar.entry.url), tar.entry.size) not in self._scanned]
         if self.is_off or not tars:
             return Counts()
         counts = Counts()
@@ -89,7 +100,7 @@ class CountFinder:
         for url, counts in self._named.items():
             if str(url) not in used:
                 example = f", but {counts[0].name:.200} and the like" if counts else ""
-                raise BadInput(f"{url} names none of the tars to be counted{example}. Check --counts.")
+                raise BadInput(f"{url} names none of the tars that lack an index{example}. Check --counts.")
 
     def _said_by_named(self, tars: list[ListedFile]) -> dict[ListedFile, list[Count]]:
         said, roots = defaultdict(list), {tar.root for tar in tars}
