@@ -101,6 +101,20 @@ def test_columns_are_joined_row_by_row(tmp_path, kind):
     assert columns.keys() - {"__key__"} == {"image", "cls"}
 
 
+def test_two_photos_of_one_name_are_not_merged_in_silence(tmp_path):
+    files = SOUND | {"cat/plain.png": encoded("PNG")}
+    with pytest.raises(shardtool.Error, match=r"plain.jpg: It shares its name with plain.png.*--accept ambiguous"):
+        staged(tmp_path, "folder", files)
+    (tmp_path / "photos/cat/plain.png").rename(tmp_path / "photos/cat/other.png")
+    assert shardtool.reshard(tmp_path / "photos", tmp_path / "even", world_size=1, jobs=1).samples == len(files)
+
+
+@pytest.mark.parametrize("names", ["1.jpg 1.png 2.jpg 3.jpg 4.jpg", "1.jpg 1.png 2.jpg 2.png 3.jpg 4.png"])
+def test_photos_with_masks_need_no_flag(tmp_path, names):
+    (reader,) = staged(tmp_path, "folder", dict.fromkeys(names.split(), encoded("PNG"))).readers(9)
+    assert len(reader.batch(0, 0)) == 4
+
+
 def test_a_field_that_is_not_listed_is_no_bad_sample(tmp_path):
     (reader,) = staged(tmp_path, "folder", SOUND).readers(
         len(SOUND), transform=shardtool.decode("pil", image="jpg;jpeg;png"), skip_bad=True

@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+from shardtool.core import urls
 from shardtool.core.arguments import counted
 from shardtool.core.samples import printable
 from shardtool.documents.codec import fingerprint
@@ -52,6 +53,7 @@ def source_of(search: Search, files: Sequence[ListedFile], root: str) -> Source:
     ]
     if search.choices.read_as is None and not search.is_unsupported:
         _check_containers(search, pieces, len(samples), len(names))
+        _check_namesakes(search, samples)
     _check_fields(search, samples)
     bundles = [
         DataFile(Entry(root, sum(map(_size, group))), LOOSE, loose=tuple(group))
@@ -147,6 +149,20 @@ def _are_documents(search: Search, files: Sequence[ListedFile]) -> bool:
 
     opened = files[:: -(-len(files) // _FILES_OPENED)]
     return sum(map(estimated_lines, opened)) / len(opened) <= min(max(len(files), _SHORT_DOCUMENT), _LONG_DOCUMENT)
+
+
+def _check_namesakes(search: Search, samples: Sequence[LooseSample]) -> None:
+    """Where most samples are one .jpg or one .png, `1.jpg` and `1.png` may be two photos, and not one with its mask."""
+    images = [[file for file in each.files if MEDIA.get(file[0].lower()) == "image"] for each in samples]
+    alone = Counter(own[0][0].lower() for own in images if len(own) == 1)
+    shared = [own for own in images if len(own) > 1 and all(field.lower() in alone for field, _ in own)]
+    if 0 < len(shared) < alone.total():
+        (_, first), (_, second), *_ = shared[0]
+        message = (
+            f"It shares its name with {urls.name(second.url)}, but most samples have one image. If they are two "
+            f"samples, rename one. The folder has {counted(len(shared), 'such name')}."
+        )
+        search.doubt(first.url, message, "make one sample of them", "ambiguous")
 
 
 def _check_fields(search: Search, samples: Sequence[LooseSample]) -> None:
