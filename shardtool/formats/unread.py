@@ -35,5 +35,5 @@ def _advice(url: str, shard: Shard, remedy: str) -> str:
     file, dataset = (name.replace("'", "''") for name in (shard.path, dataset))
     return (
         f"{remedy} A run that is under way can go on without this file: give `plan --from` its state with --resume, "
-        f"and add this to its --where: (__file__, __dataset__) <> ('{file}', '{dataset}')"
+        f"and add this to its --where: NOT (__file__ = '{file}' AND __dataset__ = '{dataset}')"
     )

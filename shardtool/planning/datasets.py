@@ -109,6 +109,15 @@ class Inputs:
 
     def load(self, locations: list[str], columns: list[str] | None) -> LocatedDataset:
         """Load one dataset, from its index if it has one."""
+        return self._loaded(self._found(locations), columns)
+
+    def load_all(self, datasets: list[list[str]], columns: list[str] | None) -> list[LocatedDataset]:
+        """Every location and every --counts is checked before the first scan, which may take hours."""
+        found = list(map(self._found, datasets))
+        self.counts.refuse_unused()
+        return [self._loaded(each, columns) for each in found]
+
+    def _found(self, locations: list[str]) -> LocatedDataset | Source:
         storage, reading = self.storage, self.reading
         listing = list_files(locations, storage)
         refuse_fatal(settled(listing.problems, reading.accept))
@@ -118,9 +127,13 @@ class Inputs:
             is_apart = index.dataset.annotations and url != urls.join(root, INDEX_NAME) and storage.stat(url)
             saved = (urls.reference(url, root) or str(url)) if is_apart else ""
             return LocatedDataset(msgspec.structs.replace(index.described(), saved_index=saved), root, storage, index)
-        source = self.find(locations, listing)
-        index = self.index_of(source, columns)
-        return LocatedDataset(index.dataset, check_indexable(source), storage, index, is_surveyed=True)
+        return self.find(locations, listing)
+
+    def _loaded(self, found: LocatedDataset | Source, columns: list[str] | None) -> LocatedDataset:
+        if isinstance(found, LocatedDataset):
+            return found
+        index = self.index_of(found, columns)
+        return LocatedDataset(index.dataset, check_indexable(found), self.storage, index, is_surveyed=True)
 
     def find(self, locations: list[str], listing: Listing | None = None) -> Source:
         """The files of a dataset without an index, and their published counts."""

@@ -145,7 +145,7 @@ def fresh(locations: list[str], choices: PlanChoices, inputs: Inputs) -> Draft:
     named, given = inputs.grouped(locations, choices.has_weights), None if choices.budget.unit else choices.weights
     if given is not None and not is_named(given):  # before any file is read
         parse_weights(given, [each[0] for each in named])
-    located = [inputs.load(each, choices.columns) for each in named]
+    located = inputs.load_all(named, choices.columns)
     weights = None if given is None else parse_weights(given, dataset_names([each.root for each in located]))
     if choices.columns:
         keep_columns(located, choices.columns)

@@ -27,7 +27,7 @@ from shardtool.sources.count_files import (
 )
 from shardtool.sources.finding.skipping import counts_among, is_clutter, is_hidden
 from shardtool.sources.listing import ListedFile, Listing, look_up, shared_depth
-from shardtool.sources.sniffing import Sniffed
+from shardtool.sources.sniffing import Sniffed, format_by_name
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import GaveUp
 
@@ -64,7 +64,8 @@ class CountFinder:
         self.is_off = NO_COUNTS in named
         if self.is_off and len(named) > 1:
             raise UsageError(f"--counts {NO_COUNTS} has every file scanned, so it takes no other --counts.")
-        self._storage, self._locations = storage, list(map(urls.normalize, locations))
+        self._storage = storage
+        self._folders = {urls.parent(url) if format_by_name(url) else url for url in map(urls.normalize, locations)}
         files = [] if self.is_off else list(map(urls.normalize, named))
         self._named = {url: read_counts(storage, storage.entry(url)) for url in files}
         self._owners: dict[Count, str] = {}
@@ -99,15 +100,15 @@ class CountFinder:
         used = {count.origin for count in self._owners}
         for url, counts in self._named.items():
             if str(url) not in used:
-                example = f", but {counts[0].name:.200} and the like" if counts else ""
-                raise BadInput(f"{url} names none of the tars that lack an index{example}. Check --counts.")
+                example = f" It has names such as {counts[0].name:.200}." if counts else ""
+                raise BadInput(f"{url} counts none of the tars that lack an index.{example} Check --counts.")
 
     def _said_by_named(self, tars: list[ListedFile]) -> dict[ListedFile, list[Count]]:
         said, roots = defaultdict(list), {tar.root for tar in tars}
         for url, counts in self._named.items():
             folder = folder_of(url)
             # A file that lies with another dataset of the mix does not speak of this one's namesakes.
-            is_others = folder not in roots and any(folder in (each, urls.parent(each)) for each in self._locations)
+            is_others = folder not in roots and folder in self._folders
             for tar, count in _matched(counts, _by_place(tars), [] if is_others else tars):
                 if (owner := self._owners.setdefault(count, tar.entry.url)) != tar.entry.url:
                     raise BadInput(

@@ -292,10 +292,10 @@ def _add_pattern(listing: Listing, pattern: str, storage: Storage) -> bool:
     root = urls.location(pattern[: len(start) + special.start()].rpartition("/")[0] or "/")
     before = len(listing.files)
     if re.search(wildcard, rest):
-        for name in _expand_braces(rest):
+        for name in expand_braces(rest):
             _add_glob(listing, glob.escape(start) + name, root, storage)
         return len(listing.files) > before
-    names = [urls.location(start + name) for name in _expand_braces(rest)]
+    names = [urls.location(start + name) for name in expand_braces(rest)]
     missing = []
     for name, entry in zip(names, look_up(storage, names), strict=True):
         if entry:
@@ -327,7 +327,7 @@ def _add_glob(listing: Listing, pattern: str, root: str, storage: Storage) -> No
             listing.files += [ListedFile(entry, root) for entry in entries]
 
 
-def _expand_braces(pattern: str) -> list[str]:
+def expand_braces(pattern: str) -> list[str]:
     import braceexpand
 
     if not _BRACES.search(pattern):

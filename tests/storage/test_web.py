@@ -1,10 +1,4 @@
 import base64
-import functools
-import io
-import os
-import re
-import threading
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -13,64 +7,14 @@ from shardtool.core import urls
 from shardtool.storage import Storage
 from tests.support.data import FORMATS, id_of, make_source, write_table
 from tests.support.journeys import journeys  # noqa: F401
-
-
-class Handler(SimpleHTTPRequestHandler):
-    """Python's own file server, with the habits of others that `server.habits` names."""
-
-    def log_message(self, *arguments):
-        pass
-
-    def send_head(self):
-        habits, path = self.server.habits, self.translate_path(self.path)
-        self.server.requests.append(self.path)
-        if "login" in habits and self.headers["Authorization"] != "Basic " + base64.b64encode(b"me:hush").decode():
-            return self.send_error(401)
-        if "bucket" in habits and not os.path.isfile(path):
-            return self.send_error(403)
-        if "signed" in habits and not self.path.endswith("?sig=hush"):
-            return self.send_error(403)
-        if "failing" in habits and self.path.endswith("/b/"):
-            return self.send_error(500)
-        if "flaky" in habits and len(self.server.requests) % 3 == 0:
-            return self.send_error(503)
-        if "cuts pages" in habits and os.path.isdir(path):
-            return io.BytesIO(super().send_head().read().partition(b"part-1")[0])
-        if not os.path.isfile(path) or not habits & {"ranges", "sizeless"}:
-            return super().send_head()
-        with open(path, "rb") as file:
-            data = file.read()
-        if "sizeless" in habits:
-            self.send_response(200)
-            self.end_headers()
-            return io.BytesIO(data)
-        first, last = map(int, re.findall(r"\d+", self.headers["Range"] or f"0-{len(data)}"))
-        if first >= len(data):
-            return self.send_error(416)
-        first -= first % 1000 if "aligned" in habits else 0
-        body = data[first : last + 1]
-        self.send_response(206)
-        self.send_header("Content-Range", f"bytes {first}-{first + len(body) - 1}/{len(data)}")
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", str(hash(data)))
-        self.end_headers()
-        return io.BytesIO(body[:3000] if "drops" in habits else body)
+from tests.support.web import web_server
 
 
 @pytest.fixture
 def serve(tmp_path):
     """Serves `tmp_path`. Call it with the server's habits to get its URL."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
-        server.requests = []
-        server.handle_error = lambda *_: None  # clients hang up once they have their bytes
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-
-        def url(*habits):
-            server.habits = set(habits)
-            return f"http://127.0.0.1:{server.server_port}"
-
-        yield url
-        server.shutdown()
+    with web_server(tmp_path) as server:
+        yield server.url
 
 
 def ids(samples):

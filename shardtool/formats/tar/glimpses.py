@@ -12,7 +12,7 @@ from shardtool.formats.tar.headers import BLOCK, FILE, ReadAt, is_header, member
 from shardtool.formats.tar.samples import field_name, is_unclaimed, split_name
 from shardtool.storage import Entry, Storage
 
-_PAGE_BYTES = 4096
+_PAGE_BYTES = 2048
 _LARGEST_VALUE = 2**16
 _FARTHEST_HEADER = 2**20  # Larger samples are taken from the start of the tar, as those of a compressed one are.
 _MOST_UNPACKED = 2**24
@@ -48,7 +48,7 @@ def glimpse(
     def files() -> Iterator[tuple[bytes, str, int, int, int]]:
         total = (len(head) if found.unpacking else entry.size) - start
         with contextlib.suppress(Damaged):
-            walk = members(lambda size, offset: read_at(size, start + offset), total)
+            walk = members(lambda size, offset: read_at(size, start + offset), total, _PAGE_BYTES)
             for kind, name, _, header, offset, size in itertools.islice(walk, _MEMBERS_IN_A_SAMPLE * count):
                 if kind == FILE and (parts := split_name(name)):
                     yield parts[0], field_name(parts[1]), start + header, start + offset, size
@@ -96,7 +96,7 @@ def _header_after(pages: _Pages, offset: int) -> int:
 
 def _unpacked_head(pages: _Pages, compression: str, size: int) -> tuple[bytes, float]:
     """Also returns the ratio of compression. Some decoders give nothing before the end of a large block."""
-    head, size = bytearray(), max(size, 4 * _PAGE_BYTES)
+    head, size = bytearray(), max(size, 8 * _PAGE_BYTES)
     while True:
         packed = pages.read_at(min(size, PACKED_HEAD_BYTES), 0)
         with contextlib.suppress(OSError, ValueError, *DECODING_ERRORS):

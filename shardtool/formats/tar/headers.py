@@ -65,13 +65,13 @@ class PlainMembers:
         return zip(itertools.repeat(FILE), self.names, itertools.repeat(b""), *columns)
 
 
-def members(read_at: ReadAt, total: int) -> Iterator[Member]:
+def members(read_at: ReadAt, total: int, most_ahead: int = _LARGEST_WINDOW) -> Iterator[Member]:
     """Every member, with its long names and PAX records applied."""
-    for each in members_in_bulk(read_at, total):
+    for each in members_in_bulk(read_at, total, most_ahead):
         yield from each if isinstance(each, PlainMembers) else [each]
 
 
-def members_in_bulk(read_at: ReadAt, total: int) -> Iterator[Member | PlainMembers]:
+def members_in_bulk(read_at: ReadAt, total: int, most_ahead: int = _LARGEST_WINDOW) -> Iterator[Member | PlainMembers]:
     """Like `members`, but many small ones in a row come together."""
     window, window_start, window_stop, window_size = b"", 0, 0, _SMALLEST_WINDOW
     offset = first_header = zero_bytes = 0
@@ -82,7 +82,7 @@ def members_in_bulk(read_at: ReadAt, total: int) -> Iterator[Member | PlainMembe
         if offset + BLOCK > window_stop:
             # Read far ahead among small members, but not through large ones.
             near = offset - window_stop < _SMALLEST_WINDOW
-            window_size = min(_LARGEST_WINDOW, 2 * window_size) if near else _SMALLEST_WINDOW
+            window_size = min(most_ahead, 2 * window_size if near else _SMALLEST_WINDOW)
             window = read_at(window_size, offset)
             window_start, window_stop = offset, offset + len(window)
             plain, streak = None, (streak if near else 0)

@@ -1,10 +1,11 @@
 """Other tools' layouts, which would give wrong samples if their files were read as plain data."""
 
 import fnmatch
+import itertools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ from shardtool.core import urls
 from shardtool.formats.media import MEDIA
 from shardtool.sources.finding.search import Search
 from shardtool.sources.finding.skipping import is_clutter, is_hidden
-from shardtool.sources.listing import ListedFile, pattern_of
+from shardtool.sources.listing import ListedFile, expand_braces, pattern_of
 from shardtool.sources.split_names import split_word
 
 _TABLE_LOG = re.compile(r"(^|/)(_delta_log/|\.hoodie/|metadata/.*\.metadata\.json$)")
@@ -70,23 +71,40 @@ def _databricks(search: Search) -> None:
 
 
 class _EnergonSplits(msgspec.Struct):
-    split_parts: dict[str, list[str] | None]
+    split_parts: dict[str, list[str] | None] = {}
+    exclude: list[str] | None = None  # shards, or samples as SHARD/KEY
 
 
 def _energon(search: Search) -> None:
     for file in search.side_files("/.nv-meta/split.yaml", "/.nv-meta/split.json"):
-        parsed, folder = search.parsed(file, _EnergonSplits), urls.join(file.entry.url, "..", "..")
-        choices = [
-            f"{name}: the {len(shards):,} that it lists, from {shards[0]} to {shards[-1]}"
-            if len(shards) > _MOST_LISTED
-            else f"{name}: '{pattern_of(folder, shards)}'"
-            for name, shards in (parsed.split_parts.items() if parsed else ())
-            if shards
-        ]
-        if len(choices) != 1:
+        parsed, folder = search.parsed(file, _EnergonSplits) or _EnergonSplits(), urls.join(file.entry.url, "..", "..")
+        tars = {each.path_from(folder) for each in search.listing.files if each.format_by_name == "tar"}
+        splits = {name: shards for name, shards in parsed.split_parts.items() if shards}
+        if len(splits) != 1 and not any(tars and tars <= set(_expanded(shards)) for shards in splits.values()):
+            choices = [
+                f"{name}: the {len(shards):,} that it lists, from {shards[0]} to {shards[-1]}"
+                if len(shards) > _MOST_LISTED
+                else f"{name}: '{pattern_of(folder, shards)}'"
+                for name, shards in splits.items()
+            ]
             listed = f" ({'; '.join(choices)})" if choices else ""
-            message = f"It divides the shards into splits. Reshard each by naming its shards{listed}."
+            message = f"It divides the shards into splits. Take each by itself, by naming its shards{listed}."
             search.doubt(file.entry.url, message, "merge them", "splits")
+        names = _expanded(parsed.exclude or [])
+        if excluded := [name for name in names if not tars.isdisjoint(_with_folders(name))]:
+            message = (
+                f"It excludes {excluded[0]} ({len(excluded):,} in all), which only Energon heeds. Name the other "
+                "shards, or leave these out with `plan --where`."
+            )
+            search.doubt(file.entry.url, message, "read them too", "mixed")
+
+
+def _expanded(patterns: list[str]) -> list[str]:
+    return [name.removeprefix("./") for pattern in patterns for name in expand_braces(pattern)]
+
+
+def _with_folders(path: str) -> Iterator[str]:
+    return itertools.accumulate(path.split("/"), "{}/{}".format)
 
 
 class _CardSplit(msgspec.Struct):
