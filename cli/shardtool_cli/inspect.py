@@ -41,10 +41,12 @@ def inspect(
     read_as: options.ReadAs = None,
     embed: options.Embed = None,
     classes: options.Classes = None,
+    counts: options.Counts = None,
+    full: Annotated[bool, typer.Option("--full", help="Read every file whole, and estimate nothing.")] = False,
     save_index: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Keep the counts and hashes, for `plan`.")
+        str | None, typer.Option(metavar="FILE", help="Keep counts and hashes for `plan`. Rereads only changes.")
     ] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 on any problem or unequal steps.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Read all; exit 1 on a problem or a hang.")] = False,
     epoch: Annotated[int | None, typer.Option(metavar="E", help="The epoch of --step or --find. Default: 0.")] = None,
     step: Annotated[int | None, typer.Option(metavar="K", help="List the samples of this step of a manifest.")] = None,
     find: Annotated[str | None, typer.Option(metavar="SQL", help="List the steps that read such samples.")] = None,
@@ -60,7 +62,7 @@ def inspect(
     """Describe data, list its problems and predict a DDP hang.
 
     SRC is a file, folder, glob, brace pattern, dataset, saved index or manifest, local or at a URL, or a staging
-    folder.
+    folder. Of many remote tars or JSON files it reads a few, and estimates the rest.
 
     \b
     Examples:
@@ -69,7 +71,8 @@ def inspect(
       shardtool inspect manifest.json --batch-size 32 --epoch 2 --step 1500
       shardtool inspect manifest.json --batch-size 32 --find "id = 7"
     """
-    result = run(context, render, strict=False)  # The report is printed even if --strict then fails.
+    # The report is printed even if --strict then fails.
+    result = run(context, render, strict=False, full=full or strict)
     if strict and result.objection:
         fail(result.objection)
 
@@ -100,6 +103,10 @@ def render(screen: Screen, result: "Inspection") -> None:
     if result.html:
         screen.line(f"Wrote the page {result.html}")
     if not result.is_traced and (result.next_command or not result.staging):
+        if result.advice:
+            screen.line((result.advice, "dim"))
+        if result.plan_command:
+            screen.next_command(result.plan_command, "As they are")
         label = "Next, in Python" if result.cache_bytes and result.next_command else "Next"
         screen.next_command(
             result.next_command or "mend the problems above or pass the flags that they name, and inspect again", label
@@ -109,9 +116,11 @@ def render(screen: Screen, result: "Inspection") -> None:
 def _summary(screen: Screen, result: "Inspection") -> None:
     files = "loose files" if result.format == "files" else counted(result.shards, f"{result.format} shard")
     screen.line(
-        (f"{counted(result.samples, 'sample')} in {files}", "bold"),
+        (f"{wording.samples(result).capitalize()} in {files}", "bold"),
         f", {format_size(result.bytes)}{wording.arrangement(result)}",
     )
+    for label, text in wording.basis(result).items():
+        screen.line((f"{label}: ", "yellow" if label == "Estimated" else "dim"), text)
     _reading(screen, result)
     _facts(screen, result)
     screen.operations(result.made_by)
@@ -140,18 +149,18 @@ def _problems(screen: Screen, result: "Inspection") -> None:
         screen.line(label, problem.message, (f" {problem.remedy}", "dim"))
     screen.rest(len(result.problems), shown, "problems")
     if not result.problems:
-        screen.line("No problems in the files.")
+        screen.line(wording.no_problems(result))
 
 
 def _reading(screen: Screen, result: "Inspection") -> None:
     if result.read_as:
         screen.line(("Read as: ", "dim"), result.read_as)
     for name, split in itertools.islice(result.splits.items(), _SPLITS_SHOWN):
-        hang = "; DDP would hang" if split.steps and split.steps.hangs else ""
+        hang = f"; {wording.verdict(split, split.steps)[0]}" if split.steps and split.steps.hangs else ""
         how = f" ({split.read_as})" if split.read_as else ""
         screen.line(
             (f"  {name}: ", "bold"),
-            f"{counted(split.samples, 'sample')}, {format_size(split.bytes)}{how}",
+            f"{wording.samples(split)}, {format_size(split.bytes)}{how}",
             (hang, "red"),
         )
     screen.rest(len(result.splits), _SPLITS_SHOWN, "splits")
@@ -160,7 +169,7 @@ def _reading(screen: Screen, result: "Inspection") -> None:
 def _facts(screen: Screen, result: "Inspection") -> None:
     fields = []
     for name, field in result.fields.items():
-        share = f" (in {field.samples:,})" if field.samples < result.samples else ""
+        share = f" (in {wording.about(result, 'fields', field.samples)})" if field.samples < result.samples else ""
         fields.append(f"{name}: {field.type}" if field.type else f"{name}{share}")
     # A type is shown whole or not at all.
     widths = itertools.accumulate(len(each) + 2 for each in fields)
@@ -179,7 +188,9 @@ def _facts(screen: Screen, result: "Inspection") -> None:
         **{title: words for title, (words, _) in wording.class_samples(result, _COUNTS_SHOWN).items()},
         "Key digest": result.key_digest,
         "Left out by --skip-bad": f"{len(result.skipped):,}, listed in the index" if result.skipped else "",
-        "Skipped": "; ".join(f"{kind}: {count:,}" for kind, count in result.ignored.items()),
+        "Skipped" + " in the part that was read" * bool(result.coverage): "; ".join(
+            f"{kind}: {count:,}" for kind, count in result.ignored.items()
+        ),
         "Planned for": result.topology if result.kind == "manifest" else "",
         "Cache": f"{format_size(result.cache_bytes)} on each node, filled as it trains" if result.cache_bytes else "",
     }
@@ -236,7 +247,7 @@ def _steps(screen: Screen, result: "Inspection", steps: "Steps") -> None:
         mark = ("┃" if screen.has_blocks else "|") if steps.hangs else ""
         bars = (_bar(screen, reached), "green"), (mark, "bold red"), (_bar(screen, beyond, faint=True), "red")
         screen.line(f"  rank {rank:>{width}}  ", *bars, f" {per_rank[rank]:,}")
-    verdict, reason = wording.verdict(steps)
+    verdict, reason = wording.verdict(result, steps)
     screen.line((verdict, "bold red" if steps.hangs else "bold green"), reason)
 
 

@@ -11,19 +11,23 @@ from shardtool.core.errors import BadInput, UsageError, explaining_os_errors
 from shardtool.core.flags import Locations, RanksPerNode, location_list, optional_topology
 from shardtool.core.progress import ProgressCallback
 from shardtool.engines import check_engine
-from shardtool.formats.base import ReadSettings
+from shardtool.formats.base import Problem, ReadSettings
 from shardtool.formats.csv_options import check_options
 from shardtool.inspection import page
+from shardtool.inspection.advice import Adviser
+from shardtool.inspection.estimating import Counting
 from shardtool.inspection.manifests import inspect_manifest, sample_datasets, sample_step
 from shardtool.inspection.results import Inspection
 from shardtool.inspection.sampling import Sampler
-from shardtool.inspection.sources import Inspector, save
+from shardtool.inspection.saving import IndexFile
+from shardtool.inspection.sources import Inspector, SourceInspector
 from shardtool.inspection.staged import inspect_staged, staged_folder_at
 from shardtool.inspection.stretches import Timeline
 from shardtool.sources import finding
+from shardtool.sources.counts import CountFinder, Counts
 from shardtool.sources.finding.classes import given_classes
-from shardtool.sources.listing import list_files, manifest_at
-from shardtool.sources.source import SourceChoices
+from shardtool.sources.listing import Listing, assume_formats, list_files, manifest_at
+from shardtool.sources.source import SourceChoices, settled
 from shardtool.storage import Storage
 
 _MOST_SHOWN = 10_000
@@ -42,6 +46,8 @@ def inspect(
     embed: str | Sequence[str] | None = None,
     classes: Location | Sequence[str] | None = None,
     accept: str | Sequence[str] | None = None,
+    counts: Locations | None = None,
+    full: bool = False,
     save_index: Location | None = None,
     strict: bool = False,
     epoch: int | None = None,
@@ -56,6 +62,9 @@ def inspect(
     progress: ProgressCallback | None = None,
 ) -> Inspection:
     """Describe files, a dataset, a manifest or a staging folder.
+
+    Of many remote tars or JSON files it reads a few, and `estimated` names the figures that rest on those. `full`,
+    `strict` and `save_index` read all. Published `counts` give the number of samples without that.
 
     Faults in the data are returned as `problems`, unless `strict`. `show` puts that many samples into `shown`, and
     `html` names a file for a page of the result. `find` is SQL, and `found` then says when its matches are read.
@@ -79,6 +88,7 @@ def inspect(
         page.check_target(page_url, storage)
     count = show if show is not None else _DRAWN_BY_DEFAULT if page_url else 0
     sampler = Sampler(count, storage, with_thumbnails=bool(page_url), with_texts=bool(show))
+    finder = CountFinder(counts, storage, locations)
     is_read_as_found = not (choices.read_as or choices.embed or classes)
 
     if manifest := len(locations) == 1 and manifest_at(storage, url):
@@ -117,29 +127,42 @@ def inspect(
             )
         result = inspect_staged(folder, locations[0] if os.path.isdir(locations[0]) else url)
     else:
-        listing = list_files(locations, storage)
+        listing = list_files(locations, storage, ignored_index=save_to)
         if page_url:
             page.check_apart(page_url, listing)
-        inspector = Inspector(locations, topology, batch_size or 1, storage, sampler, engine, jobs, progress)
+        adviser = Adviser(locations, topology, storage_options or {})
+        inspector = Inspector(adviser, topology, batch_size or 1, storage, sampler)
+        index_file = IndexFile(save_to, storage) if save_to else None
         if is_read_as_found and (indexed := finding.sole_index(listing, locations)):
             index, root = indexed
             result = inspector.of_index(index, root, listing.problems, locations[0])
             sampler.of_dataset(index.dataset, root, count, index.classes)
-            if save_to:
-                save(index, root, save_to, storage)
+            if index_file:
+                index_file.save(index, root)
                 result = dataclasses.replace(result, saved_index=str(save_to))
         else:
             choices = dataclasses.replace(choices, classes=given_classes(classes, storage))
+            is_thorough = bool(full or strict or index_file)
+            published = _published_counts(finder, listing, choices)
+            earlier = index_file.recall(listing, choices) if index_file else None
+            if not is_thorough:
+                assume_formats(listing, storage)
             source = finding.find(locations, storage, listing, choices)
-            reading = ReadSettings(storage, {**source.csv_options, **choices.csv_options}, thorough=save_to is not None)
+            reading = ReadSettings(storage, {**source.csv_options, **choices.csv_options}, thorough=is_thorough)
             flags = dataclasses.replace(choices, csv_options=reading.csv_options).words
             if isinstance(classes, str | os.PathLike):
                 flags += ["--classes", str(urls.location(classes))]
-            result = inspector.of_source(source, reading, flags, save_to)
+            named = location_list("--counts", [counts]) if counts else []
+            count_flags = [word for each in named for word in ("--counts", str(each))]
+            counting = Counting(reading, engine, jobs, progress, published, earlier)
+            result = SourceInspector(inspector, counting, choices, flags, count_flags).of_source(source, index_file)
+    if result.kind != "files":
+        finder.refuse_unused()
 
     known = {problem.file for problem in result.problems if problem.fatal}
     if damage := [each for each in sampler.problems if each.file not in known]:  # Counting the samples did not find it.
-        result = dataclasses.replace(result, problems=damage + result.problems, next_command=None)
+        result = dataclasses.replace(result, problems=damage + result.problems)
+        result = dataclasses.replace(result, next_command=None, plan_command=None, advice="")
     if show is not None:
         shown = [sample for sample, _ in sampler.found]
         result = dataclasses.replace(result, shown=shown, problems=result.problems + sampler.notes)
@@ -151,3 +174,16 @@ def inspect(
     if strict and (objection := result.objection):
         raise BadInput(objection)
     return result
+
+
+def _published_counts(finder: CountFinder, listing: Listing, choices: SourceChoices) -> Counts:
+    """Their problems become notes, since `reshard` has no use for counts."""
+    counts = finder.of(listing)
+    finder.refuse_unused()
+    for file in listing.files:  # A count does not tell whether its tar is compressed.
+        file.sniffed = None
+    counts.problems = [each for each in settled(counts.problems, choices.accept) if each.fatal]
+    refused = "Until then, `plan` refuses it."
+    listing.problems += [Problem(each.file, each.message, refused, False, each.code) for each in counts.problems]
+    listing.problems += [Problem("", each, "Those counts are not used.", False, "invalid") for each in counts.set_aside]
+    return counts

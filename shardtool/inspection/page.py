@@ -85,6 +85,7 @@ def page_of(result: Inspection, title: str, sampler: Sampler) -> bytes:
         "body",
         _tag("header", _note("shardtool inspect"), _tag("h1", title), _note(_subtitle(result))),
         _tiles(result),
+        *(_section(label, _tag("p", text[0].upper() + text[1:])) for label, text in wording.basis(result).items()),
         _tag("div", _sizes(result), _steps(result), style="row"),
         _tag("div", *_buckets(result), style="row"),
         _tag("div", _problems(result), _next(result), style="row"),
@@ -122,7 +123,7 @@ def _tiles(result: Inspection) -> str:
     def tile(label: str, value: str, style: str = "") -> str:
         return _tag("div", _tag("span", label), _tag("b", value, style=style), style="tile")
 
-    tiles = [] if result.staging else [tile("Samples", f"{result.samples:,}")]
+    tiles = [] if result.staging else [tile("Samples", wording.about(result, "samples", result.samples))]
     tiles += [] if result.format == "files" else [tile("Shards", f"{result.shards:,}")]
     tiles.append(tile("Size", format_size(result.bytes)))
     if result.classes:
@@ -132,6 +133,7 @@ def _tiles(result: Inspection) -> str:
         tiles.append(tile("Could be freed", format_size(staging.freeable_bytes)))
     if steps := result.steps:
         verdict = ("Would hang", "bad") if steps.hangs else ("No hang", "good")
+        verdict = ("May hang", "warn") if "steps" in result.estimated and len(steps.per_rank) > 1 else verdict
         tiles.append(tile(f"DDP on {counted(len(steps.per_rank), 'rank')}", *verdict))
     severity = "bad" if any(each.fatal for each in result.problems) else "warn" if result.problems else "good"
     return _tag("div", *tiles, tile("Problems", f"{len(result.problems):,}", severity), style="tiles")
@@ -148,7 +150,7 @@ def _steps(result: Inspection) -> str:
         flags = "--batch-size" if result.kind == "manifest" else "--nodes, --ranks-per-node and --batch-size"
         flags += " or --batch-budget" if result.buckets and result.buckets.lengths else ""
         return "" if result.staging else _section("Steps for each rank", _note(f"To see them, pass {flags}."))
-    verdict, reason = wording.verdict(steps)
+    verdict, reason = wording.verdict(result, steps)
     subject, how = wording.steps_title(result, steps)
     return _section(
         f"{subject} for each rank at {wording.pace(steps.batch_size, steps.batch_budget)}, {how}",
@@ -186,13 +188,16 @@ def _problems(result: Inspection) -> str:
         )
         for each in result.problems[:_MOST_PROBLEMS]
     ]
-    return _section("Problems", *(lines or [_note("None were found.")]), _rest(len(result.problems), _MOST_PROBLEMS))
+    return _section(
+        "Problems", *(lines or [_note(wording.no_problems(result))]), _rest(len(result.problems), _MOST_PROBLEMS)
+    )
 
 
 def _next(result: Inspection) -> str:
     if result.next_command:
         freeing = _note(wording.freeing(result.staging)) if result.staging else ""
-        return _section("Next", freeing, _tag("p", _tag("code", result.next_command)))
+        commands = (_tag("p", _tag("code", each)) for each in (result.next_command, result.plan_command) if each)
+        return _section("Next", freeing, *commands, _note(result.advice) if result.advice else "")
     return "" if result.staging else _section("Next", _note("Mend the problems, and inspect again."))
 
 
@@ -215,13 +220,14 @@ def _card(sample: ShownSample, thumbnail: Thumbnail | None, origin: str) -> str:
 
 def _contents(result: Inspection) -> list[Table]:
     splits = [
-        [name, f"{each.samples:,}", format_size(each.bytes), each.read_as] for name, each in result.splits.items()
+        [name, wording.about(each, "samples", each.samples), format_size(each.bytes), each.read_as]
+        for name, each in result.splits.items()
     ]
     fields = [
         [
             name + " (annotation)" * (name in result.annotations),
             each.type,
-            f"{each.samples:,}",
+            wording.about(result, "fields", each.samples),
             format_size(each.bytes) if each.bytes else "",
         ]
         for name, each in result.fields.items()
@@ -230,7 +236,7 @@ def _contents(result: Inspection) -> list[Table]:
     left_out += [["by --skip-bad", f"{len(result.skipped):,}"]] if result.skipped else []
     return [
         Table("Splits", ["split", "samples", "size", "read as"], splits),
-        Table("Fields", ["name", "type", "samples", "size"], fields),
+        Table(wording.marked(result, "fields", "Fields"), ["name", "type", "samples", "size"], fields),
         wording.operations(result.made_by),
-        Table("Left out", ["what", "count"], left_out),
+        Table("Left out" + " of the part that was read" * bool(result.coverage), ["what", "count"], left_out),
     ]

@@ -73,6 +73,24 @@ class Steps:
     batch_budget: float | None = None
 
 
+@dataclass(frozen=True)
+class Coverage:
+    """The part of a source that estimates rest on."""
+
+    files: int  # those that were opened
+    whole_files: int  # Of the others, only the start was read.
+    samples: int
+    bytes: int  # that were fetched
+
+
+@dataclass(frozen=True)
+class PublishedCounts:
+    origins: list[str]  # the files that they were read from
+    shards: int  # those that have a count
+    checked: int  # those that were counted too
+    wrong: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Origin:
     file: str  # below the sources' common folder
@@ -160,6 +178,11 @@ class Inspection:
     shard_bytes: Spread
     problems: list[Problem]
     next_command: str | None
+    plan_command: str | None = None  # for files that can be trained on as they are
+    advice: str = ""  # how to choose between the two commands, or why there is only one
+    estimated: list[str] = field(default_factory=list)  # the names of the fields here that are estimates
+    coverage: Coverage | None = None  # if only some files were read. `problems` are then those of these files.
+    published_counts: PublishedCounts | None = None
     arrangement: str = "source"
     fields: dict[str, Field] = field(default_factory=dict)
     annotations: dict[str, AnnotationColumn] = field(default_factory=dict)  # These are among the fields too.

@@ -12,13 +12,13 @@ from shardtool.documents.dataset import Dataset, Shard
 from shardtool.formats.base import DataFile, Problem, ReadSettings
 from shardtool.formats.tar.headers import BLOCK, packing_of
 from shardtool.inspection import media
+from shardtool.inspection.estimating import Tally, identified
 from shardtool.inspection.results import ShownSample, StepSample
 from shardtool.inspection.shortening import blobs_in, shortened_fields
 from shardtool.inspection.texts import Decode, decoder_of, texts_of, with_only
 from shardtool.sources.listing import side_files
 from shardtool.sources.meaning import index_in
 from shardtool.sources.source import LOOSE, Source
-from shardtool.sources.survey import Survey
 from shardtool.storage import Entry, Storage
 
 MOST_DRAWN = 96
@@ -32,6 +32,10 @@ def portions(count: int, sizes: Sequence[int]) -> list[int]:
         shares[part] = min(sizes[part], count // (len(sizes) - done))
         count -= shares[part]
     return shares
+
+
+def _name_in(source: Source, url: str) -> str:
+    return str((source.root and urls.relative(url, source.root)) or urls.name(url))
 
 
 class Sampler:
@@ -48,8 +52,11 @@ class Sampler:
         self._with_thumbnails = with_thumbnails
         self._with_texts = with_texts
 
-    def of_files(self, source: Source, surveyed: Survey, reading: ReadSettings, count: int, split: str = "") -> None:
+    def of_files(self, source: Source, tally: Tally, reading: ReadSettings, count: int, split: str = "") -> None:
         """The first samples. Loose files are taken from all over, since the first would all be of one class."""
+        if tally.coverage:
+            return self._of_uncounted(source, reading, count, split)
+        source, surveyed = tally.opened, tally.survey
         reading = dataclasses.replace(reading, schema=surveyed.schema, dialects=surveyed.dialects, thorough=False)
         odd = {problem.file for problem in surveyed.findings.problems}
         spread = source.format == LOOSE
@@ -66,10 +73,21 @@ class Sampler:
             found = self._read(dataclasses.replace(file, hash=""), reading, rows, file.name not in odd)
             for row, sample in found.items():
                 url = file.loose[row].files[0][1].url if spread else file.entry.url
-                name = (source.root and urls.relative(url, source.root)) or urls.name(url)
                 place = None if spread else row + (file.details.first_row if file.format == "embedded" else 0)
-                self._add(sample, source.classes, file=str(name), row=place, split=split or None)
+                self._add(sample, source.classes, file=_name_in(source, url), row=place, split=split or None)
             first = stop
+        return None
+
+    def _of_uncounted(self, source: Source, reading: ReadSettings, count: int, split: str) -> None:
+        """A tar is taken to be regular, since only all of it could tell otherwise."""
+        for file in source.files:
+            if count <= 0 or len(self.problems) >= _MOST_FAILURES:
+                break
+            file = dataclasses.replace(identified(self._storage, file), hash="")
+            found = self._read(file, reading, range(count), is_regular=True)
+            for row, sample in found.items():
+                self._add(sample, source.classes, file=_name_in(source, file.entry.url), row=row, split=split or None)
+            count -= len(found)
 
     def of_dataset(
         self, dataset: Dataset, /, root: str, count: int, classes: Sequence[str] = (), **origin: Any

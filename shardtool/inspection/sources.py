@@ -8,61 +8,28 @@ from collections.abc import Sequence
 import msgspec
 
 from shardtool.core import urls
-from shardtool.core.arguments import Topology
+from shardtool.core.arguments import Topology, format_size
 from shardtool.core.errors import BadInput
-from shardtool.core.progress import ProgressCallback
-from shardtool.documents import codec
 from shardtool.documents.index import Field, Index
 from shardtool.documents.loading import MANIFEST_NAME
-from shardtool.engines import open_engine
-from shardtool.formats.base import Findings, Problem, ReadSettings
+from shardtool.formats.base import Findings, Problem
 from shardtool.formats.labels import LABEL, LabelCounts, complete
+from shardtool.inspection.advice import ANY_TOPOLOGY, Adviser
+from shardtool.inspection.estimating import Counting, Tally
 from shardtool.inspection.manifests import steps_of
-from shardtool.inspection.results import Inspection, Steps
+from shardtool.inspection.results import Coverage, Inspection, PublishedCounts, Steps
 from shardtool.inspection.sampling import Sampler, portions
+from shardtool.inspection.saving import IndexFile, scans_of
 from shardtool.inspection.stretches import Timeline
 from shardtool.partitioning.dealing import plain_manifest
-from shardtool.sources.destinations import folder_beside
-from shardtool.sources.indexing import check_indexable, fields_of, index_of, schema_text
-from shardtool.sources.label_samples import with_label_counts
+from shardtool.sources.counts import NO_COUNTS
+from shardtool.sources.indexing import check_indexable, fields_of, index_of
 from shardtool.sources.listing import manifest_at, side_file_problems
-from shardtool.sources.source import LOOSE, Source
-from shardtool.sources.survey import Survey, default_jobs, survey
+from shardtool.sources.scans import schema_text
+from shardtool.sources.source import Source, SourceChoices
 from shardtool.storage import Storage
 
-_ANY_TOPOLOGY = "--nodes N --ranks-per-node R"
-
-
-def save(index: Index, root: str, url: str, storage: Storage) -> None:
-    entry = storage.stat(url)
-    earlier = codec.read(storage, entry, Index) if entry and codec.kind_of(storage, entry) == "index" else None
-    if entry and entry.size and (earlier is None or earlier.resharding):
-        raise BadInput(f"{url} exists and is not a saved index, so it is not overwritten. Choose another --save-index.")
-    if earlier and (old := earlier.dataset).annotations:
-        shards = [[(each.hash, each.rows) for each in dataset.shards] for dataset in (old, index.dataset)]
-        if (
-            shards[0] != shards[1]
-            or old.locate(storage, url) != root
-            or index.dataset.annotations not in ([], old.annotations)
-        ):
-            raise BadInput(f"{url} has annotations of other files, which would be lost. Choose another --save-index.")
-        index.dataset.annotations = old.annotations
-    index.dataset = index.dataset.seen_from(root, url)
-    storage.write(url, codec.encode(index))
-
-
-def _shards_of(source: Source, surveyed: Survey | None) -> list[tuple[int, int]]:
-    """The samples and bytes of each file, as the user sees files. Without a survey, the source has an index."""
-    if surveyed is None:
-        return [(shard.rows, shard.bytes) for shard in source.listing.indexes[0][0].dataset.shards]
-    if source.format == LOOSE:  # Each sample counts as a file.
-        sizes = [sum(entry.size for _, entry in sample.files) for file in source.files for sample in file.loose]
-        return [(int(number < surveyed.rows), size) for number, size in enumerate(sizes)]
-    shards: dict[str, tuple[int, int]] = {}  # A table with media is read in bundles, which share its name.
-    for file, description in zip(source.files, surveyed.descriptions, strict=True):
-        rows, size = shards.get(file.name, (0, 0))
-        shards[file.name] = rows + (description.rows if description else 0), size + file.entry.size
-    return list(shards.values())
+_READS_THE_INDEX = "reads only the index"
 
 
 def _by_name(labels: LabelCounts, classes: Sequence[str], schema: str) -> LabelCounts:
@@ -88,14 +55,11 @@ def _worst_first(problems: Sequence[Problem]) -> list[Problem]:
 
 @dataclasses.dataclass(frozen=True)
 class Inspector:
-    locations: Sequence[str]
+    adviser: Adviser
     topology: Topology | None
     batch_size: int
     storage: Storage
     sampler: Sampler
-    engine: str
-    jobs: int | None
-    progress: ProgressCallback | None
 
     def of_index(self, index: Index, root: str, problems: list[Problem], location: str) -> Inspection:
         dataset, made, topology = index.described(), index.resharding, self.topology
@@ -104,12 +68,15 @@ class Inspector:
             from shardtool.inspection.annotations import columns_of  # It loads pyarrow.
 
             annotations = columns_of(dataset, root, self.storage, [] if problems else problems)
+        plan_command, advice = None, ""
         if problems:
             command = None
         elif annotations and not topology:  # The dataset's own manifest may be from before them.
-            command = f"shardtool plan {shlex.quote(str(location))} -o annotated.json {_ANY_TOPOLOGY}"
+            command = f"shardtool plan {shlex.quote(str(location))} -o annotated.json {ANY_TOPOLOGY}"
         elif made is None and not annotations:
-            command = self._reshard_command([], [])
+            command = self.adviser.reshard([], [])
+            rows, labels = [each.rows for each in dataset.shards], [each.labels for each in dataset.shards]
+            plan_command, advice = self.adviser.plan(rows, labels, [], _READS_THE_INDEX)
         elif topology:
             command = f"shardtool plan {shlex.quote(str(location))} -o manifest.json {topology.flags}"
         else:
@@ -123,6 +90,8 @@ class Inspector:
             arrangement=dataset.arrangement,
             problems=problems,
             next_command=command,
+            plan_command=plan_command,
+            advice=advice,
             fields=index.fields
             | {name: Field(type=each.type, samples=index.samples) for name, each in annotations.items()},
             annotations=annotations,
@@ -146,92 +115,139 @@ class Inspector:
             return steps_of(
                 Timeline.of(plain_manifest(dataset, topology, made.seed), root, self.storage, self.batch_size)
             )
-        return self._dealt_whole([shard.rows for shard in dataset.shards], ranks)
+        return self.dealt_whole([shard.rows for shard in dataset.shards], ranks)
 
-    def _dealt_whole(self, counts: Sequence[int], ranks: int) -> Steps:
+    def dealt_whole(self, counts: Sequence[int], ranks: int) -> Steps:
         """The steps of each rank if files are dealt in turn, as webdataset and `datasets` do."""
         steps = [-(-sum(counts[rank::ranks]) // self.batch_size) for rank in range(ranks)]
         return Steps(self.batch_size, steps, hangs=min(steps) != max(steps))
 
-    def _reshard_command(self, problems: Sequence[Problem], flags: Sequence[str]) -> str | None:
-        if any(problem.fatal and problem.code != "damaged" for problem in problems):
-            return None
-        names = [str(location).rstrip("/") or "/" for location in self.locations]
-        words = shlex.join([*(names if len(names) <= 8 else [*names[:2], "..."]), folder_beside(names), *flags])
-        skip = " --skip-bad" if any(problem.fatal for problem in problems) else ""
-        return f"shardtool reshard {words} {self.topology.flags if self.topology else _ANY_TOPOLOGY}{skip}"
 
-    def of_source(self, source: Source, reading: ReadSettings, flags: Sequence[str], save_to: str | None) -> Inspection:
-        """`flags` are those that `reshard` needs to read the files in the same way."""
-        root = check_indexable(source) if save_to else ""
+@dataclasses.dataclass(frozen=True)
+class SourceInspector:
+    """For files without an index."""
+
+    inspector: Inspector
+    counting: Counting
+    choices: SourceChoices
+    flags: Sequence[str]  # those that `reshard` needs to read the files in the same way
+    count_flags: Sequence[str]  # and those that `plan` needs besides
+
+    def of_source(self, source: Source, save_to: IndexFile | None) -> Inspection:
+        root, reading, sampler = (
+            check_indexable(source) if save_to else "",
+            self.counting.reading,
+            self.inspector.sampler,
+        )
         if source.splits:
-            return self._of_splits(source, reading, flags)
-        surveyed = self._survey(source, reading)
-        result = self._of_survey(source, surveyed, flags)
-        self.sampler.of_files(source, surveyed, reading, self.sampler.count)
-        if save_to and any(problem.fatal for problem in surveyed.findings.problems):
-            result.problems.append(Problem.note(save_to, "The index was not saved, because of the problems above.", ""))
-        elif save_to:
-            save(index_of(source, surveyed, dict(reading.csv_options)), root, save_to, self.storage)
-            return dataclasses.replace(result, saved_index=str(save_to))
-        return result
+            return self._of_splits(source)
+        tally = self.counting.tally(source)
+        result = self._of_tally(source, tally)
+        sampler.of_files(source, tally, reading, sampler.count)
+        if any(problem.fatal for problem in result.problems):
+            if save_to:
+                note = Problem.note(save_to.url, "The index was not saved, because of the problems above.", "")
+                result.problems.append(note)
+            return result
+        if save_to:
+            index = index_of(source, tally.survey, dict(reading.csv_options))
+            index.scans = scans_of(source, tally.survey, self.choices)
+            save_to.save(index, root)
+            result = dataclasses.replace(result, saved_index=str(save_to.url))
+        plan_command, advice = self._plan(source, tally, result.saved_index)
+        return dataclasses.replace(result, plan_command=plan_command, advice=advice)
 
-    def _survey(self, source: Source, reading: ReadSettings) -> Survey:
-        jobs = default_jobs(self.jobs, source.bytes, self.locations) if self.engine == "local" else self.jobs
-        with open_engine(self.engine, jobs) as running:
-            describe = with_label_counts if source.format in ("parquet", "arrow", "csv") else None
-            return survey(source, reading, running, self.progress, describe)
+    def _plan(self, source: Source, tally: Tally, index: str | None) -> tuple[str | None, str]:
+        try:
+            check_indexable(source)
+        except BadInput:
+            return None, ""
+        if self.choices.read_as:  # `plan` has no such flag.
+            return None, ""
+        rows, labels = [rows for rows, _ in tally.shards], [each.labels for each in tally.survey.descriptions if each]
+        if index:
+            return self.inspector.adviser.plan(rows, labels, [], _READS_THE_INDEX, index)
+        is_wrong = bool(self.counting.counts.problems or (tally.published and tally.published.wrong))
+        counts = {} if is_wrong else self.counting.counts.of_tars
+        unread = sum(file.entry.size for file in source.files if file.entry.url not in counts)
+        reading = f"reads {format_size(unread)} once, to count it" if unread else "uses the published counts"
+        flags = [*self.choices.words, *(["--counts", NO_COUNTS] if is_wrong else self.count_flags)]
+        return self.inspector.adviser.plan(rows, labels, flags, reading)
 
-    def _of_survey(self, source: Source, surveyed: Survey, flags: Sequence[str]) -> Inspection:
-        topology, problems = self.topology, _worst_first(surveyed.findings.problems)
-        shards = _shards_of(source, surveyed)
-        return Inspection.of(
-            shards,
+    def _of_tally(self, source: Source, tally: Tally) -> Inspection:
+        surveyed, topology = tally.survey, self.inspector.topology
+        problems = _worst_first(surveyed.findings.problems)
+        fields = {
+            name: Field(type=each.type, samples=tally.scaled(each.samples), bytes=tally.scaled(each.bytes))
+            for name, each in fields_of(surveyed.findings, surveyed.schema, surveyed.rows).items()
+        }
+        labels = {
+            column: {value: tally.scaled(count) for value, count in counts.items()}
+            for column, counts in complete(surveyed.findings.labels, surveyed.rows).items()
+        }
+        result = Inspection.of(
+            tally.shards,
             kind="files",
             format=source.table_format or source.format,
             problems=problems,
-            next_command=self._reshard_command(problems, flags),
-            fields=fields_of(surveyed.findings, surveyed.schema, surveyed.rows),
+            next_command=self.inspector.adviser.reshard(problems, self.flags),
+            coverage=tally.coverage,
+            published_counts=tally.published,
+            fields=fields,
             ignored=surveyed.findings.ignored,
             classes=source.classes,
-            class_samples=_by_name(
-                complete(surveyed.findings.labels, surveyed.rows), source.classes, schema_text(surveyed.schema)
-            ),
+            class_samples=_by_name(labels, source.classes, schema_text(surveyed.schema)),
             topology=topology and topology.flags,
-            steps=topology and self._dealt_whole([rows for rows, _ in shards], topology.world_size),
+            steps=topology and self.inspector.dealt_whole([rows for rows, _ in tally.shards], topology.world_size),
             read_as=source.summary,
         )
+        return dataclasses.replace(result, estimated=[name for name in tally.estimated if getattr(result, name)])
 
-    def _of_splits(self, source: Source, reading: ReadSettings, flags: Sequence[str]) -> Inspection:
+    def _of_splits(self, source: Source) -> Inspection:
         splits: dict[str, Inspection] = {}
-        surveys: dict[str, Survey] = {}
+        tallies: dict[str, Tally] = {}
+        shards: list[tuple[int, int]] = []
+        sampler = self.inspector.sampler
         totals = Findings(ignored=dict(source.findings.ignored), problems=list(source.findings.problems))
         for name, split in source.splits.items():
             if split.listing.indexes:
                 index, root = split.listing.indexes[0]
-                splits[name] = own = self.of_index(index, root, split.listing.problems, root)
+                splits[name] = own = self.inspector.of_index(index, root, split.listing.problems, root)
+                shards += [(shard.rows, shard.bytes) for shard in index.dataset.shards]
             else:
-                surveys[name] = self._survey(split, reading)
-                splits[name] = own = self._of_survey(split, surveys[name], flags)
+                tallies[name] = self.counting.tally(split)
+                splits[name] = own = self._of_tally(split, tallies[name])
+                shards += tallies[name].shards
             totals.add(Findings(skipped=own.skipped, ignored=own.ignored, problems=own.problems, fields=own.fields))
             for column, field in own.fields.items():
                 totals.fields[column].type = totals.fields[column].type or field.type
-        counts = portions(self.sampler.count, [each.samples for each in splits.values()])
+        counts = portions(sampler.count, [each.samples for each in splits.values()])
         for (name, split), count in zip(source.splits.items(), counts, strict=True):
-            if name in surveys:
-                self.sampler.of_files(split, surveys[name], reading, count, name)
+            if name in tallies:
+                sampler.of_files(split, tallies[name], self.counting.reading, count, name)
             else:
                 index, root = split.listing.indexes[0]
-                self.sampler.of_dataset(index.dataset, root, count, index.classes, split=name)
-        first = next(iter(splits.values()))
-        as_first = {name: getattr(first, name) for name in ("kind", "format", "arrangement", "topology", "steps")}
+                sampler.of_dataset(index.dataset, root, count, index.classes, split=name)
+        name, first = next(iter(splits.items()))
+        plan_command, advice = None, ""
+        if name in tallies and not any(problem.fatal for problem in totals.problems):
+            adviser = dataclasses.replace(self.inspector.adviser, locations=[source.splits[name].pattern])
+            of_first = dataclasses.replace(self, inspector=dataclasses.replace(self.inspector, adviser=adviser))
+            plan_command, advice = of_first._plan(source.splits[name], tallies[name], None)
+        as_first = ("kind", "format", "arrangement", "topology", "steps", "made_by", "class_samples")
+        estimated = (
+            name for each in splits.values() for name in each.estimated if each is first or name not in as_first
+        )
         return Inspection.of(
-            [shard for name, split in source.splits.items() for shard in _shards_of(split, surveys.get(name))],
-            **as_first,
-            made_by=first.made_by,
-            class_samples=first.class_samples,
+            shards,
+            **{name: getattr(first, name) for name in as_first},
             problems=_worst_first(totals.problems),
-            next_command=self._reshard_command(totals.problems, flags) if surveys else first.next_command,
+            next_command=self.inspector.adviser.reshard(totals.problems, self.flags) if tallies else first.next_command,
+            plan_command=plan_command,
+            advice=advice,
+            estimated=list(dict.fromkeys(estimated)),
+            coverage=_coverage_of(list(tallies.values())),
+            published_counts=_published_of([each.published for each in tallies.values() if each.published]),
             fields=totals.fields,
             ignored=totals.ignored,
             classes=source.classes,
@@ -239,3 +255,18 @@ class Inspector:
             read_as=source.summary,
             splits=splits,
         )
+
+
+def _coverage_of(tallies: Sequence[Tally]) -> Coverage | None:
+    if not any(each.coverage for each in tallies):
+        return None
+    own = (
+        each.coverage or Coverage(len(each.shards), len(each.shards), each.rows, each.opened.bytes) for each in tallies
+    )
+    return Coverage(*map(sum, zip(*map(dataclasses.astuple, own), strict=True)))
+
+
+def _published_of(parts: Sequence[PublishedCounts]) -> PublishedCounts | None:
+    origins = list(dict.fromkeys(origin for each in parts for origin in each.origins))
+    totals = (sum(getattr(each, name) for each in parts) for name in ("shards", "checked", "wrong"))
+    return PublishedCounts(origins, *totals) if parts else None

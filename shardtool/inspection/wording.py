@@ -35,6 +35,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 _MOST_NODES = 4
 _MOST_VALUES = 6
 _ADVISED_BATCH = 32
+_FIGURES = {"samples": "samples", "steps": "steps", "fields": "fields", "class_samples": "classes"}
 
 
 class Table(NamedTuple):
@@ -64,12 +65,52 @@ def arrangement(result: Inspection) -> str:
     return {"source": "", "sequential": ", not shuffled"}.get(result.arrangement, f", {result.arrangement}")
 
 
+def about(result: Inspection, name: str, count: int) -> str:
+    """A figure of the result's field `name`. An estimate keeps three digits."""
+    return f"about {float(f'{count:.3g}'):,.0f}" if name in result.estimated else f"{count:,}"
+
+
+def samples(result: Inspection) -> str:
+    return f"{about(result, 'samples', result.samples)} {'sample' if result.samples == 1 else 'samples'}"
+
+
+def marked(result: Inspection, name: str, title: str) -> str:
+    return f"{title} (estimated)" if name in result.estimated else title
+
+
+def basis(result: Inspection) -> dict[str, str]:
+    """Where the figures come from, unless every file was counted: some sentences, by their labels."""
+    found = {}
+    if published := result.published_counts:
+        others = f" and {len(published.origins) - 1:,} more" * (len(published.origins) > 1)
+        agreeing = f" Checked by counting: {published.checked:,}." * (published.checked > 0)
+        found["Published counts"] = (
+            f"for {counted(published.shards, 'shard')}, in {published.origins[0]}{others}.{agreeing}"
+        )
+    if coverage := result.coverage:
+        what = ", ".join(_FIGURES[name] for name in result.estimated if name in _FIGURES)
+        starts = "the starts of " * (coverage.whole_files < coverage.files)
+        counts = ", and --counts FILE takes published counts" * (
+            result.format == "tar" and "samples" in result.estimated
+        )
+        found["Estimated"] = (
+            f"{what}, from {counted(coverage.samples, 'sample')} in {starts}{coverage.files:,} of the "
+            f"{result.shards:,} files ({format_size(coverage.bytes)} read). --full reads everything{counts}."
+        )
+    return found
+
+
+def no_problems(result: Inspection) -> str:
+    return f"No problems in {'the part that was read' if result.coverage else 'the files'}."
+
+
 def sizes_title(result: Inspection) -> tuple[str, str]:
     """The title of the histogram, and how many samples a shard holds if that is known."""
     if result.format == "files":
         return "Sample sizes", ""
     counts = result.shard_samples
     held = span(f"{counts.least:,}", f"{counts.most:,}") + (" sample" if counts.most == 1 else " samples")
+    held = "about " * ("shard_samples" in result.estimated) + held
     return "Shard sizes", "" if result.staging else held
 
 
@@ -85,7 +126,8 @@ def class_samples(result: Inspection, most: int) -> dict[str, tuple[str, list[in
         words = [f"{cut(name, 40)} ({count:,})" for name, count in counts.items()]
         if len(words) > most + 1:
             words[most // 2 : -most // 2] = [f"{len(words) - most:,} others"]
-        found[f"Samples{split} by {cut(column, 40)}"] = ", ".join(words), list(counts.values())
+        title = marked(result, "class_samples", f"Samples{split} by {cut(column, 40)}")
+        found[title] = ", ".join(words), list(counts.values())
     return found
 
 
@@ -103,7 +145,7 @@ def values(spread: ValueSpread, samples: int) -> str:
 def steps_title(result: Inspection, steps: Steps) -> tuple[str, str]:
     """Whose steps they are, and how the data would be read."""
     subject = f"Steps of {next(iter(result.splits))}" if result.splits else "Steps"
-    return subject, "with a manifest" if steps.planned else "if whole files are dealt out"
+    return marked(result, "steps", subject), "with a manifest" if steps.planned else "if whole files are dealt out"
 
 
 def pace(batch_size: int | None, budget: float | None) -> str:
@@ -143,15 +185,21 @@ def value_buckets(buckets: ValueBuckets) -> str:
     return f"Each batch has one value of {cut(buckets.sql, 60)}: {listed}{rarest}."
 
 
-def verdict(steps: Steps) -> tuple[str, str]:
+def verdict(result: Inspection, steps: Steps) -> tuple[str, str]:
     """A few words, and the rest of their sentence."""
     fewest, most = min(steps.per_rank), max(steps.per_rank)
+    if "steps" in result.estimated and len(steps.per_rank) > 1:
+        counts = span(f"{fewest:,}", f"{most:,}")
+        return "DDP may hang", f": ranks take about {counts} steps, and only exact counts tell whether they differ."
     if steps.hangs:
         first = steps.per_rank.index(fewest)
         return "DDP would hang", f" after step {fewest:,}: rank {first} runs out, and others have up to {most:,}."
     padding = f", with {counted(steps.padding, 'sample')} of padding" if steps.padding else ""
     advice = ' The default remainder would be refused, so pass remainder="mask" or "pad".' * steps.needs_remainder
-    return "No hang", f": every rank takes {counted(most, 'step')}{padding}.{advice}"
+    return (
+        "No hang",
+        f": every rank takes {'about ' * ('steps' in result.estimated)}{counted(most, 'step')}{padding}.{advice}",
+    )
 
 
 def origin(sample: ShownSample, result: Inspection) -> str:

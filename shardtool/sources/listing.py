@@ -103,6 +103,7 @@ class Listing:
     indexes: list[tuple[Index, str]] = field(default_factory=list)  # each with its dataset's root
     problems: list[Problem] = field(default_factory=list)
     archived_folders: list[str] = field(default_factory=list)  # where the folders in archives would lie
+    is_for_a_look: bool = False  # `find` then reads no large remote file whole.
 
 
 def natural_key(text: str) -> list[Any]:
@@ -176,7 +177,7 @@ def manifest_at(storage: Storage, url: str) -> Manifest | None:
 
 def assume_formats(listing: Listing, storage: Storage) -> None:
     """Of many remote tars or JSON files with one ending, open the first, and take the others to be like it."""
-    alike = defaultdict(list)
+    listing.is_for_a_look, alike = True, defaultdict(list)
     for file in listing.files:
         if file.format_by_name in ("tar", "jsonl") and file.entry.size and not urls.is_local(file.entry.url):
             alike[file.extension, file.name.rpartition(".")[2]].append(file)

@@ -117,7 +117,10 @@ def check_copies(search: Search, files: Sequence[DataFile]) -> None:
 
     def whole(file: DataFile) -> Hashable:
         digest = xxhash.xxh3_128()
-        search.storage.receive(file.entry, 0, 0 if file.hash else file.entry.size, digest.update)
+        start = (
+            max(0, file.entry.size - _PROBE_BYTES) if search.listing.is_for_a_look and not file.entry.is_on_disk else 0
+        )
+        search.storage.receive(file.entry, *((0, 0) if file.hash else (start, file.entry.size)), digest.update)
         return digest.digest()
 
     sound = [file for file in files if file.entry.size and not file.fault and file.head_hash is not None]
