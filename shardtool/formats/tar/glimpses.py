@@ -1,13 +1,14 @@
 """A few neighbouring samples of a tar that is not fetched, from their headers."""
 
 import contextlib
-import io
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from shardtool.formats.base import Damaged
-from shardtool.formats.compression import DECODING_ERRORS, PACKED_HEAD_BYTES, decompressing
+from shardtool.core.errors import Unreadable
+from shardtool.formats.base import Damaged, DataFile, ReadSettings
+from shardtool.formats.compression import PACKED_HEAD_BYTES
+from shardtool.formats.partial import PartlyFetched, Ranges
 from shardtool.formats.tar.headers import BLOCK, FILE, ReadAt, is_header, members, packing_of
 from shardtool.formats.tar.samples import field_name, is_unclaimed, split_name
 from shardtool.storage import Entry, Storage
@@ -34,21 +35,27 @@ def glimpse(
     storage: Storage, entry: Entry, rows: int, count: int, row: int = 0, is_wanted: Callable[[str], bool] | None = None
 ) -> Glimpse:
     """At most `count` samples from about `row` of the tar's `rows`, or else from its start. Damage only ends it."""
-    pages, found, spacing = _Pages(storage, entry), Glimpse(), entry.size // rows
-    read_at: ReadAt = pages.read_at
+    pages, found, spacing = Ranges(storage, entry, least=0, most=0), Glimpse(), entry.size // rows
     row = min(row, rows - count - 2)
-    start = _header_after(pages, row * spacing) if row > 0 and spacing < _FARTHEST_HEADER else 0
-    found.start = start
-    if not start and (compression := packing_of(read_at(_PAGE_BYTES, 0)[:BLOCK])):
-        head, found.unpacking = _unpacked_head(pages, compression, (count + 2) * spacing)
+    found.start = _header_after(pages, row * spacing) if row > 0 and spacing < _FARTHEST_HEADER else 0
+    if found.start or not (compression := packing_of(pages.read_at(_PAGE_BYTES, 0)[:BLOCK])):
+        _walk(found, pages.read_at, entry.size, count, is_wanted)
+        return found
+    size, found.unpacking = min(max((count + 2) * spacing, 4 * _PAGE_BYTES), PACKED_HEAD_BYTES), 1
+    packed = PartlyFetched(DataFile(entry, "tar", compression), ReadSettings(storage), least=size)
+    with contextlib.suppress(Unreadable), packed:
+        stream = packed.unpacking()
+        _walk(found, packed.random_access(stream)[0], _MOST_UNPACKED, count, is_wanted)
+        found.unpacking = max(1, 1 / stream.packed_share(enough=size // 2))
+    return found
 
-        def read_at(size: int, offset: int) -> bytes:
-            return head[offset : offset + size]
+
+def _walk(found: Glimpse, read_at: ReadAt, stop: int, count: int, is_wanted: Callable[[str], bool] | None) -> None:
+    start = found.start
 
     def files() -> Iterator[tuple[bytes, str, int, int, int]]:
-        total = (len(head) if found.unpacking else entry.size) - start
         with contextlib.suppress(Damaged):
-            walk = members(lambda size, offset: read_at(size, start + offset), total, _PAGE_BYTES)
+            walk = members(lambda size, offset: read_at(size, start + offset), stop - start, _PAGE_BYTES)
             for kind, name, _, header, offset, size in itertools.islice(walk, _MEMBERS_IN_A_SAMPLE * count):
                 if kind == FILE and (parts := split_name(name)):
                     yield parts[0], field_name(parts[1]), start + header, start + offset, size
@@ -65,25 +72,9 @@ def glimpse(
         found.sizes.append(sizes)
         found.values.append(values)
         found.key_bytes += len(key)
-    return found
 
 
-class _Pages:
-    """Ranges of a file. It keeps the last one, since a small value follows its header."""
-
-    def __init__(self, storage: Storage, entry: Entry) -> None:
-        self._storage, self.entry = storage, entry
-        self._start, self._held = 0, b""
-
-    def read_at(self, size: int, offset: int) -> bytes:
-        held = self._held[offset - self._start :] if offset >= self._start else b""
-        if len(held) < size:
-            held += self._storage.read(self.entry, offset + len(held), offset + size)
-            self._start, self._held = offset, held
-        return held[:size]
-
-
-def _header_after(pages: _Pages, offset: int) -> int:
+def _header_after(pages: Ranges, offset: int) -> int:
     """Where the next header lies, or 0 if none is near."""
     offset, size = offset - offset % BLOCK, _PAGE_BYTES
     while size < _FARTHEST_HEADER and (window := pages.read_at(size, offset)):
@@ -92,17 +83,3 @@ def _header_after(pages: _Pages, offset: int) -> int:
                 return offset + at
         offset, size = offset + size, 2 * size
     return 0
-
-
-def _unpacked_head(pages: _Pages, compression: str, size: int) -> tuple[bytes, float]:
-    """Also returns the ratio of compression. Some decoders give nothing before the end of a large block."""
-    head, size = bytearray(), max(size, 8 * _PAGE_BYTES)
-    while True:
-        packed = pages.read_at(min(size, PACKED_HEAD_BYTES), 0)
-        with contextlib.suppress(OSError, ValueError, *DECODING_ERRORS):
-            stream = decompressing(io.BytesIO(packed), compression)
-            while len(head) < _MOST_UNPACKED and (piece := stream.read(BLOCK)):
-                head += piece
-        if head or len(packed) < size:
-            return bytes(head), max(1, len(head) / len(packed))
-        size *= 8
