@@ -80,7 +80,7 @@ $(STORES)/.installed: requirements/stores.txt | $(VENV)/.test-installed
 	$(PIP) --no-deps --target .tools/peers --requirement requirements/peers-no-deps.txt
 	touch $@
 
-# The tests of these two real tokenizers are skipped where the Hub is out of reach.
+# The tests of the real tokenizers are skipped where the Hub is out of reach.
 .tools/tokenizers: | $(VENV)/.test-installed
 	-HF_HUB_OFFLINE=0 $(BIN)/python -m tests.support.tokenizers $@
 

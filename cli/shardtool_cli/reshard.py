@@ -105,6 +105,8 @@ def _render(screen: Screen, result: "Resharded", destination: str, shards: int |
     )
     screen.splits(result.splits)
     screen.operations(result.steps)
+    for way in result.tokenized:
+        screen.line(f"Encoded {counted(way.documents, 'document')} with {way.library}: {way.reason}.")
     if result.rounds and result.reused_shards:
         screen.line(f"Kept {counted(result.reused_shards, 'shard')} from an earlier run.")
     for name, each in (result.splits or {"": result}).items():

@@ -2,12 +2,17 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardtool.core import arrays
 from shardtool.core.errors import BadInput
+from shardtool.core.runs import Indices
 from shardtool.core.samples import KEY, Sample
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 ATOMS = frozenset((str, bytes, int, float, bool, type(None)))
 # What `decode` makes of a tar's fields with these endings.
@@ -47,6 +52,21 @@ def rough_size(value: Any) -> int:
     if isinstance(value, list):
         return 4 + (8 * len(value) if value and isinstance(value[0], int | float) else sum(map(rough_size, value)))
     return value.nbytes + 4 if isinstance(value, np.ndarray) else 8
+
+
+def rough_sizes(batch: "pa.RecordBatch") -> Indices:
+    """`rough_size` of each row, for columns of text, bytes, numbers, and arrays of numbers."""
+    import pyarrow.compute as pc
+
+    sizes = np.zeros(len(batch), np.int64)
+    for column in batch.columns:
+        own: Any = 8
+        if arrays.is_listlike(column.type):
+            own = arrays.value_sizes(column)
+        elif arrays.is_byteslike(column.type):
+            own = arrays.to_numpy((pc.utf8_length if "string" in str(column.type) else pc.binary_length)(column)) + 4
+        sizes += np.where(arrays.to_numpy(column.is_valid()), own, 8)
+    return sizes
 
 
 def without_arrays(value: Any) -> Any:

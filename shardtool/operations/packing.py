@@ -25,6 +25,7 @@ from shardtool.core.samples import (
 )
 from shardtool.formats.base import BATCH_BYTES
 from shardtool.operations.log import BadSample, Log, Row
+from shardtool.operations.token_lists import TokenLists
 from shardtool.sources.samples import Samples
 
 _POSITIONS = "position_ids"
@@ -62,6 +63,15 @@ class Pack:
             kept = {self.rank_column: sample.get(self.rank_column)} if self.rank_column else {}
             for first in range(0, len(columns[INPUT_IDS]), self.length):
                 yield number, kept | {name: each[first : first + self.length] for name, each in columns.items()}
+
+    def cut(self, documents: TokenLists, log: Log) -> tuple[Indices, Indices, TokenLists]:
+        """As `apply`, for plain documents. It gives each piece's document, its number within that, and its ids."""
+        counts = -(-documents.lengths // self.length)
+        places, parts = np.repeat(np.arange(len(counts)), counts), numbers_in_runs(np.zeros_like(counts), counts)
+        log.counts.update({"pack in": len(counts), "pack documents": len(counts), "pack out": len(places)})
+        log.counts["pack tokens"] += len(documents.ids)
+        lengths = np.minimum(documents.lengths[places] - parts * self.length, self.length)
+        return places, parts, TokenLists(lengths, documents.ids)
 
     def _tokens(self, sample: Sample) -> dict[str, NDArray[Any]]:
         """The sample's ids without padding, and one mask that combines its labels and all its masks."""
@@ -104,23 +114,20 @@ class Pack:
 
     def packs(self, documents: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, Indices, Indices]]:
         """Rows that hold all of these documents, with the numbers of their documents, and where each row's begin."""
-        offsets, items = arrays.list_items(documents[INPUT_IDS])
-        lengths, tokens = np.diff(offsets), arrays.to_numpy(items)
-        masks = _masks(documents[LOSS_MASK], offsets) if LOSS_MASK in documents.schema.names else None
+        offsets = arrays.list_items(tokens := documents[INPUT_IDS])[0]
+        lengths = np.diff(offsets)
+        masks = _lists(offsets, _masks(documents[LOSS_MASK], offsets)) if LOSS_MASK in documents.schema.names else None
         rows, at_once = best_fit(lengths, self.length), max(1, BATCH_BYTES // 8 // self.length)
         for first in range(0, len(rows), at_once):
             some = rows[first : first + at_once]
             members, bounds = np.concatenate(some), running_totals(list(map(len, some)))
             filled = np.diff(running_totals(lengths[members])[bounds])
-            origins, is_filled = (
-                numbers_in_runs(offsets[members], lengths[members]),
-                np.arange(self.length) < filled[:, None],
-            )
+            chosen, is_filled = arrays.from_numpy(members), np.arange(self.length) < filled[:, None]
             columns = {
-                INPUT_IDS: _padded(tokens[origins], is_filled, self.padding_id),
+                INPUT_IDS: _padded(tokens.take(chosen), is_filled, self.padding_id),
                 SEQ_LENGTHS: _lists(bounds, lengths[members].astype(np.int32)),
             }
-            columns |= {} if masks is None else {LOSS_MASK: _padded(masks[origins], is_filled, 0)}
+            columns |= {} if masks is None else {LOSS_MASK: _padded(masks.take(chosen), is_filled, 0)}
             yield arrays.record_batch(columns), members, bounds
 
 
@@ -189,7 +196,8 @@ def _masks(column: pa.Array, offsets: Indices) -> NDArray[np.bool_]:
     return masks
 
 
-def _padded(values: NDArray[Any], is_filled: NDArray[np.bool_], padding: int) -> pa.Array:
+def _padded(documents: pa.Array, is_filled: NDArray[np.bool_], padding: int) -> pa.Array:
+    values = arrays.to_numpy(documents.values)
     matrix = np.full(is_filled.shape, padding, values.dtype)
     matrix[is_filled] = values
     return _lists(np.arange(len(matrix) + 1) * matrix.shape[1], matrix.ravel())

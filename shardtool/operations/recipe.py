@@ -1,6 +1,7 @@
 """The operations of one command, from its options, and what the index says of them."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections import Counter
@@ -10,14 +11,16 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from shardtool.core import limits
+from shardtool.core import arrays, limits
 from shardtool.core.arguments import whole_number
 from shardtool.core.errors import UsageError
 from shardtool.core.samples import FILE, INPUT_IDS, ROW, TOKENS, Sample
 from shardtool.documents.index import Index, OperationRecord
 from shardtool.formats.base import Findings, batched
 from shardtool.formats.records import rough_size
+from shardtool.operations.fast_encoding import HELD_BYTES, IdsDiffer
 from shardtool.operations.keeping import Keep, names_in, values_of
 from shardtool.operations.log import Log, Row
 from shardtool.operations.mapping import Map
@@ -27,7 +30,7 @@ from shardtool.operations.splitting import Splitter, whole_fractions
 from shardtool.operations.tokenizer import Tokenizer
 from shardtool.operations.tokenizing import Tokenize
 from shardtool.sources.meaning import recorded_key, split_depth
-from shardtool.sources.samples import ORIGINS, Samples
+from shardtool.sources.samples import ANNOTATIONS, ORIGINS, Samples
 
 Operation = Map | Tokenize | Pack  # those that rewrite samples. Each result depends on its own sample alone.
 _Result = tuple[int, int, Sample]  # a row of the source, the number of a sample that came from it, and that sample
@@ -49,6 +52,20 @@ class Recipe:
     def operations(self) -> list[Operation]:
         return [each for each in (self.map, self.tokenize, self.pack) if each]
 
+    @property
+    def tries_gigatoken(self) -> bool:
+        return bool(self.tokenize and not self.tokenize.tokenizer.obstacle)
+
+    @property
+    def held_bytes(self) -> int:
+        """What each worker needs beyond the usual."""
+        return HELD_BYTES if self.tries_gigatoken else 0
+
+    def without_gigatoken(self, difference: IdsDiffer) -> "Recipe":
+        assert self.tokenize
+        tokenizer = replace(self.tokenize.tokenizer, obstacle=f"{difference.reason}, so all was done again")
+        return replace(self, tokenize=replace(self.tokenize, tokenizer=tokenizer))
+
     def share(self, split: str) -> Fraction:
         return self.splitter.fractions[split] if self.splitter else Fraction(1)
 
@@ -65,8 +82,13 @@ class Recipe:
             parts.append(("rank", self.ranker.column, self.ranker.alpha))
         return parts + ([("keep", sorted(self.keep.names))] if self.keep else [])
 
-    def apply(self, samples: Samples, shared: Log, own: Mapping[str, Log]) -> Iterator[tuple[str, Samples]]:
-        """The results for each split in `own`, in batches of bounded size however many one sample gives."""
+    def apply(
+        self, samples: Samples, shared: Log, own: Mapping[str, Log], in_columns: bool = False
+    ) -> Iterator[tuple[str, Samples]]:
+        """The results for each split in `own`, in batches of bounded size however many one sample gives.
+
+        They are dicts, unless they may be `in_columns` and that is faster. Both forms must give the same shards.
+        """
         rest = self.operations[1:] if self.map and self.splitter else self.operations
         for split, part in self._divided(samples, shared):
             if split not in own:
@@ -75,9 +97,35 @@ class Recipe:
             if not self.operations:
                 yield split, self._with_kept(part, part, list(self._rows(part, part.records()))) if self.keep else part
                 continue
-            records = part.records(() if self.map or self.tokenize else TOKEN_COLUMNS)
+            is_table = isinstance(part.data, pa.RecordBatch) and part.kind == "table" and not part.side(ANNOTATIONS)
+            as_arrays = () if self.map or self.tokenize else TOKEN_COLUMNS
+            data = part.data if is_table else part.records(as_arrays)
+            if in_columns and (made := self._tokenized_in_columns(part, data, own[split])):
+                yield split, made
+                continue
+            records = part.records(as_arrays) if is_table else data
             for group in batched(self._through(rest, part, records, own[split]), _size):
                 yield split, self._rewritten(samples, group, is_final=not self.pack)
+
+    def _tokenized_in_columns(self, samples: Samples, data: pa.RecordBatch | list[Sample], log: Log) -> Samples | None:
+        """The results for plain texts, with no object for each. None if the samples or the options need dicts."""
+        if self.map or self.ranker or samples.are_packs or not self.tokenize:
+            return None
+        if (texts := self.tokenize.plain_texts(data)) is None:
+            return None
+        encoded = functools.partial(self.tokenize.of_plain_texts, texts, samples.rows, log.about(samples))
+        if not self.pack:
+            others = None if isinstance(data, list) else data.select(self.tokenize.others(data.schema.names))
+            if others is None or self.keep or not all(map(_is_plain, others.columns)):
+                return None
+            columns = arrays.columns_of(others) | {INPUT_IDS: encoded().as_arrow()}
+            return samples.rewritten(samples.rows, np.zeros_like(samples.rows), arrays.record_batch(columns))
+        places, parts, pieces = self.pack.cut(encoded(), log)
+        made = samples.rewritten(samples.rows[places], parts, arrays.record_batch({INPUT_IDS: pieces.as_arrow()}))
+        if not self.keep:
+            return made
+        rows = list(self._rows(samples, data if isinstance(data, list) else samples.records()))
+        return self._with_kept(samples, made, [rows[place] for place in places.tolist()], is_final=False)
 
     def _divided(self, samples: Samples, shared: Log) -> Iterator[tuple[str, Samples]]:
         splitter = self.splitter
@@ -103,7 +151,7 @@ class Recipe:
         self, operations: Sequence[Operation], samples: Samples, records: list[Sample], log: Log
     ) -> Iterator[_Result]:
         """Take the records through the operations, and number the results that come from one row of the source."""
-        rows, log = self._rows(samples, records), replace(log, file=samples.file)
+        rows, log = self._rows(samples, records), log.about(samples)
         for each in operations:
             rows = _counted(each.apply(_counted(rows, log, f"{each.name} in"), log), log, f"{each.name} out")
             rows = self.keep.of_results(rows) if self.keep and each is self.map else rows
@@ -164,6 +212,16 @@ def _counted(rows: Iterator[Row], log: Log, name: str) -> Iterator[Row]:
         count += 1
         yield row
     log.counts[name] += count
+
+
+def _is_plain(column: pa.Array) -> bool:
+    """Whether it would come back from Python's values just as it is."""
+    if not arrays.is_byteslike(column.type):
+        return arrays.is_number(column.type) and not pa.types.is_float16(column.type)
+    with contextlib.suppress(pa.ArrowInvalid):
+        column.validate(full=True)
+        return True
+    return False
 
 
 def _size(result: _Result) -> int:

@@ -7,23 +7,30 @@ import operator
 import os
 import pickle
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from shardtool.core import arrays
 from shardtool.core.checksums import checksum
 from shardtool.core.errors import BadInput, UsageError, require
 from shardtool.documents.codec import fingerprint
 from shardtool.documents.index import vocabulary_hash
 from shardtool.engines.processes import in_own_process
+from shardtool.formats.base import BATCH_BYTES
+from shardtool.operations.fast_encoding import encoder_for, obstacle_in
+from shardtool.operations.token_lists import Chosen, TokenLists
 
-Tokens = NDArray[np.int32]
+Tally = Callable[[str, str, int], None]  # is told a library, why it was chosen, and for how many texts
 
 _EXTRA = '"shardtool[tokenize]"'
 _PROBES = ["A plain sentence.", " two  spaces\nand é, 漢字 "]
+_WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
+_TEXT_BYTES, _BYTE_BYTES = 2048, 32  # about what a text and each of its bytes take while `tokenizers` works on them
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Tokenizer:
     adds_end: bool
     sanitizing: str  # its settings for control tokens within messages
     has_chat_template: bool
+    obstacle: str  # why gigatoken is not to be tried, if there is a reason
     # Where the `tokenizers` library alone gives the same ids, workers need not import transformers and torch.
     definition: str | None = field(repr=False)
     pickled: bytes = field(repr=False)
@@ -48,39 +56,63 @@ class Tokenizer:
             if not hasattr(given, "apply_chat_template"):
                 raise UsageError(f"tokenizer must be a name, a path or one of transformers, not {given!r:.60}.")
             return _described(given, getattr(given, "name_or_path", "") or type(given).__name__)
+        if "transformers" in sys.modules:
+            return _named(os.fspath(given))
         # Importing transformers would add hundreds of megabytes to this process for good.
-        return _named(os.fspath(given)) if "transformers" in sys.modules else in_own_process(_named, os.fspath(given))
+        lean = in_own_process(functools.partial(_named_without_torch, os.getpid()), os.fspath(given))
+        return lean or in_own_process(_named, os.fspath(given))
 
     @property
     def whole(self) -> Any:
         """The tokenizer as transformers has it. Asking for it imports transformers."""
         return _unpickled(self.pickled)
 
-    def encode(self, texts: list[str]) -> list[Tokens]:
-        """The ids of each text, ending in one end-of-text token. A text from a chat template has that already."""
-        trimmed = [bare if (bare := text.rstrip()).endswith(self.end_text) else text for text in texts]
-        return [
-            np.array(ids if len(ids) > self.adds_start and ids[-1] == self.end_id else [*ids, self.end_id], np.int32)
-            for ids in self.beginnings(trimmed)
-        ]
+    def encode(self, texts: pa.Array, sampled: Chosen, tally: Tally) -> TokenLists:
+        """The ids of each text, ending in one end-of-text token. A text from a chat template has that already.
+
+        If gigatoken encodes them, the `sampled` ones are also encoded by `tokenizers`, and compared.
+        """
+        trimmed = pc.utf8_rtrim(texts, _WHITESPACE)
+        if (are_ended := pc.ends_with(trimmed, self.end_text)).true_count:
+            texts = pc.if_else(are_ended, trimmed, texts)
+        lists = self.beginnings(texts, sampled, tally)
+        return lists.with_id(self.end_id, True, (lists.lengths <= self.adds_start) | (lists.at(-1) != self.end_id))
 
     def decode(self, ids: list[int]) -> str:
         """Special tokens are written out."""
         decoder = _core(self.definition) if self.definition else self.whole
         return str(decoder.decode(ids, skip_special_tokens=False))
 
-    def beginnings(self, texts: list[str]) -> Iterator[list[int]]:
+    def beginnings(self, texts: pa.Array, sampled: Chosen, tally: Tally) -> TokenLists:
         """The ids of each text, with no end token added, and no start token added to a text that has its own."""
-        if not texts:
-            return
-        if self.definition:
-            encoded = (each.ids for each in _core(self.definition).encode_batch_fast(texts))
-        else:
-            encoded = self.whole(texts, verbose=False)["input_ids"]
-        for ids in encoded:
-            if self.adds_end:
-                del ids[-1]
-            yield ids[1:] if self.adds_start and ids[1:2] == ids[:1] else ids
+        lists = self._ids(texts, sampled, tally) if len(texts) else TokenLists.of([])
+        lists = lists.without_id(at_end=True) if self.adds_end else lists
+        return lists.without_id(False, lists.at(0) == lists.at(1)) if self.adds_start else lists
+
+    def _ids(self, texts: pa.Array, sampled: Chosen, tally: Tally) -> TokenLists:
+        """What transformers gives, from the fastest library that gives the same."""
+        library, definition = "tokenizers" if self.definition else "transformers", self.definition or ""
+        fast = self.obstacle or encoder_for(definition, _core(definition))
+        if isinstance(fast, str):
+            tally(library, fast, len(texts))
+            return self._slow_ids(texts)
+        taken = fast.can_take(texts)
+        tally("gigatoken", "it gave the same ids as transformers for a probe and a sample", int(taken.sum()))
+        if taken.all():
+            return fast.encode(texts, sampled)
+        tally(library, "gigatoken may treat some of their characters or special tokens otherwise", int((~taken).sum()))
+        easy, hard = (texts.filter(arrays.from_numpy(each)) for each in (taken, ~taken))
+        places = np.argsort(np.argsort(~taken, kind="stable"))
+        return TokenLists.joined([fast.encode(easy, sampled[taken]), self._slow_ids(hard)]).take(places)
+
+    def _slow_ids(self, texts: pa.Array) -> TokenLists:
+        def ids_of(some: list[str]) -> Any:
+            if self.definition:
+                return [each.ids for each in _core(self.definition).encode_batch_fast(some)]
+            return self.whole(some, verbose=False)["input_ids"]
+
+        parts = arrays.slices_by_size(_TEXT_BYTES + _BYTE_BYTES * np.diff(arrays.value_offsets(texts)), BATCH_BYTES)
+        return TokenLists.joined(TokenLists.of(ids_of(texts[part].to_pylist())) for part in parts)
 
 
 def shared_length(one: Iterable[Any], other: Iterable[Any]) -> int:
@@ -100,6 +132,19 @@ def _core(definition: str) -> Any:
     core.no_truncation()
     core.no_padding()
     return core
+
+
+def _named_without_torch(driver: int, name: str) -> Tokenizer | None:
+    """transformers takes seconds to import torch wherever that is installed. None if this tokenizer does need it."""
+    if os.getpid() != driver:
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    try:
+        return _named(name)
+    except (BadInput, ImportError) as error:
+        if "torch" in str(error).lower():
+            return None
+        raise
 
 
 def _named(name: str) -> Tokenizer:
@@ -145,6 +190,7 @@ def _described(tokenizer: Any, name: str) -> Tokenizer:
     core = getattr(tokenizer, "backend_tokenizer", None)
     definition = core.to_str() if core else json.dumps(sorted(tokenizer.get_vocab().items()))
     is_enough = core and [_core(definition).encode(text).ids for text in probes] == expected
+    obstacle = obstacle_in(definition) if is_enough else "this tokenizer needs the code of its own class"
     special = {key: str(token) for key, token in tokenizer.special_tokens_map.items()}
     return Tokenizer(
         name,
@@ -157,6 +203,7 @@ def _described(tokenizer: Any, name: str) -> Tokenizer:
         expected[0][-1] == end_id != bare[-1],
         repr([getattr(tokenizer, setting, None) for setting in ("sanitize_control_tokens", "chat_control_tokens")]),
         bool(tokenizer.chat_template) or is_mistrals(tokenizer),
+        obstacle,
         definition if is_enough else None,
         pickle.dumps(tokenizer),
     )

@@ -1,29 +1,37 @@
 """`--tokenizer`: turning a column of text or of chats into `input_ids`."""
 
+import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from shardtool.core import arrays
 from shardtool.core.arguments import comma_list
 from shardtool.core.errors import BadInput, UsageError
+from shardtool.core.runs import Indices
 from shardtool.core.samples import IGNORED, INPUT_IDS, LABELS, LOSS_MASK, MASKS, SEQ_LENGTHS, Sample
 from shardtool.formats.base import batched
 from shardtool.operations.chats.messages import OPTIONS, TOOLS, BadChat, Chat, messages_in
 from shardtool.operations.chats.turns import encode_chat
+from shardtool.operations.fast_encoding import SWITCHED_OFF, are_sampled
 from shardtool.operations.log import BadSample, Log, Row
+from shardtool.operations.token_lists import TokenLists
 from shardtool.operations.tokenizer import Tokenizer, shared_length
 
 Values = list[Any]  # a text or a list of messages for each column
 
 _RULES = 3  # It must rise whenever a sample would get other tokens, so that no rerun keeps the old ones.
-_TEXT_BYTES, _CHARACTER_BYTES = 2048, 32  # about what a text takes in memory while it is tokenized
+_TEXT_BYTES, _CHARACTER_BYTES = 2048, 4  # about what a sample takes in memory, with its ids
 # A column with such a name holds documents, even if one of them is the JSON of a chat.
 _DOCUMENTS = re.compile(r"(.*[_.])?(text|txt|content|code|body|document)", re.IGNORECASE)
 _LIST = re.compile(r"""\s*\[\s*["{]""")
+_MAYBE_LIST = r"^[\x00-\x20\x85\pZ]*\["  # for Arrow, whose \s is only ASCII
 _PER_TOKEN = (
     *(INPUT_IDS, SEQ_LENGTHS, *MASKS),
     *("position_ids", "token_type_ids", "special_tokens_mask", "offset_mapping"),
@@ -57,15 +65,16 @@ class Tokenize:
 
     @property
     def identity(self) -> object:
-        return _RULES, self.tokenizer.identity, self.tokenizer.sanitizing, self.columns
+        # Whoever switches gigatoken off must not be given what an earlier run made with it.
+        switch = [SWITCHED_OFF] if self.tokenizer.obstacle == SWITCHED_OFF else []
+        return _RULES, self.tokenizer.identity, self.tokenizer.sanitizing, self.columns, *switch
 
     def apply(self, rows: Iterator[Row], log: Log) -> Iterator[Row]:
-        if os.getpid() != self.driver:  # There is a worker for each core already.
-            os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        self._keep_to_one_core()
         columns = self.columns
         pairs = ((row, values) for row in rows if (values := _values(row, columns, log)))
         for group in batched(pairs, lambda pair: _TEXT_BYTES + _CHARACTER_BYTES * sum(map(len, pair[1]))):
-            texts = self._texts([values for _, values in group if _are_texts(values)])
+            texts = self._texts([(row[0], values) for row, values in group if _are_texts(values)], log)
             for (number, sample), values in group:
                 if _are_texts(values):
                     tokens, used = next(texts), columns
@@ -77,14 +86,48 @@ class Tokenize:
                     gone = {*used, *_stale_columns(sample)}
                     yield number, {name: each for name, each in sample.items() if name not in gone} | tokens
 
-    def _texts(self, texts: list[Values]) -> Iterator[Sample]:
-        encoded = self.tokenizer.encode(["".join(each) for each in texts])
+    def plain_texts(self, data: pa.RecordBatch | list[Sample]) -> pa.Array | None:
+        """The texts of these samples, unless any of them may need the care that `apply` takes over each sample."""
+        column, names = self.columns[0], set().union(*data) if isinstance(data, list) else set(data.schema.names)
+        has_targets = LABELS in names or any(name.endswith(("mask", "masks")) for name in self.others(names))
+        if len(self.columns) > 1 or column not in names or has_targets:
+            return None
+        with contextlib.suppress(TypeError, UnicodeError, pa.ArrowInvalid):
+            if isinstance(data, list):
+                values: list[Any] = [each.get(column) for each in data]
+                texts = arrays.from_bytes([each if type(each) is bytes else str.encode(each) for each in values])
+            elif not arrays.is_byteslike((texts := data[column]).type) or texts.null_count:
+                return None
+            texts = texts.cast(pa.large_binary()).cast(pa.large_string())  # This checks that it is UTF-8.
+            if _DOCUMENTS.fullmatch(column) or not pc.match_substring_regex(texts, _MAYBE_LIST).true_count:
+                return texts
+        return None
+
+    def others(self, names: Iterable[str]) -> list[str]:
+        """The columns that stay beside the ids of plain texts."""
+        return [name for name in names if name not in (*self.columns, *_PER_TOKEN)]
+
+    def of_plain_texts(self, texts: pa.Array, rows: Indices, log: Log) -> TokenLists:
+        self._keep_to_one_core()
+        lists = self.tokenizer.encode(texts, are_sampled(log.source, rows), log.tokenized)
+        log.counts.update({f"tokenize {what}": len(texts) for what in ("in", "out", "documents")})
+        log.counts["tokenize tokens"] += len(lists.ids)
+        return lists
+
+    def _keep_to_one_core(self) -> None:
+        if os.getpid() != self.driver:  # There is a worker for each core already.
+            os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+    def _texts(self, rows: list[tuple[int, Values]], log: Log) -> Iterator[Sample]:
+        texts, sampled = [each for _, each in rows], are_sampled(log.source, np.array([row for row, _ in rows]))
+        encoded = self.tokenizer.encode(arrays.from_texts(list(map("".join, texts))), sampled, log.tokenized)
         if len(self.columns) == 1:
             yield from ({INPUT_IDS: ids} for ids in encoded)
             return
         # A token may span the prompt's end and the completion's start. The model has to write it, so it is trained on.
-        for ids, prompt in zip(encoded, self.tokenizer.beginnings([each[0] for each in texts]), strict=True):
-            yield {INPUT_IDS: ids, LOSS_MASK: np.arange(len(ids)) >= shared_length(prompt, ids[:-1].tolist())}
+        prompts = self.tokenizer.beginnings(arrays.from_texts([each[0] for each in texts]), sampled, lambda *_: None)
+        for ids, prompt in zip(encoded, prompts, strict=True):
+            yield {INPUT_IDS: ids, LOSS_MASK: np.arange(len(ids)) >= shared_length(prompt.tolist(), ids[:-1].tolist())}
 
     def _chat(self, row: Row, values: Values, log: Log) -> Sample:
         """The chat's ids and mask, or nothing if it is a bad sample that is left out."""
@@ -101,6 +144,7 @@ class Tokenize:
         except BadChat as fault:
             log.bad_sample(row, str(fault))
             return {}
+        log.tokenized("transformers", "they are chats", 1)
         return {INPUT_IDS: ids, LOSS_MASK: mask}
 
 

@@ -21,6 +21,7 @@ from shardtool.formats.base import Findings, ShardSchema
 from shardtool.formats.labels import LABEL, complete
 from shardtool.formats.tables import schemas
 from shardtool.formats.tables.labels import label_columns
+from shardtool.operations.log import tokenized_in
 from shardtool.operations.mapping import RELABELLED
 from shardtool.partitioning.cuts import even_cuts
 from shardtool.resharding import census, cutting, ordering
@@ -165,7 +166,7 @@ class DatasetBuilder:
         manifest = manifest_of(self._completed, self._options, destination.manifest() if publication.repairs else None)
         publication.publish(manifest)
         result = result_of(self._completed, manifest, destination.root, self._findings.ignored)
-        result = replace(result, dropped_annotations=sorted(self._dropped))
+        result = replace(result, dropped_annotations=sorted(self._dropped), tokenized=tokenized_in(self._counts))
         warnings = list(self._work.resources.warnings)
         return replace(result, reused_shards=len(publication.finished), rounds=self._rounds, warnings=warnings)
 

@@ -189,10 +189,11 @@ def _local_resources(
     size = largest.bytes * (_COST_OF_OPERATIONS if recipe.operations else 1) if largest.identity else 2**62
     wanted = default_jobs(jobs, size, places) or machine.cores()
     memory = memory or default_memory(wanted, machine.memory())
-    allowed = jobs_that_fit(memory, wanted, not urls.is_local(spill))
-    each = arguments.format_size(memory_per_job(not urls.is_local(spill)))
+    allowed = jobs_that_fit(memory, wanted, not urls.is_local(spill), recipe.held_bytes)
+    each = arguments.format_size(memory_per_job(not urls.is_local(spill)) + recipe.held_bytes)
     warning = f"--memory allowed {allowed} of {wanted} jobs. Give each about {each} to use them all."
     is_guess = jobs is None and not largest.identity
+    memory = max(memory - allowed * recipe.held_bytes, memory // 4)
     return Resources(allowed, memory, True, is_guess, [warning] if allowed < wanted else [])
 
 

@@ -13,6 +13,7 @@ from shardtool.documents.index import INDEX_NAME, Index, OperationRecord, Skippe
 from shardtool.documents.loading import MANIFEST_NAME
 from shardtool.documents.manifest import Manifest, length
 from shardtool.formats.base import Findings
+from shardtool.operations.log import Tokenized
 from shardtool.partitioning.dealing import plain_manifest
 from shardtool.resharding.options import Options
 from shardtool.resharding.publication import INHERITED_FOLDER
@@ -46,6 +47,7 @@ class Resharded:
     tokens: int | None = None
     fill: float | None = None  # the part of the packs that is not padding
     dropped_annotations: list[str] = dataclasses.field(default_factory=list)  # of the dataset that was overwritten
+    tokenized: list[Tokenized] = dataclasses.field(default_factory=list)  # empty if there was nothing left to do
 
 
 def manifest_of(index: Index, options: Options, stored: Manifest | None) -> Manifest:
@@ -103,6 +105,9 @@ def joined(splits: dict[str, Resharded], root: str, shared: Findings | None) -> 
     skipped = {msgspec.structs.astuple(one): one for each in results for one in each.skipped}
     ignored = [Counter(each.ignored) for each in results]
     all_ignored = sum(ignored, Counter(shared.ignored)) if shared else max(ignored, key=Counter.total)
+    tokenized = Counter[tuple[str, str]]()
+    for one in (one for each in results for one in each.tokenized):
+        tokenized[one.library, one.reason] += one.documents
     return dataclasses.replace(
         results[0],
         dataset=str(root),
@@ -112,6 +117,7 @@ def joined(splits: dict[str, Resharded], root: str, shared: Findings | None) -> 
         rounds=max(each.rounds for each in results),
         warnings=list(dict.fromkeys(warning for each in results for warning in each.warnings)),
         dropped_annotations=sorted({name for each in results for name in each.dropped_annotations}),
+        tokenized=[Tokenized(*way, documents) for way, documents in sorted(tokenized.items())],
         splits=splits,
         **totals,
         **_of_operations(_summed([each.steps for each in results])),

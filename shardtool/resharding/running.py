@@ -10,6 +10,7 @@ from shardtool.core.errors import BadInput, UsageError
 from shardtool.documents.codec import fingerprint
 from shardtool.formats import KINDS
 from shardtool.formats.records import Misfit
+from shardtool.operations.fast_encoding import IdsDiffer
 from shardtool.operations.recipe import Recipe
 from shardtool.resharding.building import DatasetBuilder, EmptySplit, Output
 from shardtool.resharding.destination import Destination
@@ -61,8 +62,13 @@ class Execution:
 
     def _attempt(self) -> None:
         """Each loop ends for all splits before the next begins, so a new split never opens beside an old one."""
-        by_source = itertools.groupby(self._pending(), lambda each: each.source)
-        builders = [builder for _, outputs in by_source for builder in self._prepared(list(outputs))]
+        try:
+            builders = self._builders()
+        except IdsDiffer as difference:  # No shard is written before every source has been read.
+            if not self._outputs[0].source.identity:  # An iterable may not give its samples twice.
+                raise
+            self._work = dataclasses.replace(self._work, recipe=self._work.recipe.without_gigatoken(difference))
+            builders = self._builders()
         publications = [builder.write() for builder in builders]
         for publication in publications:
             publication.withdraw_earlier()
@@ -71,6 +77,10 @@ class Execution:
         results = [builder.publish(publication) for builder, publication in zip(builders, publications, strict=True)]
         for builder, result in zip(builders, results, strict=True):
             self._finish(builder.output, result)
+
+    def _builders(self) -> list[DatasetBuilder]:
+        by_source = itertools.groupby(self._pending(), lambda each: each.source)
+        return [builder for _, outputs in by_source for builder in self._prepared(list(outputs))]
 
     def _prepared(self, outputs: list[Output]) -> list[DatasetBuilder]:
         """Read the one source of these outputs, and prepare those that are not yet finished."""

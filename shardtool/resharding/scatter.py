@@ -21,7 +21,7 @@ from shardtool.engines import Report
 from shardtool.engines.budget import Budget
 from shardtool.formats import KINDS, Kind
 from shardtool.formats.base import Findings
-from shardtool.formats.records import check_reads_back, rough_size
+from shardtool.formats.records import check_reads_back, rough_size, rough_sizes
 from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import Categories
 from shardtool.formats.tables.writing import ROW_GROUP_BYTES
@@ -104,7 +104,7 @@ class Scatterer:
             check_reads_back(samples.data, samples.file)
         batch = samples.stored(self._job.target)
         tags = {ordering.ORIGIN: samples.origins, ordering.SIZE: _sizes(samples, batch, self._job.target)}
-        if isinstance(samples.data, list):
+        if isinstance(samples.data, list) or samples.are_made:
             tags[ordering.PART] = samples.parts
         columns = {name: arrays.from_numpy(values) for name, values in tags.items()}
         columns |= self._beside(samples, batch)
@@ -186,6 +186,8 @@ def _sizes(samples: Samples, stored: pa.RecordBatch, target: Kind) -> Indices:
         return arrays.to_numpy(stored["length"])
     if isinstance(samples.data, list):
         return np.fromiter(map(rough_size, samples.data), np.int64, len(samples))
+    if samples.are_made:
+        return rough_sizes(stored)
     # As a table, a tar gains null columns that depend on the batch.
     return arrays.to_numpy(samples.data["length"]) if samples.kind == "tar" else arrays.row_sizes(stored)
 
@@ -266,7 +268,9 @@ def _scatter_once(
     report: Report,
 ) -> dict[str, ScatterResult]:
     """A task leaves a receipt in the spill of each split, and is repeated unless it finds all of them."""
-    names = {split: job.name_of([each.key for each in task]) for split, job in jobs.items()}
+    # A run that has stopped trusting gigatoken must not find what another made with it.
+    key = [each.key for each in task] + (["gigatoken"] if recipe.tries_gigatoken else [])
+    names = {split: job.name_of(key) for split, job in jobs.items()}
     receipts = (split for split in jobs if names[split] in finished[split])
     results = {split: each for split in receipts if (each := jobs[split].spill.recall(names[split], ScatterResult))}
     if len(results) == len(jobs):
@@ -277,10 +281,11 @@ def _scatter_once(
     shared, rows = Log(Findings(tolerant=skips_bad)), 0
     logs = {split: Log(Findings(tolerant=skips_bad)) for split in jobs}
     reading = Reading(stream, shared.findings, Categories(), report)
+    in_columns = all(job.target == "table" and not job.options.key_column for job in jobs.values())
     for portion in task:
         for samples in portion.samples(reading):
             rows += len(samples)
-            for split, made in recipe.apply(samples, shared, logs):
+            for split, made in recipe.apply(samples, shared, logs, in_columns):
                 ranks = recipe.ranker.ranks(made) if recipe.ranker else None
                 scatterers[split].add(recipe.pack.documents(made) if recipe.pack else made, ranks)
     results = {split: scatterer.finish() for split, scatterer in scatterers.items()}

@@ -33,6 +33,7 @@ class Samples:
     schema: pa.Schema | None = None  # of the source's table, or of the table that its JSON becomes
     # Each group has a row for each sample. The origins lack a file or a row that `source` and `rows` tell.
     beside: Mapping[str, pa.StructArray] = dataclasses.field(default_factory=dict)
+    are_made: bool = False  # Operations made these columns, which are to be treated as their dicts would be.
 
     @classmethod
     def at(cls, file: str, source: int, first_row: int, data: Any, kind: Kind, schema: Any = None) -> "Samples":
@@ -76,15 +77,16 @@ class Samples:
         rows = self.side(ORIGINS).get(ROW)
         return rows is not None and arrays.is_listlike(rows.type)
 
-    def rewritten(self, rows: Indices, parts: Indices, records: list[Sample]) -> "Samples":
+    def rewritten(self, rows: Indices, parts: Indices, records: list[Sample] | pa.RecordBatch) -> "Samples":
         """What operations have made of `rows`. They had the annotations as fields, so only the origins stay beside."""
         places = np.arange(len(rows)) if rows is self.rows else np.searchsorted(self.rows, rows)
         fields = list(self.beside[ANNOTATIONS].type) if ANNOTATIONS in self.beside else []
         schema = pa.schema(fields) if fields else None
-        if self.kind == "table" and not isinstance(self.data, list):
+        if self.kind == "table" and not isinstance(self.data, list) and isinstance(records, list):
             own = marking_changed(self.data, places.tolist(), records)
             schema = pa.schema([*own, *fields], own.metadata)
         result = dataclasses.replace(self, rows=rows, parts=parts, data=records, schema=schema, beside={})
+        result = result if isinstance(records, list) else dataclasses.replace(result, kind="table", are_made=True)
         origins, picked = self.side(ORIGINS), arrays.from_numpy(places)
         if self.are_packs:  # A pack that no longer has the same documents has no known origins.
             pairs = zip(records, origins[TOKENS].take(picked).to_pylist(), strict=True)

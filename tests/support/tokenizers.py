@@ -6,7 +6,12 @@ from pathlib import Path
 
 import pytest
 
-REAL = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+REAL = {
+    "gpt2": "openai-community/gpt2",
+    "roberta": "FacebookAI/roberta-base",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "t5": "google-t5/t5-small",
+}
 FOLDER = Path(__file__).parents[2] / ".tools/tokenizers"
 
 _TURN = "<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n"

@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 from shardtool.operations.chats.messages import BadChat, Chat, Message, forms, is_media, last_turn, parts_of
 from shardtool.operations.chats.templates import Template
 from shardtool.operations.chats.tracing import FoundWords, Trace
-from shardtool.operations.tokenizer import Tokens, shared_length
+from shardtool.operations.token_lists import Tokens
+from shardtool.operations.tokenizer import shared_length
 
 Span = tuple[int, int]
 
