@@ -14,6 +14,7 @@ SAMPLES = {
     "images": 20_000,
     "captions": 300_000,
     "text": 1_000_000,
+    "chats": 30_000,
     "wide": 1_000_000,
     "tokens": 64_000,
     "photos": 8_000,

@@ -3,6 +3,7 @@
 images    tar: 20 to 180 kB of noise as `jpg`, with `json` and `cls`
 captions  tar: about 300 B of `txt` and `json`, so headers and padding are most of the file
 text      Parquet with zstd: `id`, about 1 kB of `text`, `url` and `score`
+chats     Parquet with zstd: `messages`, one to three questions and answers of about 1 kB in all
 wide      Parquet with zstd: 100 float32 columns
 tokens    Parquet with zstd: `input_ids`, 2,048 int32 a row
 table     CSV: `id`, about 100 B of `caption`, `url`, `score`, `width`, `height` and `safe`
@@ -82,6 +83,13 @@ def text(random: np.random.Generator, ids: range) -> pa.Table:
     return pa.table({"id": ids, "text": prose(random, len(ids), 150), "url": urls, "score": random.random(len(ids))})
 
 
+def chats(random: np.random.Generator, ids: range) -> pa.Table:
+    bounds = np.insert(2 * random.integers(1, 4, len(ids)).cumsum(), 0, 0)
+    roles = pa.array(["user", "assistant"] * (bounds[-1] // 2))
+    messages = pa.StructArray.from_arrays([roles, prose(random, bounds[-1], 40)], ["role", "content"])
+    return pa.table({"messages": pa.ListArray.from_arrays(pa.array(bounds, pa.int32()), messages)})
+
+
 def wide(random: np.random.Generator, ids: range) -> pa.Table:
     return pa.table({f"c{number}": random.random(len(ids), np.float32) for number in range(100)})
 
@@ -91,7 +99,7 @@ def tokens(random: np.random.Generator, ids: range) -> pa.Table:
     return pa.table({"input_ids": pa.ListArray.from_arrays(bounds, random.integers(0, 50_000, bounds[-1], np.int32))})
 
 
-TABLES = {"text": text, "wide": wide, "tokens": tokens}
+TABLES = {"text": text, "chats": chats, "wide": wide, "tokens": tokens}
 
 
 def tar_member(name: str, body: bytes) -> bytes:
