@@ -11,7 +11,7 @@ import mmap
 import os
 import resource
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -174,15 +174,17 @@ class Files:
         """The ranges' bytes end to end, as a buffer."""
         return self.view(ranges).joined(ranges.sizes)
 
-    def read_each(self, ranges: Ranges) -> list[bytes]:
+    def read_each(self, ranges: Ranges, collect: Callable[[Iterable[bytes]], T]) -> T:
+        """What `collect` makes of the ranges' bytes. It must take them all."""
         files = self._prepare(ranges)
         is_mapped = self._addresses[files] > 0
         if is_mapped.all() or (is_mapped.any() and ranges.sizes.sum() < _LONG_RANGE_BYTES * len(ranges.sizes)):
-            pieces = self._view(ranges, files).pieces(ranges.sizes)
+            view = self._view(ranges, files)
+            collected = collect(view.copies(ranges.sizes))
         else:
-            pieces = self._read_singly(ranges)
+            collected = collect(self._read_singly(ranges))
         self._check(files)
-        return pieces
+        return collected
 
     def view(self, ranges: Ranges) -> View:
         """The ranges in memory. Take what is needed from the view at once."""

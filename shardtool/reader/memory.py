@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import struct
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,12 +94,16 @@ class View(NamedTuple):
         return View(address_of(copy) + (counts.cumsum() - counts) * block + within, copy, is_packed=True)
 
     def pieces(self, sizes: Indices) -> list[bytes]:
+        return list(self.copies(sizes))
+
+    def copies(self, sizes: Indices) -> Iterable[bytes]:
+        """Long ranges are copied only as they are asked for, so keep this view until then."""
         if (view := self.packed(sizes)).is_packed:
-            return list(_cutter(view.starts, sizes).unpack_from(_MEMORY, view.starts[0] - 1))
+            return _cutter(view.starts, sizes).unpack_from(_MEMORY, view.starts[0] - 1)
         starts, stops = self.starts - 1, self.starts - 1 + sizes
         # Touch both ends of all the ranges in one go, so that the CPU waits for its cache misses together.
         np.frombuffer(_MEMORY, np.uint8).take(np.concatenate([starts[sizes > 0], stops[sizes > 0] - 1]))
-        return [_MEMORY[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+        return (_MEMORY[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True))
 
     def hashes(self, sizes: Indices) -> Indices:
         if self.is_packed:

@@ -18,8 +18,6 @@ def tally(batch: Batch, size: int, padding: Any, is_mix: bool) -> Tally:
             tokens = [_tokens(each.get(INPUT_IDS), each.get(SEQ_LENGTHS), each.get(ATTENTION_MASK)) for each in batch]
     elif INPUT_IDS in batch and not batch.keys() & {SEQ_LENGTHS, ATTENTION_MASK} and _is_block(batch[INPUT_IDS]):
         tokens = [batch[INPUT_IDS].shape[1]] * size  # Row by row, counting would add a quarter to the reading.
-    elif getattr(batch.get(INPUT_IDS), "ndim", 0) > 1 and batch.keys().isdisjoint((SEQ_LENGTHS, ATTENTION_MASK)):
-        tokens = [batch[INPUT_IDS].shape[1]] * size
     elif INPUT_IDS in batch:
         columns = (batch.get(name, [None] * size) for name in (INPUT_IDS, SEQ_LENGTHS, ATTENTION_MASK))
         tokens = list(map(_tokens, *columns))

@@ -141,7 +141,7 @@ class _Buffers:
             raise ValueError("an offset lies outside its buffer")
         ranges = self._rows.in_data(buffer + starts, sizes)
         self._files.prefetch(ranges)
-        data = self._files.read_each(ranges) if apart else self._files.read(ranges)
+        data = self._files.read_each(ranges, list) if apart else self._files.read(ranges)
         _confirm(self._files, ranges, self._rows.checks_starts, self._rows.notes[:, 1])
         return data
 

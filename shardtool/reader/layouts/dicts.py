@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from shardtool.core.runs import Indices, running_totals
 from shardtool.core.samples import KEY, Columns, Sample, decode_name, parse_json
-from shardtool.documents.checks import hashes, of_tar_samples
+from shardtool.documents.checks import hashes, of_tar_samples, with_hashes
 from shardtool.documents.staged_shards import OpenShard
 from shardtool.reader.files import Files, Ranges
 from shardtool.reader.layouts.base import Checks, Form, Rows
@@ -65,8 +65,8 @@ class _Lines:
         self._files.prefetch(self._lines.part(part))
 
     def read(self, part: slice, form: Form) -> _Dicts:
-        lines = self._files.read_each(self._lines.part(part))
-        self._checks.confirm(hashes(lines), part)
+        lines, found = self._files.read_each(self._lines.part(part), with_hashes)
+        self._checks.confirm(found, part)
         samples = list(map(parse_json, lines))
         if set(map(type, samples)) != {dict}:
             raise ValueError("a line is not a JSON object")
@@ -112,7 +112,7 @@ class TarLayout:
         members = _Members(
             running_totals(counts), fields, np.array(self._names, object)[first_name[owners] + fields], payloads
         )
-        return _TarSamples(files, files.read_each(keys), members, rows.checks(files))
+        return _TarSamples(files, files.read_each(keys, list), members, rows.checks(files))
 
 
 def _decoded_keys(keys: list[bytes]) -> list[str]:
@@ -145,9 +145,9 @@ class _TarSamples:
 
     def read(self, part: slice, form: Form) -> _Dicts:
         members, own, keys = self._members, self._members_of(part), self._keys[part]
-        values = self._files.read_each(members.payloads.part(own))
+        values, found = self._files.read_each(members.payloads.part(own), with_hashes)
         firsts = members.firsts[part.start : part.stop + 1] - own.start
-        self._checks.confirm(of_tar_samples(hashes(keys), firsts, members.fields[own], hashes(values)), part)
+        self._checks.confirm(of_tar_samples(hashes(keys), firsts, members.fields[own], found), part)
         samples: list[Sample] = [{KEY: key} for key in _decoded_keys(keys)]
         owners = np.fromiter(samples, object, len(samples)).repeat(firsts[1:] - firsts[:-1])
         for sample, name, value in zip(owners, members.names[own], values, strict=True):
