@@ -16,7 +16,7 @@ from shardtool.schedule.draws import DrawnSamples
 
 # What is decoded at once, unless one batch is larger. Each chunk has a fixed cost, and a large one outgrows the CPU's
 # cache. Columns are worked on as whole arrays, and samples one by one.
-_COLUMN_CHUNK_BYTES = 2**22
+_COLUMN_CHUNK_BYTES = 2**21
 _SAMPLE_CHUNK_BYTES, _CHUNK_SAMPLES = 2**23, 2048
 _FAULTING_BYTES = 2**17  # By default, glibc gives freed blocks of this size back to the kernel.
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import os
 import struct
 from collections.abc import Iterable
@@ -117,6 +118,10 @@ class View(NamedTuple):
         """Ranges of one size, end to end."""
         if size > _LONGEST_ITEM:
             return self.joined(np.full_like(self.starts, size))
+        word = math.gcd(size, 8, int(np.bitwise_or.reduce(self.starts))) if size <= _TINY_BYTES else 1
+        if size <= 4 * word:  # `take` is many times quicker than indexing, but it cannot start within an item.
+            firsts = self.starts >> (word.bit_length() - 1)
+            return _blocks(word, np.stack([firsts + n for n in range(size // word)], axis=1)).view(np.uint8).ravel()
         return np.ndarray((len(_MEMORY) - size + 1,), f"V{size}", _MEMORY, strides=(1,))[self.starts - 1].view(np.uint8)
 
     def joined(self, sizes: Indices) -> Any:

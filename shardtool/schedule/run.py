@@ -193,7 +193,7 @@ class Run:
     def draws(self, place: Place, first: Step, count: int, stride: int = 1) -> DrawnSamples:
         """For `count` steps that lie `stride` apart."""
         draws = self._drawn(place, first, count, stride)
-        if self.remainder == "keep":
+        if self.remainder == "keep" and draws.padding.any():
             draws = draws.only(~draws.padding)
         if self.exclusions:
             remainder = "even" if self.batch_budget and self.remainder == "mask" else self.remainder

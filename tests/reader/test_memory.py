@@ -54,3 +54,12 @@ def test_ranges_of_any_sizes_and_at_the_ends_of_a_map(memory, usual, rare, is_pa
     ones, are_last = np.minimum(sizes, 1), np.arange(len(sizes)) % 2
     ends = packed._replace(starts=packed.starts + are_last * (sizes - ones)).pieces(ones)
     assert ends == [piece[-1:] if is_last else piece[:1] for piece, is_last in zip(expected, are_last, strict=True)]
+
+
+@pytest.mark.parametrize("alignment", [1, 2, 4, 8])
+def test_items_of_any_size_are_taken_from_any_address(alignment):
+    data = np.random.default_rng(0).bytes(4096)
+    starts = alignment * np.random.default_rng(1).integers(0, 400, 50)
+    for size in range(1, 42):
+        taken = View(address_of(data) + starts).items(size)
+        assert bytes(taken) == b"".join(data[start : start + size] for start in starts)
