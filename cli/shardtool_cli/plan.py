@@ -134,6 +134,9 @@ def _render(screen: Screen, result: "Planned", output: str) -> None:
         fullest = format_size(min(max(node.disk_bytes for node in result.nodes), result.cache_bytes or 2**62))
         more = len(result.nodes) - _NODES_SHOWN
         screen.line((f"... and {more:,} more, which --json lists. The fullest holds {fullest}.", "dim"))
+    if result.unread_shards:
+        tars = counted(result.unread_shards, "tar")
+        screen.line(f"Published counts were used for {tars}. Each is checked when it is fetched.")
     screen.mix(result)
     if result.cache_bytes:
         blocks = " and ".join(f"{count:,}" for count in result.block_shards or ())

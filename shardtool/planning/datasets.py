@@ -164,7 +164,8 @@ class Inputs:
         if self.progress:
             self.progress(Progress("Scanning", 0, source.bytes, self._scan_notice(source, others)))
         describe = functools.partial(describe_narrowed, columns) if columns else None
-        with open_engine(self.engine, default_jobs(self.jobs, source.bytes, [source.root or ""])) as engine:
+        jobs = default_jobs(self.jobs, source.bytes, [source.root or ""]) if self.engine == "local" else self.jobs
+        with open_engine(self.engine, jobs) as engine:
             return outcomes_of(source, settings, engine, self.progress, describe)
 
     def _scan_notice(self, source: Source, others: int) -> str:

@@ -53,6 +53,7 @@ class Planned:
     manifest: str
     samples: int
     shards: int
+    unread_shards: int  # tars whose published counts are checked only when they are fetched
     world_size: int
     partitions: int
     nodes: list[NodeShare]
@@ -92,6 +93,7 @@ def report(manifest: Manifest, draft: Draft, url: str) -> Planned:
         manifest=str(url),
         samples=sum(lengths),
         shards=sum(len(dataset.shards) for dataset in manifest.datasets),
+        unread_shards=sum(bool(shard.version) for dataset in manifest.datasets for shard in dataset.shards),
         world_size=manifest.topology.world_size,
         partitions=len(lengths),
         nodes=list(_with_cache_use(manifest, nodes)) if manifest.cache else nodes,

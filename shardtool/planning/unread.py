@@ -118,6 +118,8 @@ class Labels:
 
     def of_shards(self) -> list[bytes]:
         shards, total = self._shards, int(self._starts[-1])
+        if not hashed_labels(self._glimpse(shards[0], _NEIGHBOURS, 0).values):
+            return [b""] * len(shards)
         runs = min(max(_FEWEST_RUNS, total // _ROWS_FOR_A_RUN), _MOST_RUNS)
         # Few runs can seem sorted by chance, so more must confirm it.
         if not all(_clustering(self._runs(count)) > _RUNS_ARE_SORTED for count in (runs, 4 * runs)):

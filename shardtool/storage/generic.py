@@ -16,7 +16,8 @@ from shardtool.storage.retries import retrying
 from shardtool.storage.store import Store, asked_delay, may_pass
 
 _DRIVERS = {"gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "abfss": "adlfs", "hf": "huggingface_hub"}
-_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created")
+# On Google's store, only the generation is sure to stay when an object's metadata changes.
+_VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "mtime", "last_modified", "created")
 _SELF_RETRYING = ("gs", "gcs", "az", "abfs", "abfss")
 _FLAT_LISTING = ("gs", "gcs", "az", "abfs", "abfss", "hf")  # their drivers list a whole tree with one query
 # The HTTP libraries of drivers are optional and share no exceptions, so those of a broken connection are known by name.

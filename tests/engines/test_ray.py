@@ -139,6 +139,14 @@ def test_inspect_finds_the_same_as_the_local_engine(head, s3, job):
     assert "part-9.tar" in str(on_ray["problems"])
 
 
+def test_plan_scans_the_same_as_the_local_engine(head, job, tmp_path):
+    bucket, _, _ = job
+    for engine in "local", "ray":
+        arguments = "-o", tmp_path / f"{engine}.json", "--nodes", 2, "--columns", "id", "--where", "id < 500"
+        run("plan", f"{bucket}/raw", *arguments, "--engine", engine, env=head.environment)
+    assert (tmp_path / "ray.json").read_bytes() == (tmp_path / "local.json").read_bytes()
+
+
 def test_a_killed_workers_task_is_retried(head, s3, job, proxy):
     bucket, arguments, expected = job
     killed = []

@@ -102,11 +102,6 @@ def staged_ids(planned, folder):
     return ids_read(Cluster(planned.manifest, folder).readers(4, remainder="keep"))
 
 
-def unread_paths(planned):
-    datasets = json.loads(Path(planned.manifest).read_text())["datasets"]
-    return [shard["path"] for each in datasets for shard in each["shards"] if shard.get("version")]
-
-
 def size_of(folder):
     return sum(path.stat().st_size for path in files_in(folder))
 
@@ -114,7 +109,7 @@ def size_of(folder):
 def test_next_to_nothing_is_read_and_every_sample_arrives(store, tmp_path):
     planned = plan(tmp_path, store.url)
     assert store.sent() < size_of(store.folder) / 20
-    assert (planned.samples, len(unread_paths(planned))) == (len(ALL), TARS)
+    assert (planned.samples, planned.unread_shards) == (len(ALL), TARS)
     assert staged_ids(planned, tmp_path) == ALL
     assert 0.98 < size_of(tmp_path / "node-0") / planned.nodes[0].disk_bytes < 1.02
     assert not faults(planned.manifest)
@@ -130,7 +125,7 @@ def test_web_servers_that_tell_less(tmp_path, habits):
         (folder / f"{number:05d}_stats.json").write_text(json.dumps({"count": 50, "successes": ROWS}))
     with web_server(tmp_path) as server:
         planned = plan(tmp_path, server.url(*habits.split()) + "/data/{00000..00005}.tar")
-        assert len(unread_paths(planned)) == TARS
+        assert planned.unread_shards == TARS
         assert staged_ids(planned, tmp_path) == ALL
         os.utime(write_part(folder, 3, salt=1), (1e9, 1e9))
         with pytest.raises(shardtool.Error, match=r"00003.tar has changed since it was planned"):
@@ -243,7 +238,7 @@ def test_compressed_tars_are_sized_by_what_they_unpack_to(web, tmp_path):
         path.unlink()
     (web.folder / "sizes.json").write_text(json.dumps({f"{n:05d}.tar.gz": ROWS for n in range(TARS)}))
     planned = plan(tmp_path, web.url)
-    assert len(unread_paths(planned)) == TARS
+    assert planned.unread_shards == TARS
     assert staged_ids(planned, tmp_path) == ALL
     assert 0.7 < size_of(tmp_path / "node-0") / planned.nodes[0].disk_bytes < 1.1
 
@@ -269,8 +264,10 @@ def test_counts_none_scans_with_any_jobs_and_a_repeated_command_keeps_that_plan(
     write_tars(disk.folder)
     done = invoke("plan", disk.url, "-o", tmp_path / "two.json", "--nodes", 2, "--counts", "none", "--jobs", 2)
     assert "to count the samples of 6 files" in done.stderr
-    assert not unread_paths(plan(tmp_path, disk.url, counts="none", jobs=1))
-    assert not unread_paths(plan(tmp_path, disk.url))
+    done = invoke("plan", disk.url, "-o", tmp_path / "unread.json", "--nodes", 2)
+    assert "Published counts were used for 6 tars" in done.stdout and "Scanning" not in done.stderr
+    assert not plan(tmp_path, disk.url, counts="none", jobs=1).unread_shards
+    assert not plan(tmp_path, disk.url).unread_shards
     assert (tmp_path / "two.json").read_bytes() == (tmp_path / "plan.json").read_bytes()
 
 
@@ -298,9 +295,27 @@ def test_energons_splits_are_doubted_until_one_is_named(disk, tmp_path):
         with pytest.raises(shardtool.Error, match=r"divides the shards into splits"):
             plan(tmp_path, location)
     train = disk.folder / "shards/{00000..00004}.tar"
-    assert len(unread_paths(plan(tmp_path, train))) == 5
+    assert plan(tmp_path, train).unread_shards == 5
     for excluded in "shards/00001.tar", "shards/00001.tar/0000042":
         (meta / "split.yaml").write_text(f"exclude:\n- {excluded}\n{splits}")
         with pytest.raises(shardtool.Error, match=f"excludes {excluded}"):
             plan(tmp_path, train)
         assert plan(tmp_path, disk.folder / "shards/{00002..00004}.tar", name="rest.json").samples == 3 * ROWS
+
+
+def test_a_damaged_tar_is_named_when_it_is_fetched(disk, tmp_path):
+    os.truncate(write_tars(disk.folder) / "00002.tar", 300_000)
+    planned = plan(tmp_path, disk.url, nodes=1)
+    with pytest.raises(shardtool.Error, match=r"00002.tar .*cut short.*Replace the file"):
+        shardtool.stage(planned.manifest, to=tmp_path / "local")
+
+
+def test_tars_of_one_size_are_not_read_to_tell_them_apart_but_a_copy_is_doubted(web, tmp_path):
+    write_tars(web.folder, tars=40, rows=10)
+    with web_server(tmp_path) as server:
+        url = server.url("ranges", "unversioned") + "/data"
+        assert plan(tmp_path, url).unread_shards == 40
+        assert server.sent_bytes < size_of(web.folder) / 10
+    shutil.copy(web.folder / "00001.tar", web.folder / "00007.tar")
+    with pytest.raises(shardtool.Error, match=r"00007.tar: It is a copy of .*00001.tar"):
+        plan(tmp_path, web.url, name="other.json")
