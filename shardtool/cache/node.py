@@ -17,6 +17,7 @@ from shardtool.core.errors import Error, explaining_os_errors
 from shardtool.core.progress import Meter
 from shardtool.documents.staged_shards import LocalShare
 from shardtool.folder.fetching import NeededShard, Tally
+from shardtool.folder.origins import cache_record, note_origin
 from shardtool.partitioning.residency import FILES_AT_REST, Residencies, resting_bytes
 from shardtool.storage import Storage
 
@@ -49,6 +50,7 @@ class NodeCache:
                 self._user = User(self._share.folder.shards)
             # Unlike a weakref's finalizer, this also runs when a DataLoader's worker ends.
             self._leaving = multiprocessing.util.Finalize(self, self._user.leave, exitpriority=0)
+            note_origin(cache_record(self._share.folder.shards), self._share)
             self._has_greeted = False
             self._mutex = threading.Lock()
             self._prefetcher: Prefetcher | None = None

@@ -15,6 +15,7 @@ from collections.abc import Iterable
 
 from shardtool.cache.locks import Leases, LockFile, is_cleaners_work, is_held, remove
 from shardtool.core.errors import Error
+from shardtool.folder.origins import cache_record
 from shardtool.folder.turns import BEAT_SECONDS
 
 _USERS, _ALIVE = "users", "alive"
@@ -38,6 +39,13 @@ def is_wanted(cache: str, name: str) -> bool:
 
 def forget_users(cache: str) -> None:
     shutil.rmtree(f"{cache}/{_USERS}", ignore_errors=True)
+    with contextlib.suppress(OSError):
+        os.unlink(cache_record(cache))
+
+
+def traces_of_users(cache: str) -> list[str]:
+    """The paths whose times tell when a user last came, left or gave a sign of life."""
+    return [f"{cache}/{_USERS}", *(f"{home}/{_ALIVE}" for home in _homes(cache))]
 
 
 class User:

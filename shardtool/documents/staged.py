@@ -14,7 +14,9 @@ class StagedFolder:
     """Shards are named by content, so manifests and nodes can share a folder."""
 
     # Users name files by hashes too, and --prune must never take one of theirs for one of these.
-    OWN_NAME = re.compile(r"\.?[0-9a-f]{32}-staged\.(tar|jsonl|arrow|rows|idx|raw|json|node-\d+|parts-\d+)(\.partial)?")
+    OWN_NAME = re.compile(
+        r"\.?[0-9a-f]{32}-staged\.(tar|jsonl|arrow|rows|idx|raw|json|from|(node|parts)-\d+)(\.partial)?"
+    )
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = urls.normalize(path)

@@ -12,6 +12,7 @@ from shardtool.documents.manifest import Manifest
 from shardtool.documents.shard_files import files_of
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.staged_shards import StagedShard
+from shardtool.folder.origins import ORIGINS_ENDING, manifest_record
 from shardtool.storage import Storage
 from shardtool.storage.local import PARTIAL_SUFFIX, try_lock
 
@@ -58,6 +59,7 @@ def unneeded(
     for (manifest, own_node), identity in zip(manifests, identities, strict=True):
         nodes = {own_node, *([] if other_nodes else folder.staged_nodes(identity))} & set(range(len(manifest.nodes)))
         needed |= {path(identity, node) for node in nodes for path in (folder.marker_path, folder.parts_path)}
+        needed.add(manifest_record(folder, identity))
         for files in shards_of_nodes(folder, manifest, nodes):
             needed |= {*files.data_paths, files.offsets}
 
@@ -82,6 +84,8 @@ class Users:
         name = os.path.basename(path)
         if ".node-" in name:
             return path in self.markers
+        if name.endswith(ORIGINS_ENDING):
+            return any(marker.startswith(path.removesuffix(ORIGINS_ENDING)) for marker in self.markers)
         if name.endswith(".json"):  # A job that restarts may need the copy of its manifest.
             return bool(self.markers)
         return name.lstrip(".").partition(".")[0] in self.stems

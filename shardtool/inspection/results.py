@@ -134,6 +134,8 @@ class ShownSample:
 @dataclass(frozen=True, kw_only=True)
 class StagedManifest:
     name: str  # the start of the hash that its markers are named by
+    origins: list[str]  # where it was staged from, the latest first. An earlier release did not record that.
+    last_used: str  # when it was last staged or read here, in ISO 8601
     copy: str | None  # None if another manifest from the same place has replaced it
     datasets: list[str]  # empty if the copy does not tell where they lie
     format: str
@@ -152,6 +154,8 @@ class StagedManifest:
 @dataclass(frozen=True)
 class StagedCache:
     name: str  # of its folder
+    origins: list[str]  # the manifests that have used it, the latest first
+    last_used: str
     shards: int
     bytes: int
     in_use: bool
@@ -159,12 +163,11 @@ class StagedCache:
 
 @dataclass(frozen=True, kw_only=True)
 class Staging:
-    manifests: list[StagedManifest]  # Those in use come first, and then the latest.
+    manifests: list[StagedManifest]  # Those in use come first, and then those that were used last.
     caches: list[StagedCache]
     in_use_bytes: int
     idle_bytes: int  # all the rest, which pruning for a manifest of other data frees
-    freeable_bytes: int  # what the next command frees
-    kept: str | None  # the manifest that the next command keeps
+    freeable_bytes: int  # the most that pruning for one of its manifests frees
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,22 +1,28 @@
 """Inspecting a folder that `stage` or a cache has filled."""
 
+import contextlib
 import os
 import shlex
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 
 from shardtool.cache import files as caches
-from shardtool.cache.users import is_in_use
+from shardtool.cache.users import is_in_use, traces_of_users
 from shardtool.core import urls
 from shardtool.documents.dataset import dataset_names
 from shardtool.documents.index import INDEX_NAME
+from shardtool.documents.loading import MANIFEST_NAME
 from shardtool.documents.manifest import Manifest
 from shardtool.documents.shard_files import files_of
 from shardtool.documents.staged import StagedFolder
 from shardtool.documents.staged_shards import StagedShard
 from shardtool.folder import inventory
 from shardtool.folder.inventory import holding_off_readers
+from shardtool.folder.origins import cache_record, manifest_record, origins_in
 from shardtool.formats.base import Problem
+from shardtool.inspection import wording
 from shardtool.inspection.results import Inspection, StagedCache, StagedManifest, Staging
 from shardtool.storage.local import partial_path
 
@@ -35,8 +41,16 @@ class _Plan:
     manifest: Manifest | None = None  # Staging another one from the same place replaces its copy.
     copies: list[str] = field(default_factory=list)
     markers: dict[int, str] = field(default_factory=dict)  # by node
-    staged_at: float = 0
     owners: dict[str, str] = field(default_factory=dict)  # for the stem of an annotation's file, that of its shard
+
+
+def _last_change(paths: Iterable[str]) -> str:
+    """In UTC and of one length, so that these sort as times."""
+    latest = 0.0
+    for path in paths:
+        with contextlib.suppress(OSError):
+            latest = max(latest, os.lstat(path).st_mtime)
+    return datetime.fromtimestamp(latest, timezone.utc).isoformat(timespec="microseconds")
 
 
 def _stem(path: str) -> str:
@@ -69,7 +83,13 @@ class _Contents:
         for cache in caches.caches_in(folder):
             sizes, is_busy = inventory.sizes_of(caches.cached_files(cache)), is_in_use(cache)
             whole = sum(path.endswith(".idx") and _stem(path) not in self.owners for path in sizes)
-            self.caches[cache] = StagedCache(os.path.basename(cache), whole, sum(sizes.values()), is_busy)
+            origins, used = (
+                origins_in(cache_record(cache)),
+                _last_change([*sizes, *traces_of_users(cache)] if sizes else [cache]),
+            )
+            self.caches[cache] = StagedCache(
+                os.path.basename(cache), origins, used, whole, sum(sizes.values()), is_busy
+            )
             self.sizes |= sizes
             self.in_use.update(sizes if is_busy else ())
         self.files: dict[str, list[str]] = defaultdict(list)
@@ -78,7 +98,6 @@ class _Contents:
         self.idle_bytes = sum(size for path, size in self.sizes.items() if path not in self.in_use)
 
     def _plans(self) -> dict[str, _Plan]:
-        """The latest comes first."""
         plans: dict[str, _Plan] = defaultdict(_Plan)
         for path in self.sizes:
             name = os.path.basename(path)
@@ -89,10 +108,13 @@ class _Contents:
                 identity = self._folder.identity(manifest)
                 plans[identity].manifest, plans[identity].owners = manifest, _owners(self._folder, manifest)
                 plans[identity].copies.append(path)
-            else:
-                continue
-            plans[identity].staged_at = max(plans[identity].staged_at, os.path.getmtime(path))
-        return dict(sorted(plans.items(), key=lambda pair: -pair[1].staged_at))
+        return plans
+
+    def _origins(self, identity: str, plan: _Plan, roots: list[str]) -> list[str]:
+        """Without a record, the name of a copy still tells whether it is the manifest beside one of its datasets."""
+        beside = (urls.join(root, MANIFEST_NAME) for root in roots if root)
+        recorded = origins_in(manifest_record(self._folder, identity))
+        return recorded or [str(url) for url in beside if self._folder.copy_path(url) in plan.copies]
 
     def _listed_stems(self, plan: _Plan) -> set[str]:
         stems = set()
@@ -112,18 +134,27 @@ class _Contents:
         cache = self.caches.get(self._folder.holding(manifest).shards) if manifest else None
         has_cache = bool(manifest and manifest.cache)
         roots = [_known_root(each.root, each.absolute_root) for each in manifest.datasets] if manifest else []
+        origins, used = self._origins(identity, plan, roots), _last_change([*plan.markers.values(), *plan.copies])
         command = freed = None
         if manifest and nodes:
-            # The folder does not record where a manifest came from, so the command names the staged copy. That
-            # works if nothing has to be fetched, or if the copy can find its datasets.
+            # The original may have been replaced, so the command names the staged copy. That works if nothing has
+            # to be fetched, or if the copy can find its datasets.
             can_use_copy = not (missing or has_cache) or all(roots)
             copy = os.path.join(location, os.path.relpath(plan.copies[0], self._folder.path))
-            words = [copy if can_use_copy else "MANIFEST", "--to", location, "--node", str(nodes[0])]
+            words = [
+                copy if can_use_copy else next(iter(origins), "MANIFEST"),
+                "--to",
+                location,
+                "--node",
+                str(nodes[0]),
+            ]
             words += ["--link"] * any(map(os.path.islink, files))  # Without it, links would become copies.
             command = f"shardtool stage {shlex.join(words)} --prune"
             freed = self._freed_by_keeping(plan, shards, cache)
         return StagedManifest(
             name=identity[:8],
+            origins=origins,
+            last_used=max(used, cache.last_used) if cache else used,
             copy=plan.copies[0] if plan.copies else None,
             datasets=dataset_names(roots) if all(roots) else [],
             format="+".join(dict.fromkeys(each.format for each in manifest.datasets)) if manifest else "",
@@ -155,14 +186,15 @@ def _known_root(root: str, absolute_root: str) -> str:
 def inspect_staged(folder: StagedFolder, location: str) -> Inspection:
     contents = _Contents(folder)
     manifests = [contents.described(identity, plan, location) for identity, plan in contents.plans.items()]
-    manifests.sort(key=lambda each: not each.in_use)
-    kept = next((each for each in manifests if each.prune_command), None)
-    freeable = (kept.prune_bytes or 0) if kept else contents.idle_bytes
-    command = kept.prune_command if kept else f"shardtool stage MANIFEST --to {shlex.quote(location)} --prune"
+    manifests.sort(key=lambda each: (each.in_use, each.last_used), reverse=True)
+    freed = [each.prune_bytes for each in manifests if each.prune_bytes is not None]
+    freeable = max(freed, default=contents.idle_bytes)
+    # Only the user knows which of them are still wanted.
+    command = f"shardtool stage MANIFEST... --to {shlex.quote(location)} --prune"
     problems = [
         Problem(
             folder.path,
-            f"{folder.path} lacks {each.missing_shards:,} of the shards of the manifest {each.name}.",
+            f"{folder.path} lacks {each.missing_shards:,} of the shards of {wording.staged_name(each)}.",
             "Stage that manifest again to fetch them.",
             code="missing",
         )
@@ -178,13 +210,12 @@ def inspect_staged(folder: StagedFolder, location: str) -> Inspection:
         format="+".join(dict.fromkeys(each.format for each in manifests if each.format)),
         bytes=sum(contents.sizes.values()),
         problems=problems,
-        next_command=command if freeable or problems else None,
+        next_command=command if freeable else None,
         staging=Staging(
             manifests=manifests,
-            caches=list(contents.caches.values()),
+            caches=sorted(contents.caches.values(), key=lambda each: (each.in_use, each.last_used), reverse=True),
             in_use_bytes=sum(contents.sizes[path] for path in contents.in_use),
             idle_bytes=contents.idle_bytes,
             freeable_bytes=freeable,
-            kept=kept.name if kept else None,
         ),
     )

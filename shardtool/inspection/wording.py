@@ -6,6 +6,7 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardtool.core.arguments import counted, format_size
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
         Inspection,
         Origin,
         ShownSample,
+        StagedCache,
         StagedManifest,
         Staging,
         Steps,
@@ -299,33 +301,46 @@ def history(changes: Sequence[Change]) -> Table:
 
 
 def staged(staging: Staging) -> list[Table]:
-    manifests = list(map(_manifest_row, staging.manifests))
+    """A cache has a row of its own only if no staged manifest stands for it."""
+    listed = {each.cache for each in staging.manifests}
     caches = [
-        [each.name[:8], f"{each.shards:,}", format_size(each.bytes), "in use" if each.in_use else "idle"]
+        [_first_of(each.origins) or "not recorded", f"{each.shards:,}", format_size(each.bytes), _last_use(each)]
         for each in staging.caches
+        if each.name not in listed and (each.bytes or each.in_use)
     ]
     return [
-        Table("Manifests", ["manifest", "data", "nodes", "shards", "size", "state"], manifests),
-        Table("Caches", ["cache", "shards", "size", "state"], caches),
+        Table("Manifests", ["manifest", "nodes", "shards", "size", "last used"], list(map(_row, staging.manifests))),
+        Table("Caches", ["cache of", "shards", "size", "last used"], caches),
     ]
 
 
-def _manifest_row(manifest: StagedManifest) -> list[str]:
-    data = "unknown" if manifest.samples is None else counted(manifest.samples, f"{manifest.format} sample")
+def _first_of(origins: Sequence[str]) -> str:
+    return "".join(origins[:1]) + f" and {len(origins) - 1:,} more" * (len(origins) > 1)
+
+
+def _last_use(held: StagedManifest | StagedCache) -> str:
+    return "in use" if held.in_use else f"{datetime.fromisoformat(held.last_used).astimezone():%Y-%m-%d %H:%M}"
+
+
+def staged_name(manifest: StagedManifest) -> str:
+    if manifest.copy is None:
+        return f"an earlier {_first_of(manifest.origins) or 'manifest'}"
+    data = cut(", ".join(manifest.datasets), 40) or counted(manifest.samples or 0, f"{manifest.format} sample")
+    return _first_of(manifest.origins) or f"a manifest of {data}"
+
+
+def _row(manifest: StagedManifest) -> list[str]:
     nodes = ",".join(map(str, manifest.nodes[:_MOST_NODES])) or "none"
     if len(manifest.nodes) > _MOST_NODES:
         nodes += f" and {len(manifest.nodes) - _MOST_NODES:,} more"
-    state = ["in use" if manifest.in_use else "idle"]
-    state += [f"cache {manifest.cache[:8]}"] if manifest.cache else []
-    state += ["replaced"] if manifest.copy is None else []
-    name = cut(", ".join(manifest.datasets), 24) or data
-    return [manifest.name, name, nodes, f"{manifest.shards:,}", format_size(manifest.bytes), ", ".join(state)]
+    name = staged_name(manifest) + " (cache)" * bool(manifest.cache)
+    return [name, nodes, f"{manifest.shards:,}", format_size(manifest.bytes), _last_use(manifest)]
 
 
 def freeing(staging: Staging) -> str:
-    size = format_size(staging.freeable_bytes)
     if not staging.freeable_bytes:
-        return f"Nothing could be freed{f' while {staging.kept} is kept' if staging.kept else ''}."
-    if staging.kept:
-        return f"{size} could be freed by keeping only {staging.kept} and what is in use."
-    return f"Up to {size} could be freed. Pruning keeps what the manifest that you name needs."
+        return f"Nothing could be freed{' while its manifest is kept' if staging.idle_bytes else ''}."
+    return (
+        f"Up to {format_size(staging.freeable_bytes)} could be freed. Name every manifest that you still need: "
+        "pruning removes all else that is not in use."
+    )

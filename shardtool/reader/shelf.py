@@ -5,6 +5,7 @@ import fcntl
 import functools
 import logging
 import os
+import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ from shardtool.reader.mending import Faults, Mender
 
 FAILURES = Damage, Unrepresentable, OSError, ValueError, LookupError, RecursionError
 T = TypeVar("T")
+_USE_NOTED_SECONDS = 60
 
 
 def _new_layout(name: str) -> Layout:
@@ -64,6 +66,7 @@ class Shelf:
         self._notes = np.zeros((count, NOTES), np.int64)
         self._checks_starts = np.zeros(count, np.int64)
         self._groups: dict[int, tuple[int, int, str]] = {}  # the place and the hash of the lengths of a shard's groups
+        self._marker, self._next_note = "", 0.0
         self.generation = 0  # Rows that were located in an earlier one must be located again.
 
     def open_all(self) -> None:
@@ -94,7 +97,16 @@ class Shelf:
         weakref.finalize(self, os.close, descriptor).atexit = False
         with contextlib.suppress(OSError):  # Some cluster file systems have no locks.
             fcntl.flock(descriptor, fcntl.LOCK_SH)
+        self._marker = marker
+        self._note_use()
         return os.path.exists(marker)  # It may have been pruned during the wait.
+
+    def _note_use(self) -> None:
+        """The marker's time tells `inspect` when the files were last used, even by a job that was killed."""
+        if self._marker and time.monotonic() >= self._next_note:
+            self._next_note = time.monotonic() + _USE_NOTED_SECONDS
+            with contextlib.suppress(OSError):
+                os.utime(self._marker)
 
     def _open(self, number: int) -> None:
         ((stored, staged),) = self._share.files(*self.finder.in_dataset(number))
@@ -145,6 +157,7 @@ class Shelf:
 
     def locate(self, shards: Indices, rows: Indices) -> list[tuple[Indices, LocatedRows]]:
         """For each layout among the rows, the places of its rows and where they lie. Pass FAILURES to `blame`."""
+        self._note_use()
         layouts = self._layouts_of(shards)
         if len(self._layouts) == 1:
             return [(np.arange(len(rows)), self._locate(0, shards, rows))]

@@ -30,6 +30,7 @@ from shardtool.engines.machine import cores
 from shardtool.folder.checking import add_checks
 from shardtool.folder.fetching import NeededShard, Tally, fetch_all
 from shardtool.folder.inventory import Users, holding_off_readers, remove_abandoned, sizes_of, unneeded
+from shardtool.folder.origins import manifest_record, note_origin
 from shardtool.schedule.first_shards import first_shards
 from shardtool.schedule.places import Placer
 from shardtool.schedule.ranks import RankArguments
@@ -278,6 +279,7 @@ def _mark(share: LocalShare, storage: Storage) -> None:
         entry = storage.stat(path)
         if content and (entry is None or storage.read(entry._replace(version="")) != content):
             storage.granting([share.url], folder.path).write(path, content)
+    note_origin(manifest_record(folder, folder.identity(share.manifest)), share)
     marker = folder.marker_path(folder.identity(share.manifest), share.node)
     names = [] if share.manifest.cache else [each.name for each in _needed(share)]
     if not _extend_marker(marker, names):
@@ -288,6 +290,8 @@ def _mark(share: LocalShare, storage: Storage) -> None:
                 upload.commit()
         finally:
             upload.abort()
+    with contextlib.suppress(OSError):  # Its time is that of its last use.
+        os.utime(marker)
 
 
 def _extend_marker(marker: str, names: list[str]) -> bool:

@@ -1,5 +1,7 @@
 import gc
+import os
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -20,10 +22,12 @@ def staged(tmp_path, name, first, node=0, **options):
 
 
 def follow(result, folder):
-    """Runs the next command, and checks that it frees what was promised."""
+    """Keeps only the manifest that was used last, and checks that this frees what was promised."""
+    kept = result.staging.manifests[0]
     before = {path: path.lstat().st_size for path in folder.rglob("*") if not path.is_dir()}
-    invoke(*shlex.split(result.next_command)[1:])
-    assert sum(size for path, size in before.items() if not path.exists()) == result.staging.freeable_bytes > 0
+    invoke(*shlex.split(kept.prune_command)[1:])
+    assert sum(size for path, size in before.items() if not path.exists()) == kept.prune_bytes > 0
+    assert kept.prune_bytes <= result.staging.freeable_bytes
 
 
 def test_it_lists_manifests_and_nodes_and_changes_nothing(tmp_path):
@@ -36,13 +40,13 @@ def test_it_lists_manifests_and_nodes_and_changes_nothing(tmp_path):
     assert (manifest.nodes, manifest.shards, manifest.samples, manifest.in_use) == ([0, 1], 2, 40, False)
     assert (result.next_command, contents(local)) == (None, before)
     assert "Nothing could be freed" in screen_of(result) and "Next" not in screen_of(result)
-    assert manifest.name in (tmp_path / "page.html").read_text()
+    assert f"{tmp_path}/a/manifest.json" in (tmp_path / "page.html").read_text()
     with pytest.raises(shardtool.Error, match="is a staging folder, so it takes no --show"):
         shardtool.inspect(local, show=1)
 
 
 @pytest.mark.parametrize("link", [False, True])
-def test_the_next_command_frees_what_was_promised(tmp_path, link):
+def test_pruning_frees_what_was_promised(tmp_path, link):
     local = tmp_path / "local"
     manifests = staged(tmp_path, "a", 0, link=link), staged(tmp_path, "b", 100, node=1, link=link)
     (local / "shards/mine.txt").write_text("not shardtool's")
@@ -53,7 +57,32 @@ def test_the_next_command_frees_what_was_promised(tmp_path, link):
         assert dry.pruned_bytes == each.prune_bytes
     follow(result, local)
     after = shardtool.inspect(local).staging
-    assert ([each.name for each in after.manifests], after.freeable_bytes) == ([result.staging.kept], 0)
+    assert ([each.origins for each in after.manifests], after.freeable_bytes) == ([[str(manifests[1])]], 0)
+
+
+def test_it_says_where_each_manifest_is_from_and_when_it_was_last_used(tmp_path):
+    local = tmp_path / "local"
+    manifests = [str(staged(tmp_path, name, 100 * n)) for n, name in enumerate("abc")]
+    for path in (local / "manifests").iterdir():
+        os.utime(path, (1_600_000_000, 1_600_000_000))
+    shardtool.stage(manifests[1], to=local, node=0)
+    shardtool.Reader(manifests[0], local=local, batch_size=2, rank=0, world_size=2).batch(0, 0)
+    gc.collect()
+    result = shardtool.inspect(local)
+    assert [each.origins for each in result.staging.manifests] == [[each] for each in manifests]
+    assert [each.last_used.startswith("2020-09-13") for each in result.staging.manifests] == [False, False, True]
+    screen = screen_of(result)
+    assert all(each in screen for each in [*manifests, "2020-09-1"])
+    assert not any(each.name in screen for each in result.staging.manifests)
+    assert result.next_command == f"shardtool stage MANIFEST... --to {local} --prune"
+
+
+@pytest.mark.parametrize("release", [1, 2, 3])
+def test_a_folder_of_an_earlier_release_opens(tmp_path, release):
+    local = shutil.copytree(Path(__file__).parents[1] / f"spec/format-{release}/staged", tmp_path / "local")
+    result = shardtool.inspect(local)
+    assert result.staging.manifests and not result.problems
+    assert screen_of(result).count("a manifest of ") == min(12, len(result.staging.manifests))
 
 
 def test_what_running_jobs_read_is_not_promised(tmp_path):
@@ -71,7 +100,8 @@ def test_what_running_jobs_read_is_not_promised(tmp_path):
 
 def test_a_cache_is_in_use_until_its_reader_ends(tmp_path):
     local = tmp_path / "node-0"
-    (reader,) = caches.readers(caches.planned(tmp_path, caches.resharded(tmp_path, 16)), tmp_path, 4)
+    run = caches.planned(tmp_path, caches.resharded(tmp_path, 16))
+    (reader,) = caches.readers(run, tmp_path, 4)
     reader.batch(0, 0)
     caches.settle()
     busy = shardtool.inspect(local)
@@ -81,7 +111,10 @@ def test_a_cache_is_in_use_until_its_reader_ends(tmp_path):
     gc.collect()
     caches.settle()
     idle = shardtool.inspect(local)
-    assert idle.next_command == f"shardtool stage MANIFEST --to {local} --prune"
+    assert idle.next_command == f"shardtool stage MANIFEST... --to {local} --prune"
+    (cache,) = idle.staging.caches
+    assert cache.origins == [str(run.manifest)] and cache.origins[0] in screen_of(idle)
+    assert cache.last_used > busy.staging.caches[0].last_used
     other = staged(tmp_path, "other", 1000)
     assert shardtool.stage(other, to=local, node=0, prune=True).pruned_bytes == idle.staging.freeable_bytes > 0
 
@@ -106,6 +139,7 @@ def test_a_replaced_manifest_and_a_lost_shard(tmp_path):
         shardtool.stage(path, to=local)
     result = shardtool.inspect(local)
     assert [(each.copy is None, each.shards) for each in result.staging.manifests] == [(False, 1), (True, 1)]
+    assert f"an earlier {path}" in screen_of(result)
     follow(result, local)
     next(Path(local, "shards").glob("*.jsonl")).unlink()
     assert "lacks 1 of the shards" in shardtool.inspect(local).problems[0].message

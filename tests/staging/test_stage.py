@@ -227,7 +227,7 @@ def test_prune_keeps_every_staged_node_and_every_file_of_the_user(tmp_path, loca
     shardtool.stage(dropped, to=local)
     result = shardtool.stage(kept, to=local, node=0, prune=True)
     assert contents(local) == before
-    assert (result.pruned_files, result.fetched_bytes) == (10, 0)
+    assert (result.pruned_files, result.fetched_bytes) == (11, 0)
     assert sorted(read(kept, local, 0) + read(kept, local, 1)) == ALL
 
 
