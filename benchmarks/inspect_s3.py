@@ -1,18 +1,21 @@
-"""The bytes that `inspect` fetches from Parquet files on S3."""
+"""The bytes that `inspect` fetches from S3."""
 
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.harness.bench import Bench
+from benchmarks.harness.bench import SAMPLES, Bench
 from benchmarks.harness.process import run, shardtool
-from benchmarks.harness.report import Row, size
+from benchmarks.harness.report import Row, seconds, size
 from benchmarks.harness.servers import minio
 from tests.support.proxy import Proxy
 from tests.support.s3 import S3Server
 
 # A footer's length is in its last bytes, so readers fetch a guess at the tail (64 KiB in pyarrow) to save a request.
 SLACK_PER_FILE = 128 * 1024
+SAMPLES_IN_A_TAR, TARS = 6000, 4  # Each has about 620 MB.
+MOST_SAMPLED = 64 * 2**20
 
 
 def footer_bytes(path: Path) -> int:
@@ -21,7 +24,7 @@ def footer_bytes(path: Path) -> int:
         return int.from_bytes(file.read(4), "little") + 8
 
 
-def inspect(bench: Bench) -> Iterator[Row]:
+def parquet(bench: Bench) -> Iterator[Row]:
     source = bench.workload("text")
     with minio(bench) as server, Proxy(server.endpoint) as proxy:
         url = f"{server.new_bucket()}/text"
@@ -40,4 +43,27 @@ def inspect(bench: Bench) -> Iterator[Row]:
     )
 
 
-JOBS = {"inspect": inspect}
+def tars(bench: Bench) -> Iterator[Row]:
+    """The tars are copies of one, which the server makes. inspect reports that, and still samples them."""
+    times = SAMPLES_IN_A_TAR / SAMPLES["images"]
+    (source,) = bench.workload("images", times=times, layout="single").iterdir()
+    samples, total = TARS * bench.samples("images", times), TARS * source.stat().st_size
+    with minio(bench) as server, Proxy(server.endpoint) as proxy:
+        url = server.new_bucket()
+        bucket = url.removeprefix("s3://")
+        server.upload(source, f"{url}/0.tar")
+        for number in range(1, TARS):
+            server.client.copy_object(Bucket=bucket, Key=f"{number}.tar", CopySource=f"{bucket}/0.tar")
+        done = run(shardtool("inspect", url, "--show", 1, "--json"), S3Server(proxy.endpoint).environment)
+    fetched = sum(request.response_bytes for request in proxy.requests)
+    error = json.loads(done.stdout)["samples"] / samples - 1
+    yield Row(
+        f"`inspect --show 1` of {TARS} tars of {size(total / TARS)} on S3",
+        f"{size(fetched)} of {size(total)}, in {len(proxy.requests)} requests and {seconds(done.seconds)}; "
+        f"the estimate is off by {abs(error):.1%}",
+        target=f"at most {MOST_SAMPLED // 2**20} MiB, and within 10%",
+        met=fetched <= MOST_SAMPLED and abs(error) <= 0.1,
+    )
+
+
+JOBS = {"inspect": parquet, "inspect-tars": tars}

@@ -28,6 +28,15 @@ def origins_in(record: str) -> list[str]:
     return []
 
 
+def _models(share: LocalShare) -> list[str]:
+    """Whoever may not read the manifest or its data need not learn where they lie."""
+    models = [share.url]
+    for dataset in share.manifest.datasets:
+        roots = filter(None, [dataset.root, dataset.absolute_root])
+        models += [urls.join(share.url, "..", root, dataset.shards[0].path) for root in roots]
+    return models
+
+
 def note_origin(record: str, share: LocalShare) -> None:
     """It appends, so that processes which start together need no lock."""
     origin, folder = str(share.url), share.folder
@@ -35,5 +44,5 @@ def note_origin(record: str, share: LocalShare) -> None:
         return
     with contextlib.suppress(OSError):
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
-        with open(os.open(record, flags, mode_within([share.url], folder.path)), "ab") as file:
+        with open(os.open(record, flags, mode_within(_models(share), folder.path)), "ab") as file:
             file.write(os.fsencode(origin) + b"\n")

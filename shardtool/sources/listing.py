@@ -76,7 +76,8 @@ class ListedFile:
         return self.path_from(self.root)
 
     def path_from(self, folder: str) -> str:
-        if folder[0] == "/" and self.name_path.startswith(folder + "/"):
+        # This is the quick way, for millions of files. A web location's path has to be unquoted.
+        if self.name_path.startswith(folder + "/") and (folder[0] == "/" or not urls.is_web(folder)):
             return self.name_path[len(folder) + 1 :]
         return urls.relative(self.location, folder) or urls.name(self.location)
 
