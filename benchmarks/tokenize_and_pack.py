@@ -1,38 +1,62 @@
-"""Tokenizing text with gpt2 and packing it, beside the tokenizer alone and `datasets.map`."""
+"""Tokenizing text and chats and packing them, beside the `tokenizers` library alone and `datasets.map`."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
-from benchmarks.harness.bench import Bench, Contender
+from benchmarks.harness.bench import Bench, Contender, Result
 from benchmarks.harness.page_cache import warm
 from benchmarks.harness.process import Failure, program, shardtool
 from benchmarks.harness.report import MB, Row, cells, memory_row, seconds
 from tests.support.tokenizers import FOLDER
 
 MEMORY = 1000 * MB
-SLOWEST, EMPTIEST = 1.3, 0.99
+SLOWEST, SLOWEST_WITHOUT_GIGATOKEN, EMPTIEST = 0.2, 1.35, 0.99
 
 
-def tokenize_and_pack(bench: Bench) -> Iterator[Row]:
-    source, out, gpt2 = bench.workload("text", times=0.1), bench.scratch / "out", FOLDER / "gpt2"
-    if not gpt2.is_dir():
-        raise Failure(f"{gpt2} is missing. `make bench` downloads it.")
+def _race(bench: Bench, source: Path, name: str, column: str) -> list[Result | None]:
+    """shardtool, `datasets.map`, and for text the library alone."""
+    out, tokenizer = bench.scratch / "out", FOLDER / name
+    if not tokenizer.is_dir():
+        raise Failure(f"{tokenizer} is missing. `make bench` downloads it.")
 
     def contender(name: str, command: object, **options: bool) -> Contender:
         return Contender(name, command, output=out, before=lambda: warm(source), **options)
 
-    steps = "--tokenizer", gpt2, "--pack", 2048, "--memory", MEMORY, "--json"
-    ours, peer, floor = bench.race(
+    def other(name: str, way: str, **options: bool) -> Contender:
+        return contender(name, program("tokenize_text", way, source, tokenizer, out), **options)
+
+    steps = "--tokenizer", tokenizer, "--text-column", column, "--pack", 2048, "--memory", MEMORY, "--json"
+    return bench.race(
         contender("shardtool", shardtool("reshard", source, out, "--world-size", 8, *steps)),
-        bench.peer(contender("`datasets.map`", program("tokenize_text", "datasets", source, gpt2, out), sync=True)),
-        contender("the tokenizer alone", program("tokenize_text", "bare", source, gpt2, out)),
+        bench.peer(other("`datasets.map`", "datasets" if column == "text" else "chats", sync=True)),
+        other("`tokenizers` alone", "bare") if column == "text" else None,
     )
-    job, ratio = "tokenize with gpt2 and pack to 2,048", ours and floor and ours.seconds / floor.seconds
+
+
+def _text_rows(bench: Bench, job: str, name: str, times: float, slowest: float) -> Iterator[Row]:
+    ours, peer, floor = _race(bench, bench.workload("text", times=times), name, "text")
+    ratio = ours and floor and ours.seconds / floor.seconds
     shown = cells(lambda result: seconds(result.seconds), ours, peer, floor)
-    yield Row(job, *shown, ratio, f"at most {SLOWEST:g}x the floor's time", ratio and ratio <= SLOWEST)
+    yield Row(job, *shown, ratio, f"at most {slowest:g}x the floor's time", ratio and ratio <= slowest)
     yield memory_row(f"{job}, memory", ours, peer, limit=MEMORY)
     if ours:
         filled = f"{ours.figure('fill'):.2%} of {ours.figure('samples'):,.0f} rows"
         yield Row(f"{job}, fill", filled, target=f"over {EMPTIEST:.0%}", met=ours.figure("fill") > EMPTIEST)
 
 
-JOBS = {"tokenize": tokenize_and_pack}
+def with_gigatoken(bench: Bench) -> Iterator[Row]:
+    return _text_rows(bench, "tokenize with gpt2 and pack to 2,048", "gpt2", 0.2, SLOWEST)
+
+
+def without_gigatoken(bench: Bench) -> Iterator[Row]:
+    return _text_rows(bench, "the same with SmolLM2, on `tokenizers`", "smollm2", 0.1, SLOWEST_WITHOUT_GIGATOKEN)
+
+
+def chats(bench: Bench) -> Iterator[Row]:
+    """The peer calls `apply_chat_template`. It makes no loss mask, checks nothing, and neither packs nor shuffles."""
+    ours, peer, _ = _race(bench, bench.workload("chats"), "smollm2", "messages")
+    shown = cells(lambda result: f"{bench.samples('chats') / result.seconds:,.0f} chats/s", ours, peer, None)
+    yield Row("tokenize chats with SmolLM2, mask and pack them", *shown, ours and peer and peer.seconds / ours.seconds)
+
+
+JOBS = {"tokenize": with_gigatoken, "tokenize-other": without_gigatoken, "tokenize-chats": chats}
