@@ -26,6 +26,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardtool.core import arrays
+from shardtool.core.allocator import keep_freed_memory
 from shardtool.core.errors import BadInput
 from shardtool.core.hashing import hash_numbers
 from shardtool.core.runs import Indices
@@ -33,7 +34,7 @@ from shardtool.operations.token_lists import Chosen, TokenLists
 
 _SWITCH = "SHARDTOOL_NO_GIGATOKEN"
 SWITCHED_OFF = f"{_SWITCH} is set"
-HELD_BYTES = 150_000_000  # what it adds to a worker: its tables, and its cache of words while that doubles
+HELD_BYTES = 220_000_000  # the most that it adds to a worker: its tables, and its cache of words while that doubles
 
 _CACHE_BYTES = 64 * 2**20
 _CACHE_PER_BYTE = 8  # what text of nothing but new words adds to the cache
@@ -122,7 +123,7 @@ class FastEncoder:
     def __init__(self, definition: str, core: Any) -> None:
         parsed = msgspec.json.decode(definition, type=_Definition)
         self._definition, self._core = definition, core
-        self._encoded_bytes = 0
+        keep_freed_memory()  # Or else the pages of each result would count as growth of the cache.
         self._start_afresh()
         self._splitter, self._normalizes = parsed.pre_tokenizer, bool(parsed.normalizer)
         self._plain_tokens, others = _plain_and_other(parsed.added_tokens)
@@ -175,10 +176,12 @@ class FastEncoder:
         return lists
 
     def _bare(self, texts: pa.Array) -> TokenLists:
-        if self._footprint() > self._most_footprint:
+        if self._cache_bytes > _CACHE_BYTES:
             self._start_afresh()
-        self._encoded_bytes += len(arrays.value_bytes(texts))
-        return _encoded(self._library, texts)
+        # The cache does not tell its size, so it is taken to be what the process grows by while gigatoken runs.
+        before, lists = _resident_bytes(), _encoded(self._library, texts)
+        self._cache_bytes += _resident_bytes() - before if before else _CACHE_PER_BYTE * texts.nbytes
+        return lists
 
     def _framed(self, lists: TokenLists) -> TokenLists:
         for token in reversed(self._before):
@@ -198,19 +201,20 @@ class FastEncoder:
         self._library: Any = None
         self._library = gigatoken.Tokenizer.from_json(self._definition)
         _encoded(self._library, arrays.from_texts(["a"]))  # This makes the cache.
-        self._most_footprint = self._footprint() + _CACHE_BYTES
-
-    def _footprint(self) -> int:
-        """The process's memory. Where the system does not tell it, a number that grows as fast as the cache can."""
-        with contextlib.suppress(OSError), open("/proc/self/statm") as numbers:
-            return int(numbers.read().split()[1]) * mmap.PAGESIZE
-        return _CACHE_PER_BYTE * self._encoded_bytes
+        self._cache_bytes = 0
 
     def _try_characters(self, codes: list[int]) -> None:
         are_alike = _comparer_of_splits(json.dumps(self._splitter))
         for code in codes:
             is_unknown = self._normalizes and unicodedata.category(chr(code)) == "Cn"
             self._characters[code] = _ALIKE if not is_unknown and are_alike(_NEIGHBOURS.format(chr(code))) else _UNLIKE
+
+
+def _resident_bytes() -> int:
+    """This process's memory, or 0 where the system does not tell it."""
+    with contextlib.suppress(OSError), open("/proc/self/statm") as numbers:
+        return int(numbers.read().split()[1]) * mmap.PAGESIZE
+    return 0
 
 
 def _plain_and_other(tokens: list[dict[str, Any]]) -> tuple[list[str], list[str]]:

@@ -24,6 +24,7 @@ from shardtool.core.samples import (
     Sample,
 )
 from shardtool.formats.base import BATCH_BYTES
+from shardtool.formats.tables.taking import take_values
 from shardtool.operations.log import BadSample, Log, Row
 from shardtool.operations.token_lists import TokenLists
 from shardtool.sources.samples import Samples
@@ -40,7 +41,13 @@ class Pack:
     length: int
     padding_id: int
     rank_column: str | None  # The pieces keep it, since their ranks are chosen afterwards.
+    largest_id: int = 2**31 - 1
     name = "pack"
+
+    @property
+    def _id_type(self) -> type[np.integer[Any]]:
+        """Of the pieces. Where two bytes will do, there is half as much to spill and to sort."""
+        return np.uint16 if self.largest_id < 2**16 else np.int32
 
     @property
     def settings(self) -> dict[str, str]:
@@ -64,14 +71,14 @@ class Pack:
             for first in range(0, len(columns[INPUT_IDS]), self.length):
                 yield number, kept | {name: each[first : first + self.length] for name, each in columns.items()}
 
-    def cut(self, documents: TokenLists, log: Log) -> tuple[Indices, Indices, TokenLists]:
+    def cut(self, documents: TokenLists, log: Log) -> tuple[Indices, Indices, pa.Array]:
         """As `apply`, for plain documents. It gives each piece's document, its number within that, and its ids."""
         counts = -(-documents.lengths // self.length)
         places, parts = np.repeat(np.arange(len(counts)), counts), numbers_in_runs(np.zeros_like(counts), counts)
         log.counts.update({"pack in": len(counts), "pack documents": len(counts), "pack out": len(places)})
         log.counts["pack tokens"] += len(documents.ids)
         lengths = np.minimum(documents.lengths[places] - parts * self.length, self.length)
-        return places, parts, TokenLists(lengths, documents.ids)
+        return places, parts, _lists(running_totals(lengths), documents.ids.astype(self._id_type, copy=False))
 
     def _tokens(self, sample: Sample) -> dict[str, NDArray[Any]]:
         """The sample's ids without padding, and one mask that combines its labels and all its masks."""
@@ -96,7 +103,7 @@ class Pack:
                 raise BadSample(f"a pack would lose its {name!r}, so --map must drop it or name it {LOSS_MASK!r}")
         masks = [_trained_labels(sample, ids), *(_mask(sample, name, ids) for name in LOSS_MASKS)]
         masks = [each[real] for each in masks if each is not None]
-        ids = ids[real].astype(np.int32, copy=False)
+        ids = ids[real].astype(self._id_type, copy=False)
         if sample.get(LOSS_MASK) is None and all(each.all() for each in masks):
             return {INPUT_IDS: ids}
         if len(ids) > self.length:
@@ -122,12 +129,12 @@ class Pack:
             some = rows[first : first + at_once]
             members, bounds = np.concatenate(some), running_totals(list(map(len, some)))
             filled = np.diff(running_totals(lengths[members])[bounds])
-            chosen, is_filled = arrays.from_numpy(members), np.arange(self.length) < filled[:, None]
+            is_filled = np.arange(self.length) < filled[:, None]
             columns = {
-                INPUT_IDS: _padded(tokens.take(chosen), is_filled, self.padding_id),
+                INPUT_IDS: _padded(take_values(tokens, members), is_filled, np.int32(self.padding_id)),
                 SEQ_LENGTHS: _lists(bounds, lengths[members].astype(np.int32)),
             }
-            columns |= {} if masks is None else {LOSS_MASK: _padded(masks.take(chosen), is_filled, 0)}
+            columns |= {} if masks is None else {LOSS_MASK: _padded(take_values(masks, members), is_filled, np.False_)}
             yield arrays.record_batch(columns), members, bounds
 
 
@@ -196,10 +203,9 @@ def _masks(column: pa.Array, offsets: Indices) -> NDArray[np.bool_]:
     return masks
 
 
-def _padded(documents: pa.Array, is_filled: NDArray[np.bool_], padding: int) -> pa.Array:
-    values = arrays.to_numpy(documents.values)
-    matrix = np.full(is_filled.shape, padding, values.dtype)
-    matrix[is_filled] = values
+def _padded(documents: pa.Array, is_filled: NDArray[np.bool_], filler: np.generic) -> pa.Array:
+    matrix = np.full(is_filled.shape, filler)
+    matrix[is_filled] = arrays.to_numpy(documents.values).astype(matrix.dtype, copy=False)
     return _lists(np.arange(len(matrix) + 1) * matrix.shape[1], matrix.ravel())
 
 

@@ -121,7 +121,7 @@ class Recipe:
             columns = arrays.columns_of(others) | {INPUT_IDS: encoded().as_arrow()}
             return samples.rewritten(samples.rows, np.zeros_like(samples.rows), arrays.record_batch(columns))
         places, parts, pieces = self.pack.cut(encoded(), log)
-        made = samples.rewritten(samples.rows[places], parts, arrays.record_batch({INPUT_IDS: pieces.as_arrow()}))
+        made = samples.rewritten(samples.rows[places], parts, arrays.record_batch({INPUT_IDS: pieces}))
         if not self.keep:
             return made
         rows = list(self._rows(samples, data if isinstance(data, list) else samples.records()))
@@ -261,7 +261,9 @@ class Request:
         keep = Keep.of(self.keep) if self.keep not in (None, [], ()) else None
         mapper = None if self.map is None else Map(self.map)
         tokenize = None if self.tokenizer is None else Tokenize(Tokenizer.load(self.tokenizer), self.text_column)
-        pack = Pack(length, tokenize.tokenizer.padding_id if tokenize else 0, self.rank_by) if length else None
+        pack = Pack(length, 0, self.rank_by) if length else None
+        if pack and tokenize:
+            pack = replace(pack, padding_id=tokenize.tokenizer.padding_id, largest_id=tokenize.tokenizer.largest_id)
         splitter = None
         if fractions:
             text_columns = tokenize.columns if tokenize else (INPUT_IDS,) if pack else ()

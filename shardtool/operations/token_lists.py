@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from shardtool.core import arrays
 from shardtool.core.runs import Indices, running_totals
+from shardtool.formats.tables.taking import take_values
 
 Tokens = NDArray[np.int32]
 Chosen = NDArray[np.bool_]  # a flag for each list
@@ -28,6 +29,8 @@ class TokenLists:
     @classmethod
     def joined(cls, parts: Iterable["TokenLists"]) -> "TokenLists":
         every = list(parts) or [cls.of([])]
+        if len(every) == 1:
+            return every[0]
         return cls(np.concatenate([each.lengths for each in every]), np.concatenate([each.ids for each in every]))
 
     def __iter__(self) -> Iterator[Tokens]:
@@ -41,7 +44,7 @@ class TokenLists:
         return pa.ListArray.from_arrays(arrays.from_numpy(self.bounds.astype(np.int32)), arrays.from_numpy(self.ids))
 
     def take(self, places: Indices) -> "TokenLists":
-        taken = self.as_arrow().take(arrays.from_numpy(places))
+        taken = take_values(self.as_arrow(), places)
         return TokenLists(self.lengths[places], arrays.to_numpy(taken.values))
 
     def at(self, place: int) -> Tokens:

@@ -1,6 +1,7 @@
 """A Hugging Face tokenizer, in a form that is cheap to send to workers and to load there."""
 
 import functools
+import gc
 import itertools
 import json
 import operator
@@ -40,6 +41,7 @@ class Tokenizer:
     vocabulary: str  # a hash of what each id stands for, which a chat template does not change
     end_id: int
     padding_id: int
+    largest_id: int
     end_text: str
     adds_start: bool  # Whether it adds a start token to every text by itself.
     adds_end: bool
@@ -138,6 +140,7 @@ def _named_without_torch(driver: int, name: str) -> Tokenizer | None:
     """transformers takes seconds to import torch wherever that is installed. None if this tokenizer does need it."""
     if os.getpid() != driver:
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        gc.disable()  # The process ends after this.
         os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     try:
         return _named(name)
@@ -187,17 +190,18 @@ def _described(tokenizer: Any, name: str) -> Tokenizer:
     # A folder with a model's configuration and no vocabulary loads as a tokenizer that turns any text into nothing.
     if not (bare := tokenizer(_PROBES[0], add_special_tokens=False)["input_ids"]):
         raise BadInput(f"The tokenizer {name} has no vocabulary. Check that its tokenizer.json is there.")
-    core = getattr(tokenizer, "backend_tokenizer", None)
-    definition = core.to_str() if core else json.dumps(sorted(tokenizer.get_vocab().items()))
+    core, vocabulary = getattr(tokenizer, "backend_tokenizer", None), tokenizer.get_vocab()
+    definition = core.to_str() if core else json.dumps(sorted(vocabulary.items()))
     is_enough = core and [_core(definition).encode(text).ids for text in probes] == expected
     obstacle = obstacle_in(definition) if is_enough else "this tokenizer needs the code of its own class"
     special = {key: str(token) for key, token in tokenizer.special_tokens_map.items()}
     return Tokenizer(
         name,
         fingerprint([checksum(definition.encode()), special, tokenizer.chat_template, expected]),
-        vocabulary_hash(tokenizer.get_vocab().items()),
+        vocabulary_hash(vocabulary.items()),
         end_id,
         end_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        max(len(tokenizer) - 1, *vocabulary.values(), *expected[0]),
         tokenizer.convert_ids_to_tokens(end_id),
         expected[0][0] != bare[0],
         expected[0][-1] == end_id != bare[-1],

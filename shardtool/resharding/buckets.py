@@ -14,6 +14,7 @@ from shardtool.core import arrays
 from shardtool.documents.codec import fingerprint
 from shardtool.engines import Report
 from shardtool.engines.budget import Budget
+from shardtool.formats.tables.taking import take_rows
 from shardtool.resharding import ordering
 from shardtool.resharding.spill import Bucket, Piece, Spill, by_hash, into_buckets, rows_of, size_of
 from shardtool.resharding.work import Work
@@ -80,7 +81,7 @@ class Sorter:
         for part in arrays.slices_by_size(arrays.to_numpy(batch[ordering.SIZE])[places], _SLICE_BYTES):
             rows = places[part]
             # One row alone may be a giant, and a slice does not copy it.
-            yield batch.slice(rows[0], 1) if len(rows) == 1 else batch.take(arrays.from_numpy(rows))
+            yield batch.slice(rows[0], 1) if len(rows) == 1 else take_rows(batch, rows)
 
     def _sort_giant(self, bucket: Bucket, start: int, stop: int) -> Iterator[pa.RecordBatch]:
         """One group larger than memory has a single hash, so it is cut at rows sampled from it."""

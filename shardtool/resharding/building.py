@@ -131,9 +131,10 @@ class DatasetBuilder:
         self._rounds += rounds
 
     def _packs(self) -> list[ScatterResult]:
-        job = ScatterJob(self._options, self.output.spill, KINDS[self._format], self._opened.budget, self._bytes)
-        sections = self._rank_rows() if self._work.recipe.ranker else [self._rows]
         tokens = self._counts["pack tokens"]
+        size = max(self._bytes, 4 * tokens)  # Ids take four bytes in a pack, but perhaps two in a document.
+        job = ScatterJob(self._options, self.output.spill, KINDS[self._format], self._opened.budget, size)
+        sections = self._rank_rows() if self._work.recipe.ranker else [self._rows]
         return pack_documents(self._sorter, self._buckets, sections, tokens, self._paths, job, self._work)
 
     def write(self) -> Publication:

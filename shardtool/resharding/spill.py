@@ -19,6 +19,7 @@ from shardtool.core.runs import Indices
 from shardtool.engines import in_threads
 from shardtool.formats.tables import schemas
 from shardtool.formats.tables.casting import conform
+from shardtool.formats.tables.taking import take_rows
 from shardtool.resharding.ordering import HASH
 from shardtool.sources.samples import ANNOTATIONS, ORIGINS
 from shardtool.storage import Entry, Storage
@@ -105,7 +106,7 @@ class Spill:
         with self.storage.create(urls.join(self.folder, file), durable=False) as write:
             for number, rows in enumerate(parts or [np.arange(len(batch))]):
                 if len(rows):
-                    part = batch if len(rows) == len(batch) else batch.take(arrays.from_numpy(rows))
+                    part = batch if len(rows) == len(batch) else take_rows(batch, rows)
                     data, hashes = serialized(part), arrays.to_numpy(part[HASH])
                     write(data)
                     span = int(hashes.min()), int(hashes.max())

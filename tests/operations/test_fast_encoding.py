@@ -226,3 +226,12 @@ def test_the_command_says_which_library_ran(tmp_path):
     said = " ".join(command_line.run("reshard", "a.parquet", "out", *flags, cwd=tmp_path).stdout.split())
     assert "Encoded 1 document with gigatoken" in said and "Encoded 1 document with tokenizers" in said
     assert flat(read_shards(tmp_path / "out"))[0]["input_ids"] == [0, 31414, 4, 2]
+
+
+def test_ids_that_need_more_than_two_bytes_are_packed_whole(tmp_path, go):
+    vocabulary = {f"w{number}": number for number in range(2**16 + 1)}
+    words = core.Tokenizer(core.models.WordLevel(vocabulary, "w0"))
+    words.pre_tokenizer = core.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w1")
+    (pack,) = go.resharded([{"text": "w65535 w65536"}], tokenizer=tokenizer, pack=3)
+    assert pack["input_ids"] == [65535, 65536, 1]
