@@ -72,6 +72,9 @@ def plan(
     add: Annotated[
         list[str] | None, typer.Option(metavar="DATASET", help="A further dataset for OLD. Repeatable.")
     ] = None,
+    refresh: Annotated[
+        bool, typer.Option("--refresh", help="Take in the files that have appeared in OLD's datasets.")
+    ] = False,
     lost: Annotated[
         list[int] | None, typer.Option(metavar="NODE", help="A node of OLD that is gone. Repeatable.")
     ] = None,
@@ -105,6 +108,7 @@ def plan(
           --lost 2 --resume state.json
       shardtool plan --from mix.json -o anneal.json --resume state.json \\
           --add s3://b/math --weights 0.5,0.2,0.3
+      shardtool plan --from plan.json -o plan.json --refresh --resume state.json
     """
     run(context, lambda screen, result: _render(screen, result, output))
 
@@ -114,6 +118,15 @@ def _render(screen: Screen, result: "Planned", output: str) -> None:
     screen.line(
         ("Planned ", "green"), f"{counted(result.samples, 'sample')} in {counted(result.shards, 'shard')} for {ranks}."
     )
+    for grown in result.refreshed:
+        if grown.shards:
+            screen.line(
+                f"{grown.name} has {counted(grown.shards, 'new shard')}, with {counted(grown.samples, 'sample')}."
+            )
+        elif grown.is_indexed:
+            screen.line(f"The index of {grown.name} has no new files. If some have appeared, save it again first.")
+        else:
+            screen.line(f"{grown.name} has no new files.")
     nodes = result.nodes[:_NODES_SHOWN]
     counts = {"node": "node", "ranks": "ranks", "samples": "samples", "shards": "shards"}
     sizes = {"to fetch": "fetch_bytes", "on disk": "disk_bytes"}
@@ -162,7 +175,7 @@ def _render(screen: Screen, result: "Planned", output: str) -> None:
         partitions = "recut or reordered" if result.cache_bytes else "recut"
         if result.kept_partitions:
             partitions = "kept, so old states still load" if result.keeps_order else "kept, in a new order"
-        elif result.history and any(change.startswith("added") for change in result.history[-1].changes):
+        elif result.history and any(change.startswith(("added", "took in")) for change in result.history[-1].changes):
             partitions = "extended"
         screen.line(f"The partitions are {partitions}. To move: {format_size(result.moved_bytes)}.")
     if result.skipped_steps:

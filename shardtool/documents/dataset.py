@@ -152,7 +152,10 @@ class Dataset(Record, kw_only=True):
     origins: Annotation | None = None  # where `reshard` took each sample from
     annotations: list[Annotation] = []
     saved_index: str = ""  # the file that its annotations are from, written as their folders are
-    selection: Selected | None = None  # Only a manifest has these three.
+    pattern: str = ""  # where --refresh looks, written likewise. Only a manifest has this and the next five.
+    shared_fields: list[str] = []  # that all its samples had, if it has no schema
+    first_shards: Count = 0  # how many it had before it first grew, or 0 if it never has
+    selection: Selected | None = None
     excluded: Excluded | None = None
     kinds: Part | None = None  # each sample's value and length, for buckets
     shards: list[Shard]
@@ -176,7 +179,7 @@ class Dataset(Record, kw_only=True):
             raise ValueError(f"a dataset has {len(self.shards):,} shards, over the limit of {limits.SHARDS:,}")
         if not 0 < self.rows < 2**62:
             raise ValueError(f"a dataset has {len(self.shards):,} shards and {self.rows:,} rows")
-        _check_locations(self.root, self.absolute_root, self.saved_index)
+        _check_locations(self.root, self.absolute_root, self.saved_index, self.pattern)
         for annotation in filter(None, [self.origins, *self.annotations]):
             annotation.check(len(self.shards))
         by_shard = [part.sizes for part in self.parts] + ([self.selection.entries] if self.selection else [])

@@ -25,6 +25,7 @@ class EarlierPlan(Record, kw_only=True):
     nodes: Positive
     world_size: Positive
     datasets: Positive
+    taken_in: Count = 0  # the shards that --refresh had added by then
     weights: list[Count] | None = None
     budget: str = ""  # its total and its unit
     phases: str = ""  # a hash of those and of the limits on passes

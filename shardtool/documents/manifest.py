@@ -212,6 +212,7 @@ class Manifest(Document, kw_only=True):
             nodes=len(self.nodes),
             world_size=self.topology.world_size,
             datasets=len(self.datasets),
+            taken_in=sum(len(each.shards) - each.first_shards for each in self.datasets if each.first_shards),
             weights=self.weights,
             budget=f"{self.budget.total:,} {self.budget.unit}" if self.budget else "",
             phases=fingerprint([self.budget.phases, self.budget.max_passes])[:16] if self.budget else "",

@@ -28,9 +28,9 @@ class StagedFolder:
         """This folder, with `shards` in the manifest's cache if it has one. Plans of the same data share a cache."""
         if not manifest.cache:
             return self
-        # A dataset that is added later joins the run's cache, which would otherwise be left behind, full.
+        # Datasets and shards that come later join the run's cache, which would otherwise be left behind, full.
         first = manifest.datasets[: manifest.history[0].datasets] if manifest.history else manifest.datasets
-        data = sorted((dataset.shards[0].hash, dataset.rows) for dataset in first)
+        data = sorted((d.shards[0].hash, sum(each.rows for each in d.shards[: d.first_shards or None])) for d in first)
         other = copy.copy(self)
         other.shards = os.path.join(self.caches, fingerprint(data))
         return other

@@ -55,6 +55,7 @@ class Tracer:
         self.problems: list[Problem] = []
         self._timeline, self._storage = timeline, storage
         self._datasets, self._finder = timeline.manifest.datasets, RowFinder(timeline.manifest)
+        self._first_ids = functools.lru_cache(1)(lambda run: RowFinder(run.manifest).first_ids)
         self._root = functools.cache(lambda number: self._datasets[number].locate(storage, timeline.ancestry.url))
         self._index = functools.cache(lambda number: own_index(self._datasets[number], self._root(number), storage))
 
@@ -65,7 +66,9 @@ class Tracer:
             if enough is not None and len(readings) >= enough:
                 break
             draws = run.draws(place, stretch.first, 1)
-            own = zip(self._rows(draws.ids)[:, 0].tolist(), draws.padding.tolist(), _lost(run, draws.ids), strict=True)
+            own = zip(
+                self._rows(run, draws.ids)[:, 0].tolist(), draws.padding.tolist(), _lost(run, draws.ids), strict=True
+            )
             readings += [_Reading(stretch.numbers.start, rank, row, pads, _ALL, lost) for row, pads, lost in own]
         return [StepSample(**fields) for fields in self._described(readings)]
 
@@ -115,7 +118,7 @@ class Tracer:
             for done in range(0, len(stretch.numbers), at_once):
                 numbers = stretch.numbers[done : done + at_once]
                 draws = run.draws(place, run.after(stretch.first, done), len(numbers))
-                drawn = self._rows(draws.ids).ravel()
+                drawn = self._rows(run, draws.ids).ravel()
                 hits = np.flatnonzero(rows.take(rows.searchsorted(drawn), mode="clip") == drawn)
                 firsts = rows.searchsorted(drawn[hits])
                 counts = rows.searchsorted(drawn[hits], "right") - firsts
@@ -132,13 +135,18 @@ class Tracer:
         partitions, starts, stops = holdings.ranges(range(len(manifest.partitions)))
         if manifest.window or any(dataset.selection for dataset in manifest.datasets):
             which, shards = holdings.shards_of(starts, stops)
+            shards = _renumbered(shards, holdings.first_shards, self._finder.first_shards)
             partitions, starts, stops = partitions[which], *self._finder.first_rows[[shards, shards + 1]]
+        else:
+            starts, lasts = (_renumbered(n, holdings.first_ids, self._finder.first_ids) for n in (starts, stops - 1))
+            stops = lasts + 1
         are_holders = np.zeros(len(manifest.partitions), np.bool_)
         are_holders[partitions[rows.searchsorted(starts) < rows.searchsorted(stops)]] = True
         return are_holders
 
-    def _rows(self, ids: Indices) -> Indices:
-        """A line for each sample, with its rows, which are numbered through all the shards."""
+    def _rows(self, run: Run, ids: Indices) -> Indices:
+        """A line for each of a run's samples, with its rows, which are numbered through the latest plan's shards."""
+        ids = _renumbered(ids, self._first_ids(run), self._finder.first_ids)
         if not self._timeline.manifest.window:
             return ids[:, None]
         shards, rows = self._finder.rows(ids, self._group_lengths)
@@ -189,6 +197,13 @@ class Tracer:
             self.problems.append(Problem(root, error.fault, "Its origins are not shown.", code="missing"))
             return [None] * len(rows)
         return list(map(_origins_in, table.take(from_numpy(rows)).to_pylist()))
+
+
+def _renumbered(numbers: Indices, then: Indices, now: Indices) -> Indices:
+    """From where each dataset began in an earlier plan, and where it begins since those before it have grown."""
+    datasets, within = find_runs(then, numbers)
+    renumbered: Indices = now[datasets] + within
+    return renumbered
 
 
 def _lost(run: Run, ids: Indices) -> list[list[int]]:

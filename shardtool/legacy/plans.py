@@ -21,6 +21,7 @@ def is_same_plan(old: Manifest, new: Manifest) -> bool:
             replace(each, shards=[replace(shard, dialect=None, labels=None, staged_bytes=0) for shard in each.shards])
             for each in manifest.datasets
         ]
+        datasets = [replace(each, pattern="", shared_fields=[]) for each in datasets]
         history = [replace(each, copy="") for each in manifest.history] if old.history else []
         cache = manifest.cache and replace(manifest.cache, blocks=[])  # Those releases chose narrower blocks.
         return replace(manifest, order=old.order, datasets=datasets, accepted=[], history=history, cache=cache)

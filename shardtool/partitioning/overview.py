@@ -149,13 +149,16 @@ def _differences(before: EarlierPlan, after: EarlierPlan, names: list[str]) -> I
         yield f"{_topology(before)} to {_topology(after)}"
     if added := names[before.datasets : after.datasets]:
         yield f"added {', '.join(added)}"
+    if after.taken_in > before.taken_in:
+        yield f"took in {counted(after.taken_in - before.taken_in, 'shard')}"
     if before.weights != after.weights:
         yield f"weights {_weights(before)} to {_weights(after)}"
     if before.budget != after.budget:
         yield f"budget {before.budget or 'none'} to {after.budget}"
     if before.phases and before.phases != after.phases:
         yield "other phases or limits"
-    is_same_mix = all(getattr(before, n) == getattr(after, n) for n in ("datasets", "weights", "budget", "phases"))
+    mix = "datasets", "taken_in", "weights", "budget", "phases"
+    is_same_mix = all(getattr(before, name) == getattr(after, name) for name in mix)
     if before.selection != after.selection or (is_same_mix and before.data != after.data):
         yield f"selection {after.selection or 'ended'}"
     if before.buckets != after.buckets:

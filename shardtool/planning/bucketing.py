@@ -2,7 +2,7 @@
 
 import itertools
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import xxhash
@@ -61,8 +61,34 @@ def chosen_buckets(selector: Selector, sql: Expressions, ranks: int, old: Bucket
         for each in selector.located:
             each.dataset = replace(each.dataset, kinds=None)
         return None
-    given, values, histogram = sql.buckets, Values("--bucket-by", GRADES), _Histogram()
-    query, digest = selector.query_of_samples(given, range(len(selector.located))), xxhash.xxh3_128()
+    values = Values("--bucket-by", GRADES)
+    histogram, digest = _record_kinds(selector, sql, range(len(selector.located)), values)
+    is_aligned = any(each.dataset.arrangement == "aligned" for each in selector.located)
+    new = replace(histogram.buckets(ranks, values.names or [""]), digest=digest if is_aligned else "")
+    # Repeating the flags with other nodes is no reason for other buckets.
+    is_same = old and old.values == new.values and np.isin(old.edges, histogram.longest).all()
+    return old if is_same and kinds == [each.dataset.kinds for each in selector.located] else new
+
+
+def extended_buckets(selector: Selector, sql: Expressions, numbers: Sequence[int], old: Buckets) -> Buckets:
+    """The same buckets, with the samples of these datasets too. An edge rises where one of those is longer."""
+    values = Values("--bucket-by", GRADES, [name for name, _ in old.values])
+    histogram, _ = _record_kinds(selector, sql, numbers, values)
+    edges, samples, grades = np.array(old.edges), np.array(old.samples), np.flatnonzero(histogram.samples)
+    places = grades_of(edges).searchsorted(grades).clip(max=len(edges) - 1)
+    np.maximum.at(edges, places, histogram.longest[grades])
+    np.add.at(samples, places, histogram.samples[grades])
+    histogram.of_values[: len(old.values)] += [count for _, count in old.values]
+    counts = list(zip(values.names, histogram.of_values.tolist(), strict=False))
+    return replace(old, edges=edges.tolist(), samples=samples.tolist(), values=counts)
+
+
+def _record_kinds(
+    selector: Selector, sql: Expressions, numbers: Sequence[int], values: Values
+) -> tuple[_Histogram, str]:
+    """Also returns a hash of the kinds that does not depend on the shards."""
+    given, histogram = sql.buckets, _Histogram()
+    query, digest = selector.query_of_samples(given, numbers), xxhash.xxh3_128()
 
     def of_rows(result: Result) -> Wishes:
         own, count = dict(zip(given, result.values, strict=True)), len(result.values[0])
@@ -86,16 +112,12 @@ def chosen_buckets(selector: Selector, sql: Expressions, ranks: int, old: Bucket
             digest.update(piece)
             yield piece if kept.any() else b""
 
-    for number, results in itertools.groupby(query.results(), lambda result: result.dataset):
-        located = selector.located[number]
-        located.dataset = replace(located.dataset, kinds=selector.parts.finish(PartWriter(pieces(number, results))))
+    for place, results in itertools.groupby(query.results(), lambda result: result.dataset):
+        located, kinds = selector.located[numbers[place]], PartWriter(pieces(numbers[place], results))
+        located.dataset = replace(located.dataset, kinds=selector.parts.finish(kinds))
         located.take_up_annotations({name for flag in given for name in query.names(flag)})
     selector.warnings += query.warnings
-    is_aligned = any(each.dataset.arrangement == "aligned" for each in selector.located)
-    new = replace(histogram.buckets(ranks, values.names or [""]), digest=digest.hexdigest() if is_aligned else "")
-    # Repeating the flags with other nodes is no reason for other buckets.
-    is_same = old and old.values == new.values and np.isin(old.edges, histogram.longest).all()
-    return old if is_same and kinds == [each.dataset.kinds for each in selector.located] else new
+    return histogram, digest.hexdigest()
 
 
 def _check_lengths(lengths: NDArray[np.float64], sql: Expressions, shard: str) -> None:

@@ -52,7 +52,8 @@ class Budgeter:
     @functools.cached_property
     def _sizes(self) -> SampleSizes:
         known = self._used.quotas and self._used.quotas.sizes
-        return known if known and known.basis == self._measurer.basis else self._measurer.sizes
+        is_same = known and known.basis == self._measurer.basis and self._measurer_of(self._used) is self._measurer
+        return known if known and is_same else self._measurer.sizes
 
     @functools.cached_property
     def _had(self) -> list[Phase]:
@@ -66,13 +67,15 @@ class Budgeter:
         return np.pad(table, ((0, 0), (0, self._count - table.shape[1])))
 
     def _measurer_of(self, manifest: Manifest) -> Measurer:
-        """One that goes by the exclusions of an earlier plan."""
-        pairs = list(zip(self._draft.located, (each.excluded for each in manifest.datasets), strict=False))
-        if all(each.dataset.excluded == excluded for each, excluded in pairs):
+        """One that goes by the shards and the exclusions of an earlier plan."""
+        then = [
+            replace(each.dataset, excluded=old.excluded, shards=each.dataset.shards[: len(old.shards)])
+            for each, old in zip(self._draft.located, manifest.datasets, strict=False)
+        ]
+        pairs = list(zip(self._draft.located, then, strict=False))
+        if all(each.dataset == dataset for each, dataset in pairs):
             return self._measurer
-        return self._new_measurer(
-            [dataclasses.replace(each, dataset=replace(each.dataset, excluded=excluded)) for each, excluded in pairs]
-        )
+        return self._new_measurer([dataclasses.replace(each, dataset=dataset) for each, dataset in pairs])
 
     @functools.cached_property
     def _past(self) -> _Past:
@@ -138,11 +141,11 @@ class Budgeter:
             self._check_room(budget, targets, room, read, entries)
         left = fitted(targets, order, epoch, supply, room, sizes, self._measurer)
         lacking = (targets - left.amounts).sum(axis=0) * (np.sum(left.samples, axis=0) >= room)
-        self._draft.warnings += [
+        self._draft.warnings.extend(
             f"--max-passes leaves {self._names[number]} {lacking[number]:,.0f} {budget.unit} short of its share. "
             "Raise the limit, or give other --weights."
             for number in np.flatnonzero(lacking > max(*sizes.means, budget.total / 1000))
-        ]
+        )
         whole = replace(left, sizes=sizes)
         if rest:
             rest = replace(rest, quotas=left, lengths=left.by_partition().sum(axis=1).tolist())

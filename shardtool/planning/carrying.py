@@ -14,12 +14,13 @@ from shardtool.documents.holdings import Holdings
 from shardtool.documents.manifest import Manifest, dataset_starts, range_table
 from shardtool.documents.parts import Parts, PartWriter
 from shardtool.documents.state import State
-from shardtool.order.standing import Remnant, Resting, Standing, tabled
+from shardtool.order.standing import Remnant, Resting, Standing, remnants_in, tabled
 from shardtool.order.streams import own_lanes
 from shardtool.partitioning.cuts import even_shares
 from shardtool.partitioning.dealing import GroupStarts
 from shardtool.planning.evening import Dealer
 from shardtool.planning.remnants import Cutter, total
+from shardtool.planning.renumbering import before_growth, lanes_of_new_shards, moved
 from shardtool.planning.reselecting import Reselector
 
 Lane = TypeVar("Lane", Remnant, Resting)
@@ -38,9 +39,10 @@ def rest_of(
     groups: GroupStarts,
     parts: Parts,
 ) -> Rest:
-    """What is left for `new`, which may have added datasets. `heirs` has the new node of an old partition's files."""
+    """What is left for `new`, which may have more data. `heirs` has the new node of an old partition's files."""
     holdings, known, count = Holdings(new), len(old.datasets), len(new.partitions)
-    added = own_lanes(holdings, range(count))
+    ungrown, seed = Holdings(before_growth(new, old)), new.seed if state.shuffle else None
+    added, gained = own_lanes(holdings, range(count)), lanes_of_new_shards(holdings, ungrown)
     added = added.take(added.start >= holdings.first_ids[known])
     # Added datasets join only an unfinished epoch. A finished one would get a tail of nothing but the added data.
     joins = standing.left_in_epoch > 0
@@ -65,11 +67,17 @@ def rest_of(
 
     if is_reselected(old, new):
         # Other entries mean other ids, and so other shuffles, in all the datasets.
-        reselector = Reselector(Holdings(old), holdings, parts, new.seed if state.shuffle else None)
+        reselector = Reselector(Holdings(old), ungrown, parts, seed)
         for dataset, own in stages.items():
             if dataset < known and (any(own) if new.is_weighted else joins):
                 latest, overread[dataset] = reselector.latest(dataset, passes[dataset] - 1, own[1], overread[dataset])
                 own[:] = reselector.earlier(dataset, own[0]), latest
+    newcomers = _by_dataset(remnants_in(gained, lambda _: b""), holdings.first_ids)
+    for dataset in stages.keys() & range(known):
+        distance, own = int(holdings.first_ids[dataset] - ungrown.first_ids[dataset]), stages[dataset]
+        own[:] = [list(moved(stage, distance, seed)) for stage in own] if distance else own
+        if any(own) if new.is_weighted else joins:  # New shards join a pass only while it is under way.
+            own[1] += [each._replace(number=passes[dataset] - 1) for each in newcomers[dataset]]
     if not is_reselected(old, new) and [[r for r in own if r[0] < known] for own in new.partitions] == old.partitions:
         remnants = [
             each._replace(stage=2 * number + each.stage % 2)
@@ -81,8 +89,8 @@ def rest_of(
         remnants = list(_dealt_anew(stages, holdings, state.shuffle, heirs, groups))
     table, bitmaps = tabled(sorted(remnants))
     if new.is_weighted:
-        left = standing.left_in_epoch * int(holdings.first_ids[known]) // int(old_ids[-1])
-        lengths = even_shares([0] * count, left + joins * int(added.size.sum()))
+        left = standing.left_in_epoch * int(ungrown.first_ids[known]) // int(old_ids[-1])
+        lengths = even_shares([0] * count, left + joins * int(added.size.sum() + gained.size.sum()))
     else:
         lengths = np.diff(
             running_totals(table.last - table.first)[table.partition.searchsorted(range(count + 1))]

@@ -1,5 +1,6 @@
 """The `plan` function."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ from shardtool.planning.choices import (
 )
 from shardtool.planning.datasets import Inputs
 from shardtool.planning.drafts import Draft
+from shardtool.planning.evaluating import evaluated
 from shardtool.planning.output import ManifestFile
 from shardtool.planning.phases import BudgetChoices, Phases
 from shardtool.planning.report import Planned, report
@@ -66,6 +68,7 @@ def plan(
     bucket_by: str | None = None,
     previous: Location | None = None,
     add: Locations | None = None,
+    refresh: bool = False,
     lost: int | Sequence[int] | None = None,
     resume: Location | Mapping[str, Any] | None = None,
     skip_steps: int | None = None,
@@ -97,11 +100,14 @@ def plan(
     )
     pins, budget = parse_pins(pin), BudgetChoices.checked(tokens, samples, phase, max_passes)
     choices = PlanChoices(seed, parse_columns(columns), weights, pins, parse_window(window, stride), sql, budget)
-    if previous is None and (gone or added or resume is not None):
-        raise UsageError("--add, --lost and --resume change an existing plan. Name it with --from.")
+    if previous is None and (gone or added or refresh or resume is not None):
+        raise UsageError("--add, --refresh, --lost and --resume change an existing plan. Name it with --from.")
     named = flags.location_list("DATASET, or an old manifest with --from", datasets) if previous is None else added
+    growing = (flags.location_list("DATASET", datasets) if any(datasets) else []) if refresh else None
     reading = SourceChoices.checked(None, None, check_options(csv_options), accept)
-    finder = CountFinder(counts, storage, named, set() if overwrite or counts else target.scanned_tars())
+    finder = CountFinder(
+        counts, storage, [*named, *(growing or ())], set() if overwrite or counts else target.scanned_tars()
+    )
     inputs = Inputs(storage, reading, progress, finder, engine, jobs)
     if previous is None:
         assert topology
@@ -110,14 +116,16 @@ def plan(
     else:
         past = PreviousPlan.read(previous, resume, skip, storage, holds_steps=bool(skip or exclude))
         is_other = choices.columns or choices.window or seed not in (None, past.manifest.seed)
-        if any(datasets) or is_other or (choices.pins and not past.manifest.pins):
+        if (any(datasets) and not refresh) or is_other or (choices.pins and not past.manifest.pins):
             raise UsageError(
                 "--from keeps the old datasets, seed, columns and windows, and takes --pin only in place of old pins. "
                 "Name further datasets with --add. To change the rest, plan afresh."
             )
         topology = topology or past.manifest.topology
-        draft = drafts.from_previous(past, past.still_lost(gone, topology), added, choices, inputs)
-    finder.refuse_unused()
+        draft = drafts.from_previous(past, past.still_lost(gone, topology), added, growing, choices, inputs)
+    if not refresh or draft.grown or added:  # A daily command may find nothing to count.
+        finder.refuse_unused()
+    draft = evaluated(_undoubted(draft, choices, inputs), choices, inputs, topology.world_size)
     manifest = _finished(draft, topology, cache, choices, inputs, target)
     if room is not None:
         check_disk(manifest, draft, room)
@@ -130,21 +138,23 @@ def plan(
     return report(manifest, draft, target.url)
 
 
+def _undoubted(draft: Draft, choices: PlanChoices, inputs: Inputs) -> Draft:
+    """Refuses a doubt about its datasets that was not accepted, and records those that were."""
+    found = [
+        *doubts.of_datasets(draft.located, draft.old, is_weighted=draft.is_weighted(choices)),
+        *doubts.of_expressions(draft.located, {} if "unaligned" in draft.base.accepted else choices.sql),
+    ]
+    refuse_fatal(problems := settled(first_of_each_code(found), inputs.reading.accept))
+    accepted = sorted({*draft.accepted, *accepted_among(problems)})
+    return dataclasses.replace(draft, base=msgspec.structs.replace(draft.base, accepted=accepted))
+
+
 def _finished(
     draft: Draft, topology: Topology, cache: int | None, choices: PlanChoices, inputs: Inputs, target: ManifestFile
 ) -> Manifest:
-    """The draft as a manifest with its cache and its past, unless there is a doubt that was not accepted."""
-    located, past, accept = draft.located, draft.past, inputs.reading.accept
+    """The draft as a manifest with its cache and its past, unless its labels are skewed."""
+    located, past, accept, accepted = draft.located, draft.past, inputs.reading.accept, draft.accepted
     cache = cache or (draft.base.cache.bytes if draft.base.cache else None)
-    found = [
-        *doubts.of_datasets(located, draft.old, is_weighted=draft.is_weighted(choices)),
-        *doubts.of_expressions(located, {} if "unaligned" in draft.base.accepted else choices.sql),
-    ]
-    problems = settled(first_of_each_code(found), accept)
-    refuse_fatal(problems)
-    accepted = {*draft.accepted, *accepted_among(problems)}
-
-    draft.evaluate(choices, inputs, topology.world_size)
     manifest = draft.build(topology)
     if fault := draft.shortage(manifest):
         raise BadInput(fault)

@@ -1,7 +1,7 @@
 """Loading the datasets to be planned, and counting their windows."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -23,12 +23,14 @@ from shardtool.planning.footprint import describe_narrowed
 from shardtool.sources.counts import CountFinder
 from shardtool.sources.finding import find, sole_index
 from shardtool.sources.indexing import check_indexable, index_of
-from shardtool.sources.listing import Listing, list_files
+from shardtool.sources.listing import ListedFile, Listing, list_files
 from shardtool.sources.meaning import index_above, index_in, own_index
 from shardtool.sources.sniffing import format_by_name
 from shardtool.sources.source import Source, SourceChoices, refuse_fatal, settled
-from shardtool.sources.survey import Outcome, combined, default_jobs, outcomes_of
+from shardtool.sources.survey import Outcome, Survey, combined, default_jobs, outcomes_of
 from shardtool.storage import Storage
+
+_MOST_SHARED_FIELDS = 32
 
 
 @dataclass
@@ -75,7 +77,7 @@ class LocatedDataset:
         present, own = self.with_present_annotations().annotations, self.dataset.annotations
         delivered = {name: each.folder for each in own for name in each.columns if name in names}
         stale = {name for each in present for name in each.columns if delivered.get(name, each.folder) != each.folder}
-        self.replaced += sorted(stale)
+        self.replaced = [*self.replaced, *sorted(stale)]
         columns = [[name for name in each.columns if name not in stale] for each in own]
         columns += [[name for name in each.columns if name in stale] for each in present]
         pairs = zip([*own, *present], columns, strict=True)
@@ -107,50 +109,55 @@ class Inputs:
             return [locations]
         return [[location] for location in locations]
 
-    def load(self, locations: list[str], columns: list[str] | None) -> LocatedDataset:
+    def load(self, locations: list[str], columns: list[str] | None, listing: Listing | None = None) -> LocatedDataset:
         """Load one dataset, from its index if it has one."""
-        return self._loaded(self._found(locations), columns)
+        return self._loaded(locations, self._found(locations, listing), columns)
 
     def load_all(self, datasets: list[list[str]], columns: list[str] | None) -> list[LocatedDataset]:
         """Every location and every --counts is checked before the first scan, which may take hours."""
         found = list(map(self._found, datasets))
         self.counts.refuse_unused()
-        return [self._loaded(each, columns) for each in found]
+        return [self._loaded(*each, columns) for each in zip(datasets, found, strict=True)]
 
-    def _found(self, locations: list[str]) -> LocatedDataset | Source:
+    def _found(self, locations: list[str], listing: Listing | None = None) -> LocatedDataset | Source:
         storage, reading = self.storage, self.reading
-        listing = list_files(locations, storage)
+        listing = listing or list_files(locations, storage)
         refuse_fatal(settled(listing.problems, reading.accept))
         if indexed := sole_index(listing, locations):
             (index, root), url = indexed, urls.normalize(locations[0])
-            # Without annotations, a saved index gives the very manifest that its files would.
             is_apart = index.dataset.annotations and url != urls.join(root, INDEX_NAME) and storage.stat(url)
             saved = (urls.reference(url, root) or str(url)) if is_apart else ""
             return LocatedDataset(msgspec.structs.replace(index.described(), saved_index=saved), root, storage, index)
         return self.find(locations, listing)
 
-    def _loaded(self, found: LocatedDataset | Source, columns: list[str] | None) -> LocatedDataset:
-        if isinstance(found, LocatedDataset):
-            return found
-        index = self.index_of(found, columns)
-        return LocatedDataset(index.dataset, check_indexable(found), self.storage, index, is_surveyed=True)
+    def _loaded(
+        self, locations: list[str], found: LocatedDataset | Source, columns: list[str] | None
+    ) -> LocatedDataset:
+        if isinstance(found, Source):
+            index = index_of(found, self.survey(found, columns, {}, Findings()), dict(self.reading.csv_options))
+            found = LocatedDataset(index.dataset, check_indexable(found), self.storage, index, is_surveyed=True)
+        if found.dataset.arrangement == "source" and found.given_index:
+            pattern, fields = pattern_of(locations, found.root), _shared_fields(found.given_index)
+            found.dataset = msgspec.structs.replace(found.dataset, pattern=pattern, shared_fields=fields)
+        return found
 
-    def find(self, locations: list[str], listing: Listing | None = None) -> Source:
-        """The files of a dataset without an index, and their published counts."""
-        listing = listing or list_files(locations, self.storage)
-        counts = self.counts.of(listing)
+    def find(self, locations: list[str], listing: Listing, is_new: Callable[[ListedFile], bool] = bool) -> Source:
+        """The files of a dataset without an index, and the published counts of those that are new."""
+        counts = self.counts.of(listing, is_new)
         listing.problems += counts.problems
         source = find(locations, self.storage, listing, self.reading)
         refuse_fatal(source.findings.problems)
         check_indexable(source)
         return replace(source, counts=counts.of_tars if source.format == "tar" else {}, unused_counts=counts.set_aside)
 
-    def index_of(self, source: Source, columns: list[str] | None) -> Index:
-        """The files that have no published count are scanned."""
-        csv_options, findings = dict(self.reading.csv_options), Findings()
-        settings = ReadSettings(self.storage, csv_options, thorough=True)
+    def survey(
+        self, source: Source, columns: list[str] | None, given: Mapping[str, Description], findings: Findings
+    ) -> Survey:
+        """The files are scanned, unless they have a published count or are `given`, by their URLs."""
+        settings = ReadSettings(self.storage, dict(self.reading.csv_options), thorough=True)
         tars = [file for file in source.files if file.entry.url in source.counts]
         known: dict[str, Description | None] = {**unread.described(source, tars, self.storage, columns, findings)}
+        known |= given
         refuse_fatal(settled(findings.problems, source.accept))
         rest = replace(source, files=[file for file in source.files if file.entry.url not in known])
         outcomes = self._scanned(rest, len(tars), settings, columns) if rest.files else []
@@ -158,7 +165,7 @@ class Inputs:
         for _, found in outcomes:
             findings.add(found)
         descriptions = [known[file.entry.url] for file in source.files]
-        return index_of(source, combined(source, settings, [(descriptions, findings)]), csv_options)
+        return combined(source, settings, [(descriptions, findings)])
 
     def _scanned(self, source: Source, others: int, settings: ReadSettings, columns: list[str] | None) -> list[Outcome]:
         if self.progress:
@@ -177,6 +184,19 @@ class Inputs:
             sentences.append("Published counts save that: name them with --counts.")
         once = "To scan only once, change this plan with `plan --from`, or plan what `inspect --save-index` writes."
         return " ".join([*sentences, once])
+
+
+def pattern_of(locations: list[str], root: str) -> str:
+    """What --refresh looks at again. Several files, as from a shell's wildcard, tell nothing of later ones."""
+    location = urls.normalize(locations[0])
+    return "" if len(locations) > 1 else urls.reference(location, root) or str(location)
+
+
+def _shared_fields(index: Index) -> list[str]:
+    """Those that were found most often, since tars with published counts are only glimpsed."""
+    most = max((each.samples for each in index.fields.values()), default=0)
+    names = [name for name, each in index.fields.items() if each.samples == most]
+    return [] if index.dataset.schema else sorted(names)[:_MOST_SHARED_FIELDS]
 
 
 def refuse_overlap(located: Sequence[LocatedDataset]) -> None:

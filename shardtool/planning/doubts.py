@@ -29,6 +29,19 @@ def of_datasets(located: Sequence[LocatedDataset], old: Manifest | None, is_weig
     yield from meaning_problems(list(map(_part, located)), settled)
 
 
+def of_new_shards(
+    located: Sequence[LocatedDataset], tails: Sequence[LocatedDataset], is_weighted: bool
+) -> Iterator[Problem]:
+    """Each of the `tails` has only the shards that a dataset has gained."""
+    owners = {shard.hash: each for each in located for shard in each.dataset.shards}
+    for each in tails:
+        for shard in (shard for shard in each.dataset.shards if shard.hash in owners):
+            yield _copy(urls.join(each.root, shard.path), owners[shard.hash])
+    if not is_weighted:
+        yield from _copies(tails)
+    yield from _unread_copies([*located, *tails], len(located), is_weighted)
+
+
 def of_expressions(located: Sequence[LocatedDataset], sql: Mapping[str, str]) -> Iterator[Problem]:
     for each in located if any(sql.values()) else ():
         if each.dataset.arrangement == "aligned":

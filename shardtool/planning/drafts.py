@@ -11,9 +11,8 @@ from shardtool.core import urls
 from shardtool.core.arguments import Topology, comma_list, counted
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.core.runs import Indices, running_totals
-from shardtool.core.samples import TOKENS
 from shardtool.documents.dataset import dataset_names
-from shardtool.documents.manifest import Expressions, Manifest, entry_starts
+from shardtool.documents.manifest import Manifest, entry_starts
 from shardtool.documents.parts import Parts
 from shardtool.partitioning.dealing import deal, planned_nodes
 from shardtool.planning import datasets, replanning
@@ -22,64 +21,47 @@ from shardtool.planning.changing import PreviousPlan
 from shardtool.planning.choices import PlanChoices, Weights, is_named, parse_weights, pinned_shards
 from shardtool.planning.columns import keep_columns, keep_same_columns
 from shardtool.planning.datasets import Inputs, LocatedDataset
+from shardtool.planning.growing import Refreshed, refreshed
 
 
-@dataclass
+@dataclass(frozen=True)
 class Draft:
     """`base` is the manifest that was given to --from, or else one with no datasets yet."""
 
     base: Manifest
-    located: list[LocatedDataset]  # those of `base`, and then the new ones
+    located: list[LocatedDataset]  # those of `base`, and then the added ones
     weights: list[int] | None
+    parts: Parts
+    short_groups: int
     past: PreviousPlan | None = None
     lost: list[int] = field(default_factory=list)
+    refreshed: Refreshed | None = None
+    exclude_matches: int | None = None
+    warnings: list[str] = field(default_factory=list)
+    _group_starts: dict[int, Indices] = field(default_factory=dict, init=False)
 
-    def __post_init__(self) -> None:
-        window = self.base.window
-        self.old = self.past.manifest if self.past else None
-        self.parts = self.past.ancestry.parts if self.past else Parts()
-        self.warnings: list[str] = []
-        self.exclude_matches: int | None = None
-        self._group_starts: dict[int, Indices] = {}
-        self._new = self.located[len(self.base.datasets) :]
-        self.short_groups = sum(datasets.count_windows(each, window) for each in self._new) if window else 0
-        if self.base.pins:
-            _refuse_unpinnable(self._new, window is not None)
+    @property
+    def old(self) -> Manifest | None:
+        return self.past.manifest if self.past else None
+
+    @property
+    def added(self) -> list[LocatedDataset]:
+        return self.located[len(self.base.datasets) :]
+
+    @property
+    def grown(self) -> list[int]:
+        """The numbers of the datasets that have gained shards."""
+        pairs = zip(self.base.datasets, self.located, strict=False)
+        return [number for number, (old, new) in enumerate(pairs) if len(old.shards) < len(new.dataset.shards)]
 
     @property
     def accepted(self) -> set[str]:
         """The doubts that were accepted before, or in reading the files."""
-        surveyed = (each.given_index for each in self._new if each.is_surveyed and each.given_index)
-        return set(self.base.accepted).union(*(index.accepted for index in surveyed))
+        surveyed = (each.given_index.accepted for each in self.added if each.is_surveyed and each.given_index)
+        return set(self.base.accepted).union(*surveyed, self.refreshed.accepted if self.refreshed else ())
 
     def is_weighted(self, choices: PlanChoices) -> bool:
         return bool(self.weights or self.base.budget or choices.has_weights)
-
-    def evaluate(self, choices: PlanChoices, inputs: Inputs, ranks: int) -> None:
-        """Apply the expressions that were given to all datasets, and the earlier ones to those that are new."""
-        before, known, everything = self.base.sql, len(self.base.datasets), range(len(self.located))
-        self.base = msgspec.structs.replace(self.base, sql=choices.expressions(before))
-        if not (choices.sql or (before and self._new)):
-            return
-        # These load DuckDB.
-        from shardtool.planning.bucketing import chosen_buckets
-        from shardtool.planning.selecting import Selector
-
-        selector = Selector(self.located, self.base.window, self.base.seed, self.parts, inputs, self.warnings)
-        expressions = self.base.sql or Expressions()
-        for sql in before.exclude if before and self._new else ():
-            selector.exclude(sql, everything)
-        if sql := choices.sql.get("exclude", ""):
-            self.exclude_matches = selector.exclude(sql, everything)
-        if numbers := everything if choices.sql.keys() & {"where", "repeat", "balance_by"} else everything[known:]:
-            placed = self.base.datasets if self.base.budget or choices.budget.unit else None
-            selector.select(expressions, numbers, placed, is_weighted=self.is_weighted(choices))
-        if TOKENS in choices.sql.get("length", ""):
-            selector.refuse_padded_rows()
-        if numbers or choices.sql.keys() - {"exclude"}:
-            self.base = msgspec.structs.replace(
-                self.base, buckets=chosen_buckets(selector, expressions, ranks, self.base.buckets)
-            )
 
     def build(self, topology: Topology) -> Manifest:
         base, chosen, planned = self.base, [each.dataset for each in self.located], planned_nodes(topology)
@@ -93,9 +75,9 @@ class Draft:
             if is_resumed_elsewhere and base.partitions is self.old.partitions and replanning.shares_badly(base):
                 base = replan(must_recut=True)
         nodes, partitions = base.nodes or planned, base.partitions
-        if any(each.dataset.rank_shards for each in self._new) and nodes != planned:
+        if any(each.dataset.rank_shards for each in self.added) and nodes != planned:
             raise BadInput("An added dataset is assigned to ranks, but the old partitions no longer are. Plan afresh.")
-        if self._new:
+        if self.added:
             count, pinned = (
                 len(partitions) or topology.world_size,
                 pinned_shards(base.pins, chosen, topology.world_size),
@@ -155,24 +137,43 @@ def fresh(locations: list[str], choices: PlanChoices, inputs: Inputs) -> Draft:
     empty = Manifest(
         order="lanes-1", seed=seed, window=choices.window, pins=choices.pins, nodes=[], partitions=[], datasets=[]
     )
-    return Draft(empty, located, weights)
+    return Draft(empty, located, weights, Parts(), _admitted(located, empty))
 
 
-def from_previous(past: PreviousPlan, lost: list[int], added: list[str], choices: PlanChoices, inputs: Inputs) -> Draft:
+def from_previous(
+    past: PreviousPlan,
+    lost: list[int],
+    added: list[str],
+    growing: list[str] | None,
+    choices: PlanChoices,
+    inputs: Inputs,
+) -> Draft:
+    """`growing` is None without --refresh, and otherwise has the locations that were named with it."""
     old, storage = past.manifest, inputs.storage
     choices.budget.check_against(old.budget)
     located = [LocatedDataset(dataset, dataset.locate(storage, past.url), storage) for dataset in old.datasets]
     narrowed = [dataset for dataset in old.datasets if dataset.columns is not None]
     own = {name for dataset in narrowed for name in dataset.columns or ()}
     columns = sorted(own.union(*(each.columns for dataset in narrowed for each in dataset.annotations)))
+    found = None if growing is None else refreshed(old, located, growing, columns if narrowed else None, inputs)
+    located = found.located if found else located
     new = [inputs.load(each, columns or None) for each in inputs.grouped(added, choices.has_weights)]
     if narrowed:
         for each in new:
             keep_same_columns(each, columns)
-    located += _not_yet_added(new, located, past)
+    new = _not_yet_added(new, located, past)
+    located = [*located, *new]
     base = msgspec.structs.replace(old, pins=choices.pins or old.pins)
     weights = None if old.budget or choices.budget.unit else _new_weights(old, choices.weights, located)
-    return Draft(base, located, weights, past, lost)
+    return Draft(base, located, weights, past.ancestry.parts, _admitted(new, base), past, lost, found)
+
+
+def _admitted(new: list[LocatedDataset], base: Manifest) -> int:
+    """Fits datasets to the plan's windows and pins. Returns how many of their groups are too short for a window."""
+    short = sum(datasets.count_windows(each, base.window) for each in new) if base.window else 0
+    if base.pins:
+        _refuse_unpinnable(new, base.window is not None)
+    return short
 
 
 def _not_yet_added(

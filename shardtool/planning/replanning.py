@@ -17,6 +17,7 @@ from shardtool.partitioning.dealing import GroupStarts, check_assignment, deal, 
 from shardtool.planning.carrying import is_reselected
 from shardtool.planning.choices import pinned_shards
 from shardtool.planning.claims import claimed
+from shardtool.planning.renumbering import has_grown
 
 _MOST_SLIVERS = 16  # of other nodes' shards that one node takes. Beyond that, survivors fetch a shard each instead.
 
@@ -38,10 +39,10 @@ def replan(
     *,
     must_recut: bool = False,
 ) -> Manifest:
-    """`datasets` are the old ones, perhaps with other selections."""
+    """`datasets` are the old ones, perhaps with other selections or further shards."""
     count, world = len(old.partitions), topology.world_size
     before, old = old, msgspec.structs.replace(old, datasets=datasets)
-    must_recut |= is_reselected(before, old)
+    must_recut |= is_reselected(before, old) or has_grown(before, old)
     if old.is_assigned:  # Each partition stays with its rank's number, on whichever node that now is.
         for dataset in datasets:
             check_assignment(dataset, world)
@@ -136,7 +137,8 @@ def _shards(
     free = [
         shard for shard in range(len(edges) - 1) if edges[shard] < edges[shard + 1] and (dataset, shard) not in pins
     ]
-    numbers = {shard: number for number, shard in enumerate(free) if old_edges[shard] < old_edges[shard + 1]}
+    had = {shard for shard, (start, stop) in enumerate(itertools.pairwise(old_edges)) if start < stop}
+    numbers = {shard: number for number, shard in enumerate(free) if shard in had}
 
     def shards(start: int, stop: int) -> range:
         return range(bisect.bisect(old_edges, start) - 1, bisect.bisect_left(old_edges, stop))

@@ -14,6 +14,7 @@ from shardtool.partitioning import overview
 from shardtool.partitioning.residency import Residencies, most_lanes
 from shardtool.planning.datasets import LocatedDataset
 from shardtool.planning.drafts import Draft
+from shardtool.planning.growing import Growth
 from shardtool.planning.replanning import survivors
 from shardtool.schedule.advice import remainder_advice
 from shardtool.schedule.first_shards import first_shards
@@ -67,6 +68,7 @@ class Planned:
     remaining_padding: int | None
     exclude_matches: int | None  # the samples or documents that this command's --exclude has matched
     replaced_annotations: list[str]  # that an expression names, and whose newer values the plan now delivers
+    refreshed: list[Growth]  # for each dataset that --refresh has looked at
     warnings: list[str]
     cache_bytes: int | None
     block_shards: list[int] | None  # for each dataset
@@ -107,6 +109,7 @@ def report(manifest: Manifest, draft: Draft, url: str) -> Planned:
         remaining_padding=None if remaining is None else _padding(remaining),
         exclude_matches=draft.exclude_matches,
         replaced_annotations=sorted({name for each in draft.located for name in each.replaced}),
+        refreshed=draft.refreshed.growth if draft.refreshed else [],
         # A run that is under way cannot change to other shards.
         warnings=[*dict.fromkeys(draft.warnings)] + (_sharing_warnings(manifest, roots) if shared and not old else []),
         cache_bytes=manifest.cache.bytes if manifest.cache else None,

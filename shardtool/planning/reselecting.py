@@ -42,7 +42,7 @@ class Reselector:
         pieces = PartWriter()
 
         def left(shard: int, unread: Indices, had: Indices, has: Indices) -> Indices:
-            piece = self._parts.piece(overread, shard) if overread else b""
+            piece = self._parts.piece(overread, shard) if overread and shard < len(overread.sizes) else b""
             read = had - unread + (np.frombuffer(piece, "<i4") if piece else 0)
             amounts = self._after.amounts(int(self._new.first_shards[dataset]) + shard)
             owed = np.maximum(0, has - read)

@@ -113,18 +113,16 @@ class Selector:
                 self._check_selection(each, given, query.lacks(place))
                 each.take_up_annotations({name for flag in given for name in query.names(flag)})
         self.warnings += query.warnings if query else []
-        if not any(not each.dataset.selection or each.dataset.selection.samples for each in self.located):
-            cause = _shown(given) or "--exclude"
-            raise BadInput(f"No sample is left after {cause}. `shardtool inspect` shows the columns' values.")
 
     def _everything(self, number: int) -> Iterator[Wishes]:
         counts = np.diff(Numbering(self.located[number].dataset, self.window).shard_starts())
         return (Wishes(np.ones(count, np.bool_), None, None) for count in counts)
 
     def _without_excluded(self, number: int, shards: Iterable[Wishes], placed: list[Dataset]) -> Iterator[Wishes]:
-        excluded, is_new = self.located[number].dataset.excluded, number >= len(placed)
-        old = None if is_new else placed[number].selection
+        excluded = self.located[number].dataset.excluded
         for shard, (are_kept, repeats, classes) in enumerate(shards):
+            is_new = number >= len(placed) or shard >= len(placed[number].shards)
+            old = None if is_new else placed[number].selection
             pairs = decode_pairs(self.parts.piece(excluded.part, shard) if excluded and (is_new or old) else b"")
             stay = np.ones(len(are_kept), np.bool_)
             stay[pairs[pairs[:, 1] == WHOLE, 0]] = False
@@ -194,7 +192,7 @@ class Selector:
         firsts = Numbering(dataset, self.window).shard_starts()
         for shard, (pairs, counts) in enumerate(matches):
             found += len(pairs)
-            if dataset.excluded:
+            if dataset.excluded and shard < len(dataset.excluded.part.sizes):  # It may have grown since.
                 pairs = np.concatenate([pairs, decode_pairs(self.parts.piece(dataset.excluded.part, shard))])
             pairs = np.unique(pairs, axis=0)
             touched, lost = np.unique(pairs[:, 0], return_counts=True)
@@ -221,9 +219,14 @@ class Selector:
 class Values:
     """Numbers the values of an expression, null among them, in the order in which they first appear."""
 
-    def __init__(self, flag: str, most: int) -> None:
+    def __init__(self, flag: str, most: int, known: Sequence[str] = ()) -> None:
         self._flag, self._most = flag, most
-        self._numbers: dict[str, int] = {}
+        self._numbers = {name: number for number, name in enumerate(known)}
+
+    @staticmethod
+    def are_whole(names: Sequence[str]) -> bool:
+        """Whether none of these `names` was shortened, so that the numbering can go on from them."""
+        return all(len(name) < _NAME_LENGTH for name in names)
 
     @property
     def names(self) -> list[str]:

@@ -28,10 +28,14 @@ def datasets_at_risk(manifest: Manifest, cache: int | None, old: Manifest | None
     if old and "skewed" not in old.accepted:
         is_worse = _ranks(manifest) > _ranks(old) or (cache or math.inf) < (old.cache.bytes if old.cache else math.inf)
     first = len(old.datasets) if old and not is_worse else 0
+    grown = {n for n in range(first) if old and len(old.datasets[n].shards) < len(manifest.datasets[n].shards)}
+    grown = set() if old and "skewed" in old.accepted else grown
     return [
         number
         for number, dataset in enumerate(manifest.datasets)
-        if number >= first and dataset.arrangement in ("source", "sequential") and (cache or _ranks(manifest) > 1)
+        if (number >= first or number in grown)
+        and dataset.arrangement in ("source", "sequential")
+        and (cache or _ranks(manifest) > 1)
     ]
 
 
@@ -55,7 +59,7 @@ def add_labels(located: LocatedDataset, progress: ProgressCallback | None) -> No
     spacing = label_samples.bytes_for_each_label(len(dataset.shards), total)
 
     def read(shard: Shard) -> bytes:
-        if shard.version:
+        if shard.version or shard.labels is not None:
             return shard.labels or b""
         entry = storage.entry(urls.join(located.root, shard.path))
         file = DataFile(entry, dataset.format, sniff(storage, entry).compression, shard.constants or {}, shard=shard)

@@ -18,6 +18,7 @@ from shardtool.order.standing import Standing, lanes_standing
 from shardtool.partitioning.ancestry import Ancestry, changes_in
 from shardtool.planning.carrying import is_reselected
 from shardtool.planning.passed_over import EntryOrder, with_unread
+from shardtool.planning.renumbering import before_growth
 from shardtool.schedule.bucketed import BucketRun
 from shardtool.schedule.orders import order_of, rest_of_epoch, start_of
 from shardtool.schedule.run import Run, Step, layout_of
@@ -150,9 +151,8 @@ class StoppedRun:
         from shardtool.legacy.orders.standing import as_lanes, standing_of
 
         old = standing_of(self.manifest, self.state, self.progress[0].tolist())
-        return as_lanes(
-            self.manifest, old, Holdings(self.manifest if is_reselected(self.manifest, new) else new).lane_edges
-        )
+        alike = self.manifest if is_reselected(self.manifest, new) else before_growth(new, self.manifest)
+        return as_lanes(self.manifest, old, Holdings(alike).lane_edges)
 
     def start(self, *, keeps_position: bool) -> Start:
         """The same position in the next plan, or else the beginning of its `rest`."""

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from xxhash import xxh3_64_intdigest
@@ -70,9 +70,9 @@ class CountFinder:
         self._named = {url: read_counts(storage, storage.entry(url)) for url in files}
         self._owners: dict[Count, str] = {}
 
-    def of(self, listing: Listing) -> Counts:
+    def of(self, listing: Listing, is_wanted: Callable[[ListedFile], bool] = bool) -> Counts:
         """The counts of one dataset. `find` will then not open the remote tars that have one."""
-        tars = list(filter(_may_be_counted, listing.files))
+        tars = [file for file in listing.files if _may_be_counted(file) and is_wanted(file)]
         tars = [tar for tar in tars if (urls.name(tar.entry.url), tar.entry.size) not in self._scanned]
         if self.is_off or not tars:
             return Counts()

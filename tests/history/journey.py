@@ -28,7 +28,7 @@ def _position(state):
 
 
 class Journey:
-    """Without `datasets` it makes some up, and may add more, weights and a cache."""
+    """Without `datasets` it makes some up, and may add more, further shards, weights and a cache."""
 
     def __init__(self, folder, seed, *datasets, remainder="even", is_weighted=False, **options):
         self.folder, self.random, self.is_made_up = folder, random.Random(seed), not datasets
@@ -46,7 +46,7 @@ class Journey:
         shards = self.random.randint(1, 12)
         samples = self.random.randint(shards, shards * self.random.choice([2, 20, 40]))
         rows = [samples * (shard + 1) // shards - samples * shard // shards for shard in range(shards)]
-        return write_index(self.folder, number, rows, self.random.choice(["shuffled", "shuffled", "aligned"]))
+        return write_index(self.folder, number, rows, self.random.choice(["shuffled", "source", "source", "aligned"]))
 
     def topology(self):
         return [self.random.randint(1, 2) for _ in range(self.random.randint(1, 4))]
@@ -109,6 +109,28 @@ class Journey:
             options["weights"] = [self.random.randint(number == 0, 4) for number in range(count)]
         self.change(**options)
 
+    def grow(self):
+        """Perhaps along with other nodes. The accounts then take the ids of the new plan."""
+        run, datasets = self.run, self.run.manifest.datasets
+        growing = [number for number, each in enumerate(datasets) if each.arrangement == "source"]
+        if not growing:
+            return
+        for number in self.random.sample(growing, self.random.randint(1, len(growing))):
+            rows = [self.random.randint(1, 30) for _ in range(self.random.randint(1, 4))]
+            write_index(self.folder, number, [shard.rows for shard in datasets[number].shards] + rows, "source")
+        before, state, nodes = run.starts, run.state, self.random.choice([{}, {}, self.other_nodes()])
+        assert self.change(refresh=True, **nodes)
+        assert not self.change(state=state, refresh=True, **nodes)
+
+        def moved(samples):
+            datasets = before.searchsorted([max(each, ~each) for each in samples], side="right") - 1
+            distances = (run.starts - before)[datasets].tolist()
+            return [each + (far if each >= 0 else -far) for each, far in zip(samples, distances, strict=True)]
+
+        for log, skipped in (run.log, self.skipped), *(each[1:3] for each in self.checkpoints):
+            log.update({name: list(map(moved, step)) for name, step in log.items()})
+            skipped.update({epoch: moved(samples) for epoch, samples in skipped.items()})
+
     def skip(self):
         """Perhaps as a second thought, after the same state was given for another change or for fewer steps."""
         self.train(self.random.random() / 2)
@@ -140,7 +162,8 @@ class Journey:
 
     def travel(self, changes, check=lambda: None):
         """It ends with the end of an epoch, unless the Reader refuses."""
-        moves = [self.change_nodes] * 4 + [self.skip, self.roll_back, self.change] + [self.change_mix] * self.is_made_up
+        moves = [self.change_nodes] * 4 + [self.skip, self.roll_back, self.change]
+        moves += [self.change_mix, self.grow, self.grow] * self.is_made_up
         try:
             for _ in range(changes):
                 self.train(self.random.choice([0, 1, self.random.random(), self.random.random() / 3]))

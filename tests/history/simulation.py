@@ -22,7 +22,7 @@ SHARD_BYTES = 100_000
 
 
 def write_index(folder, number, rows, arrangement="shuffled", shard_bytes=SHARD_BYTES):
-    """Of a dataset whose shards are hollow. `plan` looks only at their sizes."""
+    """Of a dataset whose shards are hollow. `plan` looks only at their sizes. With further `rows` it grows."""
     shards = [
         Shard(
             path=f"shards/{n}.tar",
@@ -35,7 +35,7 @@ def write_index(folder, number, rows, arrangement="shuffled", shard_bytes=SHARD_
     ]
     index = Index(samples=sum(rows), dataset=Dataset(root=".", format="tar", arrangement=arrangement, shards=shards))
     path = folder / f"data-{number}" / "index.json"
-    (path.parent / "shards").mkdir(parents=True)
+    (path.parent / "shards").mkdir(parents=True, exist_ok=True)
     for shard in shards:
         with open(path.parent / shard.path, "wb") as file:
             file.truncate(shard.bytes)

@@ -149,6 +149,17 @@ def settle(schemas: Iterable[pa.Schema]) -> list[pa.Schema]:
     return [pa.schema(map(typed, schema)) for schema in schemas]
 
 
+def as_described(settled: pa.Schema) -> pa.Schema:
+    """Like the schema of a file that survives only these types. Settled with it, others get them or become text."""
+
+    def described(field: pa.Field) -> pa.Field:
+        names = ",".join(name for name, kind in types.TYPES.items() if kind == field.type)
+        is_inferred = names or field.type == pa.string()
+        return field.with_metadata({_SURVIVING: names, _SPELLINGS: ""}) if is_inferred else field
+
+    return pa.schema(map(described, settled))
+
+
 def code_problems(schemas: Mapping[str, pa.Schema]) -> Iterator[Problem]:
     """`schemas` are those that `describe` gave, by the names of their files."""
     for column, (place, (short, padded)) in _surviving(schemas.values())[1].items():
