@@ -277,8 +277,8 @@ class _Search:
         present = indexed.annotations if indexed else []
         if lacking := [name for name in wanted if not any(name in each.columns for each in present)]:
             raise BadInput(
-                f"The plan delivers the annotation {lacking[0]!r} of {self._root}, which the new files lack. Save its "
-                "index again, annotate that, and then refresh."
+                f"The plan delivers the annotation {lacking[0]!r} of {self._root}, which the new files lack. Save a "
+                "new index of all the files, annotate it, and name it after --refresh."
             )
         if wanted and indexed and [each.path for each in indexed.shards] != [each.path for each in grown.shards]:
             raise BadInput(

@@ -42,7 +42,10 @@ def test_the_same_seed_gives_the_same_bytes_and_another_deals_differently(raw, t
         shardtool.plan(source, output=tmp_path / "plan.json", nodes=3, seed=seed, overwrite=True)
         return (tmp_path / "plan.json").read_bytes()
 
-    assert written(raw, 1) == written(raw, 1) == written(tmp_path / "index.json", 1)
+    assert written(raw, 1) == written(raw, 1)
+    of_files, of_index = (json.loads(written(each, 1)) for each in (raw, tmp_path / "index.json"))
+    assert [each["datasets"][0].pop("pattern") for each in (of_files, of_index)] == [".", "../../index.json"]
+    assert {**of_files, "checksum": ""} == {**of_index, "checksum": ""}
     assert json.loads(written(raw, 1))["partitions"] != json.loads(written(raw, 2))["partitions"]
 
 

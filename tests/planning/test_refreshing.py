@@ -168,7 +168,7 @@ def test_a_budget_of_tokens_counts_the_new_files(tmp_path):
     before = train(readers := run.readers(10), 8)
     tokens("a/1.parquet", range(200, 400), 20)
     after = train(run.replan([1], refresh=True, resume=saved(readers)).readers(10, saved(readers)))
-    samples = flat(flat(before + after))
+    samples = [each for each in flat(flat(before + after)) if not each["__padding__"]]
     assert len({each["id"] for each in samples}) == len(samples)
     for is_first in True, False:
         taken = sum(len(each["input_ids"]) for each in samples if (each["id"] < 1000) == is_first)
@@ -262,11 +262,12 @@ class TestWhereItLooks:
         run = Run.start(tmp_path, [index], [1], where="odd = 1")
         before = train(readers := run.readers(4), 3)
         appear(data, "part-4", range(80, 90))
-        shardtool.inspect(data, save_index=index)
+        shardtool.inspect(data, save_index=(index := tmp_path / "newer.json"))
         with pytest.raises(shardtool.Error, match=r"the annotation 'odd' of .*, which the new files lack"):
-            refresh(run.manifest)
+            refresh(run.manifest, index)
         annotate()
-        after = train(run.replan([1], refresh=True, resume=saved(readers)).readers(4, saved(readers)))
+        refresh(run.manifest, index, resume=saved(readers))
+        after = train(Run(run.root, run.planned, run.folders).readers(4, saved(readers)))
         assert trained(before + after) == list(range(1, 90, 2)) and all(each["odd"] for each in flat(flat(after)))
 
     def test_published_counts_save_reading_the_new_tars(self, tmp_path):
