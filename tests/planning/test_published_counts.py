@@ -319,3 +319,9 @@ def test_tars_of_one_size_are_not_read_to_tell_them_apart_but_a_copy_is_doubted(
     shutil.copy(web.folder / "00001.tar", web.folder / "00007.tar")
     with pytest.raises(shardtool.Error, match=r"00007.tar: It is a copy of .*00001.tar"):
         plan(tmp_path, web.url, name="other.json")
+
+
+def test_a_tar_that_ends_in_many_zeros_is_not_walked_to_its_end(web, tmp_path):
+    os.truncate(write_tars(web.folder, tars=1, rows=2) / "00000.tar", 2**20)
+    plan(tmp_path, web.url, nodes=1)
+    assert web.sent() < 2**20 / 20

@@ -53,9 +53,14 @@ def glimpse(
 def _walk(found: Glimpse, read_at: ReadAt, stop: int, count: int, is_wanted: Callable[[str], bool] | None) -> None:
     start = found.start
 
+    def read_headers(size: int, offset: int) -> bytes:
+        """Zeros end the walk, since an unfinished download may have gigabytes of them."""
+        data = read_at(size, start + offset)
+        return data if any(data) else b""
+
     def files() -> Iterator[tuple[bytes, str, int, int, int]]:
         with contextlib.suppress(Damaged):
-            walk = members(lambda size, offset: read_at(size, start + offset), stop - start, _PAGE_BYTES)
+            walk = members(read_headers, stop - start, _PAGE_BYTES)
             for kind, name, _, header, offset, size in itertools.islice(walk, _MEMBERS_IN_A_SAMPLE * count):
                 if kind == FILE and (parts := split_name(name)):
                     yield parts[0], field_name(parts[1]), start + header, start + offset, size
