@@ -11,7 +11,6 @@ from shardtool.core.errors import Error
 from shardtool.core.samples import Column, Columns
 from shardtool.reader.columns import is_masked
 
-_SHARED_BYTES = 2**18
 Path = tuple[Any, ...]  # the keys and list positions that lead from a sample to one of its values
 
 _INT64 = range(-(2**63), 2**63)
@@ -57,23 +56,6 @@ def _tensor(value: Any) -> Any:
 
 def to_tensors(batch: Columns) -> Columns:
     return dict(zip(batch, map(_tensor, batch.values()), strict=True))
-
-
-class ForParent:
-    """A worker's batch, which arrives in the training process as tensors.
-
-    torch gives each tensor shared memory and a descriptor of its own, which is slow for small ones. Those travel as
-    arrays instead.
-    """
-
-    def __init__(self, batch: Columns) -> None:
-        self._batch = {
-            name: _tensor(column) if getattr(column, "nbytes", 0) >= _SHARED_BYTES else column
-            for name, column in batch.items()
-        }
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return to_tensors, (self._batch,)
 
 
 def collate_samples(samples: Any, origins: Collection[str]) -> Any:

@@ -1,26 +1,19 @@
-"""PyTorch workers and collation around a Reader."""
+"""A Reader in the shape of a DataLoader."""
 
-import contextlib
-import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset, DistributedSampler
 
-from shardtool.adapters.torch.collation import ForParent, collate_samples, to_tensors, without_masks
 from shardtool.adapters.torch.gathers import keeping_gathered_rows, prepare_gathers
 from shardtool.adapters.torch.rank_check import check_ranks, refuse_unnamed_peers
+from shardtool.adapters.torch.workers import Collate, Workers
 from shardtool.core.errors import Error, UsageError
-from shardtool.core.hashing import derive_key
 from shardtool.reader.reader import Reader, expect_reader
-from shardtool.reader.statistics import Delivery
 from shardtool.schedule.ranks import dataloader_worker
-from shardtool.schedule.run import Step
 
-Collate = Callable[[Any], Any]
 _READERS_OWN = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "dataset", "in_order")
 _FABRIC_MODULES = "lightning.fabric", "lightning_fabric"
 
@@ -55,14 +48,10 @@ class Loader(torch.utils.data.DataLoader[Any]):
         self.check_ranks = check_ranks
         self.process_group = process_group
         self._is_checked = False
-        self._steps = _Steps(reader)
         # Without a generator of its own, a DataLoader draws from the global one at each epoch, which shifts dropout.
         options = {"generator": torch.Generator(), **dataloader_options}
         options = {name: value for name, value in options.items() if name not in refused}
-        batches: Any = _Batches(reader, collate_fn)
-        self._inner = torch.utils.data.DataLoader(
-            batches, batch_size=None, sampler=self._steps, collate_fn=_unchanged, **options
-        )
+        self._workers = Workers(reader, collate_fn, options)
         self._look_like_a_dataloader(collate_fn, options)
 
     def _look_like_a_dataloader(self, collate_fn: Collate | None, options: dict[str, Any]) -> None:
@@ -115,106 +104,14 @@ class Loader(torch.utils.data.DataLoader[Any]):
         _refuse_false_length(self.reader)
         prepare_gathers(self.reader)
         with keeping_gathered_rows():
-            for (batch,) in self.reader.iterate(self._fetch):
+            for (batch,) in self.reader.iterate(self._workers.fetch):
                 yield batch
-
-    def _fetch(self, first: Step, count: int) -> Iterator[Any]:
-        self._steps.span = first, count
-        inner = self._inner
-        # With neither workers nor pinning, a DataLoader would only add its own time to each step.
-        for outcome in inner if inner.num_workers or inner.pin_memory else map(inner.dataset.__getitem__, self._steps):
-            if isinstance(outcome, Error):
-                raise outcome
-            yield outcome
-
-
-class _Steps:
-    """The inner DataLoader's sampler. It names each step in full, so persistent workers need not be told the epoch."""
-
-    def __init__(self, reader: Reader) -> None:
-        self.span = Step(0, 0), 0
-        self._step_after = reader.step_after
-
-    def __iter__(self) -> Iterator[tuple[Step, int]]:
-        first, count = self.span
-        return ((self._step_after(first, number), count - number) for number in range(count))
-
-
-class _Batches:
-    """DataLoader hands out the steps in turn, so each worker reads ahead through the steps that it expects."""
-
-    def __init__(self, reader: Reader, collate: Collate | None) -> None:
-        self._reader = reader
-        self._collate = collate
-        self._may_draw = reader.transform is not None or collate not in (None, list, torch.utils.data.default_collate)
-        self._ahead: tuple[Step, Iterator[Any]] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_ahead": None}
-
-    def __getitem__(self, request: tuple[Step, int]) -> Delivery | Error:
-        """Takes a step and the count of steps left. The batch comes in a list, since a collator may return None."""
-        worker = dataloader_worker()
-        try:
-            # In the training process, the model's random streams must stay as they were.
-            with random_states_kept() if self._may_draw and not worker else contextlib.nullcontext():
-                if self._may_draw:
-                    self._seed(request[0])
-                batch, *counts = self._read(*request, worker.num_workers if worker else 1)
-                collated = None if batch is None else [self._collated(batch, in_worker=worker is not None)]
-                return Delivery(collated, *counts)
-        except Error as error:
-            if worker:
-                return error  # torch would bury the message in a traceback
-            raise
-
-    def _read(self, step: Step, steps_left: int, stride: int) -> Any:
-        ahead, self._ahead = self._ahead, None
-        batches = ahead[1] if ahead and ahead[0] == step else self._reader.read(step, -(-steps_left // stride), stride)
-        batch = next(batches)
-        if steps_left > stride:
-            self._ahead = self._reader.step_after(step, stride), batches
-        return batch
-
-    def _collated(self, batch: Any, in_worker: bool) -> Any:
-        if isinstance(batch, dict):
-            batch = without_masks(batch, self._reader.origin_columns)
-            if self._collate is None:
-                return ForParent(batch) if in_worker else to_tensors(batch)
-        if self._collate is None or self._collate is torch.utils.data.default_collate:
-            return collate_samples(batch, self._reader.origin_columns)
-        try:
-            return self._collate(batch)
-        except StopIteration as error:  # torch would take it for the end of the epoch
-            raise RuntimeError("StopIteration (in collate_fn)") from error
-
-    def _seed(self, step: Step) -> None:
-        """Makes augmentation a function of the step alone."""
-        seed = derive_key(self._reader.manifest.seed, "augment", step.epoch, step.consumed, self._reader.place.rank)
-        random.seed(seed)
-        np.random.seed([seed >> 32, seed & 0xFFFFFFFF, 1])  # the extra word keeps it apart from Python's stream
-        torch.default_generator.manual_seed(seed)
 
 
 def _refuse_false_length(reader: Reader) -> None:
     """Frameworks stop at `len`, which for a run with a budget counts the steps before a change as they were taken."""
     if reader.manifest.budget and not reader.cursor.state.pace and not reader.cursor.loaded and reader.steps_done():
         raise UsageError(f"{reader.name} carries on a run that is under way. Load that run's state, or plan afresh.")
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-@contextlib.contextmanager
-def random_states_kept() -> Iterator[None]:
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.default_generator.set_state(cpu)
 
 
 # What follows is what frameworks look for on a DataLoader. It tells them that a Loader is distributed and batched.

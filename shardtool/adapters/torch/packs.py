@@ -15,7 +15,7 @@ import torch
 
 from shardtool.adapters.arrays import Packs, packed_arrays
 from shardtool.adapters.frameworks import is_older, parallelism_config
-from shardtool.adapters.torch.loader import random_states_kept
+from shardtool.adapters.torch.seeding import random_states_kept
 from shardtool.core.errors import Error
 from shardtool.core.samples import INPUT_IDS, SEQ_LENGTHS
 
