@@ -28,19 +28,31 @@ def shardtool_reader(
     return Contender(name, program(*command, *data, *options), before=lambda: (evict if cold else warm)(data[1]))
 
 
+def peer_reader(
+    bench: Bench,
+    name: str,
+    source: Path,
+    command: Sequence[object],
+    *options: object,
+    written_as: Sequence[str] = (),
+    cold: bool = False,
+) -> Contender | None:
+    """It reads a copy of the source in its own format. That folder and the options follow the command."""
+    if not bench.peers:
+        return None
+    try:
+        folder = bench.cached(
+            "-".join([name.lower(), source.name, *written_as]),
+            lambda out: program("convert_for_peer", name.lower(), source, out, *written_as),
+        )
+    except Failure as failure:
+        bench.failed(name, failure)
+        return None
+    return Contender(name, program(*command, folder, *options), before=lambda: (evict if cold else warm)(folder))
+
+
 def litdata_reader(
     bench: Bench, workload: str, command: Sequence[object], *options: object, cold: bool = False
 ) -> Contender | None:
-    if not bench.peers:
-        return None
-    source = bench.workload(workload)
-    sample_type, batch_decode = LITDATA_SETTINGS[workload]
-    try:
-        folder = bench.cached(
-            f"litdata-{source.name}-{sample_type}", lambda out: program("convert_to_litdata", source, out, sample_type)
-        )
-    except Failure as failure:
-        bench.failed("litdata", failure)
-        return None
-    reading = program(*command, folder, batch_decode, *options)
-    return Contender("litdata", reading, before=lambda: (evict if cold else warm)(folder))
+    source, (sample_type, batch_decode) = bench.workload(workload), LITDATA_SETTINGS[workload]
+    return peer_reader(bench, "litdata", source, command, batch_decode, *options, written_as=[sample_type], cold=cold)

@@ -73,7 +73,7 @@ class Stream:
         settings = LITDATA_SETTINGS[self._workload][0], self._shard_samples
         folder = self._bench.cached(
             f"litdata-{self._source.name}-{settings[0]}-{settings[1]}",
-            lambda out: program("convert_to_litdata", self._source, out, *settings),
+            lambda out: program("convert_for_peer", "litdata", self._source, out, *settings),
         )
         self._store.origin.upload(folder, f"{self._bucket}/litdata")
         return sum(path.stat().st_size for path in folder.glob("*.bin"))

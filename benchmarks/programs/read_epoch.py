@@ -4,6 +4,7 @@ The clock starts once the library is imported and the dataset knows its length, 
 """
 
 import itertools
+import pickle
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 from benchmarks.programs.timing import report_rate
 
 BATCH_SIZE = 32
+LANCEDB_READ_ROWS = 1024
 
 
 def open_reader(manifest: str, local: str) -> Iterable[dict]:
@@ -62,6 +64,25 @@ def open_litdata(folder: str, batch_decode: str) -> Iterable[dict | tuple]:
     return dataset
 
 
+def open_grain(folder: str) -> Iterable[dict]:
+    """Without threads, which only slow it on warm files."""
+    import grain
+
+    source = grain.sources.ArrayRecordDataSource([str(path) for path in Path(folder).iterdir()])
+    dataset = grain.MapDataset.source(source).shuffle(seed=0).map(pickle.loads).batch(BATCH_SIZE, batch_fn=list)
+    len(dataset)
+    options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+    return itertools.chain.from_iterable(dataset.to_iter_dataset(options))
+
+
+def open_lancedb(folder: str) -> Iterable[dict]:
+    """It shuffles as the dataset is made, before the clock starts, and is spared the cost of making batches."""
+    import lancedb
+    from lancedb.streaming import StreamingDataset
+
+    return StreamingDataset(lancedb.connect(folder).open_table("samples"), read_batch_size=LANCEDB_READ_ROWS)
+
+
 def open_floor(folder: str, samples: int) -> Iterable[object]:
     """In order, and no more than any reader must do: dicts from decoded columns, or a tar's bytes unparsed."""
     paths = sorted(Path(folder).iterdir())
@@ -87,6 +108,8 @@ OPENERS = {
     "batch": open_batches,
     "litdata": open_litdata,
     "litdata-loader": open_litdata_loader,
+    "grain": open_grain,
+    "lancedb": open_lancedb,
 }
 
 
