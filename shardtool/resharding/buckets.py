@@ -14,8 +14,8 @@ from shardtool.core import arrays
 from shardtool.documents.codec import fingerprint
 from shardtool.engines import Report
 from shardtool.engines.budget import Budget
-from shardtool.formats.tables.taking import take_rows
 from shardtool.resharding import ordering
+from shardtool.resharding.runs import Run
 from shardtool.resharding.spill import Bucket, Piece, Spill, by_hash, into_buckets, rows_of, size_of
 from shardtool.resharding.work import Work
 from shardtool.sources.survey import in_batches
@@ -50,7 +50,7 @@ class Sorter:
         """Groups of pieces that each fit in memory."""
         return in_batches(bucket, [piece.length for piece in bucket], self.budget.run_bytes)
 
-    def read(self, pieces: Bucket) -> pa.RecordBatch:
+    def read(self, pieces: Bucket) -> Run:
         return self.spill.read(pieces, self.schema)
 
     def sections(self, stretch: Stretch) -> Iterator[Iterator[pa.RecordBatch]]:
@@ -76,19 +76,17 @@ class Sorter:
             start, stop = start - rows_of(bucket), stop - rows_of(bucket)
 
     def _sort(self, bucket: Bucket, start: int, stop: int) -> Iterator[pa.RecordBatch]:
-        batch = self.read(bucket)
-        places = ordering.sorted_places(batch)[start:stop]
-        for part in arrays.slices_by_size(arrays.to_numpy(batch[ordering.SIZE])[places], _SLICE_BYTES):
-            rows = places[part]
-            # One row alone may be a giant, and a slice does not copy it.
-            yield batch.slice(rows[0], 1) if len(rows) == 1 else take_rows(batch, rows)
+        run = self.read(bucket)
+        places = ordering.sorted_places(run.tags)[start:stop]
+        for part in arrays.slices_by_size(arrays.to_numpy(run.tags[ordering.SIZE])[places], _SLICE_BYTES):
+            yield run.take(places[part])
 
     def _sort_giant(self, bucket: Bucket, start: int, stop: int) -> Iterator[pa.RecordBatch]:
         """One group larger than memory has a single hash, so it is cut at rows sampled from it."""
         names = [name for name in ordering.SORT_COLUMNS if name in self.schema.names]
         probes = []
         for run in self.runs(bucket):
-            keys = self.read(run).select(names)
+            keys = self.read(run).tags.select(names)
             spread = np.unique(np.linspace(0, len(keys) - 1, _PROBES_PER_RUN).astype(np.int64))
             probes.append(keys.take(arrays.from_numpy(ordering.sorted_places(keys)[spread])))
         sample = pa.concat_batches(probes)
@@ -98,12 +96,12 @@ class Sorter:
         )
         pieces = []
         for run in self.runs(bucket):
-            batch = self.read(run)
+            held = self.read(run)
             # The sort is stable, so a splitter lands just before the row it was copied from.
-            places = ordering.sorted_places(pa.concat_batches([splitters, batch.select(names)])) - len(splitters)
+            places = ordering.sorted_places(pa.concat_batches([splitters, held.tags.select(names)])) - len(splitters)
             parts = [part[part >= 0] for part in np.split(places, np.flatnonzero(places < 0))]
-            pieces += self.spill.write(fingerprint([run, start, stop]), batch, parts)
-        del batch
+            pieces += self.spill.write(fingerprint([run, start, stop]), held, parts)
+        del held
         yield from self._in_order(into_buckets(pieces), start, stop)
 
 
@@ -115,8 +113,8 @@ class _Respill(NamedTuple):
 
 
 def _respill(sorter: Sorter, name: str, task: _Respill, report: Report) -> list[Piece]:
-    batch = sorter.read(task.pieces)
-    pieces = sorter.spill.write(name, batch, by_hash(batch, task.parts, task.least_hash, task.most_hash))
+    run = sorter.read(task.pieces)
+    pieces = sorter.spill.write(name, run, by_hash(run, task.parts, task.least_hash, task.most_hash))
     report(size_of(task.pieces))
     return pieces
 

@@ -36,7 +36,7 @@ def _boundaries_in(sorter: Sorter, cell: int, task: tuple[Bucket, int], report: 
     bucket, start = task
     starts = np.zeros(1, np.int64)
     if sorter.fits(bucket):  # otherwise it is one giant group
-        words = ordering.key_words(sorter.read(bucket))
+        words = ordering.key_words(sorter.read(bucket).tags)
         starts = np.append(starts, ordering.key_changes(words[np.lexsort(words.T[::-1])]))
     report(size_of(bucket))
     return _one_per_cell(starts + start, cell)
@@ -53,7 +53,7 @@ def _first_repeat(sorter: Sorter, bucket: Bucket, report: Report) -> tuple[str, 
     """A key that two samples share, and their origins."""
     runs = sorter.runs(bucket)[:2]  # more than one means a single hash, which any two rows show
     names = [ordering.HASH, ordering.SECOND_HASH, ordering.ORIGIN, ordering.KEY]
-    batch = pa.concat_batches([sorter.read(run).select(names) for run in runs])
+    batch = pa.concat_batches([sorter.read(run).tags.select(names) for run in runs])
     places = ordering.sorted_places(batch)
     words = ordering.key_words(batch)[places]
     repeats = np.flatnonzero((words[1:] == words[:-1]).all(axis=1))
@@ -70,6 +70,6 @@ def found_keys(sorter: Sorter, buckets: list[Bucket], wanted: keys.KeySet, work:
 
     def places_in(bucket: Bucket, report: Report) -> Indices:
         report(size_of(bucket))
-        return wanted.places(keys.hash_keys(sorter.read(bucket)[ordering.KEY].to_pylist()))
+        return wanted.places(keys.hash_keys(sorter.read(bucket).tags[ordering.KEY].to_pylist()))
 
     return work.map("Finding missing keys", sum(map(size_of, buckets)), places_in, buckets)

@@ -24,7 +24,8 @@ from shardtool.formats.base import BATCH_BYTES, DataFile, Findings, ReadSettings
 from shardtool.formats.tables.casting import Categories
 from shardtool.resharding import ordering
 from shardtool.resharding.options import Options
-from shardtool.resharding.spill import RECEIPT_VERSION, Piece, Spill, joined, rows_of
+from shardtool.resharding.runs import Run
+from shardtool.resharding.spill import RECEIPT_VERSION, Piece, Spill, rows_of
 from shardtool.resharding.work import Work
 from shardtool.sources.beside import path_within, schema_of
 from shardtool.sources.samples import ANNOTATIONS, ORIGINS, Samples
@@ -246,7 +247,7 @@ def _parked(portions: list[Portion], most: int, stream: Stream, spill: Spill, wo
 
         for group in batched(slices(), lambda batch: batch.nbytes, most):
             # After a bad sample, batches have a column of true rows too, so the last one has all the columns.
-            parked.pieces += spill.write(f"{name}-{len(parked.pieces)}", joined(group, group[-1].schema))
+            parked.pieces += spill.write(f"{name}-{len(parked.pieces)}", Run(group, group[-1].schema))
         return parked
 
     tasks = {fingerprint(["park", RECEIPT_VERSION, most, each.key]): each for each in portions}

@@ -13,8 +13,9 @@ from shardtool.operations.packing import Pack
 from shardtool.resharding import ordering
 from shardtool.resharding.buckets import Sorter, Stretch, files_of, starts_of
 from shardtool.resharding.origins import of_packs, origins_of
+from shardtool.resharding.runs import joined
 from shardtool.resharding.scatter import Scatterer, ScatterJob, ScatterResult
-from shardtool.resharding.spill import Bucket, joined, size_of
+from shardtool.resharding.spill import Bucket, size_of
 from shardtool.resharding.work import Work
 from shardtool.sources.samples import ORIGINS, Samples
 

@@ -31,7 +31,8 @@ from shardtool.resharding import ordering
 from shardtool.resharding.inputs import Input, OpenInput, Portion, Reading
 from shardtool.resharding.options import Options
 from shardtool.resharding.origins import token_counts
-from shardtool.resharding.spill import RECEIPT_VERSION, Piece, Spill, by_hash, joined, merged, serialized
+from shardtool.resharding.runs import Run
+from shardtool.resharding.spill import RECEIPT_VERSION, Piece, Spill, by_hash, merged, serialized
 from shardtool.resharding.work import IN_DRIVER, Work
 from shardtool.sources import keys
 from shardtool.sources.samples import Samples
@@ -167,7 +168,7 @@ class Scatterer:
 
     def _flush(self, fan_out: int) -> None:
         if self._run:
-            run, self._run_bytes = joined(self._run, self._schema), 0
+            run, self._run_bytes = Run(self._run, self._schema), 0
             name = f"{self._name}-{len(self._result.pieces)}"
             self._result.pieces += self._job.spill.write(name, run, by_hash(run, fan_out))
 

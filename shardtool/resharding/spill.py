@@ -18,9 +18,8 @@ from shardtool.core.giants import GIANT_BYTES, released_map
 from shardtool.core.runs import Indices
 from shardtool.engines import in_threads
 from shardtool.formats.tables import schemas
-from shardtool.formats.tables.casting import conform
-from shardtool.formats.tables.taking import take_rows
 from shardtool.resharding.ordering import HASH
+from shardtool.resharding.runs import Run
 from shardtool.sources.samples import ANNOTATIONS, ORIGINS
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Missing
@@ -59,15 +58,6 @@ def rows_of(pieces: Iterable[Piece]) -> int:
     return sum(piece.rows for piece in pieces)
 
 
-def joined(batches: list[pa.RecordBatch], schema: pa.Schema) -> pa.RecordBatch:
-    """Empties `batches`, so that only one copy stays in memory."""
-    if any(not batch.schema.equals(schema) for batch in batches):
-        batches[:] = [conform(batch, schema, "The source") for batch in batches]
-    result = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
-    batches.clear()
-    return result
-
-
 def merged(first: pa.Schema | None, second: pa.Schema, name: str) -> pa.Schema:
     """A schema that holds the samples of both. `name` says where they came from."""
     try:
@@ -77,12 +67,12 @@ def merged(first: pa.Schema | None, second: pa.Schema, name: str) -> pa.Schema:
         raise BadInput(f"{name}: {column!r} has {error.first} and then {error.second}. Give it one type.") from None
 
 
-def by_hash(batch: pa.RecordBatch, parts: int, least: int = 0, most: int = 2**64 - 1) -> list[Indices]:
+def by_hash(run: Run, parts: int, least: int = 0, most: int = 2**64 - 1) -> list[Indices]:
     """The rows in each of `parts` equal ranges of hashes."""
     if parts == 1:
-        return [np.arange(len(batch))]
+        return [np.arange(len(run))]
     width = np.uint64((most - least) // parts + 1)
-    numbers = ((arrays.to_numpy(batch[HASH]) - np.uint64(least)) // width).astype(np.uint16)
+    numbers = ((arrays.to_numpy(run.tags[HASH]) - np.uint64(least)) // width).astype(np.uint16)
     return np.split(np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers, minlength=parts))[:-1])
 
 
@@ -100,13 +90,13 @@ class Spill:
     def is_remote(self) -> bool:
         return not urls.is_local(self.folder)
 
-    def write(self, name: str, batch: pa.RecordBatch, parts: Sequence[Indices] = ()) -> list[Piece]:
+    def write(self, name: str, run: Run, parts: Sequence[Indices] = ()) -> list[Piece]:
         """Write one file, with a piece for the rows of each of `parts`, or else with one piece."""
         file, offset, pieces = f"{name}.run", 0, []
         with self.storage.create(urls.join(self.folder, file), durable=False) as write:
-            for number, rows in enumerate(parts or [np.arange(len(batch))]):
+            for number, rows in enumerate(parts or [np.arange(len(run))]):
                 if len(rows):
-                    part = batch if len(rows) == len(batch) else take_rows(batch, rows)
+                    part = run.whole() if len(rows) == len(run) else run.take(rows)
                     data, hashes = serialized(part), arrays.to_numpy(part[HASH])
                     write(data)
                     span = int(hashes.min()), int(hashes.max())
@@ -114,25 +104,30 @@ class Spill:
                     offset += len(data)
         return pieces
 
-    def read(self, pieces: Sequence[Piece], schema: pa.Schema) -> pa.RecordBatch:
+    def read(self, pieces: Sequence[Piece], schema: pa.Schema) -> Run:
         is_parallel = len(pieces) > 1 and self.is_remote
         batches = in_threads(self.read_piece, pieces, 8) if is_parallel else list(map(self.read_piece, pieces))
-        return joined(batches, schema)
+        return Run(batches, schema)
 
     def read_piece(self, piece: Piece) -> pa.RecordBatch:
         url = urls.join(self.folder, urls.name("/" + piece.file))
         try:
             data = self._fetched(Entry(url, piece.offset + piece.length), piece)
-        except (Missing, BadInput):
+        except (Missing, BadInput, FileNotFoundError):
             data = b""
         if xxh3_64_intdigest(data) != piece.checksum:
             raise SpillLost(f"{url} is missing or damaged. Check that every worker sees the same --spill.")
         return pa.ipc.open_stream(pa.py_buffer(data)).read_next_batch()
 
-    def _fetched(self, entry: Entry, piece: Piece) -> bytes | mmap.mmap:
+    def _fetched(self, entry: Entry, piece: Piece) -> bytes | pa.Buffer | mmap.mmap:
         """A giant sample is mapped from a file, since a shard's writer makes three copies of it in memory."""
         if piece.length < GIANT_BYTES * piece.rows:
-            return self.storage.read(entry, piece.offset)
+            if self.is_remote:
+                return self.storage.read(entry, piece.offset)
+            # Arrow reuses its memory. That of `bytes` goes back to the system after each run, and is slow to get again.
+            with pa.OSFile(entry.url) as file:
+                file.seek(piece.offset)
+                return file.read_buffer(piece.length)
         with tempfile.TemporaryFile(dir=self.folder if urls.is_local(self.folder) else None) as copy:
             for start in range(piece.offset, entry.size, _GIANT_READ):
                 copy.write(self.storage.read(entry, start, min(start + _GIANT_READ, entry.size)))
