@@ -9,7 +9,7 @@ from shardtool.adapters.masks import labels_of, padded
 from shardtool.core.errors import Error
 from shardtool.core.runs import Indices, numbers_in_runs
 from shardtool.core.samples import IGNORED, INPUT_IDS, SEQ_LENGTHS
-from shardtool.reader.columns import samples_of
+from shardtool.reader.columns import as_samples
 
 Packs = Sequence[Mapping[str, Any]] | Mapping[str, Any]  # a list of samples, or a dict of columns
 
@@ -20,7 +20,7 @@ def packed_arrays(batch: Packs, shift: bool = False) -> dict[str, Indices]:
     A row's documents are the segments 1, 2 and so on, and its filler is 0. A label is -100 where nothing is to be
     learnt, as on a document's first token. With `shift`, the labels are the next tokens', and rows are one shorter.
     """
-    packs = samples_of(batch) if isinstance(batch, Mapping) else batch
+    packs = as_samples(batch)
     if any(pack.get(name) is None for pack in packs for name in (INPUT_IDS, SEQ_LENGTHS)):
         raise Error(
             f"A pack needs {INPUT_IDS!r} and {SEQ_LENGTHS!r}, which `reshard --pack` writes. Keep both in any "

@@ -149,7 +149,7 @@ def _count_in_floats(trainer: Any) -> None:
 
 
 def _check_end(trainer: Any, reader: "Reader") -> None:
-    """Stopping in time would not do, since the learning rate's schedule is made for the epochs that were asked for."""
+    """Refuse a run beyond the budget. Ending it early would cut short the schedule of the learning rate."""
     if reader.manifest.budget and trainer.max_epochs != 1:
         left = -((reader.steps_done() - len(reader)) // trainer.accumulate_grad_batches)
         if not 0 <= trainer.max_steps <= trainer.global_step + left:

@@ -42,7 +42,7 @@ def per_token(sample: Tokenized, name: str) -> NDArray[np.int64] | None:
 
 
 def labels_of(sample: Tokenized) -> NDArray[np.int64]:
-    """Its labels or else its ids, with IGNORED wherever any of its masks says so, and on padding."""
+    """Its labels or else its ids, with IGNORED wherever any of its masks says so, and on filler or padding."""
     given = per_token(sample, LABELS)
     labels = np.array(sample[INPUT_IDS] if given is None else given, np.int64)
     for name in MASKS:

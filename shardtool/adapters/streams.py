@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardtool.adapters.rebatching import Batching, dataloaders_batching, may_be_unequal, refuse_unequal_steps
 from shardtool.core.errors import Error
-from shardtool.reader.columns import samples_of
+from shardtool.reader.columns import as_samples
 from shardtool.reader.cursor import Cursor
 from shardtool.reader.reader import Reader
 from shardtool.reader.statistics import Delivery
@@ -84,7 +84,7 @@ class SampleStream:
     def by_step(self) -> Iterator[list[Any]]:
         self._refuse_accelerate()
         batches = self.reader.iterate(self._own_steps) if dataloader_worker() else self.reader
-        return (samples_of(batch) if isinstance(batch, dict) else batch for batch in batches)
+        return (as_samples(batch) for batch in batches)
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker sees neither accelerate nor the process group, so both are looked at here."""

@@ -25,7 +25,7 @@ from shardtool.sources.source import SourceChoices
 from shardtool.sources.survey import default_jobs
 from shardtool.storage import Storage
 
-_COST_OF_A_SAMPLE = 8  # A function or a media library makes a byte about so many times as slow as a join does.
+_COST_OF_A_SAMPLE = 8  # --map and --measure take about this many times as long for each byte as --join.
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ from shardtool.sources.survey import in_batches
 _TASK_BYTES, _LEAST_TASKS = 2**28, 16
 _KEY_BYTES = 48  # roughly, in the spill
 _KEYS_IN_A_BATCH = 2**16
-_ORIGIN = "__origin__"  # It is spilled beside `__index__`, which means another sample after every reshard.
+_ORIGIN = "__origin__"  # A join on `__index__` compares the origins too, since a reshard renumbers the samples.
 _SPELLED_TWO_WAYS = (
     "{sample}, would share a row with the key {other}, since {table} holds its keys as numbers. Store them as text, "
     "in Parquet or JSONL, or pass --accept repeated if both mean the same."
@@ -69,14 +69,15 @@ class Joiner:
         if unknown := {FILE, ROW}.intersection(names).difference(target.names):
             raise BadInput(f"{target.root} is from a release that recorded no {min(unknown)}. Join on another key.")
         check_chosen((column_of(name, target.names) for name in names), target.names, str(target.root))
-        if (origins := target.dataset.origins) and target.queried.is_packed:
-            for name in sorted(set(names).intersection(origins.columns)):
-                raise BadInput(
-                    f"{target.root} holds packs, and an annotation has one value for a whole pack, but each of its "
-                    f'documents has its own {name!r}. To take documents out, list them in SQL: --exclude "{name} IN '
-                    '(7, 8)". For a long list, see docs/selection.md. To give them values, annotate before --pack, '
-                    "and --keep the column."
-                )
+        origins = target.dataset.origins
+        if origins and target.queried.is_packed and (of_documents := set(names).intersection(origins.columns)):
+            name = min(of_documents)
+            raise BadInput(
+                f"{target.root} holds packs, and an annotation has one value for a whole pack, but each of its "
+                f'documents has its own {name!r}. To take documents out, list them in SQL: --exclude "{name} IN '
+                '(7, 8)". For a long list, see docs/selection.md. To give them values, annotate before --pack, '
+                "and --keep the column."
+            )
         # Compressed files grow by an unknown factor. A range that turns out too large is dealt again.
         size = 2 * self.source.bytes + _KEY_BYTES * target.index.samples
         bounds = even_bounds(0, keys.PLACES, work.budget.fan_out(size))
@@ -143,7 +144,7 @@ class _Matcher:
         """The table's keys, their place, and the columns that are to be added."""
         names, file = batch.schema.names, source.name
         rows = self._key_columns(batch, self.theirs, file)
-        self._refuse_repeat(rows, keys.whole_keys(rows, len(self.on), ()))  # or else one range could outgrow memory
+        self._refuse_repeat(rows, keys.whole_keys(rows, len(self.on), ()))  # Many copies would overfill a range.
         rows = rows.append_column(PLACE, keys.places_of(rows))
         if INDEX in self.ours and not source.origins:  # A dataset's origins are its own, not those of our samples.
             rows = rows.append_column(_ORIGIN, keys.origins_in(batch, file))
@@ -223,7 +224,7 @@ class _Matcher:
             )
 
     def _refuse_shared_key(self, ours: pa.RecordBatch, rows: Indices, is_used: NDArray[np.bool_]) -> None:
-        """Samples may share a speaker or a class. But with one `__key__`, they are from tars that each count from 0."""
+        """Samples may share a speaker or a class. A shared `__key__` usually means tars that each count from 0."""
         is_shared = (np.bincount(rows, minlength=len(is_used)) + is_used > 1)[:-1]
         if is_shared.any():
             sample = self._describe(ours, int((rows == is_shared.argmax()).argmax()))

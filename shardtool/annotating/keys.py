@@ -94,13 +94,13 @@ def origins_in(batch: pa.RecordBatch, file: str) -> pa.Array:
 
 
 def _plainly(texts: pa.Array) -> pa.Array:
-    """With whole numbers in their shortest spelling. Looking for any other is much quicker than replacing."""
+    """The texts with each whole number in its shortest spelling. Most need no change, and finding that out is quick."""
     is_needed = pc.match_substring_regex(texts, r"^(\s|\+|-?0[0-9])|(\s|\.0*)$").true_count
     return pc.replace_substring_regex(texts, _WHOLE_NUMBER, r"\1\2") if is_needed else texts
 
 
 def places_of(batch: pa.RecordBatch) -> pa.Array:
-    """Equal for all keys that might match, since it is not yet known which of them are numbers."""
+    """A hash of each key. It takes 007 for 7, since the other side of the join may yet turn out to hold numbers."""
     whole = whole_keys(batch, batch.num_columns, batch.schema.names)
     # Nulls match nothing, so they are spread out. Together they might not fit in memory.
     hashes = hash_bytes(b"%d" % row if key is None else key for row, key in enumerate(whole.to_pylist()))

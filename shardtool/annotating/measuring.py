@@ -88,7 +88,7 @@ def _files_in(sample: Sample) -> dict[str, _File]:
 def _media_among(
     files: Mapping[str, _File], usual: Mapping[str, str | None], names: str
 ) -> dict[str, tuple[bytes, str]]:
-    """The bytes and kind of each. Any bytes may begin like an MP3 by chance, so it counts what their column holds."""
+    """The bytes and kind of each medium. Any bytes may begin like an MP3 by chance, so a column's usual kind counts."""
     expected = {name: kind for name, each in files.items() if (kind := each.named or usual[name])}
     if not (kinds := expected or {name: each.seen for name, each in files.items() if each.seen}):
         raise Unmeasurable(f"there is no image, audio or video that can be read in {names:.200}")

@@ -29,7 +29,7 @@ def publish(target: Target, annotations: Sequence[Annotation], damaged: Sequence
         with contextlib.suppress(_Overtaken), _turn(storage, target.folder(WORK, TURNS), job):
             entry = storage.entry(url)
             now = dataclasses.replace(target, index=codec.read(storage, entry, Index))
-            if [each.hash for each in now.dataset.shards] != [each.hash for each in target.dataset.shards]:
+            if not now.index.has_shards_of(target.dataset):
                 raise BadInput(f"{url} was replaced by another dataset's index meanwhile. Run the command again.")
             now = functools.reduce(Target.with_annotation, annotations, now.without(damaged))
 

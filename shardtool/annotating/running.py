@@ -43,7 +43,7 @@ class Run:
     _damaged: list[Annotation] = dataclasses.field(default_factory=list)
 
     def add(self, annotators: Sequence[Annotator]) -> None:
-        """The index gets the columns of all of them, or none."""
+        """The index gets the columns of all the annotators, or of none."""
         try:
             for each in annotators:
                 self.annotations.append(self._annotation_of(each))
@@ -102,7 +102,7 @@ class Run:
         return schema
 
     def _remove_work(self, job: str) -> None:
-        """The receipts go first, so that none outlives what it vouches for."""
+        """The receipts go first, so that a rerun finds none whose files are gone."""
         storage, folder = self.target.storage, self.target.folder(WORK, job)
         files = [entry.url for entry in storage.walk(folder)]
         storage.remove([url for url in files if url.endswith(RECEIPT)])

@@ -29,16 +29,16 @@ class Piece(msgspec.Struct, frozen=True):
     size: int
     hash: str
     span: tuple[int, int]  # of its range
-    least: int  # These two are among its rows' places.
-    most: int
-    is_streamed: bool  # It is never held together with the other pieces of its range.
+    least: int  # the lowest place among its rows
+    most: int  # the highest
+    is_streamed: bool  # It is read by itself, so it need not fit in memory with the rest of its range.
 
 
 class Dealt(msgspec.Struct):
     """What a task has spilled."""
 
     pieces: list[Piece] = []
-    schemas: dict[str, str] = {}  # Each is encoded, and leads to the name of a file that its rows came from.
+    schemas: dict[str, str] = {}  # by encoded schema, the name of a file that had it
     missing: int = 0  # samples that got nulls because they have no match, or no media that can be read
     unused: int = 0  # rows of a table that match no sample
     example: str = ""  # of a missing sample
@@ -110,7 +110,7 @@ class Spill:
         contents, facts = [], []
         for span, (first, stop) in zip(itertools.pairwise(bounds), cuts, strict=True):
             if first < stop:
-                contents.append(data := _encoded(rows.take(arrays.from_numpy(order[first:stop]))))
+                contents.append(data := arrays.serialized(rows.take(arrays.from_numpy(order[first:stop]))))
                 facts.append((len(data), checksum(data), span, int(places[first]), int(places[stop - 1])))
         run = f"{checksum(repr(facts).encode())}.run"
         with self.storage.create(urls.join(self.folder, run)) as write:
@@ -140,10 +140,3 @@ def lost(url: str) -> BadInput:
         f"{url} is not as it was written. Another run of this command may have ended meanwhile. If workers ran on "
         "other machines, the dataset must lie in a store that all of them share. Run the command again."
     )
-
-
-def _encoded(batch: pa.RecordBatch) -> memoryview:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-    return memoryview(sink.getvalue())

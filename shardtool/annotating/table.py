@@ -12,7 +12,7 @@ from shardtool.core import arrays
 from shardtool.core.errors import BadInput
 from shardtool.core.samples import FILE, KEY, ROW
 from shardtool.engines import Report
-from shardtool.formats import KINDS
+from shardtool.formats import KINDS, Kind
 from shardtool.formats.base import DataFile, Findings, ReadSettings
 from shardtool.formats.conversion import from_records, to_records
 from shardtool.formats.tables.casting import Categories
@@ -57,10 +57,8 @@ def open_table(
     """Yields the names too, as the table spells them. Of Parquet, only the `chosen` columns are read."""
     # JSON keys that are not chosen need not have one type.
     is_narrowed = bool(chosen) and KINDS[source.format] == "lines"
-    with open_stream(source, reading, "lines" if is_narrowed else "table", False, work.engine, work.progress) as (
-        stream,
-        _,
-    ):
+    kind: Kind = "lines" if is_narrowed else "table"
+    with open_stream(source, reading, kind, False, work.engine, work.progress) as (stream, _):
         if (schema := stream.reading.schema) is not None:
             first = source.files[0]
             names = [*schema.names, *(name for side in first.origins + first.annotations for name in side.columns)]

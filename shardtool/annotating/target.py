@@ -34,7 +34,7 @@ from shardtool.storage import Entry, Storage
 
 WORK = ".work"  # Each job has a folder in this one, for its spill and its receipts.
 
-is_reserved = re.compile(r"__.+__|").fullmatch
+is_reserved = re.compile(r"__.+__|").fullmatch  # names like __key__, and the empty name
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class Target:
 
     @property
     def names(self) -> list[str]:
-        """All that a key may begin with."""
+        """The columns that a join's key may name, or may name a field of."""
         dataset = self.dataset
         implied = [KEY] * (dataset.format == "tar") + [FILE, ROW] * (dataset.arrangement == "source") + [INDEX]
         return [*self._fixed_names, *(name for each in dataset.annotations for name in each.columns), *implied]

@@ -20,11 +20,11 @@ from shardtool.formats.annotations import AnnotationFile, AnnotationWriter, anno
 from shardtool.formats.base import BATCH_BYTES
 from shardtool.sources.listing import look_up
 
-JOB_DIGITS = 16  # A folder's name begins with so many of its job's hash.
+JOB_DIGITS = 16  # of the job's hash, with which the folder's name begins
 
 
 def written(target: Target, work: Work, job: str, pieces: list[Piece], schema: pa.Schema) -> Annotation:
-    """The rest of the folder's name stands for the bytes, so no file that a manifest names ever changes."""
+    """The files' folder is named by the job and by their content, so no file that a manifest names ever changes."""
     try:
         parquet.check_writable(schema)
     except BadInput as error:

@@ -6,9 +6,9 @@ import os
 import re
 from collections import defaultdict
 
-from shardtool.cache.locks import LockFile, is_held, remove
+from shardtool.cache.locks import LockFile, is_held
 from shardtool.documents.staged import StagedFolder
-from shardtool.storage.local import PARTIAL_SUFFIX
+from shardtool.storage.local import PARTIAL_SUFFIX, remove_file
 
 LOCKS_NAME, TURN_NAME = "locks", "turn"
 _DATA_KINDS = "tar", "jsonl", "rows"
@@ -48,8 +48,8 @@ class CachedShard:
     def reservation(self, size: int) -> str:
         return f"{self.stem}.room-{size}"
 
-    def pin(self) -> LockFile | None:
-        """Until that is closed, its files are not cut. None if it is missing or is being evicted."""
+    def hold(self) -> LockFile | None:
+        """A lock that keeps the files whole until it is closed. None if the shard is missing or being evicted."""
         try:
             file = LockFile(self.offsets)
         except FileNotFoundError:
@@ -74,16 +74,16 @@ class CachedShard:
                 elif not even_if_read:
                     return False
             for path in self.paths:
-                remove(path)
+                remove_file(path)
         return True
 
     def disown_unfinished(self) -> None:
-        """Take the unfinished files from a job that has lost its lease. It then cannot publish them, offsets first."""
+        """Delete the unfinished files of a job that has lost its lease, so that it cannot publish them if it wakes."""
         present = [path for path in self.unfinished if os.access(path, os.F_OK)]
-        # The next fetch carries on in what a killed one has left, unless that was another user's.
+        # The files of a killed job stay for the next fetch to resume, unless this user may not write them.
         if any(not os.access(path, os.R_OK | os.W_OK) or is_held(path) for path in present):
             for path in self.unfinished:
-                remove(path)
+                remove_file(path)
 
     def _opened_offsets(self) -> LockFile:
         # NFS grants an exclusive lock only on a file that is open for writing.

@@ -1,4 +1,7 @@
-"""Only a store that has answered a run is waited for in an outage. A reader may have got its shards without asking."""
+"""Making contact with each store early in a run.
+
+An outage is waited out only if the store has answered before, and a reader whose peers fetch for it may never ask.
+"""
 
 import threading
 

@@ -12,7 +12,7 @@ import time
 import weakref
 
 from shardtool.folder.turns import BEAT_SECONDS, TAKEOVER_SECONDS, report_takeover
-from shardtool.storage.local import is_at, try_lock
+from shardtool.storage.local import is_at, remove_file, try_lock
 
 _opened: "weakref.WeakSet[LockFile]" = weakref.WeakSet()
 
@@ -50,15 +50,10 @@ os.register_at_fork(after_in_child=_forget_inherited)
 
 
 def is_held(path: str) -> bool:
-    """It needs no right to write."""
+    """Whether someone has an exclusive lock on the file. Asking needs no right to write."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), contextlib.closing(LockFile(path)) as file:
         return not file.try_lock(shared=True)
     return False
-
-
-def remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
 
 
 def is_cleaners_work(error: BaseException | None) -> bool:
@@ -69,16 +64,16 @@ def is_cleaners_work(error: BaseException | None) -> bool:
 
 
 class Leases:
-    """The exclusive locks of one user of a cache. It must `beat` to keep them, which shows that it is not suspended."""
+    """The exclusive locks of one user of a cache. Others take them over unless it keeps touching their `paths`."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self._held: set[LockFile] = set()
-        self._watched: dict[str, tuple[tuple[int, int], float]] = {}  # the latest beat of another's, and since when
+        self._watched: dict[str, tuple[tuple[int, int], float]] = {}  # by path, its last beat and when that was seen
         self._suspended_at = 0.0  # when the job that was deposed last stopped beating, by the file system's clock
 
     def make_folder(self, path: str) -> None:
-        """Whoever may write in the cache's folder may write in this one."""
+        """It gets the mode of the cache's folder, so that all users of the cache may write in it."""
         os.makedirs(path, exist_ok=True)
         with contextlib.suppress(PermissionError):
             os.chmod(path, os.stat(self.folder).st_mode)
@@ -98,12 +93,10 @@ class Leases:
         self._held.discard(file)
         with contextlib.closing(file):
             if not keep_file and file.is_in_place():
-                remove(file.path)
+                remove_file(file.path)
 
-    def beat(self) -> None:
-        for file in self._held.copy():
-            with contextlib.suppress(OSError):
-                os.utime(file.path)
+    def paths(self) -> list[str]:
+        return [file.path for file in self._held.copy()]
 
     def _open(self, path: str) -> LockFile:
         flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
@@ -113,7 +106,7 @@ class Leases:
             # A cleaner has taken the folder, or another user made the file before the folder was opened to this one.
             os.makedirs(self.folder, exist_ok=True)
             if not os.access(path, os.W_OK):
-                remove(path)
+                remove_file(path)
             file = LockFile(path, flags)
         with contextlib.suppress(PermissionError):
             os.fchmod(file.descriptor, os.stat(self.folder).st_mode & 0o666)
@@ -130,4 +123,4 @@ class Leases:
             self._suspended_at = status.st_mtime + 2 * BEAT_SECONDS  # Its other leases are not waited for anew.
             report_takeover(self.folder, TAKEOVER_SECONDS)
         elif status.st_mtime <= self._suspended_at and file.is_in_place():
-            remove(file.path)
+            remove_file(file.path)

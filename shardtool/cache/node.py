@@ -79,7 +79,7 @@ class NodeCache:
         return self._prefetcher
 
     def needed(self, shards: Iterable[int]) -> list[NeededShard]:
-        """All their files."""
+        """The files of these shards and of their annotations."""
         files = []
         for number in shards:
             if number not in self._needed:

@@ -13,12 +13,13 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from shardtool.cache.files import LOCKS_NAME, CachedShard, files_by_shard
-from shardtool.cache.locks import Leases, is_cleaners_work, is_held, remove
+from shardtool.cache.locks import Leases, is_cleaners_work, is_held
 from shardtool.cache.users import is_wanted
+from shardtool.storage.local import remove_file
 
 _TOTAL_DIGITS = 16
 _POLL_SECONDS = 0.002
-# After a listing, so many times as long passes before the next. That bounds their share of the time in any folder.
+# The pause between listings, as a multiple of the time that one took. So they stay cheap however large the folder is.
 _URGENT_PAUSE, _USUAL_PAUSE = 10, 100
 
 
@@ -39,7 +40,7 @@ class Pool:
         self.file_margin = file_margin
         self._worth = {name: -number for number, name in enumerate(kept)}
         self._mutex = threading.Lock()
-        self._total, self._total_file = 0, -1  # while it is counting
+        self._total, self._total_file = 0, -1  # They are valid only within `_counting`.
         # The shards that this process knows to be there, in the order of eviction.
         self._passing: dict[str, None] = {}
         self._kept: dict[str, None] = {}
@@ -70,7 +71,7 @@ class Pool:
             open(shard.reservation(size), "ab").close()
             self._reservations[name] = size
             if earlier and earlier != size:
-                remove(shard.reservation(earlier))
+                remove_file(shard.reservation(earlier))
             return True
 
     def settle(self, name: str, *, has_lease: bool) -> None:
@@ -78,7 +79,7 @@ class Pool:
         shard, reserved = self.shard(name), self._reservations.pop(name)
         with self._counting():
             if has_lease and os.path.exists(shard.reservation(reserved)):
-                remove(shard.reservation(reserved))
+                remove_file(shard.reservation(reserved))
                 self._add(self._size_of(shard.paths) - reserved)
             else:
                 self._recount()
@@ -123,7 +124,7 @@ class Pool:
                 yield
             finally:
                 if not lease.is_in_place():  # Others have gone on with a new total, which lacks these changes.
-                    remove(lease.path)
+                    remove_file(lease.path)
                 self._leases.release(lease, keep_file=True)
 
     def _add(self, count: int) -> None:
@@ -148,13 +149,13 @@ class Pool:
         self._listed_at, self._listing_seconds = time.monotonic(), time.thread_time() - began
 
     def _end_abandoned_fetch(self, name: str, reserved: list[int]) -> bool:
-        """False if its job is neither dead nor suspended."""
+        """Clean up after a fetch whose job is dead or suspended. Returns False if the job is still at work."""
         shard = self.shard(name)
         if lease := self._leases.try_take(shard.lease):
             try:
                 shard.disown_unfinished()
                 for size in reserved:
-                    remove(shard.reservation(size))
+                    remove_file(shard.reservation(size))
             finally:
                 self._leases.release(lease)
         return lease is not None

@@ -107,36 +107,38 @@ class Prefetcher:
         It gives the names of those that it holds. They are fewer only if a cleaner keeps deleting the others.
         """
         named = {each.name: each for each in shards}
-        pins: dict[str, LockFile] = {}
+        holds: dict[str, LockFile] = {}
         try:
             self._user.want()
             for waits in itertools.count():
-                pins |= {name: pin for name, shard in named.items() if name not in pins and (pin := self._pin(shard))}
-                if len(pins) == len(named) or (pins and waits >= _WAITS_FOR_ALL):
+                for name, shard in named.items():
+                    if name not in holds and (lock := self._hold(shard)):
+                        holds[name] = lock
+                if len(holds) == len(named) or (holds and waits >= _WAITS_FOR_ALL):
                     break
-                missing = [name for name in named if name not in pins]
-                while pins and not self._turn:  # Two readers that both held some while they waited could deadlock.
-                    pins.popitem()[1].close()
+                missing = [name for name in named if name not in holds]
+                while holds and not self._turn:  # Two readers that both held some while they waited could deadlock.
+                    holds.popitem()[1].close()
                 self._await(named, missing)
-            for name in pins:
+            for name in holds:
                 self._bad_copies.pop(name, None)
-            yield pins.keys()
+            yield holds.keys()
         finally:
-            for pin in pins.values():
-                pin.close()
+            for lock in holds.values():
+                lock.close()
             if self._demanded:
                 self._end_demand()
 
-    def _pin(self, shard: NeededShard) -> LockFile | None:
-        if (pin := self._pool.shard(shard.name).pin()) and not shard.files.is_whole():
-            pin.close()
+    def _hold(self, shard: NeededShard) -> LockFile | None:
+        if (lock := self._pool.shard(shard.name).hold()) and not shard.files.is_whole():
+            lock.close()
             return None
-        return pin
+        return lock
 
     def _is_readable(self, shard: NeededShard) -> bool:
-        if pin := self._pin(shard):
-            pin.close()
-        return pin is not None
+        if lock := self._hold(shard):
+            lock.close()
+        return lock is not None
 
     def _await(self, shards: dict[str, NeededShard], missing: list[str]) -> None:
         with self._changed:
@@ -250,7 +252,7 @@ class Prefetcher:
                 self._leases.release(lease)
 
     def _is_sound(self, shard: NeededShard) -> bool:
-        """Like `_is_readable`, for a shard that is discarded otherwise. Unless it was evicted, that is a repair."""
+        """Whether the shard may stay. If it is faulty and was not just evicted, this counts and reports a repair."""
         if (fault := shard.files.fault()) and os.path.lexists(shard.files.offsets):
             self._bad_copies[shard.name] += shard.files.version() is not None  # A missing file is a cleaner's work.
             if self._bad_copies[shard.name] > MOST_COPIES:
@@ -267,7 +269,7 @@ class Prefetcher:
         return Urgency.KEPT if name in self._demanded or starved > _PATIENCE_SECONDS else Urgency.SPARE
 
     def _fitted(self, shard: NeededShard, size: int) -> int:
-        """The room to reserve beside the shards that are held. An estimate has margins, so it is not refused."""
+        """`size`, cut to the room that the held shards leave. An estimate has margins, so the shard may yet fit."""
         held = (each.files.open() for each in self._demanded.values() if each.files.is_whole())
         taken = sum(each.data.size + each.offsets.size + FILES_AT_REST * self._pool.file_margin for each in held)
         if size + taken > self._pool.room and (shard.name in self._sizes or taken >= self._pool.room):
@@ -301,7 +303,7 @@ class Prefetcher:
         if isinstance(failure, BadCopy) and self._bad_copies[name] < MOST_COPIES - 1:
             time.sleep(usual_delay(self._bad_copies[name]))
         with self._changed:
-            with contextlib.suppress(OSError):  # Nobody waits for a lease that is not locked.
+            with contextlib.suppress(OSError):  # The lease is unlocked even if its file cannot be removed.
                 self._leases.release(lease)
             self._running.remove(name)
             self.tally += tally
@@ -319,7 +321,7 @@ class Prefetcher:
         threading.Thread(target=self.close, name="shardtool-close", daemon=True).start()
 
     def _close_at_exit(self) -> None:
-        # Only a worker has a successor that would want what is being fetched.
+        # A worker lets its fetches finish, since the next epoch's workers will want those shards.
         if multiprocessing.parent_process() is None:
             self._fetcher.cancel()
         self.close()

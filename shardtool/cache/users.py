@@ -13,10 +13,11 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
-from shardtool.cache.locks import Leases, LockFile, is_cleaners_work, is_held, remove
+from shardtool.cache.locks import Leases, LockFile, is_cleaners_work, is_held
 from shardtool.core.errors import Error
 from shardtool.folder.origins import cache_record
-from shardtool.folder.turns import BEAT_SECONDS
+from shardtool.folder.turns import BEAT_SECONDS, keep_beating, latest_beat
+from shardtool.storage.local import remove_file
 
 _USERS, _ALIVE = "users", "alive"
 _ATTEMPTS_TO_JOIN = 100
@@ -90,7 +91,7 @@ class User:
 
     def _mark(self, wanted: set[str]) -> None:
         for name in self._wanted - wanted:
-            remove(f"{self._home}/{name}")
+            remove_file(f"{self._home}/{name}")
         for name in wanted - self._wanted:
             os.close(os.open(f"{self._home}/{name}", os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666))
         self._wanted = wanted
@@ -101,7 +102,7 @@ class User:
         Of two such users that begin at once, at least one sees the other.
         """
         self.want()
-        threading.Thread(target=self._beat, name="shardtool-beat", daemon=True).start()
+        keep_beating(self.leases.paths, self.has_left)
         return self._unseen_host()
 
     def leave(self) -> None:
@@ -110,17 +111,13 @@ class User:
             self.leases.release(self._alive)
         shutil.rmtree(self._home, ignore_errors=True)
 
-    def _beat(self) -> None:
-        while not self.has_left.wait(BEAT_SECONDS):
-            self.leases.beat()
-
     def _unseen_host(self) -> str | None:
-        """That of a user who keeps beating, but whose lock cannot be seen from here. Dead users are removed."""
-        homes, beats = _homes(self._cache), defaultdict[str, set[int]](set)
+        """The host of a user who keeps beating, but whose lock cannot be seen from here. Dead users are removed."""
+        homes, beats = _homes(self._cache), defaultdict[str, set[object]](set)
         deadline = time.monotonic() + _WATCHING_SECONDS
         while homes := [home for home in homes if home != self._home and not is_held(f"{home}/{_ALIVE}")]:
             for home in list(homes):
-                beat, (host, process) = _latest_beat(home), _owner(home)
+                beat, (host, process) = latest_beat(f"{home}/{_ALIVE}"), _owner(home)
                 if beat is None or _has_ended(host, process) or time.monotonic() > deadline:
                     shutil.rmtree(home, ignore_errors=True)
                     homes.remove(home)
@@ -137,15 +134,8 @@ def _owner(home: str) -> tuple[str, str]:
     return host, process
 
 
-def _latest_beat(home: str) -> int | None:
-    # NFS gives a file's latest time only once the file has been opened.
-    with contextlib.suppress(OSError), contextlib.closing(LockFile(f"{home}/{_ALIVE}")) as file:
-        return os.fstat(file.descriptor).st_mtime_ns
-    return None
-
-
 def _has_ended(host: str, process: str) -> bool:
-    """Whether it is known without waiting for a beat, which spares a job's restart that wait."""
+    """Whether the process ran on this host and is gone. A restarted job then need not wait to see if it beats."""
     if host == socket.gethostname() and process.isdecimal():
         try:
             os.getpgid(int(process))

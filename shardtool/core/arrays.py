@@ -123,6 +123,18 @@ def record_batch(columns: Mapping[str, pa.Array]) -> pa.RecordBatch:
     return _arrow().RecordBatch.from_arrays(list(columns.values()), names=list(columns))
 
 
+def serialized(batch: pa.RecordBatch) -> memoryview:
+    """The batch as an Arrow stream."""
+    arrow = _arrow()
+    counter = arrow.MockOutputStream()
+    with arrow.ipc.new_stream(counter, batch.schema) as stream:
+        stream.write_batch(batch)
+    buffer = arrow.allocate_buffer(counter.size())  # sized first, since a growing buffer copies itself
+    with arrow.ipc.new_stream(arrow.FixedSizeBufferWriter(buffer), batch.schema) as stream:
+        stream.write_batch(batch)
+    return memoryview(buffer).cast("B")
+
+
 def columns_of(rows: pa.RecordBatch | pa.StructArray) -> dict[str, pa.Array]:
     if isinstance(rows, _arrow().RecordBatch):
         return dict(zip(rows.schema.names, rows.columns, strict=True))

@@ -68,7 +68,7 @@ class Undecodable(BadInput):
 
 
 def refuse_if_out_of_files(error: BaseException | None) -> None:
-    """That says nothing against the file or the server that could not be opened. A library may have wrapped it."""
+    """Report a lack of descriptors as such, so that no file or server is blamed. A library may have wrapped it."""
     while error is not None:
         if isinstance(error, OSError) and error.errno == errno.EMFILE:
             limit = os.sysconf("SC_OPEN_MAX")

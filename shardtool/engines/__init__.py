@@ -1,10 +1,10 @@
 """Where tasks run: in this process, in worker processes, or on a Ray cluster."""
 
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from shardtool.core.arguments import one_of
+from shardtool.core.threads import in_threads
 from shardtool.engines.base import Engine, Report, Result, Task
 from shardtool.engines.machine import cores
 
@@ -27,12 +27,3 @@ def open_engine(name: str, jobs: int | None) -> Iterator[Engine]:
 
         with closing(ProcessEngine(jobs or cores())) as local:
             yield local
-
-
-def in_threads(function: Callable[[Task], Result], tasks: Iterable[Task], threads: int = 16) -> list[Result]:
-    """Run `function` on each task in threads, for work that mostly waits. The results keep the tasks' order."""
-    pool = ThreadPoolExecutor(threads)
-    try:
-        return list(pool.map(function, tasks))
-    finally:
-        pool.shutdown(cancel_futures=True)

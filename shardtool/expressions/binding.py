@@ -49,7 +49,7 @@ class Binding:
                 f"{self._flag}: {KEY} is the key that the source had, without the {suffix[0]} that `reshard` added. "
                 f"Leave that out, and tell samples with one key apart by {FILE}."
             )
-        # The line break ends a comment. The parser has seen the text alone, so it cannot close these brackets.
+        # The line break ends any SQL comment. The text has parsed as one expression, so it cannot close these brackets.
         self._select = f"({syntax.expression.sql}\n)"
         self.type = self._result_type()
         self._select = {

@@ -32,9 +32,9 @@ from shardtool.storage import Storage
 
 Typed = tuple[Path, pa.DataType]
 
-_MOST_KEPT = 2**26  # of one shard's values, between finding their types and using them
+_MOST_KEPT = 2**26  # bytes of one shard's values that a survey keeps, so that they need not be read again
 _NAMES_SHOWN = 60
-_TOKEN_SOURCES = SEQ_LENGTHS, ATTENTION_MASK, INPUT_IDS  # The sums of the first two leave the padding out.
+_TOKEN_SOURCES = SEQ_LENGTHS, ATTENTION_MASK, INPUT_IDS  # The sums of the first two leave the filler out.
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def list_sums(lists: pa.Array) -> pa.Array:
 
 
 class Columns:
-    """Those of some paths that a dataset has. If it `needs_survey`, they are known only after that."""
+    """Finds some paths in one dataset, and reads their values. Tars and JSONL need a `survey` to tell the types."""
 
     def __init__(self, queried: Queried, paths: Collection[Path], storage: Storage) -> None:
         self.queried, self._paths, self._storage = queried, paths, storage
@@ -210,7 +210,7 @@ class Columns:
         self.learn(fields.common_type(kinds))
 
     def learn(self, kind: pa.DataType) -> None:
-        """Take the type of the samples that a survey has found."""
+        """Add the fields of `kind`, the struct type that a survey has found for the samples."""
         self._types |= {child.name: child.type for child in map(kind.field, range(kind.num_fields))}
 
     def samples(self, shard: int, seen: set[Path]) -> Iterator[list[Sample]]:
@@ -246,7 +246,7 @@ class Columns:
 
     def _make(self, name: str, path: str, first: int, count: int) -> pa.Array:
         if name == FILE:
-            return pa.repeat(arrays.from_bytes([path.encode()]).cast(pa.string())[0], count)
+            return pa.repeat(arrays.from_texts([path])[0], count)
         numbers = np.arange(first, first + count) if name == ROW else np.full(count, self.queried.number)
         return arrays.from_numpy(numbers)
 

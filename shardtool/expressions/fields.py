@@ -23,7 +23,7 @@ from shardtool.formats.tar.samples import list_samples
 Wanted = dict[str, "Wanted"]  # the keys to take from an object. If there are none, it is taken whole.
 
 _TEXT, _LONG_INTEGER = pa.large_string(), pa.decimal128(38, 0)
-_NUMBERS = [pa.int64(), _LONG_INTEGER, pa.float64()]  # Each holds those before it.
+_NUMBERS = [pa.int64(), _LONG_INTEGER, pa.float64()]  # Each type can hold the values of those before it.
 _SIMPLE = {type(None): pa.null(), bool: pa.bool_(), float: pa.float64(), str: _TEXT, bytes: pa.large_binary()}
 _MOST_KEYS = 1000  # Objects with more are mappings, and stay JSON text.
 

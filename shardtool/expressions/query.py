@@ -2,9 +2,7 @@
 
 import functools
 import shlex
-from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,12 +13,14 @@ from shardtool.core.arguments import format_size
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.core.runs import Indices, running_totals
+from shardtool.core.threads import ahead_in_threads
 from shardtool.engines import open_engine
 from shardtool.engines.machine import cores
 from shardtool.expressions.binding import Binding
 from shardtool.expressions.columns import Columns, Queried
 from shardtool.expressions.database import Database, Rejected
 from shardtool.expressions.syntax import Expression, Parser, written
+from shardtool.formats.base import batched
 from shardtool.formats.tables.casting import conform
 from shardtool.formats.tables.schemas import Conflict, widen
 from shardtool.sources.survey import default_jobs, in_batches
@@ -65,7 +65,11 @@ class Query:
         paths = list({path: None for syntax in self._syntaxes for path in syntax.paths})
         self._columns = [Columns(queried, paths, storage) for queried in datasets]
         if not any(columns.needs_survey for columns in self._columns):
-            self._types  # noqa: B018
+            self._bind()
+
+    def _bind(self) -> None:
+        """Makes any scan that is due, and refuses expressions that do not fit the data. It does so only once."""
+        self._types  # noqa: B018
 
     def names(self, flag: str) -> list[str]:
         """The columns that an expression names."""
@@ -80,8 +84,9 @@ class Query:
 
     @property
     def warnings(self) -> list[str]:
+        self._bind()
         found = []
-        for columns, _ in zip(self._columns, self._bindings, strict=True):
+        for columns in self._columns:
             if names := columns.scanned:
                 queried = columns.queried
                 size = format_size(sum(shard.bytes for shard in queried.dataset.shards))
@@ -113,7 +118,7 @@ class Query:
 
     def results(self) -> Iterator[Result]:
         """One for each shard, in order."""
-        self._types  # noqa: B018
+        self._bind()
         enough, tasks, total, largest = max(_TASK_ROWS, self._planning_rows), [], 0, 1
         for dataset, columns in enumerate(self._columns):
             rows = [shard.rows for shard in columns.queried.dataset.shards]
@@ -124,24 +129,17 @@ class Query:
             total, largest = total + sum(costs), max(largest, enough, *rows)
         is_local = all(urls.is_local(columns.queried.root) for columns in self._columns)
         threads = max(1, min(self._jobs or (cores() if is_local else _MOST_THREADS), _ROWS_AHEAD // largest))
-        meter, pool = Meter(self._progress if total else None, "Evaluating", total), ThreadPoolExecutor(threads)
-        pending: deque[Future[list[Result]]] = deque()
-        try:
-            for task in tasks:
-                pending.append(pool.submit(self._evaluate, *task, meter))
-                if len(pending) > threads:
-                    yield from pending.popleft().result()
-            while pending:
-                yield from pending.popleft().result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        meter = Meter(self._progress if total else None, "Evaluating", total)
+        for results in ahead_in_threads(lambda task: self._evaluate(*task, meter), tasks, threads):
+            yield from results
 
     def _evaluate(self, dataset: int, shards: list[int], meter: Meter) -> list[Result]:
         columns, bindings = self._columns[dataset], self._bindings[dataset]
         by_document = next((binding for binding in bindings if binding.is_per_document), None)
         counts: dict[int, list[Indices]] = {shard: [] for shard in shards}
         values: dict[int, list[list[pa.Array]]] = {shard: [[] for _ in bindings] for shard in shards}
-        for held in _in_portions(columns, shards, _HELD_BYTES + 8 * self._planning_rows):
+        batches = ((shard, batch) for shard in shards for batch in columns.batches(shard))
+        for held in batched(batches, lambda pair: pair[1].nbytes, _HELD_BYTES + 8 * self._planning_rows):
             for place, (binding, kind) in enumerate(zip(bindings, self._types, strict=True)):
                 for (shard, _), own in zip(held, _run(binding, kind, held, columns.queried), strict=True):
                     values[shard][place].append(own)
@@ -152,21 +150,6 @@ class Query:
             Result(dataset, n, list(map(pa.concat_arrays, values[n])), np.concatenate(counts[n]) if counts[n] else None)
             for n in shards
         ]
-
-
-def _in_portions(columns: Columns, shards: list[int], enough: int) -> Iterator[list[tuple[int, pa.RecordBatch]]]:
-    """The shards' batches, in portions of about `enough` bytes."""
-    held: list[tuple[int, pa.RecordBatch]] = []
-    size = 0
-    for shard in shards:
-        for batch in columns.batches(shard):
-            held.append((shard, batch))
-            size += batch.nbytes
-            if size >= enough:
-                yield held
-                held, size = [], 0
-    if held:
-        yield held
 
 
 def _run(

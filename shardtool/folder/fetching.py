@@ -19,6 +19,7 @@ from shardtool.core import urls
 from shardtool.core.checksums import file_checksum
 from shardtool.core.errors import BadInput, Error
 from shardtool.core.progress import Meter
+from shardtool.core.threads import WAKING_SECONDS
 from shardtool.documents.annotations import annotation_bytes
 from shardtool.documents.dataset import Dataset, Shard
 from shardtool.documents.groups import read_group_lengths
@@ -32,7 +33,7 @@ from shardtool.documents.staged_shards import (
 )
 from shardtool.engines.machine import cores
 from shardtool.folder.checking import with_checks
-from shardtool.folder.turns import check_turn, turn_at
+from shardtool.folder.turns import turn_at
 from shardtool.formats import format_named, unread
 from shardtool.formats.base import DataFile, ReadSettings, Seekable, Write
 from shardtool.formats.opening import OpenFile
@@ -45,7 +46,6 @@ from shardtool.storage.transfer import download, unwritten_ranges
 
 SHARDS_AT_ONCE = 16
 _SECONDS_TO_STOP = 2
-_WAKING_SECONDS = 0.1  # An endless wait would miss a Ctrl-C that came just before it, or to another thread.
 _UNPACKED_AT_ONCE = 8
 # Hashing is much of what these cost to stage, so it is done only afterwards. Arrow never sees bytes that are unhashed.
 _SCANNED = ("tar", "jsonl")
@@ -167,7 +167,7 @@ def fetch_all(wanted: Sequence[NeededShard], storage: Storage, connections: int,
         tallies: list[Tally] = []
         while len(tallies) < len(futures):
             with contextlib.suppress(queue.Empty):
-                tallies.append(finished.get(timeout=_WAKING_SECONDS).result())
+                tallies.append(finished.get(timeout=WAKING_SECONDS).result())
         return sum(tallies, Tally())
     finally:
         fetcher.cancel()
@@ -207,7 +207,7 @@ class Fetcher:
                 self._meter.advance(wanted.stored.fetched_bytes)
                 return Tally()
             entry = self._source(wanted)  # A damaged copy is worth keeping if the store has none.
-            check_turn(offsets)
+            offsets.check_in_place()  # A job that wakes up must not remove what its successor has fetched.
             # The old offsets of an unread shard are the only record of its bytes, so they stay until replaced.
             earlier = files.receipt() if wanted.shard.version else None
             expected = earlier.source_hash if earlier else wanted.shard.checksum

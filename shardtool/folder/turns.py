@@ -1,15 +1,14 @@
 """Taking turns at fetching a shard. Its unfinished offsets file is locked while it is open, and serves as the lock."""
 
 import contextlib
-import errno
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from shardtool.documents.staged_shards import StagedShard
-from shardtool.storage.local import LocalUpload, is_at, partial_path
+from shardtool.storage.local import LocalUpload, partial_path, remove_file
 
 BEAT_SECONDS = 0.5
 TAKEOVER_SECONDS = 10.0
@@ -25,28 +24,28 @@ def report_takeover(folder: str, seconds: float) -> None:
     logging.getLogger("shardtool").warning(message, folder, seconds)
 
 
-@contextlib.contextmanager
-def turn_at(files: StagedShard, raw_path: str, mode: int, while_waiting: Callable[[], None]) -> Iterator[LocalUpload]:
-    """The unfinished offsets file. Its time is kept fresh, which shows that this process is not suspended."""
-    offsets, is_over = _wait_for_turn(files, raw_path, mode, while_waiting), threading.Event()
+def keep_beating(paths: Callable[[], Iterable[str]], until: threading.Event) -> None:
+    """Touch the files again and again in the background, which shows others that this process is not suspended."""
 
     def beat() -> None:
-        while not is_over.wait(BEAT_SECONDS):
-            with contextlib.suppress(OSError):
-                os.utime(offsets.temporary)
+        while not until.wait(BEAT_SECONDS):
+            for path in paths():
+                with contextlib.suppress(OSError):
+                    os.utime(path)
 
+    threading.Thread(target=beat, name="shardtool-beat", daemon=True).start()
+
+
+@contextlib.contextmanager
+def turn_at(files: StagedShard, raw_path: str, mode: int, while_waiting: Callable[[], None]) -> Iterator[LocalUpload]:
+    """Waits for the turn, or takes it from a suspended holder, and yields the unfinished offsets file."""
+    offsets, is_over = _wait_for_turn(files, raw_path, mode, while_waiting), threading.Event()
     try:
-        threading.Thread(target=beat, name="shardtool-turn", daemon=True).start()
+        keep_beating(lambda: [offsets.temporary], is_over)
         yield offsets
     finally:
         is_over.set()
         offsets.abort()
-
-
-def check_turn(offsets: LocalUpload) -> None:
-    """A job that wakes up must not remove what its successor has fetched."""
-    if not is_at(offsets.descriptor, offsets.temporary):
-        raise FileNotFoundError(errno.ENOENT, "It was deleted while it was being written", offsets.temporary)
 
 
 def _wait_for_turn(files: StagedShard, raw_path: str, mode: int, while_waiting: Callable[[], None]) -> LocalUpload:
@@ -59,18 +58,17 @@ def _wait_for_turn(files: StagedShard, raw_path: str, mode: int, while_waiting: 
             return LocalUpload(files.offsets, while_waiting=refuse, mode=mode)
         while_waiting()
         time.sleep(_POLL_SECONDS)
-        beat = _latest_beat(partial_path(files.offsets))
+        beat = latest_beat(partial_path(files.offsets))
         latest, still_seconds = beat, still_seconds + _POLL_SECONDS if beat and beat == latest else 0.0
         if still_seconds > TAKEOVER_SECONDS:
             report_takeover(os.path.dirname(files.stem), TAKEOVER_SECONDS)
             for path in raw_path, *files.data_paths, files.offsets:  # Without them, it can publish nothing.
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(partial_path(path))
+                remove_file(partial_path(path))
 
 
-def _latest_beat(path: str) -> tuple[int, int] | None:
-    # NFS gives a file's latest time only once the file has been opened.
-    with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+def latest_beat(path: str) -> tuple[int, int] | None:
+    """A value that changes whenever the file is touched. NFS gives the latest time only of an open file."""
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
         status = os.fstat(file.fileno())
         return status.st_ino, status.st_mtime_ns
     return None

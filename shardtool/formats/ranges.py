@@ -1,10 +1,9 @@
 """Reading a file by ranges of bytes, so that several workers can share it."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 
 from shardtool.core import limits
+from shardtool.core.threads import ahead_in_threads
 from shardtool.formats.base import BATCH_BYTES, Damaged, DataFile
 from shardtool.formats.opening import OpenFile
 
@@ -18,19 +17,12 @@ def read_ranges(source: OpenFile, ranges: Iterable[tuple[int, int]]) -> Iterator
     """The bytes of each range in turn. A few requests to a store run ahead, to hide the wait for each."""
     if source.in_place or source.file.is_packed:
         yield from (source.read(start, stop) for start, stop in ranges)
-        return
-    pending: deque[Future[bytes]] = deque()
-    threads = ThreadPoolExecutor(_READ_AHEAD)
-    try:
-        for start, stop in ranges:
-            is_giant = stop - start > 2 * READ_BYTES
-            pending.append(threads.submit(source.read, start, stop))
-            while len(pending) > (0 if is_giant else _READ_AHEAD):
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+    else:
+        yield from ahead_in_threads(lambda span: source.read(*span), ranges, _READ_AHEAD, _is_giant)
+
+
+def _is_giant(span: tuple[int, int]) -> bool:
+    return span[1] - span[0] > 2 * READ_BYTES
 
 
 def too_long(line: int) -> Damaged:

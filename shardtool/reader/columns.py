@@ -47,6 +47,11 @@ def samples_of(batch: Mapping[str, Column]) -> list[Sample]:
     return [dict(zip(batch, values, strict=True)) for values in zip(*map(rows_of, batch.values()), strict=True)]
 
 
+def as_samples(batch: Any) -> list[Any]:
+    """A batch of either format as a list of samples."""
+    return samples_of(batch) if isinstance(batch, Mapping) else batch
+
+
 def column_of(values: list[Any]) -> Column:
     """Python's values as a column. They stay a list if an array would change one of them."""
     kinds = set(map(type, values))

@@ -32,7 +32,7 @@ from shardtool.resharding.inputs import Input, OpenInput, Portion, Reading
 from shardtool.resharding.options import Options
 from shardtool.resharding.origins import token_counts
 from shardtool.resharding.runs import Run
-from shardtool.resharding.spill import RECEIPT_VERSION, Piece, Spill, by_hash, merged, serialized
+from shardtool.resharding.spill import RECEIPT_VERSION, Piece, Spill, by_hash, merged
 from shardtool.resharding.work import IN_DRIVER, Work
 from shardtool.sources import keys
 from shardtool.sources.samples import Samples
@@ -194,7 +194,7 @@ def _sizes(samples: Samples, stored: pa.RecordBatch, target: Kind) -> Indices:
 
 
 def _as_bytes(values: pa.Array | None) -> bytes | None:
-    return None if values is None else bytes(serialized(arrays.record_batch({"": values})))
+    return None if values is None else bytes(arrays.serialized(arrays.record_batch({"": values})))
 
 
 def categories_of(results: Iterable[ScatterResult]) -> Categories:

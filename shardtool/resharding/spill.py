@@ -97,7 +97,7 @@ class Spill:
             for number, rows in enumerate(parts or [np.arange(len(run))]):
                 if len(rows):
                     part = run.whole() if len(rows) == len(run) else run.take(rows)
-                    data, hashes = serialized(part), arrays.to_numpy(part[HASH])
+                    data, hashes = arrays.serialized(part), arrays.to_numpy(part[HASH])
                     write(data)
                     span = int(hashes.min()), int(hashes.max())
                     pieces.append(Piece(file, offset, len(data), xxh3_64_intdigest(data), len(rows), number, *span))
@@ -152,13 +152,3 @@ class Spill:
 
     def record(self, name: str, result: object) -> None:
         self.storage.write(urls.join(self.folder, f"{name}.done"), msgspec.msgpack.encode(result), durable=False)
-
-
-def serialized(batch: pa.RecordBatch) -> memoryview:
-    counter = pa.MockOutputStream()
-    with pa.ipc.new_stream(counter, batch.schema) as stream:
-        stream.write_batch(batch)
-    buffer = pa.allocate_buffer(counter.size())  # sized first, since a growing buffer copies itself
-    with pa.ipc.new_stream(pa.FixedSizeBufferWriter(buffer), batch.schema) as stream:
-        stream.write_batch(batch)
-    return memoryview(buffer).cast("B")

@@ -97,11 +97,11 @@ def stage(
             os.makedirs(folder.path, exist_ok=True)
             lock = held.enter_context(opened_folder(folder.path))
             # Pruning waits for other stagers, whose shards no marker protects yet.
-            wait_for_lock(lock, lambda: None, shared=not prune)
+            wait_for_lock(lock, shared=not prune)
         if prune:
             work.prune(shares, resumable, drop_other_nodes)
         if not dry_run:
-            wait_for_lock(lock, lambda: None, shared=True)
+            wait_for_lock(lock, shared=True)
         work.fetch(wanted, resumable)
         for share in shares:
             if share.manifest.cache:

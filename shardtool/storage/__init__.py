@@ -60,7 +60,7 @@ class Storage:
         return dataclasses.replace(self, attempts=2)
 
     def granting(self, models: Iterable[str], folder: str) -> "Storage":
-        """A copy whose local files, in or below `folder`, let in nobody whom one of `models` keeps out."""
+        """A copy whose new local files, in or below `folder`, grant no access that one of the files `models` denies."""
         mode = local.mode_within(models, folder if urls.is_local(folder) else ".")
         return dataclasses.replace(self, mode=self.mode & mode)
 
@@ -72,7 +72,7 @@ class Storage:
         return _LOCAL if urls.is_local(url) else self._store(url)
 
     def _settings(self, url: str) -> str:
-        """Stands for what a client is made from: there is one for all of S3, and one for each other host."""
+        """A hash of all that a client is made from. All of S3 shares one client, and each other host has its own."""
         scheme = urls.scheme(url)
         environment = sorted(item for item in os.environ.items() if item[0].startswith(_CLIENT_VARIABLES))
         host = "" if scheme in ("s3", "s3a") else url.split("/", 3)[2]

@@ -43,7 +43,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def new_storage(kind: type[T], setup: bytes) -> T:
-    """Unpickling a Storage begins with this."""
+    """Registers the drivers of `packed_setup` in this process, and makes the Storage that is being unpickled."""
     drivers, settings = _Unpickler(io.BytesIO(setup)).load()
     fsspec.config.conf.update(settings)
     for scheme, driver in drivers.items():

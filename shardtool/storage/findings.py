@@ -23,7 +23,7 @@ class Findings:
 
 
 class SharedFindings(Findings):
-    """A process shares them with all that it starts, so one epoch's workers know what those of the last found out.
+    """Findings that child processes share, so that an epoch's workers know what the last epoch's found out.
 
     They are lines in a file without a name, which no cleaner can delete and no kill leaves behind. If that cannot be
     written, each process keeps its own.

@@ -64,20 +64,20 @@ class HubBackend(GenericBackend):
                     listings.popitem()
                 raise
 
-    def _pinned(self, url: str) -> str:
+    def _at_commit(self, url: str) -> str:
         """The same place in the commit that the run reads. A run that writes must see its own commits."""
         url, follows_tip = url.rstrip("/"), self._findings.get(_HAS_WRITTEN)
         above = list(itertools.accumulate(url.split("/"), "{}/{}".format))
         for root in () if follows_tip else above:
-            if pinned := self._findings.get(root):
-                return pinned + url.removeprefix(root)
+            if fixed := self._findings.get(root):
+                return fixed + url.removeprefix(root)
         with self._explaining(url):
             place = self._driver.resolve_path(url)
             if not hasattr(place, "revision") or _COMMIT.fullmatch(place.revision):  # a bucket has no commits
                 return url
-            pinned = self._tip(place)
+            fixed = self._tip(place)
         root = above[-2 - place.path_in_repo.count("/")] if place.path_in_repo else url
-        return (pinned if follows_tip else self._findings.record(root, pinned)) + url.removeprefix(root)
+        return (fixed if follows_tip else self._findings.record(root, fixed)) + url.removeprefix(root)
 
     def _tip(self, place: Any) -> str:
         """The URL of a branch's latest commit."""
@@ -90,36 +90,36 @@ class HubBackend(GenericBackend):
         kind = "" if place.repo_type == "model" else f"{place.repo_type}s/"
         return f"hf://{kind}{place.repo_id}@{info.sha}"
 
-    def _pinned_entry(self, url: str) -> Entry | None:
+    def _entry_at_commit(self, url: str) -> Entry | None:
         with self._asking(), contextlib.suppress(Missing):
-            return super().stat(self._pinned(url))
+            return super().stat(self._at_commit(url))
         return None
 
     def stat(self, url: str) -> Entry | None:
-        entry = self._pinned_entry(url)
+        entry = self._entry_at_commit(url)
         return entry and entry._replace(url=url)
 
     def children(self, folder: str, wanted: NameFilter, name_start: str = "") -> list[Entry | str]:
         with self._asking(), contextlib.suppress(Missing):
-            pinned = self._pinned(folder)
+            fixed = self._at_commit(folder)
             return [
-                folder + each.removeprefix(pinned) if isinstance(each, str) else _moved(each, pinned, folder)
-                for each in super().children(pinned, wanted)
+                folder + each.removeprefix(fixed) if isinstance(each, str) else _moved(each, fixed, folder)
+                for each in super().children(fixed, wanted)
             ]
         return []
 
     def walk(self, folder: str) -> list[Entry]:
         with self._asking(), contextlib.suppress(Missing):
-            pinned = self._pinned(folder)
-            return [_moved(entry, pinned, folder) for entry in super().walk(pinned)]
+            fixed = self._at_commit(folder)
+            return [_moved(entry, fixed, folder) for entry in super().walk(fixed)]
         return []
 
     def receive(self, entry: Entry, start: int, stop: int, sink: Sink, any_thread: bool = False) -> None:
         # Another run may have listed the file, at another commit. Any commit that has the same content will do.
-        pinned = self._pinned_entry(entry.url)
-        if not pinned or entry.version not in ("", pinned.version):
-            raise changed(entry.url) if pinned else missing(entry.url)
-        super().receive(entry._replace(url=pinned.url), start, stop, sink)
+        fixed = self._entry_at_commit(entry.url)
+        if not fixed or entry.version not in ("", fixed.version):
+            raise changed(entry.url) if fixed else missing(entry.url)
+        super().receive(entry._replace(url=fixed.url), start, stop, sink)
 
     def _put(self, path: str, url: str) -> None:
         self._findings.record(_HAS_WRITTEN)

@@ -46,7 +46,7 @@ def check_unchanged(entry: Entry, descriptor: int) -> None:
 
 
 def mode_within(models: Iterable[str], folder: str) -> int:
-    """For a new file in `folder`, a mode that lets in nobody whom one of the local files `models` keeps out."""
+    """A mode for a new file in `folder`. It grants nobody an access that one of the local files `models` denies."""
     while not os.path.exists(folder):
         folder = os.path.dirname(folder) or "."
     parent, mode = os.stat(folder), USUAL_MODE
@@ -54,9 +54,14 @@ def mode_within(models: Iterable[str], folder: str) -> int:
     for path in filter(is_local, models):
         with contextlib.suppress(OSError):
             model = os.stat(path)
-            # To a file of another group, the members of the new file's group are just others.
+            # If the model has another group, the new file's group gets only what the model grants to others.
             mode &= model.st_mode & (0o077 if model.st_gid == group else 0o007 | (model.st_mode & 0o007) << 3)
     return mode | 0o600
+
+
+def remove_file(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
 
 
 def try_lock(descriptor: int, *, shared: bool = False, if_unsupported: bool = True) -> bool:
@@ -81,7 +86,7 @@ def is_at(descriptor: int, path: str) -> bool:
         return False
 
 
-def wait_for_lock(descriptor: int, while_waiting: Callable[[], object], *, shared: bool = False) -> None:
+def wait_for_lock(descriptor: int, while_waiting: Callable[[], object] = lambda: None, *, shared: bool = False) -> None:
     # Polling, since a thread blocked in flock could not be cancelled.
     while not try_lock(descriptor, shared=shared):
         while_waiting()
@@ -177,8 +182,7 @@ class LocalUpload:
                         on_failure.pop_all()
                         return descriptor
                     # It is never truncated: NFS may have cached this name for a file that is published by now.
-                    with contextlib.suppress(FileNotFoundError):
-                        os.unlink(self.temporary)
+                    remove_file(self.temporary)
 
     def _open(self) -> tuple[int, bool]:
         """The temporary file, and whether this call made it."""
@@ -197,12 +201,16 @@ class LocalUpload:
         with explaining_os_errors(self._path):
             write_at(self.descriptor, data, offset, write_back=self._durable)
 
+    def check_in_place(self) -> None:
+        """A cleaner or a successor may have deleted the temporary file. Its name may then be another writer's."""
+        if not is_at(self.descriptor, self.temporary):
+            raise FileNotFoundError(errno.ENOENT, "It was deleted while it was being written", self.temporary)
+
     def commit(self, path: str | None = None) -> None:
         with explaining_os_errors(self._path):
             if self._durable:
                 os.fsync(self.descriptor)
-            if not is_at(self.descriptor, self.temporary):  # By now the name may be that of another writer's file.
-                raise FileNotFoundError(errno.ENOENT, "It was deleted while it was being written", self.temporary)
+            self.check_in_place()
             _rename(self.temporary, path or self._path)
             self.close()
             if self._durable:
@@ -327,5 +335,4 @@ class LocalBackend(Backend):
 
     def remove(self, urls: Sequence[str]) -> None:
         for url in urls:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(url)
+            remove_file(url)

@@ -16,7 +16,7 @@ _LONGEST_DELAY, _LONGEST_ASKED_DELAY = 10.0, 60.0
 _USUAL_PATIENCE_SECONDS = 600
 _SILENT_SECONDS, _SECONDS_BETWEEN_NOTICES = 2.0, 30.0
 _jitter = random.SystemRandom()
-_noticed_at: dict[int, float] = {}  # by process, whose many requests speak with one voice
+_noticed_at: dict[int, float] = {}  # by process, so that its many requests give one notice
 
 
 def patience_seconds() -> int:
@@ -40,7 +40,7 @@ class Backoff:
         cancelled: threading.Event | None = None,
         patience: Callable[[], int | None] = lambda: None,
     ) -> None:
-        """Unless a number of attempts is set, the seconds that `patience` gives take the place of the fault's own."""
+        """It gives up after `attempts`, or else after the seconds that `patience` gives, or else as the fault says."""
         configured = os.environ.get("SHARDTOOL_ATTEMPTS", "")
         self._attempts = attempts or (int(configured) if configured.isdecimal() else None)
         self._cancelled = cancelled

@@ -15,7 +15,6 @@ import re
 import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -26,6 +25,7 @@ from botocore.parsers import ResponseParserError
 from fsspec.asyn import sync
 
 from shardtool.core.errors import Error, without_login
+from shardtool.core.threads import in_threads
 from shardtool.core.urls import Entry, scheme
 from shardtool.storage.backend import (
     PIECE_BYTES,
@@ -65,7 +65,6 @@ _BROKEN_CONNECTION = (
     ResponseParserError,
 )
 _FAILED_LOOK_UP = (boto.NoCredentialsError, boto.CredentialRetrievalError)
-_DELETIONS_AT_ONCE = 16
 _LARGEST_COPY_BYTES = 5 * 10**9
 
 
@@ -83,7 +82,7 @@ def _is_express(url: str) -> bool:
 
 
 class _NoCredentials(Transient):
-    """A busy metadata service looks just like a machine that has no credentials, whose user should soon be told."""
+    """The metadata service may only be busy. It gets few attempts, since more often there are no credentials."""
 
     attempts = 4
     advice = (
@@ -123,8 +122,8 @@ class S3Backend(Store):
 
     def _connect(self, url: str, options: Mapping[str, Any]) -> Any:
         filesystem = fsspec.filesystem(scheme(url), **{**options, "asynchronous": False, "skip_instance_cache": True})
-        for name in filesystem.kwargs.keys() - {"profile"}:  # These go to botocore's session.
-            raise ValueError(f"{name} is not one of the options key, secret, endpoint_url and the others of s3fs")
+        if odd := filesystem.kwargs.keys() - {"profile"}:  # s3fs would hand them to botocore's session.
+            raise ValueError(f"{min(odd)} is not one of the options key, secret, endpoint_url and the others of s3fs")
         filesystem.config_kwargs = config = {**_CONFIG, **filesystem.config_kwargs}
         filesystem.client_kwargs = client_options = dict(filesystem.client_kwargs)
         if filesystem.endpoint_url:
@@ -262,9 +261,9 @@ class S3Backend(Store):
         return [each for each in listed if wanted((each if isinstance(each, str) else each.url)[len(folder) + 1 :])]
 
     async def _pieces(self, entry: Entry, start: int, stop: int) -> AsyncGenerator[bytes, None]:
-        """They may end early, since the caller then asks for the rest."""
-        pin = {"IfMatch": entry.version} if entry.version else {}
-        arguments = {"Key": _key(entry.url), "Range": f"bytes={start}-{stop - 1}", **pin}
+        """The pieces may end before `stop`. `Storage` then asks for the rest."""
+        condition = {"IfMatch": entry.version} if entry.version else {}
+        arguments = {"Key": _key(entry.url), "Range": f"bytes={start}-{stop - 1}", **condition}
         with self._explaining(entry.url):
             response = await self._request("get_object", entry.url, arguments)
             with contextlib.closing(response["Body"]) as body:
@@ -336,8 +335,7 @@ class S3Backend(Store):
             some = urls[start : start + 1000]
             if _bucket(some[0]) in self._deleting_singly or not self._remove_together(some):
                 self._deleting_singly.add(_bucket(some[0]))
-                with ThreadPoolExecutor(_DELETIONS_AT_ONCE) as pool:
-                    list(pool.map(self._remove_one, some))
+                in_threads(self._remove_one, some)
 
     def _remove_together(self, urls: Sequence[str]) -> bool:
         """False if the store refuses the request. GCS lacks it, and others want a checksum that botocore dropped."""

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from shardtool.core.errors import Error
+from shardtool.core.threads import result_of
 from shardtool.storage.backend import Bytes, Fence, GaveUp, Missing
 from shardtool.storage.retries import retrying
 
@@ -50,7 +51,7 @@ class S3Upload:
         if not self._parts:
             self._upload["UploadId"] = self._persist("create_multipart_upload")["UploadId"]
         if len(self._in_flight) == _PARTS_IN_FLIGHT:
-            self._in_flight.popleft().result()
+            result_of(self._in_flight.popleft())
         part: dict[str, Any] = {"PartNumber": len(self._parts) + 1}
         body, self._buffer = bytes(self._buffer), bytearray()
         self._parts.append(part)
@@ -62,7 +63,7 @@ class S3Upload:
         if self._parts and self._buffer:
             self._send_part()
         for sending in self._in_flight:
-            sending.result()
+            result_of(sending)
         self._senders.shutdown()
         if fence:
             fence()

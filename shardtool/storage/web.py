@@ -8,7 +8,6 @@ import contextlib
 import re
 import ssl
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any, NoReturn
@@ -19,6 +18,7 @@ from urllib3 import exceptions as failures
 
 from shardtool.core import urls
 from shardtool.core.errors import Error, UsageError
+from shardtool.core.threads import in_threads
 from shardtool.core.urls import Entry
 from shardtool.storage.backend import Denied, Fence, Missing, NameFilter, Sink, Transient, changed, missing
 from shardtool.storage.retries import retrying
@@ -123,8 +123,7 @@ class WebBackend(Store):
         def child(url: str) -> Entry | str:
             return url if is_folder[url] else retrying(lambda: self.stat(url)) or url
 
-        with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
-            return list(pool.map(child, is_folder))
+        return in_threads(child, is_folder, _LOOKUPS_AT_ONCE)
 
     def _pieces(self, entry: Entry, start: int, stop: int) -> Generator[bytes, None, None]:
         with self._explaining(entry.url), self._get(entry.url, start, stop) as response:

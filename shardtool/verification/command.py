@@ -196,7 +196,7 @@ class _Verifier:
         """The source, read with the options that `reshard` was given. If it has splits, only this dataset's."""
         made = index.resharding or _NOT_RESHARDED
         classes = tuple(index.classes) if made.source_format == "files" else ()
-        # Doubts were settled when the dataset was made, or predate it. A wrong reading fails the comparison.
+        # Every doubt is accepted, since a wrong reading of the source would fail the comparison anyway.
         csv_options = made.csv_options | self.csv_options
         choices = SourceChoices(made.read_as or None, tuple(made.embed), classes, csv_options, ACCEPTABLE)
         if repr(choices) not in self.found:
@@ -242,10 +242,6 @@ def _manifest_problems(storage: Storage, index: Index, root: str) -> list[Proble
         manifest = codec.read(storage, storage.entry(url), Manifest) if index.resharding else None
     except Error as error:
         return [Problem(url, str(error))]
-    if manifest and _hashes(index.dataset) not in map(_hashes, manifest.datasets):
+    if manifest and not any(map(index.has_shards_of, manifest.datasets)):
         return [Problem(url, f"{url} lists other shards than the index beside it. Plan it again.")]
     return []
-
-
-def _hashes(dataset: Dataset) -> list[str]:
-    return [shard.hash for shard in dataset.shards]

@@ -50,7 +50,6 @@ class DatasetCheck:
         """The digest of the shards. Its faults say where they differ from the index."""
         dataset, problems = self.dataset, list[Problem]()
         entries = shard_entries(self.storage, dataset, self.root, problems)
-        present = [(shard, entry) for shard, entry in zip(dataset.shards, entries, strict=True) if entry]
         is_raw, kind, files = dataset.arrangement == "source", KINDS[dataset.format], []
         key_column = self.made.key_column if self.made.only_keys else ""
         with_key = [each for each in dataset.annotations if key_column in each.columns]
@@ -66,9 +65,9 @@ class DatasetCheck:
             packed_length=int(pack.settings["length"]) if pack else 0,
         )
         digests = digester.digests(files, "Verifying", self.engine, self.progress)
-        for (shard, _), file, digest in zip(present, files, digests, strict=True):
-            if not digest.faults:
-                problems += self._count_problems(shard, file.name, digest.samples)
+        for file, digest in zip(files, digests, strict=True):
+            if file.shard and not digest.faults:
+                problems += self._count_problems(file.shard, file.name, digest.samples)
         total = summed(digests)
         total.faults += problems + ([] if is_raw else self._strays())
         total.faults += side_file_problems(self.storage, dataset, self.root, hashing=True)

@@ -29,7 +29,7 @@ from shardtool.core.samples import (
     SEQ_LENGTHS,
     Batch,
 )
-from shardtool.reader.columns import samples_of
+from shardtool.reader.columns import as_samples
 
 _BOOKKEEPING = (KEY, PADDING, DATASET, INDEX)
 
@@ -57,7 +57,7 @@ class Collation:
     known_ids: int | None  # how many the model has embeddings for
 
     def __call__(self, batch: Batch) -> Any:
-        samples = _samples(batch)
+        samples = as_samples(batch)
         inputs = [self.inputs(each) if hasattr(each, "keys") else each for each in samples]
         if not all(map(masks.is_tokenized, samples)):
             return self.collator(inputs)
@@ -80,7 +80,7 @@ class Collation:
 
     def for_training(self, batch: Batch) -> Any:
         """Leaves out what is marked as padding. If that is all, one sample stays, as each rank must step."""
-        samples = _samples(batch)
+        samples = as_samples(batch)
         if real := [each for each in samples if not (isinstance(each, Mapping) and each.get(PADDING))]:
             return self(real)
         collated = self([{**samples[0], PADDING: False}])
@@ -129,7 +129,7 @@ class Collation:
 
     def _check_masks(self, samples: list[Tokenized], inputs: list["_ModelInputs"], collated: Mapping[str, Any]) -> None:
         labels = collated.get("shift_labels", collated.get(LABELS))
-        # For other models than causal ones, padding has no bearing on what the labels mean.
+        # For other models than causal ones, filler has no bearing on what the labels mean.
         for name in (*LOSS_MASKS, LABELS, *((ATTENTION_MASK, SEQ_LENGTHS) if self.is_causal else ())):
             if self._hands_on(name, collated) or not any(masks.hidden_by(name, each).any() for each in samples):
                 continue
@@ -146,10 +146,6 @@ class Collation:
                     f"masked would be trained on. {way_out} sample[{name!r}], so as to give those the label {IGNORED}. "
                     f"To train on every token, drop {name!r} in the Reader's transform."
                 )
-
-
-def _samples(batch: Batch) -> list[Any]:
-    return samples_of(batch) if isinstance(batch, dict) else batch  # every collator of transformers takes a list
 
 
 def _name(collator: Any) -> str:

@@ -15,7 +15,7 @@ from shardtool.reader.reader import Reader
 
 
 def has_varying_batches(reader: Reader) -> bool:
-    """Without those, Trainer's own weights stay, so that its results are the stock one's."""
+    """If batches have one size, their losses are not weighed anew, so the results equal the stock Trainer's."""
     return bool(reader.manifest.buckets or reader.manifest.exclusions)
 
 
@@ -44,7 +44,7 @@ class Shares:
         return self._reader.statistics.samples - self._reader.statistics.padding
 
     def settle(self) -> None:
-        """Once the batches of a step are fetched, on all processes."""
+        """Work out the factors. Every process must call this once it has fetched a step's batches."""
         sizes, self._sizes = torch.tensor(self._sizes, dtype=torch.int64, device=self._accelerator.device), []
         total = self._accelerator.gather(sizes.sum()).sum()
         self._factors = deque(sizes * len(sizes) * self._accelerator.num_processes / total.clamp(min=1))
@@ -78,7 +78,7 @@ class Shares:
 
 
 def _has_summed_loss(model: Any) -> bool:
-    """wav2vec 2.0 and its kin have by default, and a sum weighs its samples alike as it is."""
+    """CTC models such as wav2vec 2.0 sum their loss by default, which already weighs all samples alike."""
     configs = (getattr(each, "config", None) for each in model.modules() if type(each).__name__.endswith("ForCTC"))
     return any(getattr(each, "ctc_loss_reduction", None) == "sum" for each in configs)
 

@@ -63,7 +63,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         self._default_collator = None if is_given else self.data_collator
 
     def _init_stock(self, arguments: tuple[Any, ...], options: dict[str, Any], args: Any) -> None:
-        """It asks for the training set's length, which the Reader may refuse before its settings are complete."""
+        """Trainer asks for the training set's length, which a Reader may refuse this early. So it gets a preview."""
         training = options.get("train_dataset", next((each for each in arguments if isinstance(each, Reader)), None))
         shown = preview(training, args, training.transform) if isinstance(training, Reader) else training
         super().__init__(
@@ -233,7 +233,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined, misc]
         return Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """`train` would not do, since a class between ours and the stock one may still choose the checkpoint."""
+        """Notes the checkpoint. In `train` that would be too early, since a base class may still choose another."""
         self._checkpoint = kwargs.get("resume_from_checkpoint")
         return super()._inner_training_loop(*args, **kwargs)
 

@@ -33,7 +33,7 @@ from shardtool.documents.dataset import Dataset
 from shardtool.documents.state import Remainder
 from shardtool.formats.tables.json_values import holds_json, restore
 from shardtool.formats.tables.schemas import decode_schema
-from shardtool.reader.columns import samples_of
+from shardtool.reader.columns import as_samples
 from shardtool.reader.reader import Reader
 
 trl = framework("trl", "SFTTrainer")
@@ -83,7 +83,7 @@ class Preparations:
 
 def _stand_in(reader: Reader, args: Any, is_training: bool) -> "_StandIn":
     batch = preview(reader, args, _AsWritten(reader)).batch(0, 0)
-    first = _plain((samples_of(batch) if isinstance(batch, dict) else batch)[0])
+    first = _plain(as_samples(batch)[0])
     _check_options(reader, first, args, is_training)
     if SEQ_LENGTHS in first:
         return _Packs(reader, first)
@@ -251,7 +251,7 @@ def _mapped(function: Callable[[Sample], Sample | None], removed: list[str], row
 
 
 def _labelled(completion_only: bool | None, row: Sample) -> Sample:
-    """TRL knows no `loss_mask`, overlooks the other masks of some rows, and takes padding for text."""
+    """TRL knows no `loss_mask`, overlooks the other masks of some rows, and takes filler for text."""
     if completion_only is False:
         row.pop(COMPLETION_MASK, None)
     is_text = attention_of(row) != 0
