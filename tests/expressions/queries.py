@@ -11,13 +11,15 @@ from shardtool.documents.index import Index
 from shardtool.expressions import Expression, Queried, Query
 from shardtool.formats.annotations import AnnotationWriter, annotation_of
 from shardtool.planning.datasets import Inputs
+from shardtool.sources.counts import CountFinder
 from shardtool.sources.source import SourceChoices
 from shardtool.storage import Storage
 from tests.support.data import write_table
 
 
 def queried(folder, number=0):
-    located = Inputs(Storage(), SourceChoices(accept=frozenset(get_args(Code))), None).load([str(folder)], None)
+    storage, choices = Storage(), SourceChoices(accept=frozenset(get_args(Code)))
+    located = Inputs(storage, choices, None, CountFinder(None, storage), "local", None).load([str(folder)], None)
     return Queried(located.dataset, located.root, number, folder.name)
 
 
