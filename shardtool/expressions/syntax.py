@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -96,9 +96,7 @@ class Parser:
             if path and path[0].lower() not in variables:
                 syntax.paths[path] = None
             if node["class"] == "COMPARISON" or node["type"] in ("COMPARE_IN", "COMPARE_NOT_IN"):
-                sides = node.get("children") or [node["left"], node["right"]]
-                if any(side.get("column_names") == [DATASET] for side in sides):
-                    syntax.dataset_names.update(filter(None, map(_text_of, sides)))
+                syntax.dataset_names.update(_dataset_names(node.get("children") or [node["left"], node["right"]]))
         return syntax
 
     def _tree(self, sql: str) -> Node:
@@ -149,7 +147,7 @@ class Parser:
             return f"{name}() OVER", _OF_OTHER_SAMPLES
         if kind != "FUNCTION":
             return None
-        kinds, arguments = _functions()[name].kinds, node.get("children") or node.get("arguments", [])
+        kinds, arguments = _functions()[name].kinds, _arguments(node)
         if "aggregate" in kinds and "scalar" not in kinds and not (in_macro and in_subquery):
             return f"{name.removesuffix('_star')}()", _OF_OTHER_SAMPLES
         if name in ("unnest", "unlist") and not in_subquery:
@@ -173,6 +171,21 @@ def _path_of(node: Node) -> Path:
     before = node.get("qualified_name", {}).get("path", [])[:-1] or [node.get("catalog"), node.get("schema")]
     path = tuple(filter(None, before))
     return () if path in (("main",), ("system", "main")) else path
+
+
+def _arguments(call: Node) -> list[Node]:
+    """DuckDB 1 and 2 describe them differently."""
+    return call.get("children") or [each["expression"] for each in call.get("arguments", [])]
+
+
+def _dataset_names(sides: Sequence[Node]) -> Iterator[str]:
+    """The texts that a comparison sets against `__dataset__`. Tuples and the like go item by item."""
+    sides = [side["child"] if side["class"] == "CAST" else side for side in sides]
+    if all(side.get("function_name") in ("row", "list_value", "struct_pack") for side in sides):
+        for items in zip(*map(_arguments, sides), strict=False):
+            yield from _dataset_names(items)
+    elif any(side.get("column_names") == [DATASET] for side in sides):
+        yield from filter(None, map(_text_of, sides))
 
 
 def _text_of(node: Node) -> str | None:

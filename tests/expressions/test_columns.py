@@ -97,6 +97,14 @@ def test_what_only_another_dataset_has_is_null(tmp_path):
     assert values("__dataset__", web, code) == [0, 3]
     for sql in "__dataset__ = 'code'", "__dataset__ IN (3)", "CASE __dataset__ WHEN 'web' THEN false ELSE true END":
         assert values(sql, web, code) == [False, True]
+    for sql in (
+        "(__row__, __dataset__) <> (0, 'web')",
+        "(__row__, __dataset__) IN ((1, 'web'), (0, 'code'))",
+        "[__dataset__] = ['code']",
+        "{'d': __dataset__} = {'d': 'code'}",
+        "__dataset__::TEXT = 'code'",
+    ):
+        assert values(sql, web, code) == [False, True]
 
 
 @pytest.mark.parametrize("format", ["parquet", "jsonl"])
