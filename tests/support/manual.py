@@ -54,9 +54,9 @@ def photos():
 
 
 def laion():
-    """As img2dataset writes it."""
-    for part in range(24):
-        keys = [f"{part:05}{n:04}" for n in range(20 + part % 4 if part < 23 else 17)]
+    """As img2dataset writes it, and with more tars than `inspect` reads."""
+    for part in range(80):
+        keys = [f"{part:05}{n:04}" for n in range(20 + part % 4)]
         fields = {"jpg": image("JPEG", (part, 90, 90), (32, 24)), "txt": b"a caption", "json": b'{"width": 32}'}
         write_tar(f"bucket/laion/{part:05}.tar", [(f"{key}.{name}", fields[name]) for key in keys for name in fields])
         write_table(f"bucket/laion/{part:05}.parquet", {"key": keys, "status": ["success"] * len(keys)})
