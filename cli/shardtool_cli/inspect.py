@@ -188,7 +188,7 @@ def _facts(screen: Screen, result: "Inspection") -> None:
         **{title: words for title, (words, _) in wording.class_samples(result, _COUNTS_SHOWN).items()},
         "Key digest": result.key_digest,
         "Left out by --skip-bad": f"{len(result.skipped):,}, listed in the index" if result.skipped else "",
-        "Skipped" + " in the part that was read" * bool(result.coverage): "; ".join(
+        wording.marked(result, "ignored", "Skipped"): "; ".join(
             f"{kind}: {count:,}" for kind, count in result.ignored.items()
         ),
         "Planned for": result.topology if result.kind == "manifest" else "",

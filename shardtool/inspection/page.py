@@ -238,5 +238,5 @@ def _contents(result: Inspection) -> list[Table]:
         Table("Splits", ["split", "samples", "size", "read as"], splits),
         Table(wording.marked(result, "fields", "Fields"), ["name", "type", "samples", "size"], fields),
         wording.operations(result.made_by),
-        Table("Left out" + " of the part that was read" * bool(result.coverage), ["what", "count"], left_out),
+        Table(wording.marked(result, "ignored", "Left out"), ["what", "count"], left_out),
     ]

@@ -23,6 +23,7 @@ from shardtool.storage import Entry, Storage
 
 MOST_DRAWN = 96
 _MOST_FAILURES = 3
+_MOST_FETCHED = 32 * 2**20  # A larger tar is taken to be regular, where any of its samples will do.
 
 
 def portions(count: int, sizes: Sequence[int]) -> list[int]:
@@ -97,7 +98,8 @@ class Sampler:
         for shard in dataset.shards:
             if count <= 0:
                 break
-            found = self._read_shard(dataset, root, shard, range(min(count, shard.rows)))
+            is_dear = shard.bytes > _MOST_FETCHED and not urls.is_local(root)
+            found = self._read_shard(dataset, root, shard, range(min(count, shard.rows)), seems_regular=is_dear)
             for row, sample in found.items():
                 self._add(sample, classes, file=shard.path, row=row, texts=texts_of(sample, decode), **origin)
             count -= len(found)
@@ -144,7 +146,13 @@ class Sampler:
         return ShownSample(fields=shortened_fields(sample, classes), **origin), thumbnail
 
     def _read_shard(
-        self, dataset: Dataset, root: str, shard: Shard, rows: Sequence[int], is_rewritten: bool = False
+        self,
+        dataset: Dataset,
+        root: str,
+        shard: Shard,
+        rows: Sequence[int],
+        is_rewritten: bool = False,
+        seems_regular: bool = False,
     ) -> dict[int, Sample]:
         from shardtool.formats.tables.schemas import decode_schema
 
@@ -160,9 +168,8 @@ class Sampler:
         file = DataFile(entry, dataset.format, packing, shard.constants or {}, shard=shard)
         schema = decode_schema(dataset.schema) if dataset.schema else None
         # Only the tars that `reshard` wrote are known to be regular.
-        found = self._read(
-            file, ReadSettings(self._storage, dataset.csv_options, schema), rows, dataset.arrangement != "source"
-        )
+        is_regular = seems_regular or dataset.arrangement != "source"
+        found = self._read(file, ReadSettings(self._storage, dataset.csv_options, schema), rows, is_regular)
         if dataset.columns is not None:
             kept = {*dataset.columns, "__key__"}
             found = {row: {name: each[name] for name in each if name in kept} for row, each in found.items()}

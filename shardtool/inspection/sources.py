@@ -185,6 +185,8 @@ class SourceInspector:
             column: {value: tally.scaled(count) for value, count in counts.items()}
             for column, counts in complete(surveyed.findings.labels, surveyed.rows).items()
         }
+        listed = Counter(source.findings.ignored)  # These are whole files, so they are exact.
+        within = Counter(surveyed.findings.ignored) - listed
         result = Inspection.of(
             tally.shards,
             kind="files",
@@ -194,14 +196,16 @@ class SourceInspector:
             coverage=tally.coverage,
             published_counts=tally.published,
             fields=fields,
-            ignored=surveyed.findings.ignored,
+            ignored=dict(listed + Counter({kind: tally.scaled(count) for kind, count in within.items()})),
             classes=source.classes,
             class_samples=_by_name(labels, source.classes, schema_text(surveyed.schema)),
             topology=topology and topology.flags,
             steps=topology and self.inspector.dealt_whole([rows for rows, _ in tally.shards], topology.world_size),
             read_as=source.summary,
         )
-        return dataclasses.replace(result, estimated=[name for name in tally.estimated if getattr(result, name)])
+        estimated = [name for name in tally.estimated if getattr(result, name)]
+        estimated += ["ignored"] if tally.coverage and within else []
+        return dataclasses.replace(result, estimated=estimated)
 
     def _of_splits(self, source: Source) -> Inspection:
         splits: dict[str, Inspection] = {}

@@ -152,9 +152,24 @@ def test_large_members_are_stepped_over_and_a_cut_end_is_found(s3, proxy, tmp_pa
     url = upload(s3, tmp_path / "raw")
     result = shardtool.inspect(url)
     assert (result.samples, result.problems) == (40, []) and sum(sent(proxy).values()) < 2**22
+    shardtool.inspect(url, save_index=tmp_path / "index.json")
+    sent(proxy)
+    assert shardtool.inspect(tmp_path / "index.json", show=1).shown and sum(sent(proxy).values()) < 2**22
     path.write_bytes(path.read_bytes()[: 39 * 2**20])
     s3.upload(path, f"{url}/")
     assert "cut short" in shardtool.inspect(url).problems[0].message
+
+
+@pytest.mark.thorough
+def test_a_tar_whose_samples_lie_apart_casts_doubt_on_its_estimate(s3, tmp_path):
+    members = [(f"{n}.{field}", bytes(2000)) for n in range(100) for field in ("jpg", "txt")]
+    for n in range(MANY):
+        write_tar(
+            tmp_path / f"raw/part-{n}.tar",
+            [(f"{n}-{name}", data) for name, data in random.Random(n).sample(members, 200)],
+        )
+    (problem,) = shardtool.inspect(upload(s3, tmp_path / "raw")).problems[-1:]
+    assert "seem to lie apart" in problem.message and "--full" in problem.remedy
 
 
 def test_a_few_small_files_are_counted(s3, tmp_path):
