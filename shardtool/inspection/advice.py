@@ -53,7 +53,7 @@ class Adviser:
 
         `rows` are those of every file, and `labels` those of some. `reading` says what `plan` will read.
         """
-        names, files = [index] if index else self._names, np.count_nonzero(rows)
+        names, files = [index] if index else self._names, sum(map(bool, rows))
         nodes, ranks = (len(self.topology.ranks), self.topology.world_size) if self.topology else (1, 1)
         # With fewer files than nodes, each node would fetch far more than its share.
         if files < nodes or sum(rows) < max(ranks, 2 * files):
