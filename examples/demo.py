@@ -48,13 +48,12 @@ def read_an_epoch(folder: Path) -> None:
                 folder / "even/manifest.json",
                 local=folder / f"node-{node}",
                 batch_size=BATCH_SIZE,
-                remainder="mask",
                 node=node,
                 local_rank=local_rank,
                 ranks_per_node=RANKS_PER_NODE,
             )
             batches = list(reader)
-            samples = [sample for batch in batches for sample in batch if not sample["__padding__"]]
+            samples = [sample for batch in batches for sample in batch]
             labels = {sample["cls"] for sample in samples}
             print(
                 f"  node {node}, rank {local_rank}: {len(batches)} steps, {len(samples)} samples, {len(labels)} labels"
