@@ -29,6 +29,12 @@ def find_runs(starts: Indices, numbers: Indices) -> tuple[Indices, Indices]:
     return runs, numbers - starts.take(runs)
 
 
+def find_run(starts: Indices, number: int) -> tuple[int, int]:
+    """As `find_runs`, for one number. From a shard's number through all datasets, it gives its dataset and place."""
+    run = int(starts.searchsorted(number, side="right")) - 1
+    return run, int(number - starts[run])
+
+
 def numbers_in_runs(starts: Indices, counts: Indices) -> Indices:
     """All the numbers of each run, one run after another."""
     totals = running_totals(counts)

@@ -109,10 +109,6 @@ class Holdings:
         """Each shard's dataset, and its number there."""
         return [(d, s) for d, dataset in enumerate(self.manifest.datasets) for s in range(len(dataset.shards))]
 
-    def key_of(self, shard: int) -> tuple[int, int]:
-        dataset = int(self.first_shards.searchsorted(shard, side="right")) - 1
-        return dataset, shard - int(self.first_shards[dataset])
-
     def pieces_of_node(self, node: int) -> list[tuple[Part, list[int]]]:
         """The numbers of the pieces that a node reads of each part."""
         manifest, keys, lanes = self.manifest, self.of_node(node), self.remnants

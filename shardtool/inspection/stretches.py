@@ -13,7 +13,7 @@ from shardtool.documents.state import LARGEST_BATCH, Remainder
 from shardtool.partitioning.ancestry import Ancestry, changes_in
 from shardtool.schedule.orders import start_of
 from shardtool.schedule.run import Misfit, Run, Step, default_remainder
-from shardtool.schedule.runs import new_run, run_at
+from shardtool.schedule.runs import run_at, run_class
 from shardtool.storage import Storage
 
 _EVERY_STEP = range(2**63 - 1)
@@ -57,7 +57,7 @@ class Timeline:
         try:
             run.check_fit()
             with contextlib.suppress(Misfit):  # Only that epoch's steps need the batch size that it was begun with.
-                run.first_step()
+                run.steps_left(run.first_step())  # What a change has left of it may be too little to share evenly.
         except UsageError:
             return self._run(manifest, "pad")
         return run
@@ -68,7 +68,9 @@ class Timeline:
         budget = (
             (self.batch_budget or 0.0) if manifest is self.manifest or (manifest.sql and manifest.sql.length) else 0.0
         )
-        return new_run(manifest, str(self.ancestry.url), not start or start.shuffle, *pace, self.ancestry.parts, budget)
+        return run_class(manifest)(
+            manifest, str(self.ancestry.url), not start or start.shuffle, *pace, self.ancestry.parts, budget
+        )
 
     def step(self, epoch: int, number: int) -> Stretch:
         if found := next(self.stretches(epoch, range(number, number + 1)), None):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardtool.core.arrays import from_numpy, to_numpy
 from shardtool.core.errors import BadInput, Error
-from shardtool.core.runs import Indices, by_value, find_runs, numbers_in_runs, running_totals
+from shardtool.core.runs import Indices, by_value, find_run, find_runs, numbers_in_runs, running_totals
 from shardtool.core.samples import FILE, ROW, TOKENS
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.groups import read_group_lengths
@@ -153,7 +153,7 @@ class Tracer:
         return (self._finder.first_rows[shards] + rows).reshape(-1, self._finder.window.length)
 
     def _group_lengths(self, shard: int) -> Indices:
-        number, shard = self._finder.in_dataset(shard)
+        number, shard = find_run(self._finder.first_shards, shard)
         return read_group_lengths(self._storage, self._root(number), self._datasets[number].shards[shard])
 
     def _described(self, readings: Sequence[_Reading]) -> list[dict[str, Any]]:
@@ -163,7 +163,7 @@ class Tracer:
         origins = in_threads(lambda group: self._origins(group[0], rows[group[1]]), groups, threads=8)
         described = {}
         for (shard, places), own in zip(groups, origins, strict=True):
-            number, shard = self._finder.in_dataset(shard)
+            number, shard = find_run(self._finder.first_shards, shard)
             for place, known in zip(places.tolist(), own, strict=True):
                 _, rank, _, padding, document, excluded = readings[place]
                 described[place] = {
@@ -179,7 +179,7 @@ class Tracer:
 
     def _origins(self, shard: int, rows: Indices) -> Sequence[list[Origin] | None]:
         """Those of some rows of one shard."""
-        number, shard = self._finder.in_dataset(shard)
+        number, shard = find_run(self._finder.first_shards, shard)
         dataset = self._datasets[number]
         if dataset.arrangement == "source":
             return [[Origin(file=dataset.shards[shard].path, row=row)] for row in rows.tolist()]

@@ -11,7 +11,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtool.core.runs import Indices, by_value, find_runs, map_by_value, numbers_in_runs, running_totals, widened
+from shardtool.core.runs import (
+    Indices,
+    by_value,
+    find_run,
+    find_runs,
+    map_by_value,
+    numbers_in_runs,
+    running_totals,
+    widened,
+)
 from shardtool.documents.holdings import Holdings
 from shardtool.documents.parts import Parts
 from shardtool.documents.state import LARGEST_BATCH
@@ -53,7 +62,7 @@ class Kinds:
 
     def _stored(self, shard: int) -> NDArray[np.uint16]:
         """The grades and the values of its samples, as two rows."""
-        dataset, place = self._holdings.key_of(shard)
+        dataset, place = find_run(self._holdings.first_shards, shard)
         part = self._holdings.manifest.datasets[dataset].kinds
         assert part
         return np.frombuffer(self._parts.piece(part, place), "<u2").reshape(-1, 2).T

@@ -68,11 +68,6 @@ class RowFinder:
         entries = np.stack([first_id + running_totals(windows), self.first_rows[shard] + running_totals(lengths)], 1)
         return entries[np.flatnonzero(windows)]
 
-    def in_dataset(self, shard: int) -> tuple[int, int]:
-        """A shard's dataset, and its number there."""
-        (dataset,), (number,) = find_runs(self.first_shards, np.array([shard]))
-        return int(dataset), int(number)
-
 
 def _joined(totals: list[Indices]) -> Indices:
     """Several lists of running totals as one."""

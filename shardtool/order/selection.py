@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtool.core.errors import BadInput
-from shardtool.core.runs import Indices, distinct, find_runs, map_by_value, running_totals
+from shardtool.core.runs import Indices, distinct, find_run, find_runs, map_by_value, running_totals
 from shardtool.documents.holdings import Holdings
 from shardtool.documents.parts import Parts
 
@@ -63,7 +63,7 @@ class Selection:
 
     def amounts(self, shard: int) -> Amounts:
         holdings, nothing = self._holdings, np.empty(0, np.int64)
-        dataset, place = holdings.key_of(shard)
+        dataset, place = find_run(holdings.first_shards, shard)
         samples = int(holdings.sample_starts[shard + 1] - holdings.sample_starts[shard])
         selection = holdings.manifest.datasets[dataset].selection
         if selection and selection.entries[place]:

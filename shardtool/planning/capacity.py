@@ -21,6 +21,7 @@ from shardtool.planning.report import is_unshuffled, node_shares
 _TRIED_ONE_BY_ONE = 64  # nodes; larger plans take too long to try them all
 _BLOCKS_IN_A_CACHE = 10
 _LARGEST_BLOCK_BYTES = 2**30
+_HEADROOM = 100  # Wide blocks leave this part of a cache, so that they still fit once a change has added its history.
 _WIDENINGS = 2  # The second knows the size of the finished manifest.
 
 
@@ -120,7 +121,7 @@ def with_cache(
             yield old
         for narrow in old + usual[len(old) :], usual, smallest:
             for _ in range(_WIDENINGS):
-                yield _widened(narrow, unshuffled, manifest, latest, size)
+                yield _widened(narrow, unshuffled, manifest, latest, size - size // _HEADROOM)
         yield smallest
 
     for blocks in choices():

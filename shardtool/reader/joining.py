@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardtool.core.runs import Indices, by_value
+from shardtool.core.runs import Indices, by_value, find_run
 from shardtool.core.samples import Columns, Sample
 from shardtool.documents.staged_shards import LocalShare
 from shardtool.reader.layouts.base import DecodedRows, Form, LocatedRows
@@ -58,7 +58,7 @@ class JoiningShelf(Shelf):
 
     def _open(self, number: int) -> None:
         """The first file comes last, since it marks the shard as open."""
-        (first, staged), *others = self._share.files(*self.finder.in_dataset(number))
+        (first, staged), *others = self._share.files(*find_run(self.finder.first_shards, number))
         opened, slots = staged.open(), self._further_slots(number)
         for slot, (stored, files) in zip(slots, others, strict=False):
             self._shelve(slot, files.open(), stored.dataset)

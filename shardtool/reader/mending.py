@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from shardtool.core.errors import Error, explaining_os_errors
+from shardtool.core.runs import find_run
 from shardtool.documents.shard_files import ShardFile
 from shardtool.documents.staged_shards import MOST_COPIES, LocalShare, StagedShard, report_repair
 from shardtool.order.numbering import RowFinder
@@ -94,7 +95,7 @@ class Mender:
 
     def _examined(self, shard: int) -> tuple[ShardFile, StagedShard, object, str | None]:
         """One of the shard's files that is at fault, with its version and that fault, or else the first of them."""
-        for stored, files in reversed(self._share.files(*self._finder.in_dataset(shard))):
+        for stored, files in reversed(self._share.files(*find_run(self._finder.first_shards, shard))):
             try:
                 version, fault = files.version(), files.fault(thorough=True)
             except OSError as error:

@@ -21,7 +21,7 @@ from shardtool.reader.cursor import Cursor
 from shardtool.reader.statistics import Delivery, Statistics, all_skipped
 from shardtool.schedule.ranks import Launch, Place, RankArguments, dataloader_worker, process_group
 from shardtool.schedule.run import Run, Step, default_remainder
-from shardtool.schedule.runs import new_run
+from shardtool.schedule.runs import run_class
 
 if TYPE_CHECKING:
     from shardtool.reader.assembly import Assembler
@@ -325,7 +325,9 @@ class Reader:
     def _run_for(self, place: Place) -> Run:
         if self._latest_run is None or self._latest_run.world_size != place.world_size:
             pace = place.world_size, self.batch_size or LARGEST_BATCH, self.remainder
-            run = new_run(self.manifest, self.name, self.shuffle, *pace, self._parts, self.batch_budget or 0.0)
+            run = run_class(self.manifest)(
+                self.manifest, self.name, self.shuffle, *pace, self._parts, self.batch_budget or 0.0
+            )
             run.check_fit()
             self._latest_run = run
         return self._latest_run

@@ -14,7 +14,7 @@ import numpy as np
 
 from shardtool.core.checksums import checksum
 from shardtool.core.errors import Error
-from shardtool.core.runs import Indices, by_value, distinct
+from shardtool.core.runs import Indices, by_value, distinct, find_run
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.staged_shards import Damage, LocalShare, OpenShard, StagedReceipt
 from shardtool.order.numbering import RowFinder
@@ -109,7 +109,7 @@ class Shelf:
                 os.utime(self._marker)
 
     def _open(self, number: int) -> None:
-        ((stored, staged),) = self._share.files(*self.finder.in_dataset(number))
+        ((stored, staged),) = self._share.files(*find_run(self.finder.first_shards, number))
         self._shelve(number, staged.open(), stored.dataset)
 
     def _shelve(self, number: int, opened: OpenShard, dataset: Dataset) -> None:
@@ -187,11 +187,11 @@ class Shelf:
         return self.mender.persist(read, self._forget)
 
     def path_of(self, shard: int) -> str:
-        dataset, number = self.finder.in_dataset(shard)
+        dataset, number = find_run(self.finder.first_shards, shard)
         return self.manifest.datasets[dataset].shards[number].path
 
     def source_of(self, shard: int, row: int) -> str:
-        stored, staged = self._share.files(*self.finder.in_dataset(shard))[0]
+        stored, staged = self._share.files(*find_run(self.finder.first_shards, shard))[0]
         with contextlib.suppress(*FAILURES):  # A cache may have removed the shard since.
             if stored.dataset.origins:
                 from shardtool.reader.origins import described

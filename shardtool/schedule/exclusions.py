@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtool.core.errors import BadInput, Error
-from shardtool.core.runs import Indices, by_value, find_runs, running_totals
+from shardtool.core.runs import Indices, by_value, find_run, find_runs, running_totals
 from shardtool.documents.dataset import Dataset
 from shardtool.documents.holdings import Holdings
 from shardtool.documents.manifest import Manifest, range_table
@@ -43,7 +43,7 @@ class Exclusions:
     def _of_shard(self, shard: int) -> Indices:
         """Its samples and their documents, as two rows."""
         if shard not in self._pairs:
-            dataset, place = self._holdings.key_of(shard)
+            dataset, place = find_run(self._holdings.first_shards, shard)
             excluded = self._holdings.manifest.datasets[dataset].excluded
             assert excluded
             self._pairs[shard] = decode_pairs(self._parts.piece(excluded.part, place)).T.copy()
@@ -66,9 +66,9 @@ class Exclusions:
 
     def documents(self, ids: Indices) -> dict[int, LostDocuments]:
         """Of each pack that has lost some, by its place among `ids`."""
-        datasets, key_of = self._holdings.manifest.datasets, self._holdings.key_of
+        datasets, firsts = self._holdings.manifest.datasets, self._holdings.first_shards
         return {
-            int(place): (self._of_shard(shard)[1, start:stop], datasets[key_of(shard)[0]])
+            int(place): (self._of_shard(shard)[1, start:stop], datasets[find_run(firsts, shard)[0]])
             for shard, places, first, last in self._found(ids)
             for place, start, stop in zip(places, first, last, strict=True)
         }

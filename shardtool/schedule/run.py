@@ -62,7 +62,13 @@ class Run:
         parts: "Parts | None" = None,
         budget: float = 0.0,
     ) -> None:
-        """`new_run` makes the right kind. Only `draws` and buckets need the manifest's `parts`."""
+        """`run_class` gives the right kind. Only `draws` and buckets need the manifest's `parts`."""
+        if budget and not (manifest.sql and manifest.sql.length):
+            raise UsageError(
+                f"A batch budget needs the samples' lengths. Plan {name} again with --length, such as --length "
+                "__tokens__."
+            )
+        batch_size = min(batch_size, LARGEST_BATCH) if manifest.buckets else batch_size
         self.batch_budget = budget
         self.manifest, self._name, self._shuffle, self._parts = manifest, name, shuffle, parts
         self.world_size, self.batch_size, self.remainder = world_size, batch_size, remainder

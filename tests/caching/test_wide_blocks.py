@@ -1,5 +1,7 @@
 """Data that was never shuffled is mixed as widely as the cache allows."""
 
+import bisect
+
 import pytest
 
 import shardtool
@@ -65,6 +67,19 @@ def test_a_change_chooses_again_unless_the_order_can_stay(tmp_path):
         run.train(4, steps=9)
     run.train(4, 1)
     assert sorted(flat(flat(run.log.values()))) == list(range(2400))
+
+
+def test_blocks_that_only_just_fit_survive_a_skip(tmp_path):
+    dataset = raw(tmp_path, 24)
+
+    def block(cache):
+        return shardtool.plan(dataset, output=tmp_path / "a.json", nodes=1, cache=cache, overwrite=True).block_shards[0]
+
+    sizes = range(12 * SHARD_BYTES, 14 * SHARD_BYTES, 100)
+    run = Simulation(tmp_path, True, dataset, nodes=1, cache=sizes[bisect.bisect_left(sizes, 6, key=block)])
+    run.train(4, steps=9)
+    run.change(skip_steps=2)
+    assert run.manifest.cache.blocks == [6] and not run.manifest.rest
 
 
 def test_a_releases_manifest_keeps_its_narrow_blocks(tmp_path, monkeypatch):

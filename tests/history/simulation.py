@@ -14,7 +14,7 @@ from shardtool.documents.index import Index
 from shardtool.documents.manifest import Manifest, dataset_starts
 from shardtool.documents.parts import Parts
 from shardtool.reader.cursor import Cursor
-from shardtool.schedule.runs import new_run
+from shardtool.schedule.runs import run_class
 from shardtool.storage import Storage
 from tests.spec.independent_reader import Order
 
@@ -100,7 +100,9 @@ class Simulation:
 
     def run(self, batch_size):
         ranks = self.manifest.topology.world_size
-        return new_run(self.manifest, "manifest.json", self.shuffle, ranks, batch_size, self.remainder, self.parts)
+        return run_class(self.manifest)(
+            self.manifest, "manifest.json", self.shuffle, ranks, batch_size, self.remainder, self.parts
+        )
 
     def train(self, batch_size, part=None, steps=None):
         """That part of the rest of the epoch, or of the next if it is over. Gives each partition's new samples."""
