@@ -195,7 +195,10 @@ def test_saving_again_reads_only_new_and_changed_files(s3, proxy, tmp_path, form
     assert (again.fields, again.problems) == (fresh.fields, fresh.problems)
     for name, each in {"again": index, "fresh": tmp_path / "fresh.json"}.items():
         shardtool.plan(each, output=tmp_path / f"{name}-plan.json", world_size=2)
-    assert (tmp_path / "again-plan.json").read_bytes() == (tmp_path / "fresh-plan.json").read_bytes()
+    plans = [json.loads((tmp_path / f"{name}-plan.json").read_text()) for name in ("again", "fresh")]
+    for plan in plans:
+        del plan["checksum"], plan["datasets"][0]["pattern"]  # Each records the index that it was made of.
+    assert plans[0] == plans[1]
 
 
 def test_an_index_among_its_files_keeps_its_annotations_when_it_is_saved_again(tmp_path):

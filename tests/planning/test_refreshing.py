@@ -18,6 +18,7 @@ from tests.support import caches
 from tests.support.command_line import invoke
 from tests.support.data import flat, make_source, text_of, write_table
 from tests.support.elastic import Run, saved, train, trained
+from tests.support.web import web_server
 
 OLD = (30, 7, 25, 18)  # 80 samples
 
@@ -151,6 +152,46 @@ def test_the_plans_expressions_apply_to_the_new_files(tmp_path, monkeypatch, opt
         assert all(len({sample["id"] // 45 for sample in batch}) == 1 for batch in flat(after))
 
 
+@pytest.mark.parametrize("weights", [None, [1, 1]])
+def test_selections_change_before_and_with_a_refresh_and_the_run_goes_back(tmp_path, weights):
+    first, second = make_source(tmp_path / "a", OLD), make_source(tmp_path / "b", OLD, first=100)
+    run = Run.start(tmp_path, [first, second], [2], weights=weights)
+    batches = train(readers := run.readers(2), 6)
+    for day, where in enumerate(["id % 4 > 0", None, "id % 5 > 0", ""]):
+        appear(first, f"part-{4 + day}", range(80 + 5 * day, 85 + 5 * day))
+        appear(second, f"part-{4 + day}", range(180 + 5 * day, 185 + 5 * day))
+        state = saved(readers)
+        if day == 3:  # These steps are lost, and the state belongs to an earlier plan.
+            run = run.replan([2], refresh=True, resume=state)
+            train(readers := run.readers(2, state), 3)
+            run = run.replan([1, 1], resume=saved(readers))
+        run = run.replan([2], refresh=True, resume=state, where=where)
+        batches += (latest := train(readers := run.readers(2, state), 4))
+        sample = latest[1][0][0]["id"]
+        (found,) = shardtool.inspect(run.manifest, epoch=0, batch_size=2, find=f"id = {sample}").found[:1]
+        assert (found.step, found.rank) == (6 + 4 * day, 1)
+    readers = run.readers(2, saved(readers))
+    read = trained(batches + train(readers) + (train(readers, 10) if weights else []))
+    assert set(read) == set(range(200)) and (weights or len(read) == 200)
+    assert len(set(trained(batches))) == len(trained(batches))
+    sample = batches[0][2][0]["id"] if batches[0][2][0]["id"] >= 100 else batches[0][2][1]["id"]
+    assert shardtool.inspect(run.manifest, epoch=0, batch_size=2, find=f"id = {sample}").found[0].step == 2
+
+
+def test_a_cache_fetches_only_the_new_files(tmp_path, monkeypatch):
+    data = make_source(tmp_path / "data", OLD, "jsonl")
+    plan = shardtool.plan(data, output=tmp_path / "plan.json", world_size=2, cache="1MB")
+    before = train(readers := caches.readers(plan, tmp_path, 4), 3)
+    state = saved(readers)
+    del readers
+    caches.settle()
+    appear(data, "part-4", range(80, 90), "jsonl")
+    fetches = caches.counting_fetches(monkeypatch, tmp_path / "node-0")
+    for reader in (readers := caches.readers(refresh(plan.manifest, resume=state), tmp_path, 4)):
+        reader.load_state_dict(state)
+    assert trained(before + train(readers)) == list(range(90)) and fetches.total() == 1
+
+
 def test_an_expression_may_name_a_column_that_only_another_dataset_has(tmp_path):
     data = make_source(tmp_path / "data", OLD)
     write_table(tmp_path / "scored" / "a.parquet", {"id": [200, 201], "score": [0, 1]})
@@ -211,6 +252,28 @@ class TestWhereItLooks:
         appear(data, "part-4", range(80, 90)), appear(data, "other", range(90, 95))
         (tmp_path / "first").rename(tmp_path / "second")
         assert refresh(tmp_path / "second" / "plan.json").samples == 90
+
+    @pytest.mark.s3
+    def test_a_bucket(self, tmp_path, s3):
+        data, url = make_source(tmp_path / "data", OLD, "tar"), f"{s3.new_bucket()}/raw"
+        for file in data.iterdir():
+            s3.upload(file, f"{url}/")
+        path = planned(tmp_path, f"{url}/part-?.tar")
+        s3.upload(appear(data, "part-4", range(80, 90), "tar"), f"{url}/")
+        s3.upload(appear(data, "other", range(90, 95), "tar"), f"{url}/")
+        assert refresh(path).samples == 90
+
+    def test_the_web(self, tmp_path):
+        data = make_source(tmp_path / "site" / "my data", OLD, "tar")
+        with web_server(tmp_path / "site") as server:
+            url = server.url("ranges")
+            path = planned(tmp_path, f"{url}/my%20data/part-{{0..3}}.tar")
+            appear(data, "part-4", range(80, 90), "tar"), appear(data, "part-5", range(90, 95), "tar")
+            assert refresh(path).samples == 80
+            assert refresh(path, f"{url}/my%20data/part-{{0..4}}.tar").samples == 90
+            assert refresh(path, f"{url}/my%20data/*.tar").samples == 95
+            server.bodies.clear()
+            assert refresh(path).samples == 95 and sum(server.bodies) < 10_000
 
     def test_files_that_were_named_one_by_one_need_a_pattern_once(self, tmp_path):
         data = make_source(tmp_path / "data", OLD)
