@@ -11,6 +11,7 @@ import pyarrow as pa
 import pytest
 
 import shardtool
+from shardtool.storage import Storage
 from tests.inspection.screens import screen_of
 from tests.support.annotations import add_annotation
 from tests.support.command_line import invoke, invoke_json
@@ -104,7 +105,7 @@ def test_published_counts_are_exact_and_lead_to_a_plan(many, proxy, tmp_path, mo
     assert "-o manifest-2.json --counts none" in wrong.plan_command
 
     (tmp_path / "sizes.json").write_text('{"other.tar": 1}')
-    with pytest.raises(shardtool.Error, match="names none of the tars"):
+    with pytest.raises(shardtool.Error, match="none of the tars"):
         shardtool.inspect(url, counts="sizes.json")
 
 
@@ -191,14 +192,12 @@ def test_saving_again_reads_only_new_and_changed_files(s3, proxy, tmp_path, form
     s3.client.delete_object(Bucket=url.split("/")[2], Key=f"raw/part-0.{format}")
     again = shardtool.inspect(url, save_index=index)
     assert (again.samples, sorted(sent(proxy))) == (30, [f"part-1.{format}", f"part-4.{format}"])
-    fresh = shardtool.inspect(f"{url}/part-*", save_index=tmp_path / "fresh.json")
-    assert (again.fields, again.problems) == (fresh.fields, fresh.problems)
-    for name, each in {"again": index, "fresh": tmp_path / "fresh.json"}.items():
-        shardtool.plan(each, output=tmp_path / f"{name}-plan.json", world_size=2)
-    plans = [json.loads((tmp_path / f"{name}-plan.json").read_text()) for name in ("again", "fresh")]
-    for plan in plans:
-        del plan["checksum"], plan["datasets"][0]["pattern"]  # Each records the index that it was made of.
-    assert plans[0] == plans[1]
+    shardtool.plan(index, output=tmp_path / "again-plan.json", world_size=2)
+    Storage().remove([str(index)])
+    fresh = shardtool.inspect(url, save_index=index)
+    assert (again.fields, again.problems, len(sent(proxy))) == (fresh.fields, fresh.problems, 4)
+    shardtool.plan(index, output=tmp_path / "fresh-plan.json", world_size=2)
+    assert (tmp_path / "again-plan.json").read_bytes() == (tmp_path / "fresh-plan.json").read_bytes()
 
 
 def test_an_index_among_its_files_keeps_its_annotations_when_it_is_saved_again(tmp_path):
