@@ -27,7 +27,7 @@ from shardtool.formats.tables.schemas import decode_schema
 from shardtool.sources.finding import sole_index
 from shardtool.sources.listing import list_files, side_file_problems, side_files
 from shardtool.sources.samples import Samples
-from shardtool.sources.sniffing import sniff
+from shardtool.sources.sniffing import shard_file
 from shardtool.sources.source import refuse_fatal
 from shardtool.sources.stream import Stream
 from shardtool.storage import Entry, Storage
@@ -107,9 +107,7 @@ class Target:
         return table.select(names)
 
     def _file(self, shard: int) -> DataFile:
-        entry, listed = self.entries[shard], self.dataset.shards[shard]
-        compression = sniff(self.storage, entry).compression if self.dataset.arrangement == "source" else ""
-        return DataFile(entry, self.dataset.format, compression, listed.constants or {}, listed.hash, listed)
+        return shard_file(self.storage, self.dataset, self.dataset.shards[shard], self.entries[shard], checked=True)
 
     def where(self, place: int) -> str:
         shard = bisect.bisect_right(self.starts, place) - 1

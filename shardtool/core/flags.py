@@ -15,17 +15,17 @@ RanksPerNode = int | str | Sequence[int]
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE)
 
 
+def topology(nodes: int | None, ranks_per_node: RanksPerNode | None, world_size: int | None) -> Topology:
+    if given := optional_topology(nodes, ranks_per_node, world_size):
+        return given
+    raise UsageError("Say what you will train on: --nodes N --ranks-per-node R, or --world-size W for one node.")
+
+
 def optional_topology(
     nodes: int | None, ranks_per_node: RanksPerNode | None, world_size: int | None
 ) -> Topology | None:
     if nodes is None and ranks_per_node is None and world_size is None:
         return None
-    return topology(nodes, ranks_per_node, world_size)
-
-
-def topology(nodes: int | None, ranks_per_node: RanksPerNode | None, world_size: int | None) -> Topology:
-    if nodes is None and ranks_per_node is None and world_size is None:
-        raise UsageError("Say what you will train on: --nodes N --ranks-per-node R, or --world-size W for one node.")
     if nodes is not None:
         nodes = whole_number("--nodes", nodes, most=limits.RANKS)
     if world_size is not None:

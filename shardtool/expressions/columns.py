@@ -284,7 +284,7 @@ class Columns:
 
     def _open_shard(self, number: int, paths: Collection[Path]) -> AbstractContextManager[OpenFile]:
         reading = ReadSettings(self._storage, self._dataset.csv_options, self._stored)
-        return open_shard(reading, self.queried.root, self._dataset.shards[number], self._dataset.format, paths)
+        return open_shard(reading, self.queried.root, self._dataset, self._dataset.shards[number], paths)
 
     def _bare(self, shard: int) -> Queried:
         """A dataset of that one shard, with nothing beside it."""

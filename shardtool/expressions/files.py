@@ -8,13 +8,13 @@ import pyarrow as pa
 from shardtool.core import urls
 from shardtool.core.checksums import file_checksum
 from shardtool.core.errors import BadInput
-from shardtool.documents.dataset import Annotation, Shard
+from shardtool.documents.dataset import Annotation, Dataset, Shard
 from shardtool.expressions.syntax import Path
 from shardtool.formats import parquet
 from shardtool.formats.base import DataFile, ReadSettings
 from shardtool.formats.opening import OpenFile
 from shardtool.formats.tables.casting import conform
-from shardtool.formats.tar.headers import BLOCK, packing_of
+from shardtool.sources.sniffing import shard_file
 from shardtool.storage import Storage
 
 # A file is read whole, so that its hash can be checked, if it is this small or if a quarter of it is wanted anyway.
@@ -23,13 +23,12 @@ _SMALL_SHARD, _SMALL_ANNOTATION = 2**16, 2**23
 
 @contextlib.contextmanager
 def open_shard(
-    reading: ReadSettings, root: str, shard: Shard, format: str, paths: Collection[Path]
+    reading: ReadSettings, root: str, dataset: Dataset, shard: Shard, paths: Collection[Path]
 ) -> Iterator[OpenFile]:
     """`paths` are those that will be read."""
-    entry = reading.storage.entry(urls.join(root, shard.path))
-    packing = packing_of(reading.storage.read(entry, 0, BLOCK))
-    is_ranged = format == "parquet" and not packing and shard.bytes > _SMALL_SHARD
-    with OpenFile(DataFile(entry, format, packing, shard.constants or {}, shard=shard), reading) as source:
+    file = shard_file(reading.storage, dataset, shard, reading.storage.entry(urls.join(root, shard.path)))
+    is_ranged = file.format == "parquet" and not file.compression and shard.bytes > _SMALL_SHARD
+    with OpenFile(file, reading) as source:
         _check(source, shard.bytes, shard.checksum, paths if is_ranged else ())
         yield source
 

@@ -14,12 +14,12 @@ from shardtool.documents.manifest import Manifest, Numbering, Window, entry_star
 from shardtool.engines import in_threads
 from shardtool.engines.machine import cores
 from shardtool.formats import KINDS
-from shardtool.formats.base import DataFile, Problem, ReadSettings
+from shardtool.formats.base import Problem, ReadSettings
 from shardtool.formats.opening import OpenFile
 from shardtool.planning.datasets import LocatedDataset
 from shardtool.planning.unread import Labels
 from shardtool.sources import label_samples
-from shardtool.sources.sniffing import sniff
+from shardtool.sources.sniffing import shard_file
 
 
 def datasets_at_risk(manifest: Manifest, cache: int | None, old: Manifest | None) -> list[int]:
@@ -62,7 +62,7 @@ def add_labels(located: LocatedDataset, progress: ProgressCallback | None) -> No
         if shard.version or shard.labels is not None:
             return shard.labels or b""
         entry = storage.entry(urls.join(located.root, shard.path))
-        file = DataFile(entry, dataset.format, sniff(storage, entry).compression, shard.constants or {}, shard=shard)
+        file = shard_file(storage, dataset, shard, entry)
         with OpenFile(file, ReadSettings(storage, dataset.csv_options), meter.advance) as source:
             pool = label_samples.sample_labels(source, schema, shard.rows, label_samples.pool_size(len(dataset.shards)))
         return label_samples.thinned(pool, shard.bytes / spacing)

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from shardtool.core import urls
+from shardtool.documents.dataset import Dataset, Shard
 from shardtool.formats import FORMATS
+from shardtool.formats.base import DataFile
 from shardtool.formats.compression import PACKED_HEAD_BYTES, unpacked_head
 from shardtool.formats.tar.headers import BLOCK, is_header, packing_of
 from shardtool.storage import Entry, Storage
@@ -61,6 +63,12 @@ def sniff(storage: Storage, entry: Entry) -> Sniffed:
     is_delimited = is_text and bool(re.match(r"\s*[^\n]*[,\t;|]", text))
     fault = _impostor(head, text if is_text else "", named) if named else ""
     return Sniffed(named, compression, is_delimited, fault, head, xxh3_64_intdigest(head))
+
+
+def shard_file(storage: Storage, dataset: Dataset, shard: Shard, entry: Entry, *, checked: bool = False) -> DataFile:
+    """A dataset's shard, ready to be opened. If it is `checked`, reading it whole compares its hash."""
+    compression = packing_of(storage.read(entry, 0, BLOCK)) if dataset.arrangement == "source" else ""
+    return DataFile(entry, dataset.format, compression, shard.constants or {}, shard.checksum if checked else "", shard)
 
 
 def _impostor(head: bytes, text: str, named: str) -> str:

@@ -15,11 +15,11 @@ from shardtool.documents.groups import read_group_lengths
 from shardtool.documents.index import Resharding
 from shardtool.engines import Engine
 from shardtool.formats import KINDS, unread
-from shardtool.formats.base import DataFile, Problem, ReadSettings
+from shardtool.formats.base import Problem, ReadSettings
 from shardtool.formats.tables import schemas
 from shardtool.sources import keys
 from shardtool.sources.listing import shard_entries, side_file_problems, side_files
-from shardtool.sources.sniffing import sniff
+from shardtool.sources.sniffing import shard_file
 from shardtool.sources.source import Source, refuse_fatal
 from shardtool.sources.stream import Stream, open_stream
 from shardtool.storage import Storage
@@ -55,8 +55,7 @@ class DatasetCheck:
         with_key = [each for each in dataset.annotations if key_column in each.columns]
         for number, (shard, entry) in enumerate(zip(dataset.shards, entries, strict=True)):
             if entry:
-                compression = sniff(self.storage, entry).compression if is_raw else ""
-                file = DataFile(entry, dataset.format, compression, shard.constants or {}, shard.checksum, shard)
+                file = shard_file(self.storage, dataset, shard, entry, checked=True)
                 files.append(replace(file, annotations=side_files(with_key, self.root, number)))
         pack = operation_named(self.made, "pack")
         digester = self._digester(
