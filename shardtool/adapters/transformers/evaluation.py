@@ -13,7 +13,8 @@ import torch
 from accelerate.utils import operations  # type: ignore[import-untyped]
 
 from shardtool.adapters.torch.gathers import gather_rows
-from shardtool.adapters.torch.loader import Collate, Loader
+from shardtool.adapters.torch.loader import Loader
+from shardtool.adapters.torch.workers import Collate
 from shardtool.core.samples import PADDING, Batch, Columns, Sample, Transform
 from shardtool.reader.columns import samples_of
 from shardtool.reader.reader import Reader
