@@ -163,17 +163,20 @@ def test_a_loader_can_be_copied_after_a_look_at_its_first_batch(solo, clone):
 
 
 @pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
-def test_numpys_generator_is_restored_at_every_position(bits):
+def test_the_generators_are_restored_at_every_position(bits):
     from shardtool.adapters.torch.seeding import random_states_kept, seed_all
 
     original, twin = np.random.get_bit_generator(), np.random.RandomState(bits(7))
     np.random.set_bit_generator(bits(7))
+    random.seed(7)
+    python_twin = random.Random(7)
     try:
-        for _ in range(2000):
+        for turn in range(2000):
             with random_states_kept():
                 seed_all(1)
-                np.random.randn()
+                np.random.randn(turn % 3), random.gauss(0, 1)
             assert (np.random.randn(), np.random.bytes(1)) == (twin.randn(), twin.bytes(1))
+            assert (random.gauss(0, 1), random.randbytes(1)) == (python_twin.gauss(0, 1), python_twin.randbytes(1))
     finally:
         np.random.set_bit_generator(original)
 
