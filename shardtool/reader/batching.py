@@ -54,11 +54,16 @@ class Batcher:
             sizes, paddings = np.diff(draws.bounds), np.diff(running_totals(draws.padding)[draws.bounds])
             batches = self.assembler.read_steps(draws, run.order(first), first.epoch)
             batches = self._trimmed(batches, draws.ids, sizes[sizes > 0])
-            for number, (size, padding) in enumerate(zip(sizes.tolist(), paddings.tolist(), strict=True)):
+            spans = zip(draws.bounds.tolist(), sizes.tolist(), paddings.tolist(), strict=False)
+            for number, (start, size, padding) in enumerate(spans):
                 batch, skipped = next(batches) if size else None, 0
                 marks = draws.of_steps(number, number + 1).padding if padding else None
                 counts = () if batch is None else tally(batch, size, marks, len(run.manifest.datasets) > 1)
-                if batch is not None and (self.transform is not None or run.remainder == "mask"):
+                is_plain = run.remainder != "mask" and self.transform is None
+                if self.transform is not None and isinstance(batch, list):
+                    batch = self._transformed(batch, draws.ids[start:])
+                    is_plain = run.remainder != "mask" and all(sample is not None for sample in batch)
+                if batch is not None and not is_plain:
                     step = run.after(first, (done + number) * stride)
                     batch, size, padding, skipped = self._finished(batch, draws.of_steps(number, number + 1), step)
                 fetched, repaired = self.assembler.newly_fetched(), self.assembler.newly_repaired()
@@ -74,7 +79,10 @@ class Batcher:
         return without_documents(batches, sizes, self.run.exclusions.documents(ids))
 
     def _finished(self, batch: Batch, draws: DrawnSamples, step: Step) -> tuple[Batch | None, int, int, int]:
-        """Also returns its samples, the padding among them, and how many real ones the transform has skipped."""
+        """Transforms columns, fills the gaps that a transform has left among samples, and marks the padding.
+
+        Also returns its samples, the padding among them, and how many real ones the transform has skipped.
+        """
         remainder, padding, skipped = self.run.remainder, draws.padding.tolist(), 0
         if isinstance(batch, dict):
             columns = batch if self.transform is None else self._transformed_columns(batch, draws.ids, step)
@@ -85,7 +93,6 @@ class Batcher:
                 0,
             )
         if self.transform is not None:
-            batch = list(map(self._transformed, batch, draws.ids.tolist()))
             gaps = [place for place, sample in enumerate(batch) if sample is None]
             skipped = sum(not padding[place] for place in gaps)
             if gaps and self.must_align:
@@ -98,9 +105,8 @@ class Batcher:
                     sum(padding) + skipped - len(gaps),
                     skipped,
                 )
-            if may_shrink and len(gaps) == len(
-                batch
-            ):  # A rank without a batch would hang the others, so one sample is repeated.
+            # A rank without a batch would hang the others, so one sample is repeated.
+            if may_shrink and len(gaps) == len(batch):
                 batch, padding, gaps = batch[:1], padding[:1], gaps[:1]
             for place, spare in zip(gaps, self._spares(step, draws, batch, len(gaps)), strict=False):
                 batch[place], padding[place] = spare, True
@@ -114,16 +120,20 @@ class Batcher:
             'party reads along, pass accept=["unaligned"].'
         )
 
-    def _transformed(self, sample: Sample, sample_id: int) -> Any:
+    def _transformed(self, samples: list[Sample], ids: Indices) -> list[Any]:
         assert self.transform
-        try:
-            return self.transform(sample)
-        except Exception as error:
-            if self.skip_bad and isinstance(error, Undecodable):
-                logging.getLogger("shardtool").warning("Skipped %s. %s", self._where(sample_id), error.fault)
-                return None
-            _annotate(error, f"in transform, on {self._where(sample_id)}")
-            raise
+        transform, results = self.transform, []
+        for sample in samples:
+            try:
+                results.append(transform(sample))
+            except Exception as error:
+                where = self._where(int(ids[len(results)]))
+                if not (self.skip_bad and isinstance(error, Undecodable)):
+                    _annotate(error, f"in transform, on {where}")
+                    raise
+                logging.getLogger("shardtool").warning("Skipped %s. %s", where, error.fault)
+                results.append(None)
+        return results
 
     def _where(self, sample_id: int) -> str:
         (shard, row), source = self.assembler.origin(sample_id), self.assembler.source(sample_id)
@@ -177,7 +187,8 @@ class Batcher:
                 ids = ids[~self.run.exclusions.are_gone(ids)] if self.run.exclusions else ids
                 ones = np.ones_like(ids)
                 samples: Any = itertools.chain.from_iterable(self._trimmed(self.assembler.read(ids, ones), ids, ones))
-                yield from map(self._transformed, samples, ids.tolist())
+                for place, sample in enumerate(samples):
+                    yield from self._transformed([sample], ids[place:])
 
 
 def _marked(sample: Any, padding: bool) -> dict[str, Any]:

@@ -114,7 +114,7 @@ class _Pickler(ForkingPickler):
                 pass
             else:
                 if array.flags.c_contiguous:
-                    return _tensor, (pickle.PickleBuffer(array), array.dtype.char, array.shape)
+                    return _tensor, (pickle.PickleBuffer(array.data), array.dtype.char, array.shape)
         # Even a small one weighs this much, or the parcels under way would use up the descriptors.
         self.shared_bytes += max(value.nbytes, _SHARED_BYTES)
         return NotImplemented

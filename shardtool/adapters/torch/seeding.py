@@ -52,10 +52,10 @@ def _save_python() -> Restore:
 
 def _save_numpy() -> Restore:
     """This leaves the generator a draw further, until it is restored."""
-    bits = np.random.get_bit_generator()
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is not np.random.MT19937 or (memory := _numpy_memory(bits)) is None:
         return functools.partial(np.random.set_state, np.random.get_state(legacy=False))
-    # NumPy makes normal numbers in pairs and keeps the second elsewhere. Handing that one out leaves the state as it is.
+    # NumPy makes normal numbers in pairs and keeps the second elsewhere. Handing that one out changes no memory.
     state, normal = memory.tobytes(), np.random.standard_normal()
     was_kept = memory.tobytes() == state
 
