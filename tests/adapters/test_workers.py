@@ -14,6 +14,7 @@ import pytest
 
 import shardtool
 from tests.adapters.job import Job
+from tests.support.data import flat
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.frameworks, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
@@ -57,11 +58,6 @@ def test_parcels_of_all_sizes_arrive_whole_and_in_order(long, options):
     assert same == [True] * STEPS
 
 
-def test_a_system_without_files_in_memory_uses_the_pipe(long, monkeypatch):
-    monkeypatch.delattr(os, "memfd_create", raising=False)
-    assert list(shardtool.Loader(long.reader(), collate_fn=list, num_workers=2)) == list(long.reader())
-
-
 def tensors(samples):
     grid = torch.arange(24.0).reshape(2, 3, 4) + samples[0]["id"]
     kinds = torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.complex64
@@ -75,9 +71,22 @@ def tensors(samples):
 def test_tensors_keep_their_values_types_and_strides(solo):
     alone, sent = (list(shardtool.Loader(solo.reader(), collate_fn=tensors, num_workers=n)) for n in (0, 1))
     torch.testing.assert_close(sent, alone, rtol=0, atol=0, check_stride=True)
+    assert sent[0][-1].is_shared() and not sent[0][0].is_shared()
     assert [(type(each), each.requires_grad) for each in sent[0]] == [
         (type(each), each.requires_grad) for each in alone[0]
     ]
+
+
+@pytest.mark.parametrize("has_mailbox", [True, False])
+def test_a_batch_may_have_thousands_of_arrays_of_any_layout(solo, monkeypatch, has_mailbox):
+    def collate(samples):
+        grid = np.arange(6).reshape(2, 3) + samples[0]["id"]
+        return [grid.T, grid[:, ::2], grid[:0], grid.astype(">f4"), *(torch.tensor(grid + n) for n in range(1100))]
+
+    if not has_mailbox:
+        monkeypatch.delattr(os, "memfd_create", raising=False)
+    alone, sent = (list(shardtool.Loader(solo.reader(), collate_fn=collate, num_workers=n)) for n in (0, 2))
+    assert [each.tolist() for each in flat(sent)] == [each.tolist() for each in flat(alone)]
 
 
 def test_a_collator_may_use_its_arrays_again_and_the_loop_may_change_them(long):

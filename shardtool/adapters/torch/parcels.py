@@ -5,24 +5,34 @@ message announces several batches, whose bytes lie in a file in memory.
 """
 
 import contextlib
+import functools
 import io
 import os
 import pickle
 import sys
 import weakref
 from multiprocessing.reduction import DupFd, ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from shardtool.core.errors import Error
+
 # torch gives each tensor new shared memory and a descriptor of its own. For smaller ones, that is slower than a copy.
 _SHARED_BYTES = 2**21
 _SLOT_BYTES = 2**40  # No parcel comes near this, and only what is written takes memory.
-_MOST_READ_BYTES = 2**30  # One call of the system moves less than 2 GiB.
+_MOST_PIECES = 1024  # that Linux writes in one call
 
-Receipt = bytes | range  # a pickle, or where it lies in a mailbox
 _MAILBOXES: "weakref.WeakValueDictionary[int, Mailbox]" = weakref.WeakValueDictionary()
+
+
+class Receipt(NamedTuple):
+    """For a pickle, and then the arrays that were left out of it to spare them a copy."""
+
+    offset: int
+    sizes: list[int]
+    pieces: list[bytearray] | None = None  # if they are not in the mailbox
 
 
 class Mailbox:
@@ -48,16 +58,20 @@ class Mailbox:
     def __setstate__(self, state: tuple[int, Any]) -> None:
         self.key, self._descriptor = state[0], state[1].detach() if state[1] else -1
 
-    def put(self, data: memoryview, offset: int) -> Receipt:
-        """Where the system has no such files, or limits their size, the data goes through the pipe."""
+    def put(self, pieces: list[memoryview], offset: int) -> Receipt:
+        """Where the system has no such files, or limits their size, the pieces go through the pipe."""
+        sizes = list(map(len, pieces))
         with contextlib.suppress(OSError):
-            if len(data) <= _MOST_READ_BYTES and os.pwrite(self._descriptor, data, offset) == len(data):
-                return range(offset, offset + len(data))
-        return bytes(data)
+            if self._descriptor >= 0 and os.pwritev(self._descriptor, pieces, offset) == sum(sizes):
+                return Receipt(offset, sizes)
+        return Receipt(offset, sizes, list(map(bytearray, pieces)))
 
     def take(self, receipt: Receipt) -> Any:
-        data = receipt if isinstance(receipt, bytes) else os.pread(self._descriptor, len(receipt), receipt.start)
-        return pickle.loads(data)
+        # Each array gets memory of its own, or a loop that keeps the labels would keep whole batches.
+        pieces: list[Any] = receipt.pieces or [np.empty(size, np.uint8) for size in receipt.sizes]
+        if not receipt.pieces and os.preadv(self._descriptor, pieces, receipt.offset) != sum(receipt.sizes):
+            raise Error("A batch from a worker was cut short in memory. Resume from the latest checkpoint.")
+        return pickle.loads(pieces[0], buffers=pieces[1:])
 
 
 class Parcel:
@@ -71,8 +85,7 @@ class Parcel:
         self._is_pinned = is_pinned
         self._mailbox, self._start, self._length = mailbox, slot * _SLOT_BYTES, 0
         self._receipts: list[Receipt] = []
-        self._buffer = io.BytesIO()
-        self._pickler = _Pickler(self._buffer, 5)
+        self._pickler = _Pickler()
 
     @property
     def weight(self) -> int:
@@ -81,12 +94,8 @@ class Parcel:
 
     def add(self, value: Any) -> None:
         """It is pickled at once, since a transform may use its arrays again for the next batch."""
-        self._buffer.seek(0)
-        self._pickler.clear_memo()
-        self._pickler.dump(value)
-        with self._buffer.getbuffer()[: self._buffer.tell()] as data:
-            self._receipts.append(self._mailbox.put(data, self._start + self._length))
-            self._length += len(data)
+        self._receipts.append(self._mailbox.put(self._pickler.pieces(value), self._start + self._length))
+        self._length += sum(self._receipts[-1].sizes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._is_pinned or self._pickler.shared_bytes:
@@ -99,8 +108,22 @@ def _opened(key: int, receipts: list[Receipt]) -> list[Any]:
     return list(map(mailbox.take, receipts)) if mailbox else []
 
 
-class _Pickler(ForkingPickler):
-    shared_bytes = 0
+class _Pickler(pickle.Pickler):
+    def __init__(self) -> None:
+        self._file, self.shared_bytes = io.BytesIO(), 0
+        self._arrays: list[memoryview] = []
+        super().__init__(self._file, 5, buffer_callback=functools.partial(_stays_inside, self._arrays))
+        self.dispatch_table = ForkingPickler(self._file).dispatch_table  # It has torch's ways to share tensors.
+
+    def pieces(self, value: Any) -> list[memoryview]:
+        try:
+            self.dump(value)
+            return [memoryview(self._file.getvalue()), *self._arrays]
+        finally:
+            self._file.seek(0)
+            self._file.truncate()
+            self._arrays.clear()
+            self.clear_memo()
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and not value.flags.writeable:
@@ -120,5 +143,12 @@ class _Pickler(ForkingPickler):
         return NotImplemented
 
 
-def _tensor(data: bytearray, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+def _stays_inside(arrays: list[memoryview], array: pickle.PickleBuffer) -> bool:
+    if len(arrays) + 1 >= _MOST_PIECES:
+        return True
+    arrays.append(array.raw())
+    return False
+
+
+def _tensor(data: Any, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.from_numpy(np.ndarray(shape, dtype, data))
