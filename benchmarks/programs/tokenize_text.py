@@ -1,33 +1,36 @@
-"""Tokenize Parquet files on every core: tokenize_text bare|datasets|chats SOURCE TOKENIZER OUTPUT
+"""Tokenize Parquet files on every core: tokenize_text bare|wrapped|datasets|chats SOURCE TOKENIZER OUTPUT
 
-`bare` only calls the `tokenizers` library on their `text`, in its fastest way, and drops the ids. `datasets` also
-stores them. `chats` does that for their `messages`, with no loss mask. None of them packs or shuffles.
+`bare` calls the `tokenizers` library on their `text` in its fastest way, and drops the ids. `wrapped` calls it through
+transformers, as most programs do. `datasets` also stores the ids, and `chats` does so for `messages`, with no loss
+mask. None of them packs or shuffles.
 """
 
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import pyarrow.parquet as pq
 
 
-def bare(files: list[str], name: str) -> None:
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(f"{name}/tokenizer.json")
+def encode_all(files: list[str], encode: Callable[[list[str]], object]) -> None:
     for path in files:
         for batch in pq.ParquetFile(path).iter_batches(1000, columns=["text"]):
-            tokenizer.encode_batch_fast(batch["text"].to_pylist())
+            encode(batch["text"].to_pylist())
 
 
 def main(contender: str, source: str, name: str, output: str) -> None:
     files = sorted(map(str, Path(source).iterdir()))
     if contender == "bare":
-        return bare(files, name)
-    import datasets
+        from tokenizers import Tokenizer
+
+        return encode_all(files, Tokenizer.from_file(f"{name}/tokenizer.json").encode_batch_fast)
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(name)
+    if contender == "wrapped":
+        return encode_all(files, lambda texts: tokenizer(texts, return_attention_mask=False, verbose=False))
+    import datasets
 
     def encode(batch: dict[str, list[object]]) -> object:
         if contender == "chats":
