@@ -104,7 +104,8 @@ def are_sampled(source: int, rows: Indices) -> Chosen:
     Every run of a job has the same sample, however it divides the work. So a rerun finds any difference again, and
     the shards that it keeps were written after the whole sample had passed.
     """
-    return (hash_numbers(source, rows) % _SAMPLED_ONE_IN == 0) | (rows < (0 if source else _SAMPLED_FIRST))
+    by_chance: Chosen = hash_numbers(source, rows) % _SAMPLED_ONE_IN == 0
+    return by_chance if source else by_chance | (rows < _SAMPLED_FIRST)
 
 
 @functools.lru_cache(1)

@@ -9,6 +9,7 @@ import pyarrow as pa
 from shardtool.core import arrays
 from shardtool.core.samples import INPUT_IDS
 from shardtool.engines import Report
+from shardtool.operations.fast_encoding import encoder_for
 from shardtool.operations.packing import Pack
 from shardtool.resharding import ordering
 from shardtool.resharding.buckets import Sorter, Stretch, files_of, starts_of
@@ -59,6 +60,7 @@ def pack_documents(
 def _pack(
     sorter: Sorter, job: ScatterJob, pack: Pack, paths: pa.Array, name: str, task: Stretch, report: Report
 ) -> ScatterResult:
+    encoder_for.cache_clear()  # All texts have been encoded, and packing needs the memory more.
     scatterer, start = Scatterer(job, name), task.edges[0]
     for section in sorter.sections(task):
         for documents in _windows(section, sorter.schema, 2 * _window_tokens(pack)):
