@@ -24,12 +24,14 @@ def main(contender: str, source: str, name: str, output: str) -> None:
     if contender == "bare":
         from tokenizers import Tokenizer
 
-        return encode_all(files, Tokenizer.from_file(f"{name}/tokenizer.json").encode_batch_fast)
+        encode_all(files, Tokenizer.from_file(f"{name}/tokenizer.json").encode_batch_fast)
+        return
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(name)
     if contender == "wrapped":
-        return encode_all(files, lambda texts: tokenizer(texts, return_attention_mask=False, verbose=False))
+        encode_all(files, lambda texts: tokenizer(texts, return_attention_mask=False, verbose=False))
+        return
     import datasets
 
     def encode(batch: dict[str, list[object]]) -> object:
