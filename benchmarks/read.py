@@ -10,6 +10,7 @@ from benchmarks.harness.readers import litdata_reader, peer_reader, shardtool_re
 from benchmarks.harness.report import MB, Row, memory_row, rate_row
 
 WORKLOADS = ["images", "captions", "text"]
+LANCEDB_READ_ROWS = {"images": 256, "captions": 8192, "text": 8192}  # the fastest of three sizes tried
 
 
 def read(bench: Bench, workload: str) -> Iterator[Row]:
@@ -18,7 +19,7 @@ def read(bench: Bench, workload: str) -> Iterator[Row]:
         shardtool_reader("shardtool", ("read_epoch", "reader", samples), staged(bench, source, 16)),
         litdata_reader(bench, workload, ("read_epoch", "litdata", samples)),
         peer_reader(bench, "Grain", source, ("read_epoch", "grain", samples)),
-        peer_reader(bench, "LanceDB", source, ("read_epoch", "lancedb", samples)),
+        peer_reader(bench, "LanceDB", source, ("read_epoch", "lancedb", samples), LANCEDB_READ_ROWS[workload]),
         Contender("in order", program("read_epoch", "floor", samples, source), before=lambda: warm(source)),
     )
     job = f"`Reader`, {workload}, 16 shards"

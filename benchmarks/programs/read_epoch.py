@@ -12,7 +12,6 @@ from pathlib import Path
 from benchmarks.programs.timing import report_rate
 
 BATCH_SIZE = 32
-LANCEDB_READ_ROWS = 1024
 
 
 def open_reader(manifest: str, local: str) -> Iterable[dict]:
@@ -75,12 +74,12 @@ def open_grain(folder: str) -> Iterable[dict]:
     return itertools.chain.from_iterable(dataset.to_iter_dataset(options))
 
 
-def open_lancedb(folder: str) -> Iterable[dict]:
+def open_lancedb(folder: str, read_rows: str) -> Iterable[dict]:
     """It shuffles as the dataset is made, before the clock starts, and is spared the cost of making batches."""
     import lancedb
     from lancedb.streaming import StreamingDataset
 
-    return StreamingDataset(lancedb.connect(folder).open_table("samples"), read_batch_size=LANCEDB_READ_ROWS)
+    return StreamingDataset(lancedb.connect(folder).open_table("samples"), read_batch_size=int(read_rows))
 
 
 def open_floor(folder: str, samples: int) -> Iterable[object]:

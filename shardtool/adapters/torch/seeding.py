@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 _STATE_BYTES = 4 * 625  # the key of a Mersenne Twister, and its position
-_ANY_KEY = [1] * 624
+_ANY_KEY: Any = [1] * 624  # NumPy reads a list far faster than an array.
 
 Restore = Callable[[], None]
 

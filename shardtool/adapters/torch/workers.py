@@ -49,9 +49,9 @@ class _Batches:
                 if may_draw:  # Augmentation is a function of the step alone.
                     step = run.after(first, number * stride)
                     seed_all(derive_key(reader.manifest.seed, "augment", step.epoch, step.consumed, rank))
-                batch, *counts = next(deliveries)
-                batch = None if batch is None else [self._collated(batch)]
-            yield Delivery(batch, *counts)
+                delivery = next(deliveries)
+                batch = None if delivery.batch is None else [self._collated(delivery.batch)]
+            yield Delivery(batch, *delivery[1:])
 
     def _collated(self, batch: Any) -> Any:
         if isinstance(batch, dict):
@@ -92,7 +92,8 @@ class _Worker:
         except Error as error:  # torch would bury the message in a traceback
             parcel.add(error)
         except Exception:  # It must not be raised before the batches that precede it have been delivered.
-            parcel.add(ExceptionWrapper(where=f"in DataLoader worker process {dataloader_worker().id}"))
+            where = f"in DataLoader worker process {dataloader_worker().id}"
+            parcel.add(ExceptionWrapper(where=where))  # type: ignore[no-untyped-call]
         return parcel
 
 
