@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from shardtool.staging import stage
     from shardtool.verification import verify
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Error",
     "Loader",

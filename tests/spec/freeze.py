@@ -71,6 +71,9 @@ def _write_manifests(raw):
             raw / f"gaps/part-{part}-of-4.jsonl", {"id": [10 * part + n for n in range(4)], "label": [0, 1] * 2}
         )
     fsspec.filesystem("memory").put(f"{raw}/gaps", f"{ORIGIN}/labelled", recursive=True)
+    fsspec.filesystem("memory").put(f"{raw}/tar", f"{ORIGIN}/counted", recursive=True)
+    fsspec.filesystem("memory").pipe(f"{ORIGIN}/counted/sizes.json", b'{"part-0.tar": 13, "part-1.tar": 10}')
+    fsspec.filesystem("memory").put(f"{raw}/jsonl", f"{ORIGIN}/growing", recursive=True)
     for year in (2024, 2025):
         (raw / f"csv/year={year}").mkdir(parents=True)
         (raw / f"csv/year={year}/a.csv").write_text("id;name\n" + "".join(f"{n};é{n}\n" for n in range(year % 10)))
@@ -108,6 +111,7 @@ def _write_manifests(raw):
         reshard("doubted", "gaps", accept=["missing"]),
         reshard("repacked", f"{ORIGIN}/packed"),
         plan("labels", "labelled", accept=["missing"]),
+        plan("ungrown", "growing"),
         plan("blocks", "small-shards", cache="130kB"),
         plan("pins", "csv-index.json", pin={"year=2024/*": 1}),
         plan("dialects", "dialects", csv_options={"escape": "backslash", "totals": "skip"}),
@@ -167,7 +171,11 @@ def freeze(folder):
         changed.append(_stop_and_finish(latest, staged, state))
     further = [_stop_and_finish(f"{ORIGIN}/jsonl/manifest.json", staged, steps=3)]  # between the steps that share
     further.append(_stop_and_finish(f"{ORIGIN}/lengths.json", staged, steps=2))
+    fsspec.filesystem("memory").pipe(
+        f"{ORIGIN}/growing/part-2.jsonl", b'{"id": 1, "txt": "a"}\n{"id": 2, "txt": "b"}\n'
+    )
     changes = {
+        "refreshed": ("ungrown.json", {"refresh": True}),
         "cut-groups": ("grouped/manifest.json", {"nodes": 3}),
         "skipped": ("mix.json", {"skip_steps": 2}),
         "common-grown": ("common.json", {"nodes": 5, "skip_steps": 1}),
@@ -180,7 +188,10 @@ def freeze(folder):
         state = _stop_and_finish(f"{ORIGIN}/{earlier}", staged)["state"]
         planned = shardtool.plan(previous=f"{ORIGIN}/{earlier}", output=f"{ORIGIN}/{name}.json", resume=state, **change)
         further.append(_stop_and_finish(stage(planned.manifest), staged, state, steps=0) | {"state": state})
+    # A copy of these tars has another version, so this manifest can be read but never staged again.
+    unread = stage(shardtool.plan(f"{ORIGIN}/counted", output=f"{ORIGIN}/unread.json", nodes=2).manifest)
     expected = {
+        "unread": epochs(unread, staged),
         "epochs": {manifest.removeprefix(f"{ORIGIN}/"): epochs(manifest, staged) for manifest in [*manifests, latest]},
         "resumes": [
             stopped,

@@ -76,6 +76,7 @@ def test_the_samples_of_lanes_cover_their_rare_parts():
     buckets = {name: order.manifest.get("buckets") for name, order in orders.items()}
     assert buckets["lengths-grown"]["rest"] and buckets["lengths-mix"]["epoch"]["varies"]
     assert buckets["values-cache"]["epoch"]["pools"] > 1
+    assert orders["refreshed"].rest and len(orders["refreshed"].manifest["datasets"][0]["shards"]) == 3
     assert [] in orders["empty"].partitions
     assert orders["aligned-grown"].is_aligned(0) and {"cache", "rest"} <= orders["aligned-grown"].manifest.keys()
     last = next(each for each in EXPECTED[folder]["resumes"] if each["manifest"] == "jsonl/manifest.json")
@@ -85,6 +86,12 @@ def test_the_samples_of_lanes_cover_their_rare_parts():
 @each_manifest
 def test_a_staged_folder_is_read_as_it_is(frozen, copy, manifest):
     assert epochs(copy / manifest, copy / "staged") == EXPECTED[frozen]["epochs"][manifest]
+
+
+@each("manifest", lambda frozen: ["unread.json"] if "unread" in EXPECTED[frozen] else [])
+def test_tars_that_were_planned_unread_are_read_as_they_were_staged(frozen, copy, manifest):
+    assert all(shard["version"] for shard in json.loads((copy / manifest).read_text())["datasets"][0]["shards"])
+    assert epochs(copy / manifest, copy / "staged") == EXPECTED[frozen]["unread"]
 
 
 @each_manifest
