@@ -165,7 +165,10 @@ def from_previous(
     located = [*located, *new]
     base = msgspec.structs.replace(old, pins=choices.pins or old.pins)
     weights = None if old.budget or choices.budget.unit else _new_weights(old, choices.weights, located)
-    return Draft(base, located, weights, past.ancestry.parts, _admitted(new, base), past, lost, found)
+    pairs = zip(old.datasets, located, strict=False)
+    gained = (shard for before, each in pairs for shard in each.dataset.shards[len(before.shards) :])
+    short = sum(shard.rows < old.window.length for shard in gained) if old.window else 0
+    return Draft(base, located, weights, past.ancestry.parts, short + _admitted(new, base), past, lost, found)
 
 
 def _admitted(new: list[LocatedDataset], base: Manifest) -> int:

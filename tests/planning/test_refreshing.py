@@ -226,7 +226,9 @@ def test_pins_windows_and_columns_hold_for_the_new_files(tmp_path):
     assert trained(batches) == list(range(92)) and {*range(30), *range(80, 90)} <= set(trained(batches[1:]))
     assert not any("txt" in sample for sample in flat(flat(batches)))
     (data / "part-5.parquet").unlink()
-    assert refresh(windows).samples == 90 - 2 * 5
+    appear(data, "part-5", range(90, 92))
+    grown = refresh(windows)
+    assert (grown.samples, grown.short_groups) == (90 - 2 * 5, 1)
 
 
 def test_thirty_refreshes_keep_the_cache_and_its_smallest_size(tmp_path):
