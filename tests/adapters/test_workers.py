@@ -14,6 +14,7 @@ import pytest
 
 import shardtool
 from tests.adapters.job import Job
+from tests.support import caches
 from tests.support.data import flat
 
 torch = pytest.importorskip("torch")
@@ -203,3 +204,20 @@ def test_every_batch_is_pinned_where_there_is_an_accelerator(long, monkeypatch, 
         monkeypatch.setattr(torch.accelerator, name, lambda *_, answer=answer, **__: answer)
     loader = shardtool.Loader(long.reader(), collate_fn=Pinnable, num_workers=workers, pin_memory=True)
     assert list(loader) == [("pinned", *samples) for samples in long.reader()]
+
+
+@pytest.mark.slow
+def test_workers_stay_so_close_to_the_loop_that_a_cache_fetches_little_again(tmp_path):
+    plan = caches.planned(tmp_path, caches.resharded(tmp_path, 48, per_shard=64), share=0.4)
+    (reader,) = caches.readers(plan, tmp_path, 4)
+    made = multiprocessing.Value("i", 0)
+
+    def collate(samples):
+        with made.get_lock():
+            made.value += 1
+        return samples
+
+    loader = shardtool.Loader(reader, collate_fn=collate, num_workers=2)
+    lead = max(made.value - step for step, _ in enumerate(loader))
+    assert lead * 4 < plan.block_shards[0] * 64
+    assert 0 < loader.stats()["fetched_bytes"] < 1.3 * plan.nodes[0].fetch_bytes
