@@ -7,7 +7,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -17,6 +17,7 @@ from shardtool.documents import codec
 from shardtool.documents.index import INDEX_NAME, JOB_NAME, WORK_FOLDER, Index
 from shardtool.documents.loading import MANIFEST_NAME
 from shardtool.documents.manifest import Manifest
+from shardtool.engines import in_threads
 from shardtool.resharding.publication import (
     ASIDE,
     OUTPUT,
@@ -272,9 +273,14 @@ class Destination:
                 self.remove_work_in(folder)
 
     def remove_work_in(self, folder: str) -> None:
-        self.storage.remove([entry.url for entry in self.storage.walk(folder) if _is_work(urls.name(entry.url))])
+        self._remove_work(entry.url for entry in self.storage.walk(folder))
         self.storage.abort_uploads(folder, _is_work)
         self.storage.tidy(folder)
+
+    def _remove_work(self, files: Iterable[str]) -> None:
+        """A store takes many names at once. A disk takes one, and is slow to free a large file."""
+        work = [url for url in files if _is_work(urls.name(url))]
+        in_threads(self.storage.remove, [[url] for url in work] if all(map(urls.is_local, work)) else [work], 4)
 
     def repairable(self, job: str) -> Index | None:
         """This job's own index, whose intact shards are to be kept."""
@@ -335,7 +341,7 @@ class Destination:
             self._remove_spill_of(record)
         self._abort_uploads()
         work = {entry.url for entry in self.storage.walk(self._work)}
-        self.storage.remove([url for url in work if _is_work(urls.name(url))])
+        self._remove_work(work)
         for folder in _OUTPUT_FOLDERS:
             self.storage.tidy(urls.join(self.root, folder))
         self.storage.remove(list(work & {urls.join(self.root, JOB_NAME)}))

@@ -7,6 +7,8 @@ from shardtool.core.runs import Indices
 
 
 def take_rows(batch: pa.RecordBatch, rows: Indices) -> pa.RecordBatch:
+    if not any(map(pa.types.is_list, batch.schema.types)):  # One call is much quicker for a wide table.
+        return batch.take(arrays.from_numpy(rows))
     return pa.RecordBatch.from_arrays([take_values(each, rows) for each in batch.columns], schema=batch.schema)
 
 
