@@ -36,10 +36,10 @@ class AnnotationWriter(parquet.Writer):
 
         super().__init__(hashing_write, ShardSchema(schema, {}, frozenset()), Findings())
 
-    def _encodings(self, short: list[str]) -> dict[str, Any]:
+    def _encodings(self, short: list[str], repeating: list[str]) -> dict[str, Any]:
         """Row numbers hardly repeat, so a dictionary of them would more than double the time that origins take."""
         rows = {path: "DELTA_BINARY_PACKED" for path in short if path.partition(".list.")[0] == ROW}
-        others = [path for path in short if path not in rows]
+        others = [path for path in repeating if path not in rows]
         encodings = {"use_dictionary": others, "column_encoding": rows or None, "write_statistics": False}
         return encodings | {"write_page_checksum": True}  # Whoever reads one column cannot check the file's hash.
 

@@ -29,6 +29,7 @@ from shardtool.storage.backend import PIECE_BYTES
 _MAGIC = b"PAR1"
 _TRAILER_BYTES = 8
 _LONG_VALUE_BYTES = 128
+_TELLING_ROWS = 4096  # So many are nearly all different only if there are too many values for a dictionary.
 # pyarrow needs about 18 bytes for each list item of a row group, however narrow the items are.
 _MOST_ITEMS = 2**22
 _MOST_ROWS = 65_536
@@ -287,6 +288,15 @@ def _list_items(batch: pa.RecordBatch) -> Indices:
     return sum((np.diff(arrays.list_items(column)[0]) for column in lists), np.zeros(len(batch), np.int64))
 
 
+def _hardly_repeats(field: pa.Field, column: pa.Array) -> bool:
+    """A dictionary of ids or measurements takes longer than compressing them, and makes them larger."""
+    kind = field.type
+    is_wide = (arrays.is_number(kind) or pa.types.is_timestamp(kind)) and kind.bit_width >= 32
+    if len(column) < _TELLING_ROWS or not (is_wide or arrays.is_byteslike(kind)):
+        return False
+    return len(column[:_TELLING_ROWS].unique()) >= 0.99 * _TELLING_ROWS
+
+
 class Writer(TableWriter):
     def __init__(self, write: Write, shard: ShardSchema, findings: Findings) -> None:
         super().__init__(shard.schema, findings)
@@ -311,10 +321,12 @@ class Writer(TableWriter):
         # They would also keep several copies of a giant value.
         short = [path for path in paths if path not in long and not f"{path}.".startswith(self._giant_prefixes)]
         sink = pa.OSFile(f"/dev/fd/{self._spool.fileno()}", "wb") if self._spool else self._output
-        return pq.ParquetWriter(sink, self._schema, compression="zstd", **self._encodings(short))
+        unique = {each.name for each in self._schema if each.name in short and _hardly_repeats(each, first[each.name])}
+        encodings = self._encodings(short, [path for path in short if path not in unique])
+        return pq.ParquetWriter(sink, self._schema, compression="zstd", **encodings)
 
-    def _encodings(self, short: list[str]) -> dict[str, Any]:
-        return {"use_dictionary": short, "write_statistics": short}
+    def _encodings(self, short: list[str], repeating: list[str]) -> dict[str, Any]:
+        return {"use_dictionary": repeating, "write_statistics": short}
 
     def _write_group(self, batch: pa.RecordBatch) -> None:
         for name, column in zip(batch.schema.names, batch.columns, strict=True):

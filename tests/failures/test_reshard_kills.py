@@ -86,7 +86,8 @@ def test_a_signal_to_the_command_exits_130_and_the_rerun_finishes(tmp_path, numb
     assert shardtool.verify(out, against=source).problems == []
 
 
-def test_spill_that_a_power_cut_damaged_is_made_again(job, tmp_path):
+@pytest.mark.parametrize("damage", ["zeroed", "cut short", "missing"])
+def test_spill_that_a_power_cut_damaged_is_made_again(job, tmp_path, damage):
     (source, whole), out = job, tmp_path / "out"
 
     def killed_while_writing():
@@ -94,9 +95,10 @@ def test_spill_that_a_power_cut_damaged_is_made_again(job, tmp_path):
         shardtool.reshard(source, out, jobs=1, **OPTIONS)
 
     assert Forked(killed_while_writing).outcome() == KILL
-    first, second, *_ = sorted(out.glob(".spill/*/*.run"))
-    first.write_bytes(bytes(first.stat().st_size))
-    second.unlink()
+    for file in out.glob(".spill/*/*.run"):
+        file.write_bytes(bytes(file.stat().st_size if damage == "zeroed" else 10))
+        if damage == "missing":
+            file.unlink()
     min(out.glob(".spill/*/*.done")).write_bytes(b"")
     finished = stamps(out / "shards")
     shardtool.reshard(source, out, jobs=1, **OPTIONS)

@@ -219,3 +219,17 @@ def test_categories_of_many_files_get_indices_that_hold_them_all(tmp_path, go, f
         column = pa.array(names[100 * part : 100 * part + 100], pa.dictionary(pa.int8(), pa.string()))
         write_table(tmp_path / f"{part}.arrow", {"x": column})
     assert [sample["x"] for sample in go.resharded(tmp_path, format=format)] == names
+
+
+def test_only_columns_whose_values_repeat_get_a_dictionary(tmp_path):
+    ids = range(5000)
+    unique = {"id": ids, "score": [n / 7 for n in ids], "url": [f"u{n}" for n in ids]}
+    repeating = {"label": [n % 1000 for n in ids], "lang": ["en", "de"] * 2500, "lists": [[n] for n in ids]}
+    table = pa.table(unique | repeating | {"category": pa.array(map(str, ids)).dictionary_encode()})
+    pq.write_table(table, tmp_path / "raw.parquet")
+    shardtool.reshard(tmp_path / "raw.parquet", tmp_path / "out", world_size=1, shuffle=False)
+    file = pq.ParquetFile(tmp_path / "out/shards/shard-00000.parquet")
+    columns = list(map(file.metadata.row_group(0).column, range(table.num_columns)))
+    assert [each.path_in_schema for each in columns if not each.has_dictionary_page] == list(unique)
+    assert all(each.statistics.has_min_max for each in columns)
+    assert file.read().to_pylist() == table.to_pylist()
