@@ -28,6 +28,7 @@ PARTIAL_SUFFIX = ".partial"
 USUAL_MODE = 0o666  # less the umask
 _ENOTSUPP = 524  # the kernel's own number, which some cluster file systems let through
 _WRITEBACK_BYTES = 8 * 2**20
+_CACHED_WRITE_BYTES = 2**16
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
 
 
@@ -250,9 +251,22 @@ class _UncachedUpload(LocalUpload):
                 os.posix_fadvise(self.descriptor, 0, stop, os.POSIX_FADV_DONTNEED)
 
 
+class _CachedUpload(LocalUpload):
+    """A file that stays in the page cache. Small writes let the kernel fill the gaps in its memory.
+
+    A large write takes a large free block. Virtual machines hand those back to their host, and getting them again
+    can take ten times as long as the write.
+    """
+
+    def write(self, data: Bytes) -> None:
+        view = memoryview(data).cast("B")
+        for start in range(-(self._size % _CACHED_WRITE_BYTES), len(view), _CACHED_WRITE_BYTES):
+            super().write(view[max(0, start) : start + _CACHED_WRITE_BYTES])
+
+
 @contextlib.contextmanager
 def create(path: str, fence: Fence | None, scratch: str | None, durable: bool, mode: int) -> Iterator[Write]:
-    upload = (_UncachedUpload if durable else LocalUpload)(path, scratch, durable, mode=mode)
+    upload = (_UncachedUpload if durable else _CachedUpload)(path, scratch, durable, mode=mode)
     try:
         yield upload.write
         if fence:

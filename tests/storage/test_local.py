@@ -93,3 +93,11 @@ def test_a_mounted_bucket_that_cannot_rename_is_named_as_the_cause(tmp_path, mon
     with pytest.raises(shardtool.Error, match=r"cannot rename files.*such as s3://"):
         Storage().write(str(tmp_path / "a"), b"data")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_file_that_is_not_synced_gets_writes_of_any_size_whole(tmp_path):
+    parts = [os.urandom(size) for size in (0, 5, 2**16 - 5, 2**16, 1, 0, 200_000, 7)]
+    with Storage().create(f"{tmp_path}/a", durable=False) as write:
+        for part in parts:
+            write(part)
+    assert contents(tmp_path) == {"a": b"".join(parts)}
