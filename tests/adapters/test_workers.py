@@ -64,8 +64,9 @@ def tensors(samples):
     kinds = torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.complex64
     return [
         *map(grid.to, kinds),
-        *(grid.permute(2, 0, 1), grid[1], grid[0, 0, 0], grid[:0]),
-        *(grid.clone().requires_grad_(), torch.nn.Parameter(grid), torch.full([LARGE], samples[0]["id"])),
+        *(grid.permute(2, 0, 1), grid[1], grid[0, 0, 0], grid[:0], torch.empty(0)),
+        *(grid.clone().requires_grad_(), torch.nn.Parameter(grid), torch.complex(grid, grid).conj()),
+        *(torch.complex(grid[0, 0, 1], grid[0, 0, 1]).conj().imag, torch.full([LARGE], samples[0]["id"])),
     ]
 
 
@@ -102,6 +103,35 @@ def test_a_collator_may_use_its_arrays_again_and_the_loop_may_change_them(long):
         for part in parts:
             part += 1
             assert part.tolist() == [sample["id"] + 1 for sample in samples]
+
+
+def views(samples):
+    tokens = torch.arange(4 * 129).reshape(4, 129) + samples[0]["id"]
+    large = torch.arange(LARGE // 4).reshape(512, -1) + samples[0]["id"]
+    return tokens, tokens.numpy(), tokens[:, :-1], tokens[:, 1:], large[0], large[-1].numpy(), large, large[1]
+
+
+def test_views_of_one_tensor_keep_their_values_whatever_way_each_takes(solo):
+    alone, sent = (list(shardtool.Loader(solo.reader(), collate_fn=views, num_workers=n)) for n in (0, 1))
+    torch.testing.assert_close(sent, alone, rtol=0, atol=0)
+
+
+def test_a_collator_may_use_its_large_or_strided_tensors_again(solo):
+    large, small = torch.zeros(LARGE // 8, dtype=torch.int64), torch.zeros(2, 3, dtype=torch.int64)
+
+    def collate(samples):
+        return large.fill_(samples[0]["id"]), small.fill_(samples[0]["id"]).T
+
+    kept = list(shardtool.Loader(solo.reader(), collate_fn=collate, num_workers=1))
+    assert [[each.max().item() for each in pair] for pair in kept] == [[each[0]["id"]] * 2 for each in solo.reader()]
+
+
+def test_a_column_of_a_large_table_travels_without_the_table(solo):
+    table = torch.arange(LARGE).reshape(4, -1)
+    column = next(iter(shardtool.Loader(solo.reader(), collate_fn=lambda _: table[:, 5], num_workers=1)))
+    assert column.tolist() == table[:, 5].tolist()
+    sent_bytes = column.untyped_storage().nbytes()
+    assert sent_bytes == 32
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs /proc")

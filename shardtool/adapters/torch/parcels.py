@@ -128,6 +128,10 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and not value.flags.writeable:
             return value.__reduce__()  # The copy is the loop's own, and this protocol would make it read-only too.
+        if isinstance(value, torch.UntypedStorage) and _would_be_moved(value):
+            # torch would move it, and free the memory of views that are yet to be sent. It would also let a collator
+            # that fills the tensor again change the batches that have left.
+            return _same, (torch.UntypedStorage._new_shared(value.nbytes()).copy_(value),)
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
             return NotImplemented
         if type(value) is torch.Tensor and 0 < value.nbytes < _SHARED_BYTES:
@@ -138,9 +142,26 @@ class _Pickler(pickle.Pickler):
             else:
                 if array.flags.c_contiguous:
                     return _tensor, (pickle.PickleBuffer(array.data), array.dtype.char, array.shape)
+        if type(value) is torch.Tensor and not value.requires_grad and _is_unfit_to_share(value):
+            return _same, (value.clone(),)
         # Even a small one weighs this much, or the parcels under way would use up the descriptors.
         self.shared_bytes += max(value.nbytes, _SHARED_BYTES)
         return NotImplemented
+
+
+def _would_be_moved(storage: torch.UntypedStorage) -> bool:
+    return storage.device.type == "cpu" and storage.nbytes() > 0 and not storage.is_shared()
+
+
+def _is_unfit_to_share(tensor: torch.Tensor) -> bool:
+    """torch sends a view with all of its storage, and forgets that it is a conjugate."""
+    storage = tensor.untyped_storage()
+    is_sliver = storage.nbytes() > 2 * tensor.nbytes + _SHARED_BYTES and _would_be_moved(storage)
+    return is_sliver or tensor.is_conj() or tensor.is_neg()
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 def _stays_inside(arrays: list[memoryview], array: pickle.PickleBuffer) -> bool:
