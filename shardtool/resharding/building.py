@@ -37,9 +37,10 @@ from shardtool.resharding.results import Resharded, manifest_of, result_of
 from shardtool.resharding.scatter import Scattered, ScatterJob, ScatterResult, categories_of, check_writable
 from shardtool.resharding.spill import Spill, into_buckets, merged
 from shardtool.resharding.work import Work
-from shardtool.sources.indexing import fields_of, schema_text
+from shardtool.sources.indexing import fields_of
 from shardtool.sources.keys import key_digest
 from shardtool.sources.meaning import inherited_from
+from shardtool.sources.scans import schema_text
 from shardtool.sources.source import accepted_among
 
 
