@@ -42,7 +42,7 @@ class Tokenizer:
     end_id: int
     padding_id: int
     largest_id: int
-    end_text: str
+    end_text: str  # what stands for the end token within a text, unless nothing does
     adds_start: bool  # Whether it adds a start token to every text by itself.
     adds_end: bool
     sanitizing: str  # its settings for control tokens within messages
@@ -75,7 +75,7 @@ class Tokenizer:
         If gigatoken encodes them, the `sampled` ones are also encoded by `tokenizers`, and compared.
         """
         trimmed = pc.utf8_rtrim(texts, _WHITESPACE)
-        if (are_ended := pc.ends_with(trimmed, self.end_text)).true_count:
+        if self.end_text and (are_ended := pc.ends_with(trimmed, self.end_text)).true_count:
             texts = pc.if_else(are_ended, trimmed, texts)
         lists = self.beginnings(texts, sampled, tally)
         return lists.with_id(self.end_id, True, (lists.lengths <= self.adds_start) | (lists.at(-1) != self.end_id))
@@ -185,7 +185,8 @@ def _described(tokenizer: Any, name: str) -> Tokenizer:
     end_id = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     if end_id is None:
         raise BadInput(f"The tokenizer {name} has no end-of-text token. Set its eos_token, and save it in a folder.")
-    probes = [*_PROBES, f"a{tokenizer.convert_ids_to_tokens(end_id)}b"]
+    end_text = tokenizer.convert_ids_to_tokens(end_id)
+    probes = [*_PROBES, f"a{end_text}b"]
     expected = [tokenizer(text)["input_ids"] for text in probes]
     # A folder with a model's configuration and no vocabulary loads as a tokenizer that turns any text into nothing.
     if not (bare := tokenizer(_PROBES[0], add_special_tokens=False)["input_ids"]):
@@ -202,7 +203,7 @@ def _described(tokenizer: Any, name: str) -> Tokenizer:
         end_id,
         end_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
         max(len(tokenizer) - 1, *vocabulary.values(), *expected[0]),
-        tokenizer.convert_ids_to_tokens(end_id),
+        end_text if end_id in tokenizer(end_text, add_special_tokens=False)["input_ids"] else "",
         expected[0][0] != bare[0],
         expected[0][-1] == end_id != bare[-1],
         repr([getattr(tokenizer, setting, None) for setting in ("sanitize_control_tokens", "chat_control_tokens")]),

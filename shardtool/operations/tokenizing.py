@@ -26,7 +26,7 @@ from shardtool.operations.tokenizer import Tokenizer, shared_length
 
 Values = list[Any]  # a text or a list of messages for each column
 
-_RULES = 3  # It must rise whenever a sample would get other tokens, so that no rerun keeps the old ones.
+_RULES = 4  # It must rise whenever a sample would get other tokens, so that no rerun keeps the old ones.
 _TEXT_BYTES, _CHARACTER_BYTES = 2048, 4  # about what a sample takes in memory, with its ids
 # A column with such a name holds documents, even if one of them is the JSON of a chat.
 _DOCUMENTS = re.compile(r"(.*[_.])?(text|txt|content|code|body|document)", re.IGNORECASE)
@@ -159,6 +159,8 @@ def _values(row: Row, columns: Sequence[str], log: Log) -> Values:
 
 def _value(sample: Sample, column: str, columns: Sequence[str]) -> str | list[Any]:
     if column not in sample:
+        if (outer := column.partition(".")[0]) in sample:
+            raise BadSample(f"--text-column cannot look inside {outer!r}, so make a column of {column!r} with --map")
         raise BadSample(f"it has no {column!r}, and --text-column can name one of {list(sample)!r:.200}")
     value = sample[column]
     try:

@@ -78,6 +78,19 @@ def test_the_text_becomes_ids_and_the_other_columns_stay(tmp_path, go, bytewise,
     assert (go.result.format, go.result.documents) == ("parquet", len(texts))
 
 
+@pytest.mark.parametrize(("is_text", "expected"), [(False, "a<|end|>"), (True, "a<|end|> \n<|end|>")])
+def test_white_space_is_dropped_only_after_a_real_end_token(tmp_path, go, is_text, expected):
+    tokenizer = tokenizers.bytewise(tmp_path / "tokenizer", split_special_tokens=is_text)
+    (sample,) = go.resharded([{"text": "a<|end|> \n"}], tokenizer=tokenizer)
+    assert tokenizer.decode(sample["input_ids"]) == expected
+    assert sample["input_ids"].count(tokenizer.eos_token_id) == 1
+
+
+def test_a_text_inside_a_column_is_sent_to_map(go, bytewise):
+    message = go.refusal([{"meta": {"body": "a"}}], tokenizer=bytewise, text_column="meta.body")
+    assert "make a column of 'meta.body' with --map" in message
+
+
 def test_a_tokenizer_in_plain_python_that_ends_each_text_itself(go):
     tokenizer = transformers.ByT5Tokenizer()
     samples = go.resharded([{"text": text} for text in TEXTS], tokenizer=tokenizer)
