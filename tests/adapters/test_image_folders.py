@@ -115,6 +115,21 @@ def test_photos_with_masks_need_no_flag(tmp_path, names):
     assert len(reader.batch(0, 0)) == 4
 
 
+def test_inspect_names_the_transform_for_all_the_extensions(tmp_path):
+    staged(tmp_path, "folder", {f"cat/{n}.{end}": encoded("PNG") for n, end in enumerate(["JPG", "png", "webp"])})
+    assert 'decode("pilrgb", image="jpg;png;webp")' in str(shardtool.inspect(tmp_path / "photos"))
+
+
+@pytest.mark.parametrize("names", ["jpg,png", ".jpg;.png", ".jpg, .png"])
+def test_extensions_may_be_listed_in_the_usual_ways(names):
+    assert shardtool.decode(image=names)({"png": b"a", "cls": b"1"}) == {"image": b"a", "cls": 1}
+
+
+def test_decode_itself_is_no_transform():
+    with pytest.raises(shardtool.Error, match="so call it"):
+        shardtool.decode({"png": b"a"})
+
+
 def test_a_field_that_is_not_listed_is_no_bad_sample(tmp_path):
     (reader,) = staged(tmp_path, "folder", SOUND).readers(
         len(SOUND), transform=shardtool.decode("pil", image="jpg;jpeg;png"), skip_bad=True

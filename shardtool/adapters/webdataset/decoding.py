@@ -71,6 +71,8 @@ class _Unknown(NamedTuple):
 
 class _Decoder:
     def __init__(self, image_spec: str | None, handlers: Sequence[Handler], renames: Mapping[str, str]) -> None:
+        if isinstance(image_spec, Mapping):
+            raise UsageError('decode makes a transform, so call it, as in transform=shardtool.decode("pil").')
         for handler in handlers:
             if not callable(handler):
                 raise UsageError(
@@ -80,7 +82,7 @@ class _Decoder:
         for new, old in renames.items():
             if not isinstance(old, str):
                 raise UsageError(f'The keywords of decode rename fields, as in image="jpg;png", and not {new}={old!r}.')
-        self._renames = {new: [each.strip() for each in old.split(";")] for new, old in renames.items()}
+        self._renames = {new: _field_names(old) for new, old in renames.items()}
         self._renamed = {*renames, *itertools.chain(*self._renames.values())}
         images = [] if image_spec is None else [ImageHandler(image_spec)]
         self._image_extensions = _IMAGE_EXTENSIONS if images else frozenset()
@@ -153,6 +155,14 @@ class _Decoder:
                     'plan with --where "width IS NOT NULL".'
                 )
             raise Undecodable(f"The field {field} cannot be decoded: {complaint(error)}.", advice) from error
+
+
+def _field_names(text: str) -> list[str]:
+    """Images may also be listed as in ".jpg, .png". Other names may be columns with a comma or dot of their own."""
+    extensions = [each.lstrip(".") for each in re.findall(r"[^;,\s]+", text)]
+    if extensions and _IMAGE_EXTENSIONS.issuperset(extensions):
+        return extensions
+    return [each.strip() for each in text.split(";")]
 
 
 def _for_each_row(function: Callable[[Any], Any], rows: list[Any]) -> list[Any]:

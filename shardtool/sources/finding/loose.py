@@ -173,9 +173,13 @@ def _check_fields(search: Search, samples: Sequence[LooseSample]) -> None:
     if len(shapes) > 1:
         usual, count = shapes.most_common(1)[0]
         odd = next(sample for sample in samples if fields(sample) != usual)
+        images = sorted({field for shape in shapes for field in shape if MEDIA.get(field) == "image"})
+        differ_in_images = len({(shape.difference(images), len(shape)) for shape in shapes}) == 1
+        is_one_image = differ_in_images and len(usual.intersection(images)) == 1
+        way = f'the transform shardtool.decode("pilrgb", image="{";".join(images)}")' if is_one_image else "a transform"
         message = (
             f"Its sample has the fields {', '.join(sorted(fields(odd)))}, but {count:,} of the {len(samples):,} have "
-            f"{', '.join(sorted(usual))}. A batch needs the same fields in each, so even them out in a transform."
+            f"{', '.join(sorted(usual))}. A batch needs the same fields in each, so even them out in {way}."
         )
         search.note(odd.files[0][1].url, message, "reshard keeps them as they are.", "mixed")
 
