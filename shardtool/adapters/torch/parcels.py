@@ -131,7 +131,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, torch.UntypedStorage) and _would_be_moved(value):
             # torch would move it, and free the memory of views that are yet to be sent. It would also let a collator
             # that fills the tensor again change the batches that have left.
-            return _same, (torch.UntypedStorage._new_shared(value.nbytes()).copy_(value),)
+            shared = torch.UntypedStorage._new_shared(value.nbytes())  # type: ignore[no-untyped-call]
+            return _same, (shared.copy_(value),)
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
             return NotImplemented
         if type(value) is torch.Tensor and 0 < value.nbytes < _SHARED_BYTES:
