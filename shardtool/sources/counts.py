@@ -153,9 +153,9 @@ def _likeness(count: Count, tar: ListedFile) -> int:
 
 
 def _gone(unmatched: Iterable[Count], listing: Listing, storage: Storage) -> Iterator[Problem]:
-    """Doubt a tar that is counted but absent, if the user has named its whole folder."""
-    folders = tuple(f"{folder}/" for folder in listing.folders)
-    absent = [count for count in unmatched if count.samples and str(count.url).startswith(folders)][:_ABSENT_TRIED]
+    """Doubt a tar that is counted but absent, if the user's folder or wildcard stands for it."""
+    tars = (count for count in unmatched if count.samples and format_by_name(count.url) == "tar")
+    absent = [count for count in tars if listing.would_hold(count.url)][:_ABSENT_TRIED]
     for count, entry in zip(absent, look_up(storage, [count.url for count in absent]), strict=True):
         if not entry:
             message = f"It is listed in {count.origin}, with {count.samples:,} samples, but is missing. Restore it."
@@ -187,10 +187,10 @@ class _Beside:
         self._seen.update(entry.url for entry in entries)
         stats = {name.removesuffix(STATS) + ".tar": entry for name, entry in new.items() if name.endswith(STATS)}
         self._read([entry for name, entry in new.items() if not name.endswith(STATS)], self._folders)
-        self._read([entry for tar, entry in stats.items() if tar in self._wanted or self._is_lost(tar, entry)], {})
+        self._read([entry for tar, entry in stats.items() if tar in self._wanted or self._is_lost(tar)], {})
 
-    def _is_lost(self, tar: str, stats: Entry) -> bool:
-        return tar not in self._places and str(stats.url) in self._places
+    def _is_lost(self, tar: str) -> bool:
+        return tar not in self._places and self._listing.would_hold(tar)
 
     def _read(self, entries: list[Entry], movable: dict[str, list[ListedFile]]) -> None:
         def read(entry: Entry) -> list[Count]:

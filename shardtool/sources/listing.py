@@ -1,5 +1,6 @@
 """Expanding what the user named (files, folders, globs, brace patterns, indexes) into files."""
 
+import fnmatch
 import glob
 import itertools
 import math
@@ -101,10 +102,28 @@ class Listing:
 
     files: list[ListedFile] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)  # those taken with all that is in them
+    globs: list[str] = field(default_factory=list)  # without braces
     indexes: list[tuple[Index, str]] = field(default_factory=list)  # each with its dataset's root
     problems: list[Problem] = field(default_factory=list)
     archived_folders: list[str] = field(default_factory=list)  # where the folders in archives would lie
     is_for_a_look: bool = False  # `find` then reads no large remote file whole.
+
+    def would_hold(self, url: str) -> bool:
+        """Whether a folder or a wildcard would have led to this file, if it existed."""
+        if str(url).startswith(tuple(f"{folder}/" for folder in self.folders)):
+            return True
+        names = str(url).split("/")
+        return any(
+            _fits(names, (each.partition("?")[0] if urls.is_web(each) else each).split("/")) for each in self.globs
+        )
+
+
+def _fits(names: list[str], pattern: list[str]) -> bool:
+    if pattern[:1] == ["**"]:
+        return any(_fits(names[skipped:], pattern[1:]) for skipped in range(len(names) + 1))
+    if not names or not pattern:
+        return names == pattern
+    return fnmatch.fnmatchcase(names[0], pattern[0]) and _fits(names[1:], pattern[1:])
 
 
 def natural_key(text: str) -> list[Any]:
@@ -295,7 +314,8 @@ def _add_pattern(listing: Listing, pattern: str, storage: Storage) -> bool:
     before = len(listing.files)
     if re.search(wildcard, rest):
         for name in expand_braces(rest):
-            _add_glob(listing, glob.escape(start) + name, root, storage)
+            listing.globs.append(glob.escape(start) + name)
+            _add_glob(listing, listing.globs[-1], root, storage)
         return len(listing.files) > before
     names = [urls.location(start + name) for name in expand_braces(rest)]
     missing = []

@@ -162,6 +162,30 @@ def test_splits_that_a_side_file_names_are_not_merged(tmp_path, go, name, text):
     assert doubts(tmp_path) == []
 
 
+def test_shards_that_energon_has_in_no_split_are_doubted(tmp_path, go):
+    put(
+        make_source(tmp_path, [1, 1, 1], "tar") / ".nv-meta/split.yaml", "split_parts:\n  train:\n  - part-{0..1}.tar\n"
+    )
+    assert "None of its splits has part-2.tar" in go.refused(tmp_path)
+    assert ids(go.resharded(tmp_path / "part-{0..1}.tar")) == [0, 1]
+    assert ids(go.resharded(tmp_path, accept="mixed")) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("ending", [".tmp", ".part", ".4f3aB9c1", "._COPYING_", "_.gstmp"])
+def test_a_shard_that_is_still_being_written_is_not_read(tmp_path, go, ending):
+    last = make_source(tmp_path, [1, 1, 1], "jsonl") / "part-2.jsonl"
+    unfinished = last.rename(f"{last}{ending}")
+    assert "still being written" in go.refused(tmp_path)
+    assert ids(go.resharded(tmp_path, accept="left-out")) == [0, 1]
+    assert ids(go.resharded(unfinished)) == [2]
+
+
+def test_a_dated_shard_is_data_and_a_list_of_checksums_is_not(tmp_path, go):
+    (make_source(tmp_path, [1, 1], "jsonl") / "part-1.jsonl").rename(tmp_path / "part-1.jsonl.20250131")
+    put(tmp_path / "SHA256SUMS", "0f  part-0.jsonl\n")
+    assert ids(go.resharded(tmp_path)) == [0, 1]
+
+
 def test_lhotse_shar_is_refused_and_the_manual_joins_it(tmp_path, go):
     for field, ending in ("recording", "wav"), ("features", "llc"):
         write_tar(

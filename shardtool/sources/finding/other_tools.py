@@ -1,5 +1,6 @@
 """Other tools' layouts, which would give wrong samples if their files were read as plain data."""
 
+import contextlib
 import fnmatch
 import itertools
 import json
@@ -11,10 +12,13 @@ from typing import Any
 import msgspec
 
 from shardtool.core import urls
+from shardtool.core.errors import BadInput
 from shardtool.formats.media import MEDIA
+from shardtool.sources.count_files import ENERGON, JSON_ENDINGS, SIZES, STATS, is_wids_index, read_counts
 from shardtool.sources.finding.search import Search
 from shardtool.sources.finding.skipping import is_clutter, is_hidden
 from shardtool.sources.listing import ListedFile, expand_braces, pattern_of
+from shardtool.sources.sniffing import format_by_name
 from shardtool.sources.split_names import split_word
 
 _TABLE_LOG = re.compile(r"(^|/)(_delta_log/|\.hoodie/|metadata/.*\.metadata\.json$)")
@@ -26,10 +30,11 @@ _ONE_SIDE = re.compile(r".*\.(\w+)-(\w+)\.(\1|\2)\.bin")  # as in fairseq's trai
 _TFRECORD_NAME = re.compile(r"\.tfrec(ords?)?($|[-.])")
 _LARGEST_CARD = 2**23
 _MOST_LISTED = 8
+_MOST_OPENED = 4
 
 
 def check(search: Search) -> None:
-    for each in _table_log, _databricks, _energon, _hub_cards, _lhotse_shar, _litdata:
+    for each in _table_log, _databricks, _counts_alone, _energon, _hub_cards, _lhotse_shar, _litdata:
         each(search)
 
 
@@ -70,6 +75,25 @@ def _databricks(search: Search) -> None:
         search.refuse(old[0].entry.url, message, "repeated")
 
 
+def _counts_alone(search: Search) -> None:
+    """By itself, a file of counts would pass for JSON data of one sample."""
+    files = [file for file in search.listing.files if not (file.shard or is_clutter(file))]
+    if len(files) > _MOST_OPENED or not all(file.name_path.endswith((*JSON_ENDINGS, *ENERGON)) for file in files):
+        return
+    for file in files:
+        has_name = file.name == SIZES or file.name_path.endswith((STATS, *ENERGON))
+        with contextlib.suppress(BadInput):
+            is_candidate = has_name or is_wids_index(search.storage, file.entry)
+            tars = [count.url for count in read_counts(search.storage, file.entry)] if is_candidate else []
+            if tars and all(format_by_name(url) == "tar" for url in tars):
+                message = (
+                    f"It counts the samples of tars such as {tars[0]}, and holds none itself. Name the tars or their "
+                    "folder instead, and give this file to --counts if it lies elsewhere."
+                )
+                search.doubt(file.entry.url, message, "read it as data", "ambiguous")
+                return
+
+
 class _EnergonSplits(msgspec.Struct):
     split_parts: dict[str, list[str] | None] = {}
     exclude: list[str] | None = None  # shards, or samples as SHARD/KEY
@@ -91,6 +115,12 @@ def _energon(search: Search) -> None:
             message = f"It divides the shards into splits. Take each by itself, by naming its shards{listed}."
             search.doubt(file.entry.url, message, "merge them", "splits")
         names = _expanded(parsed.exclude or [])
+        if len(splits) == 1 and (rest := tars.difference(_expanded(*splits.values()), names)) and rest != tars:
+            message = (
+                f"None of its splits has {min(rest)} ({len(rest):,} in all), so Energon would not read that. Name "
+                "the other shards."
+            )
+            search.doubt(file.entry.url, message, "read them too", "mixed")
         if excluded := [name for name in names if not tars.isdisjoint(_with_folders(name))]:
             message = (
                 f"It excludes {excluded[0]} ({len(excluded):,} in all), which only Energon heeds. Name the other "

@@ -15,15 +15,18 @@ from shardtool.formats.media import MEDIA, media_kind
 from shardtool.sources.count_files import ENERGON, JSON_ENDINGS, SIZES, STATS, is_wids_index
 from shardtool.sources.finding.search import Search
 from shardtool.sources.listing import ListedFile
+from shardtool.sources.sniffing import format_by_name
 from shardtool.storage import Storage
 
 TEXT = frozenset(("txt", "text", "raw", "tokens"))
 
 _CLUTTER = re.compile(
     r"(^|/)(\.|__MACOSX/|__pycache__/|_temporary/)"
-    r"|(^|/)(_SUCCESS|__len__|Thumbs\.db|desktop\.ini|dataset_infos?\.json|dataset_dict\.json)$"
+    r"|(^|/)(_SUCCESS|__len__|(MD5|SHA\d+)SUMS|Thumbs\.db|desktop\.ini|dataset_infos?\.json|dataset_dict\.json)$"
     r"|(^|/)(?i:(README|LICEN[CS]E|NOTICE|CITATION)(\.(md|txt|rst|cff))?)$|_\$folder\$$|/\d+\.annotation$"
 )
+# Browsers, Hadoop and gsutil end a file's name so until it is whole. The AWS CLI adds eight random digits of base 16.
+_UNFINISHED = re.compile(r"(\.(te?mp|part(ial)?|(cr)?download|incomplete|_COPYING_|(?!\d+$)[0-9a-fA-F]{8})|_\.gstmp)$")
 _NOTES = frozenset("txt md rst log yaml yml toml py sh idx index crc md5 sha1 sha256 lock".split())  # noqa: SIM905
 _HEAD_BYTES = 2**16
 _LEAST_CORPUS_BYTES = 1024
@@ -68,8 +71,22 @@ def data_files(search: Search) -> list[ListedFile]:
     files = _without_meta_folder(search, _without_saved_extras(search))
     logs = {*download_logs(files), *counts_among(files, search.storage)}
     files = _without_repeats(search, [file for file in files if file not in logs and not is_clutter(file)])
+    files = _without_unfinished(search, files)
     count(search, len(search.listing.files) - len(files))
     return _tables_among(search, files) if search.choices.embed else files
+
+
+def _without_unfinished(search: Search, files: list[ListedFile]) -> list[ListedFile]:
+    """A shard under a temporary name may lack its end, and will soon come again under its own name."""
+    marked = (file for file in files if not (file.named or file.format_by_name) and _UNFINISHED.search(file.name))
+    unfinished = dict.fromkeys(file for file in marked if format_by_name(_UNFINISHED.sub("", file.name)))
+    if first := next(iter(unfinished), None):
+        message = (
+            f"Its name says that it is still being written ({len(unfinished):,} in all). Wait for it, or rename it if "
+            "it is whole."
+        )
+        search.doubt(first.entry.url, message, "leave it out", "left-out")
+    return [file for file in files if file not in unfinished]
 
 
 def _without_saved_extras(search: Search) -> list[ListedFile]:
