@@ -170,6 +170,12 @@ class Dataset(Record, kw_only=True):
         return sum(shard.rows for shard in self.shards)
 
     @property
+    def dropped_tars(self) -> set[str]:
+        """The paths of those that were planned unread, and have no selected sample. They may be faulty or gone."""
+        pairs = zip(self.shards, self.selection.entries, strict=True) if self.selection else ()
+        return {shard.path for shard, entries in pairs if shard.version and not entries}
+
+    @property
     def origin_columns(self) -> list[str]:
         """What `with_origin` adds to a sample."""
         return [name for name in self.origins.columns if name != TOKENS] if self.origins else [FILE, ROW]

@@ -6,7 +6,7 @@ binding    gives an expression its types in one dataset, and runs it in `databas
 """
 
 from shardtool.expressions.columns import Queried, read_columns
-from shardtool.expressions.query import Query, Result
+from shardtool.expressions.query import Query, Result, narrowed
 from shardtool.expressions.syntax import Expression
 
-__all__ = ["Expression", "Queried", "Query", "Result", "read_columns"]
+__all__ = ["Expression", "Queried", "Query", "Result", "narrowed", "read_columns"]

@@ -43,6 +43,12 @@ class Queried:
     root: str
     number: int  # its `__dataset__`
     name: str
+    unopened: frozenset[int] = frozenset()  # The values within these shards do not matter, and count as null.
+
+    @property
+    def opened(self) -> dict[int, int]:
+        """The sizes of the other shards, by their numbers."""
+        return {number: shard.bytes for number, shard in enumerate(self.dataset.shards) if number not in self.unopened}
 
     @functools.cached_property
     def is_packed(self) -> bool:
@@ -187,16 +193,17 @@ class Columns:
 
     def cost(self, shard: int) -> int:
         """The bytes of the files that are opened for a shard."""
-        own = self._dataset.shards[shard].bytes if self._own.names and shard not in self._kept else 0
+        is_opened = self._own.names and shard not in self._kept and shard not in self.queried.unopened
+        own = self._dataset.shards[shard].bytes if is_opened else 0
         return own + sum(annotation.sizes[shard] for annotation, _ in self._beside)
 
     def survey(self, engine: Engine, report: Report) -> None:
         """Read every shard to find the types. The values are kept in a temporary file, unless they are large."""
-        shards, kinds = range(len(self._dataset.shards)), []
+        shards, kinds = list(self.queried.opened), []
         survey_shard = functools.partial(_survey_shard, self.sought, self._storage)
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
-        for first in shards[:: 4 * engine.jobs]:
+        for first in range(0, len(shards), 4 * engine.jobs):
             wave = shards[first : first + 4 * engine.jobs]
             results = engine.map(survey_shard, list(map(self._bare, wave)), report)
             for shard, (kind, seen, values) in zip(wave, results, strict=True):
@@ -252,6 +259,10 @@ class Columns:
 
     def _own_batches(self, shard: int, samples: Iterable[list[Sample]] | None) -> Iterator[tuple[int, dict[str, Any]]]:
         schema = self._own
+        if shard in self.queried.unopened:
+            rows = self._dataset.shards[shard].rows
+            yield rows, {field.name: pa.nulls(rows, field.type) for field in schema}
+            return
         if self._stored is None:
             for own in samples or self.samples(shard, set()):
                 values = {field: [each.get(field.name) for each in own] for field in schema}

@@ -1,5 +1,7 @@
 """Evaluating expressions for every sample of some datasets, shard by shard."""
 
+import contextlib
+import dataclasses
 import functools
 import shlex
 from collections.abc import Iterator, Sequence
@@ -7,12 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from shardtool.core import arrays, urls
 from shardtool.core.arguments import format_size
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.core.progress import Meter, ProgressCallback
 from shardtool.core.runs import Indices, running_totals
+from shardtool.core.samples import DATASET, FILE
 from shardtool.core.threads import ahead_in_threads
 from shardtool.engines import open_engine
 from shardtool.engines.machine import cores
@@ -89,7 +93,7 @@ class Query:
         for columns in self._columns:
             if names := columns.scanned:
                 queried = columns.queried
-                size = format_size(sum(shard.bytes for shard in queried.dataset.shards))
+                size = format_size(sum(queried.opened.values()))
                 found.append(
                     f"Reading {', '.join(map(written, names))} took a scan of all {size} of {queried.name}. To save it "
                     f"next time, run `shardtool annotate {shlex.quote(str(queried.root))} --map MODULE:FUNCTION` with "
@@ -101,7 +105,7 @@ class Query:
     def _bindings(self) -> list[list[Binding]]:
         """By dataset, and then by expression."""
         if unknown := [columns for columns in self._columns if columns.needs_survey]:
-            size = sum(shard.bytes for columns in unknown for shard in columns.queried.dataset.shards)
+            size = sum(sum(columns.queried.opened.values()) for columns in unknown)
             meter = Meter(self._progress, "Scanning", size)
             jobs = default_jobs(self._jobs, size, [columns.queried.root for columns in unknown])
             with open_engine(self._engine, jobs) as engine:
@@ -150,6 +154,34 @@ class Query:
             Result(dataset, n, list(map(pa.concat_arrays, values[n])), np.concatenate(counts[n]) if counts[n] else None)
             for n in shards
         ]
+
+
+def narrowed(datasets: Sequence[Queried], where: Expression, storage: Storage) -> list[Queried]:
+    """Tars that were planned unread stay so if `where` rules them out by name, so a run can leave a faulty one."""
+    ruled_out: list[set[int]] = [set() for _ in datasets]
+    if FILE in where.sql and any(shard.version for each in datasets for shard in each.dataset.shards):
+        with contextlib.suppress(Rejected, BadInput, UsageError):  # The whole condition reports its own faults.
+            for result in _by_names(datasets, where, storage):
+                if datasets[result.dataset].dataset.shards[result.shard].version and not result.values[0].true_count:
+                    ruled_out[result.dataset].add(result.shard)
+    # Without any shard to look at, the names and types of a dataset's fields would be unknown.
+    return [
+        dataclasses.replace(each, unopened=frozenset(own)) if len(own) < len(each.dataset.shards) else each
+        for each, own in zip(datasets, ruled_out, strict=True)
+    ]
+
+
+def _by_names(datasets: Sequence[Queried], where: Expression, storage: Storage) -> Iterator[Result]:
+    """Whether each shard meets the terms that name only its file and its dataset."""
+
+    def with_one_row_each(queried: Queried) -> Queried:
+        shards = [replace(shard, rows=1) for shard in queried.dataset.shards]
+        dataset = replace(queried.dataset, arrangement="source", shards=shards, origins=None, annotations=[])
+        return dataclasses.replace(queried, dataset=dataset)
+
+    terms = (each for each in Parser(Database()).terms(where) if each.paths.keys() <= {(FILE,), (DATASET,)})
+    if sql := " AND ".join(f"({each.expression.sql})" for each in terms):
+        yield from Query([dataclasses.replace(where, sql=sql)], [*map(with_one_row_each, datasets)], storage).results()
 
 
 def _run(

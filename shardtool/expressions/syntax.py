@@ -1,6 +1,7 @@
 """Checking that some SQL is one expression that depends on one sample alone, and finding the names in it."""
 
 import functools
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -99,9 +100,26 @@ class Parser:
                 syntax.dataset_names.update(_dataset_names(node.get("children") or [node["left"], node["right"]]))
         return syntax
 
-    def _tree(self, sql: str) -> Node:
-        quoted = sql.replace("'", "''")
-        text = self._database.run(f"SELECT json_serialize_sql('SELECT {quoted}', skip_empty := true)")[0][0].as_py()
+    def terms(self, condition: Expression) -> list[Syntax]:
+        """The parts that a condition joins by AND, each of which a sample must meet."""
+        self.parse(condition)
+        tree = self._tree(condition.sql, is_whole=True)
+        found, waiting = [], (items := tree["statements"][0]["node"]["select_list"]).copy()
+        while waiting:
+            items[0] = node = waiting.pop()
+            if node["type"] == "CONJUNCTION_AND":
+                waiting += node["children"]
+            else:
+                sql = self._called("json_deserialize_sql", json.dumps(tree)).removeprefix("SELECT ")
+                found.append(self.parse(Expression(condition.flag, sql, condition.kind)))
+        return found
+
+    def _called(self, function: str, text: str, options: str = "") -> str:
+        quoted = text.replace("'", "''")
+        return str(self._database.run(f"SELECT {function}('{quoted}'{options})")[0][0].as_py())
+
+    def _tree(self, sql: str, *, is_whole: bool = False) -> Node:
+        text = self._called("json_serialize_sql", f"SELECT {sql}", "" if is_whole else ", skip_empty := true")
         try:
             tree: Node = parse_json(text.encode())
         except RecursionError:

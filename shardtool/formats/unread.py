@@ -13,23 +13,24 @@ def check_version(storage: Storage, entry: Entry, shard: Shard) -> None:
 
 
 def changed(url: str, shard: Shard, how: str) -> BadInput:
-    remedy = "Restore it, or plan again. For files that are touched or copied later, plan with --counts none."
-    return BadInput(f"{url} has changed since it was planned: {how}.", _advice(url, shard, remedy))
+    # A copy that is put back seldom has the old version, so restoring the file is no way on.
+    remedy = "Plan afresh, with --counts none if the files may be touched or copied later."
+    return BadInput(f"{url} has changed since it was planned: {how}.", advice(url, shard, remedy))
 
 
 def miscounted(url: str, shard: Shard, rows: int | None) -> BadInput:
     """`rows` is None if the file was not read to its end."""
     found, number = ("another number of", "COUNT") if rows is None else (f"{rows:,}", rows)
-    remedy = f'Plan again with --counts FILE, where FILE holds {{"{shard.path}": {number}}}, or with --counts none.'
+    remedy = f'Plan afresh with --counts FILE, where FILE holds {{"{shard.path}": {number}}}, or with --counts none.'
     fault = f"{url} has {found} samples, but was planned with the published count of {shard.rows:,}."
-    return BadInput(fault, _advice(url, shard, remedy))
+    return BadInput(fault, advice(url, shard, remedy))
 
 
 def damaged(url: str, shard: Shard, error: BadInput) -> BadInput:
-    return BadInput(error.fault, _advice(url, shard, "Replace the file or leave it out, and plan again."))
+    return BadInput(error.fault, advice(url, shard, "Replace the file or leave it out, and plan afresh."))
 
 
-def _advice(url: str, shard: Shard, remedy: str) -> str:
+def advice(url: str, shard: Shard, remedy: str) -> str:
     """A file of another dataset of the mix may have the same path."""
     dataset = urls.name(urls.join(url, *[".."] * (shard.path.count("/") + 1)))
     file, dataset = (name.replace("'", "''") for name in (shard.path, dataset))

@@ -102,6 +102,11 @@ def plan(
     choices = PlanChoices(seed, parse_columns(columns), weights, pins, parse_window(window, stride), sql, budget)
     if previous is None and (gone or added or refresh or resume is not None):
         raise UsageError("--add, --refresh, --lost and --resume change an existing plan. Name it with --from.")
+    if previous is not None and counts and not (refresh or added):
+        raise UsageError(
+            "--from keeps the counts of the old files, so --counts needs --add or --refresh. To correct a count, plan "
+            "afresh, without --from."
+        )
     named = flags.location_list("DATASET, or an old manifest with --from", datasets) if previous is None else added
     growing = (flags.location_list("DATASET", datasets) if any(datasets) else []) if refresh else None
     reading = SourceChoices.checked(None, None, check_options(csv_options), accept)

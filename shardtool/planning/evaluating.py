@@ -41,7 +41,8 @@ def _selector(draft: Draft, located: list[LocatedDataset], inputs: Inputs) -> "S
     """It works on copies."""
     from shardtool.planning.selecting import Selector  # It loads DuckDB.
 
-    return Selector(list(map(copy.copy, located)), draft.base.window, draft.base.seed, draft.parts, inputs)
+    base, where = draft.base, (draft.base.sql or Expressions()).where
+    return Selector(list(map(copy.copy, located)), base.window, base.seed, draft.parts, inputs, where)
 
 
 def _of_whole_datasets(draft: Draft, before: Expressions, choices: PlanChoices, inputs: Inputs, ranks: int) -> Draft:

@@ -13,6 +13,7 @@ from shardtool.core import urls
 from shardtool.core.errors import BadInput, UsageError
 from shardtool.documents.dataset import Annotation, Dataset, Shard, dataset_names
 from shardtool.documents.manifest import Manifest
+from shardtool.formats import unread
 from shardtool.formats.base import Description, Findings, Problem, RecordKind
 from shardtool.planning import doubts
 from shardtool.planning.columns import keep_same_columns
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _QUOTED_WILDCARD = re.compile("%7B|%7D|%2C|%2A|%5B|%5D")
-_NEVER_CHANGES = "--refresh only takes in new files. Restore it, or plan afresh."
 _APART = "Rewrite it to match, or move it elsewhere and take it in with --add."
 
 
@@ -141,6 +141,7 @@ class _Search:
         self.is_indexed = bool(sole_index(self.listing, self.locations))
         self._dataset, self._root = self.old.dataset, self.old.root
         self._shards = {shard.path: shard for shard in self._dataset.shards}
+        self._dropped = self._dataset.dropped_tars
         self._taken = {_resolved(each.root, shard) for each in self.others for shard in each.dataset.shards}
 
     def grown(self) -> tuple[LocatedDataset, list[Shard]]:
@@ -168,21 +169,24 @@ class _Search:
         listed = {urls.reference(file.entry.url, root): file for file in self.listing.files}
         for path, shard in self._shards.items():
             url, file = urls.join(root, path), listed.get(path)
+            if file:
+                file.sniffed = Sniffed(self._dataset.format, head_hash=None)
+            if path in self._dropped:
+                continue
             if not (entry := file.entry if file else storage.stat(url)):
-                raise BadInput(f"{url} has vanished since it was planned, and {_NEVER_CHANGES}")
+                raise _refusal(url, shard, "has vanished since it was planned")
             if entry.size != shard.bytes:
-                raise _changed(url, f"it has {entry.size:,} bytes, not {shard.bytes:,}")
+                raise _changed(url, shard, f"it has {entry.size:,} bytes, not {shard.bytes:,}")
             if not file:
                 raise BadInput(
                     f"{url} is in the dataset, but not in {urls.normalize(self.locations[0])}. After --refresh, name "
                     "a folder, quoted pattern or saved index that has the old files too."
                 )
             if shard.version and entry.version and storage.version(entry) != shard.version:
-                raise _changed(url, f"its version in the store is {storage.version(entry)}, not {shard.version}")
+                raise _changed(url, shard, f"its version in the store is {storage.version(entry)}, not {shard.version}")
             own = file.shard or shard
             if own.rows != shard.rows or len({own.checksum, shard.checksum} - {""}) > 1:
-                raise _changed(url, "the index has other contents for it")
-            file.sniffed = Sniffed(self._dataset.format, head_hash=None)
+                raise _changed(url, shard, "the index has other contents for it")
 
     def _from_index(self) -> tuple[list[Shard], Dataset]:
         loaded = self.inputs.load(self.locations, None, self.listing)
@@ -289,5 +293,12 @@ class _Search:
         return [each for each in narrowed if each.columns]
 
 
-def _changed(url: str, how: str) -> BadInput:
-    return BadInput(f"{url} has changed since it was planned: {how}. {_NEVER_CHANGES}")
+def _changed(url: str, shard: Shard, how: str) -> BadInput:
+    return _refusal(url, shard, f"has changed since it was planned: {how}")
+
+
+def _refusal(url: str, shard: Shard, fault: str) -> BadInput:
+    remedy = "Restore it, or plan afresh."
+    if shard.version:
+        remedy = unread.advice(url, shard, "Plan afresh, or leave the file out in a command without --refresh.")
+    return BadInput(f"{url} {fault}. --refresh only takes in new files. {remedy}")

@@ -17,7 +17,7 @@ from shardtool.core.samples import ATTENTION_MASK, INPUT_IDS, SEQ_LENGTHS, TOKEN
 from shardtool.documents.dataset import Dataset, Excluded, dataset_names
 from shardtool.documents.manifest import Expressions, Numbering, Window
 from shardtool.documents.parts import Parts, PartWriter
-from shardtool.expressions import Expression, Queried, Query, Result
+from shardtool.expressions import Expression, Queried, Query, Result, narrowed
 from shardtool.formats.base import Problem
 from shardtool.formats.tables.schemas import decode_schema
 from shardtool.order.selection import Amounts
@@ -41,6 +41,7 @@ class Selector:
     seed: int
     parts: Parts
     inputs: Inputs
+    where: str
     warnings: list[str] = field(default_factory=list)
 
     def _query(self, given: dict[str, str], numbers: Sequence[int]) -> Query:
@@ -50,6 +51,8 @@ class Selector:
         kinds: Any = _KINDS
         expressions = [Expression(flag, sql, kinds[flag]) for flag, sql in given.items()]
         inputs = self.inputs
+        if "--exclude" not in given:  # An exclusion must still hold if a later --where takes a file in again.
+            datasets = narrowed(datasets, Expression("--where", self.where, "condition"), inputs.storage)
         return Query(expressions, datasets, inputs.storage, inputs.progress, inputs.engine, inputs.jobs)
 
     def query_of_samples(self, given: dict[str, str], numbers: Sequence[int]) -> Query:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardtool.core import urls
-from shardtool.core.arguments import Location, whole_number
+from shardtool.core.arguments import Location, counted, whole_number
 from shardtool.core.doubts import ACCEPTABLE, Accepted, accepted_codes
 from shardtool.core.errors import BadInput, Error, UsageError, explaining_os_errors
 from shardtool.core.flags import Locations, location_list
@@ -51,7 +51,7 @@ class Verified:
     digest: str | None = None  # of the samples, once they have been found equal to the source's
     skipped: int = 0  # left out by `reshard --skip-bad`
     splits: dict[str, "Verified"] = dataclasses.field(default_factory=dict)  # The counts above are then their totals.
-    unchecked: list[str] = dataclasses.field(default_factory=list)  # what --against could not compare
+    unchecked: list[str] = dataclasses.field(default_factory=list)  # what was passed over
 
 
 @explaining_os_errors()
@@ -231,8 +231,17 @@ class _Verifier:
                 if source and not own.faults:
                     problems += check.against(source, own, self.csv_options)
                     digest = None if problems or rewriting_operations(made) else f"{own.total:016x}"
-        samples, shards = sum(each.rows for each, _ in datasets), sum(len(each.shards) for each, _ in datasets)
+        dropped = [each.dropped_tars for each, _ in datasets]
+        rows = [
+            shard.rows
+            for (each, _), paths in zip(datasets, dropped, strict=True)
+            for shard in each.shards
+            if shard.path not in paths
+        ]
+        samples, shards = sum(rows), len(rows)
         skipped, unchecked = len(made.skipped), unchecked_parts(made) if source else []
+        if any(dropped):
+            unchecked.append(f"{counted(sum(map(len, dropped)), 'tar')} of which the plan selects nothing.")
         return Verified(str(url), samples, shards, problems, digest=digest, skipped=skipped, unchecked=unchecked)
 
 

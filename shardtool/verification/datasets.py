@@ -50,11 +50,13 @@ class DatasetCheck:
         """The digest of the shards. Its faults say where they differ from the index."""
         dataset, problems = self.dataset, list[Problem]()
         entries = shard_entries(self.storage, dataset, self.root, problems)
+        dropped = {urls.join(self.root, path) for path in dataset.dropped_tars}  # No node will fetch them.
+        problems = [problem for problem in problems if problem.file not in dropped]
         is_raw, kind, files = dataset.arrangement == "source", KINDS[dataset.format], []
         key_column = self.made.key_column if self.made.only_keys else ""
         with_key = [each for each in dataset.annotations if key_column in each.columns]
         for number, (shard, entry) in enumerate(zip(dataset.shards, entries, strict=True)):
-            if entry:
+            if entry and entry.url not in dropped:
                 file = shard_file(self.storage, dataset, shard, entry, checked=True)
                 files.append(replace(file, annotations=side_files(with_key, self.root, number)))
         pack = operation_named(self.made, "pack")

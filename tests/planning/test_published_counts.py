@@ -325,3 +325,76 @@ def test_a_tar_that_ends_in_many_zeros_is_not_walked_to_its_end(web, tmp_path):
     os.truncate(write_tars(web.folder, tars=1, rows=2) / "00000.tar", 2**20)
     plan(tmp_path, web.url, nodes=1)
     assert web.sent() < 2**20 / 20
+
+
+@pytest.mark.parametrize("name", ["sizes.json", "00000_stats.json", "any.json"])
+def test_a_file_of_counts_is_not_taken_for_one_sample(disk, tmp_path, name):
+    shards = [{"url": f"{number:05d}.tar", "nsamples": ROWS} for number in range(2)]
+    write_tars(disk.folder, tars=2, picture=0)
+    (disk.folder / "any.json").write_text(json.dumps({"wids_version": 1, "shardlist": shards}))
+    (disk.folder / "00000_stats.json").write_text(json.dumps({"count": 50, "successes": ROWS}))
+    (tmp_path / "apart").mkdir()
+    for source in disk.folder / name, Path(shutil.copy(disk.folder / name, tmp_path / "apart")).parent:
+        with pytest.raises(shardtool.Error, match=r"counts the samples of tars such as .*00000.tar"):
+            plan(tmp_path, source, nodes=1)
+    assert plan(tmp_path, disk.folder, counts=disk.folder / name).samples == 2 * ROWS
+    (tmp_path / "apart" / name).write_text(json.dumps({"width": 3, "height": 4}))
+    assert plan(tmp_path, tmp_path / "apart", name="data.json", nodes=1).samples == 1
+
+
+@pytest.mark.parametrize("has_stats", [False, True])
+def test_a_wildcard_does_not_hide_that_the_last_tar_is_missing(web, tmp_path, has_stats):
+    (write_tars(web.folder, tars=3, picture=0) / "00002.tar").unlink()
+    if has_stats:
+        (web.folder / "sizes.json").unlink()
+        for number in range(3):
+            (web.folder / f"{number:05d}_stats.json").write_text(json.dumps({"successes": ROWS}))
+    for pattern in web.folder / "*.tar", tmp_path / "**/0*.tar", f"{web.url}/*.tar":
+        with pytest.raises(shardtool.Error, match=r"00002.tar: It is listed in .* but is missing"):
+            plan(tmp_path, pattern)
+    assert plan(tmp_path, web.folder / "*[01].tar").samples == 2 * ROWS
+
+
+@pytest.mark.parametrize("fault", ["touched", "gone", "miscounted"])
+def test_a_run_that_has_left_a_tar_can_still_select_verify_and_grow(disk, tmp_path, fault):
+    bad = write_tars(disk.folder, tars=3, picture=0) / "00001.tar"
+    recount(disk.folder, tar1=ROWS - (fault == "miscounted"))
+    manifest = plan(tmp_path, disk.url, nodes=1).manifest
+    if fault != "miscounted":
+        bad.unlink() if fault == "gone" else os.utime(bad, (1e9, 1e9))
+    with pytest.raises(shardtool.Error, match=r"00001.tar") as caught:
+        if fault == "miscounted":
+            shardtool.stage(manifest, to=tmp_path / "first")
+        shardtool.plan(previous=manifest, output=manifest, refresh=True)
+    term = str(caught.value).partition("--where: ")[2]
+    for options in {"where": f"cls = 1 OR {term}"}, {"where": term, "exclude": "cls = 0"}:  # These need its values.
+        with pytest.raises(shardtool.Error, match=r"00001.tar"):
+            shardtool.plan(previous=manifest, output=manifest, **options)
+    shardtool.plan(previous=manifest, output=manifest, where=f"cls > 0 AND ({term} AND cls < 2)", bucket_by="cls")
+    checked = shardtool.verify(manifest)
+    assert (checked.samples, checked.shards) == (2 * ROWS, 2)
+    assert (checked.problems, checked.unchecked) == ([], ["1 tar of which the plan selects nothing."])
+    write_part(disk.folder, 3, picture=0)
+    recount(disk.folder, tar3=ROWS)
+    accept = "missing" if fault == "gone" else None
+    grown = shardtool.plan(previous=manifest, output=manifest, refresh=True, accept=accept)
+    wanted = [n for n in range(4 * ROWS) if n * 7 % 3 == 1 and n // ROWS != 1]
+    assert ids_read(Cluster(grown.manifest, tmp_path).readers(4)) == wanted
+
+
+def test_counts_cannot_correct_an_old_plan(disk, tmp_path):
+    planned = plan(tmp_path, write_tars(disk.folder, tars=2, picture=0))
+    for counts in "none", disk.folder / "sizes.json":
+        with pytest.raises(shardtool.Error, match="plan afresh, without --from"):
+            plan(tmp_path, previous=planned.manifest, counts=counts)
+
+
+@pytest.mark.parametrize("command", [("verify", "plan.json"), ("inspect", "data", "--strict")])
+def test_a_problem_is_printed_once(disk, tmp_path, command):
+    recount(write_tars(disk.folder, tars=2, picture=0), tar1=ROWS - 1)
+    plan(tmp_path, disk.url)
+    arguments = command[0], tmp_path / command[1], *command[2:]
+    done = invoke(*arguments, expect=1)
+    assert done.stdout.count("has 40 samples") == 1
+    assert done.stderr.endswith("Error: Found 1 problem.\n")
+    assert "has 40 samples" in invoke(*arguments, "--json", expect=1).stderr
