@@ -94,10 +94,13 @@ class Query:
             if names := columns.scanned:
                 queried = columns.queried
                 size = format_size(sum(queried.opened.values()))
+                target, proviso = shlex.quote(str(queried.root)), ""
+                if queried.dataset.arrangement == "source":
+                    target, proviso = "INDEX", " INDEX is what `inspect --save-index` writes. Plan that afresh."
                 found.append(
                     f"Reading {', '.join(map(written, names))} took a scan of all {size} of {queried.name}. To save it "
-                    f"next time, run `shardtool annotate {shlex.quote(str(queried.root))} --map MODULE:FUNCTION` with "
-                    "a function that returns the values under new names, and use those."
+                    f"next time, run `shardtool annotate {target} --map MODULE:FUNCTION` with "
+                    f"a function that returns the values under new names, and use those.{proviso}"
                 )
         return found
 

@@ -398,3 +398,8 @@ def test_a_problem_is_printed_once(disk, tmp_path, command):
     assert done.stdout.count("has 40 samples") == 1
     assert done.stderr.endswith("Error: Found 1 problem.\n")
     assert "has 40 samples" in invoke(*arguments, "--json", expect=1).stderr
+
+
+def test_the_advice_after_a_scan_names_what_can_be_annotated(disk, tmp_path):
+    (warning,) = plan(tmp_path, write_tars(disk.folder, tars=2, picture=0), where="cls = 1").warnings
+    assert "annotate INDEX --map" in warning and "inspect --save-index" in warning
