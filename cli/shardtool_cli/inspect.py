@@ -73,8 +73,6 @@ def inspect(
     """
     # The report is printed even if --strict then fails.
     result = run(context, render, strict=False, full=full or strict)
-    if strict and result.problems and not json:  # The report has listed them already.
-        fail(f"Found {counted(len(result.problems), 'problem')}.")
     if strict and result.objection:
         fail(result.objection)
 

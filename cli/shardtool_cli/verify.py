@@ -38,9 +38,8 @@ def verify(
     """
     result = run(context, lambda screen, result: _render(screen, result, locations, local))
     if result.problems:
-        # The report has listed them already, unless it is JSON.
-        first = f" {result.problems[0].message}" if json else ""
-        fail(f"Found {counted(len(result.problems), 'problem')}.{first}")
+        more = f" There are {len(result.problems):,} problems in all." if len(result.problems) > 1 else ""
+        fail(result.problems[0].message + more)
 
 
 def _render(screen: Screen, result: "Verified", target: str, local: str | None) -> None:
