@@ -81,7 +81,7 @@ class Pack:
         return places, parts, _lists(running_totals(lengths), documents.ids.astype(self._id_type, copy=False))
 
     def _tokens(self, sample: Sample) -> dict[str, NDArray[Any]]:
-        """The sample's ids without padding, and one mask that combines its labels and all its masks."""
+        """The sample's ids without filler, and one mask that combines its labels and all its masks."""
         if INPUT_IDS not in sample:
             raise BadSample(
                 f"it has no {INPUT_IDS!r} among {list(sample)!r:.200}, so it needs --tokenizer",

@@ -32,7 +32,7 @@ def _trim(batch: Batch, place: int, gone: Indices, dataset: Dataset) -> None:
 
 
 def _changes(pack: Sample, gone: Indices, dataset: Dataset) -> Sample:
-    """The other documents move up, and padding fills the end."""
+    """The other documents move up, and filler takes the end."""
     assert dataset.excluded and dataset.origins
     lengths = np.asarray(pack[SEQ_LENGTHS])
     bounds, kept = running_totals(lengths), np.delete(np.arange(len(lengths)), gone)

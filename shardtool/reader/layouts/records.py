@@ -20,6 +20,7 @@ from shardtool.reader.files import Files, Ranges
 from shardtool.reader.layouts.base import Checks, Form, Rows
 from shardtool.reader.layouts.tables import Flags, Items, LocatedTable, column_in, read_column
 from shardtool.reader.memory import View, address_of
+from shardtool.schedule.ranks import dataloader_worker
 
 _WORTH_A_THREAD_BYTES = 2**20
 # An earlier `to_pylist` makes a scalar for each item, which takes a microsecond.
@@ -68,8 +69,10 @@ class _Records(LocatedTable):
     def prefetch(self, part: slice) -> None:
         records = self._records.part(part)
         self._files.prefetch(records)
-        if self._layout.number_bytes * len(records.sizes) >= _WORTH_A_THREAD_BYTES and self._are_only_numbers(part):
-            # NumPy copies and checks them without Python's lock, so that overlaps with the rest.
+        is_large = self._layout.number_bytes * len(records.sizes) >= _WORTH_A_THREAD_BYTES
+        if is_large and self._are_only_numbers(part) and not dataloader_worker():
+            # NumPy copies and checks them without Python's lock, so that overlaps with the rest. Workers fill the cores
+            # without it.
             self._ahead[os.getpid(), part.start, part.stop] = self._files.in_background(records, self._summed_numbers)
 
     def _are_only_numbers(self, part: slice) -> bool:
