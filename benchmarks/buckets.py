@@ -26,10 +26,10 @@ def batches(bench: Bench) -> Iterator[Row]:
         target = f"{bound} {form.format(limit)}"
         return row(job, lambda each: form.format(each.figure(name)), target, lambda each: within(each.figure(name)))
 
-    yield limited("padding within batches", "padding", "{:.1%}", "at most", 0.08)
+    yield limited("filler within batches", "padding", "{:.1%}", "at most", 0.08)
     yield limited("real length over the budget", "fill", "{:.1%}", "at least", 0.75)
     yield limited("slowest rank over the mean", "slowest", "{:.3f}", "at most", 1.15)
-    yield limited("largest padded batch", "largest", "{:.1f}", "at most", float(bucket_batches.BUDGET))
+    yield limited("largest batch with its filler", "largest", "{:.1f}", "at most", float(bucket_batches.BUDGET))
     yield row(
         "steps on each rank",
         lambda each: " to ".join(dict.fromkeys(f"{each.figure(name):,.0f}" for name in ("fewest_steps", "most_steps"))),
