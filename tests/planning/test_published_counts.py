@@ -390,13 +390,13 @@ def test_counts_cannot_correct_an_old_plan(disk, tmp_path):
 
 
 @pytest.mark.parametrize("command", [("verify", "plan.json"), ("inspect", "data", "--strict")])
-def test_a_problem_is_printed_once(disk, tmp_path, command):
+def test_the_report_and_the_error_each_name_a_miscounted_tar(disk, tmp_path, command):
     recount(write_tars(disk.folder, tars=2, picture=0), tar1=ROWS - 1)
     plan(tmp_path, disk.url)
     arguments = command[0], tmp_path / command[1], *command[2:]
     done = invoke(*arguments, expect=1)
     assert done.stdout.count("has 40 samples") == 1
-    assert done.stderr.endswith("Error: Found 1 problem.\n")
+    assert "00001.tar" in done.stderr and "has 40 samples" in done.stderr
     assert "has 40 samples" in invoke(*arguments, "--json", expect=1).stderr
 
 
