@@ -226,8 +226,11 @@ class DatasetBuilder:
         own.update([KEY] if self._format == "tar" else [])
         filled = {name for part in self._parts for name in part.filled_beside}
         found = side_schemas(self._sorter.schema, own, filled, self._name)
-        for schema in found.values():
-            check_writable("parquet", schema)
+        try:
+            for schema in found.values():
+                check_writable("parquet", schema)
+        except BadInput as error:
+            raise BadInput(error.fault, "Kept columns are always Parquet, so leave it out of --keep.") from None
         return found
 
     def _find_cuts(self) -> list[int]:

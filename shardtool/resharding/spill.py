@@ -20,7 +20,6 @@ from shardtool.engines import in_threads
 from shardtool.formats.tables import schemas
 from shardtool.resharding.ordering import HASH
 from shardtool.resharding.runs import Run
-from shardtool.sources.samples import ANNOTATIONS, ORIGINS
 from shardtool.storage import Entry, Storage
 from shardtool.storage.backend import Missing
 
@@ -63,8 +62,8 @@ def merged(first: pa.Schema | None, second: pa.Schema, name: str) -> pa.Schema:
     try:
         return second if first is None else schemas.merge(first, second)
     except schemas.Conflict as error:
-        column = error.column.removeprefix(f"{ORIGINS}.").removeprefix(f"{ANNOTATIONS}.")
-        raise BadInput(f"{name}: {column!r} has {error.first} and then {error.second}. Give it one type.") from None
+        fault = f"{name}: {error.column!r} has {error.first} and then {error.second}."
+        raise BadInput(fault, "Give it one type.") from None
 
 
 def by_hash(run: Run, parts: int, least: int = 0, most: int = 2**64 - 1) -> list[Indices]:

@@ -217,6 +217,23 @@ def test_a_wrong_name_is_refused_with_the_right_ones(tmp_path, made, options):
     assert "url" in made(tmp_path / "a.jsonl", keep="url", accept="missing", **options)[0]
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (1, "one", r"'json\.id' has int64 and then string"),
+        (2**60 + 1, 0.5, r"the column 'json\.id' cannot become double without loss"),
+        ({"a": 2**63}, {"a": -1}, r"the column 'json\.id\.a' cannot become uint64 without loss"),
+        ({}, {}, r"cannot hold the column 'json\.id'.* leave it out of --keep\.$"),
+    ],
+)
+def test_kept_values_that_fit_no_column_are_refused_by_their_name(tmp_path, made, first, second, message):
+    for name, value in ("a", first), ("b", second):
+        write_tar(tmp_path / f"raw/{name}.tar", [(f"{name}.json", json.dumps({"id": value}).encode())])
+    with pytest.raises(BadInput, match=message):
+        made(tmp_path / "raw", keep="json.id")
+    assert len(made(tmp_path / "raw")) == 2
+
+
 def test_a_kept_column_cannot_be_half_in_the_shards(tmp_path, made):
     with pytest.raises(BadInput, match="'id' would be in the shards for some samples"):
         made(make_source(tmp_path / "raw", [9]), map=lambda each: each if each["id"] else {"txt": ""}, keep="id")

@@ -10,7 +10,7 @@ from pyarrow import types
 from shardtool.core import arrays
 from shardtool.core.errors import BadInput
 from shardtool.core.runs import running_totals
-from shardtool.formats.tables.schemas import child_path, is_list_view, map_types
+from shardtool.formats.tables.schemas import child_path, is_list_view, map_types, shown_path
 
 _LARGEST_CATEGORY_LIST = 2**20
 
@@ -74,15 +74,23 @@ def conform(
         try:
             column = batch[field.name] if field.name in present else pa.nulls(len(batch))
             columns.append(_cast(field.name, column, field.type, categories))
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
-            raise BadInput(
-                f"{name}: the column {field.name!r} cannot become {field.type} without loss ({error}). "
-                "Give it one type in all files."
-            ) from None
+        except _Lossy as error:
+            raise BadInput(f"{name}: {error}. Give it one type in all files.") from None
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
+class _Lossy(Exception):
+    """Names the innermost field whose values would change."""
+
+
 def _cast(path: str, array: pa.Array, kind: pa.DataType, categories: Categories | None) -> pa.Array:
+    try:
+        return _converted(path, array, kind, categories)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+        raise _Lossy(f"the column {shown_path(path)!r} cannot become {kind} without loss ({error})") from None
+
+
+def _converted(path: str, array: pa.Array, kind: pa.DataType, categories: Categories | None) -> pa.Array:
     source = array.type
     if source == kind:
         return array

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections.abc import Callable, Iterable
 
 import pyarrow as pa
@@ -28,7 +29,7 @@ class Conflict(Exception):
     """No type holds both."""
 
     def __init__(self, column: str, first: object, second: object) -> None:
-        self.column, self.first, self.second = column, first, second
+        self.column, self.first, self.second = shown_path(column), first, second
 
 
 def encode_schema(schema: pa.Schema) -> str:
@@ -44,6 +45,11 @@ def decode_schema(text: str) -> pa.Schema:
 
 def child_path(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def shown_path(path: str) -> str:
+    """Origins and annotations travel in struct columns of ours, whose names mean nothing to a user."""
+    return re.sub(r"^__shardtool_[a-z]+__\.", "", path)
 
 
 def is_list_view(kind: pa.DataType) -> bool:
