@@ -63,7 +63,10 @@ def check_images(sample: Sample) -> Sample:
     """For `reshard --map shardtool:check_images`, which then takes a sample with a damaged image for a bad one."""
     for name, file in _files_in(sample).items():
         if (file.named or file.seen) == "image":
-            _measured({name: (file.data, "image")})
+            try:
+                _measured({name: (file.data, "image")})
+            except Unmeasurable as error:
+                raise BadInput(str(error)) from None
     return sample
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import cloudpickle
 
-from shardtool.core.errors import BadInput, UsageError
+from shardtool.core.errors import BadInput, Error, UsageError
 from shardtool.core.samples import printable
 from shardtool.formats.records import copied
 from shardtool.operations.function_hash import function_hash
@@ -81,8 +81,9 @@ class Map:
         frames = traceback.extract_tb(error.__traceback__)
         place = f" at line {frames[1].lineno}" if len(frames) > 1 else ""
         text = printable(str(error).strip().rstrip("."))
+        how = "refused it" if isinstance(error, Error) else f"raised {type(error).__name__}{place}"
         try:
-            log.bad_sample(row, f"{self._called} raised {type(error).__name__}{place}: {text:.300}")
+            log.bad_sample(row, f"{self._called} {how}: {text:.300}")
         except BadInput as refusal:
             raise refusal from error
 

@@ -179,7 +179,7 @@ def test_measuring_finds_the_damaged_ones(tmp_path, kind):
 
 
 def test_reshard_can_leave_the_damaged_ones_out(tmp_path, kind):
-    with pytest.raises(shardtool.Error, match=r"photos.*cannot be read as image.*--skip-bad"):
+    with pytest.raises(shardtool.Error, match=r"photos.*refused it: .*cannot be read as image.*--skip-bad"):
         staged(tmp_path, kind, SOUND | DAMAGED, map="shardtool:check_images")
     (reader,) = staged(tmp_path, kind, SOUND | DAMAGED, map="shardtool:check_images", skip_bad=True).readers(99)
     stored = [shardtool.decode(image=FIELDS)(each)["image"] for each in reader.batch(0, 0)]
