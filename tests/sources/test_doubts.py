@@ -255,6 +255,14 @@ def test_text_that_may_be_data_is_not_left_out_unasked(tmp_path, go):
     assert go.resharded(captions, read_as="csv", embed="image")[1]["image"]["bytes"] == b"dog/1.jpg"
 
 
+def test_the_listing_of_a_mirrored_web_folder_is_data_only_among_loose_files(tmp_path, go):
+    shards = make_source(tmp_path / "shards", [2, 1], "tar")
+    put(shards / "index.html", '<a href="part-0.tar">part-0.tar</a>')
+    assert ids(go.resharded(shards)) == [0, 1, 2]
+    pages = tree(tmp_path / "pages", "index.html", "about.html")
+    assert sorted(each["__key__"] for each in go.resharded(pages, read_as="files")) == ["about", "index"]
+
+
 def test_text_has_splits_too(tmp_path, go):
     tree(tmp_path, "wiki.train.raw", "wiki.valid.raw", "download.sh")
     assert "--read-as lines" in go.refused(tmp_path)
