@@ -48,7 +48,7 @@ class _WidsShard(msgspec.Struct):
 class _Wids(msgspec.Struct):
     shardlist: list[_WidsShard] = []
     base: str | None = None
-    datasets: list["_Wids"] = []  # One that is only a link to another index says nothing here.
+    datasets: "list[_Wids]" = []  # One that is only a link to another index says nothing here.
 
 
 def is_wids_index(storage: Storage, entry: Entry) -> bool:
