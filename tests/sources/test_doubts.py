@@ -263,6 +263,12 @@ def test_the_listing_of_a_mirrored_web_folder_is_data_only_among_loose_files(tmp
     assert sorted(each["__key__"] for each in go.resharded(pages, read_as="files")) == ["about", "index"]
 
 
+@pytest.mark.parametrize("format", ["jsonl", "parquet", "tar"])
+def test_saved_pages_are_not_taken_for_listings(tmp_path, go, format):
+    tree(make_source(tmp_path, [2, 1], format), "news/index.html", "shop/index.html")
+    assert "mixed formats" in go.refusal(tmp_path)
+
+
 def test_text_has_splits_too(tmp_path, go):
     tree(tmp_path, "wiki.train.raw", "wiki.valid.raw", "download.sh")
     assert "--read-as lines" in go.refused(tmp_path)

@@ -235,6 +235,9 @@ def _sort_out_strays(search: Search, groups: dict[str, Group]) -> None:
         notes = [file for file in strays if is_hidden(file) or is_note(file)]
         if sum(file.extension == "txt" for file in notes) > len(shards):  # So many may be the real data.
             notes = []
+        # wget saves a folder's listing beside its tars. Anywhere else, a file of that name may be a saved page.
+        of_tars = {file.folder for file in groups.get("tar", Group()).files}
+        notes += [file for file in strays if file.name == "index.html" and file.folder in of_tars and not file.named]
         left_out = {*refused, *notes}
         groups[LOOSE].files = [file for file in strays if file not in left_out]
         skipping.check_notes(search, notes, shards)

@@ -28,7 +28,6 @@ _CLUTTER = re.compile(
 # Browsers, Hadoop and gsutil end a file's name so until it is whole. The AWS CLI adds eight random digits of base 16.
 _UNFINISHED = re.compile(r"(\.(te?mp|part(ial)?|(cr)?download|incomplete|_COPYING_|(?!\d+$)[0-9a-fA-F]{8})|_\.gstmp)$")
 _NOTES = frozenset("txt md rst log yaml yml toml py sh idx index crc md5 sha1 sha256 lock".split())  # noqa: SIM905
-_WEB_LISTING = "index.html"  # wget saves a folder's listing so, beside its files.
 _HEAD_BYTES = 2**16
 _LEAST_CORPUS_BYTES = 1024
 _MOST_INDEXES = 64  # Each JSON file among tars takes a request to tell whether it is a wids index.
@@ -53,7 +52,7 @@ def is_clutter(file: ListedFile) -> bool:
 
 def is_note(file: ListedFile) -> bool:
     """Such a file is not data beside shards. Among loose files it may be a caption."""
-    return not file.named and (file.extension in _NOTES or file.name == _WEB_LISTING)
+    return not file.named and file.extension in _NOTES
 
 
 def is_hidden(file: ListedFile) -> bool:
